@@ -1,0 +1,53 @@
+"""Submitting a recipe to a daemon of its own, and reading back the metrics."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+
+
+def rlctl(*arguments: str, check: bool = True) -> str:
+    command = [sys.executable, "-m", "rlctl", *arguments]
+    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=check).stdout
+
+
+@contextmanager
+def workspace() -> Iterator[Path]:
+    """A folder and an rlctl home, both gone afterwards, with every process."""
+    with tempfile.TemporaryDirectory(prefix="bench-") as folder:
+        os.environ["RLCTL_HOME"] = f"{folder}/home"
+        try:
+            yield Path(folder)
+        finally:
+            rlctl("daemon", "stop", "--all", "--grace-seconds=0")
+
+
+def submit(folder: Path, recipe: str, overrides: Iterable[str]) -> list[dict[str, Any]]:
+    """Run a recipe to its end, print its log, and return its metrics."""
+    (folder / "recipe.toml").write_text(recipe)
+    run = rlctl("submit", str(folder / "recipe.toml"), *(f"--set={item}" for item in overrides)).strip()
+    ended = json.loads(rlctl("wait", run, "--json", check=False))
+    print(rlctl("logs", run), file=sys.stderr)
+    if ended["state"] != "succeeded":
+        sys.exit(rlctl("show", run))
+    metrics: list[dict[str, Any]] = json.loads(rlctl("metrics", run, "--json"))
+    return metrics
+
+
+def write_rows(path: Path, rows: Iterable[dict[str, str]]) -> None:
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def word_tokenizer(words: list[str], **special: str) -> PreTrainedTokenizerFast:
+    """Each word, between spaces, is one token."""
+    tokenizer = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, words[0]))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, **special)

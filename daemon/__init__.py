@@ -1,0 +1,1 @@
+"""The daemon: it queues runs, watches their drivers and records what they journal."""

@@ -1,0 +1,1 @@
+"""Everything that touches a model: the driver, its workers and the algorithms."""

@@ -1,0 +1,1 @@
+"""Training algorithms, each written in the verbs of `verbs.py`."""

@@ -1,0 +1,1 @@
+"""From the user's files to prompts as token ids."""

@@ -1,0 +1,108 @@
+"""Every call that depends on the kind of device."""
+
+import resource
+import sys
+from collections.abc import Callable
+from typing import TypeVar
+
+import psutil
+import torch
+
+T = TypeVar("T")
+
+
+class Device:
+    """A CPU. Other kinds override what differs."""
+
+    accelerator = "cpu"
+    collectives = "gloo"
+    tokens_between_syncs = 1
+    logits_per_chunk = 2**25
+
+    def __init__(self) -> None:
+        self.torch = torch.device("cpu")
+
+    def name(self) -> str:
+        return f"CPU ({torch.get_num_threads()} threads)"
+
+    def total_memory(self) -> int:
+        return psutil.virtual_memory().total
+
+    def spare_memory(self) -> int:
+        """What the sampler's cache may take now."""
+        return psutil.virtual_memory().available // 4
+
+    def take_peak_memory(self) -> int:
+        """The most that was in use since the last call; on a CPU, since the process started."""
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+    def record(self, step: Callable[[], T]) -> Callable[[], T]:
+        """Make a step cheap to repeat. It may be run in the process, and its results may share memory."""
+        return step
+
+
+class Cuda(Device):
+    accelerator = "gpu"
+    collectives = "cpu:gloo,cuda:nccl"
+    # Reading tokens back stalls the GPU, so a reply may decode up to 15 tokens past its end.
+    tokens_between_syncs = 16
+    logits_per_chunk = 2**29
+
+    def __init__(self) -> None:
+        self.torch = torch.device("cuda", 0)  # Ray shows each worker its own GPU only
+        torch.cuda.set_device(self.torch)
+        # Without split-k, a row of a product was seen not to depend on the batch. `rowwise.py` checks it.
+        torch.backends.cuda.preferred_blas_library("cublaslt")
+        torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = (False, False)
+        # cuDNN plans anew for every sequence length, which takes minutes over one `generate`.
+        torch.backends.cuda.enable_cudnn_sdp(False)
+        self._graph_memory = torch.cuda.graph_pool_handle()
+
+    def name(self) -> str:
+        return torch.cuda.get_device_name()
+
+    def total_memory(self) -> int:
+        return int(torch.cuda.get_device_properties(self.torch).total_memory)
+
+    def spare_memory(self) -> int:
+        idle = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+        return int(0.8 * (torch.cuda.mem_get_info()[0] + idle))
+
+    def take_peak_memory(self) -> int:
+        peak = torch.cuda.max_memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        return peak
+
+    def record(self, step: Callable[[], T]) -> Callable[[], T]:
+        step()  # compiles the kernels, which cannot happen during capture
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool=self._graph_memory, capture_error_mode="thread_local"):
+            result = step()
+
+        def replay() -> T:
+            graph.replay()
+            return result
+
+        return replay
+
+
+def open_device(accelerator: str, threads: int, deterministic: bool = False) -> Device:
+    torch.set_num_threads(threads)
+    if accelerator == "cpu":
+        return Device()
+    torch.use_deterministic_algorithms(deterministic)
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    return Cuda()
+
+
+def runs_triton(accelerator: str, dtype: str, head_dim: int) -> bool:
+    """Whether rlctl's attention kernel serves a model on the tuned path."""
+    return accelerator == "gpu" and dtype == "bfloat16" and head_dim in (32, 64, 128)
+
+
+def torch_supports(accelerator: str) -> bool:
+    return accelerator == "cpu" or bool(torch.backends.cuda.is_built())
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)

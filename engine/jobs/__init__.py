@@ -1,0 +1,1 @@
+"""Work that the command line hands to a subprocess: check, grade and export."""

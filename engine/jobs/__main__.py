@@ -1,0 +1,20 @@
+"""`python -m rlctl.engine.jobs NAME FOLDER` runs a job on FOLDER/request.json and writes FOLDER/result.json."""
+
+import importlib
+import json
+import sys
+from pathlib import Path
+
+import msgspec
+
+from rlctl.errors import RlctlError
+
+name, folder = sys.argv[1], Path(sys.argv[2])
+try:
+    job = importlib.import_module(f"rlctl.engine.jobs.{name}")
+    result = {"value": msgspec.to_builtins(job.run(**json.loads((folder / "request.json").read_bytes())))}
+except RlctlError as error:
+    result = {"error": [error.exit_status, error.place, error.cause, error.fix]}
+except KeyboardInterrupt:
+    sys.exit(130)
+(folder / "result.json").write_text(json.dumps(result))

@@ -1,0 +1,98 @@
+"""From a checkpoint to a folder that transformers loads, with a model card."""
+
+import json
+import shutil
+import tempfile
+from pathlib import Path
+
+import torch
+from torch.distributed.checkpoint.state_dict_loader import load
+from transformers import GenerationConfig
+from transformers.utils.logging import disable_progress_bar
+
+from rlctl.engine.checkpoints import CheckpointFolder
+from rlctl.engine.models.files import require_unchanged
+from rlctl.engine.models.language_model import load_pretrained
+from rlctl.engine.trainer.trainer import transfer
+from rlctl.errors import RlctlError
+from rlctl.paths import RunFolder
+from rlctl.plan import Plan
+from rlctl.text import number
+
+
+def run(folder: str, step: int, target: str, dtype: str | None, results: dict[str, dict[str, float]]) -> None:
+    """`results` has the metrics for the card, by the heading of their column."""
+    source, destination = RunFolder(Path(folder)), Path(target)
+    plan, checkpoints = Plan.read(source.plan), CheckpointFolder(source.checkpoints)
+    if checkpoints.manifest(step) is None:
+        raise RlctlError(
+            str(checkpoints.path(step)), "this checkpoint is damaged or gone", "Export another step."
+        )
+    require_unchanged(plan.model)
+    disable_progress_bar()
+    model = load_pretrained(plan.model.folder)  # buffers and settings are the starting model's
+    weights = {f"weight/{name}": parameter.detach() for name, parameter in model.named_parameters()}
+    transfer(load, weights, checkpoints.path(step))
+    # The starting model's top-k and penalties are not what was trained and evaluated.
+    model.generation_config = GenerationConfig(
+        do_sample=True,
+        temperature=plan.recipe["rollout"]["temperature"],
+        top_k=0,
+        eos_token_id=plan.model.stop_tokens or None,
+        pad_token_id=model.generation_config.pad_token_id,
+    )
+    model.to(getattr(torch, dtype or plan.recipe["model"]["dtype"]))
+    try:
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=destination.parent, prefix=".export-") as scratch:
+            partial = Path(scratch) / "model"
+            model.save_pretrained(partial)
+            shutil.copytree(source.tokenizer, partial, dirs_exist_ok=True)
+            (partial / "README.md").write_text(_card(plan, step, results), encoding="utf-8")
+            partial.rename(destination)
+    except OSError as error:
+        raise RlctlError(
+            target, f"it cannot be written ({error.strerror})", "Choose another folder."
+        ) from None
+
+
+def _card(plan: Plan, step: int, results: dict[str, dict[str, float]]) -> str:
+    base = plan.recipe["model"]["path"]
+    # Variables can hold addresses and keys that nobody thought of as secrets, and a card is for sharing.
+    recipe = {key: value for key, value in plan.recipe.items() if key != "env"}
+    wanted = ("reward/mean", "eval/reward", "eval/pass@")
+    names = sorted(
+        {
+            name
+            for column in results.values()
+            for name in column
+            if name in wanted or name.startswith(wanted[2])
+        }
+    )
+    lines = [
+        "---",
+        "library_name: transformers",
+        *([f"base_model: {json.dumps(base)}"] if plan.model.revision else []),
+        "tags: [rlctl, grpo]",
+        "---",
+        f"# {plan.name}",
+        "",
+        f"`{base}` (revision `{plan.model.revision or plan.model.fingerprint}`), trained with rlctl "
+        f"for {step} of {plan.steps} steps on {plan.rows} prompts.",
+        "",
+        "## Results",
+        "",
+        f"| Metric | {' | '.join(results)} |",
+        "|---" * (1 + len(results)) + "|",
+        *(
+            f"| {name} | {' | '.join(number(column.get(name)) for column in results.values())} |"
+            for name in names
+        ),
+    ]
+    for title, value in (
+        ("Data (SHA-256)", plan.data_sha256),
+        ("Recipe", recipe),
+        ("Versions", plan.versions),
+    ):
+        lines += ["", f"## {title}", "", "```json", json.dumps(value, indent=2, ensure_ascii=False), "```"]
+    return "\n".join(lines) + "\n"

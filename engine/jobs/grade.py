@@ -1,0 +1,74 @@
+"""Scoring a file of replies with a recipe's rewards."""
+
+import asyncio
+from pathlib import Path
+from typing import Any
+
+from rlctl.engine.data import columns, readers
+from rlctl.engine.group import together
+from rlctl.engine.models import files
+from rlctl.engine.rewards import graders
+from rlctl.engine.rewards.graders import Case, Grade, Score
+from rlctl.engine.rewards.pool import RewardPool, is_forfeit, total
+from rlctl.errors import BadInput
+from rlctl.recipe import LengthReward, PythonReward, Recipe
+
+
+def run(recipe: dict[str, Any], file: str, debug: bool) -> list[dict[str, Any]]:
+    settings = Recipe.model_validate(recipe)
+    for index, reward in enumerate(settings.reward):
+        if isinstance(reward, PythonReward) and not Path(reward.path).is_file():
+            raise BadInput(f"reward.{index}.path", f"there is no file {reward.path}", "Check the path.")
+    cases = _read(settings, file)
+    scores = _score_here(settings, cases) if debug else asyncio.run(_score_in_processes(settings, cases))
+    return [
+        {
+            "row": row,
+            "reward": score.reward,
+            "rewards": score.parts,
+            "error": score.error,
+            "timed_out": score.timed_out,
+        }
+        for row, score in enumerate(scores, 1)
+    ]
+
+
+def _read(recipe: Recipe, file: str) -> list[Case]:
+    needs_answer, tokenizer = any(map(graders.needs_answer, recipe.reward)), None
+    if any(isinstance(reward, LengthReward) for reward in recipe.reward):
+        tokenizer = files.load_tokenizer(files.locate(recipe.model)[0])
+    usual = (*filter(None, [recipe.data.answer_key]), *columns.ANSWER_KEYS)
+    cases = []
+    for row in readers.read(file):
+        if not isinstance(response := row.fields.get("response"), str):
+            raise BadInput(row.place, "it has no text in a column 'response'", "Add the reply to be graded.")
+        answer_key = next(
+            iter(columns.detect(row, "data.answer_key", None, usual, required=needs_answer)), None
+        )
+        prompt_keys = columns.detect(
+            row, "", None, (recipe.data.prompt_key or "", *columns.PROMPT_KEYS), required=False
+        )
+        truth = columns.truth_of(row, answer_key, ("response", *prompt_keys[:1]), needs_text=needs_answer)
+        finished = row.fields.get("finish") != "length"
+        # In a run, a finished reply's length counts its stop token.
+        tokens = len(tokenizer.encode(response, add_special_tokens=False)) + finished if tokenizer else 0
+        cases.append(Case(response, truth, tokens, finished))
+    if not cases:
+        raise BadInput(file, "it has no rows", "Give JSONL with `response` and `answer`.")
+    return cases
+
+
+async def _score_in_processes(recipe: Recipe, cases: list[Case]) -> list[Score]:
+    async with RewardPool(recipe) as pool:
+        return await together(map(pool.score, cases))
+
+
+def _score_here(recipe: Recipe, cases: list[Case]) -> list[Score]:
+    """No deadline and no catching, so that `breakpoint()` and tracebacks work."""
+    built = [(reward, graders.build(reward, recipe.rollout.max_response_tokens)) for reward in recipe.reward]
+    return [
+        total(
+            recipe, [Grade(0.0, {}) if is_forfeit(reward, case) else grader(case) for reward, grader in built]
+        )
+        for case in cases
+    ]

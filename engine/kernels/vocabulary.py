@@ -1,0 +1,57 @@
+"""From logits to log-probabilities and tokens. The sampler and the trainer share the arithmetic."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Choice(NamedTuple):
+    tokens: Tensor
+    logprobs: Tensor
+    entropy: Tensor
+
+
+def score(logits: Tensor, tokens: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+    """The log-probability of each row's token, and the row's entropy. Differentiable."""
+    scales = _scales(torch.full_like(tokens, temperature, dtype=torch.float32))
+    if logits.is_cuda:
+        from rlctl.engine.kernels.triton_vocabulary import Scores
+
+        scores: tuple[Tensor, Tensor] = Scores.apply(logits.contiguous(), tokens, scales)
+        return scores
+    logprobs = _log_softmax(logits, scales)
+    return logprobs.gather(1, tokens[:, None])[:, 0], _entropy(logprobs)
+
+
+def choose(logits: Tensor, temperatures: Tensor, uniforms: Tensor) -> Choice:
+    """Pick each row's token by inverting its distribution at a given uniform. Temperature 0 is greedy."""
+    scales = _scales(temperatures)
+
+    def or_likeliest(drawn: Tensor) -> Tensor:
+        # Rounding can leave the total just under the uniform.
+        return torch.where((temperatures > 0) & (drawn < logits.shape[1]), drawn, logits.argmax(1))
+
+    if logits.is_cuda:
+        from rlctl.engine.kernels import triton_vocabulary as fused
+
+        logits = logits.contiguous()
+        normalisers, entropy = fused.normalise(logits, scales)
+        tokens = or_likeliest(fused.invert(logits, scales, normalisers, uniforms))
+        return Choice(tokens, fused.logprobs_of(tokens, logits, scales, normalisers), entropy)
+    logprobs = _log_softmax(logits, scales)
+    tokens = or_likeliest(torch.searchsorted(logprobs.exp().cumsum(1), uniforms[:, None], right=True)[:, 0])
+    return Choice(tokens, logprobs.gather(1, tokens[:, None])[:, 0], _entropy(logprobs))
+
+
+def _scales(temperatures: Tensor) -> Tensor:
+    return torch.where(temperatures > 0, temperatures.reciprocal(), 1.0)
+
+
+def _log_softmax(logits: Tensor, scales: Tensor) -> Tensor:
+    return torch.log_softmax(logits.float() * scales[:, None], dim=1)
+
+
+def _entropy(logprobs: Tensor) -> Tensor:
+    # A running sum, because `sum` splits a lone row between threads and so rounds it differently.
+    return -(logprobs.exp() * logprobs.clamp(min=-1e30)).cumsum(1)[:, -1]

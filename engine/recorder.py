@@ -1,0 +1,98 @@
+"""What a driver puts in its journal, with the run's secrets taken out."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+from rlctl import events
+from rlctl.journal import Journal
+
+if TYPE_CHECKING:
+    from rlctl.engine.algorithms.verbs import Rollout
+
+_LONGEST_LINE = 8192
+_MOST_OUTPUT = 2**18  # bytes taken from each process at each look; four looks a second
+
+
+class Recorder:
+    def __init__(self, journal: Journal, redact: Callable[[str], str]) -> None:
+        self.write, self.sync = journal.write, journal.sync
+        self._redact = redact
+
+    def _clean(self, text: str) -> str:
+        return self._redact(text).encode(errors="backslashreplace").decode()
+
+    def log(self, text: str, level: Literal["info", "warning", "error"] = "info") -> None:
+        self.write(events.Log("driver", level, self._clean(text)))
+
+    def end(self, state: events.State, reason: str = "", traceback: str = "") -> None:
+        if reason:
+            self.log(f"{reason}\n{traceback}".strip(), "error")
+        self.write(events.Ended(state, self._clean(reason), self._clean(traceback)))
+        self.sync()
+
+    def samples(
+        self, step: int, groups: "Sequence[Sequence[Rollout]]", text: Callable[..., str], *, eval: bool
+    ) -> None:
+        samples = []
+        for index, group in enumerate(groups):
+            prompt = text(group[0].prompt.tokens, special=True)
+            samples += [
+                events.Sample(
+                    step=step,
+                    eval=eval,
+                    row=one.prompt.row,
+                    group=index,
+                    prompt=prompt,
+                    response=text(one.trajectory.response),
+                    reward=one.score.reward,
+                    rewards=one.score.parts,
+                    advantage=one.advantage,
+                    finish=one.trajectory.finish,
+                    error=one.score.error and self._clean(one.score.error),
+                    response_tokens=one.trajectory.response_length,
+                    segments=one.trajectory.segments,
+                    arrays={
+                        name: values.astype("<f4").tobytes() for name, values in one.trajectory.arrays.items()
+                    },
+                )
+                for one in group
+            ]
+        self.write(events.Samples(step, samples))
+
+    @contextmanager
+    def relaying(self, folder: Path) -> Iterator[None]:
+        """Meanwhile, journal what the attempt's processes print to the `ROLE.out` files in a folder."""
+        offsets: dict[Path, int] = {}
+        done = threading.Event()
+
+        def watch() -> None:
+            while not done.wait(0.25):
+                self._relay(folder, offsets, final=False)
+
+        thread = threading.Thread(target=watch, daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
+            self._relay(folder, offsets, final=True)
+
+    def _relay(self, folder: Path, offsets: dict[Path, int], *, final: bool) -> None:
+        for path in sorted(folder.glob("*.out")):
+            start, end = offsets.get(path, 0), path.stat().st_size
+            with path.open("rb") as file:
+                skipped = file.seek(max(start, end - _MOST_OUTPUT)) - start
+                data = file.read(_MOST_OUTPUT)
+            if not final:
+                data = data[: data.rfind(b"\n") + 1]
+            offsets[path] = start + skipped + len(data)
+            if skipped:
+                self.log(f"{path.stem} printed too fast: {skipped} bytes are only in {path}", "warning")
+            lines = self._redact(data.decode(errors="replace")).split("\n")
+            for line in lines[bool(skipped) :]:
+                if shown := line.rstrip().rpartition("\r")[2]:  # a progress bar's last state
+                    self.write(events.Log(path.stem, "output", shown[:_LONGEST_LINE]))

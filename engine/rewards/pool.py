@@ -1,0 +1,169 @@
+"""Scoring replies in processes that are killed when they pass their deadline."""
+
+import asyncio
+import contextlib
+import json
+import os
+import signal
+from pathlib import Path
+from typing import Self
+
+import psutil
+
+from rlctl.engine.group import together
+from rlctl.engine.rewards.graders import Case, Grade, Score
+from rlctl.environment import python
+from rlctl.errors import BadInput
+from rlctl.recipe import PythonReward, Recipe, Reward
+
+_LOADING_SECONDS = 300.0
+
+
+def total(recipe: Recipe, grades: list[Grade]) -> Score:
+    """The weighted sum of each reward's grade."""
+    parts, timed_out = {}, any(grade.timed_out for grade in grades)
+    for name, grade in zip(recipe.reward_names, grades, strict=True):
+        if grade.error:
+            return Score(None, {}, f"reward {name!r}: {grade.error}", timed_out)
+        parts |= {name: grade.value} | {f"{name}/{key}": value for key, value in grade.extras.items()}
+    weighted = sum(reward.weight * grade.value for reward, grade in zip(recipe.reward, grades, strict=True))
+    return Score(weighted, parts, None, timed_out)
+
+
+def is_forfeit(reward: Reward, case: Case) -> bool:
+    return reward.finished_only and not case.finished
+
+
+class _Process:
+    def __init__(self, child: asyncio.subprocess.Process) -> None:
+        self._child = child
+
+    async def ask(self, message: object, seconds: float) -> Grade:
+        """Raises TimeoutError, or ConnectionError if the process died."""
+        assert self._child.stdin and self._child.stdout
+        async with asyncio.timeout(seconds):
+            self._child.stdin.write(json.dumps(message, default=str).encode() + b"\n")
+            await self._child.stdin.drain()
+            line = await self._child.stdout.readline()
+        if not line.endswith(b"\n"):
+            raise ConnectionError
+        return Grade(*json.loads(line))
+
+    async def kill(self) -> int:
+        """With whatever it started. Returns its exit status."""
+        with contextlib.suppress(psutil.Error):
+            for descendant in psutil.Process(self._child.pid).children(recursive=True):
+                descendant.kill()
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._child.pid, signal.SIGKILL)
+        return await self._child.wait()
+
+
+class RewardPool:
+    """Each reward has processes of its own, so two users' files never share modules."""
+
+    def __init__(self, recipe: Recipe, code: Path | None = None, output: Path | None = None) -> None:
+        """`code` is the run's copy of the reward files; `output` takes what they print."""
+        self._recipe, self._output = recipe, output
+        self._rewards = [
+            reward.model_copy(update={"path": str(code / str(index) / Path(reward.path).name)})
+            if code and isinstance(reward, PythonReward)
+            else reward
+            for index, reward in enumerate(recipe.reward)
+        ]
+        count = recipe.resources.reward_processes
+        self._turns = asyncio.Semaphore(2 if count == "auto" else count)
+        self._idle: list[list[_Process]] = [[] for _ in recipe.reward]
+        self._living: set[_Process] = set()
+
+    async def __aenter__(self) -> Self:
+        """Load every reward once, so that one that cannot be loaded is found now."""
+        try:
+            self._idle = [[first] for first in await together(map(self._start, range(len(self._rewards))))]
+        except BaseException:
+            await self.__aexit__()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        for process in list(self._living):
+            await self._end(process)
+
+    async def score(self, case: Case) -> Score:
+        async with self._turns:
+            return total(
+                self._recipe, [await self._grade(index, case) for index in range(len(self._rewards))]
+            )
+
+    async def _grade(self, index: int, case: Case) -> Grade:
+        reward, idle = self._rewards[index], self._idle[index]
+        if is_forfeit(reward, case):
+            return Grade(0.0, {})
+        # A process may have been killed from outside, so a case gets a second try in a new one.
+        for retry in (False, True):
+            process = idle.pop() if idle and not retry else await self._start(index)
+            try:
+                grade = await process.ask(case, reward.timeout_seconds)
+            except TimeoutError:
+                await self._end(process)
+                # A built-in reward hangs only on an absurd answer, which must score no better than a wrong one.
+                late = f"no answer within timeout_seconds ({reward.timeout_seconds:g})"
+                return Grade(0.0, {}, late if isinstance(reward, PythonReward) else None, timed_out=True)
+            except ConnectionError:
+                status = await self._end(process)
+            except asyncio.CancelledError:
+                await self._end(process)
+                raise
+            else:
+                idle.append(process)
+                return grade
+        return Grade(0.0, {}, f"its process died twice on this reply, with exit status {status}")
+
+    async def _start(self, index: int) -> _Process:
+        with self._output.open("ab") if self._output else contextlib.nullcontext() as output:
+            child = await asyncio.create_subprocess_exec(
+                *python("rlctl.engine.rewards.process"),
+                stdin=asyncio.subprocess.PIPE,
+                stdout=asyncio.subprocess.PIPE,
+                stderr=output,
+                process_group=0,
+                limit=2**26,
+                env={"OMP_NUM_THREADS": "1", **os.environ},
+            )
+        self._living.add(process := _Process(child))
+        settings = [self._rewards[index].model_dump(), self._recipe.rollout.max_response_tokens]
+        try:
+            error = (await process.ask(settings, _LOADING_SECONDS)).error
+        except TimeoutError:
+            error = f"it took over {_LOADING_SECONDS:g} s"
+        except ConnectionError:
+            error = f"its process died, with exit status {await self._end(process)}"
+        if error:
+            raise self.refusal(index, f"it cannot be loaded: {error}")
+        return process
+
+    def refusal(self, index: int, cause: str) -> BadInput:
+        """Speaks of the user's own file, not of the run's copy."""
+        original, copied = self._recipe.reward[index], self._rewards[index]
+        if not isinstance(original, PythonReward) or not isinstance(copied, PythonReward):
+            return BadInput(f"reward.{index}", cause, "Mend its settings.")
+        return BadInput(
+            f"reward.{index} ({original.path})",
+            cause.replace(str(Path(copied.path).parent), str(Path(original.path).parent)),
+            "Mend the file. A run has a copy of it and of the Python files and packages beside it, and calls "
+            f"{original.function}(data_source, solution_str, ground_truth, extra_info) by keyword.",
+        )
+
+    async def try_on(self, case: Case) -> Score:
+        """Score one case, and refuse a reward that fails on it."""
+        grades = [await self._grade(index, case) for index in range(len(self._rewards))]
+        for index, grade in enumerate(grades):
+            if grade.error:
+                raise self.refusal(
+                    index, f"it failed on the first row, given {case.response!r:.80}: {grade.error}"
+                )
+        return total(self._recipe, grades)
+
+    async def _end(self, process: _Process) -> int:
+        self._living.discard(process)
+        return await process.kill()

@@ -1,0 +1,90 @@
+"""The user's reward function: copying it into a run, loading it, and reading what it returns."""
+
+import asyncio
+import importlib.util
+import inspect
+import math
+import shutil
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from rlctl.engine.rewards.graders import Case, Grade, Grader
+from rlctl.errors import BadInput
+from rlctl.recipe import PythonReward
+
+MAX_CODE_BYTES = 2**26
+
+
+def copy(key: str, path: Path, target: Path) -> None:
+    """The file, the Python files beside it, and the packages beside it."""
+    if not path.is_file() or path.suffix != ".py":
+        raise BadInput(
+            key, f"there is no Python file {path}", "Check the path. It starts at the recipe's folder."
+        )
+    total = 0
+    for source in _python_files(path.parent):
+        total += source.stat().st_size
+        if total > MAX_CODE_BYTES:
+            raise BadInput(key, "there is over 64 MiB of Python beside it", "Give it a folder of its own.")
+        destination = target / source.relative_to(path.parent)
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            shutil.copyfile(source, destination)
+        except PermissionError:
+            raise BadInput(key, f"{source} cannot be read", "Change its permissions, or move it.") from None
+
+
+def _python_files(folder: Path, depth: int = 0) -> Iterator[Path]:
+    yield from (path for path in sorted(folder.glob("*.py")) if path.is_file())
+    if depth < 16:  # links can form a ring
+        for marker in sorted(folder.glob("*/__init__.py")):
+            yield from _python_files(marker.parent, depth + 1)
+
+
+def load(reward: PythonReward) -> Grader:
+    path = Path(reward.path)
+    sys.path.insert(0, str(path.parent))
+    # Its own name where that is free, so that a file called math.py does not replace the library.
+    name = path.stem if path.stem not in sys.modules else "rlctl_user_reward"
+    spec = importlib.util.spec_from_file_location(name, path)
+    if spec is None or spec.loader is None:
+        raise ImportError(f"{path.name} is not a Python file")
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    function = getattr(module, reward.function, None)
+    if not callable(function):
+        own = [key for key, value in vars(module).items() if inspect.isfunction(value)]
+        raise ImportError(
+            f"{path.name} has no function {reward.function!r}; it has: {', '.join(own) or 'none'}"
+        )
+    loop = asyncio.new_event_loop()  # one for all calls, so that the function can keep a client
+
+    def grade(case: Case) -> Grade:
+        result = function(solution_str=case.response, **case.truth._asdict(), **reward.kwargs)
+        return _read(loop.run_until_complete(result) if inspect.isawaitable(result) else result)
+
+    return grade
+
+
+def _read(result: Any) -> Grade:
+    """A number, a (number, metadata) pair, or a dict with `score`. Other finite numbers are logged."""
+    value, extras = result, {}
+    if isinstance(result, Mapping):
+        value, extras = result.get("score"), {key: inner for key, inner in result.items() if key != "score"}
+    elif isinstance(result, tuple | list) and result:
+        value, extras = result[0], result[-1] if isinstance(result[-1], Mapping) else {}
+    if (number := _finite(value)) is None:
+        cause = f"it returned {result!r:.200}, and not a finite number or a dict with one as 'score'"
+        return Grade(0.0, {}, cause)
+    numbers = {str(key).encode(errors="replace").decode(): _finite(inner) for key, inner in extras.items()}
+    return Grade(number, {key: inner for key, inner in numbers.items() if inner is not None})
+
+
+def _finite(value: Any) -> float | None:
+    try:
+        number = math.nan if isinstance(value, str | bytes) else float(value)
+    except (TypeError, ValueError, OverflowError):
+        return None
+    return number if math.isfinite(number) else None

@@ -1,0 +1,1 @@
+"""The native sampler, and the driver's handle on it."""

@@ -1,0 +1,57 @@
+"""The driver's side of sampling: one awaitable call per request, batched on the way to the workers."""
+
+import asyncio
+import itertools
+from dataclasses import dataclass, field
+
+from rlctl.engine.group import Group
+from rlctl.engine.trajectory import Reply, Request
+
+
+@dataclass
+class _Lane:
+    """The traffic to one rank."""
+
+    unsent: dict[int, Request] = field(default_factory=dict)
+    cancelled: list[int] = field(default_factory=list)
+    awaited: dict[int, asyncio.Future[Reply]] = field(default_factory=dict)
+    pump: asyncio.Task[None] | None = None
+
+
+class Dispatcher:
+    def __init__(self, workers: Group) -> None:
+        self._workers = workers
+        self._lanes = [_Lane() for _ in range(workers.size)]
+        self._ids = itertools.count()
+
+    async def sample(self, request: Request) -> Reply:
+        rank = request.key.prompt % len(self._lanes)  # a group stays together, to share its prompt
+        lane, id = self._lanes[rank], next(self._ids)
+        lane.unsent[id] = request
+        lane.awaited[id] = future = asyncio.get_running_loop().create_future()
+        if lane.pump is None or lane.pump.done():
+            lane.pump = asyncio.create_task(self._pump(rank))
+        try:
+            return await future
+        except asyncio.CancelledError:
+            if lane.unsent.pop(id, None) is None:
+                lane.cancelled.append(id)
+            raise
+        finally:
+            del lane.awaited[id]
+
+    async def _pump(self, rank: int) -> None:
+        lane = self._lanes[rank]
+        try:
+            while lane.cancelled or not all(future.done() for future in lane.awaited.values()):
+                unsent, cancelled = lane.unsent, lane.cancelled
+                lane.unsent, lane.cancelled = {}, []
+                replies: dict[int, Reply] = await self._workers.call(rank, "sample", unsent, cancelled)
+                for id, reply in replies.items():
+                    if id in lane.awaited and not lane.awaited[id].done():
+                        lane.awaited[id].set_result(reply)
+        except Exception as error:
+            lane.unsent.clear()
+            for future in lane.awaited.values():
+                if not future.done():
+                    future.set_exception(error)

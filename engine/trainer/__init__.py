@@ -1,0 +1,1 @@
+"""One rank of the trainer: micro-batches, master weights and the optimizer."""

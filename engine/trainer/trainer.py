@@ -1,0 +1,138 @@
+"""One rank of the trainer: it scores trajectories, takes optimizer steps, and saves its share of the state."""
+
+import math
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from rlctl.engine.algorithms.verbs import Loss, Update
+from rlctl.engine.devices import Device
+from rlctl.engine.models.language_model import LanguageModel
+from rlctl.engine.trainer.batches import MicroBatch, collate, cut
+from rlctl.engine.trainer.weights import Weights, gathered
+from rlctl.engine.trajectory import Floats, Key, Trajectory
+from rlctl.events import Segment
+from rlctl.recipe import Train
+
+_FILLER = Trajectory(Key(0, "train", 0), [Segment("prompt", [0, 0]), Segment("model", [0])], "length")
+
+
+class Trainer:
+    def __init__(self, weights: Weights, device: Device, settings: Train, token_budget: int) -> None:
+        self.models: dict[str, LanguageModel] = {"policy": weights.trained}
+        self._weights, self._device, self._budget = weights, device, token_budget
+        self._max_norm = settings.max_grad_norm
+        self._optimizer = torch.optim.AdamW(
+            weights.masters.values(),
+            betas=(settings.betas[0], settings.betas[1]),
+            eps=settings.eps,
+            weight_decay=settings.weight_decay,
+            fused=True,
+        )
+        # Made now rather than by the first update, so that a fresh run and a resumed one use the same memory.
+        for master in weights.masters.values():
+            self._optimizer.state[master] = {
+                "step": torch.zeros((), device=device.torch),
+                "exp_avg": torch.zeros_like(master),
+                "exp_avg_sq": torch.zeros_like(master),
+            }
+
+    @torch.no_grad()
+    def score(self, model: str, trajectories: Sequence[Trajectory], temperature: float) -> list[Floats]:
+        """The log-probabilities of each trajectory's sampled tokens under a named model."""
+        logprobs = []
+        for batch, real in self._micro_batches(trajectories):
+            scores, _ = self.models[model](batch, temperature)
+            if real:
+                logprobs.append(scores)
+        return _per_trajectory(logprobs, trajectories)
+
+    def train(self, trajectories: Sequence[Trajectory], loss: Loss, lr: float) -> Update:
+        """One optimizer step on this rank's share of a mini-batch. The sums that come back are this rank's."""
+        logprobs = []
+        sums: dict[str, Tensor] = {}
+        for batch, real in self._micro_batches(trajectories):
+            scores, entropy = self.models["policy"](batch, loss.temperature)
+            terms = loss(scores, entropy, batch.arrays) if real else {"loss": scores.sum() * 0}
+            terms["loss"].backward()
+            if real:
+                logprobs.append(scores.detach())
+                sums |= {name: term.detach().double() + sums.get(name, 0) for name, term in terms.items()}
+        return Update(
+            grad_norm=self._step(lr),
+            sums={name: total.item() for name, total in sums.items()},
+            logprobs=_per_trajectory(logprobs, trajectories),
+        )
+
+    def _step(self, lr: float) -> float:
+        masters = list(self._weights.masters.values())
+        for master in masters:
+            if master.grad is None:  # nothing reached it, but momentum and decay still apply
+                master.grad = torch.zeros_like(master)
+        norm = gathered(torch.nn.utils.get_total_norm([m.grad for m in masters if m.grad is not None]))
+        if math.isfinite(size := norm.item()):
+            if size > self._max_norm:
+                torch.nn.utils.clip_grads_with_norm_(masters, self._max_norm, norm)
+            self._optimizer.param_groups[0]["lr"] = lr
+            self._optimizer.step()
+            self._weights.publish()
+        self._optimizer.zero_grad()
+        return size
+
+    def _micro_batches(self, trajectories: Sequence[Trajectory]) -> Iterator[tuple[MicroBatch, bool]]:
+        """Each pass is a collective, so a rank with less to do makes up the number with fillers."""
+        packed = self.models["policy"].tuned
+        parts = cut(trajectories, self._budget, packed=packed)
+        count = torch.tensor(len(parts))
+        if dist.is_initialized():
+            dist.all_reduce(count, dist.ReduceOp.MAX)
+        for index in range(int(count)):
+            real = index < len(parts)
+            yield collate(parts[index] if real else [_FILLER], self._device.torch, packed=packed), real
+
+    def save(self, folder: Path) -> None:
+        from torch.distributed.checkpoint.state_dict_saver import save
+
+        transfer(save, self._state(), folder)
+
+    def load(self, folder: Path) -> None:
+        from torch.distributed.checkpoint.state_dict_loader import load
+
+        transfer(load, self._state(), folder)
+        self._weights.publish()
+
+    def _state(self) -> dict[str, Tensor]:
+        """The live tensors, named `weight/NAME`, `exp_avg/NAME`, `exp_avg_sq/NAME` and `step/NAME`."""
+        return {
+            f"{kind}/{name}": tensor.detach()
+            for name, master in self._weights.masters.items()
+            for kind, tensor in {"weight": master, **self._optimizer.state[master]}.items()
+        }
+
+
+def transfer(direction: Callable[..., Any], tensors: dict[str, Tensor], folder: Path) -> None:
+    """Save or load, in place, with torch's distributed checkpoint, which can also change the sharding."""
+    from torch.distributed.checkpoint.api import CheckpointException
+
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is disabled")
+            direction(tensors, checkpoint_id=folder, no_dist=not dist.is_initialized())
+    except CheckpointException as failure:  # a BaseException, which nothing above would catch
+        cause: BaseException = next(iter(failure.failures.values()))[0]
+        while not isinstance(cause, OSError) and cause.__context__:  # torch hides a full disk
+            cause = cause.__context__
+        raise cause from None
+
+
+def _per_trajectory(logprobs: list[Tensor], trajectories: Sequence[Trajectory]) -> list[Floats]:
+    if not trajectories:
+        return []
+    ends = np.cumsum([trajectory.sampled_count for trajectory in trajectories])
+    return np.split(torch.cat(logprobs).cpu().numpy(), ends[:-1])

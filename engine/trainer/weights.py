@@ -1,0 +1,101 @@
+"""Float32 master weights, and the copies of them that the trainer and the sampler compute with."""
+
+import copy
+from functools import partial
+from typing import Protocol
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from rlctl.engine.devices import Device
+from rlctl.engine.models.language_model import LanguageModel
+
+
+class Weights(Protocol):
+    trained: LanguageModel
+    """Its backward pass leaves the gradient, summed over ranks, in the masters."""
+    whole: LanguageModel
+    """For the sampler."""
+    masters: dict[str, nn.Parameter]
+
+    def publish(self) -> None:
+        """Bring the copies up to date with the masters, in place."""
+
+    def frozen(self, model: LanguageModel) -> LanguageModel:
+        """Prepare another model, which only scores."""
+
+
+class OneDevice:
+    """The trainer and the sampler use the same module."""
+
+    def __init__(self, model: LanguageModel, device: Device, dtype: torch.dtype) -> None:
+        self._device, self._dtype = device, dtype
+        self.trained = self.whole = model.to(device.torch)
+        self.masters = dict(model.hf.named_parameters())
+        self._copies: list[tuple[Tensor, Tensor]] = []
+        if dtype != torch.float32:
+            for name, parameter in self.masters.items():
+                self.masters[name] = master = nn.Parameter(parameter.data)
+                parameter.data = parameter.data.to(dtype)
+                parameter.register_post_accumulate_grad_hook(partial(_move_gradient, master))
+                self._copies.append((parameter, master))
+
+    @torch.no_grad()
+    def publish(self) -> None:
+        for parameter, master in self._copies:
+            parameter.copy_(master)
+
+    def frozen(self, model: LanguageModel) -> LanguageModel:
+        return _freeze(model, self._dtype).to(self._device.torch)
+
+
+class Sharded:
+    """FSDP2 shards the masters over the ranks; each rank's sampler has a whole copy."""
+
+    def __init__(self, model: LanguageModel, device: Device, dtype: torch.dtype) -> None:
+        self._device, self._dtype = device, dtype
+        self.whole = _freeze(copy.deepcopy(model), dtype).to(device.torch)
+        self.trained = self._shard(model)
+        self.masters = dict(model.hf.named_parameters())
+
+    @torch.no_grad()
+    def publish(self) -> None:
+        for name, parameter in self.whole.hf.named_parameters():
+            parameter.copy_(gathered(self.masters[name].to(self._dtype)))
+
+    def frozen(self, model: LanguageModel) -> LanguageModel:
+        return self._shard(_freeze(model, self._dtype))
+
+    def _shard(self, model: LanguageModel) -> LanguageModel:
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+        mesh = init_device_mesh(self._device.torch.type, (dist.get_world_size(),))
+        precision = MixedPrecisionPolicy(self._dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        for module in [*reversed(model.layers()), model]:
+            sharded = fully_shard(module, mesh=mesh, mp_policy=precision, reshard_after_forward=True)
+            # A sum, not a mean: the loss is already divided by counts over all ranks.
+            sharded.set_gradient_divide_factor(1.0)
+            sharded.set_force_sum_reduction_for_comms(True)
+        return model
+
+
+def gathered(tensor: Tensor) -> Tensor:
+    """The whole of a tensor that may be sharded."""
+    whole: Tensor = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+    return whole
+
+
+def _freeze(model: LanguageModel, dtype: torch.dtype) -> LanguageModel:
+    """Only parameters are cast: the rotary frequencies are a buffer, and must stay float32."""
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(dtype)
+    return model.requires_grad_(False)
+
+
+def _move_gradient(master: Tensor, parameter: Tensor) -> None:
+    """Micro-batches add up in float32."""
+    assert parameter.grad is not None
+    master.grad = parameter.grad.float() if master.grad is None else master.grad.add_(parameter.grad)
+    parameter.grad = None

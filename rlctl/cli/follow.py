@@ -1,0 +1,95 @@
+"""Following a run in the terminal: a progress bar where there is one, and a line per step."""
+
+from collections.abc import Iterator
+
+from rlctl import events, protocol
+from rlctl.cli.output import tell
+from rlctl.client import Client
+from rlctl.protocol import Record, Run, RunDetail
+from rlctl.text import duration, number, one_line, plain
+
+
+def updates(client: Client, run: str, after: int) -> Iterator[tuple[RunDetail, list[Record]]]:
+    """`Client.follow`, saying once when the daemon is away."""
+    away = False
+
+    def on_silence() -> None:
+        nonlocal away
+        if not away:
+            tell(
+                "The daemon does not answer. Waiting for it: the run goes on, and `rlctl daemon start` brings it back."
+            )
+        away = True
+
+    for update in client.follow(run, after, on_silence):
+        away = False
+        yield update
+
+
+def exit_status(run: Run) -> int:
+    return 0 if run.state == "succeeded" else 1
+
+
+def follow_run(client: Client, id: str, after: int = 0) -> int:
+    try:
+        run = _show_progress(client, id, after)
+    except KeyboardInterrupt:
+        tell(f"Detached; the run goes on. Follow it: rlctl wait {id} --follow. End it: rlctl cancel {id}")
+        return 0
+    tell(
+        f"{run.name} ({id}) {run.state} at step {run.step} of {run.steps}"
+        + (f"\n{run.reason}" if run.reason else "")
+    )
+    if run.state == "succeeded":
+        evaluations = client.ask(protocol.GetMetrics(id, ["eval/reward"]))
+        if evaluations:
+            first, last = (evaluations[index]["eval/reward"] for index in (0, -1))
+            tell(f"Reward on held-out prompts went from {first:.2f} to {last:.2f}.")
+        steps = {f"tui {id}": "charts, logs and samples", f"samples {id}": "what the model wrote"}
+        steps[f"export {id} {run.name}-model"] = "a folder that transformers loads"
+    else:
+        steps = {
+            f"show {id}": "the attempts and their causes",
+            f"resume {id}": "go on from the last checkpoint",
+        }
+    width = max(map(len, steps))
+    tell("\n".join(["Next:", *(f"  rlctl {command:<{width}}  # {why}" for command, why in steps.items())]))
+    return exit_status(run)
+
+
+def _show_progress(client: Client, id: str, after: int) -> Run:
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+    console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
+    figures = TextColumn("{task.fields[figures]}", markup=False)
+    with Progress(*columns, figures, console=console, transient=True, refresh_per_second=4) as progress:
+        task = progress.add_task("", figures="")
+        for run, records in updates(client, id, after):
+            for record in records:
+                if line := _line(run, record.event):
+                    console.print(plain(line))
+            shown = f"reward {number(run.reward)}  {duration(run.seconds_left)} left"
+            progress.update(
+                task,
+                description=run.state,
+                completed=run.step,
+                total=run.steps,
+                figures=shown if run.seconds_left is not None else one_line(run.reason, 50),
+            )
+    return run
+
+
+def _line(run: Run, event: events.Event) -> str:
+    match event:
+        case events.Metrics(step, values) if "eval/reward" in values:
+            return f"step {step}/{run.steps}  held-out reward {values['eval/reward']:.3f}"
+        case events.Metrics(step, values) if "reward/mean" in values:
+            left = duration((run.step_seconds or values["time/step"]) * (run.steps - step))
+            return f"step {step}/{run.steps}  reward {values['reward/mean']:.3f}  {left} left"
+        case events.Changed("queued" | "starting" as state, reason) if reason or state == "starting":
+            return f"{state}: {reason or 'loading the model'}"
+        case events.Log(_, "warning", text):
+            return f"warning: {one_line(text, 200)}"
+    return ""

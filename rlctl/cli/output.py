@@ -1,0 +1,43 @@
+"""Results go to stdout and progress to stderr, always as plain text."""
+
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+
+from rlctl.text import plain, to_json
+
+Json = Annotated[bool, Parameter(name="--json", help="Print JSON.")]
+Follow = Annotated[bool, Parameter(alias="-f", help="Show progress to the end. Ctrl-C only detaches.")]
+RunName = Annotated[str, Parameter(help="An id, the start of one, or a name, which means its newest run.")]
+RecipeName = Annotated[str, Parameter(help="A TOML file, or a shipped recipe: quickstart, gsm8k-grpo.")]
+Overrides = Annotated[
+    list[str] | None,
+    Parameter(name="--set", help="Change a key, as in train.lr=1e-5. Can be repeated.", json_list=False),
+]
+
+
+def say(text: str = "") -> None:
+    print(plain(text), flush=True)
+
+
+def tell(text: str) -> None:
+    print(plain(text), file=sys.stderr, flush=True)
+
+
+def say_json(value: Any) -> None:
+    print(to_json(value), flush=True)
+
+
+def say_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    lines = [list(header), *([str(cell) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    say("\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines))
+
+
+def say_fields(fields: Iterable[tuple[str, object]]) -> None:
+    """Names and values, leaving out the empty ones. A value may have several lines."""
+    for name, value in fields:
+        if value:
+            say(f"{name:<12} " + str(value).replace("\n", "\n" + " " * 13))

@@ -1,0 +1,142 @@
+"""Reading what a run recorded: logs, metrics and samples."""
+
+import array
+import json as json_module
+from typing import Annotated, Any
+
+import msgspec
+from cyclopts import Parameter, validators
+
+from rlctl import events, protocol
+from rlctl.cli.follow import updates
+from rlctl.cli.output import Json, RunName, say, say_fields, say_json, say_table, tell
+from rlctl.client import connect
+from rlctl.errors import BadInput
+from rlctl.text import log_line, number
+
+_USUAL = ("reward/mean", "eval/reward", "loss", "entropy", "grad_norm", "response_tokens/mean", "time/step")
+
+
+def logs(
+    run: RunName,
+    /,
+    *,
+    follow: Annotated[bool, Parameter(alias="-f", help="Go on until the run ends.")] = False,
+    json: Annotated[bool, Parameter(help="Print JSON; with --follow, one object per line.")] = False,
+) -> None:
+    """Print what a run's processes logged and printed."""
+    entries = []
+
+    def show(records: list[protocol.Record]) -> None:
+        for record in records:
+            if not isinstance(record.event, events.Log):
+                continue
+            entry = {"time": record.time, "attempt": record.attempt, **msgspec.structs.asdict(record.event)}
+            if json and not follow:
+                entries.append(entry)
+            else:
+                say(json_module.dumps(entry) if json else log_line(record.time, record.event))
+
+    with connect() as client:
+        id = client.ask(protocol.GetRun(run)).id
+        page = protocol.Records([], 0, more=True)
+        while page.more:
+            page = client.ask(protocol.GetEvents(page.reached, id, "log"))
+            show(page.records)
+        if follow:
+            for _, records in updates(client, id, page.reached):
+                show(records)
+        elif json:
+            say_json(entries)
+
+
+def metrics(
+    run: RunName,
+    /,
+    *names: Annotated[
+        str, Parameter(help="The metrics to show. By default the main ones; with --json, all.")
+    ],
+    json: Json = False,
+) -> None:
+    """Print a run's metrics, one row per step."""
+    with connect() as client:
+        steps = client.ask(protocol.GetMetrics(run))
+    known = sorted({name for step in steps for name in step} - {"step"})
+    if steps and (unknown := [name for name in names if name not in known]):
+        raise BadInput(unknown[0], "the run has no such metric", f"Use one of: {', '.join(known)}.")
+    if json:
+        say_json(
+            [{key: step[key] for key in ("step", *names) if key in step} for step in steps]
+            if names
+            else steps
+        )
+    elif not steps:
+        tell("The run has no metrics yet.")
+    else:
+        shown = names or [name for name in _USUAL if name in known]
+        say_table(
+            ("step", *shown), ((step["step"], *(number(step.get(name)) for name in shown)) for step in steps)
+        )
+
+
+def samples(
+    run: RunName,
+    /,
+    *,
+    step: Annotated[int | None, Parameter(validator=validators.Number(gte=0, lte=2**31))] = None,
+    worst: bool = False,
+    errored: bool = False,
+    eval: bool = False,
+    limit: Annotated[int | None, Parameter(validator=validators.Number(gte=1))] = None,
+    tokens: bool = False,
+    json: Json = False,
+) -> None:
+    """Print the replies of a step, with their rewards.
+
+    Parameters
+    ----------
+    step
+        By default the newest; with --errored, all steps.
+    worst
+        Lowest reward first.
+    errored
+        Only replies whose reward failed.
+    eval
+        Replies to the held-out prompts.
+    limit
+        Print at most this many.
+    tokens
+        With --json, add token ids and per-token values.
+    """
+    found: list[events.Sample] = []
+    with connect() as client:
+        id = client.ask(protocol.GetRun(run)).id
+        while limit is None or len(found) < limit:
+            page = client.ask(protocol.GetSamples(id, step, eval, errored, worst, tokens, offset=len(found)))
+            if not page:
+                break
+            found += page
+            step = step if errored else page[0].step  # a newer step may arrive between two pages
+    if json:
+        say_json([_as_object(sample, tokens) for sample in found[:limit]])
+        return
+    if not found:
+        tell("There are no such samples.")
+    for previous, sample in zip([None, *found], found[:limit], strict=False):
+        if previous is None or (previous.step, previous.group) != (sample.step, sample.group):
+            say(f"=== step {sample.step}, row {sample.row}")
+            say_fields([("prompt", sample.prompt.rstrip("\n"))])
+        verdict = f"reward {number(sample.reward)}, advantage {number(sample.advantage)}"
+        say(f"--- {verdict}, {sample.response_tokens} tokens, finish: {sample.finish}")
+        say_fields([("response", sample.response or "(empty)"), ("error", sample.error)])
+
+
+def _as_object(sample: events.Sample, tokens: bool) -> dict[str, Any]:
+    fields = msgspec.structs.asdict(sample)
+    segments, arrays = fields.pop("segments"), fields.pop("arrays")
+    if tokens:
+        fields |= {
+            "segments": segments,
+            "arrays": {name: list(array.array("f", raw)) for name, raw in arrays.items()},
+        }
+    return fields

@@ -1,0 +1,118 @@
+"""`grade`, `export` and `tui`."""
+
+import sys
+from pathlib import Path
+from statistics import fmean
+from typing import Annotated, Literal
+
+from cyclopts import Parameter
+
+from rlctl import protocol
+from rlctl.cli.jobs import run_job
+from rlctl.cli.output import Json, Overrides, RecipeName, say, say_json, say_table, tell
+from rlctl.client import connect
+from rlctl.environment import Environment
+from rlctl.errors import BadInput
+from rlctl.text import number, one_line
+
+
+def grade(
+    recipe: RecipeName,
+    file: Annotated[
+        Path, Parameter(help="JSONL or Parquet rows with a `response`, and usually an `answer`.")
+    ],
+    /,
+    *,
+    overrides: Overrides = None,
+    debug: Annotated[bool, Parameter(help="Use one process and no deadline, so that pdb works.")] = False,
+    json: Json = False,
+) -> None:
+    """Score a file of replies with a recipe's rewards. Needs no policy model and no daemon."""
+    from rlctl import recipe_file
+
+    loaded = recipe_file.load(recipe, overrides or (), for_grading=True)
+    environment = Environment.capture(loaded.env.set, loaded.env.secrets)
+    rows = run_job("grade", environment, recipe=loaded.model_dump(mode="json"), file=str(file), debug=debug)
+    for row in rows:
+        row["error"] = row["error"] and environment.redact(row["error"])
+    if json:
+        say_json(rows)
+        return
+    say_table(
+        ("row", "reward", "parts"),
+        (
+            (
+                row["row"],
+                number(row["reward"]),
+                one_line(row["error"], 200)
+                if row["error"]
+                else " ".join(f"{name}={number(value)}" for name, value in row["rewards"].items())
+                + (" (timed out)" if row["timed_out"] else ""),
+            )
+            for row in rows
+        ),
+    )
+    rewards = [row["reward"] for row in rows if row["reward"] is not None]
+    mean = number(fmean(rewards) if rewards else None)
+    tell(f"mean reward: {mean}, rows: {len(rows)}, errors: {len(rows) - len(rewards)}")
+
+
+def export(
+    run: Annotated[
+        str, Parameter(help="RUN for its newest checkpoint, RUN@STEP, or RUN@best by eval/reward.")
+    ],
+    dir: Annotated[Path, Parameter(help="A new or empty folder.")],
+    /,
+    *,
+    dtype: Annotated[
+        Literal["float32", "bfloat16", "float16"] | None,
+        Parameter(help="By default, what the run computed in."),
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Write a checkpoint as a folder that transformers loads, with a model card."""
+    if dir.exists() and (not dir.is_dir() or any(dir.iterdir())):
+        raise BadInput(
+            str(dir), "it exists and is not an empty folder", "Choose another, or remove it first."
+        )
+    name, _, which = run.partition("@")
+    with connect() as client:
+        found = client.ask(protocol.GetRun(name))
+        history = {int(row["step"]): row for row in client.ask(protocol.GetMetrics(found.id))}
+    step = _choose_step(run, which, found.checkpoints, history)
+    results = {"Start": history.get(1, {}) | history.get(0, {}), f"Step {step}": history.get(step, {})}
+    target = str(dir.resolve())
+    run_job(
+        "export",
+        Environment.capture({}, ()),
+        folder=found.dir,
+        step=step,
+        target=target,
+        dtype=dtype,
+        results=results,
+    )
+    say_json({"run": found.id, "step": step, "dir": target}) if json else say(target)
+
+
+def _choose_step(place: str, which: str, kept: list[int], history: dict[int, dict[str, float]]) -> int:
+    if not kept:
+        raise BadInput(place, "the run has no checkpoint", "Wait for one, or get one now with `rlctl pause`.")
+    listed = f"Steps with a checkpoint: {', '.join(map(str, kept))}."
+    if which == "best":
+        if evaluated := [step for step in kept if "eval/reward" in history.get(step, {})]:
+            return max(evaluated, key=lambda step: (history[step]["eval/reward"], step))
+        raise BadInput(place, "no step with a checkpoint was evaluated", listed)
+    if which and not (which.isdecimal() and int(which) in kept):
+        raise BadInput(place, f"there is no checkpoint of step {which}", listed)
+    return int(which) if which else kept[-1]
+
+
+def tui(run: Annotated[str | None, Parameter(help="The run to open.")] = None, /) -> None:
+    """Open the terminal UI: the runs, a live reward chart, logs and samples."""
+    from rlctl.tui.app import Dashboard
+
+    if not (sys.stdin.isatty() and sys.stdout.isatty()):
+        raise BadInput("tui", "it needs a terminal", "In a script, use `rlctl ls`, `metrics` or `logs`.")
+    with connect() as client:
+        opened = client.ask(protocol.GetRun(run)).id if run else None
+    Dashboard(client.home, opened).run()

@@ -1,0 +1,85 @@
+"""A run's environment variables: taken from the shell that submits, stored, and used by every attempt."""
+
+import fnmatch
+import json
+import os
+import sys
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import msgspec
+
+from rlctl.paths import write_whole
+
+# Read when a process starts, so they cannot be set from inside it.
+STARTUP = ("PYTHONPATH", "LD_LIBRARY_PATH", "LD_PRELOAD")
+SYSTEM = (*STARTUP, "PATH", "USER", "LOGNAME", "LANG", "LC_*", "TZ", "TMPDIR", "PYTHONUSERBASE")
+_LIBRARIES = (
+    *("HOME", "XDG_CACHE_HOME", "CC", "CXX", "HF_*", "NCCL_*", "TORCH_*", "PYTORCH_*", "TRITON_*"),
+    *("CUDA_HOME", "CUDA_PATH", "SSL_CERT_*", "*_CA_BUNDLE", "*_PROXY", "*_proxy"),
+)
+_DEFAULTS = {
+    "PYTHONUNBUFFERED": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    # MKL otherwise picks a kernel by the number of rows, which changes the last bits of each.
+    "MKL_CBWR": "AUTO,STRICT",
+    # The sampler's cache and the trainer's activations take turns in the same memory.
+    "PYTORCH_ALLOC_CONF": "expandable_segments:True",
+    "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
+    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+}
+_SHORTEST_SECRET = 4  # hiding a shorter value would garble ordinary text
+
+
+class Environment(msgspec.Struct, frozen=True):
+    variables: dict[str, str]
+    secrets: dict[str, str]
+    format: int = 1
+
+    @classmethod
+    def capture(cls, chosen: Mapping[str, str], secret_names: Iterable[str]) -> "Environment":
+        secrets = {name: os.environ[name] for name in secret_names if name in os.environ}
+        shell = {
+            name: value
+            for name, value in inherited(*SYSTEM, *_LIBRARIES).items()
+            if name not in secrets and not name.endswith("_TOKEN")
+        }
+        return cls(_DEFAULTS | shell | dict(chosen), secrets)
+
+    @classmethod
+    def read(cls, path: Path) -> "Environment":
+        return msgspec.convert(json.loads(path.read_bytes()), cls)
+
+    def write(self, path: Path) -> None:
+        write_whole(path, json.dumps(msgspec.structs.asdict(self), indent=1).encode(), mode=0o600)
+
+    def whole(self) -> dict[str, str]:
+        return self.variables | self.secrets
+
+    def redact(self, text: str) -> str:
+        for name, value in self.secrets.items():
+            if len(value) >= _SHORTEST_SECRET:
+                text = text.replace(value, f"<{name}>")
+        return text
+
+
+def inherited(*patterns: str) -> dict[str, str]:
+    """This process's variables whose names match, with what a child needs to import this same rlctl."""
+    found = {
+        name: value
+        for name, value in os.environ.items()
+        if any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
+    }
+    folders = [
+        str(Path(entry).absolute()) for entry in found.get("PYTHONPATH", "").split(os.pathsep) if entry
+    ]
+    checkout = str(Path(__file__).parent.parent)
+    if sys.path[0] == checkout and checkout not in folders:  # `python -m rlctl`, in a checkout
+        folders.insert(0, checkout)
+    return found | ({"PYTHONPATH": os.pathsep.join(folders)} if folders else {})
+
+
+def python(module: str, *arguments: str) -> list[str]:
+    """The command that runs a module. `-P` keeps files in the current folder from shadowing libraries."""
+    return [sys.executable, "-P", "-m", module, *arguments]

@@ -1,0 +1,36 @@
+"""Errors meant for people: each names a place, a cause and a fix, and has an exit status."""
+
+
+class RlctlError(Exception):
+    """Something went wrong that needs no traceback to be understood."""
+
+    exit_status = 1
+
+    def __init__(self, place: str, cause: str, fix: str = "") -> None:
+        super().__init__(place, cause, fix)
+        self.place, self.cause, self.fix = place, cause, fix
+
+    def __str__(self) -> str:
+        return f"{self.place}: {self.cause}" + (f"\nFix: {self.fix}" if self.fix else "")
+
+
+class BadInput(RlctlError):
+    """The user's recipe, data, code or arguments are at fault."""
+
+    exit_status = 2
+
+
+class Unreachable(RlctlError):
+    """The daemon does not answer, or may not be used."""
+
+    exit_status = 3
+
+
+def from_status(status: int, place: str, cause: str, fix: str) -> RlctlError:
+    """Rebuild an error that crossed a process boundary."""
+    return {2: BadInput, 3: Unreachable}.get(status, RlctlError)(place, cause, fix)
+
+
+def describe(error: BaseException) -> str:
+    """One exception as `Type: message`."""
+    return f"{type(error).__name__}: {error}".strip()

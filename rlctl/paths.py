@@ -1,0 +1,148 @@
+"""Where rlctl keeps things: the state folder, a run's folder, and how a file is replaced safely."""
+
+import hashlib
+import os
+import stat
+from dataclasses import dataclass
+from pathlib import Path
+
+from rlctl.errors import Unreachable
+
+# A Unix socket's path holds 107 bytes, and Ray's are up to 69 longer than this folder's.
+_LONGEST_SOCKET_FOLDER = 38
+
+
+@dataclass(frozen=True)
+class Home:
+    """One daemon's state. Two homes share nothing."""
+
+    root: Path
+
+    @classmethod
+    def current(cls) -> "Home":
+        root = os.environ.get("RLCTL_HOME")
+        if not root:
+            import platformdirs
+
+            root = platformdirs.user_data_dir("rlctl")
+        return cls(Path(root).expanduser().resolve())
+
+    def create(self) -> None:
+        try:
+            self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        except OSError as error:
+            raise Unreachable(
+                str(self.root),
+                f"cannot be created ({error.strerror})",
+                "Set RLCTL_HOME to a writable folder.",
+            ) from None
+
+    @property
+    def database(self) -> Path:
+        return self.root / "rlctl.db"
+
+    @property
+    def lock(self) -> Path:
+        return self.root / "daemon.lock"
+
+    @property
+    def log(self) -> Path:
+        return self.root / "daemon.log"
+
+    @property
+    def ray(self) -> Path:
+        return self.root / "ray"
+
+    @property
+    def runs(self) -> Path:
+        """Where new runs' folders go. They are large, so `RLCTL_RUNS` can put them on another disk."""
+        return Path(os.environ.get("RLCTL_RUNS") or self.root / "runs").expanduser().resolve()
+
+    def sockets(self) -> Path:
+        """A folder with a short path that only this user can enter."""
+        self.create()
+        folder = self.root / "tmp"
+        if len(os.fsencode(folder)) > _LONGEST_SOCKET_FOLDER:
+            # Not $TMPDIR or $XDG_RUNTIME_DIR: they differ between shells, and the second goes at logout.
+            folder = Path("/tmp") / f"rlctl-{hashlib.sha256(os.fsencode(self.root)).hexdigest()[:16]}"
+        folder.mkdir(mode=0o700, exist_ok=True)
+        found = folder.lstat()
+        if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o077:
+            raise Unreachable(
+                str(folder), "is not a private folder of this user", "Remove it, or use another RLCTL_HOME."
+            )
+        return folder
+
+    def endpoint(self, name: str) -> str:
+        return f"ipc://{self.sockets() / name}"
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    """Everything that a run needs and makes."""
+
+    root: Path
+
+    @property
+    def plan(self) -> Path:
+        return self.root / "plan.json"
+
+    @property
+    def environment(self) -> Path:
+        return self.root / "environment.json"
+
+    @property
+    def tuning(self) -> Path:
+        return self.root / "tuning.json"
+
+    @property
+    def tokenizer(self) -> Path:
+        return self.root / "tokenizer"
+
+    @property
+    def code(self) -> Path:
+        return self.root / "code"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.root / "checkpoints"
+
+    @property
+    def lock(self) -> Path:
+        """Held by the driver for as long as it lives, so that two attempts never overlap."""
+        return self.root / "driver.lock"
+
+    def prompts(self, split: str) -> Path:
+        return self.root / f"{split}.arrow"
+
+    def attempt(self, number: int) -> Path:
+        return self.root / "attempts" / str(number)
+
+    def journal(self, attempt: int) -> Path:
+        return self.attempt(attempt) / "journal"
+
+    def output(self, attempt: int, role: str) -> Path:
+        """What a process prints."""
+        return self.attempt(attempt) / f"{role}.out"
+
+    def pause_request(self, attempt: int) -> Path:
+        return self.attempt(attempt) / "pause"
+
+
+def sync(path: Path) -> None:
+    """Force a file, or a folder's list of names, to the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_whole(path: Path, data: bytes, mode: int = 0o644) -> None:
+    """Write a file so that it is either whole or as it was."""
+    partial = path.with_name(path.name + ".partial")
+    with os.fdopen(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "wb") as file:
+        file.write(data)
+    sync(partial)
+    partial.replace(path)
+    sync(path.parent)

@@ -1,0 +1,82 @@
+"""The plan: what checking a recipe found out, and all that a driver needs to run it."""
+
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from rlctl.errors import RlctlError
+from rlctl.machine import Slots
+
+FORMAT = 1
+
+
+class Shape(msgspec.Struct, frozen=True):
+    """The sizes of a model that decide its memory."""
+
+    parameters: int
+    layers: int
+    hidden: int
+    intermediate: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    vocabulary: int
+
+
+class ModelPlan(msgspec.Struct, frozen=True):
+    folder: str
+    revision: str | None
+    """The hub's commit."""
+    fingerprint: str
+    architecture: str
+    shape: Shape
+    stop_tokens: list[int]
+    tuned: bool
+    path_reason: str
+    """Why it takes the tuned path, or the padded one."""
+
+
+class Dropped(msgspec.Struct, frozen=True):
+    """Rows that were left out for one reason."""
+
+    split: str
+    reason: str
+    count: int
+    places: list[str]
+    """File and row of the first few."""
+
+
+class Plan(msgspec.Struct, frozen=True, kw_only=True):
+    format: int = FORMAT
+    name: str
+    steps: int
+    rows: int
+    eval_rows: int
+    dropped: list[Dropped]
+    prompt_key: str
+    answer_key: str | None
+    prompt: str
+    """The first training prompt, as the model sees it."""
+    longest_prompt_tokens: int
+    replies_per_step: int
+    max_tokens_per_step: int
+    updates_per_step: int
+    trial_reward: float | None
+    """What the rewards gave the first row's own answer."""
+    demand: Slots
+    memory_bytes: int
+    """Per device: weights, optimizer state and the activations of the longest sequence."""
+    disk_bytes: int
+    notes: list[str]
+    model: ModelPlan
+    data_sha256: dict[str, str]
+    versions: dict[str, str]
+    recipe: dict[str, Any]
+
+    @classmethod
+    def read(cls, path: Path) -> "Plan":
+        fields = msgspec.json.decode(path.read_bytes())
+        if fields.get("format") != FORMAT:
+            raise RlctlError(str(path), "it was written by a newer rlctl", "Upgrade rlctl.")
+        return msgspec.convert(fields, cls)

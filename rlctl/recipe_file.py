@@ -1,0 +1,139 @@
+"""From a TOML file and `--set` arguments to a recipe whose paths are absolute."""
+
+import difflib
+import glob
+import re
+import tomllib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from rlctl.errors import BadInput
+from rlctl.recipe import Recipe
+from rlctl.recipe_messages import explain, wants_text
+
+SHIPPED = Path(__file__).parent / "recipes"
+MAX_BYTES = 2**20
+_EITHER = {"train.steps": "epochs", "train.epochs": "steps"}
+_SCHEME = re.compile(r"^(builtin|hf|run):")
+
+
+def load(source: str, overrides: Sequence[str] = (), *, for_grading: bool = False) -> Recipe:
+    """Read a recipe file, or a shipped recipe by name. One read for grading needs only its rewards."""
+    path = _find(source)
+    table = _read(path)
+    table.setdefault("name", re.sub(r"[^\w.+-]+", "-", path.stem).strip(".+-")[:64] or "run")
+    # A shipped recipe's folder is inside the package, where nobody keeps data.
+    _anchor_paths(table, Path.cwd() if path.parent == SHIPPED else path.absolute().parent)
+    keys = [_override(table, override) for override in overrides]
+    _anchor_paths(table, Path.cwd())
+    if for_grading:
+        for name, key in (("model", "path"), ("data", "train")):
+            if isinstance(table.setdefault(name, {}), dict):
+                table[name].setdefault(key, "(not given)")
+    try:
+        return Recipe.model_validate(table)
+    except ValidationError as error:
+        key, cause, fix = explain(error)
+        given = any(f"{other}.".startswith(f"{key}.") or key.startswith(f"{other}.") for other in keys)
+        raise BadInput(f"--set {key}" if given else f"{source}: {key}", cause, fix) from None
+
+
+def _find(source: str) -> Path:
+    if Path(source).is_file():
+        return Path(source)
+    shipped = {path.stem: path for path in sorted(SHIPPED.glob("*.toml"))}
+    if source in shipped:
+        return shipped[source]
+    close = difflib.get_close_matches(source, shipped, n=1)
+    raise BadInput(
+        source,
+        "there is no such recipe file",
+        f"Did you mean {close[0]}?" if close else f"Give a TOML file, or one of: {', '.join(shipped)}.",
+    )
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise BadInput(str(path), "a recipe may be at most 1 MiB", "Give the recipe, not the data.")
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise BadInput(str(path), f"cannot be read ({error.strerror})", "Check its permissions.") from None
+    except UnicodeDecodeError:
+        raise BadInput(str(path), "this is not UTF-8 text", "Save the recipe as UTF-8.") from None
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise BadInput(str(path), f"this is not valid TOML: {error}", "Mend that line.") from None
+
+
+def _override(table: dict[str, Any], override: str) -> str:
+    """Apply one `KEY=VALUE`, and return the key. Rewards are reached by number: `reward.0.weight`."""
+    key, equals, text = override.partition("=")
+    key = key.strip()
+    if not equals or not all(key.split(".")):
+        raise BadInput(f"--set {override}", "expected KEY=VALUE", "For example: --set train.lr=1e-5")
+    *parents, last = key.split(".")
+    node: Any = table
+    for part in parents:
+        slot = _slot(node, part, key)
+        node = node.setdefault(slot, {}) if isinstance(node, dict) else node[slot]
+    node[_slot(node, last, key)] = _value(key, text)
+    if key in _EITHER:
+        node.pop(_EITHER[key], None)
+    return key
+
+
+def _slot(node: Any, part: str, key: str) -> str | int:
+    if isinstance(node, dict):
+        return part
+    if not isinstance(node, list):
+        raise BadInput(
+            f"--set {key}", f"what comes before {part!r} is a value, not a table", "Check the key."
+        )
+    if part.isdecimal() and int(part) < len(node):
+        return int(part)
+    raise BadInput(
+        f"--set {key}",
+        f"this is a list of {len(node)}, and {part!r} is no position in it",
+        "Count from 0, as in reward.0.weight, or set the whole list.",
+    )
+
+
+def _value(key: str, text: str) -> Any:
+    """TOML where the text is TOML; otherwise, or where the key takes text, the text as typed."""
+    try:
+        value = tomllib.loads(f"value = {text}")["value"]
+    except (tomllib.TOMLDecodeError, RecursionError):
+        return text
+    return text if wants_text(key) and not isinstance(value, str) else value
+
+
+def _anchor_paths(table: dict[str, Any], base: Path) -> None:
+    """Make the paths that are still relative start at `base`. Malformed values are left to the schema."""
+
+    def file(value: Any) -> Any:
+        if not isinstance(value, str) or not value or _SCHEME.match(value):
+            return value
+        return str(base / Path(value).expanduser()) if not value.startswith("/") else value
+
+    def source(value: Any) -> Any:
+        if isinstance(value, list):
+            return [source(item) for item in value]
+        if isinstance(value, str) and re.search(r"[*?\[]", value) and not value.startswith(("/", "~")):
+            # Only the user's part is a pattern: the folder's name may hold brackets.
+            return file(value) if (base / value).exists() else f"{glob.escape(str(base))}/{value}"
+        return file(value)
+
+    data, model, rewards = table.get("data"), table.get("model"), table.get("reward")
+    if isinstance(data, dict):
+        data.update({key: source(data[key]) for key in ("train", "eval") if key in data})
+        if data.get("chat_template", "none") != "none":
+            data["chat_template"] = file(data["chat_template"])
+    if isinstance(model, dict) and isinstance(name := model.get("path"), str):
+        is_folder = name.startswith((".", "~")) or Path(file(name)).exists()
+        model["path"] = file(name) if is_folder else name
+    for reward in rewards if isinstance(rewards, list) else []:
+        if isinstance(reward, dict) and "path" in reward:
+            reward["path"] = file(reward["path"])

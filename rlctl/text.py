@@ -1,0 +1,60 @@
+"""Turning values into text that is safe in a terminal and valid in JSON."""
+
+import json
+import math
+import re
+import time
+from typing import Any
+
+import msgspec
+
+from rlctl.events import Log
+
+# Control characters, which a terminal obeys; marks that reverse the writing direction; lone surrogates.
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def plain(text: str) -> str:
+    """Text from a user or a model, with everything that a terminal would act on written out."""
+    return _UNSAFE.sub(lambda match: match.group().encode("unicode_escape").decode(), text)
+
+
+def one_line(text: str, limit: int) -> str:
+    line = plain(" ".join(text[: limit * 8].split()))
+    return line if len(line) <= limit else line[: limit - 1] + "…"
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:.0f}" if 1e4 <= abs(value) < 1e9 else f"{value:.4g}"
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}h{minutes:02}m" if hours else f"{minutes}m{seconds:02}s" if minutes else f"{seconds}s"
+
+
+def size(count: int) -> str:
+    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
+
+
+def log_line(at: float, log: Log) -> str:
+    level = f"{log.level}: " if log.level in ("warning", "error") else ""
+    return plain(f"{time.strftime('%H:%M:%S', time.localtime(at))} {log.role:<9} {level}{log.text}")
+
+
+def to_json(value: Any) -> str:
+    """JSON has no NaN or infinity, and null would hide them: they become the strings that `float` reads."""
+
+    def visible(item: Any) -> Any:
+        if isinstance(item, float) and not math.isfinite(item):
+            return json.dumps(item)
+        if isinstance(item, dict):
+            return {key: visible(inner) for key, inner in item.items()}
+        return [visible(inner) for inner in item] if isinstance(item, list | tuple) else item
+
+    return json.dumps(visible(msgspec.to_builtins(value)), indent=2)

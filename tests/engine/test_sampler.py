@@ -1,0 +1,161 @@
+"""The native sampler against transformers, and against itself in other company."""
+
+import asyncio
+import functools
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+
+from rlctl.engine import devices
+from rlctl.engine.kernels import rowwise, vocabulary
+from rlctl.engine.models.language_model import LanguageModel
+from rlctl.engine.samplers.dispatch import Dispatcher
+from rlctl.engine.trajectory import Key, Request
+from tests.support.local import LocalGroup, lay_out, loaded_worker, sample_all
+from tests.support.models import ARCHITECTURES, TUNED, VOCABULARY, load_plain
+from tests.support.recipes import write_recipe
+from tests.support.reference import logprobs_and_entropy
+
+STOPS = [1, *range(VOCABULARY - 15, VOCABULARY)]
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+ACCELERATORS = ["cpu", pytest.param("gpu", marks=needs_gpu)]
+
+
+@pytest.fixture(scope="module")
+def folder_of(model_of, tmp_path_factory):
+    @functools.cache
+    def folder(architecture, accelerator="cpu"):
+        tables = {"rollout": {"max_response_tokens": 150}, "resources": {"accelerator": accelerator}}
+        return lay_out(write_recipe(tmp_path_factory.mktemp("sampler"), model_of(architecture), **tables))
+
+    return folder
+
+
+def requests(lengths, samples=1, temperature=1.0, max_tokens=40):
+    return [
+        Request(
+            Key(1, "train", 1, prompt=length, sample=sample),
+            np.random.default_rng(length).integers(2, 200, length).tolist(),
+            max_tokens,
+            temperature,
+        )
+        for length in lengths
+        for sample in range(samples)
+    ]
+
+
+def as_bits(replies):
+    return [(one.tokens, one.logprobs.tobytes(), one.entropy.tobytes(), one.finish) for one in replies]
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_greedy_replies_and_logprobs_match_transformers(architecture, model_of, folder_of):
+    worker, plain = loaded_worker(folder_of(architecture)), load_plain(model_of(architecture))
+    greedy, warm = requests([1, 9, 63, 64, 70], temperature=0.0), requests([5, 60, 129], 3, temperature=0.7)
+    replies = sample_all(worker, greedy + warm)
+
+    for request, reply in zip(greedy, replies, strict=False):
+        prompt = torch.tensor([request.prompt])
+        expected = plain.generate(
+            prompt, attention_mask=torch.ones_like(prompt), do_sample=False, max_new_tokens=40
+        )
+        assert reply.tokens == expected[0, prompt.shape[1] :].tolist()
+    for request, reply in zip(greedy + warm, replies, strict=True):
+        with torch.no_grad():
+            logprobs, entropy, _ = logprobs_and_entropy(
+                plain, [(request.prompt, reply.tokens)], request.temperature or 1
+            )
+        np.testing.assert_allclose(reply.logprobs, logprobs[0], atol=1e-4)
+        np.testing.assert_allclose(reply.entropy, entropy[0], atol=1e-4)
+        assert reply.finish == ("stop" if reply.tokens[-1] in STOPS else "length")
+        assert not set(reply.tokens[:-1]) & set(STOPS)
+
+
+@needs_gpu
+@pytest.mark.parametrize("architecture", TUNED)
+def test_logprobs_on_a_gpu_match_transformers_within_bfloat16(architecture, model_of, folder_of):
+    asked = requests([1, 9, 63, 64, 70, 129], 4, temperature=0.7)
+    replies = sample_all(loaded_worker(folder_of(architecture, "gpu")), asked)
+    pairs = [(request.prompt, reply.tokens) for request, reply in zip(asked, replies, strict=True)]
+    with torch.no_grad():
+        logprobs, _, mask = logprobs_and_entropy(load_plain(model_of(architecture)), pairs, 0.7)
+    difference = np.concatenate([reply.logprobs for reply in replies]) - logprobs[mask.bool()].numpy()
+    assert np.abs(difference).mean() < 0.03
+
+
+@pytest.mark.parametrize("accelerator", ACCELERATORS)
+@pytest.mark.parametrize("architecture", TUNED)
+def test_a_reply_does_not_depend_on_its_batch_mates(architecture, accelerator, folder_of):
+    folder, asked = folder_of(architecture, accelerator), requests([2, 30, 61, 64, 120], 7)
+    worker = loaded_worker(folder, batch_size=64)
+    together = as_bits(sample_all(worker, asked))
+    assert len({len(tokens) for tokens, *_ in together}) > 5
+
+    assert [as_bits(sample_all(worker, [request]))[0] for request in asked[::3]] == together[::3]
+    assert as_bits(sample_all(worker, asked[::-1]))[::-1] == together
+    assert as_bits(sample_all(loaded_worker(folder, batch_size=5), asked)) == together
+
+
+def test_requests_wait_when_the_cache_is_full_and_come_out_the_same(folder_of, monkeypatch):
+    asked = requests([2, 61, 120], 6)
+    roomy = as_bits(sample_all(loaded_worker(folder_of("qwen3")), asked))
+    monkeypatch.setattr(devices.Device, "spare_memory", lambda self: 0)
+    assert as_bits(sample_all(loaded_worker(folder_of("qwen3")), asked)) == roomy
+
+
+def test_fixed_tiles_keep_replies_independent_on_a_library_whose_rows_are_not(folder_of, monkeypatch):
+    product = torch.nn.functional.linear
+    monkeypatch.setattr(rowwise.F, "linear", lambda rows, *rest: product(rows, *rest) + 1e-7 * len(rows))
+    worker, asked = loaded_worker(folder_of("qwen3"), batch_size=64), requests([2, 30, 61], 8)
+    assert as_bits(sample_all(worker, asked))[:1] == as_bits(sample_all(worker, asked[:1]))
+
+
+def test_a_group_is_prefilled_once(folder_of, monkeypatch):
+    worker, forwarded, hidden = loaded_worker(folder_of("qwen3")), [], LanguageModel.hidden
+
+    def counting(self, tokens, *rest):
+        forwarded.append(len(tokens))
+        return hidden(self, tokens, *rest)
+
+    monkeypatch.setattr(LanguageModel, "hidden", counting)
+    replies = sample_all(worker, requests([70, 20], 6))
+    assert sum(forwarded) == 70 + 20 + sum(len(reply.tokens) - 1 for reply in replies)
+
+
+def test_every_part_of_the_key_changes_the_reply(folder_of):
+    first = Key(1, "train", 1)
+    changes = {"seed": 2, "purpose": "evaluate", "step": 2, "round": 1, "prompt": 1, "sample": 1, "turn": 1}
+    keys = [first, first, *(first._replace(**{name: value}) for name, value in changes.items())]
+    replies = sample_all(loaded_worker(folder_of("qwen3")), [Request(key, [5, 6], 20, 1.0) for key in keys])
+    assert replies[0].tokens == replies[1].tokens
+    assert len({tuple(reply.tokens) for reply in replies}) == len(keys) - 1
+
+
+def test_tokens_are_drawn_with_their_probabilities():
+    logits = torch.tensor([0.5, 0.0, 0.3, 0.2]).log().expand(20_000, 4)
+    uniforms = torch.from_numpy(Key(1, "train", 1).uniforms(20_000))
+    counts = Counter(vocabulary.choose(logits, torch.ones(20_000), uniforms).tokens.tolist())
+    assert {token: count / 20_000 for token, count in counts.items()} == pytest.approx(
+        {0: 0.5, 2: 0.3, 3: 0.2}, abs=0.01
+    )
+
+
+def test_sampler_and_trainer_apply_the_temperature_alike():
+    logits = torch.tensor([[2.0, 0.0]])
+    choice = vocabulary.choose(logits, torch.tensor([0.5]), torch.tensor([0.1]))
+    assert (choice.tokens.item(), round(choice.logprobs.item(), 4)) == (0, -0.0181)
+    assert vocabulary.score(logits, choice.tokens, 0.5)[0] == choice.logprobs
+
+
+async def test_a_cancelled_request_frees_its_place_and_disturbs_no_other(folder_of, monkeypatch):
+    worker, asked = loaded_worker(folder_of("qwen3"), batch_size=4), requests([9, 30], 4)
+    expected = as_bits(sample_all(worker, asked[4:]))
+    monkeypatch.setattr("rlctl.engine.worker._SAMPLING_SLICE_SECONDS", 1e-4)  # one token a call
+    dispatcher = Dispatcher(LocalGroup(worker))
+    tasks = [asyncio.create_task(dispatcher.sample(request)) for request in asked]
+    for _ in range(4):
+        await asyncio.sleep(0)
+    assert any([task.cancel() for task in tasks[:4]])  # noqa: C419 (all four must be cancelled)
+    assert as_bits(await asyncio.gather(*tasks[4:])) == expected

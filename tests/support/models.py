@@ -1,0 +1,89 @@
+"""Tiny models with random weights and a tokenizer of single bytes, made on the spot."""
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+BOS, EOS, VOCABULARY = 0, 1, 258
+TEMPLATE = (
+    "{{ bos_token }}{% if tools %}{{ tools | tojson }}{% endif %}"
+    "{% for message in messages %}"
+    "{% if 'forbidden' in message.content %}{{ raise_exception('a forbidden word') }}{% endif %}"
+    "[{{ message.role }}]{{ message.content }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}[assistant]{% if think %}<think>{% endif %}{% endif %}"
+)
+_LLAMA_LIKE = {
+    "hidden_size": 48,
+    "intermediate_size": 100,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "max_position_embeddings": 512,
+}
+ARCHITECTURES = {
+    "llama": ("llama", _LLAMA_LIKE | {"tie_word_embeddings": False}),
+    "qwen2": ("qwen2", _LLAMA_LIKE | {"tie_word_embeddings": True}),
+    "qwen3": ("qwen3", _LLAMA_LIKE | {"tie_word_embeddings": True}),
+    "qwen3_moe": (
+        "qwen3_moe",
+        _LLAMA_LIKE | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    ),
+    "sliding_qwen3": (
+        "qwen3",
+        _LLAMA_LIKE | {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1},
+    ),
+    "sliding_mistral": ("mistral", _LLAMA_LIKE | {"sliding_window": 8}),
+    "qwen3_5": (
+        "qwen3_5_text",
+        _LLAMA_LIKE
+        | {"layer_types": ["linear_attention", "full_attention"]}
+        | {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
+        | {"linear_num_key_heads": 2, "linear_num_value_heads": 4},
+    ),
+    "gpt2": ("gpt2", {"n_embd": 48, "n_layer": 2, "n_head": 4, "n_positions": 512}),
+    "capped_gemma2": ("gemma2", _LLAMA_LIKE | {"sliding_window": 8, "final_logit_softcapping": 2.0}),
+}
+TUNED = ["llama", "qwen2", "qwen3"]
+
+
+def make_tokenizer(template=TEMPLATE):
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    vocabulary = {token: index for index, token in enumerate(["<s>", "</s>", *alphabet])}
+    tokenizer = Tokenizer(models.BPE(vocabulary, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer,
+        bos_token="<s>",
+        eos_token="</s>",
+        pad_token="</s>",
+        chat_template=template,
+    )
+
+
+def make_model(folder, architecture="qwen3", template=TEMPLATE, **changes):
+    """One token in 16 is a stop token, so that replies differ in length."""
+    model_type, sizes = ARCHITECTURES[architecture]
+    settings = {"vocab_size": VOCABULARY, "initializer_range": 0.1, "bos_token_id": BOS, "eos_token_id": EOS}
+    config = transformers.AutoConfig.for_model(model_type, **settings | sizes | changes)
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.dim() == 1:  # at 0 or 1, a bias or a norm's weight could be ignored unnoticed
+                parameter += 0.1 * torch.randn_like(parameter)
+    model.generation_config.eos_token_id = [EOS, *range(VOCABULARY - 15, VOCABULARY)]
+    model.save_pretrained(folder)
+    make_tokenizer(template).save_pretrained(folder)
+    return folder
+
+
+def load_plain(folder):
+    """The model as transformers runs it, with none of rlctl."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager"
+    )
+    return model.eval()

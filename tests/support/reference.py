@@ -1,0 +1,57 @@
+"""GRPO's loss and gradient the plain way: transformers, a padded batch, whole logits, and none of rlctl."""
+
+import torch
+
+from tests.support.models import EOS, load_plain
+
+
+def logprobs_and_entropy(model, sequences, temperature=1.0):
+    """For (prompt, response) pairs: two [sequences, longest response] tensors, and their mask."""
+    width = max(len(prompt) + len(response) for prompt, response in sequences)
+    tokens = torch.tensor([(prompt + response + [EOS] * width)[:width] for prompt, response in sequences])
+    attended = torch.tensor([[at < len(p) + len(r) for at in range(width)] for p, r in sequences])
+    everything = torch.log_softmax(model(tokens, attention_mask=attended.long()).logits / temperature, -1)
+    chosen, entropy = [], []
+    for row, (prompt, response) in enumerate(sequences):
+        predicting = everything[row, len(prompt) - 1 : len(prompt) + len(response) - 1]
+        chosen.append(predicting[range(len(response)), response])
+        entropy.append(-(predicting.exp() * predicting).sum(-1))
+
+    def pad(rows):
+        return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
+
+    return pad(chosen), pad(entropy), pad([torch.ones(len(response)) for _, response in sequences])
+
+
+def aggregate(values, mask, aggregation, limit):
+    sums = (values * mask).sum(1)
+    return {
+        "token_mean": sums.sum() / mask.sum(),
+        "sequence_mean": (sums / mask.sum(1)).mean(),
+        "sequence_sum": sums.mean(),
+        "constant": sums.mean() / limit,
+    }[aggregation]
+
+
+def first_step(
+    folder, sequences, rewards, group_size, aggregation="token_mean", temperature=1.0, entropy_coef=0.0
+):
+    """The loss and gradients of an on-policy GRPO step."""
+    model, groups = load_plain(folder), torch.tensor(rewards).view(-1, group_size)
+    advantages = (groups - groups.mean(1, keepdim=True)) / (groups.std(1, keepdim=True) + 1e-6)
+    logprobs, entropy, mask = logprobs_and_entropy(model, sequences, temperature)
+    losses = -advantages.view(-1, 1) * (logprobs - logprobs.detach()).exp() - entropy_coef * entropy
+    loss = aggregate(losses, mask, aggregation, limit=12)
+    loss.backward()
+    return loss.item(), {name: parameter.grad for name, parameter in model.named_parameters()}
+
+
+def distance(found, expected):
+    """The relative error of a set of named tensors."""
+    assert found.keys() == expected.keys()
+    difference = torch.cat([(found[name] - expected[name]).flatten() for name in expected])
+    return (difference.norm() / torch.cat([tensor.flatten() for tensor in expected.values()]).norm()).item()
+
+
+# With these settings, Adam's first moment after one step is the gradient itself.
+GRADIENT_IN_CHECKPOINT = {"betas": [0.0, 0.999], "max_grad_norm": 1e9}
