@@ -22,7 +22,9 @@ LAYERS, HEADS, KEY_HEADS, HEAD_DIM, VOCABULARY = 28, 16, 8, 128, 151_936
 RECIPE = f"""
 model.path = "model"
 data.train = "rows.jsonl"
-rollout = {{ prompts_per_step = {PROMPTS}, samples_per_prompt = {SAMPLES}, max_response_tokens = {REPLY_TOKENS} }}
+rollout.prompts_per_step = {PROMPTS}
+rollout.samples_per_prompt = {SAMPLES}
+rollout.max_response_tokens = {REPLY_TOKENS}
 reward = [{{ type = "python", path = "reward.py" }}]
 train.steps = 4
 resources.accelerator = "gpu"
@@ -113,9 +115,8 @@ def main() -> None:
     print(f"reply tokens: {min(step['response_tokens/mean'] for step in steps):.0f}")
     print(f"peak memory: {max(step['memory/peak_gib'] for step in steps):.1f} GiB")
     gap = max(float(step["logprob_gap/max"]) for step in (first, *steps))
-    print(
-        f"largest log-probability gap: {gap} over {sum(step['logprob_gap/tokens'] for step in (first, *steps)):.0f} tokens"
-    )
+    tokens = sum(step["logprob_gap/tokens"] for step in (first, *steps))
+    print(f"largest log-probability gap: {gap} over {tokens:.0f} tokens")
 
 
 if __name__ == "__main__":

@@ -94,7 +94,7 @@ class Cluster:
             "CUDA_VISIBLE_DEVICES": ",".join(self._gpus),
             CLUSTER_TAG: str(self._home.root),
             "SPT_NOENV": "1",  # setting a process's title would otherwise overwrite the tag
-            "RAY_enable_worker_prestart": "0",  # a run's workers have their own environment, so none is reused
+            "RAY_enable_worker_prestart": "0",  # no run could use them: each has its own environment
             "RAY_prestart_worker_first_driver": "0",
         }
         log = folder / "start.log"

@@ -1,4 +1,4 @@
-"""The database's schema, as the steps that build it. A step's name is its identity: never edit or rename one."""
+"""The database's schema, as steps. A step's name is its identity: never edit or rename a released one."""
 
 from sqlite_utils import Database, Migrations
 

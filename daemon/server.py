@@ -109,10 +109,10 @@ class Server:
                 return queries.samples(request)
             case protocol.GetEvents():
                 return queries.events(request)
-            case protocol.Steer(name, action):
-                run = queries.run(name)
-                supervisor.steer(run, action)
-                return queries.run(run.id)
+            case protocol.Steer(run, action):
+                steered = queries.run(run)
+                supervisor.steer(steered, action)
+                return queries.run(steered.id)
             case protocol.Stop():
                 self.stop(request)
                 return None

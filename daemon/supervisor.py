@@ -1,12 +1,16 @@
 """Starting drivers, taking in their journals, and clearing up after them."""
 
 import asyncio
+import contextlib
 import logging
 import os
 import signal
+import sqlite3
 import subprocess
+from collections.abc import Callable
 from itertools import islice
 from pathlib import Path
+from typing import TypeVar
 
 from rlctl import journal, locks, processes
 from rlctl.daemon.cluster import Cluster
@@ -23,6 +27,7 @@ from rlctl.protocol import Run
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
 _POLL_SECONDS = 0.05
 _ENTRIES_AT_ONCE = 200  # requests are answered in between
 _RESUME = "`rlctl resume` goes on from the last checkpoint."
@@ -33,6 +38,7 @@ class Supervisor:
         self._store, self._queries, self._cluster = store, queries, cluster
         self.capacity = cluster.capacity
         self._draining = draining
+        self._out_of_patience = False
         self._watches: dict[str, asyncio.Task[None]] = {}
 
     def free(self) -> Slots:
@@ -72,7 +78,9 @@ class Supervisor:
         elif run.state in ("queued", "paused"):
             self._store.set_state(run.id, "paused" if action == "pause" else "cancelled")
         elif not (run.state == "cancelled" and action == "cancel"):
-            raise BadInput(run.id, f"the run has already {'been ' * (run.state == 'cancelled')}{run.state}")
+            raise BadInput(
+                run.id, f"the run has already ended: {run.state}", "`rlctl ls` shows which runs are active."
+            )
         self.schedule()
 
     async def pause_all(self, grace_seconds: float) -> None:
@@ -82,10 +90,9 @@ class Supervisor:
             self.steer(run, "pause")
         if self._watches:
             await asyncio.wait(self._watches.values(), timeout=grace_seconds)
-        while self._watches:
-            for run in self._queries.runs_in("starting", "running"):
-                await self._end_processes(RunFolder(Path(run.dir)))
-            await asyncio.sleep(_POLL_SECONDS)
+        self._out_of_patience = True
+        if self._watches:
+            await asyncio.wait(self._watches.values())
 
     def _watch(self, run: Run, attempt: int, *, launch: bool) -> None:
         self._watches[run.id] = asyncio.create_task(self._supervise(run, attempt, launch=launch))
@@ -94,22 +101,24 @@ class Supervisor:
         folder = RunFolder(Path(run.dir))
         try:
             driver = await self._launch(run, folder, attempt) if launch else None
-            await self._follow(run, folder, attempt)
+            killed = await self._follow(run, folder, attempt)
             status = await asyncio.to_thread(driver.wait) if driver else None
-            end = self._store.last_word(run.id, attempt) or self._explain_silence(
-                run, folder, attempt, status
-            )
+            end, wish = self._store.last_word(run.id, attempt), self._store.wish(run.id)
+            # A driver that is being killed may still report its workers' deaths as a failure.
+            if wish and (end is None or ((killed or wish == "cancelled") and end.state != "succeeded")):
+                end = Ended(wish)
+            end = end or self._explain_silence(folder, attempt, status)
         except Exception as error:
             log.exception("run %s", run.id)
             end = Ended("failed", str(error) if isinstance(error, RlctlError) else describe(error))
         while not await self._end_processes(folder):  # its devices are not free until they are gone
             log.warning("run %s has processes that do not die", run.id)
-        if self._store.wish(run.id) == "cancelled" and end.state != "succeeded":
-            end = Ended("cancelled")
-        self._store.end_attempt(run.id, attempt, end)
+        with contextlib.suppress(OSError):
+            await asyncio.to_thread(_scrub_output, folder, attempt)
+        await _persistently(lambda: self._store.end_attempt(run.id, attempt, end))
         log.info("run %s, attempt %d: %s", run.id, attempt, end.state)
         del self._watches[run.id]
-        self.schedule()
+        await _persistently(self.schedule)
 
     async def _launch(self, run: Run, folder: RunFolder, attempt: int) -> subprocess.Popen[bytes] | None:
         ray = await asyncio.to_thread(self._cluster.ensure)
@@ -140,25 +149,32 @@ class Supervisor:
         finally:
             os.close(lock)
 
-    async def _follow(self, run: Run, folder: RunFolder, attempt: int) -> None:
-        """Until the driver is gone, and all of its journal is taken in."""
-        while True:
-            alive = locks.is_locked(folder.lock)
+    async def _follow(self, run: Run, folder: RunFolder, attempt: int) -> bool:
+        """Until the driver is gone, and all of its journal is taken in. Returns whether it was killed here."""
+
+        def take_in() -> int:
             entries = journal.read(folder.journal(attempt), self._store.journal_offset(run.id, attempt))
-            taken = self._store.take_in(run.id, attempt, islice(entries, _ENTRIES_AT_ONCE))
+            return self._store.take_in(run.id, attempt, islice(entries, _ENTRIES_AT_ONCE))
+
+        killed = False
+        while True:
+            alive, taken = locks.is_locked(folder.lock), await _persistently(take_in)
             if not alive and not taken:
-                return
-            wish = self._store.wish(run.id) if alive else None
-            # Before it runs, an attempt has nothing that a pause would need to save.
-            if wish == "cancelled" or (wish == "paused" and self._queries.run(run.id).state == "starting"):
-                await self._end_processes(folder)
-            elif wish == "paused":
-                folder.pause_request(attempt).touch()
+                return killed
+            if alive and (wish := self._store.wish(run.id)):
+                # Before it runs, an attempt has nothing that a pause would need to save.
+                if (
+                    wish == "paused"
+                    and not self._out_of_patience
+                    and self._queries.run(run.id).state == "running"
+                ):
+                    folder.pause_request(attempt).touch()
+                else:
+                    killed = True
+                    await self._end_processes(folder)
             await asyncio.sleep(0 if taken else _POLL_SECONDS)
 
-    def _explain_silence(self, run: Run, folder: RunFolder, attempt: int, status: int | None) -> Ended:
-        if wish := self._store.wish(run.id):
-            return Ended(wish)
+    def _explain_silence(self, folder: RunFolder, attempt: int, status: int | None) -> Ended:
         how = "was lost while no daemon watched it" if status is None else f"exited with status {status}"
         if status is not None and status < 0:
             how = f"was killed by signal {-status} ({signal.strsignal(-status)})"
@@ -174,3 +190,24 @@ class Supervisor:
 
     async def _end_processes(self, folder: RunFolder) -> bool:
         return await asyncio.to_thread(processes.end_tagged, ATTEMPT_TAG, str(folder.root))
+
+
+async def _persistently(write: Callable[[], T]) -> T:
+    """A database that is locked, or on a full disk, is no reason to end a run: the journal can wait."""
+    while True:
+        try:
+            return write()
+        except sqlite3.OperationalError as error:
+            log.warning("the database cannot be written (%s); trying again", error)
+            await asyncio.sleep(2)
+
+
+def _scrub_output(folder: RunFolder, attempt: int) -> None:
+    """Processes print straight to files, secrets and all. Once they are gone, those are taken out."""
+    environment = Environment.read(folder.environment)
+    for path in folder.attempt(attempt).glob("*.out") if environment.secrets else ():
+        clean = path.with_suffix(".clean")
+        with path.open(errors="replace") as source, clean.open("w") as target:
+            while lines := source.readlines(2**20):
+                target.write(environment.redact("".join(lines)))
+        clean.replace(path)

@@ -1,4 +1,4 @@
-"""A run's checkpoints. Each is written under another name and published by a rename, so it is whole or absent."""
+"""A run's checkpoints. Each is published by a rename, so it is whole or absent."""
 
 import shutil
 from collections.abc import Awaitable, Callable

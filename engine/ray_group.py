@@ -1,5 +1,6 @@
 """Workers as Ray actors. They belong to the driver's Ray job, and end with it."""
 
+import logging
 import os
 import socket
 import traceback
@@ -68,7 +69,7 @@ class RayGroup:
         self.size: int = plan.recipe["resources"]["devices_per_node"]
         cpus, gpus = plan.demand.cpus // self.size, plan.demand.gpus // self.size
         variables = {name: os.environ[name] for name in (*STARTUP, ATTEMPT_TAG) if name in os.environ}
-        ray.init(address=os.environ["RAY_ADDRESS"], log_to_driver=False, logging_level="error")
+        ray.init(address=os.environ["RAY_ADDRESS"], log_to_driver=False, logging_level=logging.ERROR)
         placement = placement_group([{"CPU": cpus, "GPU": gpus}] * self.size, strategy="STRICT_PACK")
         host: Any = ray.remote(_Host)
         self._actors = [

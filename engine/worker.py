@@ -49,7 +49,7 @@ class Worker:
         threads = plan.demand.cpus // self._ranks
         self._device = devices.open_device(resources.accelerator, threads, self._recipe.train.deterministic)
         if self._ranks > 1:
-            store = dist.FileStore(str(meeting_point), self._ranks)
+            store = dist.FileStore(str(meeting_point), self._ranks)  # type: ignore[attr-defined]
             dist.init_process_group(self._device.collectives, store=store, rank=rank, world_size=self._ranks)
 
     def tune(self) -> sizing.Tuning:

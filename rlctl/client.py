@@ -63,19 +63,18 @@ class Client:
         (answer_type,) = get_args(cast(Any, request).__orig_bases__[0])
         return cast(T, msgspec.msgpack.decode(reply.value, type=answer_type))
 
-    def listen(self, seen: int, seconds: float) -> bool:
-        """Wait until the daemon has an event newer than `seen`. Returns whether it has.
+    def listen(self, seconds: float) -> int | None:
+        """Wait for the daemon to ring, and return its newest event's number; None if it stays silent.
 
         A ring that is lost costs at most a heartbeat, since each carries the newest number.
         """
         if self._doorbell is None:
             self._doorbell = _connect(zmq.SUB, self.home.endpoint("events"))
             self._doorbell.subscribe(b"")
-        deadline = time.monotonic() + seconds
-        while self._doorbell.poll(max(0, int((deadline - time.monotonic()) * 1000))):
-            if int(self._doorbell.recv()) > seen:
-                return True
-        return False
+        newest = None
+        while self._doorbell.poll(int(seconds * 1000) if newest is None else 0):
+            newest = int(self._doorbell.recv())
+        return newest
 
     def follow(
         self, run: str, after: int, on_silence: Callable[[], None]
@@ -98,8 +97,8 @@ class Client:
                 if not detail.active:
                     return
                 # An event between the two requests is in `page` but not in `detail`: look again at once.
-                if not page.records:
-                    self.listen(after, _PATIENCE)
+                while not page.records and (heard := self.listen(_PATIENCE)) is not None and heard <= after:
+                    pass
 
 
 def is_running(home: Home) -> bool:

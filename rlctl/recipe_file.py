@@ -28,7 +28,7 @@ def load(source: str, overrides: Sequence[str] = (), *, for_grading: bool = Fals
     # A shipped recipe's folder is inside the package, where nobody keeps data.
     _anchor_paths(table, Path.cwd() if path.parent == SHIPPED else path.absolute().parent)
     keys = [_override(table, override) for override in overrides]
-    _anchor_paths(table, Path.cwd())
+    _anchor_paths(table, Path.cwd(), model_too=bool({"model", "model.path"} & set(keys)))
     if for_grading:
         for name, key in (("model", "path"), ("data", "train")):
             if isinstance(table.setdefault(name, {}), dict):
@@ -110,7 +110,7 @@ def _value(key: str, text: str) -> Any:
     return text if wants_text(key) and not isinstance(value, str) else value
 
 
-def _anchor_paths(table: dict[str, Any], base: Path) -> None:
+def _anchor_paths(table: dict[str, Any], base: Path, *, model_too: bool = True) -> None:
     """Make the paths that are still relative start at `base`. Malformed values are left to the schema."""
 
     def file(value: Any) -> Any:
@@ -131,7 +131,7 @@ def _anchor_paths(table: dict[str, Any], base: Path) -> None:
         data.update({key: source(data[key]) for key in ("train", "eval") if key in data})
         if data.get("chat_template", "none") != "none":
             data["chat_template"] = file(data["chat_template"])
-    if isinstance(model, dict) and isinstance(name := model.get("path"), str):
+    if model_too and isinstance(model, dict) and isinstance(name := model.get("path"), str):
         is_folder = name.startswith((".", "~")) or Path(file(name)).exists()
         model["path"] = file(name) if is_folder else name
     for reward in rewards if isinstance(rewards, list) else []:

@@ -1,5 +1,6 @@
 import functools
 import os
+from types import SimpleNamespace
 
 # Before torch and Triton are imported.
 os.environ.setdefault("MKL_CBWR", "AUTO,STRICT")
@@ -13,7 +14,9 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
+from tests.support.cli import Cli
 from tests.support.models import make_model
+from tests.support.recipes import write_recipe
 
 
 @pytest.fixture(scope="session")
@@ -27,3 +30,54 @@ def model_of(tmp_path_factory):
 @pytest.fixture(scope="session")
 def model(model_of):
     return model_of("qwen3")
+
+
+@pytest.fixture(scope="session")
+def rlctl(tmp_path_factory):
+    """The command line of the daemon that most tests share."""
+    cli = Cli(tmp_path_factory.mktemp("shared"))
+    cli("daemon", "start", "--cpus=2")
+    yield cli
+    cli.close()
+
+
+@pytest.fixture
+def own_rlctl(tmp_path):
+    """A home with no daemon yet, for tests that stop or break one."""
+    cli = Cli(tmp_path)
+    yield cli
+    cli.close()
+
+
+@pytest.fixture(scope="session")
+def finished(rlctl, model, tmp_path_factory):
+    """A run that went from `submit --follow` to its end, and what that command printed."""
+    folder = tmp_path_factory.mktemp("finished")
+    rows = [{"question": f"{n} [/bold] \x1b[31m 漢字", "answer": str(n)} for n in range(6)]
+    code = """
+        import os
+        from helper import LETTERS
+
+        def compute_score(data_source, solution_str, ground_truth, extra_info):
+            print(f"[/bold] \\x1b[2J {os.environ['GREETING']} {os.environ['MY_KEY']} {os.environ.get('STRAY')}")
+            if ground_truth == "5" and len(solution_str) % 2:
+                raise ValueError(f"odd, says {os.environ['MY_KEY']}")
+            share = sum(letter in LETTERS for letter in solution_str) / max(1, len(solution_str))
+            return {"score": share, "length": len(solution_str)}
+    """
+    recipe = write_recipe(
+        folder,
+        model,
+        code,
+        rows,
+        name="letters",
+        data={"eval": "rows.jsonl"},
+        rollout={"samples_per_prompt": 8},
+        train={"steps": 20, "lr": 1e-2},
+        eval={"every_steps": 10, "samples_per_prompt": 4},
+        checkpoint={"every_steps": 5},
+        env={"set": {"GREETING": "hello"}, "secrets": ["MY_KEY"]},
+    )
+    (folder / "helper.py").write_text("LETTERS = 'abcdefghijklmnopqrstuvwxyz'\n")
+    result = rlctl("submit", recipe, "--follow", env={"MY_KEY": "open-sesame", "STRAY": "leaked"})
+    return SimpleNamespace(id=result.stdout.strip(), printed=result.stderr, recipe=recipe)

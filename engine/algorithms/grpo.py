@@ -61,7 +61,7 @@ class Grpo:
         return sampled, kept[:wanted]
 
     def _assign_advantages(self, groups: Groups) -> list[Rollout]:
-        """Returns the replies to train on: one whose reward failed is neither trained on nor compared with."""
+        """Returns the replies to train on. One whose reward failed is left out of its group."""
         groups = [scored for group in groups if (scored := [one for one in group if not one.score.error])]
         if not groups:
             return []

@@ -15,8 +15,10 @@ def _reading(held_out: bool, count: int) -> list[dict[str, Any]]:
     for place, thing, age, amount in keyed_bits(40 * count, "reading").reshape(-1, 4).tolist():
         age, amount = 10 + age % 90, 10 + amount % 90
         if age != amount and ((age + amount) % 5 == 0) == held_out:
-            place, thing = _PLACES[place % len(_PLACES)], _THINGS[thing % len(_THINGS)]
-            rows[f"The {place} is {age} years old and has {amount} {thing}. How many {thing}?"] = str(amount)
+            owner, things = _PLACES[place % len(_PLACES)], _THINGS[thing % len(_THINGS)]
+            rows[f"The {owner} is {age} years old and has {amount} {things}. How many {things}?"] = str(
+                amount
+            )
     return [{"question": question, "answer": answer} for question, answer in rows.items()][:count]
 
 

@@ -1,4 +1,4 @@
-"""`python -m rlctl.engine.jobs NAME FOLDER` runs a job on FOLDER/request.json and writes FOLDER/result.json."""
+"""`python -m rlctl.engine.jobs NAME FOLDER` turns FOLDER/request.json into FOLDER/result.json."""
 
 import importlib
 import json

@@ -141,7 +141,7 @@ def _check_model(
     if positions and longest + reply > positions:
         raise BadInput(
             "rollout.max_response_tokens",
-            f"the longest prompt ({longest} tokens) and a reply of {reply} pass the model's {positions} positions",
+            f"a prompt of {longest} tokens and a reply of {reply} pass the model's {positions} positions",
             "Lower it, or data.max_prompt_tokens.",
         )
     if not torch_supports(accelerator):

@@ -17,7 +17,7 @@ def packed(query: Tensor, key: Tensor, value: Tensor, packing: Packing, scale: f
     """Causal attention, span by span. `key` and `value` are already gathered by `packing.key_rows`."""
 
     def spans(rows: Tensor, lengths: list[int]) -> tuple[Tensor, ...]:
-        return rows.transpose(0, 1)[None].split(lengths, dim=2)
+        return torch.split(rows.transpose(0, 1)[None], lengths, dim=2)
 
     results = []
     queries = spans(query, packing.query_lengths)

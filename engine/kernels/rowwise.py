@@ -70,7 +70,7 @@ class _CpuSilu(torch.autograd.Function):
 
 class Silu(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
-        out: Tensor = _CpuSilu.apply(x) if x.is_cpu else F.silu(x)
+        out: Tensor = _CpuSilu.apply(x) if x.is_cpu else F.silu(x)  # type: ignore[no-untyped-call]
         return out
 
 

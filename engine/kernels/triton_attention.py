@@ -189,7 +189,7 @@ class _Packed(torch.autograd.Function):
 
 def packed(query: Tensor, key: Tensor, value: Tensor, packing: Packing, scale: float) -> Tensor:
     """As `attention.packed`, on contiguous tensors."""
-    out: Tensor = _Packed.apply(query, key, value, packing, scale)
+    out: Tensor = _Packed.apply(query, key, value, packing, scale)  # type: ignore[no-untyped-call]
     return out
 
 

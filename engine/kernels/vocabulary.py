@@ -18,8 +18,7 @@ def score(logits: Tensor, tokens: Tensor, temperature: float) -> tuple[Tensor, T
     if logits.is_cuda:
         from rlctl.engine.kernels.triton_vocabulary import Scores
 
-        scores: tuple[Tensor, Tensor] = Scores.apply(logits.contiguous(), tokens, scales)
-        return scores
+        return Scores.apply(logits.contiguous(), tokens, scales)  # type: ignore[no-untyped-call, no-any-return]
     logprobs = _log_softmax(logits, scales)
     return logprobs.gather(1, tokens[:, None])[:, 0], _entropy(logprobs)
 

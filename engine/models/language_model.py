@@ -40,9 +40,10 @@ AttentionInterface.register("rlctl", _attention)
 
 def load_pretrained(folder: str, **options: Any) -> Any:
     """In float32 on the CPU. transformers would fill missing weights with noise; that is refused."""
-    model, report = AutoModelForCausalLM.from_pretrained(
+    loaded: Any = AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32, trust_remote_code=False, output_loading_info=True, **options
     )
+    model, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise RlctlError(
             folder, f"{len(missing)} weights are missing, such as {missing[0]}", "Use a whole model."

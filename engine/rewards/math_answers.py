@@ -14,7 +14,8 @@ logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns that its ti
 
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _LISTING = re.compile(r"(?:[\s,;$]|\\[()\[\],;]|\\q?quad|\band\b|\bor\b|\\text\{[\sa-z,]{0,7}\})*")
-_MARKER = re.compile(r"####|\banswer\b\**\s*(?:is\b:?|[:=])", re.IGNORECASE)
+# `####` is also a Markdown heading, so with words after it, it counts on the last line only.
+_MARKER = re.compile(r"(?im)####(?=[^a-z\n]*$|.*\s*\Z)|\banswer\b\**\s*(?:is\b:?|[:=])")
 _FORMULA = re.compile(r"\$\$(.+?)\$\$|\$(?!\s)([^$]+?)(?<!\s)\$(?!\d)|\\\((.+?)\\\)|\\\[(.+?)\\\]", re.DOTALL)
 _NUMBER = re.compile(
     r"(?:(?<![\w)])-\$?)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)?(?:/\d+)?%?"
@@ -49,7 +50,7 @@ def final_answer(response: str) -> str:
     sentence = sentences[0 if before else -1].rstrip(".!")
     if formulas := _FORMULA.findall(sentence):
         others = _NUMBER.search(_FORMULA.sub(" ", sentence))
-        return "".join(formulas[-1]) if before or (len(formulas) == 1 and not others) else ""
+        return "".join(formulas[0]) if len(set(formulas)) == 1 and not others else ""
     if not _WORD.search(sentence) and not re.search(r"[\d,]\s+\d", sentence):
         return sentence.rpartition("=")[2].strip()
     sentence = sentence.rpartition("=")[2]

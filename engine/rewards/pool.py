@@ -21,7 +21,8 @@ _LOADING_SECONDS = 300.0
 
 def total(recipe: Recipe, grades: list[Grade]) -> Score:
     """The weighted sum of each reward's grade."""
-    parts, timed_out = {}, any(grade.timed_out for grade in grades)
+    parts: dict[str, float] = {}
+    timed_out = any(grade.timed_out for grade in grades)
     for name, grade in zip(recipe.reward_names, grades, strict=True):
         if grade.error:
             return Score(None, {}, f"reward {name!r}: {grade.error}", timed_out)
@@ -106,7 +107,7 @@ class RewardPool:
                 grade = await process.ask(case, reward.timeout_seconds)
             except TimeoutError:
                 await self._end(process)
-                # A built-in reward hangs only on an absurd answer, which must score no better than a wrong one.
+                # A built-in reward hangs only on an absurd answer, which must not beat a wrong one.
                 late = f"no answer within timeout_seconds ({reward.timeout_seconds:g})"
                 return Grade(0.0, {}, late if isinstance(reward, PythonReward) else None, timed_out=True)
             except ConnectionError:

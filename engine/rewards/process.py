@@ -1,4 +1,4 @@
-"""A reward process: it reads a reward's settings and then cases, and answers each with a grade, in JSON lines."""
+"""A reward process. In JSON lines, it reads a reward's settings and then cases, and answers with grades."""
 
 import ctypes
 import json

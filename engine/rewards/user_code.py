@@ -70,10 +70,11 @@ def load(reward: PythonReward) -> Grader:
 
 def _read(result: Any) -> Grade:
     """A number, a (number, metadata) pair, or a dict with `score`. Other finite numbers are logged."""
-    value, extras = result, {}
+    value = result
+    extras: Mapping[Any, Any] = {}
     if isinstance(result, Mapping):
         value, extras = result.get("score"), {key: inner for key, inner in result.items() if key != "score"}
-    elif isinstance(result, tuple | list) and result:
+    elif isinstance(result, tuple | list) and len(result) in (1, 2):
         value, extras = result[0], result[-1] if isinstance(result[-1], Mapping) else {}
     if (number := _finite(value)) is None:
         cause = f"it returned {result!r:.200}, and not a finite number or a dict with one as 'score'"

@@ -28,11 +28,11 @@ class Dispatcher:
         rank = request.key.prompt % len(self._lanes)  # a group stays together, to share its prompt
         lane, id = self._lanes[rank], next(self._ids)
         lane.unsent[id] = request
-        lane.awaited[id] = future = asyncio.get_running_loop().create_future()
+        lane.awaited[id] = asyncio.Future()
         if lane.pump is None or lane.pump.done():
             lane.pump = asyncio.create_task(self._pump(rank))
         try:
-            return await future
+            return await lane.awaited[id]
         except asyncio.CancelledError:
             if lane.unsent.pop(id, None) is None:
                 lane.cancelled.append(id)

@@ -24,7 +24,7 @@ class _Chooser(LogitsProcessor):
         self._temperatures = self._uniforms.new_tensor([request.temperature for request in requests])
         self.choices: list[Choice] = []
 
-    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:  # type: ignore[override]
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         # On an accelerator, `generate` may run one step past the end and discard it.
         uniforms = self._uniforms[min(len(self.choices), len(self._uniforms) - 1)]
         self.choices.append(choice := choose(scores, self._temperatures, uniforms))

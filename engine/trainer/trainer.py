@@ -1,4 +1,4 @@
-"""One rank of the trainer: it scores trajectories, takes optimizer steps, and saves its share of the state."""
+"""One rank of the trainer: it scores, takes optimizer steps, and saves its share of the state."""
 
 import math
 import warnings
@@ -54,7 +54,7 @@ class Trainer:
         return _per_trajectory(logprobs, trajectories)
 
     def train(self, trajectories: Sequence[Trajectory], loss: Loss, lr: float) -> Update:
-        """One optimizer step on this rank's share of a mini-batch. The sums that come back are this rank's."""
+        """One optimizer step on this rank's share of a mini-batch. The sums are this rank's too."""
         logprobs = []
         sums: dict[str, Tensor] = {}
         for batch, real in self._micro_batches(trajectories):

@@ -64,7 +64,7 @@ def stop(
     all
         Also pause the runs and stop Ray, so that no process is left.
     grace_seconds
-        With --all, how long a run may take to finish its step and save. After that it keeps its last checkpoint.
+        With --all, how long a run may take to finish its step and save, before it is killed.
     """
     home = Home.current()
     if not is_running(home) and not (all and home.database.exists()):

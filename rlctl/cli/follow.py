@@ -16,9 +16,7 @@ def updates(client: Client, run: str, after: int) -> Iterator[tuple[RunDetail, l
     def on_silence() -> None:
         nonlocal away
         if not away:
-            tell(
-                "The daemon does not answer. Waiting for it: the run goes on, and `rlctl daemon start` brings it back."
-            )
+            tell("Waiting for the daemon. The run goes on; `rlctl daemon start` brings the daemon back.")
         away = True
 
     for update in client.follow(run, after, on_silence):

@@ -1,4 +1,4 @@
-"""Running one of the engine's jobs in a subprocess, so that torch and the user's code stay out of this one."""
+"""Running an engine job in a subprocess, so that torch and the user's code stay out of this one."""
 
 import json
 import subprocess

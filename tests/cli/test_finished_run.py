@@ -1,0 +1,135 @@
+"""Every reporting command, on a real run that learnt to write small letters."""
+
+import hashlib
+import json
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+from tests.support.local import read_checkpoint
+
+ON_POLICY_METRICS = {
+    *("reward/mean", "loss", "entropy", "grad_norm", "lr", "response_tokens/mean", "truncated_fraction"),
+    *("logprob_gap/max", "logprob_gap/mean", "logprob_gap/tokens", "zero_variance_fraction", "reward/errors"),
+    *("tokens_per_s", "time/step", "time/sample", "time/reward", "time/train"),
+}
+
+
+def test_follow_shows_reward_and_time_left_and_says_what_to_type_next(finished):
+    assert "step 7/20  reward 0." in finished.printed
+    assert "s left" in finished.printed
+    assert "Reward on held-out prompts went from" in finished.printed
+    assert f"rlctl export {finished.id}" in finished.printed
+
+
+def test_a_run_is_found_by_id_by_its_start_and_by_name(rlctl, finished):
+    shown = rlctl.json("show", finished.id)
+    assert rlctl.json("show", finished.id[:6]) == rlctl.json("show", "letters") == shown
+    wanted = {"name": "letters", "state": "succeeded", "reason": "", "step": 20, "steps": 20, "workers": []}
+    assert shown.items() >= (wanted | {"checkpoints": [15, 20]}).items()
+    assert [attempt["outcome"] for attempt in shown["attempts"]] == ["succeeded"]
+    assert sorted(path.name for path in Path(shown["dir"], "checkpoints").iterdir()) == [
+        "step-000015",
+        "step-000020",
+    ]
+    assert "20 of 20" in rlctl("show", finished.id).stdout
+    assert finished.id in {run["id"] for run in rlctl.json("ls")}
+    assert f"{finished.id}  letters" in rlctl("ls").stdout
+    assert rlctl("wait", finished.id).stdout == f"{finished.id} succeeded\n"
+
+
+def test_metrics_have_every_step_and_show_learning(rlctl, finished):
+    steps = rlctl.json("metrics", finished.id)
+    assert [step["step"] for step in steps] == list(range(21))
+    assert [step["step"] for step in steps if "eval/reward" in step] == [0, 10, 20]
+    assert steps[0]["eval/reward"] < 0.3 and steps[20]["eval/reward"] > 0.6
+    first = steps[1]
+    assert first.keys() >= ON_POLICY_METRICS | {"reward/parts/python/length"}
+    parts = (first[f"time/{part}"] for part in ("sample", "reward", "score", "train", "other"))
+    assert sum(parts) == pytest.approx(first["time/step"])
+    assert rlctl("metrics", finished.id, "lr").stdout.split()[:6] == ["step", "lr", "0", "-", "1", "0.01"]
+    assert "reward/mean" in rlctl("metrics", finished.id, "nonsense", status=2).stderr
+
+
+def test_samples_agree_with_the_metrics_and_can_be_filtered(rlctl, finished):
+    steps, samples = rlctl.json("metrics", finished.id), rlctl.json("samples", finished.id, "--step=3")
+    assert len(samples) == 24
+    assert samples[0].keys() >= {
+        "step",
+        "row",
+        "prompt",
+        "response",
+        "reward",
+        "rewards",
+        "advantage",
+        "finish",
+        "error",
+    }
+    rewards = [one["reward"] for one in samples if one["error"] is None]
+    assert sum(rewards) / len(rewards) == pytest.approx(steps[3]["reward/mean"])
+    assert {one["step"] for one in rlctl.json("samples", finished.id)} == {20}
+    worst = rlctl.json("samples", finished.id, "--step=3", "--worst", "--limit=5")
+    assert [one["reward"] for one in worst] == sorted(rewards)[:5]
+    assert {one["advantage"] for one in rlctl.json("samples", finished.id, "--eval", "--step=0")} == {None}
+
+    errored = rlctl.json("samples", finished.id, "--errored")
+    assert len(errored) == sum(step.get("reward/errors", 0) for step in steps) > 0
+    assert all(
+        one["row"] == 6 and one["reward"] is None and "ValueError: odd" in one["error"] for one in errored
+    )
+
+
+def test_text_from_data_and_rewards_cannot_act_on_the_terminal(rlctl, finished):
+    for command, shown in (("samples", r"[/bold] \x1b[31m 漢字"), ("logs", r"[/bold] \x1b[2J")):
+        printed = rlctl(command, finished.id).stdout
+        assert shown in printed
+        assert "\x1b" not in printed
+
+
+def test_the_run_has_its_own_environment_and_secrets_are_not_recorded(rlctl, finished):
+    lines = rlctl.json("logs", finished.id)
+    assert {line["text"].split("2J ")[1] for line in lines if line["role"] == "reward"} == {
+        "hello <MY_KEY> None"
+    }
+    assert any("takes the tuned path" in line["text"] for line in lines)
+    assert [
+        json.loads(line) for line in rlctl("logs", finished.id, "-f", "--json").stdout.splitlines()
+    ] == lines
+    files = [*rlctl.home.root.rglob("*"), *rlctl.home.sockets().rglob("*")]
+    holders = {path.name for path in files if path.is_file() and b"open-sesame" in path.read_bytes()}
+    assert holders == {"environment.json"}
+    assert Path(rlctl.json("show", finished.id)["dir"], "environment.json").stat().st_mode & 0o077 == 0
+
+
+def test_the_export_loads_in_transformers_and_keeps_the_gain(rlctl, finished, tmp_path):
+    assert rlctl.json("export", finished.id, tmp_path / "out")["step"] == 20
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
+    saved = read_checkpoint(Path(rlctl.json("show", finished.id)["dir"]), 20)
+    assert all(torch.equal(weight, saved[name]) for name, weight in model.named_parameters())
+
+    chat = [{"role": "user", "content": "3 [/bold] \x1b[31m 漢字"}]
+    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+    reply = model.generate(**prompt, max_new_tokens=8, do_sample=False)[0, prompt["input_ids"].shape[1] :]
+    assert tokenizer.decode(reply)[0].islower()
+
+    card = (tmp_path / "out" / "README.md").read_text()
+    assert hashlib.sha256((finished.recipe.parent / "rows.jsonl").read_bytes()).hexdigest() in card
+    assert "| eval/reward |" in card and '"lr": 0.01' in card
+    assert "not an empty folder" in rlctl("export", finished.id, tmp_path / "out", status=2).stderr
+
+
+def test_export_takes_the_best_step_and_a_dtype_and_refuses_a_step_that_is_gone(rlctl, finished, tmp_path):
+    assert rlctl.json("export", "letters@best", tmp_path / "best", "--dtype=bfloat16")["step"] == 20
+    assert transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "best").dtype == torch.bfloat16
+    assert (
+        "Steps with a checkpoint: 15, 20" in rlctl("export", "letters@5", tmp_path / "old", status=2).stderr
+    )
+    assert not (tmp_path / "old").exists()
+
+
+@pytest.mark.parametrize("command", ["cancel", "pause", "resume"])
+def test_a_run_that_succeeded_cannot_be_steered(command, rlctl, finished):
+    assert "succeeded" in rlctl(command, finished.id, status=2).stderr

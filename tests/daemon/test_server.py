@@ -1,0 +1,100 @@
+"""The daemon's sockets, protocol and life cycle."""
+
+import signal
+import sqlite3
+
+import msgspec
+import pytest
+import zmq
+
+from rlctl import protocol
+from rlctl.client import Client
+from tests.support.cli import Cli, until
+
+
+@pytest.mark.parametrize(
+    ("frames", "cause"),
+    [
+        ([b"hello"], "speaks rlctl/1"),
+        ([b"rlctl/99", b"1", msgspec.msgpack.encode(protocol.GetStatus())], "speaks rlctl/1"),
+        ([protocol.VERSION, b"1", b"\xc1\xff"], "malformed"),
+        ([protocol.VERSION, b"1", msgspec.msgpack.encode({"request": "Dance"})], "malformed"),
+        ([protocol.VERSION, b"1", msgspec.msgpack.encode({"request": "GetRun", "run": 7})], "malformed"),
+        ([protocol.VERSION, b"1", bytes(2**20 + 1)], "limit of 1 MiB"),
+        (
+            [protocol.VERSION, b"1", msgspec.msgpack.encode(protocol.Submit("/nowhere"))],
+            "no checked run folder",
+        ),
+        ([protocol.VERSION, b"1", msgspec.msgpack.encode(protocol.GetRun("' or 1=1 --"))], "no run"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_request_gets_an_error_and_the_daemon_goes_on(frames, cause, rlctl):
+    with zmq.Context() as context, context.socket(zmq.DEALER) as socket, Client(rlctl.home) as client:
+        socket.rcvtimeo, socket.linger = 30_000, 0
+        socket.connect(rlctl.home.endpoint("requests"))
+        socket.send_multipart(frames)
+        failure = msgspec.msgpack.decode(socket.recv_multipart()[-1], type=protocol.Reply).failure
+        assert failure.status == 2
+        assert cause in failure.cause
+        assert client.ask(protocol.GetStatus()).capacity.cpus == 2
+
+
+def test_a_repeated_submit_queues_nothing(rlctl, finished):
+    with Client(rlctl.home) as client:
+        runs = client.ask(protocol.ListRuns())
+        assert client.ask(protocol.Submit(client.ask(protocol.GetRun(finished.id)).dir)).state == "succeeded"
+        assert len(client.ask(protocol.ListRuns())) == len(runs)
+
+
+def test_the_heartbeat_carries_the_newest_number_and_any_gap_can_be_fetched(rlctl, finished):
+    with Client(rlctl.home) as client:
+        newest = client.listen(30)
+        whole = client.ask(protocol.GetEvents(limit=10_000)).records
+        assert [record.seq for record in whole] == list(range(1, newest + 1))
+        page = client.ask(protocol.GetEvents(after=10, limit=5))
+        assert (page.records, page.reached, page.more) == (whole[10:15], 15, True)
+
+
+def test_the_sockets_are_in_a_folder_that_only_the_user_can_enter(rlctl, finished):
+    folder = rlctl.home.sockets()
+    assert folder.stat().st_mode & 0o777 == rlctl.home.root.stat().st_mode & 0o777 == 0o700
+    assert (folder / "requests").is_socket() and (folder / "events").is_socket()
+
+
+def test_commands_that_start_at_once_get_one_daemon_also_in_a_long_home(rlctl, tmp_path):
+    (folder := tmp_path / ("long-" * 30)).mkdir()
+    other = Cli(folder)
+    try:
+        commands = [other.start("ls", "--json") for _ in range(3)]
+        assert [command.communicate(timeout=120)[0] for command in commands] == ["[]\n"] * 3
+        until(lambda: len(other.processes()) == 1)
+        assert other.json("daemon", "status")["pid"] != rlctl.json("daemon", "status")["pid"]
+        assert "already running" in other("daemon", "start", "--cpus=1", status=2).stderr
+    finally:
+        other.close()
+    assert other.processes() == []
+
+
+def test_a_foreground_daemon_ends_cleanly_on_sigterm(own_rlctl):
+    assert "no GPU 99" in own_rlctl("daemon", "start", "--devices=99", status=2).stderr
+    daemon = own_rlctl.start("daemon", "start", "--foreground", "--cpus=1", "--devices=")
+    assert "serving" in daemon.stderr.readline()
+    status = own_rlctl.json("daemon", "status")
+    assert (status["pid"], status["capacity"]) == (daemon.pid, {"cpus": 1, "gpus": 0})
+    daemon.send_signal(signal.SIGTERM)
+    assert daemon.wait(60) == 0
+
+
+def test_a_database_of_a_newer_release_is_refused_and_left_alone(own_rlctl):
+    own_rlctl("ls")
+    own_rlctl("daemon", "stop")
+    with sqlite3.connect(own_rlctl.home.database) as db:
+        assert db.execute("select name from _sqlite_migrations").fetchall() == [("create_tables",)]
+        db.execute(
+            "insert into _sqlite_migrations (migration_set, name, applied_at) values ('rlctl', 'later', '')"
+        )
+    assert "newer rlctl" in own_rlctl("ls", status=3).stderr
+    with db:
+        assert db.execute("delete from _sqlite_migrations where name = 'later'").rowcount == 1
+    db.close()

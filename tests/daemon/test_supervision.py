@@ -1,0 +1,126 @@
+"""Runs that wait, are cancelled, fail, or lose their daemon."""
+
+import os
+import signal
+from pathlib import Path
+
+import psutil
+import torch
+
+from tests.support import local
+from tests.support.cli import GATED_REWARD, Gate, is_gone, until
+from tests.support.recipes import write_recipe
+
+
+def pid_of(shown, role):
+    return next(worker["pid"] for worker in shown["workers"] if worker["role"] == role)
+
+
+def without_timings(steps):
+    measured = ("time/", "memory/", "tokens_per_s")
+    return [{name: value for name, value in step.items() if not name.startswith(measured)} for step in steps]
+
+
+def test_detaching_queueing_cancelling_and_a_runs_own_copy_of_its_files(rlctl, model, tmp_path):
+    gate = Gate(tmp_path / "gate")
+    spawning = "\n    import subprocess\n    subprocess.Popen(['sleep', '987'], start_new_session=True)\n"
+    recipe = write_recipe(tmp_path / "a", model, GATED_REWARD + spawning, reward=gate.reward)
+    follower = rlctl.start("submit", recipe, "--follow", start_new_session=True)
+    first = follower.stdout.readline().strip()
+    # A reward that raises on every reply but the one that the check tries.
+    failing = """
+        def compute_score(solution_str, ground_truth, **_):
+            return 1 / (solution_str == ground_truth)
+    """
+    second = rlctl.submit(write_recipe(tmp_path / "b", model, failing))
+    gate.wait_until_held_at(1)
+
+    os.killpg(follower.pid, signal.SIGINT)  # as a terminal sends Ctrl-C
+    assert "Detached" in follower.communicate(timeout=60)[1]
+    assert follower.returncode == 0
+    assert rlctl.json("show", first)["state"] == "running"
+    waiting = rlctl.json("show", second)
+    assert (waiting["state"], waiting["reason"]) == ("queued", "waiting for CPU cores: 2 needed, 0 available")
+    assert rlctl.json("pause", second)["state"] == "paused"
+    assert rlctl.json("resume", second)["state"] == "queued"
+
+    for name in ("reward.py", "rows.jsonl", "recipe.toml"):
+        (tmp_path / "b" / name).unlink()
+    shown = rlctl.json("show", first)
+    driver, trainer = (psutil.Process(pid_of(shown, role)) for role in ("driver", "trainer"))
+    own = [driver, trainer, *driver.children(recursive=True)]
+    assert "sleep" in [process.name() for process in own]
+    assert rlctl.json("cancel", first)["state"] == "cancelled"
+    assert all(map(is_gone, own))
+    rlctl("wait", first, status=1)
+
+    assert rlctl.json("wait", second, status=1)["state"] == "failed"
+    printed = rlctl("show", second).stdout
+    assert "all 12 replies failed to score" in printed
+    assert "ZeroDivisionError" in printed
+    assert "1 / (solution_str == ground_truth)" in printed
+
+
+def test_a_run_outlives_daemons_and_after_kills_ends_as_an_unbroken_one(own_rlctl, model, tmp_path):
+    rlctl, gate = own_rlctl, Gate(tmp_path / "gate")
+    tables = {
+        "train": {"steps": 7},
+        "checkpoint": {"every_steps": 2, "keep": 1},
+        "algorithm": {"kl_coef": 0.1},
+    }
+    recipe = write_recipe(tmp_path, model, GATED_REWARD, reward=gate.reward, resources={"cpus": 1}, **tables)
+    run = rlctl.submit(recipe, env={"RLCTL_RUNS": str(tmp_path / "elsewhere")})  # this starts the daemon
+    gate.wait_until_held_at(1)
+    before = rlctl.json("show", run)
+    assert Path(before["dir"]).parent == tmp_path / "elsewhere"
+
+    # Training goes on while the daemon is dead, and the next one takes in what it missed.
+    daemon = psutil.Process(rlctl.json("daemon", "status")["pid"])
+    daemon.kill()
+    until(lambda: is_gone(daemon))
+    gate.allow(3)
+    gate.wait_until_held_at(4)
+    until(lambda: rlctl.json("show", run)["step"] == 3)
+    assert rlctl.json("show", run)["workers"] == before["workers"]
+
+    # A lost trainer: step 3 is past the checkpoint, and will be replaced.
+    os.kill(pid_of(before, "trainer"), signal.SIGKILL)
+    gate.allow(4)
+    assert "trainer 0: its process was lost" in rlctl.json("wait", run, status=1)["reason"]
+
+    # A lost driver, with its reward process in the middle of a call.
+    gate.allow(0)
+    rlctl("resume", run)
+    gate.wait_until_held_at(1)
+    shown = rlctl.json("show", run)
+    driver = psutil.Process(pid_of(shown, "driver"))
+    own = [psutil.Process(pid_of(shown, "trainer")), *driver.children()]
+    driver.kill()
+    assert "killed by signal 9" in rlctl.json("wait", run, status=1)["reason"]
+    assert all(map(is_gone, own))
+
+    # `stop` leaves the run going; `stop --all` pauses it at the end of its step, and leaves no process.
+    gate.allow(2)
+    rlctl("resume", run)
+    gate.wait_until_held_at(3)
+    rlctl("daemon", "stop")
+    rlctl("daemon", "status", status=3)
+    assert len(rlctl.processes()) > 4
+    stopping = rlctl.start("daemon", "stop", "--all")
+    until(Path(before["dir"], "attempts", "3", "pause").exists)
+    gate.allow(100)
+    assert stopping.wait(120) == 0
+    assert rlctl.processes() == []
+    assert rlctl.json("show", run).items() >= {"state": "paused", "step": 5, "checkpoints": [5]}.items()
+
+    rlctl("resume", run, "--follow")
+    unbroken = local.run(recipe)
+    outcomes = [attempt["outcome"] for attempt in rlctl.json("show", run)["attempts"]]
+    assert outcomes == ["failed", "failed", "paused", "succeeded"]
+    weights = local.read_checkpoint(Path(before["dir"]), 7)
+    assert all(torch.equal(weights[name], weight) for name, weight in unbroken.tensors(7).items())
+    expected = [{"step": step} | values for step, values in unbroken.metrics.items()]
+    assert without_timings(rlctl.json("metrics", run)) == without_timings(expected)
+    assert [one["response"] for one in rlctl.json("samples", run, "--step=3")] == [
+        one.response for one in unbroken.samples(3)
+    ]

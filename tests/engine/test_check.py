@@ -1,0 +1,213 @@
+"""Data, templates and models, as `check` and `submit` take them in."""
+
+import json
+import shutil
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from rlctl.engine.data.builtin import BUILTIN
+from rlctl.engine.data.prompts import Prompts
+from rlctl.errors import BadInput, RlctlError
+from rlctl.plan import Plan
+from tests.support import local
+from tests.support.models import BOS, make_model, make_tokenizer
+from tests.support.recipes import write_recipe, write_rows
+
+ASKED = [{"role": "user", "content": "Six times seven?"}]
+SHAPES = {
+    "gsm8k": ({"question": "Six times seven?", "answer": "6*7=<<6*7=42>>42\n#### 42"}, "question", "answer"),
+    "miles": ({"messages": ASKED, "label": "42"}, "messages", "label"),
+    "verl": (
+        {
+            "data_source": "sums",
+            "prompt": ASKED,
+            "reward_model": {"ground_truth": "42"},
+            "extra_info": {"index": 3},
+        },
+        "prompt",
+        "reward_model.ground_truth",
+    ),
+    "plain": ({"problem": "Six times seven?", "solution": 42}, "problem", "solution"),
+}
+
+
+def write_parquet(path, rows):
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path)
+    return path
+
+
+def prompts_of(folder):
+    return list(Prompts(folder.prompts("train")))
+
+
+def refusal(recipe, *overrides):
+    with pytest.raises(BadInput) as caught:
+        local.lay_out(recipe, *overrides)
+    assert caught.value.fix
+    return str(caught.value)
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "parquet"])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_other_trainers_rows_are_read_as_they_are(shape, suffix, model, tmp_path):
+    row, prompt_key, answer_key = SHAPES[shape]
+    (write_rows if suffix == "jsonl" else write_parquet)(tmp_path / f"theirs.{suffix}", [row])
+    plan = local.plan_of(
+        write_recipe(tmp_path, model, data={"train": f"theirs.{suffix}"}, reward=[{"type": "exact"}])
+    )
+    assert (plan.prompt_key, plan.answer_key, plan.trial_reward) == (prompt_key, answer_key, 1)
+    assert plan.prompt == "<s>[user]Six times seven?[assistant]"
+
+
+def test_rewards_see_verls_fields_or_else_the_other_columns(model, tmp_path):
+    write_rows(tmp_path / "a-verl.jsonl", [SHAPES["verl"][0]])
+    write_rows(tmp_path / "b-own.jsonl", [{"question": "q", "answer": "007", "level": 2**70}])
+    verl, own = prompts_of(local.lay_out(write_recipe(tmp_path, model, data={"train": "?-*.jsonl"})))
+    assert (verl.row, verl.truth) == (1, ("sums", "42", {"index": 3}))
+    assert (own.row, own.truth) == (2, (None, "007", {"level": 2**70}))
+
+
+def test_only_a_line_feed_ends_a_row(model, tmp_path):
+    recipe = write_recipe(tmp_path, model)
+    (tmp_path / "rows.jsonl").write_bytes('\ufeff{"prompt": "a\u2028b"}\r\n\r\n{"prompt": "c"}'.encode())
+    plan = local.plan_of(recipe)
+    assert (plan.rows, plan.prompt) == (2, "<s>[user]a\u2028b[assistant]")
+
+
+def test_the_template_gets_the_system_message_and_keywords_and_there_is_one_bos(model, tmp_path):
+    rows = [{"prompt": ASKED}, {"prompt": [{"role": "system", "content": "Own."}, *ASKED]}]
+    data = {"system": "Be brief.", "template_kwargs": {"think": True, "thnik": True}}
+    folder = local.lay_out(write_recipe(tmp_path, model, rows=rows, data=data))
+    assert [make_tokenizer().decode(prompt.tokens) for prompt in prompts_of(folder)] == [
+        "<s>[system]Be brief.[user]Six times seven?[assistant]<think>",
+        "<s>[system]Own.[user]Six times seven?[assistant]<think>",
+    ]
+    assert prompts_of(folder)[0].tokens.count(BOS) == 1
+    assert Plan.read(folder.plan).notes == [
+        "data.template_kwargs: no effect, since no chat template reads thnik"
+    ]
+
+
+def test_a_base_model_gets_plain_text_or_a_template_from_a_file(model, tmp_path):
+    base = make_model(tmp_path / "base", template=None)
+    recipe = write_recipe(tmp_path, base, rows=[{"prompt": ASKED}], data={"system": "Sums."})
+    plan = local.plan_of(recipe)
+    assert plan.prompt == "<s>Sums.\nSix times seven?"
+    assert "no chat template" in plan.notes[0]
+    assert local.plan_of(recipe, f"model.path={model}", "data.chat_template=none").prompt == plan.prompt
+    (tmp_path / "own.jinja").write_text("Q: {{ messages[-1].content }} A:")
+    assert (
+        local.plan_of(recipe, f"data.chat_template={tmp_path}/own.jinja").prompt == "Q: Six times seven? A:"
+    )
+
+
+def test_each_rows_tools_load_as_written_from_parquet(model, tmp_path):
+    tools = [
+        [{"name": "add", "parameters": {"a": "int"}}],
+        [{"name": "look", "parameters": {"query": "str"}}],
+    ]
+    write_parquet(tmp_path / "tools.parquet", [{"prompt": "q", "tools": entry} for entry in tools])
+    prompts = prompts_of(local.lay_out(write_recipe(tmp_path, model, data={"train": "tools.parquet"})))
+    assert [make_tokenizer().decode(prompt.tokens) for prompt in prompts] == [
+        f"<s>{json.dumps(entry)}[user]q[assistant]" for entry in tools
+    ]
+
+
+def test_long_and_rejected_rows_are_dropped_and_counted_by_place(model, tmp_path):
+    rows = [{"prompt": "forbidden" if n % 4 == 1 else "x" * (83 if n == 6 else 82)} for n in range(40)]
+    folder = local.lay_out(write_recipe(tmp_path, model, rows=rows, data={"max_prompt_tokens": 100}))
+    plan = Plan.read(folder.plan)
+    rejected, long = plan.dropped
+    assert (plan.rows, rejected.count, long.count) == (29, 10, 1)
+    assert "a forbidden word" in rejected.reason
+    assert long.places == [f"{tmp_path}/rows.jsonl, line 7"]
+    assert [(prompt.row, len(prompt.tokens)) for prompt in prompts_of(folder)[:5]] == [
+        (n, 100) for n in (1, 3, 4, 5, 8)
+    ]
+
+
+def test_a_template_that_rejects_every_row_is_refused(model, tmp_path):
+    message = refusal(write_recipe(tmp_path, model, rows=[{"prompt": "forbidden"}] * 40))
+    assert "all 40 rows were dropped" in message and "a forbidden word" in message
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        (b"[1, 2]", "not a JSON object"),
+        (b'{"question": "caf\xe9", "answer": "1"}', "not UTF-8"),
+        (b'{"answer": "1"}', "'question' is missing or empty"),
+        (b'{"question": 5, "answer": "1"}', "neither text nor a list"),
+        (b'{"question": [{"from": "human"}], "answer": "1"}', "without a 'role'"),
+        (b'{"question": [{"role": "assistant", "content": "1"}], "answer": "1"}', "ends with the assistant"),
+        (b'{"question": "\\ud83d", "answer": "1"}', "surrogate"),
+        (b'{"question": "q", "answer": null}', "should be text or a number"),
+        (b'{"question": "q", "answer": NaN}', "should be text or a number"),
+        (b'{"question": "q", "answer": ["1", "2"]}', "should be text or a number"),
+        (b" " * 2**24 + b"{}", "at most 16 MiB"),
+        (b"[" * 100_000, "not valid JSON"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_broken_row_is_refused_by_its_line(line, cause, model, tmp_path):
+    recipe = write_recipe(tmp_path, model, reward=[{"type": "exact"}])
+    with (tmp_path / "rows.jsonl").open("ab") as file:
+        file.write(line + b"\n")
+    message = refusal(recipe)
+    assert "rows.jsonl, line 7" in message and cause in message
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("empty.jsonl", "\n", "no rows"),
+        ("odd.jsonl", '{"frage": "q"}', "Set data.prompt_key to one of: frage"),
+        ("unanswered.jsonl", '{"question": "q"}', "Set data.answer_key"),
+        ("torn.parquet", "PAR1", "not a whole Parquet file"),
+        ("rows.csv", "question\nq", ".jsonl or a .parquet"),
+    ],
+)
+def test_an_unusable_file_is_refused(name, content, cause, model, tmp_path):
+    (tmp_path / name).write_text(content)
+    assert cause in refusal(write_recipe(tmp_path, model, data={"train": name}, reward=[{"type": "exact"}]))
+
+
+@pytest.mark.parametrize(
+    ("lost", "cause"),
+    [("config.json", "no config.json"), ("tokenizer*", "no tokenizer"), ("model.*", "missing or damaged")],
+)
+def test_a_model_with_a_file_missing_is_refused(lost, cause, model, tmp_path):
+    shutil.copytree(model, tmp_path / "model", ignore=shutil.ignore_patterns(lost))
+    assert cause in refusal(write_recipe(tmp_path, tmp_path / "model"))
+
+
+def test_weights_that_a_model_lacks_are_never_filled_with_noise(model, tmp_path):
+    config = shutil.copytree(model, tmp_path / "model") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"attention_bias": True}))
+    with pytest.raises(RlctlError, match="weights are missing"):
+        local.run(write_recipe(tmp_path, tmp_path / "model"))
+
+
+def test_what_the_model_cannot_do_is_refused(model, tmp_path):
+    recipe = write_recipe(tmp_path, model)
+    assert "the model's 512 positions" in refusal(recipe, "rollout.max_response_tokens=500")
+    assert "only on the tuned path, on a GPU" in refusal(recipe, "rollout.true_on_policy=true")
+    small = make_model(tmp_path / "small", vocab_size=50)
+    assert "has only 50 tokens" in refusal(recipe, f"model.path={small}")
+
+
+def test_a_hub_model_is_pinned_to_its_commit(model, tmp_path, monkeypatch):
+    repository, commit = tmp_path / "hub" / "models--org--tiny", "0123456789" * 4
+    shutil.copytree(model, repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    plan = local.plan_of(write_recipe(tmp_path, "org/tiny"))
+    assert (plan.model.revision, plan.model.folder) == (commit, str(repository / "snapshots" / commit))
+
+
+def test_the_generated_evaluation_prompts_are_held_out():
+    train, held_out = ({row["question"] for row in BUILTIN[name]()} for name in BUILTIN)
+    assert (len(train), len(held_out), train & held_out) == (512, 64, set())

@@ -1,0 +1,200 @@
+"""Rewards, in their real processes. The verdicts in math_cases.jsonl are model-labelled."""
+
+import asyncio
+import json
+from pathlib import Path
+
+import psutil
+import pytest
+
+from rlctl import recipe_file
+from rlctl.engine.rewards.graders import Case, Truth
+from rlctl.engine.rewards.math_answers import is_correct
+from rlctl.engine.rewards.pool import RewardPool
+from rlctl.errors import BadInput
+from tests.support import local
+from tests.support.cli import is_gone, until
+from tests.support.recipes import write_recipe, write_rows
+
+MATH_CASES = Path(__file__).with_name("math_cases.jsonl")
+
+
+def case(response, answer="1"):
+    return Case(response, Truth("source", answer, {"level": 2}))
+
+
+def pool_of(folder, code="", processes=1, **reward):
+    reward = [{"type": "python", "path": "reward.py"} | reward if code else reward]
+    recipe = write_recipe(folder, "org/model", code, reward=reward, resources={"reward_processes": processes})
+    return RewardPool(recipe_file.load(str(recipe)))
+
+
+def test_every_math_case_gets_its_verdict_from_rlctl_grade(own_rlctl, tmp_path):
+    cases = [json.loads(line) for line in MATH_CASES.read_text().splitlines()]
+    cases.append({"response": r"\boxed{9^{9^{9^{9}}}}", "answer": "9", "correct": False})
+    cases.append({"response": r"\boxed{\frac{1}{4}}", "answer": 0.25, "correct": True})  # after the kills
+    file = write_rows(tmp_path / "cases.jsonl", cases)
+    scores = own_rlctl.json("grade", "gsm8k-grpo", file, "--set=reward.0.timeout_seconds=4")
+    assert len(scores) == 48
+    assert [one for one, score in zip(cases, scores, strict=True) if score["reward"] != one["correct"]] == []
+    assert not own_rlctl.home.root.exists()
+
+
+@pytest.mark.parametrize(
+    ("response", "answer", "correct"),
+    [
+        ("The farm has 61 books.", "61", True),
+        ("The farm is 34 years old and has 61 books.", "61", False),
+        ("First 16 - 7 = 9. So she makes 9 * 2 = $18.", "18", True),
+        ("She pays $1,250.50 in all.", "1250.5", True),
+        ("The answer is -3. That took 2 steps.", "-3", True),
+        ("The answer is 17 or 18.", "18", False),
+        ("The answer is $17$ or $18$.", "18", False),
+        ("The answer is $\\frac{1}{2}$.", "0.5", True),
+        ("The answer is:\n\n42", "42", True),
+        ("#### Step 1\nAdd 2 and 3.\n#### Step 2\nThat gives 5 apples.", "5", True),
+        ("There are 3 million people.", "3000000", True),
+        ("There are 3 million people.", "3", False),
+        ("It is one of \\boxed{18}, \\boxed{19} or \\boxed{20}.", "20", False),
+        ("The roots are $\\boxed{8}$ and $\\boxed{-6}$.", "-6, 8", True),
+        ("\\boxed{x = 5}", "5", True),
+        ("\\boxed{5}", "Subtract 2 from 7 to get $\\boxed{5}$.", True),
+        ("\\boxed{(x+1)^2}", "x^2+2x+1", True),
+        ("\\boxed{0.0000001}", "0.0000002", False),
+        ("\\boxed{0}", "0.0", True),
+        ("\\boxed{}", "0", False),
+    ],
+)
+def test_the_final_answer_is_found(response, answer, correct):
+    assert is_correct(response, answer) is correct
+
+
+@pytest.mark.parametrize(
+    ("reward", "verdicts"),
+    [
+        ({"type": "exact"}, {" Yes\n": 1, "yes": 0, "Yes.": 0, "<think>No</think>Yes": 1, "<think>Yes": 0}),
+        ({"type": "exact", "ignore_case": True}, {"yES": 1, "no": 0}),
+        ({"type": "regex", "pattern": "^<a>.+</a>$"}, {"<a>1\n2</a>": 1, "so <a>1</a>": 0}),
+        (
+            {"type": "regex", "pattern": r"A: (\w+)", "match_answer": True},
+            {"A: No. A: Yes": 1, "A: Yes. A: No": 0, "": 0},
+        ),
+    ],
+)
+async def test_text_rewards(reward, verdicts, tmp_path):
+    async with pool_of(tmp_path, **reward) as pool:
+        assert {
+            response: (await pool.score(case(response, "Yes"))).reward for response in verdicts
+        } == verdicts
+
+
+async def test_a_python_reward_is_called_by_keyword_and_may_answer_in_any_of_verls_forms(tmp_path):
+    code = """
+        import sys
+        import numpy
+
+        async def judge(*, ground_truth, extra_info, data_source, solution_str, bonus):
+            assert (data_source, ground_truth, extra_info, bonus) == ("source", "1", {"level": 2}, 7)
+            print("this must not garble the answer")
+            return eval(solution_str)
+    """
+    async with pool_of(tmp_path, code, function="judge", kwargs={"bonus": 7}) as pool:
+        for returned, parts in {
+            "True": {"python": 1},
+            "numpy.float32(0.5)": {"python": 0.5},
+            "(2, [{'tests': 3}])": {"python": 2},
+            "{'score': 3, 'acc': False, 'pred': '12', 'bad': float('nan')}": {"python": 3, "python/acc": 0},
+        }.items():
+            score = await pool.score(case(returned))
+            assert (score.reward, score.parts, score.error) == (parts["python"], parts, None)
+        for returned in (
+            "None",
+            "'1'",
+            "float('inf')",
+            "{'reward': 1}",
+            "()",
+            "[1, 0, 1]",
+            "1 / 0",
+            "sys.exit(0)",
+            "input()",
+        ):
+            score = await pool.score(case(returned))
+            assert score.reward is None and score.error, returned
+
+
+async def test_three_calls_that_hang_in_a_pool_of_two_are_killed_and_the_next_is_scored(tmp_path):
+    code = f"""
+        import os, signal, subprocess
+
+        def compute_score(solution_str, **_):
+            if solution_str == "hang":
+                signal.signal(signal.SIGTERM, signal.SIG_IGN)
+                child = subprocess.Popen(["sleep", "600"], start_new_session=True)
+                print(os.getpid(), child.pid, file=open({str(tmp_path / "pids")!r}, "a"), flush=True)
+                child.wait()
+            return 1
+    """
+    async with pool_of(tmp_path, code, processes=2, timeout_seconds=1.5) as pool:
+        *hung, after = await asyncio.gather(*(pool.score(case(text)) for text in ["hang"] * 3 + ["fine"]))
+        assert [(score.reward, score.timed_out) for score in hung] == [(None, True)] * 3
+        assert after.reward == 1
+        pids = [int(pid) for pid in (tmp_path / "pids").read_text().split()]
+        assert len(pids) == 6
+        until(lambda: all(is_gone(process) for process in psutil.process_iter() if process.pid in pids), 10)
+
+
+async def test_a_process_that_dies_is_replaced_and_its_reply_scored_again(tmp_path):
+    code = f"""
+        import os, pathlib
+
+        def compute_score(solution_str, **_):
+            marker = pathlib.Path({str(tmp_path / "died")!r})
+            if solution_str == "always" or not marker.exists():
+                marker.touch()
+                os._exit(7)
+            return 1
+    """
+    async with pool_of(tmp_path, code) as pool:
+        assert (await pool.score(case("once"))).reward == 1
+        assert "exit status 7" in (await pool.score(case("always"))).error
+
+
+def test_math_scores_a_right_answer_when_called_outside_the_main_thread(tmp_path):
+    async def score():
+        async with pool_of(tmp_path, type="math") as pool:
+            return await pool.score(case(r"\boxed{\frac{2}{4}}", "0.5"))
+
+    async def in_a_thread():
+        return await asyncio.to_thread(asyncio.run, score())
+
+    assert asyncio.run(in_a_thread()).reward == 1
+
+
+@pytest.mark.parametrize(
+    ("code", "reward", "cause"),
+    [
+        ("def compute_score(completion): ...", {}, "unexpected keyword argument"),
+        ("def compute_score(**_): return None", {}, "it returned None"),
+        ("def compute_score(:", {}, "SyntaxError"),
+        ("import os; os._exit(3)", {}, "exit status 3"),
+        ("", {"path": "elsewhere.py"}, "no Python file"),
+        ("", {"type": "regex", "pattern": "(", "path": None}, "unterminated"),
+    ],
+)
+def test_a_reward_that_cannot_work_is_refused_by_the_check(code, reward, cause, model, tmp_path):
+    reward = {
+        key: value for key, value in ({"type": "python", "path": "reward.py"} | reward).items() if value
+    }
+    with pytest.raises(BadInput, match=cause):
+        local.lay_out(write_recipe(tmp_path, model, code, reward=[reward]))
+
+
+def test_two_rewards_keep_their_own_neighbours_and_packages(model, tmp_path):
+    for name, value in (("a", 1), ("b", 10)):
+        (tmp_path / name / "tools").mkdir(parents=True)
+        (tmp_path / name / "tools" / "__init__.py").write_text(f"VALUE = {value}")
+        (tmp_path / name / "math.py").write_text(
+            "import math, tools\ncompute_score = lambda **_: math.floor(tools.VALUE)"
+        )
+    rewards = [{"type": "python", "path": f"{name}/math.py", "name": name} for name in "ab"]
+    assert local.plan_of(write_recipe(tmp_path, model, reward=rewards)).trial_reward == 11

@@ -1,0 +1,150 @@
+"""Reading recipes, and what is said about bad ones."""
+
+import pytest
+
+from rlctl import machine, recipe_file
+from rlctl.errors import BadInput
+from rlctl.recipe_messages import idle_values
+
+SMALLEST = '[model]\npath = "org/model"\n[data]\ntrain = "rows.jsonl"\n[[reward]]\ntype = "math"\n'
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(*overrides, more="", text=SMALLEST):
+        (tmp_path / "my recipe.toml").write_text(text + more)
+        return recipe_file.load(str(tmp_path / "my recipe.toml"), overrides)
+
+    return load
+
+
+@pytest.mark.parametrize(
+    ("more", "place", "saying"),
+    [
+        ("[rollout]\nlr = 1e-5", "rollout.lr", "Move it to [train]"),
+        ("[train]\nlrr = 1e-5", "train.lrr", "Did you mean train.lr?"),
+        ("[train]\nlearning_rate = 1e-5", "train.learning_rate", "Did you mean train.lr?"),
+        ("[trian]\nlr = 1e-5", "trian", "Did you mean train?"),
+        ("[train]\nseed = 3", "train.seed", "the top of the file"),
+        ("[train]\nlr = '1e-5'", "train.lr", "a valid number"),
+        ("[train]\nlr = nan", "train.lr", "finite"),
+        ("[train]\nsteps = 0", "train.steps", "greater than or equal to 1"),
+        ("[train]\nsteps = true", "train.steps", "integer"),
+        ("[train]\nmicro_batch_tokens = 'lots'", "train.micro_batch_tokens", "'auto' or be a valid integer"),
+        ("[train]\nsteps = 2\nepochs = 1", "train.epochs", "Keep one"),
+        ("[train]\nupdates_per_step = 257", "train.updates_per_step", "only 256 replies"),
+        ("[rollout]\ntop_k = 2", "rollout.top_k", "off-policy"),
+        ("[rollout]\ntemperature = 0", "rollout.temperature", "greater than"),
+        ("[rollout]\nsamples_per_prompt = 1", "rollout.samples_per_prompt", "reinforce++"),
+        ("[rollout]\nprompts_per_step = 1000000", "rollout.prompts_per_step", "limit is 1,048,576"),
+        ("[algorithm]\ntype = 'ppo'", "algorithm.type", "'grpo'"),
+        (
+            "[algorithm]\ncorrection = 'mask'\ncorrection_low = 1.5",
+            "algorithm.correction_low",
+            "leaves out 1",
+        ),
+        ("[[reward]]\ntype = 'maths'", "reward.1.type", "math, exact"),
+        ("[[reward]]\ntype = 'regex'", "reward.1.pattern", "required"),
+        ("[[reward]]\ntype = 'exact'\nwieght = 2", "reward.1.wieght", "Did you mean reward.1.weight?"),
+        ("[[reward]]\ntype = 'math'", "reward", "same name"),
+        ("[train\n", "my recipe.toml", "line 7"),
+        ("#" * 2**20, "my recipe.toml", "1 MiB"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_a_bad_recipe_is_refused_with_place_cause_and_fix(more, place, saying, load):
+    with pytest.raises(BadInput) as caught:
+        load(more=more)
+    assert caught.value.place.endswith(place)
+    assert saying in str(caught.value)
+    assert caught.value.fix
+
+
+@pytest.mark.parametrize(
+    ("text", "saying"),
+    [
+        ("", "Add a [model] table"),
+        (SMALLEST.replace("[[reward]]", "[reward]"), "two brackets"),
+        (SMALLEST.replace("path", "paht"), "Did you mean model.path?"),
+        (SMALLEST.replace("[model]\npath", "model"), "expected a table"),
+    ],
+)
+def test_a_missing_or_misshapen_table_is_refused(text, saying, load):
+    with pytest.raises(BadInput) as caught:
+        load(text=text)
+    assert saying in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "override", ["train.lr", "=1", "train..lr=1", "reward.5.weight=1", "model.path.x=1", "name=a@b"]
+)
+def test_a_bad_override_is_refused(override, load):
+    with pytest.raises(BadInput, match="--set"):
+        load(override)
+
+
+def test_overrides_are_typed_by_their_key(load):
+    recipe = load(
+        *("train.lr=2e-5", "train.betas=[0.5, 0.6]", "train.epochs=2", "reward.0.weight=2", "name=007"),
+        *(
+            "data.system=Put it in \\boxed{}.",
+            "data.template_kwargs.enable_thinking=false",
+            "env.set.LEVEL=1",
+        ),
+        more="[train]\nsteps = 5",
+    )
+    assert (recipe.train.lr, recipe.train.betas, recipe.train.epochs, recipe.train.steps) == (
+        2e-5,
+        [0.5, 0.6],
+        2,
+        None,
+    )
+    assert (recipe.reward[0].weight, recipe.name, recipe.data.system) == (2, "007", "Put it in \\boxed{}.")
+    assert (recipe.data.template_kwargs, recipe.env.set) == ({"enable_thinking": False}, {"LEVEL": "1"})
+
+
+def test_paths_start_at_the_recipe_and_those_of_overrides_at_the_current_folder(load, tmp_path, monkeypatch):
+    (tmp_path / "here" / "local").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path / "here")
+    recipe = load("data.eval=held.jsonl")
+    assert (recipe.data.train, recipe.data.eval) == (
+        [str(tmp_path / "rows.jsonl")],
+        [str(tmp_path / "here/held.jsonl")],
+    )
+    assert (recipe.name, recipe.model.path) == ("my-recipe", "org/model")
+    assert load("model.path=local").model.path == str(tmp_path / "here/local")
+    # A hub name in the file stays one, whatever folders the shell happens to stand among.
+    assert load(text=SMALLEST.replace("org/model", "local")).model.path == "local"
+
+
+def test_variants_bring_their_own_defaults(load):
+    gspo = load("algorithm.loss=gspo", "algorithm.clip_low=0.1").algorithm
+    assert (gspo.clip_low, gspo.clip_high, gspo.aggregation) == (0.1, 4e-4, "sequence_mean")
+    assert load("algorithm.estimator=dr_grpo").algorithm.aggregation == "constant"
+
+
+def test_a_value_with_no_effect_gets_a_note(load):
+    assert idle_values(load()) == []
+    notes = idle_values(load("train.min_lr=1e-7", "eval.every_steps=3", "algorithm.clip_high=0.3"))
+    assert [note.split(":")[0] for note in notes] == [
+        "algorithm.clip_high",
+        "train.min_lr",
+        "eval.every_steps",
+    ]
+
+
+def test_auto_values_follow_the_machine(load):
+    recipe, demand = machine.place(load("resources.devices_per_node=2"), machine.Slots(cpus=16, gpus=8))
+    assert (recipe.model.dtype, demand) == ("bfloat16", machine.Slots(cpus=2, gpus=2))
+    recipe, demand = machine.place(load(), machine.Slots(cpus=4))
+    assert (recipe.model.dtype, demand) == ("float32", machine.Slots(cpus=4))
+
+
+def test_the_shipped_recipes_load():
+    assert recipe_file.load("quickstart").data.eval == ["builtin:reading-eval"]
+    recipe = recipe_file.load("gsm8k-grpo")
+    assert (recipe.algorithm.clip_high, recipe.train.betas, recipe.train.weight_decay) == (
+        0.28,
+        [0.9, 0.98],
+        0.1,
+    )

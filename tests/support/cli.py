@@ -1,0 +1,107 @@
+"""A home of its own, used through the real command line."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+from rlctl.paths import Home
+
+# Waits at the first reply of each step until the test allows that step, so tests need not race a run.
+GATED_REWARD = """
+    import itertools, pathlib, time, zlib
+
+    calls = itertools.count()
+
+    def compute_score(data_source, solution_str, ground_truth, extra_info, gate):
+        step = next(calls) // 12 + 1
+        while solution_str != ground_truth and step > int(pathlib.Path(gate).read_text() or 0):
+            pathlib.Path(f"{gate}.reached").write_text(str(step))
+            time.sleep(0.02)
+        return zlib.crc32(solution_str.encode()) % 100 / 100
+"""
+
+
+class Gate:
+    """For `GATED_REWARD`, in a recipe of 12 replies a step. Steps count from the start of an attempt."""
+
+    def __init__(self, path):
+        self.path = path
+        self.reward = [
+            {"type": "python", "path": "reward.py", "timeout_seconds": 600, "kwargs": {"gate": str(path)}}
+        ]
+        self.allow(0)
+
+    def allow(self, steps):
+        self.path.write_text(str(steps))
+
+    def wait_until_held_at(self, step):
+        reached = Path(f"{self.path}.reached")
+        until(lambda: reached.exists() and reached.read_text() == str(step))
+
+
+def until(condition, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it did not happen"
+        time.sleep(0.1)
+    return result
+
+
+def is_gone(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+class Cli:
+    def __init__(self, folder):
+        self.home, self.notes = Home(folder / "home"), folder / "network.txt"
+        source = (Path(__file__).parent / "watchdog" / "sitecustomize.py").read_text()
+        (folder / "watchdog").mkdir()
+        (folder / "watchdog" / "sitecustomize.py").write_text(
+            source.replace("NOTES = None", f"NOTES = {str(self.notes)!r}")
+        )
+        self.mark = str(folder / "watchdog")
+        path = os.pathsep.join(filter(None, [self.mark, os.environ.get("PYTHONPATH")]))
+        self.environment = os.environ | {"RLCTL_HOME": str(self.home.root), "PYTHONPATH": path}
+        self.environment.pop("RLCTL_RUNS", None)
+
+    def start(self, *arguments, env=None, **options):
+        command = [sys.executable, "-m", "rlctl", *map(str, arguments)]
+        streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.DEVNULL}
+        return subprocess.Popen(command, env=self.environment | (env or {}), text=True, **streams | options)
+
+    def __call__(self, *arguments, status=0, **options):
+        process = self.start(*arguments, **options)
+        try:
+            out, err = process.communicate(timeout=300)
+        finally:
+            process.kill()
+        assert process.returncode == status, out + err
+        return subprocess.CompletedProcess(arguments, status, out, err)
+
+    def json(self, *arguments, **options):
+        return json.loads(self(*arguments, "--json", **options).stdout)
+
+    def submit(self, recipe, *overrides, **options):
+        return self("submit", recipe, *(f"--set={item}" for item in overrides), **options).stdout.strip()
+
+    def processes(self):
+        """All that descend from this home's commands, found by a mark that is the tests' and not rlctl's."""
+        found = set()
+        for process in psutil.process_iter():
+            try:
+                if self.mark in process.environ().get("PYTHONPATH", ""):
+                    found |= {process, *process.children(recursive=True)}
+            except (psutil.Error, OSError):
+                pass
+        return [process for process in found if not is_gone(process)]
+
+    def close(self):
+        self("daemon", "stop", "--all", "--grace-seconds=0")

@@ -1,0 +1,38 @@
+"""Loaded by every Python process of a test daemon: it blocks, and notes, any reach beyond loopback."""
+
+import ipaddress
+import os
+import sys
+
+NOTES = None  # the daemon's fixture writes a path here
+
+
+def note(text):
+    with open(NOTES, "a") as file:  # noqa: PTH123
+        file.write(f"{text} in {' '.join(sys.orig_argv)[:300]!r}\n")
+
+
+def is_local(host):
+    if host in (None, "", "localhost", os.uname().nodename):
+        return True
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+def watch(event, arguments):
+    if event in ("socket.connect", "socket.sendto") and isinstance(arguments[1], tuple):
+        host = arguments[1][0]
+    elif event in ("socket.getaddrinfo", "socket.gethostbyname"):
+        host = arguments[0]
+    else:
+        return
+    if not is_local(host):
+        note(f"BLOCKED {host}")
+        raise OSError(f"the tests allow no traffic to {host}")
+
+
+if NOTES:
+    note("watching")
+    sys.addaudithook(watch)
