@@ -124,9 +124,10 @@ class Supervisor:
         ray = await asyncio.to_thread(self._cluster.ensure)
         if self._store.wish(run.id):
             return None
+        environment = Environment.read(folder.environment)
         # The driver and its reward processes hold no GPU, so they see none.
-        environment = {"CUDA_VISIBLE_DEVICES": ""} | Environment.read(folder.environment).whole()
-        environment |= ray | {ATTEMPT_TAG: str(folder.root), "SPT_NOENV": "1"}
+        variables = {"CUDA_VISIBLE_DEVICES": ""} | environment.whole()
+        variables |= ray | {ATTEMPT_TAG: str(folder.root), "SPT_NOENV": "1"}
         folder.attempt(attempt).mkdir(parents=True)
         # Locked here and handed over, so that the driver counts as alive from its first instant.
         lock = locks.try_lock(folder.lock)
@@ -137,12 +138,18 @@ class Supervisor:
         try:
             with folder.output(attempt, "driver").open("ab") as output:
                 return subprocess.Popen(
-                    python("rlctl.engine.driver", str(folder.root), str(attempt), str(lock)),
+                    python(
+                        "rlctl.engine.driver",
+                        str(folder.root),
+                        str(attempt),
+                        str(lock),
+                        interpreter=environment.interpreter,
+                    ),
                     stdin=subprocess.DEVNULL,
                     stdout=output,
                     stderr=output,
                     cwd=folder.root,
-                    env=environment,
+                    env=variables,
                     pass_fds=[lock],
                     start_new_session=True,
                 )
@@ -150,7 +157,7 @@ class Supervisor:
             os.close(lock)
 
     async def _follow(self, run: Run, folder: RunFolder, attempt: int) -> bool:
-        """Until the driver is gone, and all of its journal is taken in. Returns whether it was killed here."""
+        """Until the driver is gone and its journal is taken in. Returns whether it was killed here."""
 
         def take_in() -> int:
             entries = journal.read(folder.journal(attempt), self._store.journal_offset(run.id, attempt))

@@ -2,7 +2,9 @@
 
 import logging
 import os
+import shlex
 import socket
+import sys
 import traceback
 from typing import Any
 
@@ -68,7 +70,8 @@ class RayGroup:
         """Ask for all devices at once, and start a worker on each. Does not wait for them."""
         self.size: int = plan.recipe["resources"]["devices_per_node"]
         cpus, gpus = plan.demand.cpus // self.size, plan.demand.gpus // self.size
-        variables = {name: os.environ[name] for name in (*STARTUP, ATTEMPT_TAG) if name in os.environ}
+        # Also those that are empty here, or the worker would keep what Ray was started with.
+        variables = {name: os.environ.get(name, "") for name in (*STARTUP, ATTEMPT_TAG)}
         ray.init(address=os.environ["RAY_ADDRESS"], log_to_driver=False, logging_level=logging.ERROR)
         placement = placement_group([{"CPU": cpus, "GPU": gpus}] * self.size, strategy="STRICT_PACK")
         host: Any = ray.remote(_Host)
@@ -76,7 +79,7 @@ class RayGroup:
             host.options(
                 num_cpus=cpus,
                 num_gpus=gpus,
-                runtime_env={"env_vars": variables},
+                runtime_env={"env_vars": variables, "py_executable": shlex.quote(sys.executable)},
                 scheduling_strategy=PlacementGroupSchedulingStrategy(placement, rank),
             ).remote(folder, attempt, rank)
             for rank in range(self.size)

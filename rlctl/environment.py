@@ -1,4 +1,4 @@
-"""A run's environment variables: taken from the shell that submits, stored, and used by every attempt."""
+"""A run's interpreter and variables: taken from the shell that submits, stored, and used by every attempt."""
 
 import fnmatch
 import json
@@ -35,6 +35,7 @@ _SHORTEST_SECRET = 4  # hiding a shorter value would garble ordinary text
 class Environment(msgspec.Struct, frozen=True):
     variables: dict[str, str]
     secrets: dict[str, str]
+    interpreter: str
     format: int = 1
 
     @classmethod
@@ -45,7 +46,7 @@ class Environment(msgspec.Struct, frozen=True):
             for name, value in inherited(*SYSTEM, *_LIBRARIES).items()
             if name not in secrets and not name.endswith("_TOKEN")
         }
-        return cls(_DEFAULTS | shell | dict(chosen), secrets)
+        return cls(_DEFAULTS | shell | dict(chosen), secrets, sys.executable)
 
     @classmethod
     def read(cls, path: Path) -> "Environment":
@@ -80,6 +81,6 @@ def inherited(*patterns: str) -> dict[str, str]:
     return found | ({"PYTHONPATH": os.pathsep.join(folders)} if folders else {})
 
 
-def python(module: str, *arguments: str) -> list[str]:
+def python(module: str, *arguments: str, interpreter: str = sys.executable) -> list[str]:
     """The command that runs a module. `-P` keeps files in the current folder from shadowing libraries."""
-    return [sys.executable, "-P", "-m", module, *arguments]
+    return [interpreter, "-P", "-m", module, *arguments]

@@ -59,7 +59,7 @@ def finished(rlctl, model, tmp_path_factory):
         from helper import LETTERS
 
         def compute_score(data_source, solution_str, ground_truth, extra_info):
-            print(f"[/bold] \\x1b[2J {os.environ['GREETING']} {os.environ['MY_KEY']} {os.environ.get('STRAY')}")
+            print("[/bold] \\x1b[2J", *map(os.environ.get, ["GREETING", "MY_KEY", "STRAY"]))
             if ground_truth == "5" and len(solution_str) % 2:
                 raise ValueError(f"odd, says {os.environ['MY_KEY']}")
             share = sum(letter in LETTERS for letter in solution_str) / max(1, len(solution_str))

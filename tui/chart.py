@@ -27,10 +27,14 @@ class _WholeSteps(NumericAxisFormatter):
         return [tick for tick in super().get_ticks(min_, max_, max_ticks) if float(tick).is_integer()]
 
 
+class _Plot(PlotWidget, inherit_bindings=False):
+    """Without the keys for zooming and panning, which each new point would undo."""
+
+
 class RewardChart(Vertical):
     def compose(self) -> ComposeResult:
         yield Static(id="legend")
-        yield PlotWidget(allow_pan_and_zoom=False)
+        yield _Plot(allow_pan_and_zoom=False)
 
     def on_mount(self) -> None:
         plot = self.query_one(PlotWidget)

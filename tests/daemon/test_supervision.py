@@ -1,7 +1,11 @@
 """Runs that wait, are cancelled, fail, or lose their daemon."""
 
+import contextlib
 import os
 import signal
+import sqlite3
+import sysconfig
+import venv
 from pathlib import Path
 
 import psutil
@@ -16,6 +20,14 @@ def pid_of(shown, role):
     return next(worker["pid"] for worker in shown["workers"] if worker["role"] == role)
 
 
+def another_python(folder):
+    """A second virtual environment, with its own copy of the interpreter, over this one's packages."""
+    venv.create(folder)
+    (packages,) = folder.glob("lib/*/site-packages")
+    (packages / "ours.pth").write_text(f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})")
+    return folder / "bin" / "python"
+
+
 def without_timings(steps):
     measured = ("time/", "memory/", "tokens_per_s")
     return [{name: value for name, value in step.items() if not name.startswith(measured)} for step in steps]
@@ -25,7 +37,8 @@ def test_detaching_queueing_cancelling_and_a_runs_own_copy_of_its_files(rlctl, m
     gate = Gate(tmp_path / "gate")
     spawning = "\n    import subprocess\n    subprocess.Popen(['sleep', '987'], start_new_session=True)\n"
     recipe = write_recipe(tmp_path / "a", model, GATED_REWARD + spawning, reward=gate.reward)
-    follower = rlctl.start("submit", recipe, "--follow", start_new_session=True)
+    python = another_python(tmp_path / "other venv")
+    follower = rlctl.start("submit", recipe, "--follow", python=python, start_new_session=True)
     first = follower.stdout.readline().strip()
     # A reward that raises on every reply but the one that the check tries.
     failing = """
@@ -49,6 +62,8 @@ def test_detaching_queueing_cancelling_and_a_runs_own_copy_of_its_files(rlctl, m
     shown = rlctl.json("show", first)
     driver, trainer = (psutil.Process(pid_of(shown, role)) for role in ("driver", "trainer"))
     own = [driver, trainer, *driver.children(recursive=True)]
+    assert any(str(tmp_path / "other venv") in mapped.path for mapped in trainer.memory_maps())
+    assert driver.cmdline()[0] == str(python)
     assert "sleep" in [process.name() for process in own]
     assert rlctl.json("cancel", first)["state"] == "cancelled"
     assert all(map(is_gone, own))
@@ -124,3 +139,17 @@ def test_a_run_outlives_daemons_and_after_kills_ends_as_an_unbroken_one(own_rlct
     assert [one["response"] for one in rlctl.json("samples", run, "--step=3")] == [
         one.response for one in unbroken.samples(3)
     ]
+
+
+def test_a_locked_database_delays_the_record_and_does_not_end_the_run(rlctl, model, tmp_path):
+    gate = Gate(tmp_path / "gate")
+    run = rlctl.submit(write_recipe(tmp_path, model, GATED_REWARD, reward=gate.reward))
+    gate.wait_until_held_at(1)
+    until(lambda: rlctl.json("show", run)["state"] == "running")
+    with contextlib.closing(sqlite3.connect(rlctl.home.database, isolation_level=None)) as db:
+        db.execute("begin immediate")
+        gate.allow(1)
+        until(lambda: "the database cannot be written" in rlctl.home.log.read_text())
+        db.execute("rollback")
+    rlctl("wait", run)
+    assert [step["step"] for step in rlctl.json("metrics", run)] == [1]

@@ -4,18 +4,16 @@ import resource
 import signal
 
 import pytest
-import torch
 
 from rlctl import events
 from rlctl.engine.checkpoints import CheckpointFolder
 from rlctl.engine.worker import Worker
 from rlctl.errors import RlctlError
 from tests.support import local
+from tests.support.local import needs_gpu
 from tests.support.models import make_model
 from tests.support.recipes import write_recipe
 from tests.support.reference import distance
-
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 def kept(folder):

@@ -143,7 +143,7 @@ def test_a_failed_reward_is_counted_apart_and_its_group_still_learns(failure, mo
 
 
 def test_a_reward_that_always_raises_stops_the_run(model, tmp_path):
-    code = "def compute_score(solution_str, ground_truth, **_):\n    assert solution_str == ground_truth\n    return 1\n"
+    code = "compute_score = lambda solution_str, ground_truth, **_: 1 / (solution_str == ground_truth)"
     with pytest.raises(RlctlError, match="all 12 replies failed"):
         local.run(write_recipe(tmp_path, model, code))
 

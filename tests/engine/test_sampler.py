@@ -13,13 +13,12 @@ from rlctl.engine.kernels import rowwise, vocabulary
 from rlctl.engine.models.language_model import LanguageModel
 from rlctl.engine.samplers.dispatch import Dispatcher
 from rlctl.engine.trajectory import Key, Request
-from tests.support.local import LocalGroup, lay_out, loaded_worker, sample_all
+from tests.support.local import LocalGroup, lay_out, loaded_worker, needs_gpu, sample_all
 from tests.support.models import ARCHITECTURES, TUNED, VOCABULARY, load_plain
 from tests.support.recipes import write_recipe
 from tests.support.reference import logprobs_and_entropy
 
 STOPS = [1, *range(VOCABULARY - 15, VOCABULARY)]
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 ACCELERATORS = ["cpu", pytest.param("gpu", marks=needs_gpu)]
 
 

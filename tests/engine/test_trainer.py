@@ -5,24 +5,25 @@ import math
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 
 from rlctl.engine import devices
-from rlctl.engine.algorithms.verbs import Update
 from rlctl.engine.kernels import vocabulary
 from rlctl.engine.losses.advantages import token_weights
 from rlctl.engine.losses.policy import PolicyLoss
 from rlctl.engine.models.language_model import LanguageModel
 from rlctl.engine.trainer.batches import cut
+from rlctl.engine.trainer.trainer import Trainer
+from rlctl.engine.trainer.weights import OneDevice, Sharded
 from rlctl.engine.trajectory import Key, Request, Trajectory
 from rlctl.errors import RlctlError
 from rlctl.events import Segment
-from rlctl.recipe import Grpo
+from rlctl.recipe import Grpo, Train
 from tests.support import local, reference
+from tests.support.local import needs_gpu
 from tests.support.models import ARCHITECTURES, EOS, TUNED, load_plain
 from tests.support.recipes import write_recipe
 from tests.support.reference import GRADIENT_IN_CHECKPOINT, distance
-
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 def expected_of(result, model, **options):
@@ -175,10 +176,6 @@ def test_after_an_update_the_sampler_equals_a_fresh_one_on_the_new_weights(
 
 
 def test_small_updates_add_up_in_float32_under_bfloat16_compute():
-    from rlctl.engine.trainer.trainer import Trainer
-    from rlctl.engine.trainer.weights import OneDevice
-    from rlctl.recipe import Train
-
     class OneWeight(torch.nn.Module):
         tuned = False
 
@@ -204,7 +201,7 @@ def test_a_gradient_that_is_not_finite_never_reaches_the_weights(model, tmp_path
     worker = local.loaded_worker(local.lay_out(write_recipe(tmp_path, model)))
     episode = [trajectory([5, 6], ("model", [7, 8]), advantage=math.inf, weight=1)]
     (before,) = worker.score(episode, "policy", 1.0)
-    update: Update = worker.train(episode, PolicyLoss(Grpo(), 1.0), 1e-2)
+    update = worker.train(episode, PolicyLoss(Grpo(), 1.0), 1e-2)
     assert not math.isfinite(update.grad_norm)
     assert worker.score(episode, "policy", 1.0)[0].tolist() == before.tolist()
 
@@ -226,3 +223,41 @@ def test_running_out_of_memory_names_the_phase_and_the_key_to_lower(
         local.run(write_recipe(tmp_path, model))
     assert caught.value.place == phase
     assert key in caught.value.fix
+
+
+@pytest.mark.parametrize("accelerator", ["cpu", pytest.param("gpu", marks=needs_gpu)])
+def test_fsdp_in_bfloat16_agrees_with_the_unsharded_trainer(accelerator, model, tmp_path, monkeypatch):
+    """A group of one rank, which a single GPU can run."""
+    train = GRADIENT_IN_CHECKPOINT | {"steps": 2, "micro_batch_tokens": 100, "gradient_checkpointing": True}
+    tables = {
+        "resources": {"accelerator": accelerator},
+        "checkpoint": {"every_steps": 1},
+        "algorithm": {"kl_coef": 0.1},
+    }
+    recipe = write_recipe(tmp_path, model, train=train, **tables)
+    unsharded = local.run(recipe, "model.dtype=bfloat16")
+    monkeypatch.setattr("rlctl.engine.worker.OneDevice", Sharded)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    collectives = devices.open_device(accelerator, 1).collectives
+    dist.init_process_group(
+        collectives, store=dist.FileStore(str(tmp_path / "ranks"), 1), rank=0, world_size=1
+    )
+    try:
+        folder = local.lay_out(recipe, "model.dtype=bfloat16")
+        first, second = local.attempt(folder, pause_after=1), local.attempt(folder)
+    finally:
+        dist.destroy_process_group()
+    assert distance(first.tensors(1, "exp_avg"), unsharded.tensors(1, "exp_avg")) < 0.02
+    assert second.metrics[2]["kl"] > 0
+    assert second.metrics[2]["logprob_gap/max"] <= (0 if accelerator == "gpu" else 0.1)
+
+
+def test_true_on_policy_fails_the_run_if_there_is_a_gap_after_all(model, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(devices, "runs_triton", lambda *_: True)  # so that the check lets a CPU through
+        folder = local.lay_out(write_recipe(tmp_path, model, rollout={"true_on_policy": True}))
+    score = vocabulary.score
+    monkeypatch.setattr(vocabulary, "score", lambda logits, *rest: score(logits * 1.001, *rest))
+    with pytest.raises(RlctlError, match="at step 1 the trainer differed from the sampler"):
+        local.attempt(folder)

@@ -72,8 +72,8 @@ class Cli:
         self.environment = os.environ | {"RLCTL_HOME": str(self.home.root), "PYTHONPATH": path}
         self.environment.pop("RLCTL_RUNS", None)
 
-    def start(self, *arguments, env=None, **options):
-        command = [sys.executable, "-m", "rlctl", *map(str, arguments)]
+    def start(self, *arguments, env=None, python=sys.executable, **options):
+        command = [python, "-m", "rlctl", *map(str, arguments)]
         streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.DEVNULL}
         return subprocess.Popen(command, env=self.environment | (env or {}), text=True, **streams | options)
 

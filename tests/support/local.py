@@ -5,6 +5,7 @@ import itertools
 from dataclasses import dataclass
 
 import msgspec
+import pytest
 import torch
 from torch.distributed.checkpoint import FileSystemReader, load
 
@@ -20,6 +21,7 @@ from rlctl.plan import Plan
 from rlctl.recipe import Recipe
 from rlctl.recipe_messages import idle_values
 
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 _numbers = itertools.count()
 
 
