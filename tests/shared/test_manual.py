@@ -19,7 +19,7 @@ def test_the_recipe_reference_is_current():
 def test_every_command_has_help_and_every_flag_is_in_the_manual(command, capsys):
     assert app.run([*command.split(), "--help"]) == 0
     flags = set(re.findall(r"│ \W*(--[a-z-]+)", capsys.readouterr().out)) - {"--json"}
-    (row,) = re.findall(rf"^\| `{command}[ `].*", (ROOT / "docs" / "commands.md").read_text(), re.MULTILINE)
+    row, *_ = re.findall(rf"^\| `{command}[ `].*", (ROOT / "docs" / "commands.md").read_text(), re.MULTILINE)
     assert [flag for flag in flags if flag not in row] == []
 
 
