@@ -54,7 +54,7 @@ class Cuda(Device):
         # Without split-k, a row of a product was seen not to depend on the batch. `rowwise.py` checks it.
         torch.backends.cuda.preferred_blas_library("cublaslt")
         torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = (False, False)
-        # cuDNN plans anew for every sequence length, which takes minutes over one `generate`.
+        # With cuDNN's attention, transformers' `generate` has been seen to take minutes longer.
         torch.backends.cuda.enable_cudnn_sdp(False)
         self._graph_memory = torch.cuda.graph_pool_handle()
 

@@ -100,7 +100,7 @@ def idle_values(recipe: Recipe) -> list[str]:
         (["algorithm.dual_clip"], algorithm.loss == "cispo", "the cispo loss has no dual clip"),
         (
             ["algorithm.clip_low", "algorithm.clip_high", "algorithm.dual_clip"],
-            train.updates_per_step == 1 and algorithm.loss != "gspo",
+            train.updates_per_step == 1,
             "with one update per step the ratio is always 1",
         ),
         (correction_keys, algorithm.correction == "none", 'algorithm.correction is "none"'),

@@ -6,7 +6,7 @@ import msgspec
 from rlctl.plan import Plan, Shape
 from rlctl.recipe import Recipe
 
-# Past these, larger micro-batches were no faster.
+# A larger micro-batch takes more memory, and has little overhead left to save.
 _ENOUGH_TOKENS = {"cpu": 2048, "gpu": 16384}
 _USABLE = 0.7  # the rest is for logits, the allocator and the error of these estimates
 
