@@ -1,6 +1,7 @@
 """This home's own Ray head. It is started when a run first needs it, and outlives the daemon."""
 
 import contextlib
+import json
 import secrets
 import shutil
 import site
@@ -29,11 +30,13 @@ class _Head(msgspec.Struct, frozen=True):
 
 class Cluster:
     def __init__(self, home: Home, cpus: int | None, gpus: list[str] | None) -> None:
-        """What is not given is taken from the head that still runs, or else from the machine."""
+        """What is not given is taken from the head that still runs, an earlier choice, or the machine."""
         self._home, self._record = home, home.ray / "head.json"
         self._temporary = home.sockets() / "ray"  # Ray opens its folder to everyone, so it goes inside ours
         self._lock = threading.Lock()
         head = self._running_head()
+        chosen = json.loads(home.resources.read_bytes()) if home.resources.exists() else {}
+        cpus, gpus = cpus or chosen.get("cpus"), gpus if gpus is not None else chosen.get("gpus")
         self._cpus = cpus or (head.cpus if head else machine.count_cpus())
         self._gpus = gpus if gpus is not None else head.gpus if head else machine.find_gpus()
         if head and (head.cpus, head.gpus) != (self._cpus, self._gpus):
@@ -42,6 +45,7 @@ class Cluster:
                 f"its Ray still runs, with {head.cpus} cores and GPUs {head.gpus}",
                 "Run `rlctl daemon stop --all` before changing them.",
             )
+        write_whole(home.resources, json.dumps({"cpus": cpus, "gpus": gpus}).encode())
         self.capacity = machine.Slots(self._cpus, len(self._gpus))
 
     def _privacy(self) -> dict[str, str]:

@@ -19,7 +19,7 @@ from rlctl.daemon.scheduler import schedule
 from rlctl.daemon.store import Store
 from rlctl.environment import Environment, python
 from rlctl.errors import BadInput, RlctlError, describe
-from rlctl.events import Ended
+from rlctl.events import ACTIVE, Ended
 from rlctl.machine import Slots
 from rlctl.paths import RunFolder
 from rlctl.processes import ATTEMPT_TAG
@@ -50,7 +50,10 @@ class Supervisor:
     def adopt(self) -> None:
         """Take over the attempts of an earlier daemon, whether their drivers still live or not."""
         for run in self._queries.runs_in("starting", "running"):
-            self._watch(run, self._store.last_attempt(run.id), launch=False)
+            attempt = self._store.last_attempt(run.id)
+            # With no folder, the attempt was still waiting for Ray.
+            launch = run.state == "starting" and not RunFolder(Path(run.dir)).attempt(attempt).exists()
+            self._watch(run, attempt, launch=launch)
         self.schedule()
 
     def schedule(self) -> None:
@@ -86,7 +89,7 @@ class Supervisor:
     async def pause_all(self, grace_seconds: float) -> None:
         """Start nothing more. A run that does not reach a checkpoint in time keeps its last one."""
         self._draining = True
-        for run in self._queries.runs_in("starting", "running"):
+        for run in self._queries.runs_in(*ACTIVE):
             self.steer(run, "pause")
         if self._watches:
             await asyncio.wait(self._watches.values(), timeout=grace_seconds)
@@ -102,6 +105,7 @@ class Supervisor:
         try:
             driver = await self._launch(run, folder, attempt) if launch else None
             killed = await self._follow(run, folder, attempt)
+            await self._end_processes(folder)  # the driver too, if it only seems gone since its folder is
             status = await asyncio.to_thread(driver.wait) if driver else None
             end, wish = self._store.last_word(run.id, attempt), self._store.wish(run.id)
             # A driver that is being killed may still report its workers' deaths as a failure.
@@ -182,6 +186,8 @@ class Supervisor:
             await asyncio.sleep(0 if taken else _POLL_SECONDS)
 
     def _explain_silence(self, folder: RunFolder, attempt: int, status: int | None) -> Ended:
+        if not folder.lock.exists():
+            return Ended("failed", f"{folder.root}: the run's folder was deleted")
         how = "was lost while no daemon watched it" if status is None else f"exited with status {status}"
         if status is not None and status < 0:
             how = f"was killed by signal {-status} ({signal.strsignal(-status)})"

@@ -8,6 +8,8 @@ from typing import TypeVar
 import psutil
 import torch
 
+from rlctl import machine
+
 T = TypeVar("T")
 
 
@@ -26,11 +28,11 @@ class Device:
         return f"CPU ({torch.get_num_threads()} threads)"
 
     def total_memory(self) -> int:
-        return psutil.virtual_memory().total
+        return machine.memory_bytes("cpu")
 
     def spare_memory(self) -> int:
         """What the sampler's cache may take now."""
-        return psutil.virtual_memory().available // 4
+        return min(psutil.virtual_memory().available, self.total_memory()) // 4
 
     def take_peak_memory(self) -> int:
         """The most that was in use since the last call; on a CPU, since the process started."""

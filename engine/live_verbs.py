@@ -74,7 +74,10 @@ class LiveVerbs:
     async def reward(self, prompt: Prompt, trajectory: Trajectory) -> Score:
         with self.clock.phase("reward"):
             response = trajectory.response
-            case = Case(self.text(response), prompt.truth, len(response), trajectory.finish == "stop")
+            thinking = self.text(prompt.tokens[-12:], special=True).rstrip().endswith("<think>")
+            case = Case(
+                self.text(response), prompt.truth, len(response), trajectory.finish == "stop", thinking
+            )
             return await self._rewards.score(case)
 
     async def score(self, model: str, trajectories: Sequence[Trajectory], temperature: float) -> list[Floats]:

@@ -12,12 +12,12 @@ from rlctl.engine.algorithms.verbs import Algorithm, Outcome
 from rlctl.engine.checkpoints import CheckpointFolder
 from rlctl.engine.data.prompts import Prompts
 from rlctl.engine.group import Group, on_all
+from rlctl.engine.health import Health
 from rlctl.engine.live_verbs import LiveVerbs
 from rlctl.engine.models import files
 from rlctl.engine.models.sizing import Tuning
 from rlctl.engine.recorder import Recorder
 from rlctl.engine.rewards.pool import RewardPool
-from rlctl.errors import RlctlError
 from rlctl.paths import RunFolder, write_whole
 from rlctl.plan import Plan
 from rlctl.recipe import Recipe
@@ -33,6 +33,7 @@ class Loop:
         self._verbs = LiveVerbs(workers, rewards, files.load_tokenizer(folder.tokenizer))
         self._algorithm: Algorithm = Grpo(self._recipe, Prompts(folder.prompts("train")), plan.steps)
         self._held_out = list(Prompts(folder.prompts("eval"))) if plan.eval_rows else []
+        self._health = Health(self._recipe, plan.steps)
         self._checkpoints = CheckpointFolder(folder.checkpoints)
 
     async def prepare(self) -> None:
@@ -86,14 +87,8 @@ class Loop:
         self._record.write(events.Metrics(step, metrics))
         shown = ", ".join(f"{name} {number(metrics[name])}" for name in ("reward/mean", "loss", "grad_norm"))
         self._record.log(f"step {step}/{self._plan.steps} in {seconds:.1f} s: {shown}")
-        if metrics["skipped_updates"]:
-            self._record.log(f"step {step}: a gradient was not finite, so its update was left out", "warning")
-        if self._recipe.rollout.true_on_policy is True and metrics.get("logprob_gap/max", 0) != 0:
-            raise RlctlError(
-                "rollout.true_on_policy",
-                f"at step {step} the trainer differed from the sampler by {metrics['logprob_gap/max']}",
-                'Set it to "auto" to train with the gap.',
-            )
+        if warning := self._health.judge(step, metrics):
+            self._record.log(f"step {step}: {warning}", "warning")
 
     async def _evaluate(self, step: int) -> None:
         if self._held_out:

@@ -1,5 +1,8 @@
 """Errors meant for people: each names a place, a cause and a fix, and has an exit status."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class RlctlError(Exception):
     """Something went wrong that needs no traceback to be understood."""
@@ -29,6 +32,17 @@ class Unreachable(RlctlError):
 def from_status(status: int, place: str, cause: str, fix: str) -> RlctlError:
     """Rebuild an error that crossed a process boundary."""
     return {2: BadInput, 3: Unreachable}.get(status, RlctlError)(place, cause, fix)
+
+
+@contextmanager
+def explaining_files() -> Iterator[None]:
+    """A path that the system refuses is the user's to mend, and needs no traceback."""
+    try:
+        yield
+    except OSError as error:
+        if error.filename is None:
+            raise
+        raise BadInput(str(error.filename), str(error.strerror), "Check the path, and its rights.") from None
 
 
 def describe(error: BaseException) -> str:

@@ -48,14 +48,28 @@ def count_cpus() -> int:
         return cores
 
 
-def find_gpus() -> list[str]:
-    """The NVIDIA GPUs that this process may use, as `CUDA_VISIBLE_DEVICES` names them."""
-    query = ["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"]
+def memory_bytes(accelerator: str) -> int:
+    """The largest GPU's, or the host's, counting a container's limit. 0 if it is not known."""
+    if accelerator == "gpu":
+        return max((int(size) for size in _ask_gpus("memory.total") if size.isdecimal()), default=0) * 2**20
+    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     try:
-        present = subprocess.run(query, capture_output=True, text=True, timeout=60, check=True).stdout.split()
+        return min(installed, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    except (OSError, ValueError):
+        return installed
+
+
+def _ask_gpus(field: str) -> list[str]:
+    query = ["nvidia-smi", f"--query-gpu={field}", "--format=csv,noheader,nounits"]
+    try:
+        return subprocess.run(query, capture_output=True, text=True, timeout=60, check=True).stdout.split()
     except (OSError, subprocess.SubprocessError):
         return []
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+
+
+def find_gpus() -> list[str]:
+    """The NVIDIA GPUs that this process may use, as `CUDA_VISIBLE_DEVICES` names them."""
+    present, visible = _ask_gpus("index"), os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible is None:
         return present
     return [name for name in map(str.strip, visible.split(",")) if name in present or "-" in name[1:]]

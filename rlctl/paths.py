@@ -50,6 +50,11 @@ class Home:
         return self.root / "daemon.log"
 
     @property
+    def resources(self) -> Path:
+        """The cores and GPUs that the user chose, which a daemon started on demand must keep to."""
+        return self.root / "resources.json"
+
+    @property
     def ray(self) -> Path:
         return self.root / "ray"
 

@@ -1,5 +1,6 @@
 """The recipe: every key that describes a run, with its default and its meaning."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
@@ -153,6 +154,16 @@ class RegexReward(_Reward):
     """In Python's syntax; a dot also matches a line break."""
     match_answer: bool = False
     """Also require that the last match (its first group, if it has one) is the row's answer."""
+
+    @model_validator(mode="after")
+    def _compiles(self) -> Self:
+        try:
+            re.compile(self.pattern)
+        except (re.error, OverflowError, RecursionError) as error:
+            raise BadInput(
+                f"reward pattern {self.pattern!r:.80}", str(error), "Use Python's syntax."
+            ) from None
+        return self
 
 
 class LengthReward(_Reward):

@@ -2,6 +2,7 @@
 
 import difflib
 import glob
+import os
 import re
 import tomllib
 from collections.abc import Sequence
@@ -16,6 +17,7 @@ from rlctl.recipe_messages import explain, wants_text
 
 SHIPPED = Path(__file__).parent / "recipes"
 MAX_BYTES = 2**20
+NOT_GIVEN = "(not given)"
 _EITHER = {"train.steps": "epochs", "train.epochs": "steps"}
 _SCHEME = re.compile(r"^(builtin|hf|run):")
 
@@ -32,7 +34,7 @@ def load(source: str, overrides: Sequence[str] = (), *, for_grading: bool = Fals
     if for_grading:
         for name, key in (("model", "path"), ("data", "train")):
             if isinstance(table.setdefault(name, {}), dict):
-                table[name].setdefault(key, "(not given)")
+                table[name].setdefault(key, NOT_GIVEN)
     try:
         return Recipe.model_validate(table)
     except ValidationError as error:
@@ -103,6 +105,13 @@ def _slot(node: Any, part: str, key: str) -> str | int:
 
 def _value(key: str, text: str) -> Any:
     """TOML where the text is TOML; otherwise, or where the key takes text, the text as typed."""
+    if not wants_text(key):  # as text, Python's False and None would count as true
+        if text in ("True", "False"):
+            return text == "True"
+        if text in ("None", "null"):
+            raise BadInput(
+                f"--set {key}", "a recipe has no null", "Leave the key out, or put the text in quotes."
+            )
     try:
         value = tomllib.loads(f"value = {text}")["value"]
     except (tomllib.TOMLDecodeError, RecursionError):
@@ -116,7 +125,7 @@ def _anchor_paths(table: dict[str, Any], base: Path, *, model_too: bool = True) 
     def file(value: Any) -> Any:
         if not isinstance(value, str) or not value or _SCHEME.match(value):
             return value
-        return str(base / Path(value).expanduser()) if not value.startswith("/") else value
+        return value if value.startswith("/") else str(base / os.path.expanduser(value))  # noqa: PTH111 (it never raises)
 
     def source(value: Any) -> Any:
         if isinstance(value, list):

@@ -121,6 +121,10 @@ def idle_values(recipe: Recipe) -> list[str]:
         ]
         if idle and given:
             notes.append(f"{', '.join(given)}: no effect, since {reason}")
+    if algorithm.kl_coef and algorithm.kl_estimator == "k1":
+        notes.append(
+            "algorithm.kl_estimator: k1's gradient ignores the starting model; k2 and k3 pull towards it"
+        )
     if train.lr == 0:
         notes.append("train.lr is 0, so the model will not change")
     return notes

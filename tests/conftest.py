@@ -58,7 +58,7 @@ def finished(rlctl, model, tmp_path_factory):
         import os
         from helper import LETTERS
 
-        def compute_score(data_source, solution_str, ground_truth, extra_info):
+        def compute_score(data_source, solution_str, ground_truth, extra_info, judge):
             print("[/bold] \\x1b[2J", *map(os.environ.get, ["GREETING", "MY_KEY", "STRAY"]))
             if ground_truth == "5" and len(solution_str) % 2:
                 raise ValueError(f"odd, says {os.environ['MY_KEY']}")
@@ -71,6 +71,7 @@ def finished(rlctl, model, tmp_path_factory):
         code,
         rows,
         name="letters",
+        reward=[{"type": "python", "path": "reward.py", "kwargs": {"judge": "a-private-address"}}],
         data={"eval": "rows.jsonl"},
         rollout={"samples_per_prompt": 8},
         train={"steps": 20, "lr": 1e-2},

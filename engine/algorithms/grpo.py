@@ -7,7 +7,7 @@ import torch
 
 from rlctl.engine.algorithms.rollouts import reward_warnings, roll_out, summarise
 from rlctl.engine.algorithms.updates import learning_rate, logprob_gap, summarise_updates
-from rlctl.engine.algorithms.verbs import Outcome, Rollout, Verbs
+from rlctl.engine.algorithms.verbs import Outcome, Rollout, Update, Verbs
 from rlctl.engine.data.prompts import Prompts
 from rlctl.engine.losses.advantages import advantages, overlong_penalty, token_weights
 from rlctl.engine.losses.policy import PolicyLoss
@@ -75,7 +75,9 @@ class Grpo:
 
     async def _train(self, verbs: Verbs, rollouts: list[Rollout], lr: float) -> dict[str, float]:
         settings, temperature = self._recipe.algorithm, self._recipe.rollout.temperature
-        count = max(1, min(self._recipe.train.updates_per_step, len(rollouts)))
+        if not rollouts:  # resampling kept no group, so there is no batch to take a step on
+            return summarise_updates([Update(0.0, {}, [])])
+        count = min(self._recipe.train.updates_per_step, len(rollouts))
         edges = [len(rollouts) * index // count for index in range(count + 1)]
         batches = [self._mini_batch(rollouts[edges[index] : edges[index + 1]]) for index in range(count)]
 

@@ -15,11 +15,12 @@ import rlctl
 from rlctl.engine.data import columns, prompts, readers
 from rlctl.engine.data.prepare import Renderer, Split
 from rlctl.engine.models import files, sizing
+from rlctl.engine.models.survey import check_tensors, survey
 from rlctl.engine.rewards import user_code
-from rlctl.engine.rewards.graders import Case, Truth, answer_text, needs_answer
+from rlctl.engine.rewards.graders import Case, Score, Truth, answer_text, needs_answer
 from rlctl.engine.rewards.pool import RewardPool
 from rlctl.errors import BadInput
-from rlctl.machine import Slots
+from rlctl.machine import Slots, memory_bytes
 from rlctl.paths import RunFolder, sync, write_whole
 from rlctl.plan import ModelPlan, Plan
 from rlctl.recipe import PythonReward, Recipe
@@ -40,7 +41,7 @@ def check(recipe: Recipe, demand: Slots, notes: list[str], folder: RunFolder, *,
     )
     for split in splits:
         split.check_first_rows()
-    trial_reward = _try_rewards(recipe, folder, train)
+    trial = _try_rewards(recipe, folder, train)
 
     model_folder, revision = files.locate(recipe.model)
     tokenizer = files.load_tokenizer(model_folder)
@@ -48,11 +49,13 @@ def check(recipe: Recipe, demand: Slots, notes: list[str], folder: RunFolder, *,
     prompts.write(folder.prompts("train"), train.prompts(render))
     prompts.write(folder.prompts("eval"), islice(held_out.prompts(render), recipe.eval.max_prompts))
     tokenizer.save_pretrained(folder.tokenizer)
-    model, positions = files.survey(model_folder, revision, tokenizer)
+    model, positions = survey(model_folder, revision, tokenizer)
     longest = max(split.longest for split in splits)
     _check_model(recipe, model, positions, longest, max(split.largest_id for split in splits))
     if weights and revision:
         model = files.fetch_weights(recipe.model.path, model)
+    if model.tuned and (weights or not revision):
+        check_tensors(model_folder)
 
     rollout, shape = recipe.rollout, model.shape
     steps = recipe.train.steps or math.ceil(
@@ -67,6 +70,9 @@ def check(recipe: Recipe, demand: Slots, notes: list[str], folder: RunFolder, *,
     notes = [*notes, *render.notes(), *train.notes, *held_out.notes]
     for entry in train.dropped + held_out.dropped:
         notes.append(f"data.{entry.split}: {entry.count} dropped, {entry.reason}: {'; '.join(entry.places)}")
+    for name, reward in zip(recipe.reward_names, recipe.reward, strict=True):
+        if reward.type == "math" and not trial.parts[name]:
+            notes.append(f"reward {name!r} scores the first row's own answer 0: is data.answer_key right?")
     if not model.stop_tokens:
         notes.append("the model has no end-of-sequence token, so every reply will run to the limit")
     if recipe.train.warmup_steps > steps:
@@ -89,7 +95,7 @@ def check(recipe: Recipe, demand: Slots, notes: list[str], folder: RunFolder, *,
         replies_per_step=replies,
         max_tokens_per_step=replies * sequence,
         updates_per_step=recipe.train.updates_per_step,
-        trial_reward=trial_reward,
+        trial_reward=trial.reward,
         demand=demand,
         memory_bytes=sizing.weight_bytes(shape, recipe)
         + sequence * sizing.activation_bytes(shape, recipe, True),
@@ -107,7 +113,7 @@ def check(recipe: Recipe, demand: Slots, notes: list[str], folder: RunFolder, *,
     return plan
 
 
-def _try_rewards(recipe: Recipe, folder: RunFolder, train: Split) -> float | None:
+def _try_rewards(recipe: Recipe, folder: RunFolder, train: Split) -> Score:
     """Copy the reward code, and call that copy on the first row, with the row's own answer as the reply."""
     for index, reward in enumerate(recipe.reward):
         if isinstance(reward, PythonReward):
@@ -119,9 +125,9 @@ def _try_rewards(recipe: Recipe, folder: RunFolder, train: Split) -> float | Non
     )
     response = "A reply." if truth.ground_truth is None else answer_text(truth.ground_truth)
 
-    async def trial() -> float | None:
+    async def trial() -> Score:
         async with RewardPool(recipe, folder.code) as pool:
-            return (await pool.try_on(Case(response, truth, tokens=1))).reward
+            return await pool.try_on(Case(response, truth, tokens=1))
 
     return asyncio.run(trial())
 
@@ -143,6 +149,15 @@ def _check_model(
             "rollout.max_response_tokens",
             f"a prompt of {longest} tokens and a reply of {reply} pass the model's {positions} positions",
             "Lower it, or data.max_prompt_tokens.",
+        )
+    sharing = recipe.resources.devices_per_node if accelerator == "cpu" else 1
+    needed, present = sharing * sizing.weight_bytes(model.shape, recipe), memory_bytes(accelerator)
+    if 0 < present < needed:
+        raise BadInput(
+            "resources",
+            f"the run can never start ({accelerator.upper()} memory: {size(needed)} needed for weights and "
+            f"optimizer state, {size(present)} available)",
+            "Use a smaller model, or more GPUs (resources.devices_per_node).",
         )
     if not torch_supports(accelerator):
         raise BadInput(

@@ -42,24 +42,25 @@ def run(folder: str, step: int, target: str, dtype: str | None, results: dict[st
         pad_token_id=model.generation_config.pad_token_id,
     )
     model.to(getattr(torch, dtype or plan.recipe["model"]["dtype"]))
-    try:
-        destination.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=destination.parent, prefix=".export-") as scratch:
-            partial = Path(scratch) / "model"
-            model.save_pretrained(partial)
-            shutil.copytree(source.tokenizer, partial, dirs_exist_ok=True)
-            (partial / "README.md").write_text(_card(plan, step, results), encoding="utf-8")
-            partial.rename(destination)
-    except OSError as error:
-        raise RlctlError(
-            target, f"it cannot be written ({error.strerror})", "Choose another folder."
-        ) from None
+    destination.mkdir(parents=True, exist_ok=True)
+    # Inside the destination, which may be a mount point or the shell's current folder.
+    with tempfile.TemporaryDirectory(dir=destination, prefix=".export-") as scratch:
+        model.save_pretrained(scratch)
+        shutil.copytree(source.tokenizer, scratch, dirs_exist_ok=True)
+        Path(scratch, "README.md").write_text(_card(plan, step, results), encoding="utf-8")
+        # Without config.json nothing loads the folder, so it goes last.
+        for path in sorted(Path(scratch).iterdir(), key=lambda path: path.name == "config.json"):
+            path.rename(destination / path.name)
 
 
 def _card(plan: Plan, step: int, results: dict[str, dict[str, float]]) -> str:
     base = plan.recipe["model"]["path"]
-    # Variables can hold addresses and keys that nobody thought of as secrets, and a card is for sharing.
+    # A card is for sharing, and variables and a reward's arguments can hold addresses and keys.
     recipe = {key: value for key, value in plan.recipe.items() if key != "env"}
+    recipe["reward"] = [
+        reward | {"kwargs": dict.fromkeys(reward["kwargs"], "(left out)")} if "kwargs" in reward else reward
+        for reward in recipe["reward"]
+    ]
     wanted = ("reward/mean", "eval/reward", "eval/pass@")
     names = sorted(
         {

@@ -12,6 +12,7 @@ from rlctl.engine.rewards.graders import Case, Grade, Score
 from rlctl.engine.rewards.pool import RewardPool, is_forfeit, total
 from rlctl.errors import BadInput
 from rlctl.recipe import LengthReward, PythonReward, Recipe
+from rlctl.recipe_file import NOT_GIVEN
 
 
 def run(recipe: dict[str, Any], file: str, debug: bool) -> list[dict[str, Any]]:
@@ -36,6 +37,8 @@ def run(recipe: dict[str, Any], file: str, debug: bool) -> list[dict[str, Any]]:
 def _read(recipe: Recipe, file: str) -> list[Case]:
     needs_answer, tokenizer = any(map(graders.needs_answer, recipe.reward)), None
     if any(isinstance(reward, LengthReward) for reward in recipe.reward):
+        if recipe.model.path == NOT_GIVEN:
+            raise BadInput("model.path", "a length reward counts tokens, so it needs a tokenizer", "Set it.")
         tokenizer = files.load_tokenizer(files.locate(recipe.model)[0])
     usual = (*filter(None, [recipe.data.answer_key]), *columns.ANSWER_KEYS)
     cases = []

@@ -23,6 +23,8 @@ class Case(NamedTuple):
     truth: Truth
     tokens: int = 0
     finished: bool = True
+    starts_thinking: bool = False
+    """The prompt ends inside a think block."""
 
 
 class Grade(NamedTuple):
@@ -56,8 +58,9 @@ def needs_answer(reward: Reward) -> bool:
     return reward.match_answer if isinstance(reward, RegexReward) else reward.type in ("math", "exact")
 
 
-def without_thinking(response: str) -> str:
+def without_thinking(case: Case) -> str:
     """What follows the last think block. A reply that never closed one has said nothing."""
+    response = "<think>" * case.starts_thinking + case.response
     return response.rpartition("</think>")[2].partition("<think>")[0]
 
 
@@ -74,10 +77,10 @@ def build(reward: Reward, max_response_tokens: int) -> Grader:
         from rlctl.engine.rewards.math_answers import is_correct
 
         is_correct(r"\boxed{\frac{1}{2}}", "0.5")  # the parser's first use is slow, and no reply's fault
-        return _verdict(lambda case: is_correct(without_thinking(case.response), _answer(case)))
+        return _verdict(lambda case: is_correct(without_thinking(case), _answer(case)))
     if isinstance(reward, ExactReward):
         fold = str.casefold if reward.ignore_case else str
-        return _verdict(lambda case: fold(without_thinking(case.response).strip()) == fold(_answer(case)))
+        return _verdict(lambda case: fold(without_thinking(case).strip()) == fold(_answer(case)))
     if isinstance(reward, RegexReward):
         pattern = re.compile(reward.pattern, re.DOTALL)
         return _verdict(lambda case: _is_found(pattern, case, match_answer=reward.match_answer))

@@ -15,50 +15,80 @@ logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns that its ti
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _LISTING = re.compile(r"(?:[\s,;$]|\\[()\[\],;]|\\q?quad|\band\b|\bor\b|\\text\{[\sa-z,]{0,7}\})*")
 # `####` is also a Markdown heading, so with words after it, it counts on the last line only.
-_MARKER = re.compile(r"(?im)####(?=[^a-z\n]*$|.*\s*\Z)|\banswer\b\**\s*(?:is\b:?|[:=])")
-_FORMULA = re.compile(r"\$\$(.+?)\$\$|\$(?!\s)([^$]+?)(?<!\s)\$(?!\d)|\\\((.+?)\\\)|\\\[(.+?)\\\]", re.DOTALL)
-_NUMBER = re.compile(
-    r"(?:(?<![\w)])-\$?)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)?(?:/\d+)?%?"
-)
-_WORD = re.compile(r"(?<![\\a-zA-Z])[a-zA-Z]{2,}")
-_SCALE = re.compile(
-    r"(?:\\(?:text|mathrm|mbox)\s*\{\s*|\s)(hundred|thousand|million|billion|trillion)s?\b\s*\}?"
-)
+_MARKER = re.compile(r"(?im)####(?=[^a-z\n]*$|.*\s*\Z)|<answer>|\banswer\b\**\s*(?:is\b:?|[:=])")
+_FORMULA = re.compile(r"(?s)\$\$(.+?)\$\$|\$(?!\s)([^$\n]+?)(?<!\s)\$(?!\d)|\\\((.+?)\\\)|\\\[(.+?)\\\]")
+_WORD = re.compile(r"(?<![\\\w])(?:[a-zA-Z]{2,}|[aAI](?= ))|'s\b")
+_TEXT = re.compile(r"\\(?:text|textbf|mathrm|mbox)\s*\{([^{}]*)\}")
+_QUANTITY = re.compile(r"(-?[\d.,/]+)\s+[a-zA-Z]{3}[a-zA-Z ]*")  # such as "18 dollars"
 _POWERS = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
+_SCALE = re.compile(rf"(?<=\d)\s*(\\text\s*\{{)?\s*({'|'.join(_POWERS)})s?\b(?(1)[^{{}}]*\}})")
+_SPELLINGS = {
+    r"\N{MINUS SIGN}|(?<!\d)\N{EN DASH}(?=\d)|\b(?:negative|Negative) (?=\d)": "-",
+    r"\N{DEGREE SIGN}": r"^\\circ",
+    r"\N{GREEK SMALL LETTER PI}": r"\\pi ",
+    r"(?:\N{SQUARE ROOT}|(?<![\\\w])sqrt)(?:\(([^()]*)\)|(\d+))": r"\\sqrt{\1\2}",
+    r"(?<=\d)\\[, ](?=\d{3}\b)": "",
+    r"\*\*(?!\d)|(?<!\w)\*\*|</answer>": "",
+}
 
 
 def is_correct(response: str, answer: str) -> bool:
-    found = final_answer(response.replace("\N{MINUS SIGN}", "-"))
-    if not found:
-        return False
-    expected = (_last_boxes(answer) if _BOX.search(answer) else answer).replace("\N{MINUS SIGN}", "-")
-    if "".join(found.split()) == "".join(expected.split()):
-        return True
-    gold, given = _parse(expected), _parse(found)
-    return bool(verify(gold, given, timeout_seconds=None)) and not _differ_when_tiny(gold[0], given[0])
+    found, expected = final_answer(_respell(response)), _respell(answer)
+    if _BOX.search(expected):
+        expected = _last_boxes(expected)
+    quantity = _QUANTITY.fullmatch(_TEXT.sub(r" \1 ", found).strip())
+    readings = [found, quantity.group(1) if quantity else ""]
+    return any(_equal(reading, expected) for reading in readings if reading)
 
 
 def final_answer(response: str) -> str:
-    """The last box; else what follows `####` or "the answer is"; else the last sentence's only number."""
+    """The last box; else what follows `####` or "the answer is"; else the last sentence's one expression."""
     if _BOX.search(response):
         return _last_boxes(response)
-    *before, rest = _MARKER.split(response)
-    lines = [line for line in rest.replace("**", "").split("\n") if line.strip()]
-    if not lines:
+    response = _FORMULA.sub(lambda formula: " ".join(formula.group().split()), response)
+    marked = [_sentences(rest, 0) for rest in _MARKER.split(response)[1:]]
+    candidates = [sentence for sentences in reversed(marked) for sentence in sentences]
+    for sentence in candidates or _sentences(response, -1)[-1:]:
+        if _is_mathematical(sentence):
+            return _only_expression(sentence)
+    return candidates[0] if candidates else response.strip().rstrip(".")  # an answer in words
+
+
+def _respell(text: str) -> str:
+    for pattern, replacement in _SPELLINGS.items():
+        text = re.sub(pattern, replacement, text)
+    # math-verify drops a trailing word as a unit, and "3 million" is not 3.
+    return _SCALE.sub(lambda scale: rf"\cdot10^{{{_POWERS[scale.group(2)]}}}", text)
+
+
+def _sentences(text: str, line: int) -> list[str]:
+    """Of the first line that is not blank, or of the last."""
+    lines = [each.strip() for each in text.split("\n") if each.strip()]
+    return [each.rstrip(".") for each in re.split(r"(?<=[.!?])\s+", lines[line])] if lines else []
+
+
+def _is_mathematical(text: str) -> bool:
+    return bool(re.search(r"\d|\\[a-z]", text) or _FORMULA.search(text))
+
+
+def _only_expression(sentence: str) -> str:
+    """What is left between a sentence's words, if that is one thing. Of an equation, its last side."""
+    if re.search(r"(?i)\bnot\b|n't\b", sentence):
         return ""
-    sentences = re.split(r"(?<=[.!?])\s+", (lines[0] if before else lines[-1]).strip())
-    sentence = sentences[0 if before else -1].rstrip(".!")
-    if formulas := _FORMULA.findall(sentence):
-        others = _NUMBER.search(_FORMULA.sub(" ", sentence))
-        return "".join(formulas[0]) if len(set(formulas)) == 1 and not others else ""
-    if not _WORD.search(sentence) and not re.search(r"[\d,]\s+\d", sentence):
-        return sentence.rpartition("=")[2].strip()
-    sentence = sentence.rpartition("=")[2]
-    numbers = {number.replace("$", "") for number in _NUMBER.findall(sentence)}
-    if not numbers:
-        return sentence.strip()
-    scale = _SCALE.search(sentence)
-    return numbers.pop() + (scale.group() if scale else "") if len(numbers) == 1 else ""
+    formulas = ["".join(groups) for groups in _FORMULA.findall(sentence)]
+    prose = _TEXT.sub(r" \1 ", _FORMULA.sub(" and ", sentence)).rpartition("=")[2]
+    pieces = (piece.strip(" ,;:$\"'").rstrip(" .!?-/(") for piece in _WORD.split(prose))
+    found = {piece.strip() for piece in (*formulas, *filter(_is_mathematical, pieces))}
+    return found.pop() if len(found) == 1 else ""
+
+
+def _equal(found: str, expected: str) -> bool:
+    if found.split() == expected.split():
+        return True
+    if re.search(r"\d\s+\d+(?![\d/])", found):  # a list of numbers, which math-verify would run together
+        return False
+    gold, given = _parse(expected), _parse(found)
+    return bool(verify(gold, given, timeout_seconds=None)) and not _differ_when_tiny(gold[0], given[0])
 
 
 def _last_boxes(text: str) -> str:
@@ -81,9 +111,8 @@ def _last_boxes(text: str) -> str:
 
 
 def _parse(latex: str) -> list[Any]:
-    # math-verify drops a trailing word as a unit, and "3 million" is not 3.
-    latex = _SCALE.sub(lambda word: rf" \cdot 10^{{{_POWERS[word.group(1)]}}}", latex.strip("$ "))
-    parsed: list[Any] = parse(rf"\boxed{{{latex}}}", [LatexExtractionConfig()], parsing_timeout=None)
+    boxed = rf"\boxed{{{latex.strip('$ ')}}}"
+    parsed: list[Any] = parse(boxed, [LatexExtractionConfig()], parsing_timeout=None)
     return parsed
 
 

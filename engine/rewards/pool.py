@@ -66,6 +66,7 @@ class RewardPool:
     def __init__(self, recipe: Recipe, code: Path | None = None, output: Path | None = None) -> None:
         """`code` is the run's copy of the reward files; `output` takes what they print."""
         self._recipe, self._output = recipe, output
+        self._folder = code and code.parent  # also for the check, so that a relative path fails there first
         self._rewards = [
             reward.model_copy(update={"path": str(code / str(index) / Path(reward.path).name)})
             if code and isinstance(reward, PythonReward)
@@ -128,6 +129,7 @@ class RewardPool:
                 stdout=asyncio.subprocess.PIPE,
                 stderr=output,
                 process_group=0,
+                cwd=self._folder,
                 limit=2**26,
                 env={"OMP_NUM_THREADS": "1", **os.environ},
             )

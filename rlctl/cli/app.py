@@ -8,7 +8,7 @@ from cyclopts import App, CycloptsError, Group, Parameter
 import rlctl
 from rlctl.cli import daemon, records, runs, submit, tools
 from rlctl.cli.output import tell
-from rlctl.errors import RlctlError
+from rlctl.errors import RlctlError, explaining_files
 
 app = App(
     name="rlctl",
@@ -34,7 +34,8 @@ for title, commands in {
 def run(arguments: list[str]) -> int:
     """Run a command, and return its exit status."""
     try:
-        return int(app(arguments, exit_on_error=False, print_error=False) or 0)
+        with explaining_files():
+            return int(app(arguments, exit_on_error=False, print_error=False) or 0)
     except CycloptsError as error:
         error.verbose = False
         tell(f"error: {error}\nFix: see `rlctl {' '.join([*(error.command_chain or ()), '--help'])}`.")

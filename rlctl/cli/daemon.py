@@ -31,9 +31,9 @@ def start(
     Parameters
     ----------
     cpus
-        The cores that runs may use. By default, all.
+        The cores that runs may use. At first, all; a choice is remembered.
     devices
-        The GPUs that runs may use, as in 0,1. By default, all that are visible.
+        The GPUs that runs may use, as in 0,1. At first, all that are visible; a choice is remembered.
     foreground
         Stay attached and log to stderr, for systemd or Slurm.
     """

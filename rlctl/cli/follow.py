@@ -28,12 +28,12 @@ def exit_status(run: Run) -> int:
     return 0 if run.state == "succeeded" else 1
 
 
-def follow_run(client: Client, id: str, after: int = 0) -> int:
+def follow_run(client: Client, id: str, after: int = 0, detached_status: int = 0) -> int:
     try:
         run = _show_progress(client, id, after)
     except KeyboardInterrupt:
         tell(f"Detached; the run goes on. Follow it: rlctl wait {id} --follow. End it: rlctl cancel {id}")
-        return 0
+        return detached_status
     tell(
         f"{run.name} ({id}) {run.state} at step {run.step} of {run.steps}"
         + (f"\n{run.reason}" if run.reason else "")

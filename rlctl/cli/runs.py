@@ -68,7 +68,7 @@ def wait(run: RunName, /, *, follow: Follow = False, json: Json = False) -> int:
     """Wait until a run ends or pauses. The exit status is 0 only if it succeeded."""
     with connect() as client:
         if follow and not json:
-            return follow_run(client, client.ask(protocol.GetRun(run)).id)
+            return follow_run(client, client.ask(protocol.GetRun(run)).id, detached_status=130)
         ended = _until_still(client, run)
     _report(ended, json)
     return exit_status(ended)

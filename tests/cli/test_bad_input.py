@@ -29,6 +29,8 @@ def assert_refused(rlctl, recipe, *overrides, saying):
         ("model.path=nobody/no-such-model", ["model.path", "the hub did not give it"]),
         ("reward.0.function=missing", ["reward.py", "no function 'missing'", "compute_score"]),
         ("resources.devices_per_node=64", ["CPU cores: 64 needed, 2 available"]),
+        ("data.train=~nobody-at-all/rows.jsonl", ["data.train", "there is no file"]),
+        pytest.param(f"reward.0.path={'x' * 300}.py", ["xxx"], id="a name too long"),
         ("resources.nodes=2", ["nodes: 2 needed, 1 available"]),
     ],
 )

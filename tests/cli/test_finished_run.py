@@ -118,11 +118,15 @@ def test_the_export_loads_in_transformers_and_keeps_the_gain(rlctl, finished, tm
     card = (tmp_path / "out" / "README.md").read_text()
     assert hashlib.sha256((finished.recipe.parent / "rows.jsonl").read_bytes()).hexdigest() in card
     assert "| eval/reward |" in card and '"lr": 0.01' in card
+    assert "a-private-address" not in card
     assert "not an empty folder" in rlctl("export", finished.id, tmp_path / "out", status=2).stderr
 
 
 def test_export_takes_the_best_step_and_a_dtype_and_refuses_a_step_that_is_gone(rlctl, finished, tmp_path):
-    assert rlctl.json("export", "letters@best", tmp_path / "best", "--dtype=bfloat16")["step"] == 20
+    (tmp_path / "best").mkdir()
+    folder = (tmp_path / "best").stat().st_ino
+    assert rlctl.json("export", "letters@best", ".", "--dtype=bfloat16", cwd=tmp_path / "best")["step"] == 20
+    assert (tmp_path / "best").stat().st_ino == folder
     assert transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "best").dtype == torch.bfloat16
     assert (
         "Steps with a checkpoint: 15, 20" in rlctl("export", "letters@5", tmp_path / "old", status=2).stderr

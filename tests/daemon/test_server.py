@@ -84,6 +84,8 @@ def test_a_foreground_daemon_ends_cleanly_on_sigterm(own_rlctl):
     assert (status["pid"], status["capacity"]) == (daemon.pid, {"cpus": 1, "gpus": 0})
     daemon.send_signal(signal.SIGTERM)
     assert daemon.wait(60) == 0
+    own_rlctl("ls")  # the daemon that this starts keeps to the choice
+    assert own_rlctl.json("daemon", "status")["capacity"] == status["capacity"]
 
 
 def test_a_database_of_a_newer_release_is_refused_and_left_alone(own_rlctl):

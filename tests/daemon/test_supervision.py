@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import signal
 import sqlite3
 import sysconfig
@@ -85,6 +86,8 @@ def test_a_run_outlives_daemons_and_after_kills_ends_as_an_unbroken_one(own_rlct
     }
     recipe = write_recipe(tmp_path, model, GATED_REWARD, reward=gate.reward, resources={"cpus": 1}, **tables)
     run = rlctl.submit(recipe, env={"RLCTL_RUNS": str(tmp_path / "elsewhere")})  # this starts the daemon
+    rlctl("daemon", "stop")  # while it is still starting Ray
+    rlctl("daemon", "start")
     gate.wait_until_held_at(1)
     before = rlctl.json("show", run)
     assert Path(before["dir"]).parent == tmp_path / "elsewhere"
@@ -153,3 +156,18 @@ def test_a_locked_database_delays_the_record_and_does_not_end_the_run(rlctl, mod
         db.execute("rollback")
     rlctl("wait", run)
     assert [step["step"] for step in rlctl.json("metrics", run)] == [1]
+
+
+def test_a_run_whose_folder_is_deleted_fails_and_leaves_no_process(rlctl, model, tmp_path):
+    gate = Gate(tmp_path / "gate")
+    run = rlctl.submit(write_recipe(tmp_path, model, GATED_REWARD, reward=gate.reward))
+    waiting = rlctl.start("wait", run, "--follow")
+    gate.wait_until_held_at(1)
+    assert "starting" in waiting.stderr.readline()
+    waiting.send_signal(signal.SIGINT)
+    assert waiting.wait(60) == 130  # unlike `submit`, it has not done what was asked
+    shown = rlctl.json("show", run)
+    workers = [psutil.Process(worker["pid"]) for worker in shown["workers"]]
+    shutil.rmtree(shown["dir"])
+    assert "folder was deleted" in rlctl.json("wait", run, status=1)["reason"]
+    assert len(workers) == 2 and all(map(is_gone, workers))

@@ -183,11 +183,43 @@ def test_a_model_with_a_file_missing_is_refused(lost, cause, model, tmp_path):
     assert cause in refusal(write_recipe(tmp_path, tmp_path / "model"))
 
 
-def test_weights_that_a_model_lacks_are_never_filled_with_noise(model, tmp_path):
-    config = shutil.copytree(model, tmp_path / "model") / "config.json"
+def test_weights_that_a_model_lacks_are_never_filled_with_noise(model_of, tmp_path):
+    config = shutil.copytree(model_of("qwen3_moe"), tmp_path / "model") / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"attention_bias": True}))
     with pytest.raises(RlctlError, match="weights are missing"):
         local.run(write_recipe(tmp_path, tmp_path / "model"))
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (
+            {"tie_word_embeddings": False},
+            "lm_head.weight of shape [258, 48], and in the weights it is missing",
+        ),
+        ({"intermediate_size": 101}, "in the weights it is [100, 48]"),
+        ({"intermediate_size": 10**11}, "CPU memory:"),
+    ],
+)
+def test_a_model_that_does_not_match_its_weights_or_fit_the_machine_is_refused(
+    change, cause, model, tmp_path
+):
+    config = shutil.copytree(model, tmp_path / "model") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | change))
+    assert cause in refusal(write_recipe(tmp_path, tmp_path / "model"))
+
+
+def test_a_broken_generation_config_is_refused(model, tmp_path):
+    (shutil.copytree(model, tmp_path / "model") / "generation_config.json").write_text("{")
+    assert "generation_config.json" in refusal(write_recipe(tmp_path, tmp_path / "model"))
+
+
+def test_an_answer_column_that_math_cannot_read_gets_a_note(model, tmp_path):
+    rows = [{"problem": "q", "solution": "Add 2 and 3. So 2 and 3 make 5."}]
+    assert (
+        "own answer 0"
+        in local.plan_of(write_recipe(tmp_path, model, rows=rows, reward=[{"type": "math"}])).notes[0]
+    )
 
 
 def test_what_the_model_cannot_do_is_refused(model, tmp_path):

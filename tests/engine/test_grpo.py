@@ -98,7 +98,11 @@ def test_resampling_replaces_groups_of_equal_reward(model, tmp_path):
 
 def test_a_step_with_nothing_to_learn_from_ends_and_has_no_gap(model, tmp_path):
     code = "def compute_score(**_):\n    return 1\n"
-    result = local.run(write_recipe(tmp_path, model, code, algorithm={"resample_rounds": 1}))
+    result = local.run(
+        write_recipe(tmp_path, model, code, algorithm={"resample_rounds": 1}), "train.weight_decay=1"
+    )
+    assert "nothing has been trained on" in result.log
+    assert reference.distance(result.tensors(1), dict(load_plain(model).named_parameters())) == 0
     assert (
         result.metrics[1].items()
         >= {"groups/sampled": 6, "groups/kept": 0, "loss": 0, "grad_norm": 0}.items()
@@ -140,6 +144,12 @@ def test_a_failed_reward_is_counted_apart_and_its_group_still_learns(failure, mo
     assert (result.metrics[1]["reward/errors"], result.metrics[1]["reward/mean"]) == (1, pytest.approx(2 / 3))
     assert 0 < result.metrics[1]["grad_norm"] < float("inf")
     assert "1 replies failed to score" in result.log
+
+
+def test_a_run_that_has_diverged_fails(model, tmp_path):
+    code = "import itertools\ncalls = itertools.count()\ncompute_score = lambda **_: next(calls) % 3"
+    with pytest.raises(RlctlError, match="diverged"):
+        local.run(write_recipe(tmp_path, model, code, train={"steps": 9, "lr": 1e30}))
 
 
 def test_a_reward_that_always_raises_stops_the_run(model, tmp_path):

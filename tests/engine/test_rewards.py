@@ -63,6 +63,29 @@ def test_every_math_case_gets_its_verdict_from_rlctl_grade(own_rlctl, tmp_path):
         ("\\boxed{0.0000001}", "0.0000002", False),
         ("\\boxed{0}", "0.0", True),
         ("\\boxed{}", "0", False),
+        ("So the area is 4\\pi.", "4", False),
+        ("So the area is 4π.", "4\\pi", True),
+        ("So the side is \\sqrt{2}.", "2", False),
+        ("The answer is sqrt(2).", "\\sqrt2", True),
+        ("The side is √2.", "2", False),
+        ("The result is 2^2.", "2", False),
+        ("It is \u20135 degrees.", "5", False),
+        ("The answer is negative 5.", "-5", True),
+        ("The answer is not 18.", "18", False),
+        ("\\boxed{1 8}", "18", False),
+        ("**Final Answer:**\n\n$$\n18\n$$", "18", True),
+        ("The answer is:\n\\[\n18\n\\]", "18", True),
+        ("\\boxed{18 dollars}", "18", True),
+        ("\\boxed{\\text{18 eggs}}", "18", True),
+        ("\\boxed{70\\,000}", "70000", True),
+        ("\\boxed{90°}", "90", True),
+        ("\\boxed{2xy}", "2", False),
+        ("\\boxed{\\text{at least } 18}", "18", False),
+        ("The answer is 18.\nCheck: the answer is correct.", "18", True),
+        ("<answer>\n18\n</answer>", "18", True),
+        ("So it is \\frac{1}{2}.", "0.5", True),
+        ("Answer: Mr. Smith pays 18 dollars.", "18", True),
+        ("The answer is Tuesday.", "Tuesday", True),
     ],
 )
 def test_the_final_answer_is_found(response, answer, correct):
@@ -178,6 +201,7 @@ def test_math_scores_a_right_answer_when_called_outside_the_main_thread(tmp_path
         ("def compute_score(:", {}, "SyntaxError"),
         ("import os; os._exit(3)", {}, "exit status 3"),
         ("", {"path": "elsewhere.py"}, "no Python file"),
+        ("compute_score = lambda **_: len(open('README.md').read())", {}, "FileNotFoundError"),
         ("", {"type": "regex", "pattern": "(", "path": None}, "unterminated"),
     ],
 )
@@ -187,6 +211,18 @@ def test_a_reward_that_cannot_work_is_refused_by_the_check(code, reward, cause, 
     }
     with pytest.raises(BadInput, match=cause):
         local.lay_out(write_recipe(tmp_path, model, code, reward=[reward]))
+
+
+def test_thinking_that_the_prompt_opened_and_the_reply_never_closed_is_no_answer(model, tmp_path):
+    recipe = write_recipe(
+        tmp_path, model, reward=[{"type": "exact"}], data={"template_kwargs": {"think": True}}
+    )
+    replies = [one.response.strip() for one in local.run(recipe, "data.shuffle=false").samples(1)]
+    # The same prompts and keys give the same replies, and now the first is the right answer word for word.
+    rows = [json.loads(line) for line in (tmp_path / "rows.jsonl").read_text().splitlines()]
+    write_rows(tmp_path / "rows.jsonl", [rows[0] | {"answer": replies[0]}, *rows[1:]])
+    first = local.run(recipe, "data.shuffle=false").samples(1)[0]
+    assert (first.response.strip(), first.reward) == (replies[0], 0)
 
 
 def test_two_rewards_keep_their_own_neighbours_and_packages(model, tmp_path):

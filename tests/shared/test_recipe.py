@@ -76,7 +76,16 @@ def test_a_missing_or_misshapen_table_is_refused(text, saying, load):
 
 
 @pytest.mark.parametrize(
-    "override", ["train.lr", "=1", "train..lr=1", "reward.5.weight=1", "model.path.x=1", "name=a@b"]
+    "override",
+    [
+        "train.lr",
+        "=1",
+        "train..lr=1",
+        "reward.5.weight=1",
+        "model.path.x=1",
+        "name=a@b",
+        "data.template_kwargs.x=None",
+    ],
 )
 def test_a_bad_override_is_refused(override, load):
     with pytest.raises(BadInput, match="--set"):
@@ -88,7 +97,7 @@ def test_overrides_are_typed_by_their_key(load):
         *("train.lr=2e-5", "train.betas=[0.5, 0.6]", "train.epochs=2", "reward.0.weight=2", "name=007"),
         *(
             "data.system=Put it in \\boxed{}.",
-            "data.template_kwargs.enable_thinking=false",
+            "data.template_kwargs.enable_thinking=False",
             "env.set.LEVEL=1",
         ),
         more="[train]\nsteps = 5",
@@ -131,6 +140,11 @@ def test_a_value_with_no_effect_gets_a_note(load):
         "train.min_lr",
         "eval.every_steps",
     ]
+
+
+def test_a_kl_term_that_cannot_pull_gets_a_note(load):
+    (note,) = idle_values(load("algorithm.kl_coef=0.1", "algorithm.kl_estimator=k1"))
+    assert "ignores the starting model" in note
 
 
 def test_auto_values_follow_the_machine(load):

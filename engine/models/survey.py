@@ -1,0 +1,111 @@
+"""What a model is, read from its configuration and with no weights loaded."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from rlctl.engine.models.files import fingerprint, stored_shapes
+from rlctl.errors import BadInput, describe
+from rlctl.plan import ModelPlan, Shape
+
+_TUNED_TYPES = ("llama", "qwen2", "qwen3")
+
+
+def _skeleton(folder: Path) -> Any:
+    """The model with no weights in it."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    try:
+        with torch.device("meta"):
+            config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            return AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+    except Exception as error:
+        raise BadInput(
+            "model.path",
+            f"transformers cannot build a causal language model from it ({describe(error).splitlines()[0]})",
+            "Use a decoder-only model that the installed transformers knows.",
+        ) from None
+
+
+def survey(folder: Path, revision: str | None, tokenizer: Any) -> tuple[ModelPlan, int | None]:
+    """What a model is, and how many positions it has, without reading its weights."""
+    model = _skeleton(folder)
+    config = model.config
+    if _read_json(folder / "config.json").get("quantization_config"):
+        raise BadInput("model.path", "quantised weights cannot be trained", "Use the unquantised model.")
+    text: Any = model.config.get_text_config()
+    hidden, heads = text.hidden_size, getattr(text, "num_attention_heads", 1)
+    intermediate = getattr(text, "intermediate_size", None)
+    shape = Shape(
+        parameters=sum(parameter.numel() for parameter in model.parameters()),
+        layers=text.num_hidden_layers,
+        hidden=hidden,
+        intermediate=intermediate if isinstance(intermediate, int) else 4 * hidden,
+        heads=heads,
+        kv_heads=getattr(text, "num_key_value_heads", None) or heads,
+        head_dim=getattr(text, "head_dim", None) or hidden // heads,
+        vocabulary=text.vocab_size,
+    )
+    obstacle = why_not_tuned(model.config)
+    plan = ModelPlan(
+        folder=str(folder),
+        revision=revision,
+        fingerprint=fingerprint(folder),
+        architecture=type(model).__name__,
+        shape=shape,
+        stop_tokens=_stop_tokens(folder, text, tokenizer),
+        tuned=not obstacle,
+        path_reason=obstacle or f"{config.model_type} with full attention in every layer",
+    )
+    return plan, getattr(text, "max_position_embeddings", None)
+
+
+def why_not_tuned(config: Any) -> str:
+    """What keeps a model off the tuned path; nothing if it can take it."""
+    if config.model_type not in _TUNED_TYPES:
+        return f"the tuned path serves {', '.join(_TUNED_TYPES)}, and this is {config.model_type}"
+    if set(getattr(config, "layer_types", None) or ()) - {"full_attention"}:
+        return "some layers use sliding-window attention"
+    if (rope := config.rope_parameters["rope_type"]) in ("dynamic", "longrope"):
+        return f"{rope} rotary embeddings depend on the longest sequence in the batch"
+    if config.hidden_act != "silu":
+        return f"its activation is {config.hidden_act}, not silu"
+    return ""
+
+
+def _stop_tokens(folder: Path, config: Any, tokenizer: Any) -> list[int]:
+    """Chat models often list their end-of-turn token in only one of these three places."""
+    named = [
+        _read_json(folder / "generation_config.json").get("eos_token_id"),
+        getattr(config, "eos_token_id", None),
+        tokenizer.eos_token_id,
+    ]
+    tokens = {token for entry in named for token in (entry if isinstance(entry, list) else [entry])}
+    return sorted(token for token in tokens if token is not None and token < config.vocab_size)
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes())) if path.exists() else {}
+    except (ValueError, TypeError) as error:
+        raise BadInput(
+            str(path), f"this is not a JSON object ({error})", "Mend it, or copy it again."
+        ) from None
+
+
+def check_tensors(folder: Path) -> None:
+    """For the tuned path's models, whose tensors transformers loads under their stored names."""
+    stored = {name.removeprefix("model."): shape for name, shape in stored_shapes(folder).items()}
+    aliases: dict[Any, list[str]] = {}  # tied weights are stored under one of their names
+    for name, parameter in _skeleton(folder).named_parameters(remove_duplicate=False):
+        aliases.setdefault(parameter, []).append(name.removeprefix("model."))
+    for parameter, names in aliases.items():
+        found = next((stored[name] for name in names if name in stored), "missing")
+        if found != list(parameter.shape):
+            raise BadInput(
+                "model.path",
+                f"config.json asks for {names[0]} of shape {list(parameter.shape)}, "
+                f"and in the weights it is {found}",
+                "Use a whole causal language model, with its own config.json.",
+            )
