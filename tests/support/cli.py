@@ -1,7 +1,10 @@
 """A home of its own, used through the real command line."""
 
+import contextlib
 import json
 import os
+import pty
+import select
 import subprocess
 import sys
 import time
@@ -85,6 +88,26 @@ class Cli:
             process.kill()
         assert process.returncode == status, out + err
         return subprocess.CompletedProcess(arguments, status, out, err)
+
+    def in_terminal(self, *arguments, until_shown, then_type=""):
+        """Run a command to a clean end in a pseudo-terminal, and return what it showed."""
+        ours, theirs = pty.openpty()
+        process = self.start(*arguments, stdin=theirs, stdout=theirs, stderr=theirs, env={"TERM": "xterm"})
+        os.close(theirs)
+        shown = b""
+        try:
+            with contextlib.suppress(OSError):  # reading fails once the command has closed its end
+                while select.select([ours], [], [], 120)[0]:
+                    shown += os.read(ours, 2**16)
+                    if then_type and until_shown.encode() in shown:
+                        os.write(ours, then_type.encode())
+                        then_type = ""
+            assert process.wait(10) == 0
+        finally:
+            process.kill()
+            os.close(ours)
+        assert until_shown.encode() in shown
+        return shown.decode()
 
     def json(self, *arguments, **options):
         return json.loads(self(*arguments, "--json", **options).stdout)
