@@ -32,9 +32,9 @@ def survey(folder: Path, revision: str | None, tokenizer: Any) -> tuple[ModelPla
     """What a model is, and how many positions it has, without reading its weights."""
     model = _skeleton(folder)
     config = model.config
-    if _read_json(folder / "config.json").get("quantization_config"):
+    if getattr(config, "quantization_config", None):
         raise BadInput("model.path", "quantised weights cannot be trained", "Use the unquantised model.")
-    text: Any = model.config.get_text_config()
+    text: Any = config.get_text_config()
     hidden, heads = text.hidden_size, getattr(text, "num_attention_heads", 1)
     intermediate = getattr(text, "intermediate_size", None)
     shape = Shape(
@@ -47,7 +47,7 @@ def survey(folder: Path, revision: str | None, tokenizer: Any) -> tuple[ModelPla
         head_dim=getattr(text, "head_dim", None) or hidden // heads,
         vocabulary=text.vocab_size,
     )
-    obstacle = why_not_tuned(model.config)
+    obstacle = why_not_tuned(config)
     plan = ModelPlan(
         folder=str(folder),
         revision=revision,

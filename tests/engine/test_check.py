@@ -198,6 +198,7 @@ def test_weights_that_a_model_lacks_are_never_filled_with_noise(model_of, tmp_pa
             "lm_head.weight of shape [258, 48], and in the weights it is missing",
         ),
         ({"intermediate_size": 101}, "in the weights it is [100, 48]"),
+        ({"quantization_config": {"quant_method": "gptq", "bits": 4}}, "quantised"),
         ({"intermediate_size": 10**11}, "CPU memory:"),
     ],
 )
