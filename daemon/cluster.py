@@ -45,7 +45,7 @@ class Cluster:
                 f"its Ray still runs, with {head.cpus} cores and GPUs {head.gpus}",
                 "Run `rlctl daemon stop --all` before changing them.",
             )
-        write_whole(home.resources, json.dumps({"cpus": cpus, "gpus": gpus}).encode())
+        write_whole(home.resources, json.dumps({"format": 1, "cpus": cpus, "gpus": gpus}).encode())
         self.capacity = machine.Slots(self._cpus, len(self._gpus))
 
     def _privacy(self) -> dict[str, str]:
