@@ -2,32 +2,37 @@
 
 import argparse
 import asyncio
+import contextlib
 import logging
 import signal
 import sys
 import time
 
+import msgspec
+
 from rlctl import locks, protocol
 from rlctl.client import ALREADY_RUNNING
-from rlctl.daemon.cluster import Cluster
 from rlctl.daemon.server import Server
+from rlctl.daemon.service import Service
 from rlctl.errors import RlctlError
 from rlctl.paths import Home
+from rlctl.settings import Settings
 
 
-async def serve(home: Home, cpus: int | None, gpus: list[str] | None, draining: bool) -> None:
-    cluster = Cluster(home, cpus, gpus)
-    server = Server(home, cluster, draining=draining)
+async def serve(home: Home, settings: Settings, draining: bool) -> None:
+    service = Service(home, settings, draining=draining)
+    server = Server(service)
+    with contextlib.suppress(OSError):  # on a full disk, the daemon is needed to make room
+        settings.write(home.settings)
     for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, server.stop, protocol.Stop())
-    logging.info("serving %s with %s", home.root, cluster.capacity)
+        asyncio.get_running_loop().add_signal_handler(number, service.stop, protocol.Stop())
+    logging.info("serving %s", home.root)
     await server.serve()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="rlctl daemon")
-    parser.add_argument("--cpus", type=int)
-    parser.add_argument("--devices", type=lambda text: [name for name in text.split(",") if name])
+    parser.add_argument("--settings", help="as JSON; by default, those of the last start")
     parser.add_argument("--drain", action="store_true", help="start no queued run")
     options = parser.parse_args()
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
@@ -39,7 +44,8 @@ def main() -> None:
             sys.exit(ALREADY_RUNNING)
         time.sleep(0.02)
     try:
-        asyncio.run(serve(home, options.cpus, options.devices, options.drain))
+        given = options.settings and msgspec.json.decode(options.settings, type=Settings)
+        asyncio.run(serve(home, given or Settings.read(home.settings), options.drain))
     except RlctlError as error:
         sys.exit(str(error))
 

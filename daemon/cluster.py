@@ -1,146 +1,154 @@
-"""This home's own Ray head. It is started when a run first needs it, and outlives the daemon."""
+"""The Ray that runs go to, and its nodes.
 
+It is this machine alone, started with the first run; or this home's own head, which nodes join; or a Ray that
+someone else runs. It outlives the daemon.
+"""
+
+import asyncio
 import contextlib
-import json
+import logging
 import secrets
-import shutil
-import site
 import socket
-import subprocess
 import threading
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
 
 import msgspec
-import psutil
 
-from rlctl import machine, processes
-from rlctl.environment import SYSTEM, inherited, python
+from rlctl import machine, settings
+from rlctl.environment import inherited, python
 from rlctl.errors import RlctlError
 from rlctl.paths import Home, write_whole
-from rlctl.processes import CLUSTER_TAG
+from rlctl.ray_node import TUNING, RayNode, privacy
+from rlctl.resources import Node, Slots
+from rlctl.settings import Settings
 
-_WORKER_PORTS = range(10002, 20000)  # Ray refuses these for its head
+log = logging.getLogger(__name__)
+
 _TRIES = 3
+_CENSUS_SECONDS = 90.0
 
 
 class _Head(msgspec.Struct, frozen=True):
     cpus: int
     gpus: list[str]
+    host: str
     port: int
 
 
 class Cluster:
-    def __init__(self, home: Home, cpus: int | None, gpus: list[str] | None) -> None:
-        """What is not given is taken from the head that still runs, an earlier choice, or the machine."""
-        self._home, self._record = home, home.ray / "head.json"
-        self._temporary = home.sockets() / "ray"  # Ray opens its folder to everyone, so it goes inside ours
-        self._lock = threading.Lock()
-        head = self._running_head()
-        chosen = json.loads(home.resources.read_bytes()) if home.resources.exists() else {}
-        cpus, gpus = cpus or chosen.get("cpus"), gpus if gpus is not None else chosen.get("gpus")
-        self._cpus = cpus or (head.cpus if head else machine.count_cpus())
-        self._gpus = gpus if gpus is not None else head.gpus if head else machine.find_gpus()
-        if head and (head.cpus, head.gpus) != (self._cpus, self._gpus):
+    def __init__(self, home: Home, chosen: Settings) -> None:
+        """What was not chosen is taken from the head that still runs, or from the machine."""
+        self._home, self._chosen = home, chosen
+        self._record, self._token = home.ray / "head.json", home.ray / "token"
+        self._own, self._lock = RayNode(home, head=True), threading.Lock()
+        self.single_machine = not chosen.head and not chosen.ray
+        running = self._running_head()
+        cpus = chosen.cpus if chosen.cpus is not None else running.cpus if running else machine.count_cpus()
+        gpus = chosen.gpus if chosen.gpus is not None else running.gpus if running else machine.find_gpus()
+        host, port = settings.split(chosen.head or f"127.0.0.1:{running.port if running else 0}")
+        self._head = _Head(cpus, gpus, host, port)
+        if running and (chosen.ray or running != self._head):
             raise RlctlError(
                 "daemon",
-                f"its Ray still runs, with {head.cpus} cores and GPUs {head.gpus}",
+                f"its Ray still runs at {running.host}, with {running.cpus} cores and GPUs {running.gpus}",
                 "Run `rlctl daemon stop --all` before changing them.",
             )
-        write_whole(home.resources, json.dumps({"format": 1, "cpus": cpus, "gpus": gpus}).encode())
-        self.capacity = machine.Slots(self._cpus, len(self._gpus))
-
-    def _privacy(self) -> dict[str, str]:
-        """What every Ray process needs in order to stay on loopback, report nothing, and admit only us."""
-        return {
-            "RAY_USAGE_STATS_ENABLED": "0",
-            "RAY_USAGE_STATS_REPORT_URL": "off",  # a report that reporting is off is sent otherwise
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # 127.0.0.1 becomes the routable address otherwise
-            "RAY_AUTH_MODE": "token",
-            "RAY_AUTH_TOKEN_PATH": str(self._home.ray / "token"),
-            "RAY_TMPDIR": str(self._temporary.parent),
-        }
+        self.nodes: list[Node] | None = None
+        """None while they are not known."""
+        if self.single_machine:
+            self.nodes = [Node(socket.gethostname(), Slots(cpus, len(gpus)))]
 
     def is_running(self) -> bool:
-        names = set()
-        for process in processes.tagged(CLUSTER_TAG, str(self._home.root)):
-            with contextlib.suppress(psutil.Error):
-                names.add(process.name())
-        return {"gcs_server", "raylet"} <= names
+        return self.nodes is not None if self._chosen.ray else self._own.is_running()
+
+    def is_lost(self) -> bool:
+        """Of another's Ray this is never sure, and its drivers find out for themselves."""
+        return not self._chosen.ray and not self._own.is_running()
 
     def _running_head(self) -> _Head | None:
-        if self._record.exists() and self.is_running():
+        if self._record.exists() and self._own.is_running():
             return msgspec.json.decode(self._record.read_bytes(), type=_Head)
         return None
 
     def ensure(self) -> dict[str, str]:
         """Start Ray unless it runs. Returns what a driver needs to join."""
+        if address := self._chosen.ray:
+            token = Path(self._chosen.token_file) if self._chosen.token_file else None
+            return inherited("RAY_*") | privacy(settings.split(address)[0], token) | {"RAY_ADDRESS": address}
         with self._lock:
             head = self._running_head() or self._start()
-            return self._privacy() | {"RAY_ADDRESS": f"127.0.0.1:{head.port}"}
+        own = {"RAY_ADDRESS": f"{head.host}:{head.port}", "RAY_TMPDIR": str(self._home.sockets())}
+        return inherited(TUNING) | privacy(head.host, self._token) | own
 
     def stop(self) -> None:
         with self._lock:
-            self._end()
-
-    def _end(self) -> None:
-        """Not `ray stop`, which ends every Ray on the machine."""
-        self._record.unlink(missing_ok=True)
-        processes.end_tagged(CLUSTER_TAG, str(self._home.root))
+            self._record.unlink(missing_ok=True)
+            self._own.stop()
 
     def _start(self) -> _Head:
-        folder, temporary = self._home.ray, self._temporary
-        folder.mkdir(mode=0o700, exist_ok=True)
-        # Ray asks the cloud providers' metadata addresses where it runs, unless $HOME has this file.
-        (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
-        environment = inherited(*SYSTEM) | self._privacy()
-        environment |= {
-            "HOME": str(folder),
-            "PYTHONUSERBASE": site.getuserbase(),  # which would otherwise move with $HOME
-            "CUDA_VISIBLE_DEVICES": ",".join(self._gpus),
-            CLUSTER_TAG: str(self._home.root),
-            "SPT_NOENV": "1",  # setting a process's title would otherwise overwrite the tag
-            "RAY_enable_worker_prestart": "0",  # no run could use them: each has its own environment
-            "RAY_prestart_worker_first_driver": "0",
-        }
-        log = folder / "start.log"
-        for _ in range(_TRIES):  # another program can take the port between our look and Ray's
-            self._end()
-            for session in temporary.glob("session_2*"):
-                shutil.rmtree(session, ignore_errors=True)
-            write_whole(folder / "token", secrets.token_hex(32).encode(), mode=0o600)
-            head = _Head(self._cpus, self._gpus, _free_port())
-            options = {
-                "node-ip-address": "127.0.0.1",
-                "port": head.port,
-                "num-cpus": head.cpus,
-                "num-gpus": len(head.gpus),
-                "temp-dir": temporary,
-                "object-store-memory": 2**29,  # it carries token ids only
-                "include-dashboard": "false",
-                "include-log-monitor": "false",
-                # 0 lets the system choose, so that two homes never want the same port.
-                **dict.fromkeys(("min-worker-port", "max-worker-port", "dashboard-agent-listen-port"), 0),
-            }
-            command = python(
-                "ray.scripts.scripts", "start", "--head", "--no-monitor", "--disable-usage-stats"
+        self._home.ray.mkdir(mode=0o700, exist_ok=True)
+        self._record.unlink(missing_ok=True)
+        if not self._token.exists():  # it is kept, so that nodes can join again
+            write_whole(self._token, secrets.token_hex(32).encode(), mode=0o600)
+        for tries in range(1, _TRIES + 1):  # another program can take the port between our look and Ray's
+            head = self._head if self._chosen.head else msgspec.structs.replace(self._head, port=_free_port())
+            with contextlib.suppress(*[RlctlError] * (tries < _TRIES)):
+                self._own.start(head.host, self._token, head.cpus, head.gpus, {"port": head.port})
+                break
+        write_whole(self._record, msgspec.json.encode(head))
+        return head
+
+    async def keep_watch(self, on_change: Callable[[], None]) -> None:
+        """Keep `nodes` up to date, and an own head running."""
+        while not self.single_machine:
+            try:
+                await self._follow_census(await asyncio.to_thread(self.ensure), on_change)
+            except (RlctlError, OSError, TimeoutError) as error:
+                log.warning("the nodes are not known: %r", error)
+            self.nodes = None
+            on_change()
+            await asyncio.sleep(1)
+
+    async def _follow_census(self, ray: dict[str, str], on_change: Callable[[], None]) -> None:
+        with (self._home.root / "census.log").open("wb") as output:
+            census = await asyncio.create_subprocess_exec(
+                *python("rlctl.engine.census"),
+                stdin=asyncio.subprocess.PIPE,
+                stdout=asyncio.subprocess.PIPE,
+                stderr=output,
+                env=inherited("*") | ray,
+                limit=2**26,
             )
-            command += [f"--{name}={value}" for name, value in options.items()]
-            with log.open("wb") as output, contextlib.suppress(subprocess.SubprocessError):
-                subprocess.run(
-                    command,
-                    stdin=subprocess.DEVNULL,
-                    stdout=output,
-                    stderr=output,
-                    cwd=folder,
-                    env=environment,
-                    start_new_session=True,
-                    timeout=180,
-                    check=True,
-                )
-                write_whole(self._record, msgspec.json.encode(head))
-                return head
-        self._end()
-        last_line = log.read_text(errors="replace").strip().rpartition("\n")[2]
-        raise RlctlError("Ray", f"it did not start ({last_line})", f"See {log}, then `rlctl resume`.")
+        assert census.stdout
+        silent = 0
+        try:
+            while not self.is_lost() and silent < _CENSUS_SECONDS:
+                try:
+                    line, silent = await asyncio.wait_for(census.stdout.readline(), 1), 0
+                except TimeoutError:
+                    silent += 1
+                    continue
+                if not line.endswith(b"\n"):
+                    return
+                if (nodes := _named(msgspec.json.decode(line, type=list[Node]))) != self.nodes:
+                    self.nodes = nodes
+                    on_change()
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                census.kill()
+            await census.wait()
+
+
+def _named(nodes: list[Node]) -> list[Node]:
+    """One node to a name. Living ones that share a name get a part of their ids; the dead give way."""
+    alike = Counter(node.name for node in nodes if node.alive)
+    named = {node.name: node for node in nodes if not alike[node.name]}
+    for node in (node for node in nodes if node.alive):
+        name = node.name if alike[node.name] == 1 else f"{node.name}-{node.id[:6]}"
+        named[name] = msgspec.structs.replace(node, name=name)
+    return [named[name] for name in sorted(named)]
 
 
 def _free_port() -> int:
@@ -148,5 +156,5 @@ def _free_port() -> int:
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             port: int = probe.getsockname()[1]
-        if port not in _WORKER_PORTS:
+        if port not in settings.RAY_WORKER_PORTS:
             return port

@@ -15,13 +15,29 @@ def create_tables(db: Database) -> None:
             dir text not null,
             state text not null,
             reason text not null default '',
-            wish text,  -- 'paused' or 'cancelled', while the run's processes are being brought to that
+            -- 'paused', 'cancelled' or, to make room, 'queued': while its processes are being brought to that
+            wish text,
+            wish_reason text not null default '',
+            owner text not null,
+            priority integer not null,
             step integer not null default 0,
             steps integer not null,
             cpus integer not null,
             gpus integer not null,
+            npus integer not null,
+            nodes integer not null,
+            trainers_per_node integer not null,
             submitted_at real not null,
-            queued_at real not null,
+            queued_at real not null,  -- its place in the queue, which a retry or a preemption keeps
+            changed_at real not null,
+            not_before real not null default 0,
+            failures integer not null default 0,  -- in a row, with no new checkpoint between them
+            forked_at integer not null default -1,  -- the last step that is its parent's
+            queued_seconds real not null default 0,
+            redone_seconds real not null default 0,
+            sample_bytes integer not null default 0,
+            log_bytes integer not null default 0,
+            hooks text not null default '[]',
             reward real,
             eval_reward real,
             step_seconds real,
@@ -29,28 +45,38 @@ def create_tables(db: Database) -> None:
         )""",
         "create index runs_by_state on runs (state, queued_at)",
         "create index runs_by_name on runs (name)",
+        # Until the parents have succeeded.
+        "create table dependencies (run text not null, parent text not null, primary key (run, parent))",
         """create table attempts (
             run text not null references runs (id),
             number integer not null,
             started_at real not null,
+            running_at real,
+            progress_at real,
             ended_at real,
             outcome text,
             cause text not null default '',
+            reason text not null default '',
             traceback text not null default '',
+            blamed text not null default '',  -- a node
+            nodes text not null,
+            version text not null default '',
             workers text not null default '[]',
             journal_offset integer not null default 0,
             primary key (run, number)
         )""",
+        "create index attempts_by_blame on attempts (ended_at) where blamed != ''",
         # Everything that ever happened, also in steps that a later attempt replaced. The body is msgpack.
         """create table events (
             seq integer primary key autoincrement,
-            run text not null references runs (id),
+            run text not null,
             attempt integer not null,
             time real not null,
             kind text not null,
             body blob not null
         )""",
         "create index events_by_run on events (run, seq)",
+        "create index logs_by_age on events (seq) where kind = 'log'",
         # The run's history as it stands. SQLite stores NaN as null; a metric that is absent has no row.
         """create table metrics (
             run text not null references runs (id),
@@ -66,9 +92,26 @@ def create_tables(db: Database) -> None:
             step integer not null,
             eval integer not null,
             replaced integer not null default 0,
+            time real not null,
             reward real,
             body blob not null
         )""",
         "create index samples_by_step on samples (run, eval, replaced, step)",
+        "create table nodes (name text primary key, drained integer not null, forgiven_at real not null)",
+        """create table keys (
+            name text primary key, role text not null, public text not null unique, max_devices integer
+        )""",
+        # What hooks are to be told. `due` is null once that is done, or given up.
+        """create table notices (
+            id integer primary key,
+            run text not null references runs (id),
+            hook text not null,
+            subject text not null,
+            body text not null,
+            tries integer not null default 0,
+            due real,
+            unique (run, hook, subject)
+        )""",
+        "create index notices_due on notices (due) where due not null",
     ):
         db.execute(statement)

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
@@ -9,18 +10,24 @@ from sqlite_utils import Database
 
 from rlctl import protocol
 from rlctl.errors import BadInput
-from rlctl.events import Event, Sample, State, Worker
-from rlctl.machine import Slots
-from rlctl.protocol import Attempt, Record, Records, Run, RunDetail
+from rlctl.events import ACTIVE, Event, Sample, State
+from rlctl.protocol import Record, Records, Run
+from rlctl.resources import Demand, Slots
 
 _EVENT = msgspec.msgpack.Decoder(Event)
 _SAMPLE = msgspec.msgpack.Decoder(Sample)
 
 
-def _run_fields(row: dict[str, Any]) -> dict[str, Any]:
-    return {name: row[name] for name in Run.__struct_fields__ if name != "demand"} | {
-        "demand": Slots(row["cpus"], row["gpus"])
-    }
+_COLUMNS = (
+    "id, name, state, reason, step, steps, dir, owner, priority, submitted_at, reward, eval_reward, "
+    "step_seconds, cpus, gpus, npus, nodes, trainers_per_node"
+)
+_ENDED = "('succeeded', 'failed', 'cancelled')"
+
+
+def _run(row: tuple[Any, ...]) -> Run:
+    """By position, since there can be tens of thousands."""
+    return Run(*row[:-5], demand=Demand(Slots(*row[-5:-2]), *row[-2:]))  # type: ignore[misc]
 
 
 class Queries:
@@ -28,55 +35,67 @@ class Queries:
         self._db = db
 
     def newest_seq(self) -> int:
-        return int(self._db.execute("select coalesce(max(seq), 0) from events").fetchone()[0])
+        """It never falls, whatever is deleted."""
+        return int(
+            self._db.execute("select total(seq) from sqlite_sequence where name = 'events'").fetchone()[0]
+        )
 
-    def runs(self) -> list[Run]:
-        """Newest first."""
-        return [Run(**_run_fields(row)) for row in self._db.query("select * from runs order by number desc")]
+    def _runs(self, rest: str, *parameters: object) -> list[Run]:
+        return list(map(_run, self._db.execute(f"select {_COLUMNS} from runs {rest}", parameters)))
+
+    def runs(self, limit: int | None = None) -> list[Run]:
+        """Newest first; with a limit, only that many of those that have ended."""
+        if limit is None:
+            return self._runs("order by number desc")
+        ended = f"select number from runs where state in {_ENDED} order by number desc limit ?"
+        return self._runs(f"where state not in {_ENDED} or number in ({ended}) order by number desc", limit)
 
     def runs_in(self, *states: State) -> list[Run]:
-        """In the order in which they were queued."""
+        return self._runs("where state in (select value from json_each(?))", json.dumps(states))
+
+    def standing(self) -> list[tuple[str, float, float, str | None]]:
+        """Of each active run: its id, when it was queued, when it may start, and its wish."""
+        query = "select id, queued_at, not_before, wish from runs where state in (?, ?, ?) order by number"
+        return self._db.execute(query, ACTIVE).fetchall()
+
+    def parents(self) -> list[tuple[str, Run]]:
+        """Each queued run that has not been released, with each of its parents."""
+        query = "select run, parent from dependencies join runs on id = run where state = 'queued'"
+        pairs = self._db.execute(query).fetchall()
+        parents = {id: self.run(id) for id in {parent for _, parent in pairs}}
+        return [(child, parents[parent]) for child, parent in pairs]
+
+    def waiting_for(self, parent: str, needy: Iterable[str]) -> list[str]:
+        """Those of a run's children, and of `needy`, that have not ended."""
+        children = "select run from dependencies where parent = ? union select value from json_each(?)"
+        query = f"select id from runs where state not in {_ENDED} and id in ({children})"
+        return [id for (id,) in self._db.execute(query, (parent, json.dumps(list(needy))))]
+
+    def stored_bytes(self, ids: list[str]) -> list[tuple[str, str, int]]:
+        """Each run's id, its folder, and the size of its samples and logs."""
         query = (
-            "select * from runs where state in (select value from json_each(?)) order by queued_at, number"
+            "select id, dir, sample_bytes + log_bytes from runs where id in (select value from json_each(?))"
         )
-        return [Run(**_run_fields(row)) for row in self._db.query(query, [json.dumps(states)])]
+        return self._db.execute(query, [json.dumps(ids)]).fetchall()
 
     def exists(self, id: str) -> bool:
         return self._db.execute("select 1 from runs where id = ?", [id]).fetchone() is not None
 
-    def _row(self, run: str) -> dict[str, Any]:
-        """By id, by name (the newest of that name), or by a unique start of an id."""
-        for condition in ("id = :run", "name = :run"):
-            query = f"select * from runs where {condition} order by number desc limit 1"
-            if rows := list(self._db.query(query, {"run": run})):
-                return rows[0]
-        query = "select * from runs where :run != '' and substr(id, 1, length(:run)) = :run limit 5"
-        rows = list(self._db.query(query, {"run": run}))
-        if len(rows) > 1:
-            raise BadInput(
-                run, f"it could be {' or '.join(row['id'] for row in rows)}", "Give more of the id."
-            )
-        if not rows:
-            raise BadInput(run, "there is no run with this id or name", "`rlctl ls` lists the runs.")
-        return rows[0]
-
     def run(self, run: str) -> Run:
-        return Run(**_run_fields(self._row(run)))
-
-    def detail(self, run: str) -> RunDetail:
-        row = self._row(run)
-        attempts = list(self._db.query("select * from attempts where run = ? order by number", [row["id"]]))
-        living = attempts[-1]["workers"] if attempts and attempts[-1]["ended_at"] is None else "[]"
-        return RunDetail(
-            **_run_fields(row),
-            attempts=[msgspec.convert(attempt, Attempt) for attempt in attempts],
-            checkpoints=json.loads(row["checkpoints"]),
-            workers=msgspec.json.decode(living, type=list[Worker]),
-        )
+        """By id, by name (the newest of that name), or by a unique start of an id."""
+        for column in ("id", "name"):
+            if found := self._runs(f"where {column} = ? order by number desc limit 1", run):
+                return found[0]
+        found = self._runs("where substr(id, 1, ?) = ? limit 5", len(run), run) if run else []
+        if len(found) > 1:
+            raise BadInput(run, f"it could be {' or '.join(one.id for one in found)}", "Give more of the id.")
+        if not found:
+            raise BadInput(run[:200], "there is no run with this id or name", "`rlctl ls` lists the runs.")
+        return found[0]
 
     def metrics(self, request: protocol.GetMetrics) -> list[dict[str, float]]:
         query = "select step, name, value from metrics where run = ? and step >= ?"
-        parameters: list[object] = [self._row(request.run)["id"], request.from_step]
+        parameters: list[object] = [self.run(request.run).id, request.from_step]
         if request.names is not None:
             query += " and name in (select value from json_each(?))"
             parameters.append(json.dumps(request.names))
@@ -86,7 +105,7 @@ class Queries:
         return [steps[step] for step in sorted(steps)]
 
     def samples(self, request: protocol.GetSamples) -> list[Sample]:
-        parameters = msgspec.structs.asdict(request) | {"run": self._row(request.run)["id"]}
+        parameters = msgspec.structs.asdict(request) | {"run": self.run(request.run).id}
         where = "run = :run and eval = :eval and replaced = 0"
         if request.step is not None:
             where += " and step = :step"
@@ -104,11 +123,13 @@ class Queries:
         )
 
     def events(self, request: protocol.GetEvents) -> Records:
-        parameters = msgspec.structs.asdict(request)
-        where = "seq > :after" + (" and kind = :kind" if request.kind else "")
+        parameters = msgspec.structs.asdict(request) | {"kinds": json.dumps(request.kinds)}
+        where = "seq > :after" + (
+            " and kind in (select value from json_each(:kinds))" if request.kinds else ""
+        )
         if request.run is not None:
             where += " and run = :run"
-            parameters["run"] = self._row(request.run)["id"]
+            parameters["run"] = self.run(request.run).id
         order = "seq desc" if request.last else "seq"
         query = (
             f"select seq, run, attempt, time, body from events where {where} order by {order} limit :limit"

@@ -1,131 +1,128 @@
-"""The daemon's sockets: it answers requests on one, and rings on the other when there are new events."""
+"""The daemon's sockets: it answers requests on one, and rings on another when there are new events.
+
+The local pair is in a folder that only the user can enter. A remote pair admits listed CURVE keys only.
+"""
 
 import asyncio
 import logging
-import os
+import socket as sockets
 import time
-from pathlib import Path
 
 import msgspec
 import zmq
 import zmq.asyncio
+from zmq.auth.asyncio import AsyncioAuthenticator
 
-import rlctl
-from rlctl import protocol
-from rlctl.daemon.cluster import Cluster
-from rlctl.daemon.queries import Queries
-from rlctl.daemon.store import Store, open_database
-from rlctl.daemon.supervisor import Supervisor
-from rlctl.errors import BadInput, RlctlError, describe
-from rlctl.paths import Home, RunFolder
-from rlctl.plan import Plan
+from rlctl import protocol, settings
+from rlctl.daemon.service import Service
+from rlctl.errors import BadInput, RlctlError, describe, explaining_files
+from rlctl.keys import tcp_endpoint
 
 log = logging.getLogger(__name__)
 
 _REQUEST = msgspec.msgpack.Decoder(protocol.AnyRequest)
 _RING_SECONDS = 0.05
+_IN_HAND = 256  # requests on one socket; further ones wait in its queue
+_BACKLOG = 16  # messages queued for, or from, one peer; more for a peer that does not read are dropped
 
 
 class Server:
-    def __init__(self, home: Home, cluster: Cluster, *, draining: bool) -> None:
-        db = open_database(home.database)
-        self._home, self._cluster = home, cluster
-        self._store, self._queries = Store(db), Queries(db)
-        self._supervisor = Supervisor(self._store, self._queries, cluster, draining=draining)
-        self._stop: asyncio.Future[protocol.Stop] = asyncio.get_running_loop().create_future()
+    def __init__(self, service: Service) -> None:
+        """The caller holds the home's lock: a second bind would silently take the first daemon's clients."""
+        self._service, self._context = service, zmq.asyncio.Context()
+        self._local = self._bind(zmq.ROUTER, service.home.endpoint("requests"))
+        self._doorbells = [self._bind(zmq.PUB, service.home.endpoint("events"))]
+        self._remote: zmq.asyncio.Socket | None = None
+        if service.settings.listen:
+            self._open_door(*settings.split(service.settings.listen))
 
-    def stop(self, how: protocol.Stop) -> None:
-        if not self._stop.done():
-            self._stop.set_result(how)
+    def _bind(self, kind: int, endpoint: str, secret: bytes = b"") -> zmq.asyncio.Socket:
+        socket = self._context.socket(kind)
+        # Past this size a message is not even read: its sender is dropped unanswered.
+        socket.maxmsgsize = 4 * protocol.MAX_REQUEST_BYTES if kind == zmq.ROUTER else 2**12
+        socket.rcvhwm = socket.sndhwm = _BACKLOG
+        if secret:
+            socket.curve_secretkey, socket.curve_server, socket.zap_domain = secret, True, b"rlctl"
+        socket.bind(endpoint)
+        return socket
+
+    def _open_door(self, host: str, port: int) -> None:
+        # First, since CURVE without an authenticator admits any key.
+        self._authenticator = AsyncioAuthenticator(self._context)
+        self._authenticator.configure_curve_callback("rlctl", self._service.access)
+        self._authenticator.start()
+        secret = self._service.access.server_secret()
+        try:
+            address = f"{sockets.gethostbyname(host)}:{port}"
+            self._remote = self._bind(zmq.ROUTER, tcp_endpoint(address, "requests"), secret)
+            self._doorbells.append(self._bind(zmq.PUB, tcp_endpoint(address, "events"), secret))
+        except (OSError, zmq.ZMQError) as error:
+            self._context.destroy(linger=0)
+            fix = "Give an address of this machine, and a port that is free, as is the next one."
+            raise RlctlError(f"--listen {host}:{port}", str(error), fix) from None
 
     async def serve(self) -> None:
-        """The caller holds the home's lock: a second bind would silently take the first daemon's clients."""
-        context = zmq.asyncio.Context()
-        requests, doorbell = context.socket(zmq.ROUTER), context.socket(zmq.PUB)
-        requests.maxmsgsize = 16 * protocol.MAX_REQUEST_BYTES  # past this, the sender is dropped unanswered
-        requests.bind(self._home.endpoint("requests"))
-        doorbell.bind(self._home.endpoint("events"))
-        self._supervisor.adopt()
+        service = self._service
+        service.supervisor.adopt()
         try:
             async with asyncio.TaskGroup() as group:
-                tasks = [group.create_task(self._answer(requests)), group.create_task(self._ring(doorbell))]
-                how = await self._stop
+                duties = [self._ring(), *map(self._take_requests, filter(None, (self._local, self._remote)))]
+                tasks, chores = (
+                    list(map(group.create_task, duties)),
+                    list(map(group.create_task, service.chores())),
+                )
+                how = await service.stopping
                 if how.all:
-                    await self._supervisor.pause_all(how.grace_seconds)
-                    await asyncio.to_thread(self._cluster.stop)
+                    await service.supervisor.pause_all(how.grace_seconds)
+                for chore in chores:
+                    chore.cancel()
+                if how.all:
+                    await asyncio.to_thread(service.cluster.stop)
                 await asyncio.sleep(4 * _RING_SECONDS)  # for those who follow a run to hear how it ended
                 for task in tasks:
                     task.cancel()
         finally:
-            context.destroy(linger=500)
+            if self._remote:
+                self._authenticator.stop()
+            self._context.destroy(linger=500)
 
-    async def _ring(self, doorbell: zmq.asyncio.Socket) -> None:
+    async def _ring(self) -> None:
         rung, rung_at = -1, 0.0
         while True:
-            newest = self._queries.newest_seq()
+            newest = self._service.queries.newest_seq()
             if newest != rung or time.monotonic() - rung_at >= protocol.HEARTBEAT_SECONDS:
                 rung, rung_at = newest, time.monotonic()
-                await doorbell.send(str(newest).encode())
+                for doorbell in self._doorbells:
+                    await doorbell.send(str(newest).encode())
             await asyncio.sleep(_RING_SECONDS)
 
-    async def _answer(self, requests: zmq.asyncio.Socket) -> None:
-        while True:
-            sender, *frames = await requests.recv_multipart()
-            value, failure = None, None
-            try:
-                value = self._handle(_decode(frames))
-            except RlctlError as error:
-                failure = protocol.Failure(error.exit_status, error.place, error.cause, error.fix)
-            except Exception as error:
-                log.exception("a request failed")
-                failure = protocol.Failure(1, "daemon", describe(error), f"See {self._home.log}.")
-            reply = protocol.Reply(msgspec.Raw(msgspec.msgpack.encode(value)), failure)
-            id = frames[1] if len(frames) == 3 else b""
-            await requests.send_multipart([sender, id, msgspec.msgpack.encode(reply)])
-            await asyncio.sleep(0)  # a busy client must not starve the supervisor
+    async def _take_requests(self, socket: zmq.asyncio.Socket) -> None:
+        room = asyncio.Semaphore(_IN_HAND)
+        async with asyncio.TaskGroup() as group:
+            while await room.acquire():
+                frames = await socket.recv_multipart(copy=False)
+                group.create_task(self._answer(socket, frames)).add_done_callback(lambda _: room.release())
+                await asyncio.sleep(0)  # a busy client must not starve the supervisor
 
-    def _handle(self, request: protocol.AnyRequest) -> object:
-        queries, supervisor = self._queries, self._supervisor
-        match request:
-            case protocol.GetStatus():
-                return protocol.Status(
-                    pid=os.getpid(),
-                    version=rlctl.__version__,
-                    home=str(self._home.root),
-                    capacity=supervisor.capacity,
-                    free=supervisor.free(),
-                    ray_running=self._cluster.is_running(),
-                    seq=queries.newest_seq(),
-                )
-            case protocol.Submit(dir):
-                return self._submit(Path(dir))
-            case protocol.ListRuns():
-                return queries.runs()
-            case protocol.GetRun(run):
-                return queries.detail(run)
-            case protocol.GetMetrics():
-                return queries.metrics(request)
-            case protocol.GetSamples():
-                return queries.samples(request)
-            case protocol.GetEvents():
-                return queries.events(request)
-            case protocol.Steer(run, action):
-                steered = queries.run(run)
-                supervisor.steer(steered, action)
-                return queries.run(steered.id)
-            case protocol.Stop():
-                self.stop(request)
-                return None
-
-    def _submit(self, folder: Path) -> protocol.Run:
-        if not self._queries.exists(folder.name):
-            if not folder.is_absolute() or not RunFolder(folder).plan.is_file():
-                raise BadInput(str(folder), "this is no checked run folder", "Use `rlctl submit`.")
-            plan = Plan.read(RunFolder(folder).plan)
-            self._supervisor.capacity.require(plan.demand)
-            self._store.add_run(folder, plan)
-            self._supervisor.schedule()
-        return self._queries.run(folder.name)
+    async def _answer(self, socket: zmq.asyncio.Socket, message: list[zmq.Frame]) -> None:
+        (sender, *frames), access = (frame.bytes for frame in message), self._service.access
+        value, failure = msgspec.msgpack.encode(None), None
+        try:
+            caller = (
+                access.local if socket is self._local else access.identify(str(message[-1].get("User-Id")))
+            )
+            with explaining_files():
+                value = msgspec.msgpack.encode(await self._service.answer(caller, _decode(frames)))
+        except RlctlError as error:
+            texts = (text.encode(errors="replace").decode() for text in (error.place, error.cause, error.fix))
+            failure = protocol.Failure(error.exit_status, *texts)
+        except Exception as error:
+            log.exception("a request failed")
+            failure = protocol.Failure(1, "daemon", ascii(describe(error)), f"See {self._service.home.log}.")
+        id = frames[1] if len(frames) == 3 else b""
+        await socket.send_multipart(
+            [sender, id, msgspec.msgpack.encode(protocol.Reply(msgspec.Raw(value), failure))]
+        )
 
 
 def _decode(frames: list[bytes]) -> protocol.AnyRequest:
@@ -136,9 +133,9 @@ def _decode(frames: list[bytes]) -> protocol.AnyRequest:
             "Use the same rlctl for both, or restart the daemon.",
         )
     if len(frames[2]) > protocol.MAX_REQUEST_BYTES:
-        raise BadInput("request", "it is over the limit of 1 MiB")
+        raise BadInput("request", "it is over the limit of 8 MiB")
     try:
         request: protocol.AnyRequest = _REQUEST.decode(frames[2])
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise BadInput("request", f"it is malformed ({error})") from None
+        raise BadInput("request", f"it is malformed ({error})", "Check the arguments.") from None
     return request

@@ -1,24 +1,35 @@
-"""Writing the record: runs, attempts and events in SQLite. The daemon is the only writer."""
+"""Writing the record of runs and attempts in SQLite. The daemon is the only writer."""
 
+import asyncio
+import json
+import logging
+import sqlite3
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 from sqlite_utils import Database
 
 from rlctl import events
 from rlctl.daemon.migrations import migrations
+from rlctl.daemon.recovery import Sequel, Wish
 from rlctl.errors import RlctlError
-from rlctl.journal import Entry
 from rlctl.plan import Plan
+from rlctl.resources import Node
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+_WISHES = ("queued", "paused", "cancelled")  # a later one outweighs an earlier one
 
 
 def open_database(path: Path) -> Database:
     db = Database(path)
     db.enable_wal()
     db.execute("pragma foreign_keys = on")
+    db.execute(f"pragma journal_size_limit = {2**26}")
     known = {step.name for step in migrations.pending(Database(memory=True))}
     if any(step.name not in known for step in migrations.applied(db)):
         raise RlctlError(
@@ -28,120 +39,139 @@ def open_database(path: Path) -> Database:
     return db
 
 
+async def persistently(write: Callable[[], T]) -> T:
+    """A database that is locked, or on a full disk, is no reason to end a run: the journal can wait."""
+    while True:
+        try:
+            return write()
+        except sqlite3.OperationalError as error:
+            log.warning("the database cannot be written (%s); trying again", error)
+            await asyncio.sleep(2)
+
+
 class Store:
     def __init__(self, db: Database) -> None:
-        self._db = db
+        self.db = db
 
-    def add_run(self, folder: Path, plan: Plan) -> None:
-        now = time.time()
-        row = {
-            "id": folder.name,
-            "name": plan.name,
-            "dir": str(folder),
-            "state": "queued",
-            "steps": plan.steps,
+    def add_run(
+        self, folder: Path, plan: Plan, owner: str, priority: int = 0, parents: Iterable[str] = ()
+    ) -> None:
+        now, run, demand, notify = time.time(), folder.name, plan.demand, plan.recipe["notify"]
+        hooks = {"webhook": notify["webhook"] or notify["webhook_secret"], "command": notify["command"]}
+        row = {"id": run, "name": plan.name, "dir": str(folder), "state": "queued", "steps": plan.steps}
+        row |= {
+            "owner": owner,
+            "priority": priority,
+            "hooks": json.dumps([hook for hook in hooks if hooks[hook]]),
         }
-        row |= {"cpus": plan.demand.cpus, "gpus": plan.demand.gpus, "submitted_at": now, "queued_at": now}
-        with self._db.atomic():
-            self._db.table("runs").insert(row)
-            self._add_event(folder.name, 0, now, events.Changed("queued"))
+        row |= {"nodes": demand.nodes, "trainers_per_node": demand.trainers_per_node}
+        row |= msgspec.structs.asdict(demand.each) | dict.fromkeys(
+            ("submitted_at", "queued_at", "changed_at"), now
+        )
+        with self.db.atomic():
+            self.db.execute(f"insert into runs ({', '.join(row)}) values (:{', :'.join(row)})", row)
+            self.db.conn.executemany(
+                "insert or ignore into dependencies values (?, ?)", [(run, one) for one in parents]
+            )
+            self.add_event(run, events.Changed("queued"))
 
-    def set_state(self, run: str, state: events.State, reason: str = "") -> None:
-        with self._db.atomic():
-            self._update_run(run, state=state, reason=reason)
-            self._add_event(run, self.last_attempt(run), time.time(), events.Changed(state, reason))
+    def inherit(self, run: str, parent: str, step: int) -> None:
+        """Give a fork its parent's metrics, and the checkpoint that it starts from."""
+        with self.db.atomic():
+            query = "insert into metrics select ?, name, step, value from metrics where run = ? and step <= ?"
+            self.db.execute(query, (run, parent, step))
+            self.update(run, forked_at=step, checkpoints=json.dumps([step]))
+            self.summarise(run)
+
+    def remove(self, run: str, by: str) -> None:
+        with self.db.atomic():
+            for table in ("samples", "metrics", "events", "notices", "attempts", "dependencies"):
+                self.db.execute(f"delete from {table} where run = ?", [run])
+            self.db.execute("delete from dependencies where parent = ?", [run])
+            self.db.execute("delete from runs where id = ?", [run])
+            self.add_event(run, events.Steered(by, "rm"))
+
+    def set_state(self, run: str, state: events.State, reason: str = "", at: float | None = None) -> None:
+        at = at or time.time()
+        with self.db.atomic():
+            self.db.execute(
+                "update runs set queued_seconds = queued_seconds + (state = 'queued') * (:at - changed_at), "
+                "changed_at = :at, state = :state, reason = :reason where id = :run",
+                {"run": run, "at": at, "state": state, "reason": reason},
+            )
+            seq = self.add_event(run, events.Changed(state, reason), at=at)
+            if state not in events.ACTIVE:
+                self.add_notice(run, f"state {seq}", {"event": state, "reason": reason})
+
+    def set_reasons(self, reasons: Mapping[str, str], announced: Iterable[str]) -> None:
+        """Why queued runs wait. That changes for thousands at a time, so only some get an event."""
+        with self.db.atomic():
+            self.db.conn.executemany(
+                "update runs set reason = ? where id = ?", [(reasons[run], run) for run in reasons]
+            )
+            for run in announced:
+                self.add_event(run, events.Changed("queued", reasons[run]))
 
     def requeue(self, run: str) -> None:
-        with self._db.atomic():
-            self._update_run(run, queued_at=time.time())
+        with self.db.atomic():
+            self.update(run, queued_at=time.time(), failures=0, not_before=0)
             self.set_state(run, "queued")
 
-    def set_wish(self, run: str, wish: events.State) -> None:
-        with self._db.atomic():
-            self._update_run(run, wish=wish)
+    def release(self, run: str) -> None:
+        """Its parents have succeeded. Only now does it take a place in the queue."""
+        with self.db.atomic():
+            self.db.execute("delete from dependencies where run = ?", [run])
+            self.update(run, queued_at=time.time())
 
-    def wish(self, run: str) -> events.State | None:
-        wish: events.State | None = self._one("select wish from runs where id = ?", run)
-        return wish
+    def set_wish(self, run: str, wish: Wish) -> None:
+        if not (earlier := self.wish(run)) or _WISHES.index(wish.state) > _WISHES.index(earlier.state):
+            self.update(run, wish=wish.state, wish_reason=wish.reason)
+
+    def wish(self, run: str) -> Wish | None:
+        state, reason = self.db.execute("select wish, wish_reason from runs where id = ?", [run]).fetchone()
+        return Wish(state, reason) if state else None
 
     def last_attempt(self, run: str) -> int:
-        return int(self._one("select coalesce(max(number), 0) from attempts where run = ?", run))
+        return int(self.one("select coalesce(max(number), 0) from attempts where run = ?", run))
 
-    def begin_attempt(self, run: str) -> int:
+    def begin_attempt(self, run: str, nodes: list[Node]) -> int:
         number = self.last_attempt(run) + 1
-        with self._db.atomic():
-            self._db.table("attempts").insert({"run": run, "number": number, "started_at": time.time()})
+        with self.db.atomic():
+            self.db.execute(
+                "insert into attempts (run, number, started_at, nodes) values (?, ?, ?, ?)",
+                (run, number, time.time(), msgspec.json.encode(nodes).decode()),
+            )
             self.set_state(run, "starting")
         return number
 
-    def end_attempt(self, run: str, attempt: int, end: events.Ended) -> None:
-        with self._db.atomic():
-            fields = {"outcome": end.state, "cause": end.reason, "traceback": end.traceback}
-            self._update_attempt(run, attempt, ended_at=time.time(), **fields)
-            self._update_run(run, wish=None)
-            self.set_state(run, end.state, end.reason)
+    def note_ending(self, run: str, attempt: int, end: events.Ended) -> None:
+        fields = {"cause": end.cause, "reason": end.reason, "traceback": end.traceback, "blamed": end.node}
+        self.update_attempt(run, attempt, outcome=end.state, **fields)
 
     def last_word(self, run: str, attempt: int) -> events.Ended | None:
         """How the driver said that it ended, if it did."""
-        query = (
-            "select outcome, cause, traceback from attempts where run = ? and number = ? and outcome not null"
-        )
-        row = self._db.execute(query, (run, attempt)).fetchone()
-        return events.Ended(*row) if row else None
+        query = "select outcome, reason, traceback, cause, blamed from attempts where run = ? and number = ?"
+        row = self.db.execute(query, (run, attempt)).fetchone()
+        return events.Ended(*row) if row[0] else None
 
-    def journal_offset(self, run: str, attempt: int) -> int:
-        return int(
-            self._one("select journal_offset from attempts where run = ? and number = ?", run, attempt)
-        )
+    def end_attempt(self, run: str, attempt: int, sequel: Sequel, at: float) -> None:
+        with self.db.atomic():
+            self.note_ending(run, attempt, sequel.attempt)
+            self.update_attempt(run, attempt, ended_at=at)
+            if sequel.attempt.state in ("failed", "cancelled"):  # the step that it was in
+                query = "select max(0, ? - progress_at) from attempts where run = ? and number = ?"
+                self.add_to(run, redone_seconds=self.one(query, at, run, attempt) or 0)
+            self.update(run, wish=None, failures=sequel.failures, not_before=time.time() + sequel.delay)
+            self.set_state(run, sequel.state, sequel.reason)
 
-    def take_in(self, run: str, attempt: int, entries: Iterable[Entry]) -> int:
-        """The entries and the journal's new offset go in together, so each is taken in exactly once."""
-        count = 0
-        with self._db.atomic():
-            for entry in entries:
-                self._add_event(run, attempt, entry.time, self._apply(run, attempt, entry.event))
-                self._update_attempt(run, attempt, journal_offset=entry.end)
-                count += 1
-        return count
-
-    def _apply(self, run: str, attempt: int, event: events.Event) -> events.Event:
-        """Bring the tables up to date with an event, and return it as clients get it."""
-        match event:
-            case events.Started(workers):
-                self._update_attempt(run, attempt, workers=msgspec.json.encode(workers).decode())
-                self.set_state(run, "running")
-            case events.Rewind(step):
-                self._db.execute("delete from metrics where run = ? and step >= ?", (run, step))
-                self._db.execute("update samples set replaced = 1 where run = ? and step >= ?", (run, step))
-                self._summarise(run)
-            case events.Metrics(step, values):
-                rows = [(run, name, step, value) for name, value in values.items()]
-                self._db.conn.executemany("insert or replace into metrics values (?, ?, ?, ?)", rows)
-                self._summarise(run)
-            case events.Samples(step, samples):
-                self._db.conn.executemany(
-                    "insert into samples (run, attempt, step, eval, reward, body) values (?, ?, ?, ?, ?, ?)",
-                    [
-                        (run, attempt, step, one.eval, one.reward, msgspec.msgpack.encode(one))
-                        for one in samples
-                    ],
-                )
-                return events.Samples(step, [])
-            case events.Checkpoints(steps):
-                self._update_run(run, checkpoints=msgspec.json.encode(steps).decode())
-            case events.Ended(state, reason, traceback):
-                # The run's state waits until its processes are gone.
-                self._update_attempt(run, attempt, outcome=state, cause=reason, traceback=traceback)
-        return event
-
-    def _summarise(self, run: str) -> None:
+    def summarise(self, run: str) -> None:
         """Copy the newest figures to the run's own row, so that listing runs reads no other table."""
 
         def newest(column: str, name: str, count: int = 1) -> Any:
             rows = f"select {column} as it from metrics where run = ? and name = ? order by step desc limit ?"
-            return self._one(f"select avg(it) from ({rows})", run, name, count)
+            return self.one(f"select avg(it) from ({rows})", run, name, count)
 
-        self._update_run(
+        self.update(
             run,
             step=int(newest("step", "time/step") or 0),
             reward=newest("value", "reward/mean"),
@@ -149,20 +179,41 @@ class Store:
             step_seconds=newest("value", "time/step", 10),
         )
 
-    def _add_event(self, run: str, attempt: int, at: float, event: events.Event) -> None:
-        self._db.execute(
-            "insert into events (run, attempt, time, kind, body) values (?, ?, ?, ?, ?)",
-            (run, attempt, at, event.__struct_config__.tag, msgspec.msgpack.encode(event)),
+    def add_event(
+        self, run: str, event: events.Event, attempt: int | None = None, at: float | None = None
+    ) -> int:
+        body, attempt = msgspec.msgpack.encode(event), attempt or self.last_attempt(run)
+        with self.db.atomic():
+            if isinstance(event, events.Log):
+                self.add_to(run, log_bytes=len(body))
+            added = self.db.execute(
+                "insert into events (run, attempt, time, kind, body) values (?, ?, ?, ?, ?)",
+                (run, attempt, at or time.time(), event.__struct_config__.tag, body),
+            )
+        return added.lastrowid or 0
+
+    def add_notice(self, run: str, subject: str, fields: Mapping[str, object]) -> None:
+        """For each of the run's hooks. A subject is told once, though a later attempt meets it again."""
+        query = "select name, owner, step, steps, hooks from runs where id = ?"
+        name, owner, step, steps, hooks = self.db.execute(query, [run]).fetchone()
+        body = json.dumps({"run": run, "name": name, "owner": owner, "step": step, "steps": steps, **fields})
+        self.db.conn.executemany(
+            "insert or ignore into notices (run, hook, subject, body, due) values (?, ?, ?, ?, 0)",
+            [(run, hook, subject, body) for hook in json.loads(hooks)],
         )
 
-    def _update_run(self, run: str, **fields: object) -> None:
+    def update(self, run: str, **fields: object) -> None:
         changes = ", ".join(f"{name} = :{name}" for name in fields)
-        self._db.execute(f"update runs set {changes} where id = :id", {**fields, "id": run})
+        self.db.execute(f"update runs set {changes} where id = :id", {**fields, "id": run})
 
-    def _update_attempt(self, run: str, attempt: int, **fields: object) -> None:
+    def add_to(self, run: str, **amounts: float) -> None:
+        changes = ", ".join(f"{name} = {name} + :{name}" for name in amounts)
+        self.db.execute(f"update runs set {changes} where id = :id", {**amounts, "id": run})
+
+    def update_attempt(self, run: str, attempt: int, **fields: object) -> None:
         changes = ", ".join(f"{name} = :{name}" for name in fields)
         query = f"update attempts set {changes} where run = :run and number = :number"
-        self._db.execute(query, {**fields, "run": run, "number": attempt})
+        self.db.execute(query, {**fields, "run": run, "number": attempt})
 
-    def _one(self, query: str, *parameters: object) -> Any:
-        return self._db.execute(query, parameters).fetchone()[0]
+    def one(self, query: str, *parameters: object) -> Any:
+        return self.db.execute(query, parameters).fetchone()[0]

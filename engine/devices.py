@@ -1,5 +1,6 @@
 """Every call that depends on the kind of device."""
 
+import re
 import resource
 import sys
 from collections.abc import Callable
@@ -106,5 +107,17 @@ def torch_supports(accelerator: str) -> bool:
     return accelerator == "cpu" or bool(torch.backends.cuda.is_built())
 
 
+def is_device_fault(error: BaseException) -> bool:
+    return isinstance(error, torch.AcceleratorError)
+
+
+def is_lost_peer(error: BaseException) -> bool:
+    """gloo raises plain RuntimeErrors, which name its source file."""
+    return isinstance(error, torch.distributed.DistError) or bool(
+        re.search(r"(?i)gloo/transport|gloo connect", str(error))
+    )
+
+
 def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
+    words = ("can't allocate memory", "CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(one in str(error) for one in words)

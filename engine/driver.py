@@ -1,58 +1,74 @@
-"""The driver's process: `python -m rlctl.engine.driver FOLDER ATTEMPT LOCK_DESCRIPTOR`.
+"""The driver's process, which `launch.py` starts.
 
 It needs nothing from the daemon once started, and says all that it has to say in the journal.
 """
 
 import asyncio
 import os
+import signal
 import socket
 import sys
-import traceback
+from importlib.metadata import version
 from pathlib import Path
 
-from rlctl import events
+import rlctl
+from rlctl import edits, events
+from rlctl.engine import faults
+from rlctl.engine.pulse import Pulse
 from rlctl.engine.ray_group import RayGroup
 from rlctl.engine.recorder import Recorder
 from rlctl.engine.rewards.pool import RewardPool
 from rlctl.environment import Environment
-from rlctl.errors import RlctlError, describe
 from rlctl.journal import Journal
-from rlctl.paths import RunFolder
+from rlctl.paths import RunFolder, is_disk_full
 from rlctl.plan import Plan
-from rlctl.recipe import Recipe
+from rlctl.processes import DISK_FULL
 
 
-async def drive(folder: RunFolder, attempt: int, record: Recorder) -> events.State:
+async def drive(folder: RunFolder, attempt: int, record: Recorder) -> events.Ended:
     plan = Plan.read(folder.plan)
+    recipe = edits.recipe_with(plan, edits.Orders.read(folder.orders).edits)
+    pulse = Pulse(folder.pulse(attempt), recipe.recovery.hang_minutes)
+    pulse.beat()
     for note in plan.notes:
         record.log(f"note: {note}")
+    for name in ("torch", "transformers"):
+        if (now := version(name)) != plan.versions[name]:
+            record.log(f"{name} is {now}, and was {plan.versions[name]}: results may differ", "warning")
     record.log(f"attempt {attempt}: starting the workers")
-    workers = RayGroup(folder, attempt, plan)
+    workers = RayGroup(folder, attempt, plan, pulse, recipe.recovery.hang_minutes)
 
     from rlctl.engine.loop import Loop  # this brings in torch, while the workers do the same
 
-    async with RewardPool(
-        Recipe.model_validate(plan.recipe), folder.code, folder.output(attempt, "reward")
-    ) as rewards:
-        loop = Loop(folder, plan, workers, rewards, record)
-        trainers = await workers.started()
-        await loop.prepare()
-        record.write(events.Started([events.Worker("driver", socket.gethostname(), os.getpid()), *trainers]))
-        return await loop.run(folder.pause_request(attempt).exists)
+    async with RewardPool(recipe, folder.code, folder.output(attempt, "reward")) as rewards:
+        loop = Loop(folder, plan, workers, rewards, record, pulse.beat)
+        await loop.prepare(trainers := asyncio.ensure_future(workers.started()))
+        terminated = asyncio.Event()
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminated.set)
+        driver = events.Worker("driver", socket.gethostname(), os.getpid())
+        code = f"{rlctl.__version__}+{Path(rlctl.__file__).parents[1].name}"
+        record.write(events.Started([driver, *trainers.result()], code))
+        end = await loop.run(lambda: terminated.is_set() or folder.pause_request(attempt).exists())
+    if end.cause == "requested" and terminated.is_set():
+        return events.Ended("queued", "the driver got SIGTERM, and saved a checkpoint", cause="preempted")
+    return end
 
 
 def main() -> None:
     folder, attempt = RunFolder(Path(sys.argv[1])), int(sys.argv[2])
     os.set_inheritable(int(sys.argv[3]), False)
-    record = Recorder(Journal(folder.journal(attempt)), Environment.read(folder.environment).redact)
     try:
-        with record.relaying(folder.attempt(attempt)):
-            state = asyncio.run(drive(folder, attempt, record))
-        record.end(state)
-    except RlctlError as error:
-        record.end("failed", str(error), "".join(getattr(error, "__notes__", [])).strip())
-    except Exception as error:
-        record.end("failed", describe(error), traceback.format_exc())
+        record = Recorder(Journal(folder.journal(attempt)), Environment.read(folder.environment).redact)
+        try:
+            with record.relaying(folder.attempt(attempt)):
+                end = asyncio.run(drive(folder, attempt, record))
+        except Exception as error:
+            end = faults.ending(error)
+        record.end(end)
+    except OSError as error:
+        if not is_disk_full(error):
+            raise
+        os._exit(DISK_FULL)
     os._exit(0)  # Ray's own shutdown can wait on a stuck worker; the daemon ends what is left
 
 

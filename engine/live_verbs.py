@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -23,25 +23,32 @@ PHASES = ("train", "score", "sample", "reward", "other")
 class Clock:
     """Splits wall time between phases. Where several overlap, the time goes to the first in `PHASES`."""
 
-    def __init__(self) -> None:
+    def __init__(self, beat: Callable[[str], None]) -> None:
+        self._beat = beat
         self._active = Counter({"other": 1})
         self._spent = dict.fromkeys(PHASES, 0.0)
         self._since = time.perf_counter()
 
+    def _phase(self) -> str:
+        return next(phase for phase in PHASES if self._active[phase])
+
     def _settle(self) -> None:
         now = time.perf_counter()
-        self._spent[next(phase for phase in PHASES if self._active[phase])] += now - self._since
+        self._spent[self._phase()] += now - self._since
         self._since = now
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
-        self._settle()
-        self._active[name] += 1
+        self._count(name, 1)
         try:
             yield
         finally:
-            self._settle()
-            self._active[name] -= 1
+            self._count(name, -1)
+
+    def _count(self, name: str, change: int) -> None:
+        self._settle()
+        self._active[name] += change
+        self._beat(self._phase())
 
     def lap(self) -> dict[str, float]:
         """The seconds in each phase since the last lap."""
@@ -51,10 +58,12 @@ class Clock:
 
 
 class LiveVerbs:
-    def __init__(self, workers: Group, rewards: RewardPool, tokenizer: Any) -> None:
+    def __init__(
+        self, workers: Group, rewards: RewardPool, tokenizer: Any, beat: Callable[[str], None]
+    ) -> None:
         self._workers, self._rewards, self._tokenizer = workers, rewards, tokenizer
         self._dispatcher = Dispatcher(workers)
-        self.clock = Clock()
+        self.clock = Clock(beat)
         self.version = 0
         """The number of steps that the weights have been trained."""
 

@@ -1,83 +1,134 @@
-"""One attempt at a run, from its newest checkpoint to its end: steps, evaluations and checkpoints."""
+"""One attempt, from the run's newest checkpoint to its end: edits, steps, evaluations, guards and saves."""
 
+import asyncio
+import copy
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from typing import Any
 
 import msgspec
 
-from rlctl import events
+from rlctl import checkpoints, events, guards
+from rlctl.checkpoints import CheckpointFolder, Manifest
 from rlctl.engine.algorithms.evaluation import evaluate
 from rlctl.engine.algorithms.grpo import Grpo
 from rlctl.engine.algorithms.verbs import Algorithm, Outcome
-from rlctl.engine.checkpoints import CheckpointFolder
 from rlctl.engine.data.prompts import Prompts
+from rlctl.engine.editor import Editor
+from rlctl.engine.faults import Fault, OutOfMemory
 from rlctl.engine.group import Group, on_all
-from rlctl.engine.health import Health
 from rlctl.engine.live_verbs import LiveVerbs
-from rlctl.engine.models import files
-from rlctl.engine.models.sizing import Tuning
+from rlctl.engine.models import files, sizing
 from rlctl.engine.recorder import Recorder
 from rlctl.engine.rewards.pool import RewardPool
+from rlctl.engine.saver import Saver
+from rlctl.errors import RlctlError
 from rlctl.paths import RunFolder, write_whole
 from rlctl.plan import Plan
-from rlctl.recipe import Recipe
 from rlctl.text import number
+
+_SALVAGE_SECONDS = 30.0  # a rank may be stuck waiting for the one that failed
 
 
 class Loop:
     def __init__(
-        self, folder: RunFolder, plan: Plan, workers: Group, rewards: RewardPool, record: Recorder
+        self,
+        folder: RunFolder,
+        plan: Plan,
+        workers: Group,
+        rewards: RewardPool,
+        record: Recorder,
+        beat: Callable[[str], None],
     ) -> None:
-        self._folder, self._plan, self._workers, self._record = folder, plan, workers, record
-        self._recipe = Recipe.model_validate(plan.recipe)
-        self._verbs = LiveVerbs(workers, rewards, files.load_tokenizer(folder.tokenizer))
-        self._algorithm: Algorithm = Grpo(self._recipe, Prompts(folder.prompts("train")), plan.steps)
+        self._folder, self._plan, self._workers, self._record, self._beat = (
+            folder,
+            plan,
+            workers,
+            record,
+            beat,
+        )
+        self._editor = Editor(folder, plan, record)
+        self._saver = Saver(CheckpointFolder(folder.checkpoints), workers, self._editor, record)
+        self._verbs = LiveVerbs(workers, rewards, files.load_tokenizer(folder.tokenizer), beat)
+        self._algorithm: Algorithm = Grpo(Prompts(folder.prompts("train")))
         self._held_out = list(Prompts(folder.prompts("eval"))) if plan.eval_rows else []
-        self._health = Health(self._recipe, plan.steps)
-        self._checkpoints = CheckpointFolder(folder.checkpoints)
+        self._step, self._recipe = 0, self._editor.recipe(0)
+        self._guards = guards.in_force(
+            self._recipe.guard, true_on_policy=self._recipe.rollout.true_on_policy is True
+        )
+        self._guard_state: dict[str, Any] = {}
+        self._score: float | None = None
+        """The `eval/reward` of this step."""
 
-    async def prepare(self) -> None:
+    async def prepare(self, workers_started: Awaitable[object]) -> None:
         """Load the models, and the newest whole checkpoint if there is one."""
+        folder, start = self._folder, self._folder.start if self._plan.source else None
         files.require_unchanged(self._plan.model)
-        if not self._folder.tuning.exists():
-            write_whole(self._folder.tuning, msgspec.json.encode(await self._workers.call(0, "tune")))
-        tuning = msgspec.json.decode(self._folder.tuning.read_bytes(), type=Tuning)
-        for line in (await on_all(self._workers, "load_models", tuning))[0]:
+        if start and not await asyncio.to_thread(checkpoints.verify, start):
+            raise RlctlError(str(start), "the weights to start from are damaged", "Submit the run again.")
+        manifest = await asyncio.to_thread(self._saver.find_whole)
+        self._step = self._verbs.version = manifest.step if manifest else 0
+        self._recipe = self._editor.recipe(self._step)
+
+        await workers_started
+        if not folder.tuning.exists():
+            write_whole(folder.tuning, msgspec.json.encode(await self._workers.call(0, "tune")))
+        self._first_tuning = msgspec.json.decode(folder.tuning.read_bytes(), type=sizing.Tuning)
+        self._tuning = self._tuning_now()
+        for line in (await on_all(self._workers, "load_models", self._tuning, start))[0]:
             self._record.log(line)
+        if manifest:
+            await on_all(self._workers, "restore", self._saver.folder.path(manifest.step))
+            self._algorithm.state, self._guard_state = manifest.state["algorithm"], manifest.state["guards"]
+            self._score = manifest.score
+            self._record.log(f"resuming from the checkpoint of step {manifest.step}")
+        self._record.write(events.Rewind(manifest.step + 1 if manifest else 0))
+        await self._saver.prune(self._recipe.checkpoint)
 
-        for step in reversed(self._checkpoints.steps()):
-            if manifest := self._checkpoints.manifest(step):
-                await on_all(self._workers, "restore", self._checkpoints.path(step))
-                self._algorithm.state, self._verbs.version = manifest.state, step
-                self._record.log(f"resuming from the checkpoint of step {step}")
-                break
-            moved = self._checkpoints.set_aside(step)
-            self._record.log(f"the checkpoint of step {step} is damaged, and was moved to {moved}", "warning")
-        self._record.write(events.Rewind(self._verbs.version + 1 if self._verbs.version else 0))
-        self._prune()
+    async def run(self, pause_wanted: Callable[[], bool]) -> events.Ended:
+        try:
+            return await self._run(pause_wanted)
+        except Exception as error:
+            if not isinstance(error, Fault):
+                await self._saver.salvage(_SALVAGE_SECONDS)
+            if isinstance(error, OutOfMemory):
+                self._retry_smaller(error)
+            raise
 
-    async def run(self, pause_wanted: Callable[[], bool]) -> events.State:
-        recipe, last, saved_at = self._recipe, self._plan.steps, time.monotonic()
-        if self._verbs.version == 0:
-            await self._evaluate(0)
-        for step in range(self._verbs.version + 1, last + 1):
-            await self._step(step)
-            if step % recipe.eval.every_steps == 0 or step == last:
-                await self._evaluate(step)
-            pausing = pause_wanted()
-            overdue = time.monotonic() - saved_at >= 60 * recipe.checkpoint.every_minutes
-            if pausing or overdue or step % recipe.checkpoint.every_steps == 0 or step == last:
-                await self._save(step)
-                saved_at = time.monotonic()
-            if pausing and step < last:
-                return "paused"
-        return "succeeded"
+    async def _run(self, pause_wanted: Callable[[], bool]) -> events.Ended:
+        if self._step == 0:
+            await self._evaluate()
+        while (recipe := self._editor.take(self._step + 1)).steps > self._step:
+            self._step, self._recipe, self._score = self._step + 1, recipe, None
+            last = self._step == recipe.steps
+            metrics = await self._train()
+            if self._step % recipe.eval.every_steps == 0 or last:
+                metrics |= await self._evaluate()
+            halt = await self._judge(metrics)
+            if not halt and pause_wanted() and not last:
+                halt = events.Ended("paused", cause="requested")
+            if halt or self._saver.is_due(self._step, self._score, recipe.checkpoint, last=last):
+                await self._save(to_resume=bool(halt), wait=bool(halt) or last)
+            if halt:
+                return halt
+        # An edit can make a step the last after it was done.
+        if self._score is None:
+            await self._evaluate()
+        if self._saver.is_due(self._step, self._score, recipe.checkpoint, last=True):
+            await self._save(to_resume=False, wait=True)
+        await self._saver.settle()
+        await self._saver.prune(recipe.checkpoint, final_step=self._step)
+        return events.Ended("succeeded")
 
-    async def _step(self, step: int) -> None:
+    async def _train(self) -> dict[str, float]:
+        step = self._step
         self._verbs.clock.lap()
-        outcome = await self._algorithm.step(self._verbs, step)
+        if (tuning := self._tuning_now()) != self._tuning:
+            self._tuning = tuning
+            await on_all(self._workers, "retune", tuning)
+        outcome = await self._algorithm.step(self._verbs, self._recipe, step)
         self._verbs.version = step
-        self._keep_samples(step, outcome, eval=False)
+        self._keep_samples(outcome, eval=False)
         peak = max(await on_all(self._workers, "take_peak_memory"))
         times = self._verbs.clock.lap()
         seconds = sum(times.values())
@@ -86,35 +137,57 @@ class Loop:
         metrics |= {"time/step": seconds, "tokens_per_s": tokens / seconds, "memory/peak_gib": peak / 2**30}
         self._record.write(events.Metrics(step, metrics))
         shown = ", ".join(f"{name} {number(metrics[name])}" for name in ("reward/mean", "loss", "grad_norm"))
-        self._record.log(f"step {step}/{self._plan.steps} in {seconds:.1f} s: {shown}")
-        if warning := self._health.judge(step, metrics):
-            self._record.log(f"step {step}: {warning}", "warning")
+        self._record.log(f"step {step}/{self._recipe.steps} in {seconds:.1f} s: {shown}")
+        return metrics
 
-    async def _evaluate(self, step: int) -> None:
-        if self._held_out:
-            start = time.perf_counter()
-            outcome = await evaluate(self._verbs, self._recipe, self._held_out, step)
-            self._keep_samples(step, outcome, eval=True)
-            self._record.write(
-                events.Metrics(step, outcome.metrics | {"time/eval": time.perf_counter() - start})
-            )
-            self._record.log(f"step {step}: eval/reward {number(outcome.metrics['eval/reward'])}")
-
-    def _keep_samples(self, step: int, outcome: Outcome, *, eval: bool) -> None:
-        self._record.samples(step, outcome.groups, self._verbs.text, eval=eval)
-        for warning in outcome.warnings:
-            self._record.log(f"step {step}: {warning}", "warning")
-
-    async def _save(self, step: int) -> None:
+    async def _evaluate(self) -> dict[str, float]:
+        if not self._held_out:
+            return {}
         start = time.perf_counter()
-        self._record.sync()  # a checkpoint must never be ahead of the history
-        await self._checkpoints.save(
-            step, self._algorithm.state, lambda folder: on_all(self._workers, "save", folder)
+        outcome = await evaluate(self._verbs, self._recipe, self._held_out, self._step)
+        self._keep_samples(outcome, eval=True)
+        metrics, self._score = (
+            outcome.metrics | {"time/eval": time.perf_counter() - start},
+            outcome.metrics["eval/reward"],
         )
-        self._prune()
-        self._record.write(events.Metrics(step, {"time/checkpoint": time.perf_counter() - start}))
-        self._record.log(f"step {step}: checkpoint saved")
+        self._record.write(events.Metrics(self._step, metrics))
+        self._record.log(f"step {self._step}: eval/reward {number(self._score)}")
+        return metrics
 
-    def _prune(self) -> None:
-        self._checkpoints.prune(self._recipe.checkpoint.keep)
-        self._record.write(events.Checkpoints(self._checkpoints.steps()))
+    def _keep_samples(self, outcome: Outcome, *, eval: bool) -> None:
+        self._record.samples(self._step, outcome.groups, self._verbs.text, eval=eval)
+        for warning in outcome.warnings:
+            self._record.log(f"step {self._step}: {warning}", "warning")
+
+    async def _judge(self, metrics: dict[str, float]) -> events.Ended | None:
+        """How the attempt ends, if a guard ends it. A stop outweighs a pause."""
+        self._guard_state, fired = guards.judge(self._guards, self._guard_state, self._step, metrics)
+        halt = None
+        for one in sorted(fired, key=lambda one: one.action == "stop"):
+            await self._saver.settle()
+            self._editor.hold(one.guard, self._saver.folder.steps())
+            self._record.write(one)
+            self._record.log(f"step {one.step}: guard {one.guard}: {one.text}", "warning")
+            halt = one.ending() or halt
+        return halt
+
+    async def _save(self, *, to_resume: bool, wait: bool) -> None:
+        start, settings = time.perf_counter(), self._recipe.checkpoint
+        self._beat("save")
+        state = copy.deepcopy({"algorithm": self._algorithm.state, "guards": self._guard_state})
+        manifest = Manifest(self._step, state, self._score, {})
+        await self._saver.begin(manifest, settings, full=to_resume or settings.save == "full")
+        self._record.write(events.Metrics(self._step, {"time/checkpoint": time.perf_counter() - start}))
+        if wait:
+            await self._saver.settle()
+            self._record.write(events.Metrics(self._step, {"time/checkpoint": time.perf_counter() - start}))
+
+    def _tuning_now(self) -> sizing.Tuning:
+        return sizing.edited(self._first_tuning, self._editor.values(self._step), self._plan)
+
+    def _retry_smaller(self, error: OutOfMemory) -> None:
+        """Record a smaller budget for this step on, if there is one left to try."""
+        if values := sizing.smaller(self._tuning, error.place, self._plan):
+            self._editor.add(edit := events.Edit(self._step, values, by="rlctl"))
+            cause = f"{error.cause}; from step {self._step} on, {edit.describe()}"
+            raise Fault(error.place, cause, "out_of_memory") from error

@@ -1,106 +1,152 @@
 """Workers as Ray actors. They belong to the driver's Ray job, and end with it."""
 
+import asyncio
+import contextlib
 import logging
 import os
+import secrets
 import shlex
-import socket
 import sys
-import traceback
+from pathlib import Path
 from typing import Any
 
+import msgspec
 import ray
 from ray.util.placement_group import placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from rlctl import events
+from rlctl.engine.faults import Fault, OutOfMemory
 from rlctl.engine.group import together
-from rlctl.environment import STARTUP, Environment
-from rlctl.errors import RlctlError, describe
+from rlctl.engine.host import Host
+from rlctl.engine.pulse import Pulse
+from rlctl.environment import STARTUP
+from rlctl.errors import BadInput, describe
 from rlctl.paths import RunFolder
 from rlctl.plan import Plan
 from rlctl.processes import ATTEMPT_TAG
+from rlctl.resources import Node
 
-_KEPT_FROM_RAY = ("RAY_", "RLCTL_", "CUDA_VISIBLE_DEVICES", "SPT_NOENV")
-
-
-class _Host:
-    """Sets up the run's environment before torch is imported, and then passes calls to a `Worker`."""
-
-    def __init__(self, folder: RunFolder, attempt: int, rank: int) -> None:
-        self._folder, self._attempt, self._rank = folder, attempt, rank
-        self._worker: Any = None
-
-    def _start(self) -> events.Worker:
-        output = os.open(
-            self._folder.output(self._attempt, f"trainer-{self._rank}"),
-            os.O_WRONLY | os.O_CREAT | os.O_APPEND,
-            0o600,
-        )
-        for stream in (1, 2):
-            os.dup2(output, stream)
-        kept = {name: value for name, value in os.environ.items() if name.startswith(_KEPT_FROM_RAY)}
-        os.environ.clear()
-        # Read from a file, because Ray writes a runtime environment to its logs, secrets and all.
-        os.environ.update(Environment.read(self._folder.environment).whole() | kept)
-
-        from transformers.utils.logging import disable_progress_bar
-
-        from rlctl.engine.worker import Worker
-
-        disable_progress_bar()
-        meeting_point = self._folder.attempt(self._attempt) / "ranks"
-        self._worker = Worker(Plan.read(self._folder.plan), self._rank, meeting_point)
-        return events.Worker("trainer", socket.gethostname(), os.getpid(), self._rank)
-
-    def call(self, method: str, *arguments: Any) -> tuple[Any, Exception | None]:
-        """Errors are returned, so that they reach the driver as what they are, not wrapped by Ray."""
-        try:
-            if method == "start":
-                return self._start(), None
-            return getattr(self._worker, method)(*arguments), None
-        except Exception as error:
-            known = isinstance(error, RlctlError | OSError)
-            passed = error if known else RlctlError(f"trainer {self._rank}", describe(error))
-            passed.add_note(f"\nIn trainer {self._rank}:\n{traceback.format_exc()}")
-            return None, passed
+_PHASES = {"sample": "sampling", "score": "training", "train": "training"}
 
 
 class RayGroup:
-    def __init__(self, folder: RunFolder, attempt: int, plan: Plan) -> None:
+    def __init__(
+        self, folder: RunFolder, attempt: int, plan: Plan, pulse: Pulse, hang_minutes: float
+    ) -> None:
         """Ask for all devices at once, and start a worker on each. Does not wait for them."""
-        self.size: int = plan.recipe["resources"]["devices_per_node"]
-        cpus, gpus = plan.demand.cpus // self.size, plan.demand.gpus // self.size
+        nodes = msgspec.json.decode(folder.placement(attempt).read_bytes(), type=list[Node])
+        each, count = plan.demand.each, plan.demand.trainers_per_node
+        self.size, self._pulse = count * len(nodes), pulse
+        self._nodes = [node for node in nodes for _ in range(count)]
+        try:
+            ray.init(address=os.environ["RAY_ADDRESS"], log_to_driver=False, logging_level=logging.ERROR)
+        except (ConnectionError, TimeoutError, ray.exceptions.RayError) as error:
+            raise Fault("Ray", f"it cannot be reached ({describe(error)[:300]})", "lost_ray") from None
+        here = ray.get_runtime_context().get_node_id()
+        placement = placement_group(
+            [dict(zip(("CPU", "GPU", "NPU"), each.counts, strict=True))] * len(nodes),
+            bundle_label_selector=[{"ray.io/node-id": node.id or here} for node in nodes],
+        )
+        bundles = [PlacementGroupSchedulingStrategy(placement, index) for index in range(len(nodes))]
+        elsewhere = {
+            node.name: bundle
+            for node, bundle in zip(nodes, bundles, strict=True)
+            if node.id not in ("", here)
+        }
+        _require_shared_storage(elsewhere, folder.attempt(attempt), [sys.executable, plan.model.folder])
+
         # Also those that are empty here, or the worker would keep what Ray was started with.
         variables = {name: os.environ.get(name, "") for name in (*STARTUP, ATTEMPT_TAG)}
-        ray.init(address=os.environ["RAY_ADDRESS"], log_to_driver=False, logging_level=logging.ERROR)
-        placement = placement_group([{"CPU": cpus, "GPU": gpus}] * self.size, strategy="STRICT_PACK")
-        host: Any = ray.remote(_Host)
+        host: Any = ray.remote(Host)
         self._actors = [
             host.options(
-                num_cpus=cpus,
-                num_gpus=gpus,
+                num_cpus=each.cpus // count,
+                num_gpus=each.gpus // count,
+                resources={"NPU": each.npus // count} if each.npus else None,
                 runtime_env={"env_vars": variables, "py_executable": shlex.quote(sys.executable)},
-                scheduling_strategy=PlacementGroupSchedulingStrategy(placement, rank),
-            ).remote(folder, attempt, rank)
-            for rank in range(self.size)
+                scheduling_strategy=bundles[rank // count],
+            ).remote(folder, attempt, rank, node, hang_minutes)
+            for rank, node in enumerate(self._nodes)
         ]
         self._starting = [actor.call.remote("start") for actor in self._actors]
 
     async def started(self) -> list[events.Worker]:
-        return await together(self._result(rank, call) for rank, call in enumerate(self._starting))
+        pids = await together(self._result(rank, call) for rank, call in enumerate(self._starting))
+        return [events.Worker("trainer", self._nodes[rank].name, pid, rank) for rank, pid in enumerate(pids)]
 
     async def call(self, rank: int, method: str, *arguments: Any) -> Any:
-        return await self._result(rank, self._actors[rank].call.remote(method, *arguments))
+        result = await self._result(rank, self._actors[rank].call.remote(method, *arguments), method)
+        if result is not None or method != "saved":  # being told to wait is no progress
+            self._pulse.beat()
+        return result
 
-    async def _result(self, rank: int, call: Any) -> Any:
-        try:
-            result, error = await call
-        except ray.exceptions.RayError as death:
-            raise RlctlError(
-                f"trainer {rank}",
-                f"its process was lost ({' '.join(str(death).split())[-600:]})",
-                "See `rlctl logs`. `rlctl resume` goes on from the last checkpoint.",
-            ) from None
+    async def _result(self, rank: int, call: Any, method: str = "") -> Any:
+        result, error = await self._outcome(rank, call, method)
+        if isinstance(error, Fault) and not error.node:  # if a peer died, that is the news
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(3):
+                    await together(
+                        self._outcome(peer, one.ping.remote()) for peer, one in enumerate(self._actors)
+                    )
         if error:
             raise error
         return result
+
+    async def _outcome(self, rank: int, call: Any, method: str = "") -> Any:
+        try:
+            return await call
+        except ray.exceptions.OutOfMemoryError:
+            raise OutOfMemory(
+                _PHASES.get(method, "loading"),
+                f"out of memory on {self._nodes[rank].name}, where Ray ended trainer {rank}",
+                "Use nodes with more memory, or a smaller model.",
+            ) from None
+        except ray.exceptions.RayError as death:
+            node = self._nodes[rank].name
+            preempted = getattr(death, "preempted", False)
+            fault = Fault(
+                f"trainer {rank}",
+                f"its process on {node} was lost",
+                "preempted" if preempted else "lost_worker",
+                "" if preempted else node,
+            )
+            fault.add_note(str(death)[-2000:])
+            raise fault from None
+
+
+def _require_shared_storage(bundles: dict[str, Any], folder: Path, paths: list[str]) -> None:
+    """Each node must see the paths, read what is written here, and write what can be read here."""
+
+    def probe(
+        word: Path, echo: Path, paths: list[Path]
+    ) -> str:  # Ray sends it whole: it needs no rlctl there
+        try:
+            echo.write_text(word.read_text())
+            return next((f"{path} is missing there" for path in paths if not path.exists()), "")
+        except OSError as error:
+            return f"{error.filename}: {error.strerror}"
+
+    if not bundles:
+        return
+    word, task = folder / "probe", ray.remote(probe)
+    word.write_text(secrets.token_hex(8))
+    echoes = {name: folder / f"probe-{index}" for index, name in enumerate(bundles)}
+    calls: dict[str, Any] = {
+        name: task.options(num_cpus=0, max_retries=0, scheduling_strategy=bundles[name]).remote(
+            word, echo, list(map(Path, paths))
+        )
+        for name, echo in echoes.items()
+    }
+    for name, call in calls.items():
+        try:
+            trouble = ray.get(call)
+        except ray.exceptions.RayError as error:
+            raise Fault(f"node {name}", f"it was lost ({describe(error)[:300]})", "lost_node", name) from None
+        if trouble or not echoes[name].exists() or echoes[name].read_text() != word.read_text():
+            raise BadInput(
+                f"node {name}",
+                f"it shares no storage with the daemon ({trouble or 'what it wrote is not seen'})",
+                "Give every node the run's folder (`daemon start --runs`), the model and the Python "
+                "environment at the same paths. Then `rlctl resume`.",
+            )

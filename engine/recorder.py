@@ -1,10 +1,13 @@
 """What a driver puts in its journal, with the run's secrets taken out."""
 
+import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
+
+import msgspec
 
 from rlctl import events
 from rlctl.journal import Journal
@@ -14,6 +17,7 @@ if TYPE_CHECKING:
 
 _LONGEST_LINE = 8192
 _MOST_OUTPUT = 2**18  # bytes taken from each process at each look; four looks a second
+_LARGEST_FILE = 2**26  # past this it is emptied, having been journalled
 
 
 class Recorder:
@@ -27,10 +31,12 @@ class Recorder:
     def log(self, text: str, level: Literal["info", "warning", "error"] = "info") -> None:
         self.write(events.Log("driver", level, self._clean(text)))
 
-    def end(self, state: events.State, reason: str = "", traceback: str = "") -> None:
-        if reason:
-            self.log(f"{reason}\n{traceback}".strip(), "error")
-        self.write(events.Ended(state, self._clean(reason), self._clean(traceback)))
+    def end(self, end: events.Ended) -> None:
+        if end.reason:
+            self.log(f"{end.reason}\n{end.traceback}".strip(), "error")
+        self.write(
+            msgspec.structs.replace(end, reason=self._clean(end.reason), traceback=self._clean(end.traceback))
+        )
         self.sync()
 
     def samples(
@@ -70,7 +76,8 @@ class Recorder:
 
         def watch() -> None:
             while not done.wait(0.25):
-                self._relay(folder, offsets, final=False)
+                with suppress(OSError):  # the driver meets a full disk soon enough
+                    self._relay(folder, offsets, final=False)
 
         thread = threading.Thread(target=watch, daemon=True)
         thread.start()
@@ -79,7 +86,8 @@ class Recorder:
         finally:
             done.set()
             thread.join()
-            self._relay(folder, offsets, final=True)
+            with suppress(OSError):
+                self._relay(folder, offsets, final=True)
 
     def _relay(self, folder: Path, offsets: dict[Path, int], *, final: bool) -> None:
         for path in sorted(folder.glob("*.out")):
@@ -90,8 +98,11 @@ class Recorder:
             if not final:
                 data = data[: data.rfind(b"\n") + 1]
             offsets[path] = start + skipped + len(data)
+            if end > _LARGEST_FILE:
+                os.truncate(path, 0)
+                offsets[path] = 0
             if skipped:
-                self.log(f"{path.stem} printed too fast: {skipped} bytes are only in {path}", "warning")
+                self.log(f"{path.stem} printed too fast: {skipped} bytes were left out", "warning")
             lines = self._redact(data.decode(errors="replace")).split("\n")
             for line in lines[bool(skipped) :]:
                 if shown := line.rstrip().rpartition("\r")[2]:  # a progress bar's last state

@@ -2,31 +2,35 @@
 
 import time
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
+from rlctl.checkpoints import WEIGHTS, Digest
 from rlctl.engine import devices
 from rlctl.engine.algorithms.verbs import Loss, Update
+from rlctl.engine.faults import OutOfMemory
 from rlctl.engine.kernels import rowwise
 from rlctl.engine.models import sizing
 from rlctl.engine.models.language_model import LanguageModel
 from rlctl.engine.samplers.padded import PaddedSampler
 from rlctl.engine.samplers.paged import PagedSampler
+from rlctl.engine.trainer import shards
 from rlctl.engine.trainer.trainer import Trainer
 from rlctl.engine.trainer.weights import OneDevice, Sharded, Weights
 from rlctl.engine.trajectory import Floats, Reply, Request, Trajectory
-from rlctl.errors import RlctlError
 from rlctl.plan import Plan
 from rlctl.recipe import Recipe
 
 _SAMPLING_SLICE_SECONDS = 0.25  # how long finished replies, and new requests, may wait
 _REMEDIES = {
     "loading": "Use more devices (resources.devices_per_node), or a smaller model.",
-    "sampling": "Lower rollout.max_batch_size or rollout.max_response_tokens.",
-    "training": "Lower train.micro_batch_tokens, or set train.gradient_checkpointing = true.",
+    "sampling": "Lower rollout.max_response_tokens or data.max_prompt_tokens.",
+    "training": "Lower rollout.max_response_tokens or data.max_prompt_tokens, or use more devices.",
+    "saving": 'Use hosts with more memory, or set checkpoint.save = "weights".',
 }
 
 
@@ -36,7 +40,7 @@ def _phase(name: str) -> Iterator[None]:
         yield
     except Exception as error:
         if devices.is_out_of_memory(error):
-            raise RlctlError(name, f"out of memory ({str(error)[:200]})", _REMEDIES[name]) from error
+            raise OutOfMemory(name, f"out of memory ({str(error)[:200]})", _REMEDIES[name]) from error
         raise
 
 
@@ -45,8 +49,9 @@ class Worker:
         """Take the device, and meet the other ranks through a file: that needs no port."""
         self._plan, self._recipe = plan, Recipe.model_validate(plan.recipe)
         resources = self._recipe.resources
-        self._ranks = resources.devices_per_node
-        threads = plan.demand.cpus // self._ranks
+        self._rank, self._ranks = rank, resources.ranks
+        self._writer = ThreadPoolExecutor(1, "checkpoint")
+        threads = plan.demand.each.cpus // resources.devices_per_node
         self._device = devices.open_device(resources.accelerator, threads, self._recipe.train.deterministic)
         if self._ranks > 1:
             store = dist.FileStore(str(meeting_point), self._ranks)  # type: ignore[attr-defined]
@@ -55,32 +60,32 @@ class Worker:
     def tune(self) -> sizing.Tuning:
         return sizing.tune(self._plan, self._recipe, self._device.total_memory())
 
-    def load_models(self, tuning: sizing.Tuning) -> list[str]:
-        """Load the starting model. Returns lines for the log, on how it will be run."""
+    def load_models(self, tuning: sizing.Tuning, start: Path | None = None) -> list[str]:
+        """Load the starting model, with the weights in `start` if given. Returns lines for the log."""
         plan, device, dtype = self._plan.model, self._device, self._recipe.model.dtype
+        self._start = start
         with _phase("loading"):
-            policy = LanguageModel(plan, device, dtype)
-            weights: Weights = (Sharded if self._ranks > 1 else OneDevice)(
+            policy = self._starting_model()
+            self._weights: Weights = (Sharded if self._ranks > 1 else OneDevice)(
                 policy, device, getattr(torch, dtype)
             )
-            self._trainer = Trainer(weights, device, self._recipe.train, tuning.micro_batch_tokens)
+            self._trainer = Trainer(self._weights, device, self._recipe.train, tuning.micro_batch_tokens)
+            separable, tiled = (
+                self._weights.whole.probe_head(),
+                rowwise.tile_where_needed(self._weights.whole),
+            )
+            policy.separable_head = separable
             if self._recipe.algorithm.kl_coef:
-                self._trainer.models["reference"] = weights.frozen(LanguageModel(plan, device, dtype))
-            separable, tiled = weights.whole.probe_head(), rowwise.tile_where_needed(weights.whole)
-        for model in self._trainer.models.values():
-            model.separable_head = separable
-        if tuning.gradient_checkpointing:
-            policy.recompute_activations()
+                self._load_reference()
+        self._tuning: sizing.Tuning | None = None
+        self.retune(tuning)
 
-        self._sampler: PagedSampler | PaddedSampler
-        if plan.tuned:
-            longest = self._plan.longest_prompt_tokens + self._recipe.rollout.max_response_tokens
-            self._sampler = PagedSampler(weights.whole, plan, device, tuning, longest)
-            kernels = "Triton attention and CUDA graphs" if policy.triton else "torch's attention"
-            path = f"the tuned path (packed training, paged sampling, {kernels})"
-        else:
-            self._sampler = PaddedSampler(weights.whole, plan, device, tuning.batch_size)
-            path = "the plain padded path"
+        kernels = "Triton attention and CUDA graphs" if policy.triton else "torch's attention"
+        path = (
+            f"the tuned path (packed training, paged sampling, {kernels})"
+            if plan.tuned
+            else "the plain padded path"
+        )
         lines = [
             f"{plan.architecture} takes {path}: {plan.path_reason}",
             f"{self._ranks} x {device.name()}, {dtype}; micro-batches of "
@@ -94,6 +99,31 @@ class Worker:
         if not separable:
             lines.append("the output layer cannot be run apart, so a micro-batch's logits are held whole")
         return lines
+
+    def _starting_model(self) -> LanguageModel:
+        model = LanguageModel(self._plan.model, self._device, self._recipe.model.dtype)
+        if self._start:
+            shards.read(self._start, WEIGHTS, dict(model.hf.named_parameters()))
+        return model
+
+    def _load_reference(self) -> None:
+        self._trainer.models["reference"] = reference = self._weights.frozen(self._starting_model())
+        reference.separable_head = self._weights.trained.separable_head
+
+    def retune(self, tuning: sizing.Tuning) -> None:
+        before, self._tuning = self._tuning, tuning
+        self._trainer.token_budget = tuning.micro_batch_tokens
+        if tuning.gradient_checkpointing and not (before and before.gradient_checkpointing):
+            self._weights.trained.recompute_activations()
+        if before and before.batch_size == tuning.batch_size:
+            return
+        plan, model = self._plan.model, self._weights.whole
+        longest = self._plan.longest_prompt_tokens + self._recipe.rollout.max_response_tokens
+        self._sampler: PagedSampler | PaddedSampler = (
+            PagedSampler(model, plan, self._device, tuning, longest)
+            if plan.tuned
+            else PaddedSampler(model, plan, self._device, tuning.batch_size)
+        )
 
     def sample(self, requests: dict[int, Request], cancelled: list[int]) -> dict[int, Reply]:
         """Take in news, sample for a moment, and return the replies that ended."""
@@ -109,6 +139,8 @@ class Worker:
     def score(self, trajectories: Sequence[Trajectory], model: str, temperature: float) -> list[Floats]:
         self._sampler.release()
         with _phase("training"):
+            if model not in self._trainer.models:  # a live edit has turned the KL term on
+                self._load_reference()
             return self._trainer.score(model, trajectories, temperature)
 
     def train(self, trajectories: Sequence[Trajectory], loss: Loss, lr: float) -> Update:
@@ -116,8 +148,21 @@ class Worker:
         with _phase("training"):
             return self._trainer.train(trajectories, loss, lr)
 
-    def save(self, folder: Path) -> None:
-        self._trainer.save(folder)
+    def begin_save(self, folder: Path, full: bool) -> None:
+        """Copy the state to the host's memory, and go on while a thread writes it."""
+        with _phase("saving"):
+            files = {
+                f"{kind}-{self._rank}.safetensors": shards.snapshot(tensors)
+                for kind, tensors in self._trainer.state().items()
+                if full or kind == WEIGHTS
+            }
+        self._saving = self._writer.submit(
+            lambda: {name: shards.write(folder / name, tensors) for name, tensors in files.items()}
+        )
+
+    def saved(self) -> dict[str, Digest] | None:
+        """None until the files are on the disk."""
+        return self._saving.result() if self._saving.done() else None
 
     def restore(self, folder: Path) -> None:
         self._sampler.release()

@@ -1,7 +1,7 @@
 """The way to the daemon: starting it, asking it things, and following its events."""
 
 import itertools
-import subprocess
+import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self, TypeVar, cast, get_args
@@ -10,58 +10,101 @@ import msgspec
 import zmq
 
 from rlctl import protocol
-from rlctl.environment import SYSTEM, inherited, python
-from rlctl.errors import BadInput, Unreachable, from_status
+from rlctl.errors import BadInput, Refused, Unreachable, from_status
+from rlctl.keys import Key
 from rlctl.locks import is_locked
 from rlctl.paths import Home
 
 T = TypeVar("T")
 _START_SECONDS = 60.0
+_INSISTING_SECONDS = 20.0
 _PATIENCE = 5 * protocol.HEARTBEAT_SECONDS
 ALREADY_RUNNING = 75
 """The exit status of a daemon that finds another in its home."""
 
 
-def _connect(kind: int, endpoint: str) -> "zmq.Socket[bytes]":
-    socket: zmq.Socket[bytes] = zmq.Context.instance().socket(kind)
-    socket.linger, socket.reconnect_ivl = 0, 20
-    socket.connect(endpoint)
-    return socket
-
-
 class Client:
-    """For one thread at a time."""
+    """Of a home's daemon, or with a key, of a remote one. For one thread at a time."""
 
-    def __init__(self, home: Home, timeout: float = 30.0) -> None:
-        self.home, self._timeout = home, timeout
-        self._requests = _connect(zmq.DEALER, home.endpoint("requests"))
+    def __init__(self, where: Home | Key, timeout: float = 30.0) -> None:
+        self.where, self._timeout = where, timeout
+        self._refusals: zmq.Socket[bytes] | None = None
+        self._requests = self._connect(zmq.DEALER, "requests")
         self._doorbell: zmq.Socket[bytes] | None = None
         self._ids = itertools.count()
+
+    def _connect(self, kind: int, name: str) -> "zmq.Socket[bytes]":
+        socket: zmq.Socket[bytes] = zmq.Context.instance().socket(kind)
+        socket.linger, socket.reconnect_ivl, socket.reconnect_ivl_max = 0, 20, 250
+        if isinstance(key := self.where, Key):
+            socket.curve_serverkey, socket.curve_publickey = key.server.encode(), key.public.encode()
+            socket.curve_secretkey = key.secret.encode()
+            socket.heartbeat_ivl, socket.heartbeat_timeout = 5000, 60_000  # or a dead link is kept for hours
+            if kind == zmq.DEALER:
+                watched = zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+                self._refusals = socket.get_monitor_socket(
+                    watched, f"inproc://refusals-{os.urandom(8).hex()}"
+                )
+        socket.connect(self.where.endpoint(name))
+        return socket
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._requests.close()
+        self._hang_up()
         if self._doorbell:
             self._doorbell.close()
+
+    def _hang_up(self) -> None:
+        if self._refusals:
+            self._requests.disable_monitor()
+            self._refusals.close()
+        self._requests.close()
 
     def ask(self, request: protocol.Request[T], timeout: float | None = None) -> T:
         id, timeout = str(next(self._ids)).encode(), timeout or self._timeout
         try:
-            self._requests.send_multipart([protocol.VERSION, id, msgspec.msgpack.encode(request)])
+            message = msgspec.msgpack.encode(request)
         except (UnicodeEncodeError, OverflowError) as error:
             raise BadInput("arguments", f"they cannot be sent ({error})", "Check them.") from None
-        if not self._requests.poll(int(timeout * 1000)):
+        if len(message) > protocol.MAX_REQUEST_BYTES:
+            raise BadInput("request", "it is over the limit of 8 MiB", "Give the reward a folder of its own.")
+        self._requests.send_multipart([protocol.VERSION, id, message])
+        sockets = filter(None, (self._requests, self._refusals))
+        ready = zmq.select(list(sockets), [], [], timeout)[0]
+        if self._requests not in ready:
             # A new socket, so that the request is not delivered, or answered, after it was given up.
-            self._requests.close()
-            self._requests = _connect(zmq.DEALER, self.home.endpoint("requests"))
-            raise Unreachable("daemon", f"no answer within {timeout:g} s", f"See {self.home.log}.")
+            self._hang_up()
+            self._requests = self._connect(zmq.DEALER, "requests")
+            raise self._silence(timeout, refused=bool(ready))
         reply = msgspec.msgpack.decode(self._requests.recv_multipart()[-1], type=protocol.Reply)
         if reply.failure:
             raise from_status(*msgspec.structs.astuple(reply.failure))
         (answer_type,) = get_args(cast(Any, request).__orig_bases__[0])
         return cast(T, msgspec.msgpack.decode(reply.value, type=answer_type))
+
+    def _silence(self, timeout: float, *, refused: bool) -> Unreachable:
+        if isinstance(self.where, Home):
+            return Unreachable("daemon", f"no answer within {timeout:g} s", f"See {self.where.log}.")
+        place = f"daemon at {self.where.address}"
+        if refused:
+            return Refused(place, "it does not accept this key", "Ask an admin for one: `rlctl keys add`.")
+        return Unreachable(
+            place,
+            f"no answer within {timeout:g} s",
+            "Check that it listens there, and that it made this key.",
+        )
+
+    def insist(self, request: protocol.Request[T]) -> T:
+        """For a request that may take long, and does no harm twice: repeat it while the daemon is at it."""
+        while True:
+            try:
+                return self.ask(request, _INSISTING_SECONDS)
+            except Refused:
+                raise
+            except Unreachable:
+                self.ask(protocol.GetStatus())
 
     def listen(self, seconds: float) -> int | None:
         """Wait for the daemon to ring, and return its newest event's number; None if it stays silent.
@@ -69,7 +112,7 @@ class Client:
         A ring that is lost costs at most a heartbeat, since each carries the newest number.
         """
         if self._doorbell is None:
-            self._doorbell = _connect(zmq.SUB, self.home.endpoint("events"))
+            self._doorbell = self._connect(zmq.SUB, "events")
             self._doorbell.subscribe(b"")
         newest = None
         while self._doorbell.poll(int(seconds * 1000) if newest is None else 0):
@@ -87,6 +130,8 @@ class Client:
             try:
                 detail = self.ask(protocol.GetRun(run), _PATIENCE)  # first, so the last round has all events
                 page = self.ask(protocol.GetEvents(after, detail.id), _PATIENCE)
+            except Refused:
+                raise
             except Unreachable:
                 # Starting a daemon here would undo `rlctl daemon stop`.
                 on_silence()
@@ -109,6 +154,10 @@ def ensure_daemon(home: Home, arguments: Sequence[str] = ()) -> None:
     """Start a daemon unless one runs. It gets a session of its own, so it survives the logout."""
     if is_running(home):
         return
+    import subprocess
+
+    from rlctl.environment import SYSTEM, inherited, python
+
     with Client(home) as client, home.log.open("ab") as log:
         daemon = subprocess.Popen(
             python("rlctl.daemon", *arguments),
@@ -116,7 +165,20 @@ def ensure_daemon(home: Home, arguments: Sequence[str] = ()) -> None:
             stdout=log,
             stderr=log,
             cwd=home.root,
-            env=inherited(*SYSTEM, "HOME", "CUDA_VISIBLE_DEVICES") | {"RLCTL_HOME": str(home.root)},
+            env=inherited(
+                *SYSTEM,
+                "HOME",
+                "CUDA_VISIBLE_DEVICES",
+                "RAY_*",
+                "HF_HOME",
+                "HF_HUB_*",
+                "HF_ENDPOINT",
+                "SSL_CERT_*",
+                "*_CA_BUNDLE",
+                "*_PROXY",
+                "*_proxy",
+            )
+            | {"RLCTL_HOME": str(home.root)},
             start_new_session=True,
         )
         deadline = time.monotonic() + _START_SECONDS
@@ -131,7 +193,9 @@ def ensure_daemon(home: Home, arguments: Sequence[str] = ()) -> None:
 
 
 def connect() -> Client:
-    """A client of the current home's daemon, which is started if need be."""
+    """A client of the daemon that `RLCTL_KEY` names, or else of this home's, which is started if need be."""
+    if key := Key.current():
+        return Client(key)
     home = Home.current()
     ensure_daemon(home)
     return Client(home)

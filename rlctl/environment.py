@@ -15,7 +15,7 @@ from rlctl.paths import write_whole
 STARTUP = ("PYTHONPATH", "LD_LIBRARY_PATH", "LD_PRELOAD")
 SYSTEM = (*STARTUP, "PATH", "USER", "LOGNAME", "LANG", "LC_*", "TZ", "TMPDIR", "PYTHONUSERBASE")
 _LIBRARIES = (
-    *("HOME", "XDG_CACHE_HOME", "CC", "CXX", "HF_*", "NCCL_*", "TORCH_*", "PYTORCH_*", "TRITON_*"),
+    *("HOME", "XDG_CACHE_HOME", "CC", "CXX", "HF_*", "NCCL_*", "GLOO_*", "TORCH_*", "PYTORCH_*", "TRITON_*"),
     *("CUDA_HOME", "CUDA_PATH", "SSL_CERT_*", "*_CA_BUNDLE", "*_PROXY", "*_proxy"),
 )
 _DEFAULTS = {
@@ -26,8 +26,6 @@ _DEFAULTS = {
     # The sampler's cache and the trainer's activations take turns in the same memory.
     "PYTORCH_ALLOC_CONF": "expandable_segments:True",
     "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
-    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-    "NCCL_SOCKET_IFNAME": "lo",
 }
 _SHORTEST_SECRET = 4  # hiding a shorter value would garble ordinary text
 
@@ -39,8 +37,10 @@ class Environment(msgspec.Struct, frozen=True):
     format: int = 1
 
     @classmethod
-    def capture(cls, chosen: Mapping[str, str], secret_names: Iterable[str]) -> "Environment":
-        secrets = {name: os.environ[name] for name in secret_names if name in os.environ}
+    def capture(
+        cls, chosen: Mapping[str, str], secret_names: Iterable[str], vault: Mapping[str, str] = os.environ
+    ) -> "Environment":
+        secrets = {name: vault[name] for name in secret_names if name in vault}
         shell = {
             name: value
             for name, value in inherited(*SYSTEM, *_LIBRARIES).items()
@@ -59,7 +59,9 @@ class Environment(msgspec.Struct, frozen=True):
         return self.variables | self.secrets
 
     def redact(self, text: str) -> str:
-        for name, value in self.secrets.items():
+        for name, value in sorted(
+            self.secrets.items(), key=lambda item: -len(item[1])
+        ):  # one may hold another
             if len(value) >= _SHORTEST_SECRET:
                 text = text.replace(value, f"<{name}>")
         return text

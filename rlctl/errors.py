@@ -29,9 +29,13 @@ class Unreachable(RlctlError):
     exit_status = 3
 
 
+class Refused(Unreachable):
+    """The daemon does not allow it, so there is no point in waiting."""
+
+
 def from_status(status: int, place: str, cause: str, fix: str) -> RlctlError:
     """Rebuild an error that crossed a process boundary."""
-    return {2: BadInput, 3: Unreachable}.get(status, RlctlError)(place, cause, fix)
+    return {2: BadInput, 3: Refused}.get(status, RlctlError)(place, cause, fix)
 
 
 @contextmanager

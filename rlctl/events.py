@@ -1,11 +1,28 @@
 """Events: everything that happens in a run. A driver journals them, and the daemon numbers them."""
 
-from typing import Literal
+import json
+from typing import Any, Literal
 
 from msgspec import Struct
 
 State = Literal["queued", "starting", "running", "paused", "succeeded", "failed", "cancelled"]
 ACTIVE: tuple[State, ...] = ("queued", "starting", "running")
+Cause = Literal[
+    "",
+    "requested",
+    "preempted",
+    "lost_worker",
+    "lost_driver",
+    "lost_node",
+    "lost_ray",
+    "lost_storage",
+    "hang",
+    "out_of_memory",
+    "disk_full",
+    "guard",
+    "error",
+]
+"""Why an attempt ended, unless it succeeded."""
 
 
 class Worker(Struct, frozen=True):
@@ -51,6 +68,8 @@ class Started(_Event, frozen=True):
     """The workers are up, and the model is loaded."""
 
     workers: list[Worker]
+    version: str = ""
+    """rlctl's, with a hash of its code."""
 
 
 class Rewind(_Event, frozen=True):
@@ -85,12 +104,54 @@ class Checkpoints(_Event, frozen=True):
     steps: list[int]
 
 
+class Edit(_Event, frozen=True):
+    """Keys of the recipe have other values from this step on."""
+
+    step: int
+    values: dict[str, Any]
+    by: str
+    number: int = 0
+    """Its place among those that were asked for; 0 for one that the driver made itself."""
+
+    def describe(self) -> str:
+        return (
+            ", ".join(f"{key} = {json.dumps(value)}" for key, value in self.values.items())
+            + f" (by {self.by})"
+        )
+
+
+class Fired(_Event, frozen=True):
+    """A guard's condition was met."""
+
+    step: int
+    guard: str
+    action: Literal["warn", "pause", "stop"]
+    text: str
+
+    def ending(self) -> "Ended | None":
+        if self.action == "warn":
+            return None
+        reason = f"guard {self.guard}, at step {self.step}: {self.text}"
+        return Ended("paused" if self.action == "pause" else "failed", reason, cause="guard")
+
+
 class Ended(_Event, frozen=True):
-    """The driver's last word."""
+    """The driver's last word. The state `queued` asks for another attempt."""
 
     state: State
     reason: str = ""
     traceback: str = ""
+    cause: Cause = ""
+    node: str = ""
+    """The one at fault, if that is known."""
+
+
+class Steered(_Event, frozen=True):
+    """What somebody asked of the run."""
+
+    by: str
+    action: str
+    detail: str = ""
 
 
 class Changed(_Event, frozen=True):
@@ -100,4 +161,4 @@ class Changed(_Event, frozen=True):
     reason: str = ""
 
 
-Event = Started | Rewind | Metrics | Samples | Log | Checkpoints | Ended | Changed
+Event = Started | Rewind | Metrics | Samples | Log | Checkpoints | Edit | Fired | Ended | Steered | Changed

@@ -1,5 +1,7 @@
 """Where rlctl keeps things: the state folder, a run's folder, and how a file is replaced safely."""
 
+import contextlib
+import errno
 import hashlib
 import os
 import stat
@@ -50,9 +52,12 @@ class Home:
         return self.root / "daemon.log"
 
     @property
-    def resources(self) -> Path:
-        """The cores and GPUs that the user chose, which a daemon started on demand must keep to."""
-        return self.root / "resources.json"
+    def settings(self) -> Path:
+        return self.root / "settings.json"
+
+    @property
+    def server_key(self) -> Path:
+        return self.root / "server.key"
 
     @property
     def ray(self) -> Path:
@@ -60,8 +65,7 @@ class Home:
 
     @property
     def runs(self) -> Path:
-        """Where new runs' folders go. They are large, so `RLCTL_RUNS` can put them on another disk."""
-        return Path(os.environ.get("RLCTL_RUNS") or self.root / "runs").expanduser().resolve()
+        return self.root / "runs"
 
     def sockets(self) -> Path:
         """A folder with a short path that only this user can enter."""
@@ -70,13 +74,7 @@ class Home:
         if len(os.fsencode(folder)) > _LONGEST_SOCKET_FOLDER:
             # Not $TMPDIR or $XDG_RUNTIME_DIR: they differ between shells, and the second goes at logout.
             folder = Path("/tmp") / f"rlctl-{hashlib.sha256(os.fsencode(self.root)).hexdigest()[:16]}"
-        folder.mkdir(mode=0o700, exist_ok=True)
-        found = folder.lstat()
-        if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o077:
-            raise Unreachable(
-                str(folder), "is not a private folder of this user", "Remove it, or use another RLCTL_HOME."
-            )
-        return folder
+        return private_folder(folder)
 
     def endpoint(self, name: str) -> str:
         return f"ipc://{self.sockets() / name}"
@@ -106,7 +104,27 @@ class RunFolder:
 
     @property
     def code(self) -> Path:
-        return self.root / "code"
+        """The newest version of the reward code. Those that were mended stay beside it."""
+        numbers = (int(path.name) for path in (self.root / "code").glob("*") if path.name.isdecimal())
+        return self.root / "code" / str(max(numbers, default=1))
+
+    @property
+    def library(self) -> Path:
+        """A copy of each version of rlctl that an attempt has run."""
+        return self.root / "library"
+
+    @property
+    def start(self) -> Path:
+        """The weights that it starts from, if they are another run's."""
+        return self.root / "start"
+
+    @property
+    def orders(self) -> Path:
+        return self.root / "orders.json"
+
+    @property
+    def ledger(self) -> Path:
+        return self.root / "ledger.json"
 
     @property
     def checkpoints(self) -> Path:
@@ -132,6 +150,38 @@ class RunFolder:
 
     def pause_request(self, attempt: int) -> Path:
         return self.attempt(attempt) / "pause"
+
+    def placement(self, attempt: int) -> Path:
+        """The nodes that the daemon chose."""
+        return self.attempt(attempt) / "nodes.json"
+
+    def pulse(self, attempt: int) -> Path:
+        """Changes whenever the attempt makes progress, and says what it is doing."""
+        return self.attempt(attempt) / "pulse"
+
+
+def private_folder(folder: Path) -> Path:
+    folder.mkdir(mode=0o700, exist_ok=True)
+    found = folder.lstat()
+    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o077:
+        raise Unreachable(
+            str(folder), "is not a private folder of this user", "Remove it, or use another RLCTL_HOME."
+        )
+    return folder
+
+
+def disk_use(folder: Path) -> int:
+    """Bytes under a folder, in which files may come and go meanwhile."""
+    total = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with contextlib.suppress(OSError):
+                total += Path(parent, name).lstat().st_size
+    return total
+
+
+def is_disk_full(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def sync(path: Path) -> None:

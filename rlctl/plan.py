@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from rlctl.errors import RlctlError
-from rlctl.machine import Slots
+from rlctl.resources import Demand
 
 FORMAT = 1
 
@@ -31,10 +31,20 @@ class ModelPlan(msgspec.Struct, frozen=True):
     fingerprint: str
     architecture: str
     shape: Shape
+    positions: int | None
     stop_tokens: list[int]
     tuned: bool
     path_reason: str
     """Why it takes the tuned path, or the padded one."""
+
+
+class Source(msgspec.Struct, frozen=True):
+    """The run whose weights another starts from."""
+
+    run: str
+    dir: str
+    which: str
+    """A step, `best`, or empty for the newest."""
 
 
 class Dropped(msgspec.Struct, frozen=True):
@@ -47,10 +57,9 @@ class Dropped(msgspec.Struct, frozen=True):
     """File and row of the first few."""
 
 
-class Plan(msgspec.Struct, frozen=True, kw_only=True):
-    format: int = FORMAT
-    name: str
-    steps: int
+class Inputs(msgspec.Struct, frozen=True, kw_only=True):
+    """What was found out about the data and the model. A fork takes it over."""
+
     rows: int
     eval_rows: int
     dropped: list[Dropped]
@@ -59,18 +68,25 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     prompt: str
     """The first training prompt, as the model sees it."""
     longest_prompt_tokens: int
+    model: ModelPlan
+    source: Source | None
+    data_sha256: dict[str, str]
+
+
+class Plan(Inputs, frozen=True, kw_only=True):
+    format: int = FORMAT
+    name: str
+    steps: int
     replies_per_step: int
     max_tokens_per_step: int
     updates_per_step: int
     trial_reward: float | None
     """What the rewards gave the first row's own answer."""
-    demand: Slots
+    demand: Demand
     memory_bytes: int
     """Per device: weights, optimizer state and the activations of the longest sequence."""
     disk_bytes: int
     notes: list[str]
-    model: ModelPlan
-    data_sha256: dict[str, str]
     versions: dict[str, str]
     recipe: dict[str, Any]
 
@@ -80,3 +96,12 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
         if fields.get("format") != FORMAT:
             raise RlctlError(str(path), "it was written by a newer rlctl", "Upgrade rlctl.")
         return msgspec.convert(fields, cls)
+
+
+def shareable(recipe: dict[str, Any]) -> dict[str, Any]:
+    """For others' eyes: variables, hooks and a reward's arguments can hold addresses and keys."""
+    rewards = [
+        reward | {"kwargs": dict.fromkeys(reward["kwargs"], "(left out)")} if "kwargs" in reward else reward
+        for reward in recipe["reward"]
+    ]
+    return {key: value for key, value in recipe.items() if key not in ("env", "notify")} | {"reward": rewards}

@@ -12,6 +12,10 @@ import psutil
 
 ATTEMPT_TAG = "RLCTL_ATTEMPT"
 CLUSTER_TAG = "RLCTL_CLUSTER"
+DISK_FULL = 28
+"""The exit status of a driver that has no room to say so in its journal."""
+START_MINUTES = 10.0
+"""The least that an attempt has to start in, before it counts as hung."""
 
 
 def tagged(name: str, value: str) -> list[psutil.Process]:

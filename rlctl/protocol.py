@@ -5,23 +5,32 @@ is the id and a `Reply`. The daemon publishes only the number of its newest even
 and PUB is the doorbell.
 """
 
-from typing import Annotated, Generic, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Generic, Literal, TypeVar
 
 from msgspec import Meta, Raw, Struct
 
-from rlctl.events import ACTIVE, Event, Sample, State, Worker
-from rlctl.machine import Slots
+from rlctl.events import ACTIVE, Cause, Edit, Event, Sample, State, Worker
+from rlctl.keys import Z85
+from rlctl.plan import Plan, Source
+from rlctl.resources import Demand, Slots
 
 VERSION = b"rlctl/1"
-MAX_REQUEST_BYTES = 2**20
+MAX_REQUEST_BYTES = 2**23
+MAX_SWEEP = 256
 HEARTBEAT_SECONDS = 1.0
 
 T = TypeVar("T")
 Natural = Annotated[int, Meta(ge=0, le=2**62)]
 PageSize = Annotated[int, Meta(ge=1, le=10_000)]
+Priority = Annotated[int, Meta(ge=-1000, le=1000)]
+NewId = Annotated[str, Meta(pattern=r"\A[a-f][0-9a-f]{7}\Z")]
+"""Chosen by the client, so that a request that is sent again makes no second run."""
+Code = dict[str, dict[str, bytes]]
+"""For the path of each reward's file, the contents of the files by their paths from its folder."""
+Role = Literal["viewer", "user", "admin"]
 
 
-class Run(Struct, frozen=True, kw_only=True):
+class Run(Struct, frozen=True):
     id: str
     name: str
     state: State
@@ -29,12 +38,14 @@ class Run(Struct, frozen=True, kw_only=True):
     step: int
     steps: int
     dir: str
-    demand: Slots
+    owner: str
+    priority: int
     submitted_at: float
     reward: float | None
     eval_reward: float | None
     step_seconds: float | None
     """The mean of the last ten steps."""
+    demand: Demand
 
     @property
     def active(self) -> bool:
@@ -50,16 +61,27 @@ class Run(Struct, frozen=True, kw_only=True):
 class Attempt(Struct, frozen=True):
     number: int
     started_at: float
+    running_at: float | None
     ended_at: float | None
     outcome: State | None
-    cause: str
+    cause: Cause
+    reason: str
     traceback: str
+    nodes: list[str]
+    version: str
 
 
 class RunDetail(Run, frozen=True, kw_only=True):
     attempts: list[Attempt]
     checkpoints: list[int]
+    pinned: list[int]
     workers: list[Worker]
+    edits: list[Edit]
+    pending_edits: list[Edit]
+    seconds: dict[str, float]
+    """Where its time went."""
+    recipe: dict[str, Any]
+    """With every edit that was asked for. Empty if the run's folder is gone."""
 
 
 class Record(Struct, frozen=True):
@@ -87,24 +109,122 @@ class Status(Struct, frozen=True):
     free: Slots
     ray_running: bool
     seq: int
+    you: str
+    role: Role
+
+
+class Venue(Struct, frozen=True):
+    """Where a new run would go."""
+
+    nodes: list[Slots]
+    single_machine: bool
+    runs: str
+
+
+class NodeReport(Struct, frozen=True):
+    name: str
+    address: str
+    state: Literal["ready", "avoided", "drained", "lost"]
+    total: Slots
+    used: Slots
+    runs: list[str]
+    faults: int
+    """Attempts that it ended in the last day."""
+
+
+class Queueing(Struct, frozen=True, forbid_unknown_fields=True):
+    priority: Priority = 0
+    after: list[str] = []
+    wait_for_nodes: bool = False
+
+
+class Pruned(Struct, frozen=True):
+    run: str
+    name: str
+    """Of the checkpoint's folder."""
+    bytes: int
+
+
+class Member(Struct, frozen=True, forbid_unknown_fields=True):
+    """Someone on the allow-list."""
+
+    name: Annotated[str, Meta(pattern=r"\A\w[\w.@+-]{0,63}\Z")]
+    role: Role
+    public: Z85
+    max_devices: Annotated[int, Meta(ge=0, le=2**31)] | None = None
+
+
+class Door(Struct, frozen=True):
+    """How remote clients reach this daemon."""
+
+    address: str
+    server: str
 
 
 class Request(Struct, Generic[T], frozen=True, tag_field="request", tag=True, forbid_unknown_fields=True):
     """`T` is the type of the answer."""
+
+    needs: ClassVar[Role] = "viewer"
 
 
 class GetStatus(Request[Status], frozen=True):
     pass
 
 
-class Submit(Request[Run], frozen=True):
-    """Queue a run folder that has passed the checks. Its name is the run's id, so a repeat queues nothing."""
+class GetVenue(Request[Venue], frozen=True):
+    pass
 
-    dir: str
+
+class GetSource(Request[Source], frozen=True):
+    """What a model path `run:NAME@WHICH` stands for. If `later`, its checkpoint need not exist yet."""
+
+    path: str
+    later: bool
+
+
+class Submit(Request[list[Run]], frozen=True):
+    """Queue run folders that have passed the checks, on the local socket only. Their names are the ids."""
+
+    needs = "admin"
+    dirs: Annotated[list[str], Meta(max_length=MAX_SWEEP)]
+    queueing: Queueing = Queueing()
+
+
+class Send(Request[list[Plan]], frozen=True):
+    """Have the daemon check recipes, and queue them unless `dry`."""
+
+    needs = "user"
+    recipes: Annotated[dict[NewId, dict[str, Any]], Meta(min_length=1, max_length=MAX_SWEEP)]
+    code: Code
+    secrets: dict[str, str]
+    queueing: Queueing = Queueing()
+    dry: bool = False
+
+
+class Fork(Request[list[Plan]], frozen=True):
+    """`code` has only the rewards that `overrides` give a new file. Their paths start at `base`."""
+
+    needs = "user"
+    id: NewId
+    run: str
+    which: str
+    overrides: list[str]
+    base: str
+    code: Code
+    secrets: dict[str, str]
+    queueing: Queueing = Queueing()
 
 
 class ListRuns(Request[list[Run]], frozen=True):
-    pass
+    """Newest first. With `limit`, only that many of those that have ended."""
+
+    limit: Natural | None = None
+
+
+class GetDiskUse(Request[dict[str, int]], frozen=True):
+    """For each run, the bytes of its folder, and of its samples and logs in the database."""
+
+    runs: list[str]
 
 
 class GetRun(Request[RunDetail], frozen=True):
@@ -135,23 +255,90 @@ class GetSamples(Request[list[Sample]], frozen=True):
 class GetEvents(Request[Records], frozen=True):
     after: Natural = 0
     run: str | None = None
-    kind: str | None = None
+    kinds: list[str] | None = None
     limit: PageSize = 2000
     last: bool = False
     """The newest `limit` events, instead of the oldest."""
 
 
-class Steer(Request[Run], frozen=True):
+class Steering(Request[T], frozen=True):
+    """Only for the run's owner, or an admin."""
+
+    needs = "user"
     run: str
+
+
+class Steer(Steering[Run], frozen=True):
     action: Literal["pause", "resume", "cancel"]
 
 
+class Change(Steering[Run], frozen=True):
+    """Each override is KEY=VALUE. They apply from the next step, or from step `at`."""
+
+    overrides: Annotated[list[str], Meta(min_length=1, max_length=64)]
+    at: Annotated[int, Meta(ge=1, le=2**31)] | None = None
+
+
+class Mend(Steering[str], frozen=True):
+    """Replace the reward code of a run that is not active. The answer is the code's hash."""
+
+    code: Code
+
+
+class Pin(Steering[int], frozen=True):
+    which: str
+    remove: bool = False
+
+
+class Remove(Steering[str], frozen=True):
+    pass
+
+
+class Prune(Request[list[Pruned]], frozen=True):
+    """With no `runs`, all of the caller's that are not running."""
+
+    needs = "user"
+    runs: list[str]
+    keep: Natural = 1
+    all: bool = False
+    dry: bool = False
+
+
+class ListNodes(Request[list[NodeReport]], frozen=True):
+    pass
+
+
+class Drain(Request[None], frozen=True):
+    needs = "admin"
+    node: str
+    undo: bool = False
+
+
+class ListKeys(Request[list[Member]], frozen=True):
+    needs = "admin"
+
+
+class AddKey(Request[Door], frozen=True):
+    needs = "admin"
+    member: Member
+
+
+class RemoveKey(Request[None], frozen=True):
+    needs = "admin"
+    name: str
+
+
 class Stop(Request[None], frozen=True):
+    needs = "admin"
     all: bool = False
     grace_seconds: Annotated[float, Meta(ge=0)] = 120.0
 
 
-AnyRequest = GetStatus | Submit | ListRuns | GetRun | GetMetrics | GetSamples | GetEvents | Steer | Stop
+AnyRequest = (
+    GetStatus | GetVenue | GetSource | ListRuns | GetRun | GetDiskUse | GetMetrics | GetSamples | GetEvents
+    | Submit | Send | Fork | Steer | Change | Mend | Pin | Remove | Prune
+    | ListNodes | Drain | ListKeys | AddKey | RemoveKey | Stop
+)  # fmt: skip
 
 
 class Failure(Struct, frozen=True):

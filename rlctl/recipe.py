@@ -3,19 +3,24 @@
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import Field, ValidationInfo, model_validator
 
 from rlctl.errors import BadInput
-
-Auto = Literal["auto"]
-Count = Annotated[int, Field(ge=1, le=2**31)]
-Whole = Annotated[int, Field(ge=0, le=2**31)]
-Positive = Annotated[float, Field(gt=0)]
-NonNegative = Annotated[float, Field(ge=0)]
-Fraction = Annotated[float, Field(ge=0, lt=1)]
-Text = Annotated[str, Field(min_length=1)]
-Variable = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
-Sources = Annotated[list[Text], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+from rlctl.guards import Guard
+from rlctl.recipe_types import (
+    Argument,
+    Auto,
+    Count,
+    Fraction,
+    Name,
+    NonNegative,
+    Positive,
+    Sources,
+    Table,
+    Text,
+    Variable,
+    Whole,
+)
 
 Estimator = Literal["grpo", "dr_grpo", "rloo", "reinforce", "reinforce++"]
 Aggregation = Literal["token_mean", "sequence_mean", "sequence_sum", "constant"]
@@ -24,13 +29,10 @@ GROUP_ESTIMATORS = ("grpo", "dr_grpo", "rloo")
 MAX_REPLIES_PER_STEP = 2**20
 
 
-class Table(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False, use_attribute_docstrings=True)
-
-
 class Model(Table):
     path: Text
-    """A folder in transformers' format, or a name on the Hugging Face hub."""
+    """A folder in transformers' format, a name on the Hugging Face hub, or another run's weights:
+    `run:NAME`, `run:NAME@STEP` or `run:NAME@best`."""
     revision: Text | None = None
     """The hub branch, tag or commit."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
@@ -122,7 +124,7 @@ class Rollout(Table):
 
 
 class _Reward(Table):
-    name: Annotated[str, Field(pattern=r"^[\w.+-]{1,64}$")] | None = None
+    name: Name | None = None
     """The name of its metric, `reward/parts/NAME`. The default is its type."""
     weight: float = 1.0
     """Its weight in the sum of rewards."""
@@ -236,29 +238,60 @@ class Eval(Table):
 
 
 class Checkpoint(Table):
+    save: Literal["full", "weights", "off"] = "full"
+    """`weights` leaves out the optimizer: a third of the size, but a crash then starts the run over. A pause
+    always writes a full checkpoint."""
     every_steps: Count = 20
     """A checkpoint is also written on a pause and at the end."""
     every_minutes: Positive = 30.0
     """The longest time between two checkpoints, checked after each step."""
     keep: Count = 2
     """How many of the newest are kept."""
+    keep_best: Whole = 1
+    """This many steps with the highest `eval/reward` are saved and kept as well."""
+    keep_every_steps: Count | None = None
+    """Milestones: every this many steps, a checkpoint is saved and kept for good."""
+
+
+class Recovery(Table):
+    retries: Whole = 5
+    """How many faults of the machine in a row, with no new checkpoint between them, are retried."""
+    backoff_seconds: Annotated[float, Field(ge=0, le=86400)] = 10.0
+    """The first retry is at once, and the second after this long. The wait then doubles, up to 32-fold."""
+    hang_minutes: Annotated[float, Field(gt=0, le=1e5)] = 30.0
+    """A run whose workers and rewards finish nothing for this long is restarted. It must be longer than one
+    update takes. Start-up has at least 10 minutes."""
+
+
+class Notify(Table):
+    webhook: Annotated[str, Field(pattern=r"^https?://[!-~]+$")] | None = None
+    """A URL that gets a POST of JSON when a guard fires, and when the run ends or pauses."""
+    webhook_secret: Variable | None = None
+    """In place of `webhook`, a variable of the submitting shell that holds the URL. It is kept secret."""
+    command: list[Argument] = []
+    """A program and its arguments, run without a shell on the daemon's host, with that JSON on stdin."""
 
 
 class Resources(Table):
     accelerator: Literal["auto", "cpu", "gpu"] = "auto"
     """`auto` is `gpu` where the daemon has one."""
     nodes: Count = 1
-    """Machines. Only 1 is supported."""
+    """Machines."""
     devices_per_node: Count = 1
     """GPUs; on a CPU, trainer processes."""
     cpus: Auto | Count = "auto"
-    """Cores, shared by the trainers. `auto` is all of the daemon's for a CPU run, and one per GPU."""
+    """Cores on each node, shared by its trainers. `auto` is one per GPU, and for a CPU run, all that the
+    smallest node has."""
     reward_processes: Auto | Annotated[int, Field(ge=1, le=1024)] = "auto"
-    """Processes that compute rewards. `auto` is half the daemon's cores, at most 8."""
+    """Processes that compute rewards, on the daemon's host. `auto` is half a node's cores, at most 8."""
+
+    @property
+    def ranks(self) -> int:
+        return self.nodes * self.devices_per_node
 
 
 class Env(Table):
-    set: dict[Variable, Annotated[str, Field(pattern=r"^[^\x00]*$")]] = {}
+    set: dict[Variable, Argument] = {}
     """Environment variables for all of the run's processes."""
     secrets: list[Variable] = ["HF_TOKEN"]
     """Variables taken from the shell that submits. Their values are kept out of the recipe and logs."""
@@ -277,11 +310,16 @@ class Recipe(Table):
     train: Train = Train()
     eval: Eval = Eval()
     checkpoint: Checkpoint = Checkpoint()
+    guard: list[Guard] = []
+    recovery: Recovery = Recovery()
+    notify: Notify = Notify()
     resources: Resources = Resources()
     env: Env = Env()
 
     @model_validator(mode="after")
-    def _keys_agree(self) -> Self:
+    def _keys_agree(self, info: ValidationInfo) -> Self:
+        if info.context and info.context.get("edited"):
+            return self
         algorithm, rollout, train = self.algorithm, self.rollout, self.train
         replies = rollout.prompts_per_step * rollout.samples_per_prompt
         needs_groups = algorithm.estimator in GROUP_ESTIMATORS or algorithm.resample_rounds
@@ -319,7 +357,21 @@ class Recipe(Table):
             )
         if len(set(self.reward_names)) < len(self.reward):
             raise BadInput("reward", "two rewards have the same name", 'Give each its own name = "...".')
+        if len({guard.title for guard in self.guard}) < len(self.guard):
+            raise BadInput("guard", "two guards have the same name", 'Give each its own name = "...".')
+        if self.notify.webhook and self.notify.webhook_secret:
+            raise BadInput("notify.webhook", "notify.webhook_secret is set too", "Keep one of the two.")
         return self
+
+    @property
+    def steps(self) -> int:
+        """Of a recipe that is being run, whose epochs have been turned into steps."""
+        assert self.train.steps
+        return self.train.steps
+
+    @property
+    def secret_names(self) -> list[str]:
+        return [*self.env.secrets, *filter(None, [self.notify.webhook_secret])]
 
     @property
     def reward_names(self) -> list[str]:

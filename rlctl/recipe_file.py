@@ -29,12 +29,23 @@ def load(source: str, overrides: Sequence[str] = (), *, for_grading: bool = Fals
     table.setdefault("name", re.sub(r"[^\w.+-]+", "-", path.stem).strip(".+-")[:64] or "run")
     # A shipped recipe's folder is inside the package, where nobody keeps data.
     _anchor_paths(table, Path.cwd() if path.parent == SHIPPED else path.absolute().parent)
-    keys = [_override(table, override) for override in overrides]
-    _anchor_paths(table, Path.cwd(), model_too=bool({"model", "model.path"} & set(keys)))
+    keys = change(table, overrides, Path.cwd())
     if for_grading:
         for name, key in (("model", "path"), ("data", "train")):
             if isinstance(table.setdefault(name, {}), dict):
                 table[name].setdefault(key, NOT_GIVEN)
+    return validate(table, source, keys)
+
+
+def change(table: dict[str, Any], overrides: Sequence[str], base: Path) -> list[str]:
+    """Apply each `KEY=VALUE`, and return the keys. Paths in them start at `base`."""
+    keys = [override(table, one) for one in overrides]
+    _anchor_paths(table, base, model_too=bool({"model", "model.path"} & set(keys)))
+    return keys
+
+
+def validate(table: dict[str, Any], source: str, keys: Sequence[str] = ()) -> Recipe:
+    """`keys` are those that were given with `--set`."""
     try:
         return Recipe.model_validate(table)
     except ValidationError as error:
@@ -70,12 +81,12 @@ def _read(path: Path) -> dict[str, Any]:
         raise BadInput(str(path), f"this is not valid TOML: {error}", "Mend that line.") from None
 
 
-def _override(table: dict[str, Any], override: str) -> str:
+def override(table: dict[str, Any], given: str) -> str:
     """Apply one `KEY=VALUE`, and return the key. Rewards are reached by number: `reward.0.weight`."""
-    key, equals, text = override.partition("=")
+    key, equals, text = given.partition("=")
     key = key.strip()
     if not equals or not all(key.split(".")):
-        raise BadInput(f"--set {override}", "expected KEY=VALUE", "For example: --set train.lr=1e-5")
+        raise BadInput(f"--set {given}", "expected KEY=VALUE", "For example: --set train.lr=1e-5")
     *parents, last = key.split(".")
     node: Any = table
     for part in parents:
@@ -146,3 +157,6 @@ def _anchor_paths(table: dict[str, Any], base: Path, *, model_too: bool = True) 
     for reward in rewards if isinstance(rewards, list) else []:
         if isinstance(reward, dict) and "path" in reward:
             reward["path"] = file(reward["path"])
+    command = table["notify"].get("command") if isinstance(table.get("notify"), dict) else None
+    if isinstance(command, list) and command and "/" in str(command[0]):
+        command[0] = file(command[0])

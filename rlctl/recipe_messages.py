@@ -6,7 +6,9 @@ from typing import get_args
 
 from pydantic import ValidationError
 
-from rlctl.recipe import Recipe, Reward, Table
+from rlctl.guards import Guard
+from rlctl.recipe import Recipe, Reward
+from rlctl.recipe_types import Table
 
 REWARD_TYPES: dict[str, type[Table]] = {
     get_args(table.model_fields["type"].annotation)[0]: table for table in get_args(get_args(Reward)[0])
@@ -38,16 +40,17 @@ def explain(error: ValidationError) -> tuple[str, str, str]:
     fault, kind = faults[0], faults[0]["type"]
     parts = [str(part) for part in fault["loc"]]
     reward_type = parts.pop(2) if parts[0] == "reward" and len(parts) > 3 else None
+    listed = Guard if parts[0] == "guard" and len(parts) > 2 else REWARD_TYPES.get(reward_type or "")
     if kind == "extra_forbidden":
-        return ".".join(parts), *_unknown(parts, reward_type)
-    depth = 3 if parts[0] == "reward" else 2
+        return ".".join(parts), *_unknown(parts, listed)
+    depth = 3 if parts[0] in ("reward", "guard") else 2
     key = ".".join(parts[:depth])
     if kind == "missing":
         return key, "this is required", _REQUIRED.get(key, f"Add {parts[-1]} = ... to the table.")
     if kind in ("union_tag_invalid", "union_tag_not_found"):
         return f"{key}.type", "this is no reward type", f"Use one of: {', '.join(REWARD_TYPES)}."
-    if key == "reward":
-        return key, "expected a list of tables", "Write [[reward]], with two brackets."
+    if key in ("reward", "guard"):
+        return key, "expected a list of tables", f"Write [[{key}]], with two brackets."
     if kind in ("model_type", "model_attributes_type"):
         return (
             key,
@@ -56,25 +59,25 @@ def explain(error: ValidationError) -> tuple[str, str, str]:
         )
     wishes = [other["msg"] for other in faults if other["loc"][:depth] == fault["loc"][:depth]]
     wish = " or ".join(dict.fromkeys(re.sub(r"^\w+ should ", "", message) for message in wishes))
-    table = REWARD_TYPES.get(reward_type or "") or TABLES.get(parts[0], Recipe)
+    table = listed or TABLES.get(parts[0], Recipe)
     field = table.model_fields.get(key.rpartition(".")[2])
     meaning = " ".join((field.description or "").split()) if field else ""
     return key, f"it should {wish}, but is {fault['input']!r:.80}", f"Change the value. {meaning}".strip()
 
 
-def _unknown(parts: list[str], reward_type: str | None) -> tuple[str, str]:
+def _unknown(parts: list[str], listed: type[Table] | None) -> tuple[str, str]:
     *parents, name = parts
     if name in ("top_k", "top_p", "min_p"):
         return (
             "rlctl samples from the whole distribution: cutting it would make every step off-policy",
             "Remove the key. Lower rollout.temperature for less varied replies.",
         )
-    table = REWARD_TYPES[reward_type] if reward_type else TABLES[parents[0]] if parents else Recipe
-    if elsewhere := [key for key in _KEYS if key.rpartition(".")[2] == name and not reward_type]:
+    table = listed or (TABLES[parents[0]] if parents else Recipe)
+    if elsewhere := [key for key in _KEYS if key.rpartition(".")[2] == name and not listed]:
         homes = [f"[{key.partition('.')[0]}]" if "." in key else "the top of the file" for key in elsewhere]
         return "this key belongs elsewhere", f"Move it to {' or '.join(homes)}: {', '.join(elsewhere)}."
     close = [".".join([*parents, key]) for key in difflib.get_close_matches(name, table.model_fields, 1, 0.5)]
-    if name in _OTHER_NAMES and not reward_type:
+    if name in _OTHER_NAMES and not listed:
         close = [_OTHER_NAMES[name]]
     fix = f"Did you mean {close[0]}?" if close else f"The keys here are: {', '.join(table.model_fields)}."
     return "there is no such key", fix
@@ -85,7 +88,7 @@ def wants_text(key: str) -> bool:
     parts = key.split(".")
     if parts[:2] == ["env", "set"]:
         return len(parts) == 3
-    if parts[0] == "reward":
+    if parts[0] in ("reward", "guard"):
         return parts[2:] in (["name"], ["pattern"], ["path"], ["function"])
     texts = ("name", "model.path", "model.revision", "data.system", "data.prompt_key", "data.answer_key")
     return key in texts
@@ -112,7 +115,16 @@ def idle_values(recipe: Recipe) -> list[str]:
             "data.eval is empty",
         ),
         (["rollout.true_on_policy"], recipe.rollout.true_on_policy is False, "there are no faster kernels"),
-        (["model.revision"], recipe.model.path.startswith("/"), "model.path is a folder"),
+        (["model.revision"], recipe.model.path.startswith(("/", "run:")), "model.path is no hub name"),
+        (
+            [
+                f"checkpoint.{key}"
+                for key in ("every_steps", "every_minutes", "keep_best", "keep_every_steps")
+            ],
+            recipe.checkpoint.save == "off",
+            'checkpoint.save is "off"',
+        ),
+        (["checkpoint.keep_best"], not recipe.data.eval, "data.eval is empty"),
     ]
     notes = []
     for keys, idle, reason in rules:
@@ -125,6 +137,11 @@ def idle_values(recipe: Recipe) -> list[str]:
         notes.append(
             "algorithm.kl_estimator: k1's gradient ignores the starting model; k2 and k3 pull towards it"
         )
+    for guard in recipe.guard:
+        if guard.metric.startswith("eval/") and not recipe.data.eval:
+            notes.append(f"guard {guard.title!r}: no effect, since data.eval is empty")
+        if guard.metric == "kl" and not algorithm.kl_coef:
+            notes.append(f"guard {guard.title!r}: no effect, since algorithm.kl_coef is 0")
     if train.lr == 0:
         notes.append("train.lr is 0, so the model will not change")
     return notes

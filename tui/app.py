@@ -6,6 +6,7 @@ from textual.app import App
 from textual.binding import Binding, BindingType
 
 from rlctl.errors import Unreachable
+from rlctl.keys import Key
 from rlctl.paths import Home
 from rlctl.tui.link import Link
 from rlctl.tui.live import LiveScreen
@@ -18,9 +19,9 @@ class Dashboard(App[None]):
     CSS_PATH = "app.tcss"
     BINDINGS: ClassVar[list[BindingType]] = [Binding("q", "quit", "Quit")]
 
-    def __init__(self, home: Home, run: str | None = None) -> None:
+    def __init__(self, where: Home | Key, run: str | None = None) -> None:
         super().__init__()
-        self._link, self._opened = Link(home), run
+        self._link, self._opened = Link(where), run
 
     async def on_mount(self) -> None:
         await self.push_screen(RunsScreen(self._link))

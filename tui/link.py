@@ -8,6 +8,7 @@ from typing import TypeVar
 from rlctl import protocol
 from rlctl.client import Client
 from rlctl.errors import Unreachable
+from rlctl.keys import Key
 from rlctl.paths import Home
 
 T = TypeVar("T")
@@ -15,8 +16,8 @@ _PATIENCE = 3 * protocol.HEARTBEAT_SECONDS
 
 
 class Link:
-    def __init__(self, home: Home) -> None:
-        self._asker, self._listener = Client(home, timeout=_PATIENCE), Client(home)
+    def __init__(self, where: Home | Key) -> None:
+        self._asker, self._listener = Client(where, timeout=_PATIENCE), Client(where)
         self._asking, self._listening = (ThreadPoolExecutor(1, name) for name in ("requests", "doorbell"))
 
     async def ask(self, request: protocol.Request[T]) -> T:

@@ -44,7 +44,7 @@ class LiveScreen(Screen[None]):
     def show_trouble(self, error: RlctlError | None) -> None:
         away = "The daemon does not answer. Runs go on without it; `rlctl daemon start` brings it back."
         for line in self.query("#trouble").results(Static):
-            line.update(Text(away if isinstance(error, Unreachable) else plain(str(error or ""))))
+            line.update(Text(away if type(error) is Unreachable else plain(str(error or ""))))
             line.display = error is not None
 
     def on_mount(self) -> None:

@@ -18,14 +18,15 @@ Groups = list[list[Rollout]]
 
 
 class Grpo:
-    def __init__(self, recipe: Recipe, prompts: Prompts, steps: int) -> None:
-        self._recipe, self._prompts, self._steps = recipe, prompts, steps
+    def __init__(self, prompts: Prompts) -> None:
+        self._prompts = prompts
         self.state: dict[str, Any] = {"prompts_drawn": 0}
 
-    async def step(self, verbs: Verbs, step: int) -> Outcome:
+    async def step(self, verbs: Verbs, recipe: Recipe, step: int) -> Outcome:
+        self._recipe = recipe
         sampled, kept = await self._sample(verbs, step)
         rollouts = self._assign_advantages(kept)
-        lr = learning_rate(self._recipe.train, step, self._steps)
+        lr = learning_rate(recipe.train, step, recipe.steps)
         metrics = summarise(sampled) | await self._train(verbs, rollouts, lr)
         metrics |= {
             "lr": lr,

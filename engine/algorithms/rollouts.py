@@ -29,7 +29,7 @@ async def roll_out(
             f"reward, at step {key.step}",
             f"all {len(flat)} replies failed to score. The first, for row {flat[0].prompt.row}:\n"
             f"{flat[0].score.error}",
-            "Mend the reward, trying it with `rlctl grade --debug`, and submit again.",
+            "Mend the reward, trying it with `rlctl grade --debug`. Then `rlctl resume RUN --reload-code`.",
         )
     return [flat[start : start + samples] for start in range(0, len(flat), samples)]
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from rlctl.engine.data.prompts import Prompt
 from rlctl.engine.rewards.graders import Score
 from rlctl.engine.trajectory import Floats, Request, Trajectory
+from rlctl.recipe import Recipe
 
 
 class Loss(Protocol):
@@ -67,4 +68,5 @@ class Algorithm(Protocol):
     state: dict[str, Any]
     """All that it remembers between steps, as JSON values. A checkpoint saves and restores it."""
 
-    async def step(self, verbs: Verbs, step: int) -> Outcome: ...
+    async def step(self, verbs: Verbs, recipe: Recipe, step: int) -> Outcome:
+        """`recipe` has the live edits that are in force at this step."""

@@ -6,17 +6,18 @@ import tempfile
 from pathlib import Path
 
 import torch
-from torch.distributed.checkpoint.state_dict_loader import load
 from transformers import GenerationConfig
 from transformers.utils.logging import disable_progress_bar
 
-from rlctl.engine.checkpoints import CheckpointFolder
+from rlctl import edits
+from rlctl.checkpoints import WEIGHTS, CheckpointFolder, verify
 from rlctl.engine.models.files import require_unchanged
 from rlctl.engine.models.language_model import load_pretrained
-from rlctl.engine.trainer.trainer import transfer
+from rlctl.engine.trainer import shards
 from rlctl.errors import RlctlError
+from rlctl.events import Edit
 from rlctl.paths import RunFolder
-from rlctl.plan import Plan
+from rlctl.plan import Plan, shareable
 from rlctl.text import number
 
 
@@ -24,19 +25,19 @@ def run(folder: str, step: int, target: str, dtype: str | None, results: dict[st
     """`results` has the metrics for the card, by the heading of their column."""
     source, destination = RunFolder(Path(folder)), Path(target)
     plan, checkpoints = Plan.read(source.plan), CheckpointFolder(source.checkpoints)
-    if checkpoints.manifest(step) is None:
+    if not verify(checkpoints.path(step), WEIGHTS):
         raise RlctlError(
             str(checkpoints.path(step)), "this checkpoint is damaged or gone", "Export another step."
         )
     require_unchanged(plan.model)
     disable_progress_bar()
     model = load_pretrained(plan.model.folder)  # buffers and settings are the starting model's
-    weights = {f"weight/{name}": parameter.detach() for name, parameter in model.named_parameters()}
-    transfer(load, weights, checkpoints.path(step))
+    shards.read(checkpoints.path(step), WEIGHTS, dict(model.named_parameters()))
+    taken = edits.Ledger.read(source.ledger).until(step)
     # The starting model's top-k and penalties are not what was trained and evaluated.
     model.generation_config = GenerationConfig(
         do_sample=True,
-        temperature=plan.recipe["rollout"]["temperature"],
+        temperature=edits.applied(plan, taken)["rollout"]["temperature"],
         top_k=0,
         eos_token_id=plan.model.stop_tokens or None,
         pad_token_id=model.generation_config.pad_token_id,
@@ -47,20 +48,14 @@ def run(folder: str, step: int, target: str, dtype: str | None, results: dict[st
     with tempfile.TemporaryDirectory(dir=destination, prefix=".export-") as scratch:
         model.save_pretrained(scratch)
         shutil.copytree(source.tokenizer, scratch, dirs_exist_ok=True)
-        Path(scratch, "README.md").write_text(_card(plan, step, results), encoding="utf-8")
+        Path(scratch, "README.md").write_text(_card(plan, step, results, taken), encoding="utf-8")
         # Without config.json nothing loads the folder, so it goes last.
         for path in sorted(Path(scratch).iterdir(), key=lambda path: path.name == "config.json"):
             path.rename(destination / path.name)
 
 
-def _card(plan: Plan, step: int, results: dict[str, dict[str, float]]) -> str:
+def _card(plan: Plan, step: int, results: dict[str, dict[str, float]], taken: list[Edit]) -> str:
     base = plan.recipe["model"]["path"]
-    # A card is for sharing, and variables and a reward's arguments can hold addresses and keys.
-    recipe = {key: value for key, value in plan.recipe.items() if key != "env"}
-    recipe["reward"] = [
-        reward | {"kwargs": dict.fromkeys(reward["kwargs"], "(left out)")} if "kwargs" in reward else reward
-        for reward in recipe["reward"]
-    ]
     wanted = ("reward/mean", "eval/reward", "eval/pass@")
     names = sorted(
         {
@@ -73,13 +68,13 @@ def _card(plan: Plan, step: int, results: dict[str, dict[str, float]]) -> str:
     lines = [
         "---",
         "library_name: transformers",
-        *([f"base_model: {json.dumps(base)}"] if plan.model.revision else []),
+        *([f"base_model: {json.dumps(base)}"] if plan.model.revision and not plan.source else []),
         "tags: [rlctl, grpo]",
         "---",
         f"# {plan.name}",
         "",
         f"`{base}` (revision `{plan.model.revision or plan.model.fingerprint}`), trained with rlctl "
-        f"for {step} of {plan.steps} steps on {plan.rows} prompts.",
+        f"for {step} steps on {plan.rows} prompts.",
         "",
         "## Results",
         "",
@@ -92,7 +87,8 @@ def _card(plan: Plan, step: int, results: dict[str, dict[str, float]]) -> str:
     ]
     for title, value in (
         ("Data (SHA-256)", plan.data_sha256),
-        ("Recipe", recipe),
+        ("Recipe", shareable(plan.recipe)),
+        *([("Live edits", [{"step": edit.step} | edit.values for edit in taken])] if taken else []),
         ("Versions", plan.versions),
     ):
         lines += ["", f"## {title}", "", "```json", json.dumps(value, indent=2, ensure_ascii=False), "```"]

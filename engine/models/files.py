@@ -18,7 +18,7 @@ _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken"]
 def locate(model: Model) -> tuple[Path, str | None]:
     """The model's folder and revision. A hub model is downloaded, all but its weights."""
     if model.path.startswith("run:"):
-        raise BadInput("model.path", "a run cannot be named here", "Use `rlctl export`, and give the folder.")
+        raise BadInput("model.path", "a run cannot be named here", "Give the model that it started from.")
     local = model.path.startswith("/")
     folder = Path(model.path) if local else _download(model, weights=False)
     if not (folder / "config.json").is_file():

@@ -1,6 +1,9 @@
 """How much memory a model needs, and the settings that follow. These depend on a device's total memory,
 never on what is free, and are decided once per run."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import msgspec
 
 from rlctl.plan import Plan, Shape
@@ -24,7 +27,7 @@ def value_bytes(recipe: Recipe) -> int:
 
 def weight_bytes(shape: Shape, recipe: Recipe) -> int:
     """Per device: master weights, gradients and Adam's moments, and the copies in the compute dtype."""
-    ranks, copy = recipe.resources.devices_per_node, value_bytes(recipe)
+    ranks, copy = recipe.resources.ranks, value_bytes(recipe)
     sharded = 16 + (copy if recipe.algorithm.kl_coef else 0)
     whole = 0 if ranks == 1 and copy == 4 else copy
     return int(shape.parameters * (sharded / ranks + whole))
@@ -59,8 +62,34 @@ def tune(plan: Plan, recipe: Recipe, device_bytes: int) -> Tuning:
         fitting = room // activation_bytes(shape, recipe, checkpointing)
         tokens = max(256, min(_ENOUGH_TOKENS[resources.accelerator], fitting // 256 * 256))
 
-    evaluated = plan.eval_rows * recipe.eval.samples_per_prompt
-    batch = min(recipe.rollout.max_batch_size, max(plan.replies_per_step, evaluated))
+    batch = min(recipe.rollout.max_batch_size, _most_replies(plan))
     if not plan.model.tuned:  # transformers' cache is not paged, and is copied as it grows
         batch = max(1, min(batch, room // (2 * longest * cache_bytes(shape, recipe))))
     return Tuning(tokens, checkpointing, batch)
+
+
+def _most_replies(plan: Plan) -> int:
+    return max(plan.replies_per_step, plan.eval_rows * int(plan.recipe["eval"]["samples_per_prompt"]))
+
+
+def edited(tuning: Tuning, values: Mapping[str, Any], plan: Plan) -> Tuning:
+    """With the live edits that bear on it."""
+    tokens = values.get("train.micro_batch_tokens", "auto")
+    return Tuning(
+        tuning.micro_batch_tokens if tokens == "auto" else tokens,
+        values.get("train.gradient_checkpointing", tuning.gradient_checkpointing),
+        min(values.get("rollout.max_batch_size", tuning.batch_size), _most_replies(plan)),
+    )
+
+
+def smaller(tuning: Tuning, phase: str, plan: Plan) -> dict[str, Any]:
+    """The edit to try after a phase ran out of memory; none if nothing is left to lower."""
+    if phase == "sampling" and tuning.batch_size > 1:
+        return {"rollout.max_batch_size": tuning.batch_size // 2}
+    if phase == "training":
+        tokens = min(tuning.micro_batch_tokens, plan.max_tokens_per_step)
+        if tokens > (longest := plan.max_tokens_per_step // plan.replies_per_step):  # which is never split
+            return {"train.micro_batch_tokens": max(longest, tokens // 2)}
+        if not tuning.gradient_checkpointing:
+            return {"train.gradient_checkpointing": True}
+    return {}

@@ -28,8 +28,8 @@ def _skeleton(folder: Path) -> Any:
         ) from None
 
 
-def survey(folder: Path, revision: str | None, tokenizer: Any) -> tuple[ModelPlan, int | None]:
-    """What a model is, and how many positions it has, without reading its weights."""
+def survey(folder: Path, revision: str | None, tokenizer: Any) -> ModelPlan:
+    """What a model is, without reading its weights."""
     model = _skeleton(folder)
     config = model.config
     if getattr(config, "quantization_config", None):
@@ -48,17 +48,17 @@ def survey(folder: Path, revision: str | None, tokenizer: Any) -> tuple[ModelPla
         vocabulary=text.vocab_size,
     )
     obstacle = why_not_tuned(config)
-    plan = ModelPlan(
+    return ModelPlan(
         folder=str(folder),
         revision=revision,
         fingerprint=fingerprint(folder),
         architecture=type(model).__name__,
         shape=shape,
+        positions=getattr(text, "max_position_embeddings", None),
         stop_tokens=_stop_tokens(folder, text, tokenizer),
         tuned=not obstacle,
         path_reason=obstacle or f"{config.model_type} with full attention in every layer",
     )
-    return plan, getattr(text, "max_position_embeddings", None)
 
 
 def why_not_tuned(config: Any) -> str:

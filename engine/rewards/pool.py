@@ -35,6 +35,11 @@ def is_forfeit(reward: Reward, case: Case) -> bool:
     return reward.finished_only and not case.finished
 
 
+def _deserves_another_try(statuses: list[int]) -> bool:
+    """Given how the processes so far died. SIGKILL mostly comes from outside, and says little of the code."""
+    return len(statuses) < (4 if statuses[-1:] == [-signal.SIGKILL] else 2)
+
+
 class _Process:
     def __init__(self, child: asyncio.subprocess.Process) -> None:
         self._child = child
@@ -66,7 +71,9 @@ class RewardPool:
     def __init__(self, recipe: Recipe, code: Path | None = None, output: Path | None = None) -> None:
         """`code` is the run's copy of the reward files; `output` takes what they print."""
         self._recipe, self._output = recipe, output
-        self._folder = code and code.parent  # also for the check, so that a relative path fails there first
+        self._folder = (
+            code and code.parents[1]
+        )  # also for the check, so that a relative path fails there first
         self._rewards = [
             reward.model_copy(update={"path": str(code / str(index) / Path(reward.path).name)})
             if code and isinstance(reward, PythonReward)
@@ -101,9 +108,9 @@ class RewardPool:
         reward, idle = self._rewards[index], self._idle[index]
         if is_forfeit(reward, case):
             return Grade(0.0, {})
-        # A process may have been killed from outside, so a case gets a second try in a new one.
-        for retry in (False, True):
-            process = idle.pop() if idle and not retry else await self._start(index)
+        statuses: list[int] = []
+        while _deserves_another_try(statuses):
+            process = idle.pop() if idle and not statuses else await self._start(index)
             try:
                 grade = await process.ask(case, reward.timeout_seconds)
             except TimeoutError:
@@ -112,16 +119,41 @@ class RewardPool:
                 late = f"no answer within timeout_seconds ({reward.timeout_seconds:g})"
                 return Grade(0.0, {}, late if isinstance(reward, PythonReward) else None, timed_out=True)
             except ConnectionError:
-                status = await self._end(process)
+                statuses.append(await self._end(process))
             except asyncio.CancelledError:
                 await self._end(process)
                 raise
             else:
                 idle.append(process)
                 return grade
-        return Grade(0.0, {}, f"its process died twice on this reply, with exit status {status}")
+        return Grade(
+            0.0, {}, f"its process died {len(statuses)} times on this reply, with exit status {statuses[-1]}"
+        )
 
     async def _start(self, index: int) -> _Process:
+        statuses: list[int] = []
+        while _deserves_another_try(statuses):
+            process = await self._spawn()
+            recipe, watched = self._recipe, self._output is not None
+            settings = [
+                self._rewards[index].model_dump(),
+                recipe.rollout.max_response_tokens,
+                watched and recipe.recovery.hang_minutes,
+            ]
+            try:
+                error = (await process.ask(settings, _LOADING_SECONDS)).error
+            except TimeoutError:
+                error = f"it took over {_LOADING_SECONDS:g} s"
+            except ConnectionError:
+                statuses.append(await self._end(process))
+                error = f"its process died, with exit status {statuses[-1]}"
+                continue
+            if not error:
+                return process
+            break
+        raise self.refusal(index, f"it cannot be loaded: {error}")
+
+    async def _spawn(self) -> _Process:
         with self._output.open("ab") if self._output else contextlib.nullcontext() as output:
             child = await asyncio.create_subprocess_exec(
                 *python("rlctl.engine.rewards.process"),
@@ -134,15 +166,6 @@ class RewardPool:
                 env={"OMP_NUM_THREADS": "1", **os.environ},
             )
         self._living.add(process := _Process(child))
-        settings = [self._rewards[index].model_dump(), self._recipe.rollout.max_response_tokens]
-        try:
-            error = (await process.ask(settings, _LOADING_SECONDS)).error
-        except TimeoutError:
-            error = f"it took over {_LOADING_SECONDS:g} s"
-        except ConnectionError:
-            error = f"its process died, with exit status {await self._end(process)}"
-        if error:
-            raise self.refusal(index, f"it cannot be loaded: {error}")
         return process
 
     def refusal(self, index: int, cause: str) -> BadInput:

@@ -1,5 +1,6 @@
 """A reward process. In JSON lines, it reads a reward's settings and then cases, and answers with grades."""
 
+import contextlib
 import ctypes
 import json
 import os
@@ -9,6 +10,7 @@ import traceback
 
 from pydantic import TypeAdapter
 
+from rlctl.engine.pulse import watched
 from rlctl.engine.rewards.graders import Case, Grade, Truth, build
 from rlctl.errors import describe
 from rlctl.recipe import Reward
@@ -39,7 +41,7 @@ def main() -> None:
     def answer(grade: Grade) -> None:
         answers.write(json.dumps(grade) + "\n")
 
-    settings, max_response_tokens = json.loads(requests.readline())
+    settings, max_response_tokens, hang_minutes = json.loads(requests.readline())
     try:
         grader = build(TypeAdapter(Reward).validate_python(settings), max_response_tokens)
     except BaseException as error:
@@ -49,7 +51,9 @@ def main() -> None:
     for line in requests:
         response, truth, *rest = json.loads(line)
         try:
-            answer(grader(Case(response, Truth(*truth), *rest)))
+            with watched(hang_minutes) if hang_minutes else contextlib.nullcontext():
+                grade = grader(Case(response, Truth(*truth), *rest))
+            answer(grade)
         except BaseException as error:  # `sys.exit` in a reward is its error too
             answer(_failure(error))
 

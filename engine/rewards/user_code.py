@@ -4,43 +4,13 @@ import asyncio
 import importlib.util
 import inspect
 import math
-import shutil
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from rlctl.engine.rewards.graders import Case, Grade, Grader
-from rlctl.errors import BadInput
 from rlctl.recipe import PythonReward
-
-MAX_CODE_BYTES = 2**26
-
-
-def copy(key: str, path: Path, target: Path) -> None:
-    """The file, the Python files beside it, and the packages beside it."""
-    if not path.is_file() or path.suffix != ".py":
-        raise BadInput(
-            key, f"there is no Python file {path}", "Check the path. It starts at the recipe's folder."
-        )
-    total = 0
-    for source in _python_files(path.parent):
-        total += source.stat().st_size
-        if total > MAX_CODE_BYTES:
-            raise BadInput(key, "there is over 64 MiB of Python beside it", "Give it a folder of its own.")
-        destination = target / source.relative_to(path.parent)
-        destination.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            shutil.copyfile(source, destination)
-        except PermissionError:
-            raise BadInput(key, f"{source} cannot be read", "Change its permissions, or move it.") from None
-
-
-def _python_files(folder: Path, depth: int = 0) -> Iterator[Path]:
-    yield from (path for path in sorted(folder.glob("*.py")) if path.is_file())
-    if depth < 16:  # links can form a ring
-        for marker in sorted(folder.glob("*/__init__.py")):
-            yield from _python_files(marker.parent, depth + 1)
 
 
 def load(reward: PythonReward) -> Grader:

@@ -1,19 +1,19 @@
 """One rank of the trainer: it scores, takes optimizer steps, and saves its share of the state."""
 
 import math
-import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from rlctl.checkpoints import OPTIMIZER, WEIGHTS
 from rlctl.engine.algorithms.verbs import Loss, Update
 from rlctl.engine.devices import Device
 from rlctl.engine.models.language_model import LanguageModel
+from rlctl.engine.trainer import shards
 from rlctl.engine.trainer.batches import MicroBatch, collate, cut
 from rlctl.engine.trainer.weights import Weights, gathered
 from rlctl.engine.trajectory import Floats, Key, Trajectory
@@ -26,7 +26,7 @@ _FILLER = Trajectory(Key(0, "train", 0), [Segment("prompt", [0, 0]), Segment("mo
 class Trainer:
     def __init__(self, weights: Weights, device: Device, settings: Train, token_budget: int) -> None:
         self.models: dict[str, LanguageModel] = {"policy": weights.trained}
-        self._weights, self._device, self._budget = weights, device, token_budget
+        self._weights, self._device, self.token_budget = weights, device, token_budget
         self._max_norm = settings.max_grad_norm
         self._optimizer = torch.optim.AdamW(
             weights.masters.values(),
@@ -88,7 +88,7 @@ class Trainer:
     def _micro_batches(self, trajectories: Sequence[Trajectory]) -> Iterator[tuple[MicroBatch, bool]]:
         """Each pass is a collective, so a rank with less to do makes up the number with fillers."""
         packed = self.models["policy"].tuned
-        parts = cut(trajectories, self._budget, packed=packed)
+        parts = cut(trajectories, self.token_budget, packed=packed)
         count = torch.tensor(len(parts))
         if dist.is_initialized():
             dist.all_reduce(count, dist.ReduceOp.MAX)
@@ -96,39 +96,20 @@ class Trainer:
             real = index < len(parts)
             yield collate(parts[index] if real else [_FILLER], self._device.torch, packed=packed), real
 
-    def save(self, folder: Path) -> None:
-        from torch.distributed.checkpoint.state_dict_saver import save
-
-        transfer(save, self._state(), folder)
-
     def load(self, folder: Path) -> None:
-        from torch.distributed.checkpoint.state_dict_loader import load
-
-        transfer(load, self._state(), folder)
+        for kind, tensors in self.state().items():
+            shards.read(folder, kind, tensors)
         self._weights.publish()
 
-    def _state(self) -> dict[str, Tensor]:
-        """The live tensors, named `weight/NAME`, `exp_avg/NAME`, `exp_avg_sq/NAME` and `step/NAME`."""
-        return {
-            f"{kind}/{name}": tensor.detach()
-            for name, master in self._weights.masters.items()
-            for kind, tensor in {"weight": master, **self._optimizer.state[master]}.items()
+    def state(self) -> dict[str, dict[str, Tensor]]:
+        """The live tensors. The optimizer's are named `exp_avg/NAME`, `exp_avg_sq/NAME` and `step/NAME`."""
+        masters = self._weights.masters
+        moments = {
+            f"{kind}/{name}": tensor
+            for name, master in masters.items()
+            for kind, tensor in self._optimizer.state[master].items()
         }
-
-
-def transfer(direction: Callable[..., Any], tensors: dict[str, Tensor], folder: Path) -> None:
-    """Save or load, in place, with torch's distributed checkpoint, which can also change the sharding."""
-    from torch.distributed.checkpoint.api import CheckpointException
-
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is disabled")
-            direction(tensors, checkpoint_id=folder, no_dist=not dist.is_initialized())
-    except CheckpointException as failure:  # a BaseException, which nothing above would catch
-        cause: BaseException = next(iter(failure.failures.values()))[0]
-        while not isinstance(cause, OSError) and cause.__context__:  # torch hides a full disk
-            cause = cause.__context__
-        raise cause from None
+        return {WEIGHTS: dict(masters), OPTIMIZER: moments}
 
 
 def _per_trajectory(logprobs: list[Tensor], trajectories: Sequence[Trajectory]) -> list[Floats]:

@@ -1,41 +1,61 @@
 """The `rlctl` command: which commands there are, and how errors become exit statuses."""
 
+import importlib
 import os
 import sys
 
 from cyclopts import App, CycloptsError, Group, Parameter
 
 import rlctl
-from rlctl.cli import daemon, records, runs, submit, tools
 from rlctl.cli.output import tell
 from rlctl.errors import RlctlError, explaining_files
 
-app = App(
-    name="rlctl",
-    help="Post-train language models with reinforcement learning. Try `rlctl submit quickstart --follow`.",
-    version=rlctl.__version__,
-    default_parameter=Parameter(negative=()),
-    result_action="return_value",
-)
-for title, commands in {
-    "Start": (submit.submit, submit.check, tools.grade),
-    "Watch": (tools.tui, runs.ls, runs.show, runs.wait, records.logs, records.metrics, records.samples),
-    "Steer": (runs.pause, runs.resume, runs.cancel, tools.export, daemon.daemon),
-}.items():
-    group = Group.create_ordered(title)
-    for position, command in enumerate(commands):
+# Each is imported when it is used, which keeps `rlctl ls` quick.
+_COMMANDS = {
+    "Start": ("submit:submit", "submit:check", "submit:fork", "tools:grade"),
+    "Watch": (
+        *("tools:tui", "runs:ls", "runs:show", "runs:wait"),
+        *("records:logs", "records:events_", "records:metrics", "records:samples"),
+    ),
+    "Steer": ("steer:pause", "steer:resume", "steer:cancel", "steer:set_", "tools:export"),
+    "Free disk": ("steer:pin", "steer:prune", "steer:rm"),
+    "Cluster": ("daemon:daemon", "cluster:nodes", "cluster:join", "keys:keys"),
+}
+
+
+def build(wanted: str = "") -> App:
+    """With the one command that is wanted; with all, if it names none."""
+    app = App(
+        name="rlctl",
+        help="Post-train language models with reinforcement learning. "
+"Try `rlctl submit quickstart --follow`.",
+        version=rlctl.__version__,
+        default_parameter=Parameter(negative=()),
+        result_action="return_value",
+    )
+    places = {
+        place.partition(":")[2].rstrip("_"): (title, place)
+        for title in _COMMANDS
+        for place in _COMMANDS[title]
+    }
+    groups = {title: Group.create_ordered(title) for title in _COMMANDS}
+    for position, name in enumerate([wanted] if wanted in places else places):
+        title, place = places[name]
+        module, _, attribute = place.partition(":")
+        command = getattr(importlib.import_module(f"rlctl.cli.{module}"), attribute)
         if isinstance(command, App):
-            command.group, command.sort_key = (group,), position
+            command.group, command.sort_key = (groups[title],), position
             app.command(command)
         else:
-            app.command(command, group=group, sort_key=position)
+            app.command(command, name=name, group=groups[title], sort_key=position)
+    return app
 
 
 def run(arguments: list[str]) -> int:
     """Run a command, and return its exit status."""
     try:
         with explaining_files():
-            return int(app(arguments, exit_on_error=False, print_error=False) or 0)
+            return int(build("".join(arguments[:1]))(arguments, exit_on_error=False, print_error=False) or 0)
     except CycloptsError as error:
         error.verbose = False
         tell(f"error: {error}\nFix: see `rlctl {' '.join([*(error.command_chain or ()), '--help'])}`.")

@@ -1,18 +1,24 @@
 """`daemon start`, `stop` and `status`."""
 
 import contextlib
+import math
 import os
+import socket
 import sys
 import time
+from pathlib import Path
 from typing import Annotated
 
+import msgspec
 from cyclopts import App, Parameter, validators
 
-from rlctl import machine, protocol
+from rlctl import protocol, settings
+from rlctl.cli.options import Cpus, Devices, address, gpus_named, token_in
 from rlctl.cli.output import Json, say, say_fields, say_json, tell
 from rlctl.client import Client, ensure_daemon, is_running
 from rlctl.environment import inherited, python
 from rlctl.errors import BadInput, Unreachable
+from rlctl.keys import Key
 from rlctl.paths import Home
 
 daemon = App(name="daemon", help="Start, stop or ask after the daemon. Other commands start it on demand.")
@@ -21,36 +27,87 @@ daemon = App(name="daemon", help="Start, stop or ask after the daemon. Other com
 @daemon.command
 def start(
     *,
-    cpus: Annotated[int | None, Parameter(validator=validators.Number(gte=1, lte=4096))] = None,
-    devices: str | None = None,
+    cpus: Cpus = None,
+    devices: Devices = None,
+    head: str | None = None,
+    ray: str | None = None,
+    token_file: Path | None = None,
+    listen: str | None = None,
+    runs: str | None = None,
+    keep_days: Annotated[float | None, Parameter(validator=validators.Number(gt=0, lte=1e6))] = None,
+    keep_gib: Annotated[float | None, Parameter(validator=validators.Number(gt=0, lte=1e9))] = None,
     foreground: bool = False,
     json: Json = False,
 ) -> None:
-    """Start the daemon.
+    """Start the daemon. Every choice is remembered; an empty value, as in --listen '', undoes one.
 
     Parameters
     ----------
-    cpus
-        The cores that runs may use. At first, all; a choice is remembered.
-    devices
-        The GPUs that runs may use, as in 0,1. At first, all that are visible; a choice is remembered.
+    head
+        HOST[:PORT] of this machine at which other nodes can join, with `rlctl join`.
+    ray
+        HOST[:PORT] of a Ray to use, in place of one of its own. This machine must be one of its nodes.
+    token_file
+        That Ray's token, if it needs one.
+    listen
+        HOST[:PORT] for remote clients, who need a key: see `rlctl keys`. The next port is used too.
+    runs
+        Where run folders go. With several nodes it must be on shared storage.
+    keep_days
+        How long samples and logs are kept. At first, 30.
+    keep_gib
+        The most that all runs' samples and logs may take. At first, 20.
     foreground
         Stay attached and log to stderr, for systemd or Slurm.
     """
-    home, arguments = Home.current(), [f"--cpus={cpus}"] if cpus else []
-    if devices is not None:
-        present, wanted = machine.find_gpus(), [name.strip() for name in devices.split(",") if name.strip()]
-        if missing := [name for name in wanted if name not in present]:
+    if head and ray:
+        raise BadInput("--ray", "--head is given too", "Keep one of the two.")
+    if head or ray:
+        head, ray = head or "", ray or ""
+    choices = {
+        "cpus": cpus,
+        "gpus": None if devices is None else gpus_named(devices),
+        "head": head and _own_head(address("--head", head, settings.RAY_PORT)),
+        "ray": ray and address("--ray", ray, settings.RAY_PORT),
+        "token_file": str(token_in(token_file)) if token_file else None if ray is None else "",
+        "listen": listen and address("--listen", listen, settings.CLIENT_PORT),
+        "runs": runs and str(Path(runs).expanduser().resolve()),
+        "keep_days": keep_days,
+        "keep_gib": keep_gib,
+    }
+    home, arguments = Home.current(), []
+    if given := {name: value for name, value in choices.items() if value is not None}:
+        chosen = msgspec.structs.replace(settings.Settings.read(home.settings), **given)
+        if chosen.ray and (cpus is not None or devices is not None):
             raise BadInput(
-                "--devices", f"there is no GPU {missing[0]}", f"Visible: {', '.join(present) or 'none'}."
+                "--ray", "that Ray decides what its nodes offer", "Leave out --cpus and --devices."
             )
-        arguments.append(f"--devices={','.join(dict.fromkeys(wanted))}")
+        if not all(map(math.isfinite, (chosen.keep_days, chosen.keep_gib))):
+            raise BadInput("--keep-days, --keep-gib", "they must be numbers", "Give a positive one.")
+        arguments = ["--settings", msgspec.json.encode(chosen).decode()]
     if is_running(home) and (arguments or foreground):
-        raise BadInput("daemon", "one is already running", "Run `rlctl daemon stop --all` first.")
+        raise BadInput("daemon", "one is already running", "Run `rlctl daemon stop` first.")
     if foreground:
         os.execve(sys.executable, python("rlctl.daemon", *arguments), inherited("*"))
     ensure_daemon(home, arguments)
-    status(json=json)
+    _show_status(home, json)
+
+
+def _own_head(given: str) -> str:
+    """Ray wants an address of this machine, as a number."""
+    host, port = settings.split(given)
+    try:
+        with socket.socket() as probe:
+            probe.bind((host := socket.gethostbyname(host), 0))
+    except OSError as error:
+        raise BadInput(
+            "--head", f"{host} is not this machine's ({error})", "Give an address of its own."
+        ) from None
+    if host == "0.0.0.0" or port in settings.RAY_WORKER_PORTS:
+        raise BadInput(
+            "--head", f"Ray cannot use {given}", "Give one address, and no port from 10002 to 19999."
+        )
+    return f"{host}:{port}"
 
 
 @daemon.command
@@ -66,6 +123,11 @@ def stop(
     grace_seconds
         With --all, how long a run may take to finish its step and save, before it is killed.
     """
+    if key := Key.current():
+        with Client(key) as client:
+            client.ask(protocol.Stop(all, grace_seconds))
+        say(f"The daemon at {key.address} is stopping.")
+        return
     home = Home.current()
     if not is_running(home) and not (all and home.database.exists()):
         tell("No daemon is running.")
@@ -89,10 +151,13 @@ def stop(
 @daemon.command
 def status(*, json: Json = False) -> None:
     """Show the daemon's process and what it has free. The exit status is 3 if none runs."""
-    home = Home.current()
-    if not is_running(home):
-        raise Unreachable("daemon", f"none is running for {home.root}", "Run `rlctl daemon start`.")
-    with Client(home) as client:
+    _show_status(Key.current() or Home.current(), json)
+
+
+def _show_status(where: Home | Key, json: bool) -> None:
+    if isinstance(where, Home) and not is_running(where):
+        raise Unreachable("daemon", f"none is running for {where.root}", "Run `rlctl daemon start`.")
+    with Client(where) as client:
         found = client.ask(protocol.GetStatus())
     if json:
         say_json(found)
@@ -101,8 +166,10 @@ def status(*, json: Json = False) -> None:
         [
             ("daemon", f"rlctl {found.version}, pid {found.pid}"),
             ("home", found.home),
+            ("you", f"{found.you}, {found.role}"),
             ("CPU cores", f"{found.free.cpus} of {found.capacity.cpus} free"),
             ("GPUs", f"{found.free.gpus} of {found.capacity.gpus} free"),
-            ("Ray", "running" if found.ray_running else "starts with the first run"),
+            ("NPUs", found.capacity.npus and f"{found.free.npus} of {found.capacity.npus} free"),
+            ("Ray", "running" if found.ray_running else "not running now"),
         ]
     )

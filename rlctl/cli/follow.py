@@ -8,6 +8,8 @@ from rlctl.client import Client
 from rlctl.protocol import Record, Run, RunDetail
 from rlctl.text import duration, number, one_line, plain
 
+_DETACHED = 130
+
 
 def updates(client: Client, run: str, after: int) -> Iterator[tuple[RunDetail, list[Record]]]:
     """`Client.follow`, saying once when the daemon is away."""
@@ -24,8 +26,25 @@ def updates(client: Client, run: str, after: int) -> Iterator[tuple[RunDetail, l
         yield update
 
 
+def until_still(client: Client, run: str) -> RunDetail:
+    for detail, _ in updates(client, run, client.ask(protocol.GetStatus()).seq):
+        if not detail.active:
+            break
+    return detail
+
+
 def exit_status(run: Run) -> int:
     return 0 if run.state == "succeeded" else 1
+
+
+def follow_runs(client: Client, ids: list[str]) -> int:
+    """One after the other. Ctrl-C leaves them all."""
+    statuses = [0]
+    for id in ids:
+        statuses.append(follow_run(client, id, detached_status=_DETACHED))
+        if statuses[-1] == _DETACHED:
+            return 0
+    return max(statuses)
 
 
 def follow_run(client: Client, id: str, after: int = 0, detached_status: int = 0) -> int:
@@ -88,6 +107,8 @@ def _line(run: Run, event: events.Event) -> str:
             return f"step {step}/{run.steps}  reward {values['reward/mean']:.3f}  {left} left"
         case events.Changed("queued" | "starting" as state, reason) if reason or state == "starting":
             return f"{state}: {reason or 'loading the model'}"
+        case events.Edit(step):
+            return f"step {step}: {event.describe()}"
         case events.Log(_, "warning", text):
             return f"warning: {one_line(text, 200)}"
     return ""

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
+from rlctl.protocol import Run
 from rlctl.text import plain, to_json
 
 Json = Annotated[bool, Parameter(name="--json", help="Print JSON.")]
@@ -41,3 +42,7 @@ def say_fields(fields: Iterable[tuple[str, object]]) -> None:
     for name, value in fields:
         if value:
             say(f"{name:<12} " + str(value).replace("\n", "\n" + " " * 13))
+
+
+def say_state(run: Run, json: bool) -> None:
+    say_json(run) if json else say(f"{run.id} {run.state}" + (f": {run.reason}" if run.reason else ""))

@@ -1,7 +1,8 @@
-"""Reading what a run recorded: logs, metrics and samples."""
+"""Reading what a run recorded: logs, events, metrics and samples."""
 
 import array
 import json as json_module
+import time
 from typing import Annotated, Any
 
 import msgspec
@@ -12,8 +13,9 @@ from rlctl.cli.follow import updates
 from rlctl.cli.output import Json, RunName, say, say_fields, say_json, say_table, tell
 from rlctl.client import connect
 from rlctl.errors import BadInput
-from rlctl.text import log_line, number
+from rlctl.text import log_line, number, one_line
 
+_STORY = ["changed", "started", "rewind", "checkpoints", "edit", "fired", "steered", "ended"]
 _USUAL = ("reward/mean", "eval/reward", "loss", "entropy", "grad_norm", "response_tokens/mean", "time/step")
 
 
@@ -41,13 +43,58 @@ def logs(
         id = client.ask(protocol.GetRun(run)).id
         page = protocol.Records([], 0, more=True)
         while page.more:
-            page = client.ask(protocol.GetEvents(page.reached, id, "log"))
+            page = client.ask(protocol.GetEvents(page.reached, id, ["log"]))
             show(page.records)
         if follow:
             for _, records in updates(client, id, page.reached):
                 show(records)
         elif json:
             say_json(entries)
+
+
+def events_(run: RunName, /, *, json: Json = False) -> None:
+    """Print a run's story: states, attempts, edits, guards, checkpoints, and who asked for what."""
+    found: list[protocol.Record] = []
+    with connect() as client:
+        id, page = client.ask(protocol.GetRun(run)).id, protocol.Records([], 0, more=True)
+        while page.more:
+            page = client.ask(protocol.GetEvents(page.reached, id, _STORY))
+            found += page.records
+    if json:
+        say_json(
+            [
+                {"seq": one.seq, "time": one.time, "attempt": one.attempt} | msgspec.to_builtins(one.event)
+                for one in found
+            ]
+        )
+        return
+    rows = [
+        (time.strftime("%m-%d %H:%M:%S", time.localtime(one.time)), one.attempt, _tell(one.event))
+        for one in found
+    ]
+    say_table(
+        ("TIME", "ATTEMPT", "EVENT"),
+        ((at, attempt, one_line(text, 300)) for at, attempt, text in rows if text),
+    )
+
+
+def _tell(event: events.Event) -> str:
+    match event:
+        case events.Changed(state, reason):
+            return f"{state}: {reason}" if reason else state
+        case events.Started(workers, version):
+            return f"rlctl {version} on {', '.join(dict.fromkeys(worker.node for worker in workers))}"
+        case events.Rewind(step) if step:
+            return f"going on from the checkpoint of step {step - 1}"
+        case events.Checkpoints(steps) if steps:
+            return f"checkpoints: {', '.join(map(str, steps))}"
+        case events.Edit(step):
+            return f"step {step}: {event.describe()}"
+        case events.Fired(step, guard, action, text):
+            return f"step {step}: guard {guard} ({action}): {text}"
+        case events.Steered(by, action, detail):
+            return f"{by}: {action} {detail}"
+    return ""
 
 
 def metrics(
@@ -121,7 +168,7 @@ def samples(
         say_json([_as_object(sample, tokens) for sample in found[:limit]])
         return
     if not found:
-        tell("There are no such samples.")
+        tell("There are no such samples. Old ones are deleted: see `rlctl daemon start --help`.")
     for previous, sample in zip([None, *found], found[:limit], strict=False):
         if previous is None or (previous.step, previous.group) != (sample.step, sample.group):
             say(f"=== step {sample.step}, row {sample.row}")

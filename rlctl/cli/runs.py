@@ -1,40 +1,61 @@
-"""Listing, showing and steering runs."""
+"""Listing and showing runs, and waiting for one."""
 
 import time
-from typing import Literal
+from typing import Annotated
+
+import msgspec
+from cyclopts import Parameter
 
 from rlctl import protocol
-from rlctl.cli.follow import exit_status, follow_run, updates
-from rlctl.cli.output import Follow, Json, RunName, say, say_fields, say_json, say_table, tell
-from rlctl.client import Client, connect
-from rlctl.protocol import RunDetail
-from rlctl.text import duration, number, one_line
+from rlctl.cli.follow import exit_status, follow_run, until_still
+from rlctl.cli.output import Follow, Json, RunName, say_fields, say_json, say_state, say_table, tell
+from rlctl.client import connect
+from rlctl.text import duration, number, one_line, size
+
+_ENDED_SHOWN = 100
 
 
-def ls(*, json: Json = False) -> None:
+def ls(
+    *,
+    all: Annotated[bool, Parameter(help="Also those beyond the newest 100 that have ended.")] = False,
+    disk: Annotated[bool, Parameter(help="Show the disk that each takes.")] = False,
+    json: Json = False,
+) -> None:
     """List the runs, newest first."""
     with connect() as client:
-        runs = client.ask(protocol.ListRuns())
+        runs = client.ask(protocol.ListRuns(None if all or json else _ENDED_SHOWN))
+        sizes = client.ask(protocol.GetDiskUse([run.id for run in runs]), timeout=600) if disk else {}
     if json:
-        say_json(runs)
-    elif not runs:
-        tell("There are no runs yet. Start one: rlctl submit quickstart --follow")
-    else:
-        say_table(
-            ("ID", "NAME", "STATE", "STEP", "REWARD", "EVAL", "LEFT", "REASON"),
-            (
-                (
-                    *(run.id, run.name, run.state, f"{run.step}/{run.steps}"),
-                    *(number(run.reward), number(run.eval_reward), duration(run.seconds_left)),
-                    one_line(run.reason, 60),
-                )
-                for run in runs
-            ),
+        say_json(
+            [msgspec.structs.asdict(run) | {"disk_bytes": sizes.get(run.id)} for run in runs]
+            if disk
+            else runs
         )
+        return
+    if not runs:
+        tell("There are no runs yet. Start one: rlctl submit quickstart --follow")
+        return
+    columns: dict[str, list[object] | None] = {
+        "ID": [run.id for run in runs],
+        "NAME": [run.name for run in runs],
+        "OWNER": [run.owner for run in runs] if len({run.owner for run in runs}) > 1 else None,
+        "STATE": [run.state for run in runs],
+        "PRIORITY": [run.priority for run in runs] if any(run.priority for run in runs) else None,
+        "STEP": [f"{run.step}/{run.steps}" for run in runs],
+        "REWARD": [number(run.reward) for run in runs],
+        "EVAL": [number(run.eval_reward) for run in runs],
+        "LEFT": [duration(run.seconds_left) for run in runs],
+        "DISK": [size(sizes.get(run.id, 0)) for run in runs] if disk else None,
+        "REASON": [run.reason and one_line(run.reason, 60) for run in runs],
+    }
+    shown = {title: cells for title, cells in columns.items() if cells}
+    say_table(list(shown), zip(*shown.values(), strict=True))
+    if not all and sum(not run.active and run.state != "paused" for run in runs) == _ENDED_SHOWN:
+        tell(f"Of the runs that have ended, these are the newest {_ENDED_SHOWN}. --all lists every one.")
 
 
 def show(run: RunName, /, *, json: Json = False) -> None:
-    """Show a run: its state and why, its attempts, checkpoints and workers."""
+    """Show a run: its state and why, attempts, edits, checkpoints, workers, and where its time went."""
     with connect() as client:
         found = client.ask(protocol.GetRun(run))
     if json:
@@ -44,20 +65,32 @@ def show(run: RunName, /, *, json: Json = False) -> None:
     attempts = [
         f"{attempt.number}: {attempt.outcome or found.state} after "
         + duration((attempt.ended_at or time.time()) - attempt.started_at)
-        + (f" ({one_line(attempt.cause, 80)})" if attempt.cause else "")
+        + (f", cause: {attempt.cause}" if attempt.cause else "")
+        + (f" ({one_line(attempt.reason, 120)})" if attempt.reason else "")
         for attempt in found.attempts
     ]
+    edits = [f"step {edit.step}: {edit.describe()}" for edit in found.edits]
+    edits += [
+        f"to come{f' at step {edit.step}' * bool(edit.step)}: {edit.describe()}"
+        for edit in found.pending_edits
+    ]
+    hung = [attempt for attempt in found.attempts if attempt.cause == "hang"][-1:]
     say_fields(
         [
-            ("run", f"{found.name} ({found.id})"),
+            ("run", f"{found.name} ({found.id}), of {found.owner}, priority {found.priority}"),
             ("state", found.state),
             ("reason", found.reason),
             ("traceback", found.attempts[-1].traceback if found.state == "failed" else ""),
             ("step", f"{found.step} of {found.steps}{left}"),
             ("reward", f"{number(found.reward)}, held out {number(found.eval_reward)}"),
             ("submitted", time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(found.submitted_at))),
+            ("takes", found.demand),
+            ("time", ", ".join(f"{part} {duration(spent)}" for part, spent in found.seconds.items())),
             ("attempts", "\n".join(attempts)),
+            ("stacks", hung and f"of attempt {hung[0].number}: see `rlctl logs {found.id}`"),
+            ("edits", "\n".join(edits)),
             ("checkpoints", ", ".join(map(str, found.checkpoints))),
+            ("pinned", ", ".join(map(str, found.pinned))),
             ("workers", "\n".join(f"{one.role} on {one.node}, pid {one.pid}" for one in found.workers)),
             ("folder", found.dir),
         ]
@@ -69,44 +102,6 @@ def wait(run: RunName, /, *, follow: Follow = False, json: Json = False) -> int:
     with connect() as client:
         if follow and not json:
             return follow_run(client, client.ask(protocol.GetRun(run)).id, detached_status=130)
-        ended = _until_still(client, run)
-    _report(ended, json)
+        ended = until_still(client, run)
+    say_state(ended, json)
     return exit_status(ended)
-
-
-def pause(run: RunName, /, *, json: Json = False) -> None:
-    """Finish the step, write a checkpoint, and free the run's devices."""
-    _halt(run, "pause", json)
-
-
-def cancel(run: RunName, /, *, json: Json = False) -> None:
-    """End a run now. Its history and its checkpoints stay."""
-    _halt(run, "cancel", json)
-
-
-def resume(run: RunName, /, *, follow: Follow = False, json: Json = False) -> int:
-    """Queue a paused, failed or cancelled run again, to go on from its last checkpoint."""
-    with connect() as client:
-        seen = client.ask(protocol.GetStatus()).seq
-        resumed = client.ask(protocol.Steer(run, "resume"))
-        _report(resumed, json)
-        return follow_run(client, resumed.id, seen) if follow else 0
-
-
-def _halt(run: str, action: Literal["pause", "cancel"], json: bool) -> None:
-    with connect() as client:
-        _report(_until_still(client, client.ask(protocol.Steer(run, action)).id), json)
-
-
-def _until_still(client: Client, run: str) -> RunDetail:
-    for detail, _ in updates(client, run, client.ask(protocol.GetStatus()).seq):
-        if not detail.active:
-            break
-    return detail
-
-
-def _report(run: protocol.Run, json: bool) -> None:
-    if json:
-        say_json(run)
-    else:
-        say(f"{run.id} {run.state}" + (f": {run.reason}" if run.reason else ""))

@@ -8,11 +8,13 @@ from typing import Annotated, Literal
 from cyclopts import Parameter
 
 from rlctl import protocol
-from rlctl.cli.jobs import run_job
+from rlctl.checkpoints import CheckpointFolder
 from rlctl.cli.output import Json, Overrides, RecipeName, say, say_json, say_table, tell
 from rlctl.client import connect
 from rlctl.environment import Environment
 from rlctl.errors import BadInput
+from rlctl.jobs import run_job
+from rlctl.paths import RunFolder
 from rlctl.text import number, one_line
 
 
@@ -31,7 +33,7 @@ def grade(
     from rlctl import recipe_file
 
     loaded = recipe_file.load(recipe, overrides or (), for_grading=True)
-    environment = Environment.capture(loaded.env.set, loaded.env.secrets)
+    environment = Environment.capture(loaded.env.set, loaded.secret_names)
     rows = run_job("grade", environment, recipe=loaded.model_dump(mode="json"), file=str(file), debug=debug)
     for row in rows:
         row["error"] = row["error"] and environment.redact(row["error"])
@@ -79,7 +81,11 @@ def export(
     with connect() as client:
         found = client.ask(protocol.GetRun(name))
         history = {int(row["step"]): row for row in client.ask(protocol.GetMetrics(found.id))}
-    step = _choose_step(run, which, found.checkpoints, history)
+    if not (folder := RunFolder(Path(found.dir))).plan.exists():
+        raise BadInput(
+            run, f"its folder {found.dir} is not on this machine", "Export it on the daemon's host."
+        )
+    step = CheckpointFolder(folder.checkpoints).choose(run, which)
     results = {"Start": history.get(1, {}) | history.get(0, {}), f"Step {step}": history.get(step, {})}
     target = str(dir.resolve())
     run_job(
@@ -94,19 +100,6 @@ def export(
     say_json({"run": found.id, "step": step, "dir": target}) if json else say(target)
 
 
-def _choose_step(place: str, which: str, kept: list[int], history: dict[int, dict[str, float]]) -> int:
-    if not kept:
-        raise BadInput(place, "the run has no checkpoint", "Wait for one, or get one now with `rlctl pause`.")
-    listed = f"Steps with a checkpoint: {', '.join(map(str, kept))}."
-    if which == "best":
-        if evaluated := [step for step in kept if "eval/reward" in history.get(step, {})]:
-            return max(evaluated, key=lambda step: (history[step]["eval/reward"], step))
-        raise BadInput(place, "no step with a checkpoint was evaluated", listed)
-    if which and not (which.isdecimal() and int(which) in kept):
-        raise BadInput(place, f"there is no checkpoint of step {which}", listed)
-    return int(which) if which else kept[-1]
-
-
 def tui(run: Annotated[str | None, Parameter(help="The run to open.")] = None, /) -> None:
     """Open the terminal UI: the runs, a live reward chart, logs and samples."""
     from rlctl.tui.app import Dashboard
@@ -115,4 +108,4 @@ def tui(run: Annotated[str | None, Parameter(help="The run to open.")] = None, /
         raise BadInput("tui", "it needs a terminal", "In a script, use `rlctl ls`, `metrics` or `logs`.")
     with connect() as client:
         opened = client.ask(protocol.GetRun(run)).id if run else None
-    Dashboard(client.home, opened).run()
+    Dashboard(client.where, opened).run()

@@ -3,6 +3,7 @@
 import pytest
 
 from rlctl import machine, recipe_file
+from rlctl.resources import Demand, Slots, place
 from rlctl.errors import BadInput
 from rlctl.recipe_messages import idle_values
 
@@ -148,10 +149,10 @@ def test_a_kl_term_that_cannot_pull_gets_a_note(load):
 
 
 def test_auto_values_follow_the_machine(load):
-    recipe, demand = machine.place(load("resources.devices_per_node=2"), machine.Slots(cpus=16, gpus=8))
-    assert (recipe.model.dtype, demand) == ("bfloat16", machine.Slots(cpus=2, gpus=2))
-    recipe, demand = machine.place(load(), machine.Slots(cpus=4))
-    assert (recipe.model.dtype, demand) == ("float32", machine.Slots(cpus=4))
+    recipe, demand = place(load("resources.devices_per_node=2"), [Slots(cpus=16, gpus=8), Slots(cpus=4)])
+    assert (recipe.model.dtype, demand) == ("bfloat16", Demand(Slots(cpus=2, gpus=2), 1, 2))
+    recipe, demand = place(load(), [Slots(cpus=4), Slots(cpus=0), Slots(cpus=8)])
+    assert (recipe.model.dtype, demand) == ("float32", Demand(Slots(cpus=4)))
 
 
 def test_the_shipped_recipes_load():

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import msgspec
 import pytest
 import torch
-from torch.distributed.checkpoint import FileSystemReader, load
+from safetensors.torch import load_file
 
-from rlctl import events, journal, machine, recipe_file
-from rlctl.engine.checkpoints import CheckpointFolder
+from rlctl import code, events, journal, recipe_file, resources
+from rlctl.checkpoints import CheckpointFolder
 from rlctl.engine.jobs.check import check
 from rlctl.engine.loop import Loop
 from rlctl.engine.recorder import Recorder
@@ -28,10 +28,11 @@ _numbers = itertools.count()
 def lay_out(recipe_path, *overrides):
     """Check a recipe as `submit` does, and return its run folder."""
     loaded = recipe_file.load(str(recipe_path), overrides)
-    recipe, demand = machine.place(loaded, machine.Slots(cpus=1, gpus=torch.cuda.device_count()))
+    recipe, demand = resources.place(loaded, [resources.Slots(cpus=1, gpus=torch.cuda.device_count())])
     folder = RunFolder(recipe_path.parent / f"run-{next(_numbers)}")
     folder.root.mkdir()
-    check(recipe, demand, idle_values(loaded), folder, weights=True)
+    code.unpack(code.collect([recipe.model_dump()]), recipe.model_dump(), folder.code)
+    check(recipe, demand, folder, idle_values(loaded))
     return folder
 
 
@@ -66,8 +67,15 @@ class LocalGroup:
 @dataclass
 class Result:
     folder: RunFolder
-    state: str
+    end: events.Ended
     events: list
+
+    @property
+    def state(self):
+        return self.end.state
+
+    def of_kind(self, kind):
+        return [event for event in self.events if isinstance(event, kind)]
 
     @property
     def metrics(self):
@@ -91,12 +99,13 @@ class Result:
 
 def read_checkpoint(run_folder, step, kind="weight"):
     path = CheckpointFolder(RunFolder(run_folder).checkpoints).path(step)
-    entries = FileSystemReader(path).read_metadata().state_dict_metadata
-    tensors = {
-        name: torch.empty(entry.size) for name, entry in entries.items() if name.startswith(f"{kind}/")
+    file, prefix = ("weights", "") if kind == "weight" else ("optimizer", f"{kind}/")
+    shares = [load_file(share) for share in sorted(path.glob(f"{file}-*.safetensors"))]
+    return {
+        name.removeprefix(prefix): torch.cat([share[name] for share in shares]) if first.dim() else first
+        for name, first in shares[0].items()
+        if name.startswith(prefix)
     }
-    load(tensors, checkpoint_id=path, no_dist=True)
-    return {name.removeprefix(f"{kind}/"): tensor for name, tensor in tensors.items()}
 
 
 def attempt(folder, pause_after=None):
@@ -106,8 +115,8 @@ def attempt(folder, pause_after=None):
 
     async def drive():
         async with RewardPool(Recipe.model_validate(plan.recipe), folder.code) as rewards:
-            loop = Loop(folder, plan, LocalGroup(Worker(plan, 0, None)), rewards, Recorder(written, str))
-            await loop.prepare()
+            loop = Loop(folder, plan, LocalGroup(Worker(plan, 0, None)), rewards, Recorder(written, str), str)
+            await loop.prepare(asyncio.sleep(0))
             return await loop.run(lambda: next(steps) == pause_after)
 
     try:

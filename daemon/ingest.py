@@ -1,0 +1,90 @@
+"""From a driver's journal to the record."""
+
+import json
+import time
+from collections.abc import Iterable
+
+import msgspec
+
+from rlctl import events
+from rlctl.daemon.store import Store
+from rlctl.journal import Entry
+
+_SLICE_SECONDS = 0.05  # requests are answered in between
+_SPENT = "('time/step', 'time/eval', 'time/checkpoint')"
+
+
+class Ingest:
+    def __init__(self, store: Store, run: str, attempt: int) -> None:
+        self._store, self._db, self._run, self._attempt = store, store.db, run, attempt
+
+    def offset(self) -> int:
+        query = "select journal_offset from attempts where run = ? and number = ?"
+        return int(self._store.one(query, self._run, self._attempt))
+
+    def take(self, entries: Iterable[Entry]) -> bool:
+        """Some entries and the journal's new offset go in together, so each is taken in exactly once."""
+        last, deadline = None, time.monotonic() + _SLICE_SECONDS
+        with self._db.atomic():
+            for last in entries:
+                self._store.add_event(self._run, self._apply(last.event, last.time), self._attempt, last.time)
+                if time.monotonic() > deadline:
+                    break
+            if last:
+                self._store.update_attempt(self._run, self._attempt, journal_offset=last.end)
+                self._store.summarise(self._run)
+        return last is not None
+
+    def _apply(self, event: events.Event, at: float) -> events.Event:
+        """Bring the tables up to date with an event, and return it as clients get it."""
+        store, db, run, attempt = self._store, self._db, self._run, self._attempt
+        match event:
+            case events.Started(workers, version):
+                listed = msgspec.json.encode(workers).decode()
+                store.update_attempt(
+                    run, attempt, workers=listed, version=version, running_at=at, progress_at=at
+                )
+                store.set_state(run, "running")
+            case events.Rewind(step):
+                query = f"select total(value) from metrics where run = ? and name in {_SPENT} and step >= ?"
+                store.add_to(run, redone_seconds=store.one(query, run, step))
+                db.execute("delete from metrics where run = ? and step >= ?", (run, step))
+                db.execute("update samples set replaced = 1 where run = ? and step >= ?", (run, step))
+            case events.Metrics(step, values):
+                rows = [(run, name, step, value) for name, value in values.items()]
+                db.conn.executemany("insert or replace into metrics values (?, ?, ?, ?)", rows)
+                store.update_attempt(run, attempt, progress_at=at)
+            case events.Samples(step, samples):
+                self._add_samples(step, samples, at)
+                return events.Samples(step, [])
+            case events.Checkpoints(steps):
+                before = json.loads(store.one("select checkpoints from runs where id = ?", run))
+                if max(steps, default=0) > max(before, default=0):
+                    store.update(run, failures=0)
+                store.update(run, checkpoints=json.dumps(steps))
+            case events.Fired(step, guard, action, text):
+                fields = {"event": "guard", "step": step, "guard": guard, "action": action, "reason": text}
+                store.add_notice(run, f"guard {guard} {step}", fields)
+                if end := event.ending():  # so that it holds even if the driver dies before it says so
+                    store.note_ending(run, attempt, end)
+            case events.Ended():  # the run's state waits until its processes are gone
+                earlier = store.last_word(run, attempt)
+                if not earlier or event.state != "queued":
+                    store.note_ending(run, attempt, event)
+        return event
+
+    def _add_samples(self, step: int, samples: list[events.Sample], at: float) -> None:
+        for eval in {one.eval for one in samples}:  # an evaluation after the last checkpoint can be repeated
+            self._db.execute(
+                "update samples set replaced = 1 where run = ? and eval = ? and replaced = 0 and step = ?",
+                (self._run, eval, step),
+            )
+        bodies = list(map(msgspec.msgpack.encode, samples))
+        self._db.conn.executemany(
+            "insert into samples (run, attempt, step, eval, time, reward, body) values (?, ?, ?, ?, ?, ?, ?)",
+            [
+                (self._run, self._attempt, step, one.eval, at, one.reward, body)
+                for one, body in zip(samples, bodies, strict=True)
+            ],
+        )
+        self._store.add_to(self._run, sample_bytes=sum(map(len, bodies)))

@@ -1,0 +1,213 @@
+"""New runs: folders that were checked here, recipes from remote clients, and forks."""
+
+import asyncio
+import copy
+import shutil
+from collections.abc import Callable, Coroutine, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from rlctl import checkpoints, code, edits, events, layout, protocol, recipe_file
+from rlctl.checkpoints import CheckpointFolder
+from rlctl.daemon import lineage
+from rlctl.daemon.access import Access, Caller
+from rlctl.daemon.nodes import Nodes
+from rlctl.daemon.queries import Queries
+from rlctl.daemon.store import Store
+from rlctl.environment import Environment
+from rlctl.errors import BadInput, Refused, explaining_files
+from rlctl.paths import RunFolder
+from rlctl.plan import Plan, Source
+from rlctl.protocol import Queueing, Run
+from rlctl.recipe import Recipe
+
+T = TypeVar("T")
+_CHECKS_AT_ONCE = 2
+_REMEMBERED_SECONDS = 120.0
+
+
+class Intake:
+    def __init__(self, store: Store, queries: Queries, nodes: Nodes, access: Access, runs: Path) -> None:
+        self._store, self._queries, self._nodes, self._access, self._runs = (
+            store,
+            queries,
+            nodes,
+            access,
+            runs,
+        )
+        self._turns = asyncio.Semaphore(_CHECKS_AT_ONCE)
+        self._in_hand: dict[str, asyncio.Task[list[Plan]]] = {}
+
+    async def venue(self) -> protocol.Venue:
+        present = [node.total for node in await self._nodes.known() if node.alive]
+        return protocol.Venue(present, self._nodes.cluster.single_machine, str(self._runs))
+
+    def source(self, path: str, *, later: bool) -> Source:
+        name, _, which = path.removeprefix("run:").partition("@")
+        return lineage.find_source(self._queries.run(name), which, later=later)
+
+    async def submit(self, caller: Caller, request: protocol.Submit) -> list[Run]:
+        if not caller.local:
+            raise Refused("access", "only a local client can queue a folder", "Use `rlctl submit`.")
+        folders = [RunFolder(Path(dir)) for dir in request.dirs]
+        for folder in folders:
+            if not folder.root.is_absolute() or not folder.plan.is_file():
+                raise BadInput(str(folder.root), "this is no checked run folder", "Use `rlctl submit`.")
+        if folders:
+            await self._once(
+                [folder.root.name for folder in folders],
+                lambda: self._queue(caller, folders, request.queueing),
+            )
+        return [self._queries.run(folder.root.name) for folder in folders]
+
+    async def send(self, caller: Caller, request: protocol.Send) -> list[Plan]:
+        async def work() -> list[Plan]:
+            recipes = [recipe_file.validate(table, "recipe") for table in request.recipes.values()]
+            paths, later = {recipe.model.path for recipe in recipes}, bool(request.queueing.after)
+            sources = {path: self.source(path, later=later) for path in paths if path.startswith("run:")}
+            maker = await self._maker(request.code, request.queueing, sources, weights=not request.dry)
+            with self._new_folders(list(request.recipes)) as folders:
+                plans = await self._check(lambda: maker.fill_all(folders, recipes, request.secrets))
+                if not request.dry:
+                    return await self._queue(caller, folders, request.queueing)
+            for folder in folders:
+                shutil.rmtree(folder.root)
+            return plans
+
+        return await self._once(list(request.recipes), work)
+
+    async def fork(self, caller: Caller, request: protocol.Fork) -> list[Plan]:
+        async def work() -> list[Plan]:
+            parent = self._queries.run(request.run)
+            origin = RunFolder(Path(parent.dir))
+            plan, kept = Plan.read(origin.plan), CheckpointFolder(origin.checkpoints)
+            step = kept.choose(f"{request.run}@{request.which}".rstrip("@"), request.which)
+            own = caller.local or caller.name == parent.owner
+            recipe = _forked_recipe(parent, plan, step, request, own=own)
+            before = Environment.read(origin.environment)
+            vault = (before.secrets if own else {}) | request.secrets
+            environment = msgspec.structs.replace(
+                before,
+                variables=before.variables | recipe.env.set,
+                secrets={name: vault[name] for name in recipe.secret_names if name in vault},
+            )
+            maker = await self._maker(
+                code.stored(plan.recipe, origin.code) | request.code, request.queueing, {}
+            )
+
+            def lay_out(folder: RunFolder) -> None:
+                checkpoints.share(kept.path(step), CheckpointFolder(folder.checkpoints).path(step))
+                if plan.source:
+                    checkpoints.share(origin.start, folder.start)
+
+            with self._new_folders([request.id]) as (folder,):
+                await asyncio.to_thread(lay_out, folder)  # at once, before the parent can prune it
+                await self._check(lambda: maker.fill(folder, recipe, environment, [], origin))
+                return await self._queue(caller, [folder], request.queueing, (parent, step))
+
+        return await self._once([request.id], work)
+
+    async def _once(self, ids: list[str], work: Callable[[], Coroutine[Any, Any, list[Plan]]]) -> list[Plan]:
+        """A request that is repeated gets the outcome of the first, also while that is being worked on."""
+        if ids[0] not in self._in_hand:
+            if all(map(self._queries.exists, ids)):
+                return [Plan.read(RunFolder(Path(self._queries.run(id).dir)).plan) for id in ids]
+            if any(self._queries.exists(id) or id in self._in_hand for id in ids):
+                raise BadInput("submit", "one of the new ids is taken", "Submit again.")
+            self._in_hand[ids[0]] = task = asyncio.create_task(work())
+            forget = asyncio.get_running_loop().call_later
+            task.add_done_callback(lambda _: forget(_REMEMBERED_SECONDS, self._in_hand.pop, ids[0]))
+        return await asyncio.shield(self._in_hand[ids[0]])
+
+    def _new_folders(self, ids: Sequence[str]) -> AbstractContextManager[list[RunFolder]]:
+        for id in ids:  # a daemon died while it was checking these
+            if not RunFolder(self._runs / id).attempt(1).parent.exists():
+                shutil.rmtree(self._runs / id, ignore_errors=True)
+        return layout.new_folders(self._runs, ids)
+
+    async def _maker(
+        self, reward_code: protocol.Code, queueing: Queueing, sources: dict[str, Source], weights: bool = True
+    ) -> layout.Layout:
+        for name in queueing.after:
+            self._queries.run(name)
+        return layout.Layout(
+            await self.venue(), reward_code, sources, queueing.wait_for_nodes, weights, quiet=True
+        )
+
+    async def _check(self, job: Callable[[], T]) -> T:
+        async with self._turns:
+            with explaining_files():
+                return await asyncio.to_thread(job)
+
+    async def _queue(
+        self,
+        caller: Caller,
+        folders: Sequence[RunFolder],
+        queueing: Queueing,
+        forked: tuple[Run, int] | None = None,
+    ) -> list[Plan]:
+        """All of them, or none."""
+        plans, venue = [Plan.read(folder.plan) for folder in folders], await self.venue()
+        cap, after = (
+            self._access.caps().get(caller.name),
+            [self._queries.run(name).id for name in queueing.after],
+        )
+        for folder, plan in zip(folders, plans, strict=True):
+            if not queueing.wait_for_nodes:
+                plan.demand.require(venue.nodes)
+            if cap is not None and plan.demand.devices > cap:
+                cause = f"the run needs {plan.demand.devices} devices, and {caller.name} may hold {cap}"
+                raise BadInput("resources", cause, "Ask for fewer, or ask an admin for a higher cap.")
+            if plan.source and not after:
+                await asyncio.to_thread(lineage.take_source, folder)
+        with self._store.db.atomic():
+            for folder, plan in zip(folders, plans, strict=True):
+                parents = [self._queries.run(id).id for id in after]  # one may have been removed meanwhile
+                if plan.source and not folder.start.exists():
+                    lineage.find_source(self._queries.run(plan.source.run), plan.source.which, later=True)
+                    lineage.add_need(folder, plan.source)
+                    parents.append(plan.source.run)
+                self._store.add_run(folder.root, plan, caller.name, queueing.priority, parents)
+                if forked:
+                    parent, step = forked
+                    self._store.inherit(folder.root.name, parent.id, step)
+                    self._store.add_event(
+                        folder.root.name,
+                        events.Steered(caller.name, "fork", f"of {parent.id} at step {step}"),
+                    )
+        return plans
+
+
+def _forked_recipe(parent: Run, plan: Plan, step: int, request: protocol.Fork, *, own: bool) -> Recipe:
+    """The parent's as it stood at the step, but as long as it is now, with the overrides."""
+    origin = RunFolder(Path(parent.dir))
+    manifest = checkpoints.read_manifest(CheckpointFolder(origin.checkpoints).path(step))
+    if manifest and not manifest.resumable:
+        raise BadInput(
+            f"{parent.id}@{step}",
+            "the checkpoint has weights only",
+            f'Start a new run from them, with model.path = "run:{parent.id}@{step}".',
+        )
+    table = copy.deepcopy(edits.applied(plan, edits.Ledger.read(origin.ledger).until(step)))
+    table["train"]["steps"], table["name"] = parent.steps, f"{parent.name[:59]}-fork"
+    if not own:
+        table["notify"] = {}
+    keys = recipe_file.change(table, request.overrides, Path(request.base))
+    if {"resources.devices_per_node", "resources.accelerator"} & set(keys) and "resources.cpus" not in keys:
+        table["resources"]["cpus"] = "auto"
+    recipe = recipe_file.validate(table, "fork", keys)
+    for name, value in layout.inputs(recipe.model_dump(mode="json")).items():
+        if value != layout.inputs(plan.recipe)[name]:
+            raise BadInput(
+                f"--set {name}",
+                "a fork goes on with its parent's model and prompts",
+                f'Submit a new run with model.path = "run:{parent.id}@{step}".',
+            )
+    if not recipe.train.steps or recipe.train.steps <= step:
+        raise BadInput(
+            "train.steps", f"no step is left after step {step}", f"Add --set train.steps={2 * step}."
+        )
+    return recipe

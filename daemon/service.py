@@ -1,0 +1,153 @@
+"""The daemon's parts, put together, and which of them answers each request."""
+
+import asyncio
+import os
+from collections.abc import Coroutine
+from pathlib import Path
+from typing import Any
+
+import zmq
+
+import rlctl
+from rlctl import protocol
+from rlctl.daemon import notices, retention
+from rlctl.daemon.access import Access, Caller
+from rlctl.daemon.cluster import Cluster
+from rlctl.daemon.detail import detail
+from rlctl.daemon.disk import Disk
+from rlctl.daemon.intake import Intake
+from rlctl.daemon.nodes import Nodes
+from rlctl.daemon.queries import Queries
+from rlctl.daemon.steering import Steering
+from rlctl.daemon.store import Store, open_database
+from rlctl.daemon.supervisor import Supervisor
+from rlctl.errors import BadInput
+from rlctl.paths import Home
+from rlctl.resources import Slots
+from rlctl.settings import Settings
+
+
+class Service:
+    def __init__(self, home: Home, settings: Settings, *, draining: bool) -> None:
+        self.home, self.settings, self._draining = home, settings, draining
+        db, self.cluster = open_database(home.database), Cluster(home, settings)
+        self._store, self.queries = Store(db), Queries(db)
+        self.access, self._nodes = Access(db, home), Nodes(db, self.cluster)
+        self.supervisor = Supervisor(self._store, self.queries, self._nodes, self.access, draining=draining)
+        self._intake = Intake(
+            self._store, self.queries, self._nodes, self.access, Path(settings.runs or home.runs)
+        )
+        self._steering, self._disk = (
+            Steering(self._store, self.queries, self.supervisor),
+            Disk(self._store, self.queries),
+        )
+        self.stopping: asyncio.Future[protocol.Stop] = asyncio.get_running_loop().create_future()
+
+    def stop(self, how: protocol.Stop) -> None:
+        if not self.stopping.done():
+            self.stopping.set_result(how)
+
+    def chores(self) -> list[Coroutine[Any, Any, None]]:
+        chores = [
+            self.supervisor.keep_time(),
+            notices.deliver_all(self._store),
+            retention.keep_within_limits(self._store, self.settings),
+        ]
+        return chores if self._draining else [*chores, self.cluster.keep_watch(self.supervisor.schedule)]
+
+    async def answer(self, caller: Caller, request: protocol.AnyRequest) -> object:
+        caller.require(request.needs)
+        if request.needs == "viewer":
+            return await self._report(caller, request)
+        try:
+            if isinstance(request, protocol.Steering):
+                return await self._steer(caller, request)
+            return await self._act(caller, request)
+        finally:
+            self.supervisor.schedule()
+
+    async def _report(self, caller: Caller, request: protocol.AnyRequest) -> object:
+        queries = self.queries
+        match request:
+            case protocol.GetStatus():
+                usable = [node for node in self._node_reports() if node.state != "lost"]
+                return protocol.Status(
+                    pid=os.getpid(),
+                    version=rlctl.__version__,
+                    home=str(self.home.root),
+                    capacity=sum((node.total for node in usable), Slots()),
+                    free=sum((node.total - node.used for node in usable if node.state != "drained"), Slots()),
+                    ray_running=self.cluster.is_running(),
+                    seq=queries.newest_seq(),
+                    you=caller.name,
+                    role=caller.role,
+                )
+            case protocol.GetVenue():
+                return await self._intake.venue()
+            case protocol.GetSource(path, later):
+                return self._intake.source(path, later=later)
+            case protocol.ListRuns(limit):
+                return queries.runs(limit)
+            case protocol.GetRun(name):
+                return detail(self._store.db, run := queries.run(name), whole=caller.may_steer(run))
+            case protocol.GetDiskUse(runs):
+                return await self._disk.use(runs)
+            case protocol.GetMetrics():
+                return queries.metrics(request)
+            case protocol.GetSamples():
+                return queries.samples(request)
+            case protocol.GetEvents():
+                return queries.events(request)
+            case protocol.ListNodes():
+                await self._nodes.known()
+                return self._node_reports()
+        raise NotImplementedError(request)
+
+    def _node_reports(self) -> list[protocol.NodeReport]:
+        attempts = self.supervisor.attempts
+        return self._nodes.report((self.queries.run(id), attempt.nodes) for id, attempt in attempts.items())
+
+    async def _steer(self, caller: Caller, request: protocol.Steering[Any]) -> object:
+        caller.require_own(run := self.queries.run(request.run))
+        match request:
+            case protocol.Steer(_, action):
+                self._steering.steer(run, action, caller.name)
+            case protocol.Change():
+                self._steering.change(run, request, caller.name)
+            case protocol.Mend(_, code):
+                return await self._steering.mend(run, code, caller.name)
+            case protocol.Pin():
+                return self._steering.pin(run, request, caller.name)
+            case protocol.Remove():
+                await self._disk.remove(run, caller.name)
+                return run.id
+        return self.queries.run(run.id)
+
+    async def _act(self, caller: Caller, request: protocol.AnyRequest) -> object:
+        match request:
+            case protocol.Submit():
+                return await self._intake.submit(caller, request)
+            case protocol.Send():
+                return await self._intake.send(caller, request)
+            case protocol.Fork():
+                return await self._intake.fork(caller, request)
+            case protocol.Prune():
+                return await self._disk.prune(caller, request)
+            case protocol.Drain(node, undo):
+                await self._nodes.drain(node, undo=undo)
+            case protocol.ListKeys():
+                return self.access.members()
+            case protocol.AddKey(member):
+                if not self.settings.listen:
+                    raise BadInput(
+                        "keys", "the daemon takes no remote clients", "Start it with --listen HOST[:PORT]."
+                    )
+                self.access.add(member)
+                return protocol.Door(
+                    self.settings.listen, zmq.curve_public(self.access.server_secret()).decode()
+                )
+            case protocol.RemoveKey(name):
+                self.access.remove(name)
+            case protocol.Stop():
+                self.stop(request)
+        return None

@@ -1,0 +1,146 @@
+"""What an owner can ask of a run, on the record: pause, resume, cancel, edits, mended code and pins."""
+
+import asyncio
+import shutil
+from pathlib import Path
+
+import msgspec
+
+from rlctl import code, edits, protocol, recipe_file
+from rlctl.checkpoints import CheckpointFolder, is_step
+from rlctl.daemon.queries import Queries
+from rlctl.daemon.recovery import Wish
+from rlctl.daemon.store import Store
+from rlctl.daemon.supervisor import Supervisor
+from rlctl.edits import LIVE_KEYS, Ledger, Orders
+from rlctl.environment import Environment
+from rlctl.errors import BadInput
+from rlctl.events import Edit, Steered
+from rlctl.jobs import run_job
+from rlctl.paths import RunFolder, sync
+from rlctl.plan import Plan
+from rlctl.protocol import Run
+
+_SHORT_NAMES = {key.partition(".")[2]: key for key in LIVE_KEYS if not key.endswith("every_steps")}
+
+
+class Steering:
+    def __init__(self, store: Store, queries: Queries, supervisor: Supervisor) -> None:
+        self._store, self._queries, self._supervisor = store, queries, supervisor
+        self._mending: set[str] = set()
+
+    def steer(self, run: Run, action: str, by: str) -> None:
+        with self._store.db.atomic():
+            self._store.add_event(run.id, Steered(by, action))
+            if action == "resume":
+                self._require_still(run)
+                if run.state == "succeeded" and run.step >= run.steps:
+                    raise BadInput(run.id, "the run has done all its steps", "Give it more with --steps.")
+                self._store.requeue(run.id)
+            elif run.active or run.state == "paused" or (run.state, action) == ("cancelled", "cancel"):
+                self._supervisor.halt(run, Wish("paused" if action == "pause" else "cancelled"))
+            else:
+                raise BadInput(
+                    run.id,
+                    f"the run has already ended: {run.state}",
+                    "`rlctl ls` shows which runs are active.",
+                )
+
+    def _require_still(self, run: Run) -> None:
+        if run.active or run.id in self._mending:
+            state = run.state if run.active else "having its code replaced"
+            raise BadInput(run.id, f"the run is {state}", "Only a run that is paused or has ended resumes.")
+
+    def change(self, run: Run, request: protocol.Change, by: str) -> None:
+        texts = {}
+        for override in request.overrides:
+            key, equals, text = override.partition("=")
+            key = _SHORT_NAMES.get(key.strip(), key.strip())
+            if not equals or key not in (*LIVE_KEYS, "priority"):
+                cause = "this key cannot change in a run" if equals else "expected KEY=VALUE"
+                raise BadInput(
+                    key[:80], cause, f"Use `rlctl fork --set`, or one of: priority, {', '.join(LIVE_KEYS)}."
+                )
+            texts[key] = text
+        if request.at and (
+            {"priority", "train.steps"} & set(texts) or not run.step < request.at <= run.steps
+        ):
+            fix = f"Give a step from {run.step + 1} to {run.steps}. Set priority and train.steps without it."
+            raise BadInput("--at", "the edit cannot be made at this step", fix)
+        fields = {"priority": _priority(texts.pop("priority"))} if "priority" in texts else {}
+        with self._store.db.atomic():
+            detail = " ".join(request.overrides) + (f" at step {request.at}" if request.at else "")
+            self._store.add_event(run.id, Steered(by, "set", detail))
+            if texts:
+                fields["steps"] = self._order(
+                    run, [f"{key}={text}" for key, text in texts.items()], request.at, by
+                )
+            self._store.update(run.id, **fields)
+
+    def _order(self, run: Run, overrides: list[str], at: int | None, by: str) -> int:
+        """Check an edit, and leave it for the driver. Returns the run's new length."""
+        folder = RunFolder(Path(run.dir))
+        orders, ledger = Orders.read(folder.orders), Ledger.read(folder.ledger)
+        table = edits.applied(Plan.read(folder.plan), ledger.edits + ledger.pending(orders))
+        keys = [recipe_file.override(table, override) for override in overrides]
+        recipe = recipe_file.validate(table, run.id, keys)
+        if "train.steps" in keys and recipe.steps < run.step:
+            raise BadInput(
+                "train.steps", f"the run is at step {run.step} already", "To go back, use `rlctl fork`."
+            )
+        if run.state == "succeeded":
+            if recipe.steps <= run.step:
+                raise BadInput(run.id, "the run has done all its steps", "Give it more, or use `rlctl fork`.")
+            kept = CheckpointFolder(folder.checkpoints).manifests()
+            if not any(one.step == run.step and one.resumable for one in kept):
+                fix = f'Start a new run from its weights, with model.path = "run:{run.id}".'
+                raise BadInput(run.id, f"it has no full checkpoint of step {run.step} to go on from", fix)
+        checked = recipe.model_dump(mode="json")
+        values = {key: checked[key.partition(".")[0]][key.partition(".")[2]] for key in keys}
+        orders.edits.append(Edit(at or 0, values, by, len(orders.edits) + 1))
+        orders.write(folder.orders)
+        return recipe.steps
+
+    async def mend(self, run: Run, reward_code: protocol.Code, by: str) -> str:
+        self._require_still(run)
+        folder = RunFolder(Path(run.dir))
+        trial, target = folder.code.with_name("trial"), folder.code.with_name(str(int(folder.code.name) + 1))
+        self._mending.add(run.id)
+        try:
+            shutil.rmtree(trial, ignore_errors=True)
+            digest = code.unpack(reward_code, Plan.read(folder.plan).recipe, trial)
+            environment = Environment.read(folder.environment)
+            await asyncio.to_thread(
+                run_job, "trial", environment, quiet=True, folder=run.dir, code=str(trial)
+            )
+            with self._store.db.atomic():
+                detail = f"reward code {digest}, in {target}, from the last checkpoint on"
+                self._store.add_event(self._queries.run(run.id).id, Steered(by, "reload-code", detail))
+                sync(trial.rename(target).parent)
+            return digest
+        finally:
+            self._mending.remove(run.id)
+            shutil.rmtree(trial, ignore_errors=True)
+
+    def pin(self, run: Run, request: protocol.Pin, by: str) -> int:
+        """A step that is still to come gets a checkpoint when it does."""
+        folder, which = RunFolder(Path(run.dir)), request.which
+        orders = Orders.read(folder.orders)
+        if is_step(which) and (int(which) in orders.pinned or run.step < int(which) <= run.steps):
+            step = int(which)
+        else:
+            step = CheckpointFolder(folder.checkpoints).choose(f"{run.id}@{which}".rstrip("@"), which)
+        orders.pinned = sorted({*orders.pinned, step} - ({step} if request.remove else set()))
+        orders.write(folder.orders)
+        self._store.add_event(run.id, Steered(by, "unpin" if request.remove else "pin", f"step {step}"))
+        return step
+
+
+def _priority(text: str) -> int:
+    try:
+        priority: int = msgspec.convert(text.strip(), protocol.Priority, strict=False)
+    except msgspec.ValidationError:
+        raise BadInput(
+            "priority", f"{text!r:.40} is not allowed", "Give a whole number from -1000 to 1000."
+        ) from None
+    return priority

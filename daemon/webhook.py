@@ -1,0 +1,28 @@
+"""Posts its standard input to `$RLCTL_WEBHOOK`, and to nowhere else: a redirect is a failure."""
+
+import os
+import sys
+import urllib.error
+import urllib.request
+
+
+class _StayPut(urllib.request.HTTPRedirectHandler):
+    def redirect_request(self, *_: object, **__: object) -> None:
+        return None
+
+
+def main() -> None:
+    try:
+        headers = {"Content-Type": "application/json", "User-Agent": "rlctl"}
+        request = urllib.request.Request(os.environ["RLCTL_WEBHOOK"], sys.stdin.buffer.read(), headers)
+        urllib.request.build_opener(_StayPut).open(request, timeout=20).close()
+    except urllib.error.HTTPError as error:
+        sys.exit(f"HTTP {error.code}")
+    except urllib.error.URLError as error:
+        sys.exit(str(error.reason))
+    except Exception as error:  # its message could quote a part of the URL
+        sys.exit(type(error).__name__)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,37 @@
+"""Failures that are not the user's, and what each kind means for the attempt."""
+
+import errno
+import traceback
+
+from rlctl.errors import RlctlError, describe
+from rlctl.events import Cause, Ended
+from rlctl.paths import is_disk_full
+
+
+class Fault(RlctlError):
+    """Another attempt may well succeed."""
+
+    def __init__(self, place: str, cause: str, kind: Cause, node: str = "") -> None:
+        super().__init__(place, cause)
+        self.args = (place, cause, kind, node)  # for it to be rebuilt in another process
+        self.kind, self.node = kind, node
+
+
+class OutOfMemory(RlctlError):
+    """`place` is the phase. It becomes a `Fault` if there is a setting left to lower."""
+
+
+def ending(error: Exception) -> Ended:
+    notes = "".join(getattr(error, "__notes__", [])).strip()
+    if isinstance(error, Fault):
+        return Ended("queued", str(error), notes, error.kind, error.node)
+    if isinstance(error, RlctlError):
+        return Ended(
+            "failed", str(error), notes, "out_of_memory" if isinstance(error, OutOfMemory) else "error"
+        )
+    if is_disk_full(error):
+        return Ended("paused", describe(error), cause="disk_full")
+    trace = "".join(traceback.format_exception(error))
+    if isinstance(error, OSError) and error.errno in (errno.EIO, errno.ESTALE):
+        return Ended("queued", describe(error), trace, "lost_storage")
+    return Ended("failed", describe(error), trace, "error")

@@ -1,0 +1,89 @@
+"""The Ray actor around a worker: it sets up the run's environment before torch is imported."""
+
+import os
+import socket
+import sys
+import traceback
+from typing import Any
+
+import psutil
+
+from rlctl.engine.faults import Fault
+from rlctl.engine.pulse import watched
+from rlctl.environment import Environment
+from rlctl.errors import RlctlError, describe
+from rlctl.paths import RunFolder
+from rlctl.plan import Plan
+from rlctl.processes import START_MINUTES
+from rlctl.resources import Node
+
+_KEPT_FROM_RAY = ("RAY_", "RLCTL_", "CUDA_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES", "SPT_NOENV")
+_STARTING = ("start", "load_models", "restore")
+
+
+def _interface(address: str) -> str:
+    for name, entries in psutil.net_if_addrs().items():
+        if any(entry.address == address for entry in entries):
+            return name
+    return "lo0" if sys.platform == "darwin" else "lo"
+
+
+class Host:
+    def __init__(self, folder: RunFolder, attempt: int, rank: int, node: Node, hang_minutes: float) -> None:
+        self._folder, self._attempt, self._rank, self._node = folder, attempt, rank, node
+        self._hang_minutes = hang_minutes
+        self._worker: Any = None
+
+    def _start(self) -> int:
+        output = os.open(
+            self._folder.output(self._attempt, f"trainer-{self._rank}"),
+            os.O_WRONLY | os.O_CREAT | os.O_APPEND,
+            0o600,
+        )
+        for stream in (1, 2):
+            os.dup2(output, stream)
+        plan = Plan.read(self._folder.plan)
+        interface = _interface(self._node.address if plan.demand.nodes > 1 else "127.0.0.1")
+        kept = {name: value for name, value in os.environ.items() if name.startswith(_KEPT_FROM_RAY)}
+        os.environ.clear()
+        os.environ.update(GLOO_SOCKET_IFNAME=interface, NCCL_SOCKET_IFNAME=interface)
+        # Read from a file, because Ray writes a runtime environment to its logs, secrets and all.
+        os.environ.update(Environment.read(self._folder.environment).whole() | kept)
+
+        from transformers.utils.logging import disable_progress_bar
+
+        from rlctl.engine.worker import Worker
+
+        disable_progress_bar()
+        self._worker = Worker(plan, self._rank, self._folder.attempt(self._attempt) / "ranks")
+        return os.getpid()
+
+    def ping(self) -> None:
+        pass
+
+    def call(self, method: str, *arguments: Any) -> tuple[Any, Exception | None]:
+        """Errors are returned, so that they reach the driver as what they are, not wrapped by Ray."""
+        try:
+            with watched(max(self._hang_minutes, START_MINUTES * (method in _STARTING))):
+                return (
+                    self._start() if method == "start" else getattr(self._worker, method)(*arguments)
+                ), None
+        except Exception as error:
+            passed = self._explain(error)
+            passed.add_note(
+                f"\nIn trainer {self._rank}, on {socket.gethostname()}:\n{traceback.format_exc()}"
+            )
+            return None, passed
+
+    def _explain(self, error: Exception) -> Exception:
+        if isinstance(error, RlctlError | OSError):
+            return error
+        place = f"trainer {self._rank}"
+        if devices := sys.modules.get("rlctl.engine.devices"):
+            if devices.is_device_fault(error):
+                return Fault(
+                    place, f"its device failed ({describe(error)[:300]})", "lost_worker", self._node.name
+                )
+            if devices.is_lost_peer(error):
+                return Fault(place, f"it lost touch with the others ({describe(error)[:300]})", "lost_worker")
+        return RlctlError(place, describe(error))

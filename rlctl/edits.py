@@ -1,0 +1,100 @@
+"""Changes to a run after it was submitted.
+
+Each file has one writer. The daemon writes what was asked for to the orders. The driver writes the step at
+which it took each edit to the ledger, before it runs that step, so a later attempt replays it there.
+"""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import msgspec
+
+from rlctl.errors import RlctlError
+from rlctl.events import Edit
+from rlctl.paths import write_whole
+from rlctl.plan import Plan
+
+if TYPE_CHECKING:
+    from rlctl.recipe import Checkpoint, Recipe
+
+FORMAT = 1
+LIVE_KEYS = (
+    *("train.lr", "train.min_lr", "train.steps", "train.micro_batch_tokens"),
+    *("algorithm.kl_coef", "algorithm.entropy_coef"),
+    *("algorithm.clip_low", "algorithm.clip_high", "algorithm.dual_clip"),
+    *("rollout.temperature", "rollout.max_batch_size", "eval.every_steps"),
+    *("checkpoint.every_steps", "checkpoint.every_minutes", "checkpoint.keep"),
+    *("recovery.retries", "recovery.backoff_seconds", "recovery.hang_minutes"),
+)
+
+
+class _File(msgspec.Struct, kw_only=True):
+    format: int = FORMAT
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            fields = msgspec.json.decode(path.read_bytes())
+        except FileNotFoundError:
+            return cls()
+        if fields.get("format") != FORMAT:
+            raise RlctlError(str(path), "it was written by a newer rlctl", "Upgrade rlctl.")
+        return msgspec.convert(fields, cls)
+
+    def write(self, path: Path) -> None:
+        write_whole(path, msgspec.json.format(msgspec.json.encode(self)))
+
+
+class Orders(_File):
+    edits: list[Edit] = []
+    """Each has the earliest step at which it may be taken."""
+    pinned: list[int] = []
+    needed: dict[str, str] = {}
+    """For each queued run that will start from this one's weights, which: a step, `best`, or empty."""
+
+    @property
+    def spared(self) -> set[int]:
+        return {*self.pinned, *(int(which) for which in self.needed.values() if which.isdecimal())}
+
+    def widen(self, rules: "Checkpoint") -> "Checkpoint":
+        """Rules that also keep the newest or the best, if a queued run needs it."""
+        needed = self.needed.values()
+        least = {"keep": int("" in needed), "keep_best": int("best" in needed)}
+        return rules.model_copy(update={key: max(getattr(rules, key), count) for key, count in least.items()})
+
+
+class Ledger(_File):
+    edits: list[Edit] = []
+    """In the order in which they were taken. Of two that are in force, the later one wins."""
+    held: dict[str, list[int]] = {}
+    """For each guard that has fired, the checkpoints that there were when it first did."""
+
+    @property
+    def held_steps(self) -> set[int]:
+        return {step for steps in self.held.values() for step in steps}
+
+    def pending(self, orders: Orders) -> list[Edit]:
+        taken = {edit.number for edit in self.edits}
+        return sorted((edit for edit in orders.edits if edit.number not in taken), key=lambda edit: edit.step)
+
+    def until(self, step: int) -> list[Edit]:
+        return [edit for edit in self.edits if edit.step <= step]
+
+
+def applied(plan: Plan, edits: Iterable[Edit]) -> dict[str, Any]:
+    """The plan's recipe with these edits, and with its length in steps."""
+    table = {name: dict(value) if isinstance(value, dict) else value for name, value in plan.recipe.items()}
+    table["train"] |= {"steps": plan.steps, "epochs": None}
+    for edit in edits:
+        for key, value in edit.values.items():
+            name, _, inner = key.partition(".")
+            table[name][inner] = value
+    return table
+
+
+def recipe_with(plan: Plan, edits: Iterable[Edit]) -> "Recipe":
+    """Edits were checked when they were made, and one that is in force must never end a run."""
+    from rlctl.recipe import Recipe
+
+    return Recipe.model_validate(applied(plan, edits), context={"edited": True})

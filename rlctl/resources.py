@@ -1,0 +1,97 @@
+"""What nodes have, and what a recipe takes of them."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
+
+from rlctl.errors import BadInput
+
+if TYPE_CHECKING:
+    from rlctl.recipe import Recipe
+
+KINDS = ("CPU cores", "GPUs", "NPUs")
+
+
+class Slots(Struct, frozen=True):
+    """An amount of cores, GPUs and NPUs."""
+
+    cpus: int = 0
+    gpus: int = 0
+    npus: int = 0
+
+    @property
+    def counts(self) -> tuple[int, int, int]:
+        return self.cpus, self.gpus, self.npus
+
+    def __add__(self, other: "Slots") -> "Slots":
+        return Slots(self.cpus + other.cpus, self.gpus + other.gpus, self.npus + other.npus)
+
+    def __sub__(self, other: "Slots") -> "Slots":
+        return Slots(self.cpus - other.cpus, self.gpus - other.gpus, self.npus - other.npus)
+
+    def holds(self, other: "Slots") -> bool:
+        return self.cpus >= other.cpus and self.gpus >= other.gpus and self.npus >= other.npus
+
+    def __str__(self) -> str:
+        return ", ".join(f"{kind}: {count}" for kind, count in zip(KINDS, self.counts, strict=True) if count)
+
+
+class Demand(Struct, frozen=True):
+    """A run takes `each` on every one of its nodes, all at once or not at all."""
+
+    each: Slots
+    nodes: int = 1
+    trainers_per_node: int = 1
+
+    @property
+    def devices(self) -> int:
+        """What a user's cap counts: GPUs or NPUs, and on a CPU, trainer processes."""
+        return self.nodes * self.trainers_per_node
+
+    def __str__(self) -> str:
+        return str(self.each) + f", on each of {self.nodes} nodes" * (self.nodes > 1)
+
+    def shortage(self, most: Sequence[int], fitting: int) -> str:
+        """What is short, given the most that any node has of each kind, and how many have all of `each`."""
+        for kind, need, have in reversed(list(zip(KINDS, self.each.counts, most, strict=True))):
+            if need > max(have, 0):
+                return f"{kind}: {need} needed, {max(have, 0)} available"
+        return f"nodes: {self.nodes} needed, {fitting} available" if fitting < self.nodes else ""
+
+    def require(self, nodes: Sequence[Slots]) -> None:
+        most = [max(kind) for kind in zip(Slots().counts, *(node.counts for node in nodes), strict=True)]
+        if shortage := self.shortage(most, sum(node.holds(self.each) for node in nodes)):
+            raise BadInput(
+                "resources",
+                f"the run can never start ({shortage})",
+                "Ask for less in [resources], or add nodes. With --wait-for-nodes it is queued all the same.",
+            )
+
+
+class Node(Struct, frozen=True):
+    name: str
+    total: Slots
+    address: str = "127.0.0.1"
+    id: str = ""
+    """Ray's, which changes when the node joins anew. The only machine of a daemon needs none."""
+    alive: bool = True
+
+
+def place(recipe: "Recipe", nodes: Sequence[Slots]) -> tuple["Recipe", Demand]:
+    """Settle the recipe's `auto` values that depend on the nodes, and say what the run will hold."""
+    recipe = recipe.model_copy(deep=True)
+    resources, ranks = recipe.resources, recipe.resources.devices_per_node
+    cores = min((node.cpus for node in nodes if node.cpus >= ranks), default=ranks)
+    if resources.accelerator == "auto":
+        resources.accelerator = "gpu" if any(node.gpus for node in nodes) else "cpu"
+    on_gpu = resources.accelerator == "gpu"
+    if resources.cpus == "auto":
+        resources.cpus = ranks if on_gpu else cores
+    if resources.cpus < ranks:
+        raise BadInput("resources.cpus", f"{ranks} trainers need a core each", f"Set it to {ranks} or more.")
+    if resources.reward_processes == "auto":
+        resources.reward_processes = max(1, min(8, cores // 2))
+    if recipe.model.dtype == "auto":
+        recipe.model.dtype = "bfloat16" if on_gpu else "float32"
+    return recipe, Demand(Slots(resources.cpus, ranks if on_gpu else 0), resources.nodes, ranks)
