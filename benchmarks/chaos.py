@@ -55,11 +55,16 @@ class Kill:
 def make_workload(folder: Path) -> Path:
     words = ["<unk>", "<end>", *(f"w{index}" for index in range(61))]
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "head_dim": 32}
-    config = Qwen3Config(vocab_size=len(words), num_attention_heads=2, num_key_value_heads=1, eos_token_id=1, **sizes)
+    config = Qwen3Config(
+        vocab_size=len(words), num_attention_heads=2, num_key_value_heads=1, eos_token_id=1, **sizes
+    )
     torch.manual_seed(0)
     Qwen3ForCausalLM(config).save_pretrained(folder / "model")
     word_tokenizer(words, eos_token="<end>").save_pretrained(folder / "model")
-    write_rows(folder / "rows.jsonl", ({"question": " ".join(words[2 + n : 5 + 2 * n]), "answer": "1"} for n in range(6)))
+    write_rows(
+        folder / "rows.jsonl",
+        ({"question": " ".join(words[2 + n : 5 + 2 * n]), "answer": "1"} for n in range(6)),
+    )
     (folder / "reward.py").write_text(REWARD)
     (folder / "recipe.toml").write_text(RECIPE)
     return folder / "recipe.toml"
@@ -87,7 +92,7 @@ class Victim:
         """None if the moment did not come before the run ended."""
         number, pick = len(run.attempts), self._chance.choice
         target = {"checkpoint": pick(["trainer", "driver", "ray"]), "start-up": "any"}.get(kind, kind)
-        time.sleep(self._chance.uniform(0, 5 if kind == "start-up" else 1.5))
+        time.sleep(self._chance.uniform(0, 5 if kind == "start-up" else 2.5))
         own = processes.tagged(processes.ATTEMPT_TAG, run.dir)
         by_pid = {process.pid: process for process in own}
         if target == "daemon":
@@ -179,7 +184,9 @@ def compare(client: Client, id: str, submit: Callable[[], str]) -> protocol.RunD
     steps, unbroken = expected["metrics"][1:], client.ask(protocol.GetRun(twin))
     assert len(unbroken.attempts) == 1 and expected["weights and optimizer"] and expected["samples"][-2]
     assert all(step["grad_norm"] > 0 for step in steps) and steps[-1]["kl"] > 0 and steps[-1]["epoch"] > 1
-    assert not processes.tagged(processes.ATTEMPT_TAG, client.ask(protocol.GetRun(id)).dir), "processes are left"
+    assert not processes.tagged(processes.ATTEMPT_TAG, client.ask(protocol.GetRun(id)).dir), (
+        "processes are left"
+    )
     return unbroken
 
 
@@ -187,7 +194,9 @@ def losses(client: Client, id: str, kills: list[Kill]) -> Iterator[tuple[str, fl
     """For each kill: its kind, the seconds until the run trained again, and those of work that it redid."""
     attempts = client.ask(protocol.GetRun(id)).attempts
     records = client.ask(protocol.GetEvents(run=id, kinds=["metrics", "rewind"], limit=10_000)).records
-    done = [one for one in records if isinstance(one.event, events.Metrics) and "time/step" in one.event.values]
+    done = [
+        one for one in records if isinstance(one.event, events.Metrics) and "time/step" in one.event.values
+    ]
     usual = median(one.event.values["time/step"] for one in done)
     rewinds = {one.attempt: one.event.step for one in records if isinstance(one.event, events.Rewind)}
     for kill in kills:
@@ -202,7 +211,9 @@ def losses(client: Client, id: str, kills: list[Kill]) -> Iterator[tuple[str, fl
             yield kill.kind, following[0].running_at - kill.at, redone
 
 
-def campaign(folder: Path, kinds: Iterator[str], enough: int, seed: int, overrides: list[str]) -> dict[str, Any]:
+def campaign(
+    folder: Path, kinds: Iterator[str], enough: int, seed: int, overrides: list[str]
+) -> dict[str, Any]:
     """In the current home: runs until `enough` kills have landed. Raises if one differs from its twin."""
     recipe, chance = make_workload(folder), random.Random(seed)
     kills: list[Kill] = []
@@ -212,7 +223,9 @@ def campaign(folder: Path, kinds: Iterator[str], enough: int, seed: int, overrid
         for runs in itertools.count(1):
 
             def submit(seed: int = seed * 1000 + runs) -> str:
-                return rlctl("submit", str(recipe), *(f"--set={one}" for one in [f"seed={seed}", *overrides])).strip()
+                return rlctl(
+                    "submit", str(recipe), *(f"--set={one}" for one in [f"seed={seed}", *overrides])
+                ).strip()
 
             victim = Victim(client, submit(), chance)
             landed = torment(victim, itertools.islice(kinds, enough - len(kills)))
@@ -230,7 +243,10 @@ def campaign(folder: Path, kinds: Iterator[str], enough: int, seed: int, overrid
         "runs": runs,
         "kills": {kind: sum(kill.kind == kind for kill in kills) for kind in KINDS},
         "causes": {cause: causes.count(cause) for cause in sorted(set(causes))},
-        "start_up_seconds": {"unbroken": [round(one, 1) for one in start_ups], "first, with Ray's": round(cold, 1)},
+        "start_up_seconds": {
+            "unbroken": [round(one, 1) for one in start_ups],
+            "first, with Ray's": round(cold, 1),
+        },
         "seconds_lost": {
             kind: {
                 "down_mean": round(fmean(down for down, _ in pairs), 2),

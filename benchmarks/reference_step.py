@@ -26,7 +26,8 @@ rollout.prompts_per_step = {PROMPTS}
 rollout.samples_per_prompt = {SAMPLES}
 rollout.max_response_tokens = {REPLY_TOKENS}
 reward = [{{ type = "python", path = "reward.py" }}]
-train.steps = 4
+train.steps = 5
+checkpoint.every_steps = 4
 resources.accelerator = "gpu"
 """
 REWARD = """
@@ -101,7 +102,7 @@ def main() -> None:
         bandwidth, rate = measure_card()
         read, arithmetic = floor_work(make_workload(folder))
         torch.cuda.empty_cache()
-        first, *steps = submit(folder, RECIPE, sys.argv[1:])
+        first, *steps, last = submit(folder, RECIPE, sys.argv[1:])
     floors = {"sample": read / bandwidth, "train": arithmetic / rate}
     floors["step"] = sum(floors.values())
     print(
@@ -112,10 +113,13 @@ def main() -> None:
         spent = median(step[f"time/{part}"] for step in steps)
         against = f"  floor {floors[part]:5.2f} s  {spent / floors[part]:.2f}x" if part in floors else ""
         print(f"  {part:<7}{spent:6.2f} s{against}")
+    print(f"a checkpoint holds up the run for {steps[-1].get('time/checkpoint', 0):.2f} s")
+    print(f"the step during which it is written takes {last['time/step']:.2f} s")
+    print(f"the last checkpoint, which is waited for, takes {last.get('time/checkpoint', 0):.2f} s")
     print(f"reply tokens: {min(step['response_tokens/mean'] for step in steps):.0f}")
     print(f"peak memory: {max(step['memory/peak_gib'] for step in steps):.1f} GiB")
-    gap = max(float(step["logprob_gap/max"]) for step in (first, *steps))
-    tokens = sum(step["logprob_gap/tokens"] for step in (first, *steps))
+    gap = max(float(step["logprob_gap/max"]) for step in (first, *steps, last))
+    tokens = sum(step["logprob_gap/tokens"] for step in (first, *steps, last))
     print(f"largest log-probability gap: {gap} over {tokens:.0f} tokens")
 
 

@@ -153,8 +153,9 @@ class _Board:
         free = np.minimum(self._now, self._soon)
         fitting = np.flatnonzero(_fits(free, demand) & suitable)
         if len(fitting) >= demand.nodes:
-            # The fullest nodes, which keeps whole ones for large runs, and CPU runs away from idle GPUs.
-            spare = (free[1] + free[2]) * 2**20 + free[0]
+            # The fullest nodes, which keeps whole ones for large runs; for a CPU run, those without devices.
+            devices = free if demand.each.gpus or demand.each.npus else self._total
+            spare = (devices[1] + devices[2]) * 2**20 + free[0]
             chosen = _smallest(fitting, spare, demand.nodes)
             self._take(chosen, demand, self._now, self._soon, self._reach)
             if job.backing_off:

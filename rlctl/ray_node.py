@@ -78,6 +78,8 @@ class RayNode:
             "RAY_TMPDIR": str(self._temporary.parent),
             "RAY_enable_worker_prestart": "0",  # no run could use them: each has its own environment
             "RAY_prestart_worker_first_driver": "0",
+            # A worker that is killed as it starts keeps its turn for 60 s, of one turn a core by default.
+            "RAY_worker_maximum_startup_concurrency": "256",
         }
         options = {
             "node-ip-address": host,

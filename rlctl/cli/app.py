@@ -28,7 +28,7 @@ def build(wanted: str = "") -> App:
     app = App(
         name="rlctl",
         help="Post-train language models with reinforcement learning. "
-"Try `rlctl submit quickstart --follow`.",
+        "Try `rlctl submit quickstart --follow`.",
         version=rlctl.__version__,
         default_parameter=Parameter(negative=()),
         result_action="return_value",

@@ -33,11 +33,12 @@ def test_a_run_is_found_by_id_by_its_start_and_by_name(rlctl, finished):
     shown = rlctl.json("show", finished.id)
     assert rlctl.json("show", finished.id[:6]) == rlctl.json("show", "letters") == shown
     wanted = {"name": "letters", "state": "succeeded", "reason": "", "step": 20, "steps": 20, "workers": []}
-    assert shown.items() >= (wanted | {"checkpoints": [15, 20]}).items()
+    assert shown.items() >= wanted.items()
+    _, best = max((step["eval/reward"], step["step"]) for step in rlctl.json("metrics", finished.id)[10::10])
+    assert shown["checkpoints"] == sorted({best, 15, 20})
     assert [attempt["outcome"] for attempt in shown["attempts"]] == ["succeeded"]
     assert sorted(path.name for path in Path(shown["dir"], "checkpoints").iterdir()) == [
-        "step-000015",
-        "step-000020",
+        f"step-{step:06}" for step in shown["checkpoints"]
     ]
     assert "20 of 20" in rlctl("show", finished.id).stdout
     assert finished.id in {run["id"] for run in rlctl.json("ls")}
@@ -142,3 +143,23 @@ def test_export_takes_the_best_step_and_a_dtype_and_refuses_a_step_that_is_gone(
 @pytest.mark.parametrize("command", ["cancel", "pause", "resume"])
 def test_a_run_that_succeeded_cannot_be_steered(command, rlctl, finished):
     assert "succeeded" in rlctl(command, finished.id, status=2).stderr
+
+
+def test_a_runs_time_is_accounted_for(rlctl, finished):
+    shown, steps = rlctl.json("show", finished.id), rlctl.json("metrics", finished.id)
+    seconds, (attempt,) = shown["seconds"], shown["attempts"]
+    assert sum(seconds.values()) == pytest.approx(attempt["ended_at"] - shown["submitted_at"], abs=0.1)
+    assert seconds["sampling"] == pytest.approx(sum(step.get("time/sample", 0) for step in steps))
+    assert seconds["redone"] == 0
+    assert all(seconds[part] > 0 for part in ("queued", "starting", "rewarding", "training", "saving"))
+    assert "sampling" in rlctl("show", finished.id).stdout
+
+
+def test_a_secret_is_in_no_log_event_or_record_and_in_no_file_but_the_runs_environment(rlctl, finished):
+    for command in ("logs", "events", "show"):
+        assert "open-sesame" not in rlctl(command, finished.id, "--json").stdout
+    assert "<MY_KEY>" in rlctl("logs", finished.id).stdout
+    files = [path for folder in (rlctl.home.root, rlctl.home.sockets()) for path in folder.rglob("*")]
+    holders = [path for path in files if path.is_file() and b"open-sesame" in path.read_bytes()]
+    assert holders == [rlctl.home.runs / finished.id / "environment.json"]
+    assert holders[0].stat().st_mode & 0o777 == 0o600

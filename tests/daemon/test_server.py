@@ -20,9 +20,9 @@ from tests.support.cli import Cli, until
         ([protocol.VERSION, b"1", b"\xc1\xff"], "malformed"),
         ([protocol.VERSION, b"1", msgspec.msgpack.encode({"request": "Dance"})], "malformed"),
         ([protocol.VERSION, b"1", msgspec.msgpack.encode({"request": "GetRun", "run": 7})], "malformed"),
-        ([protocol.VERSION, b"1", bytes(2**20 + 1)], "limit of 1 MiB"),
+        ([protocol.VERSION, b"1", bytes(2**23 + 1)], "limit of 8 MiB"),
         (
-            [protocol.VERSION, b"1", msgspec.msgpack.encode(protocol.Submit("/nowhere"))],
+            [protocol.VERSION, b"1", msgspec.msgpack.encode(protocol.Submit(["/nowhere"]))],
             "no checked run folder",
         ),
         ([protocol.VERSION, b"1", msgspec.msgpack.encode(protocol.GetRun("' or 1=1 --"))], "no run"),
@@ -43,7 +43,8 @@ def test_a_bad_request_gets_an_error_and_the_daemon_goes_on(frames, cause, rlctl
 def test_a_repeated_submit_queues_nothing(rlctl, finished):
     with Client(rlctl.home) as client:
         runs = client.ask(protocol.ListRuns())
-        assert client.ask(protocol.Submit(client.ask(protocol.GetRun(finished.id)).dir)).state == "succeeded"
+        (again,) = client.ask(protocol.Submit([client.ask(protocol.GetRun(finished.id)).dir]))
+        assert (again.id, again.state) == (finished.id, "succeeded")
         assert len(client.ask(protocol.ListRuns())) == len(runs)
 
 
@@ -51,9 +52,9 @@ def test_the_heartbeat_carries_the_newest_number_and_any_gap_can_be_fetched(rlct
     with Client(rlctl.home) as client:
         newest = client.listen(30)
         whole = client.ask(protocol.GetEvents(limit=10_000)).records
-        assert [record.seq for record in whole] == list(range(1, newest + 1))
-        page = client.ask(protocol.GetEvents(after=10, limit=5))
-        assert (page.records, page.reached, page.more) == (whole[10:15], 15, True)
+        assert whole[-1].seq == newest
+        page = client.ask(protocol.GetEvents(after=whole[9].seq, limit=5))
+        assert (page.records, page.reached, page.more) == (whole[10:15], whole[14].seq, True)
 
 
 def test_the_sockets_are_in_a_folder_that_only_the_user_can_enter(rlctl, finished):
@@ -81,7 +82,7 @@ def test_a_foreground_daemon_ends_cleanly_on_sigterm(own_rlctl):
     daemon = own_rlctl.start("daemon", "start", "--foreground", "--cpus=1", "--devices=")
     assert "serving" in daemon.stderr.readline()
     status = own_rlctl.json("daemon", "status")
-    assert (status["pid"], status["capacity"]) == (daemon.pid, {"cpus": 1, "gpus": 0})
+    assert (status["pid"], status["capacity"]) == (daemon.pid, {"cpus": 1, "gpus": 0, "npus": 0})
     daemon.send_signal(signal.SIGTERM)
     assert daemon.wait(60) == 0
     own_rlctl("ls")  # the daemon that this starts keeps to the choice

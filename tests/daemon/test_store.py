@@ -2,13 +2,17 @@
 
 import json
 import math
+import time
 
 import pytest
 
 from rlctl import events, journal, protocol
+from rlctl.daemon.ingest import Ingest
 from rlctl.daemon.queries import Queries
+from rlctl.daemon.retention import expire
 from rlctl.daemon.store import Store, open_database
 from rlctl.errors import RlctlError
+from rlctl.settings import Settings
 from rlctl.text import to_json
 from tests.support.local import plan_of
 from tests.support.recipes import write_recipe
@@ -18,8 +22,8 @@ from tests.support.recipes import write_recipe
 def record(model, tmp_path):
     db = open_database(tmp_path / "db")
     store = Store(db)
-    store.add_run(tmp_path / "abc", plan_of(write_recipe(tmp_path, model)))
-    store.begin_attempt("abc")
+    store.add_run(tmp_path / "abc", plan_of(write_recipe(tmp_path, model)), "owner")
+    store.begin_attempt("abc", [])
     return store, Queries(db)
 
 
@@ -33,20 +37,21 @@ def write(path, *entries):
 
 def test_a_journal_cut_anywhere_gives_its_whole_entries_and_no_others(tmp_path):
     entries = [events.Metrics(step, {"loss": step / 2}) for step in range(3)]
-    whole = write(tmp_path / "journal", *entries).read_bytes()
+    whole = (write(tmp_path / "journal", *entries) / "0").read_bytes()
+    (tmp_path / "cut").mkdir()
     ends = [entry.end for entry in journal.read(tmp_path / "journal")]
     for length in range(len(whole) + 1):
         for tail in (b"", bytes(64)) if length in ends else (b"",):  # a crash can leave zeros
-            (tmp_path / "cut").write_bytes(whole[:length] + tail)
+            (tmp_path / "cut" / "0").write_bytes(whole[:length] + tail)
             assert [entry.event for entry in journal.read(tmp_path / "cut")] == entries[
                 : sum(end <= length for end in ends)
             ]
 
 
 def test_a_journal_of_another_version_is_refused(tmp_path):
-    (tmp_path / "journal").write_bytes(b"rlctl journal 2\n")
+    (tmp_path / "0").write_bytes(b"rlctl journal 2\n")
     with pytest.raises(RlctlError, match="Upgrade"):
-        list(journal.read(tmp_path / "journal"))
+        list(journal.read(tmp_path))
 
 
 def test_entries_are_taken_in_exactly_once_though_the_daemon_dies_midway(record, tmp_path):
@@ -58,10 +63,10 @@ def test_entries_are_taken_in_exactly_once_though_the_daemon_dies_midway(record,
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        store.take_in("abc", 1, dying())
+        Ingest(store, "abc", 1).take(dying())
     for _ in range(2):
-        store.take_in("abc", 1, journal.read(path, store.journal_offset("abc", 1)))
-    assert [one.event.text for one in queries.events(protocol.GetEvents(kind="log")).records] == [
+        Ingest(store, "abc", 1).take(journal.read(path, Ingest(store, "abc", 1).offset()))
+    assert [one.event.text for one in queries.events(protocol.GetEvents(kinds=["log"])).records] == [
         "0",
         "1",
         "2",
@@ -71,7 +76,7 @@ def test_entries_are_taken_in_exactly_once_though_the_daemon_dies_midway(record,
 def test_a_diverged_loss_stays_visible(record, tmp_path):
     store, queries = record
     values = {"loss": math.nan, "grad_norm": math.inf}
-    store.take_in("abc", 1, journal.read(write(tmp_path / "journal", events.Metrics(1, values))))
+    Ingest(store, "abc", 1).take(journal.read(write(tmp_path / "journal", events.Metrics(1, values))))
     printed = to_json(queries.metrics(protocol.GetMetrics("abc")))
     assert json.loads(printed) == [{"step": 1, "loss": "NaN", "grad_norm": "Infinity"}]
 
@@ -79,10 +84,63 @@ def test_a_diverged_loss_stays_visible(record, tmp_path):
 def test_a_rewind_replaces_steps_and_they_stay_readable_under_their_attempt(record, tmp_path):
     store, queries = record
     first = [events.Metrics(step, {"time/step": 1.0, "loss": 1.0}) for step in (1, 2, 3)]
-    store.take_in("abc", 1, journal.read(write(tmp_path / "one", *first)))
+    Ingest(store, "abc", 1).take(journal.read(write(tmp_path / "one", *first)))
     second = [events.Rewind(2), events.Metrics(2, {"time/step": 1.0, "loss": 2.0})]
-    store.take_in("abc", store.begin_attempt("abc"), journal.read(write(tmp_path / "two", *second)))
+    Ingest(store, "abc", store.begin_attempt("abc", [])).take(journal.read(write(tmp_path / "two", *second)))
     assert [step["loss"] for step in queries.metrics(protocol.GetMetrics("abc"))] == [1.0, 2.0]
     assert queries.run("abc").step == 2
-    recorded = queries.events(protocol.GetEvents(kind="metrics")).records
+    recorded = queries.events(protocol.GetEvents(kinds=["metrics"])).records
     assert [(one.attempt, one.event.step) for one in recorded] == [(1, 1), (1, 2), (1, 3), (2, 2)]
+    assert queries.run("abc").step_seconds == 1
+    assert store.one("select redone_seconds from runs") == 2
+
+
+def test_a_journal_is_read_across_segments_and_those_taken_in_can_go(tmp_path):
+    written, entries = journal.Journal(path := tmp_path / "journal", 150), []
+    offset, read = 0, []
+    for step in range(20):
+        entries.append(events.Metrics(step, {"loss": 1.0}))
+        written.write(entries[-1])
+        if step % 7 == 5:
+            for entry in journal.read(path, offset):
+                offset, read = entry.end, [*read, entry.event]
+            assert len(list(path.iterdir())) > 1
+            journal.discard(path, offset)
+            assert len(list(path.iterdir())) == 1
+    assert read == entries
+
+
+def test_a_guards_pause_stands_though_the_attempt_is_then_lost(record, tmp_path):
+    store, _ = record
+    entries = events.Fired(3, "mine", "pause", "why"), events.Ended("queued", "lost", cause="lost_worker")
+    Ingest(store, "abc", 1).take(journal.read(write(tmp_path / "journal", *entries)))
+    assert store.last_word("abc", 1) == events.Ended("paused", "guard mine, at step 3: why", cause="guard")
+
+
+def test_samples_and_logs_go_by_age_and_by_size_oldest_first_and_metrics_stay(record, tmp_path):
+    store, queries = record
+    fields = dict.fromkeys(events.Sample.__struct_fields__, 0) | {
+        "eval": False,
+        "prompt": "",
+        "response": "x" * 10_000,
+    }
+    fields |= {"rewards": {}, "finish": "stop", "error": None, "segments": [], "arrays": {}}
+    for step in range(1, 6):
+        entries = (
+            events.Samples(step, [events.Sample(**fields | {"step": step})]),
+            events.Log("driver", "info", str(step)),
+        )
+        path = write(tmp_path / str(step), *entries, events.Metrics(step, {"loss": 1.0}))
+        Ingest(store, "abc", 1).take(journal.read(path))
+
+    def left():
+        steps = [step for step in range(1, 6) if queries.samples(protocol.GetSamples("abc", step))]
+        return steps, len(queries.events(protocol.GetEvents(kinds=["log"])).records)
+
+    assert not expire(store, Settings(), time.time() + 29 * 86400)
+    assert expire(store, Settings(keep_gib=25_000 / 2**30), time.time())
+    assert left() == ([4, 5], 5)
+    assert expire(store, Settings(), time.time() + 31 * 86400)
+    assert left() == ([], 0)
+    assert queries.stored_bytes(["abc"])[0][2] == 0
+    assert len(queries.metrics(protocol.GetMetrics("abc"))) == 5

@@ -13,12 +13,8 @@ import psutil
 import torch
 
 from tests.support import local
-from tests.support.cli import GATED_REWARD, Gate, is_gone, until
+from tests.support.cli import GATED_REWARD, Gate, is_gone, pid_of, until, without_timings
 from tests.support.recipes import write_recipe
-
-
-def pid_of(shown, role):
-    return next(worker["pid"] for worker in shown["workers"] if worker["role"] == role)
 
 
 def another_python(folder):
@@ -27,11 +23,6 @@ def another_python(folder):
     (packages,) = folder.glob("lib/*/site-packages")
     (packages / "ours.pth").write_text(f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})")
     return folder / "bin" / "python"
-
-
-def without_timings(steps):
-    measured = ("time/", "memory/", "tokens_per_s")
-    return [{name: value for name, value in step.items() if not name.startswith(measured)} for step in steps]
 
 
 def test_detaching_queueing_cancelling_and_a_runs_own_copy_of_its_files(rlctl, model, tmp_path):
@@ -75,6 +66,19 @@ def test_detaching_queueing_cancelling_and_a_runs_own_copy_of_its_files(rlctl, m
     assert "all 12 replies failed to score" in printed
     assert "ZeroDivisionError" in printed
     assert "1 / (solution_str == ground_truth)" in printed
+    assert rlctl.causes(second) == ["error"]
+
+    # Mended code is used only when asked for, is tried first, and goes on the record.
+    assert "no Python file" in rlctl("resume", second, "--reload-code", status=2).stderr
+    (tmp_path / "b" / "reward.py").write_text("def compute_score(**_):\n    return undefined\n")
+    assert "NameError" in rlctl("resume", second, "--reload-code", status=2).stderr
+    assert rlctl.json("show", second)["state"] == "failed"
+    (tmp_path / "b" / "reward.py").write_text("def compute_score(**_):\n    return 0.25\n")
+    rlctl("resume", second, "--reload-code", "--follow")
+    assert rlctl.json("metrics", second)[0]["reward/mean"] == 0.25
+    steered = [event["action"] for event in rlctl.json("events", second) if event["kind"] == "steered"]
+    assert steered == ["pause", "resume", "reload-code", "resume"]
+    assert "reward code" in rlctl("events", second).stdout
 
 
 def test_a_run_outlives_daemons_and_after_kills_ends_as_an_unbroken_one(own_rlctl, model, tmp_path):
@@ -83,6 +87,7 @@ def test_a_run_outlives_daemons_and_after_kills_ends_as_an_unbroken_one(own_rlct
         "train": {"steps": 7},
         "checkpoint": {"every_steps": 2, "keep": 1},
         "algorithm": {"kl_coef": 0.1},
+        "recovery": {"retries": 1},
     }
     recipe = write_recipe(tmp_path, model, GATED_REWARD, reward=gate.reward, resources={"cpus": 1}, **tables)
     run = rlctl.submit(recipe, env={"RLCTL_RUNS": str(tmp_path / "elsewhere")})  # this starts the daemon
@@ -98,23 +103,24 @@ def test_a_run_outlives_daemons_and_after_kills_ends_as_an_unbroken_one(own_rlct
     until(lambda: is_gone(daemon))
     gate.allow(3)
     gate.wait_until_held_at(4)
-    until(lambda: rlctl.json("show", run)["step"] == 3)
+    rlctl.reach(run, step=3, checkpoints=[2])
     assert rlctl.json("show", run)["workers"] == before["workers"]
 
-    # A lost trainer: step 3 is past the checkpoint, and will be replaced.
+    # A lost trainer: step 3 is past the checkpoint, and will be replaced. The run is retried by itself.
     os.kill(pid_of(before, "trainer"), signal.SIGKILL)
     gate.allow(4)
-    assert "trainer 0: its process was lost" in rlctl.json("wait", run, status=1)["reason"]
+    rlctl.reach(run, attempts=2)
+    gate.close()
 
-    # A lost driver, with its reward process in the middle of a call.
-    gate.allow(0)
-    rlctl("resume", run)
+    # A lost driver, with its reward process in the middle of a call. That is one fault too many.
     gate.wait_until_held_at(1)
-    shown = rlctl.json("show", run)
+    shown = rlctl.reach(run, state="running")
+    assert "trainer 0: its process on" in shown["attempts"][0]["reason"]
     driver = psutil.Process(pid_of(shown, "driver"))
     own = [psutil.Process(pid_of(shown, "trainer")), *driver.children()]
     driver.kill()
-    assert "killed by signal 9" in rlctl.json("wait", run, status=1)["reason"]
+    reason = rlctl.json("wait", run, status=1)["reason"]
+    assert "killed by signal 9" in reason and "given up after 1 retries" in reason
     assert all(map(is_gone, own))
 
     # `stop` leaves the run going; `stop --all` pauses it at the end of its step, and leaves no process.
@@ -135,6 +141,8 @@ def test_a_run_outlives_daemons_and_after_kills_ends_as_an_unbroken_one(own_rlct
     unbroken = local.run(recipe)
     outcomes = [attempt["outcome"] for attempt in rlctl.json("show", run)["attempts"]]
     assert outcomes == ["failed", "failed", "paused", "succeeded"]
+    assert rlctl.causes(run) == ["lost_worker", "lost_driver", "requested", ""]
+    assert rlctl.json("show", run)["seconds"]["redone"] > 0
     weights = local.read_checkpoint(Path(before["dir"]), 7)
     assert all(torch.equal(weights[name], weight) for name, weight in unbroken.tensors(7).items())
     expected = [{"step": step} | values for step, values in unbroken.metrics.items()]
@@ -146,7 +154,7 @@ def test_a_run_outlives_daemons_and_after_kills_ends_as_an_unbroken_one(own_rlct
 
 def test_a_locked_database_delays_the_record_and_does_not_end_the_run(rlctl, model, tmp_path):
     gate = Gate(tmp_path / "gate")
-    run = rlctl.submit(write_recipe(tmp_path, model, GATED_REWARD, reward=gate.reward))
+    run = rlctl.queue(write_recipe(tmp_path, model, GATED_REWARD, reward=gate.reward))
     gate.wait_until_held_at(1)
     until(lambda: rlctl.json("show", run)["state"] == "running")
     with contextlib.closing(sqlite3.connect(rlctl.home.database, isolation_level=None)) as db:
@@ -160,7 +168,7 @@ def test_a_locked_database_delays_the_record_and_does_not_end_the_run(rlctl, mod
 
 def test_a_run_whose_folder_is_deleted_fails_and_leaves_no_process(rlctl, model, tmp_path):
     gate = Gate(tmp_path / "gate")
-    run = rlctl.submit(write_recipe(tmp_path, model, GATED_REWARD, reward=gate.reward))
+    run = rlctl.queue(write_recipe(tmp_path, model, GATED_REWARD, reward=gate.reward))
     waiting = rlctl.start("wait", run, "--follow")
     gate.wait_until_held_at(1)
     assert "starting" in waiting.stderr.readline()

@@ -1,12 +1,16 @@
 """Checkpoints are whole or absent, and a run that resumes from one equals a run that was left alone."""
 
 import resource
-import signal
+import threading
 
 import pytest
+import torch
 
 from rlctl import events
-from rlctl.engine.checkpoints import CheckpointFolder
+from rlctl.checkpoints import CheckpointFolder
+from rlctl.edits import Orders
+from rlctl.engine import faults
+from rlctl.engine.trainer import shards
 from rlctl.engine.worker import Worker
 from rlctl.errors import RlctlError
 from tests.support import local
@@ -46,11 +50,20 @@ def test_resuming_at_the_end_of_an_epoch_with_a_kl_term_changes_nothing(
         assert distance(resumed.tensors(4, kind), unbroken.tensors(4, kind)) == 0
 
 
-def test_a_torn_checkpoint_is_passed_over_and_the_log_says_so(model, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "damage"),
+    [
+        ("weights-0.safetensors", lambda data: data[:1000]),
+        ("optimizer-0.safetensors", lambda data: data[:-9] + bytes([data[-9] ^ 1]) + data[-8:]),
+        ("manifest.json", lambda data: b"\xff" * len(data)),
+    ],
+    ids=["cut short", "one bit", "manifest"],
+)
+def test_a_damaged_checkpoint_is_passed_over_and_the_log_says_so(name, damage, model, tmp_path):
     folder = local.lay_out(write_recipe(tmp_path, model, train={"steps": 5}, checkpoint={"every_steps": 2}))
     local.attempt(folder, pause_after=4)
-    (shard,) = CheckpointFolder(folder.checkpoints).path(4).glob("*.distcp")
-    shard.write_bytes(shard.read_bytes()[:1000])
+    file = CheckpointFolder(folder.checkpoints).path(4) / name
+    file.write_bytes(damage(file.read_bytes()))
     resumed = local.attempt(folder)
     assert "the checkpoint of step 4 is damaged" in resumed.log
     assert "resuming from the checkpoint of step 2" in resumed.log
@@ -61,26 +74,23 @@ def test_a_torn_checkpoint_is_passed_over_and_the_log_says_so(model, tmp_path):
 def test_a_save_that_fails_leaves_the_one_before_it_and_says_why(model, tmp_path, monkeypatch):
     folder = local.lay_out(write_recipe(tmp_path, model, train={"steps": 2}, checkpoint={"keep": 1}))
     local.attempt(folder, pause_after=1)
-    save = Worker.save
+    write = shards.write
 
-    def save_on_a_small_disk(self, target):
-        limits, handler = (
-            resource.getrlimit(resource.RLIMIT_FSIZE),
-            signal.signal(signal.SIGXFSZ, signal.SIG_IGN),
-        )
+    def write_on_a_small_disk(path, tensors):
+        limits = resource.getrlimit(resource.RLIMIT_FSIZE)  # Python ignores the signal that goes with it
         resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
         try:
-            save(self, target)
+            return write(path, tensors)
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-            signal.signal(signal.SIGXFSZ, handler)
 
     with (
         monkeypatch.context() as patch,
-        pytest.raises(RlctlError, match=r"checkpoint of step 2.*File too large"),
+        pytest.raises(OSError, match="File too large, in the checkpoint of step 2") as failure,
     ):
-        patch.setattr(Worker, "save", save_on_a_small_disk)
+        patch.setattr(shards, "write", write_on_a_small_disk)
         local.attempt(folder)
+    assert (faults.ending(failure.value).state, faults.ending(failure.value).cause) == ("paused", "disk_full")
     assert kept(folder) == ["step-000001"]
     assert "resuming from the checkpoint of step 1" in local.attempt(folder).log
 
@@ -106,3 +116,74 @@ def test_a_starting_model_that_was_overwritten_is_noticed(tmp_path):
     make_model(tmp_path / "model", initializer_range=0.2)
     with pytest.raises(RlctlError, match="changed since the run was submitted"):
         local.attempt(folder)
+
+
+def test_training_goes_on_while_a_checkpoint_is_written_and_does_not_reach_into_it(
+    model, tmp_path, monkeypatch
+):
+    recipe = write_recipe(tmp_path, model, train={"steps": 3}, checkpoint={"every_steps": 2})
+    expected = local.run(recipe, "train.steps=2").tensors(2)
+    write, train, updates, trained_on = shards.write, Worker.train, [], threading.Event()
+
+    def counting(*arguments):
+        updates.append(train(*arguments))
+        if len(updates) == 3:
+            trained_on.set()
+        return updates[-1]
+
+    def late(path, tensors):
+        assert trained_on.wait(60), "step 3 waited for the checkpoint of step 2"
+        return write(path, tensors)
+
+    monkeypatch.setattr(Worker, "train", counting)
+    monkeypatch.setattr(shards, "write", late)
+    result = local.run(recipe)
+    assert distance(result.tensors(2), expected) == 0 < distance(result.tensors(3), expected)
+
+
+def test_the_newest_the_best_milestones_and_pinned_steps_are_kept(model, tmp_path):
+    # 12 replies a step and 6 an evaluation, which all score highest after step 2.
+    code = """
+        import itertools, zlib
+        calls = itertools.count(-6)
+        def compute_score(solution_str, **_):
+            return (next(calls) // 18 == 1) * 5 + zlib.crc32(solution_str.encode()) % 100 / 100
+    """
+    tables = {"data": {"eval": "rows.jsonl"}, "eval": {"every_steps": 1}, "train": {"steps": 7}}
+    checkpoint = {"every_steps": 6, "keep": 1, "keep_every_steps": 5}
+    folder = local.lay_out(write_recipe(tmp_path, model, code, checkpoint=checkpoint, **tables))
+    Orders(pinned=[3], needed={"child": "4"}).write(folder.orders)
+    local.attempt(folder)
+    checkpoints = CheckpointFolder(folder.checkpoints)
+    assert checkpoints.steps() == [2, 3, 4, 5, 7]
+    assert checkpoints.choose("", "best") == 2
+
+
+@pytest.mark.parametrize(("save", "left"), [("weights", {4: False, 5: False}), ("off", {})])
+def test_without_full_checkpoints_a_pause_still_loses_nothing(save, left, model, tmp_path):
+    recipe = write_recipe(tmp_path, model, train={"steps": 5}, checkpoint={"every_steps": 2})
+    folder = local.lay_out(recipe, f"checkpoint.save={save}")
+    local.attempt(folder, pause_after=1)
+    resumed = local.attempt(folder)
+    assert list(resumed.metrics) == [2, 3, 4, 5]
+    assert resumed.samples(5) == local.run(recipe).samples(5)
+    assert {one.step: one.resumable for one in CheckpointFolder(folder.checkpoints).manifests()} == left
+
+
+def test_with_weights_only_a_crash_starts_over_and_keeps_them_until_they_are_replaced(model, tmp_path):
+    checkpoint = {"save": "weights", "every_steps": 2}
+    folder = local.lay_out(write_recipe(tmp_path, model, train={"steps": 5}, checkpoint=checkpoint))
+    local.crash(folder, after=3)
+    before = local.read_checkpoint(folder.root, 2)
+    assert local.crash(folder, after=1).of_kind(events.Rewind) == [events.Rewind(0)]
+    assert distance(local.read_checkpoint(folder.root, 2), before) == 0
+
+
+def test_shares_are_read_by_another_number_of_ranks(tmp_path):
+    whole = torch.arange(15.0).reshape(5, 3)
+    for rank, share in enumerate([*whole.chunk(4), whole[:0]]):  # 2, 2, 1 and 0 rows
+        shards.write(
+            tmp_path / f"weights-{rank}.safetensors", {"w": share.clone(), "step": torch.tensor(7.0)}
+        )
+    shards.read(tmp_path, "weights", read := {"w": torch.zeros(5, 3), "step": torch.zeros(())})
+    assert torch.equal(read["w"], whole) and read["step"] == 7

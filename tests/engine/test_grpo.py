@@ -99,9 +99,16 @@ def test_resampling_replaces_groups_of_equal_reward(model, tmp_path):
 def test_a_step_with_nothing_to_learn_from_ends_and_has_no_gap(model, tmp_path):
     code = "def compute_score(**_):\n    return 1\n"
     result = local.run(
-        write_recipe(tmp_path, model, code, algorithm={"resample_rounds": 1}), "train.weight_decay=1"
+        write_recipe(
+            tmp_path,
+            model,
+            code,
+            algorithm={"resample_rounds": 1},
+            guard=[{"name": "nothing-trained", "steps": 1}],
+        ),
+        "train.weight_decay=1",
     )
-    assert "nothing has been trained on" in result.log
+    assert "guard nothing-trained: trained_tokens was below 1" in result.log
     assert reference.distance(result.tensors(1), dict(load_plain(model).named_parameters())) == 0
     assert (
         result.metrics[1].items()
@@ -148,8 +155,10 @@ def test_a_failed_reward_is_counted_apart_and_its_group_still_learns(failure, mo
 
 def test_a_run_that_has_diverged_fails(model, tmp_path):
     code = "import itertools\ncalls = itertools.count()\ncompute_score = lambda **_: next(calls) % 3"
-    with pytest.raises(RlctlError, match="diverged"):
-        local.run(write_recipe(tmp_path, model, code, train={"steps": 9, "lr": 1e30}))
+    result = local.run(write_recipe(tmp_path, model, code, train={"steps": 9, "lr": 1e30}))
+    assert (result.state, result.end.cause) == ("failed", "guard")
+    assert "guard diverged" in result.end.reason
+    assert all(weight.isfinite().all() for weight in result.tensors(max(result.metrics)).values())
 
 
 def test_a_reward_that_always_raises_stops_the_run(model, tmp_path):

@@ -20,6 +20,7 @@ from rlctl.errors import RlctlError
 from rlctl.events import Segment
 from rlctl.recipe import Grpo, Train
 from tests.support import local, reference
+from tests.support.cli import until
 from tests.support.local import needs_gpu
 from tests.support.models import ARCHITECTURES, EOS, TUNED, load_plain
 from tests.support.recipes import write_recipe
@@ -168,7 +169,9 @@ def test_after_an_update_the_sampler_equals_a_fresh_one_on_the_new_weights(
     worker.train(
         [trajectory([5, 6], ("model", [7, 8]), advantage=1, weight=1)], PolicyLoss(Grpo(), 1.0), 1e-2
     )
-    worker.save(tmp_path / "saved")
+    (tmp_path / "saved").mkdir()
+    worker.begin_save(tmp_path / "saved", True)
+    until(worker.saved)
     fresh = local.loaded_worker(folder)
     fresh.restore(tmp_path / "saved")
     (after,), (expected,) = local.sample_all(worker, asked), local.sample_all(fresh, asked)
@@ -259,5 +262,6 @@ def test_true_on_policy_fails_the_run_if_there_is_a_gap_after_all(model, tmp_pat
         folder = local.lay_out(write_recipe(tmp_path, model, rollout={"true_on_policy": True}))
     score = vocabulary.score
     monkeypatch.setattr(vocabulary, "score", lambda logits, *rest: score(logits * 1.001, *rest))
-    with pytest.raises(RlctlError, match="at step 1 the trainer differed from the sampler"):
-        local.attempt(folder)
+    end = local.attempt(folder).end
+    assert end.state == "failed"
+    assert "guard true_on_policy, at step 1: logprob_gap/max was above 0" in end.reason

@@ -1,14 +1,23 @@
 """The manual keeps up with the product."""
 
 import re
+from typing import get_args
 
 import pytest
 
 from rlctl.cli import app
+from rlctl.edits import LIVE_KEYS
+from rlctl.events import Cause
+from rlctl.guards import BUILT_IN, Guard
 from tests.support.manual import ROOT, recipe_page
 
-COMMANDS = [name for name in app.app if not name.startswith("-") and name != "daemon"]
-COMMANDS += [f"daemon {name}" for name in app.app["daemon"] if not name.startswith("-")]
+
+def commands(parent):
+    for name in (name for name in parent if not name.startswith("-")):
+        yield from [f"{name} {inner}" for inner in commands(parent[name])] or [name]
+
+
+COMMANDS = list(commands(app.build()))
 
 
 def test_the_recipe_reference_is_current():
@@ -28,3 +37,16 @@ def test_every_metric_of_a_run_is_in_the_manual(rlctl, finished):
     names = {name.removeprefix("eval/") for step in rlctl.json("metrics", finished.id) for name in step}
     general = {name for name in names if not name.startswith(("reward/parts/", "pass@"))} - {"step", "reward"}
     assert [name for name in general if f"`{name}`" not in page] == []
+
+
+def test_a_guard_can_watch_every_metric_of_a_step(rlctl, finished):
+    names = {name for step in rlctl.json("metrics", finished.id) for name in step} - {
+        "step",
+        "time/checkpoint",
+    }
+    assert {Guard(metric=name, above=0.0).metric for name in names} == names
+
+
+def test_the_manual_has_every_built_in_guard_cause_and_live_key():
+    pages = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md") if page.name != "recipe.md")
+    assert [name for name in (*BUILT_IN, *get_args(Cause)[1:], *LIVE_KEYS) if f"`{name}`" not in pages] == []

@@ -2,10 +2,10 @@
 
 import pytest
 
-from rlctl import machine, recipe_file
-from rlctl.resources import Demand, Slots, place
+from rlctl import recipe_file
 from rlctl.errors import BadInput
 from rlctl.recipe_messages import idle_values
+from rlctl.resources import Demand, Slots, place
 
 SMALLEST = '[model]\npath = "org/model"\n[data]\ntrain = "rows.jsonl"\n[[reward]]\ntype = "math"\n'
 

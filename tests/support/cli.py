@@ -4,7 +4,9 @@ import contextlib
 import json
 import os
 import pty
+import random
 import select
+import socket
 import subprocess
 import sys
 import time
@@ -12,7 +14,12 @@ from pathlib import Path
 
 import psutil
 
+from rlctl import protocol
+from rlctl.client import Client
+from rlctl.environment import Environment
+from rlctl.layout import new_id
 from rlctl.paths import Home
+from rlctl.plan import Plan
 
 # Waits at the first reply of each step until the test allows that step, so tests need not race a run.
 GATED_REWARD = """
@@ -42,6 +49,11 @@ class Gate:
     def allow(self, steps):
         self.path.write_text(str(steps))
 
+    def close(self):
+        """For the next attempt, whose steps count from 1 again."""
+        self.allow(0)
+        Path(f"{self.path}.reached").unlink(missing_ok=True)
+
     def wait_until_held_at(self, step):
         reached = Path(f"{self.path}.reached")
         until(lambda: reached.exists() and reached.read_text() == str(step))
@@ -55,6 +67,24 @@ def until(condition, seconds=180):
     return result
 
 
+def free_port():
+    """The next one is free too, and neither is among those of Ray's workers."""
+    while True:
+        with contextlib.suppress(OSError), socket.socket() as first, socket.socket() as second:
+            first.bind(("127.0.0.1", port := random.SystemRandom().randrange(20_000, 30_000)))
+            second.bind(("127.0.0.1", port + 1))
+            return port
+
+
+def pid_of(shown, role):
+    return next(worker["pid"] for worker in shown["workers"] if worker["role"] == role)
+
+
+def without_timings(steps):
+    measured = ("time/", "memory/", "tokens_per_s")
+    return [{name: value for name, value in step.items() if not name.startswith(measured)} for step in steps]
+
+
 def is_gone(process):
     try:
         return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
@@ -63,7 +93,9 @@ def is_gone(process):
 
 
 class Cli:
-    def __init__(self, folder):
+    def __init__(self, folder, prefix=()):
+        """`prefix` runs each command somewhere else, such as in a host of `hosts.py`."""
+        self.prefix = prefix
         self.home, self.notes = Home(folder / "home"), folder / "network.txt"
         source = (Path(__file__).parent / "watchdog" / "sitecustomize.py").read_text()
         (folder / "watchdog").mkdir()
@@ -73,10 +105,11 @@ class Cli:
         self.mark = str(folder / "watchdog")
         path = os.pathsep.join(filter(None, [self.mark, os.environ.get("PYTHONPATH")]))
         self.environment = os.environ | {"RLCTL_HOME": str(self.home.root), "PYTHONPATH": path}
-        self.environment.pop("RLCTL_RUNS", None)
+        for name in ("RLCTL_RUNS", "RLCTL_KEY"):
+            self.environment.pop(name, None)
 
     def start(self, *arguments, env=None, python=sys.executable, **options):
-        command = [python, "-m", "rlctl", *map(str, arguments)]
+        command = [*self.prefix, python, "-m", "rlctl", *map(str, arguments)]
         streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.DEVNULL}
         return subprocess.Popen(command, env=self.environment | (env or {}), text=True, **streams | options)
 
@@ -114,6 +147,30 @@ class Cli:
 
     def submit(self, recipe, *overrides, **options):
         return self("submit", recipe, *(f"--set={item}" for item in overrides), **options).stdout.strip()
+
+    def queue(self, recipe, *overrides, priority=0):
+        """As `submit` does, but checked in the test's own process, which saves importing torch once more."""
+        from tests.support import local
+
+        folder = local.lay_out(recipe, *overrides, into=recipe.parent / new_id())
+        variables = Plan.read(folder.plan).recipe["env"]["set"]
+        Environment.capture({"PYTHONPATH": self.environment["PYTHONPATH"]} | variables, ()).write(
+            folder.environment
+        )
+        with Client(self.home) as client:
+            return client.ask(protocol.Submit([str(folder.root)], protocol.Queueing(priority)))[0].id
+
+    def reach(self, run, **fields):
+        """Wait until `show` has these values, and return it. `attempts` is their number."""
+
+        def shown():
+            found = self.json("show", run)
+            return found if (found | {"attempts": len(found["attempts"])}).items() >= fields.items() else None
+
+        return until(shown)
+
+    def causes(self, run):
+        return [attempt["cause"] for attempt in self.json("show", run)["attempts"]]
 
     def processes(self):
         """All that descend from this home's commands, found by a mark that is the tests' and not rlctl's."""

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 
 from rlctl import code, events, journal, recipe_file, resources
 from rlctl.checkpoints import CheckpointFolder
+from rlctl.engine import faults
 from rlctl.engine.jobs.check import check
 from rlctl.engine.loop import Loop
 from rlctl.engine.recorder import Recorder
@@ -25,11 +26,11 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GP
 _numbers = itertools.count()
 
 
-def lay_out(recipe_path, *overrides):
+def lay_out(recipe_path, *overrides, into=None):
     """Check a recipe as `submit` does, and return its run folder."""
     loaded = recipe_file.load(str(recipe_path), overrides)
     recipe, demand = resources.place(loaded, [resources.Slots(cpus=1, gpus=torch.cuda.device_count())])
-    folder = RunFolder(recipe_path.parent / f"run-{next(_numbers)}")
+    folder = RunFolder(into or recipe_path.parent / f"run-{next(_numbers)}")
     folder.root.mkdir()
     code.unpack(code.collect([recipe.model_dump()]), recipe.model_dump(), folder.code)
     check(recipe, demand, folder, idle_values(loaded))
@@ -108,22 +109,44 @@ def read_checkpoint(run_folder, step, kind="weight"):
     }
 
 
-def attempt(folder, pause_after=None):
-    """One attempt, from the folder's newest checkpoint. `pause_after` counts this attempt's steps."""
+class Crash(Exception):
+    pass
+
+
+def attempt(folder, pause_after=None, after_step=None):
+    """One attempt, from the folder's newest checkpoint. Both options count this attempt's steps."""
     plan, path, steps = Plan.read(folder.plan), folder.root / f"journal-{next(_numbers)}", itertools.count(1)
     written = journal.Journal(path)
+
+    def pause_wanted():
+        step = next(steps)
+        if after_step:
+            after_step(step)
+        return step == pause_after
 
     async def drive():
         async with RewardPool(Recipe.model_validate(plan.recipe), folder.code) as rewards:
             loop = Loop(folder, plan, LocalGroup(Worker(plan, 0, None)), rewards, Recorder(written, str), str)
-            await loop.prepare(asyncio.sleep(0))
-            return await loop.run(lambda: next(steps) == pause_after)
+            await loop.prepare(asyncio.create_task(asyncio.sleep(0)))
+            return await loop.run(pause_wanted)
 
     try:
-        state = asyncio.run(drive())
+        end = asyncio.run(drive())
+    except (Crash, faults.Fault) as error:
+        end = faults.ending(error)
     finally:
         written.close()
-    return Result(folder, state, [entry.event for entry in journal.read(path)])
+    return Result(folder, end, [entry.event for entry in journal.read(path)])
+
+
+def crash(folder, after):
+    """An attempt that breaks off after a number of steps, before that step's checkpoint."""
+
+    def after_step(step):
+        if step == after:
+            raise Crash
+
+    return attempt(folder, after_step=after_step)
 
 
 def run(recipe_path, *overrides):

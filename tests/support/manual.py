@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Literal, get_args, get_origin
 
+from rlctl.guards import Guard
 from rlctl.recipe import Recipe
 from rlctl.recipe_messages import REWARD_TYPES, TABLES
 
@@ -51,6 +52,7 @@ def recipe_page():
     for name, reward in REWARD_TYPES.items():
         own = {key: field for key, field in reward.model_fields.items() if key not in (*common, "type")}
         sections.append("#" + table(f'`type = "{name}"`', own, reward.__doc__))
+    sections.append(table("`[[guard]]`", Guard.model_fields, "See [Guards](steering.md#guards)."))
     return "\n".join([INTRODUCTION, *sections])
 
 

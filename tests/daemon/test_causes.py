@@ -1,0 +1,89 @@
+"""Running out of memory, hanging, being preempted from outside, and being upgraded under."""
+
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import psutil
+
+import rlctl as package
+from tests.support.cli import GATED_REWARD, Gate, pid_of
+from tests.support.recipes import write_recipe
+
+SHORT_OF_MEMORY = """
+_train = Trainer.train
+Trainer.train = lambda self, *rest: torch.empty(2**50) if self.token_budget > 200 else _train(self, *rest)
+"""
+
+
+def install(folder):
+    """A copy of rlctl that a test can change. Commands use it when they run in its folder."""
+    shutil.copytree(Path(package.__file__).parent, folder / "rlctl")
+    return folder
+
+
+def append(path, text):
+    path.write_text(path.read_text() + text)
+
+
+def test_out_of_memory_is_retried_smaller_and_a_hang_is_dumped_and_retried(rlctl, model, tmp_path):
+    gate, installed = Gate(tmp_path / "gate"), install(tmp_path / "installed")
+    append(installed / "rlctl/engine/trainer/trainer.py", SHORT_OF_MEMORY)
+    tables = {
+        "train": {"steps": 2, "micro_batch_tokens": 300},
+        "recovery": {"hang_minutes": 0.12, "retries": 1},
+    }
+    gate.allow(1)
+    run = rlctl.submit(
+        write_recipe(tmp_path, model, GATED_REWARD, reward=gate.reward, **tables), cwd=installed
+    )
+    rlctl.reach(run, attempts=3)
+    gate.allow(2)
+    cramped, hung, _ = rlctl.json("wait", run)["attempts"]
+    assert rlctl.causes(run) == ["out_of_memory", "hang", ""]
+    assert "from step 1 on, train.micro_batch_tokens = 150" in cramped["reason"]
+    assert hung["reason"] == "no progress for 7s, while rewarding"
+    assert "in compute_score" in hung["traceback"]
+    assert "in compute_score" in rlctl("logs", run).stdout
+    assert "step 1: train.micro_batch_tokens = 150 (by rlctl)" in rlctl("show", run).stdout
+
+
+def test_an_upgrade_reaches_a_run_only_with_its_next_attempt(own_rlctl, model, tmp_path):
+    rlctl, gate, installed = own_rlctl, Gate(tmp_path / "gate"), install(tmp_path / "installed")
+    tables = {"train": {"steps": 3}, "recovery": {"backoff_seconds": 3600}}
+    run = rlctl.submit(
+        write_recipe(tmp_path, model, GATED_REWARD, reward=gate.reward, **tables), cwd=installed
+    )
+    gate.wait_until_held_at(1)
+    driver = psutil.Process(pid_of(rlctl.reach(run, state="running"), "driver"))
+
+    rlctl("daemon", "stop")
+    append(installed / "rlctl/__init__.py", '__version__ = "99"\n')
+    append(installed / "rlctl/engine/rewards/user_code.py", 'print("upgraded", file=sys.stderr)\n')
+    assert rlctl.json("daemon", "start", cwd=installed)["version"] == "99"
+    gate.close()
+    (reward,) = driver.children()
+    reward.kill()  # its replacement is the first process of the attempt to start after the upgrade
+    gate.wait_until_held_at(1)
+    os.kill(driver.pid, signal.SIGTERM)  # as Slurm or Kubernetes announce a preemption
+    gate.allow(100)
+
+    attempts = rlctl.json("wait", run)["attempts"]
+    assert rlctl.causes(run) == ["preempted", ""]
+    assert [one["version"].partition("+")[0] for one in attempts] == [package.__version__, "99"]
+    assert {line["attempt"] for line in rlctl.json("logs", run) if line["text"] == "upgraded"} == {2}
+    assert rlctl.json("show", run)["seconds"]["redone"] == 0
+
+
+def test_a_second_fault_in_a_row_waits_and_says_so(rlctl, model, tmp_path):
+    suicidal = """
+        import os, signal
+        if os.environ.get("RLCTL_ATTEMPT"):
+            os.kill(os.getppid(), signal.SIGKILL)
+        compute_score = lambda **_: 0
+    """
+    run = rlctl.queue(write_recipe(tmp_path, model, suicidal, recovery={"backoff_seconds": 3600}))
+    shown = rlctl.reach(run, state="queued", attempts=2)
+    assert shown["reason"] == "the driver was killed by signal 9 (Killed); retry 2 of 5, after 1h00m"
+    assert rlctl.json("cancel", run)["state"] == "cancelled"

@@ -1,0 +1,209 @@
+"""Several nodes, someone else's Ray, a reboot and a full disk."""
+
+import json
+import signal
+import socket
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import msgspec
+import psutil
+import pytest
+
+from rlctl import protocol
+from rlctl.client import Client
+from rlctl.daemon.nodes import Nodes
+from rlctl.daemon.recovery import sequel
+from rlctl.daemon.store import Store, open_database
+from rlctl.environment import Environment
+from rlctl.events import Ended
+from rlctl.paths import Home
+from rlctl.plan import Plan
+from rlctl.ray_node import RayNode
+from rlctl.recipe import Recovery
+from rlctl.resources import Demand, Node, Slots
+from tests.support import local
+from tests.support.cli import GATED_REWARD, Cli, Gate, free_port, pid_of, until, without_timings
+from tests.support.hosts import Network, needs_namespaces
+from tests.support.recipes import write_recipe
+from tests.support.reference import distance
+
+# Ray takes about a minute to give up on a silent node.
+IMPATIENT = {
+    "RAY_health_check_timeout_ms": "3000",
+    "RAY_health_check_period_ms": "1000",
+    "RAY_health_check_failure_threshold": "3",
+}
+
+
+def command_line(host, folder):
+    folder.mkdir()
+    return Cli(folder, host.prefix)
+
+
+@needs_namespaces
+def test_a_run_on_two_nodes_loses_one_and_ends_on_its_replacement_as_an_unbroken_one(rlctl, model, tmp_path):
+    gate, shared = Gate(tmp_path / "gate"), tmp_path / "shared"
+    tables = {"train": {"steps": 6}, "checkpoint": {"every_steps": 2}, "algorithm": {"kl_coef": 0.1}}
+    recipe = write_recipe(tmp_path, model, GATED_REWARD, reward=gate.reward, **tables)
+    shared.mkdir()
+    with Network() as network:
+        first, second, third = (network.host(name) for name in "abc")
+        head = command_line(first, tmp_path / "a")
+        head("daemon", "start", "--cpus=1", f"--head={first.address}", f"--runs={shared}", env=IMPATIENT)
+        assert (
+            "nodes: 2 needed, 1 available"
+            in head("submit", recipe, "--set=resources.nodes=2", status=2).stderr
+        )
+        run = head("submit", recipe, "--set=resources.nodes=2", "--wait-for-nodes").stdout.strip()
+        assert "waiting for nodes to join" in head.json("show", run)["reason"]
+
+        def join(host):
+            cli = command_line(host, tmp_path / host.name)
+            joined = cli.start("join", first.address, "--cpus=1", "--token-file", head.home.ray / "token")
+            assert "Joined" in joined.stderr.readline()
+            return cli, joined
+
+        def nodes():
+            return {node["name"]: (node["state"], node["used"]["cpus"]) for node in head.json("nodes")}
+
+        second.sh(f"mount -t tmpfs none {shared}")
+        join(second)
+        assert f"node {second.name}: it shares no storage" in head.json("wait", run, status=1)["reason"]
+        second.sh(f"umount {shared}")
+        gate.allow(3)
+        head("resume", run)
+        gate.wait_until_held_at(4)
+        shown = head.reach(run, step=3, checkpoints=[2])
+        assert [worker["node"] for worker in shown["workers"]] == [first.name, first.name, second.name]
+        assert nodes() == {first.name: ("ready", 1), second.name: ("ready", 1)}
+
+        second.cut_off()
+        gate.allow(100)
+        head.reach(run, state="queued", reason="waiting for nodes to join (nodes: 2 needed, 1 available)")
+        assert nodes() == {first.name: ("ready", 0), second.name: ("lost", 0)}
+        replacement, joined = join(third)
+        head("wait", run)
+        assert head.causes(run) == ["error", "lost_node", ""]
+        assert head.json("show", run)["attempts"][-1]["nodes"] == [first.name, third.name]
+        metrics = head.json("metrics", run)
+
+        psutil.Process(joined.pid).children()[0].send_signal(signal.SIGTERM)
+        assert joined.wait(60) == 0
+        assert replacement.processes() == []
+        head.close()
+        assert head.processes() == []
+
+    unbroken = rlctl.queue(recipe, "resources.devices_per_node=2")
+    folder = Path(rlctl.json("wait", unbroken)["dir"])
+    assert without_timings(metrics) == without_timings(rlctl.json("metrics", unbroken))
+    assert distance(local.read_checkpoint(shared / run, 6), local.read_checkpoint(folder, 6)) == 0
+
+
+@needs_namespaces
+def test_a_full_disk_pauses_a_run_and_after_a_reboot_it_goes_on_by_itself(model, tmp_path):
+    gate, disk = Gate(tmp_path / "gate"), tmp_path / "disk"
+    tables = {"train": {"steps": 5}, "checkpoint": {"every_steps": 1, "keep": 1}, "resources": {"cpus": 1}}
+    recipe = write_recipe(tmp_path, model, GATED_REWARD, reward=gate.reward, **tables)
+    disk.mkdir()
+    with Network() as network:
+        network.sh(f"mount -t tmpfs -o size=16m none {disk}")
+        machine = network.host("before")
+        rlctl = command_line(machine, tmp_path / "cli")
+        rlctl("daemon", "start", f"--runs={disk}")
+        gate.allow(1)
+        run = rlctl.submit(recipe)
+        rlctl.reach(run, checkpoints=[1])
+        machine.sh(f"head -c 16m /dev/zero > {disk}/filler 2> /dev/null || truncate -s -200K {disk}/filler")
+        gate.allow(100)
+        shown = rlctl.json("wait", run, status=1)
+        assert (shown["state"], shown["checkpoints"], rlctl.causes(run)) == ("paused", [1], ["disk_full"])
+        assert "No space left on device, in the checkpoint of step 2" in shown["reason"]
+
+        machine.sh(f"rm {disk}/filler")
+        gate.close()
+        gate.allow(2)
+        rlctl("resume", run)
+        rlctl.reach(run, checkpoints=[3])
+        machine.power_off()
+        assert rlctl.processes() == []
+        gate.allow(100)
+        rlctl.prefix = network.host("after").prefix
+        rlctl("daemon", "start")
+        rlctl("wait", run)
+        assert rlctl.causes(run) == ["disk_full", "lost_ray", ""]
+        expected = [{"step": step} | values for step, values in local.run(recipe).metrics.items()]
+        assert without_timings(rlctl.json("metrics", run)) == without_timings(expected)
+
+
+def test_someone_elses_ray_with_npus_is_used_drained_and_left_running(
+    own_rlctl, model, tmp_path, monkeypatch
+):
+    rlctl, gate, token, port = own_rlctl, Gate(tmp_path / "gate"), tmp_path / "token", free_port()
+    token.write_text("a-token-of-theirs")
+    monkeypatch.setenv("PYTHONPATH", rlctl.environment["PYTHONPATH"])
+    theirs = RayNode(Home(tmp_path / "theirs"), head=True)
+    theirs.start("127.0.0.1", token, 2, [], {"port": port, "resources": json.dumps({"NPU": 2})})
+    try:
+        rlctl("daemon", "start", f"--ray=127.0.0.1:{port}", f"--token-file={token}")
+        (node,) = rlctl.json("nodes")
+        assert (node["name"], node["total"]) == (socket.gethostname(), {"cpus": 2, "gpus": 0, "npus": 2})
+
+        # No recipe asks for an NPU yet, so this run holds one and computes on the CPU.
+        folder = local.lay_out(
+            write_recipe(tmp_path, model, GATED_REWARD, reward=gate.reward, train={"steps": 9})
+        )
+        plan = msgspec.structs.replace(Plan.read(folder.plan), demand=Demand(Slots(1, 0, 1)))
+        folder.plan.write_bytes(msgspec.json.encode(plan))
+        Environment.capture({}, ()).write(folder.environment)
+        with Client(rlctl.home) as client:
+            (run,) = client.ask(protocol.Submit([str(folder.root)]))
+        gate.wait_until_held_at(1)
+        trainer = psutil.Process(pid_of(rlctl.reach(run.id, state="running"), "trainer"))
+        assert trainer.ppid() in [process.pid for process in rlctl.processes() if process.name() == "raylet"]
+        assert rlctl("nodes").stdout.split()[-7:] == ["127.0.0.1", "ready", "1/2", "-", "1/2", "0", run.id]
+
+        assert "no node of this name" in rlctl("nodes", "drain", "nowhere", status=2).stderr
+        rlctl("nodes", "drain", node["name"])
+        until(folder.pause_request(1).exists)
+        gate.allow(100)
+        shown = rlctl.reach(run.id, state="queued", checkpoints=[1])
+        assert "is being drained" in shown["attempts"][0]["reason"]
+        assert rlctl.json("nodes")[0]["state"] == "drained"
+        rlctl("nodes", "undrain", node["name"])
+        assert rlctl.json("show", run.id)["state"] == "starting"
+        rlctl.close()
+        assert theirs.is_running()
+    finally:
+        theirs.stop()
+
+
+async def test_a_node_is_avoided_after_three_faults_in_a_day_until_it_is_forgiven(model, tmp_path):
+    store, present = Store(open_database(tmp_path / "db")), [Node("bad", Slots(1)), Node("good", Slots(1))]
+    store.add_run(tmp_path / "run", local.plan_of(write_recipe(tmp_path, model)), "owner")
+    nodes, avoided = Nodes(store.db, SimpleNamespace(nodes=present)), []
+    for age in (90_000, 30, 20, 10):
+        fault = sequel(Ended("queued", cause="lost_worker", node="bad"), None, 0, Recovery())
+        store.end_attempt("run", store.begin_attempt("run", present), fault, time.time() - age)
+        avoided.append([machine.name for machine in nodes.machines() if machine.avoided])
+    assert avoided == [[], [], [], ["bad"]]
+    await nodes.drain("bad", undo=True)
+    assert [report.state for report in nodes.report([])] == ["ready", "ready"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "saying"),
+    [
+        (["daemon", "start", "--head=127.0.0.1:10005"], "10002 to 19999"),
+        (["daemon", "start", "--head=0.0.0.0"], "Ray cannot use"),
+        (["daemon", "start", "--head=127.0.0.1", "--ray=127.0.0.1"], "Keep one"),
+        (["daemon", "start", "--ray=127.0.0.1", "--cpus=1"], "that Ray decides"),
+        (["daemon", "start", "--listen=tcp://x"], "is no address"),
+        (["join", "127.0.0.1", "--token-file=/no/such"], "no token can be read"),
+        (["join", "127.0.0.1", "--token-file=/no/such", "--name=a,b=c"], "no name for a node"),
+    ],
+)
+def test_a_cluster_that_cannot_work_is_refused_before_anything_starts(arguments, saying, own_rlctl):
+    assert saying in own_rlctl(*arguments, status=2).stderr
+    assert own_rlctl.processes() == []

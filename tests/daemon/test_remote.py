@@ -1,0 +1,255 @@
+"""Clients over TCP: keys, roles, owners and caps; a submit that carries its code; and hooks."""
+
+import http.server
+import json
+import sys
+import threading
+from pathlib import Path
+
+import msgspec
+import pytest
+import zmq
+
+from rlctl import code, protocol, recipe_file
+from rlctl.client import Client
+from rlctl.errors import BadInput, Refused, Unreachable
+from rlctl.keys import Key
+from tests.support.cli import Cli, free_port, until
+from tests.support.recipes import write_recipe
+
+ROLES = {
+    "boss": ["--role=admin"],
+    "one": ["--role=user", "--max-devices=1"],
+    "two": ["--role=user"],
+    "guest": [],
+}
+
+
+@pytest.fixture(scope="module")
+def host(tmp_path_factory):
+    cli = Cli(tmp_path_factory.mktemp("host"))
+    cli("daemon", "start", "--cpus=2", f"--listen=127.0.0.1:{free_port()}")
+    yield cli
+    cli.close()
+
+
+@pytest.fixture(scope="module")
+def people(host, tmp_path_factory):
+    """Each has a command line with a key, and a home in which no daemon ever runs."""
+    found = {}
+    for name, options in ROLES.items():
+        found[name] = cli = Cli(folder := tmp_path_factory.mktemp(name))
+        host("keys", "add", name, *options, cwd=folder)
+        cli.environment["RLCTL_KEY"] = str(folder / f"{name}.key")
+    yield found
+    assert not any(cli.home.database.exists() for cli in found.values())
+
+
+def key_of(cli):
+    return msgspec.json.decode(Path(cli.environment["RLCTL_KEY"]).read_bytes(), type=Key)
+
+
+@pytest.fixture
+def webhook():
+    """It fails its first request."""
+    posts = []
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            posts.append((self.path, json.loads(self.rfile.read(int(self.headers["Content-Length"])))))
+            self.send_response(503 if len(posts) == 1 else 200)
+            self.end_headers()
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}/hook-secret", posts
+        server.shutdown()
+
+
+def test_a_wrong_key_can_neither_command_nor_subscribe(people, tmp_path):
+    right, (public, secret) = key_of(people["guest"]), map(bytes.decode, zmq.curve_keypair())
+    wrong = msgspec.structs.replace(right, public=public, secret=secret)
+    borrowed = msgspec.structs.replace(right, secret=secret)
+    with zmq.Context() as context, context.socket(zmq.SUB) as plain, context.socket(zmq.DEALER) as asker:
+        plain.linger = asker.linger = 0
+        plain.connect(right.endpoint("events"))
+        plain.subscribe(b"")
+        asker.connect(right.endpoint("requests"))
+        asker.send_multipart([protocol.VERSION, b"1", msgspec.msgpack.encode(protocol.GetStatus())])
+        with Client(right) as known, Client(wrong) as stranger, Client(borrowed) as impostor:
+            for _ in range(3):  # heartbeats that all would have heard
+                assert (stranger.listen(0), impostor.listen(0)) == (None, None)
+                assert known.listen(30) is not None
+        assert not plain.poll(0) and not asker.poll(0)
+    (tmp_path / "wrong.key").write_bytes(msgspec.json.encode(wrong))
+    for command in (["ls"], ["wait", "anything"], ["daemon", "stop"]):
+        refusal = people["guest"](*command, env={"RLCTL_KEY": str(tmp_path / "wrong.key")}, status=3)
+        assert "does not accept this key" in refusal.stderr
+    (tmp_path / "wrong.key").write_text("{}")
+    assert (
+        "no key file"
+        in people["guest"]("ls", env={"RLCTL_KEY": str(tmp_path / "wrong.key")}, status=2).stderr
+    )
+
+
+def test_every_request_that_changes_something_is_refused_to_a_viewer(people):
+    reading = {
+        "GetStatus",
+        "GetVenue",
+        "GetSource",
+        "ListRuns",
+        "GetRun",
+        "GetDiskUse",
+        "GetMetrics",
+        "GetSamples",
+        "GetEvents",
+        "ListNodes",
+    }
+    requests = [
+        *(
+            protocol.Submit([]),
+            protocol.Send({"a0000000": {}}, {}, {}),
+            protocol.Fork("a0000000", "", "", [], "", {}, {}),
+        ),
+        *(
+            protocol.Steer("", "cancel"),
+            protocol.Change("", ["lr=1"]),
+            protocol.Mend("", {}),
+            protocol.Pin("", ""),
+        ),
+        *(
+            protocol.Remove(""),
+            protocol.Prune([]),
+            protocol.Drain(""),
+            protocol.ListKeys(),
+            protocol.RemoveKey("boss"),
+        ),
+        *(protocol.AddKey(protocol.Member("x", "admin", "0" * 40)), protocol.Stop()),
+    ]
+    assert reading | {type(one).__name__ for one in requests} == {
+        one.__name__ for one in protocol.AnyRequest.__args__
+    }
+    with Client(key_of(people["guest"])) as client:
+        for request in requests:
+            with pytest.raises(Refused, match="has the role viewer"):
+                client.ask(request)
+    with Client(key_of(people["boss"])) as client, pytest.raises(Refused, match="only a local client"):
+        client.ask(protocol.Submit([]))
+
+
+def test_keys_are_an_admins_and_one_that_is_removed_stops_at_once(host, people, rlctl, tmp_path):
+    assert (
+        "this takes admin" in people["one"]("keys", "add", "x", "--role=admin", cwd=tmp_path, status=3).stderr
+    )
+    assert "already" in host("keys", "add", "one", cwd=tmp_path, status=2).stderr
+    assert "--listen" in rlctl("keys", "add", "x", cwd=tmp_path, status=2).stderr
+    assert list(tmp_path.iterdir()) == []
+    people["boss"]("keys", "add", "brief", f"--file={tmp_path / 'k'}")
+    assert (tmp_path / "k").stat().st_mode & 0o777 == 0o600
+    assert [(one["name"], one["role"]) for one in host.json("keys", "ls")][:2] == [
+        ("boss", "admin"),
+        ("brief", "viewer"),
+    ]
+    with Client(msgspec.json.decode((tmp_path / "k").read_bytes(), type=Key)) as client:
+        assert client.ask(protocol.GetStatus()).you == "brief"
+        people["boss"]("keys", "rm", "brief")
+        with pytest.raises(Refused, match="removed"):
+            client.ask(protocol.GetStatus())
+
+
+def test_a_remote_run_has_its_code_an_owner_and_hooks_and_keeps_its_secrets(
+    host, people, model, webhook, tmp_path
+):
+    (url, posts), told, owner = webhook, tmp_path / "told", people["one"]
+    reward = """
+        import os, zlib
+        from helper import HOSTILE
+        calls = []
+        def compute_score(solution_str, **_):
+            print("the key is", os.environ["MY_KEY"])
+            calls.append(1)
+            if len(calls) > 12:
+                raise ValueError(HOSTILE + os.environ["MY_KEY"])
+            return zlib.crc32(solution_str.encode()) % 100 / 100
+    """
+    hostile = f"$(touch {tmp_path}/ran) `touch {tmp_path}/ran` <!channel> "
+    command = [sys.executable, "-c", "import sys; open(sys.argv[1], 'a').write(sys.stdin.read())", str(told)]
+    tables = {
+        "train": {"steps": 2},
+        "checkpoint": {"every_steps": 1},
+        "env": {"secrets": ["MY_KEY"]},
+        "guard": [{"name": "mine", "metric": "entropy", "above": 0.0}],
+        "notify": {"webhook_secret": "HOOK", "command": command},
+    }
+    recipe, secrets = (
+        write_recipe(tmp_path / "a", model, reward, **tables),
+        {"MY_KEY": "open-sesame", "HOOK": url},
+    )
+    (tmp_path / "a" / "helper.py").write_text(f"HOSTILE = {hostile!r}")
+    assert "holds no URL" in owner("submit", recipe, status=2).stderr
+    assert (
+        "one may hold 1"
+        in owner("submit", recipe, "--set=resources.devices_per_node=2", env=secrets, status=2).stderr
+    )
+    run = owner.submit(recipe, env=secrets)
+    for command in (["pause"], ["cancel"], ["set", "lr=0"], ["rm"], ["prune"], ["pin"]):
+        assert "belongs to one" in people["two"](command[0], run, *command[1:], status=3).stderr
+    assert "has the role viewer" in people["guest"]("cancel", run, status=3).stderr
+    shown = people["guest"].json("wait", run, status=1)
+    assert (shown["owner"], shown["state"], shown["checkpoints"]) == ("one", "failed", [1])
+    assert "notify" not in shown["recipe"] and "notify" in owner.json("show", run)["recipe"]
+    assert "━ training" in people["guest"].in_terminal("tui", run, until_shown="━ training", then_type="q")
+
+    until(lambda: len(posts) == 3 and told.exists() and told.read_text().count("\n") == 2)
+    notices = [json.loads(line) for line in told.read_text().splitlines()]
+    assert [post for _, post in posts] == [notices[0], *notices]
+    assert [(one["event"], one["run"], one["step"]) for one in notices] == [
+        ("guard", run, 1),
+        ("failed", run, 1),
+    ]
+    assert hostile + "<MY_KEY>" in notices[1]["reason"]
+    assert notices[1]["text"] == f"rlctl: recipe ({run}) failed at step 1"
+    assert not (tmp_path / "ran").exists()
+    assert "notify.webhook failed (status 1: HTTP 503)" in owner("logs", run).stdout
+
+    host("export", run, tmp_path / "export")
+    files = [
+        path
+        for folder in (host.home.root, host.home.sockets(), tmp_path / "export")
+        for path in folder.rglob("*")
+    ]
+    for secret in (b"open-sesame", b"hook-secret"):
+        assert [path.name for path in files if path.is_file() and secret in path.read_bytes()] == [
+            "environment.json"
+        ]
+    assert "KeyError: 'MY_KEY'" in people["two"]("fork", run, env=secrets, status=2).stderr
+    people["boss"]("rm", run)
+
+
+def test_a_submit_that_is_sent_again_while_it_is_checked_or_later_queues_one_run(
+    host, people, model, tmp_path
+):
+    table = recipe_file.load(str(write_recipe(tmp_path, model, resources={"nodes": 9}))).model_dump(
+        mode="json"
+    )
+    carried, queueing = code.collect([table]), protocol.Queueing(wait_for_nodes=True)
+    (tmp_path / "reward.py").unlink()
+    request = protocol.Send({"a1234567": table}, carried, {}, queueing)
+    with Client(key_of(people["two"])) as client:
+        with pytest.raises(Unreachable, match="no answer"):
+            client.ask(request, timeout=0.5)
+        first = client.insist(request)
+        host("daemon", "stop")
+        host("daemon", "start")
+        assert client.insist(request) == first
+        assert [run.id for run in client.ask(protocol.ListRuns()) if run.owner == "two"] == ["a1234567"]
+
+        for name in ("../../escaped.py", f"{tmp_path}/escaped.py"):
+            hostile = {path: files | {name: b""} for path, files in carried.items()}
+            with pytest.raises(BadInput, match="no Python file beside it"):
+                client.ask(protocol.Send({f"b{len(name):07}": table}, hostile, {}, queueing))
+        with pytest.raises(BadInput, match="malformed"):
+            client.ask(protocol.Send({"../a1234": table}, carried, {}))
+        with pytest.raises(BadInput, match="limit of 8 MiB"):
+            client.ask(protocol.Send({"c1234567": table}, {"": {"": bytes(2**23)}}, {}))
+    assert list(host.home.runs.glob("b000*")) == []
