@@ -17,7 +17,7 @@ from pathlib import Path
 import msgspec
 
 from rlctl import machine, settings
-from rlctl.environment import inherited, python
+from rlctl.environment import inherited, matching, python
 from rlctl.errors import RlctlError
 from rlctl.paths import Home, write_whole
 from rlctl.ray_node import TUNING, RayNode, privacy
@@ -76,11 +76,11 @@ class Cluster:
         """Start Ray unless it runs. Returns what a driver needs to join."""
         if address := self._chosen.ray:
             token = Path(self._chosen.token_file) if self._chosen.token_file else None
-            return inherited("RAY_*") | privacy(settings.split(address)[0], token) | {"RAY_ADDRESS": address}
+            return matching("RAY_*") | privacy(settings.split(address)[0], token) | {"RAY_ADDRESS": address}
         with self._lock:
             head = self._running_head() or self._start()
         own = {"RAY_ADDRESS": f"{head.host}:{head.port}", "RAY_TMPDIR": str(self._home.sockets())}
-        return inherited(TUNING) | privacy(head.host, self._token) | own
+        return matching(TUNING) | privacy(head.host, self._token) | own
 
     def stop(self) -> None:
         with self._lock:

@@ -67,13 +67,17 @@ class Environment(msgspec.Struct, frozen=True):
         return text
 
 
-def inherited(*patterns: str) -> dict[str, str]:
-    """This process's variables whose names match, with what a child needs to import this same rlctl."""
-    found = {
+def matching(*patterns: str) -> dict[str, str]:
+    return {
         name: value
         for name, value in os.environ.items()
         if any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
     }
+
+
+def inherited(*patterns: str) -> dict[str, str]:
+    """This process's variables whose names match, with what a child needs to import this same rlctl."""
+    found = matching(*patterns)
     folders = [
         str(Path(entry).absolute()) for entry in found.get("PYTHONPATH", "").split(os.pathsep) if entry
     ]
