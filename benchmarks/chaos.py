@@ -23,7 +23,7 @@ import psutil
 import torch
 from transformers import Qwen3Config, Qwen3ForCausalLM
 
-from benchmarks.harness import rlctl, word_tokenizer, workspace, write_rows
+from benchmarks.harness import require_success, rlctl, word_tokenizer, workspace, write_rows
 from rlctl import events, processes, protocol
 from rlctl.client import Client, connect
 from rlctl.paths import Home, RunFolder
@@ -149,7 +149,7 @@ def torment(victim: Victim, kinds: Iterator[str]) -> list[Kill]:
         if run and (kill := victim.strike(kind, run)):
             kills.append(kill)
             attempt = kill.attempt + (kind not in ("daemon", "reward", "start-up"))
-    rlctl("wait", victim.id)
+    require_success(victim.id)
     return kills
 
 
@@ -177,7 +177,7 @@ def compare(client: Client, id: str, submit: Callable[[], str]) -> protocol.RunD
     """Run the unbroken twin, require the same result, and return it."""
     (edit,) = client.ask(protocol.GetRun(id)).edits
     rlctl("set", twin := submit(), *EDIT, f"--at={edit.step}")
-    rlctl("wait", twin)
+    require_success(twin)
     expected, found = result(client, twin), result(client, id)
     if differing := [part for part in expected if expected[part] != found[part]]:
         raise AssertionError(f"run {id} differs from its unbroken twin {twin} in: {', '.join(differing)}")

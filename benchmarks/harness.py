@@ -30,14 +30,17 @@ def workspace() -> Iterator[Path]:
             rlctl("daemon", "stop", "--all", "--grace-seconds=0")
 
 
+def require_success(run: str) -> None:
+    if json.loads(rlctl("wait", run, "--json", check=False))["state"] != "succeeded":
+        raise AssertionError(rlctl("logs", run)[-4000:] + rlctl("show", run))
+
+
 def submit(folder: Path, recipe: str, overrides: Iterable[str]) -> list[dict[str, Any]]:
     """Run a recipe to its end, print its log, and return its metrics."""
     (folder / "recipe.toml").write_text(recipe)
     run = rlctl("submit", str(folder / "recipe.toml"), *(f"--set={item}" for item in overrides)).strip()
-    ended = json.loads(rlctl("wait", run, "--json", check=False))
+    require_success(run)
     print(rlctl("logs", run), file=sys.stderr)
-    if ended["state"] != "succeeded":
-        sys.exit(rlctl("show", run))
     metrics: list[dict[str, Any]] = json.loads(rlctl("metrics", run, "--json"))
     return metrics
 

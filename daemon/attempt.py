@@ -70,6 +70,8 @@ class Attempt:
             return word
         if word and word.state == "failed" and not verdict:
             return word
+        if not verdict:  # a driver hears of a lost node first, and takes it for a lost worker
+            await self._cluster.catch_up()
         return verdict or self._machine_trouble() or word or await self._explain_silence()
 
     def _launch(self, ray: dict[str, str]) -> None:

@@ -57,6 +57,7 @@ class Cluster:
             )
         self.nodes: list[Node] | None = None
         """None while they are not known."""
+        self._reported = asyncio.Event()
         if self.single_machine:
             self.nodes = [Node(socket.gethostname(), Slots(cpus, len(gpus)))]
 
@@ -66,6 +67,14 @@ class Cluster:
     def is_lost(self) -> bool:
         """Of another's Ray this is never sure, and its drivers find out for themselves."""
         return not self._chosen.ray and not self._own.is_running()
+
+    async def catch_up(self) -> None:
+        """Wait until `nodes` has what Ray knows now. The next report may have been made already."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(5):
+                for _ in range(0 if self.single_machine else 2):
+                    self._reported.clear()
+                    await self._reported.wait()
 
     def _running_head(self) -> _Head | None:
         if self._record.exists() and self._own.is_running():
@@ -135,6 +144,7 @@ class Cluster:
                 if (nodes := _named(msgspec.json.decode(line, type=list[Node]))) != self.nodes:
                     self.nodes = nodes
                     on_change()
+                self._reported.set()
         finally:
             with contextlib.suppress(ProcessLookupError):
                 census.kill()

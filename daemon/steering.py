@@ -35,7 +35,9 @@ class Steering:
             if action == "resume":
                 self._require_still(run)
                 if run.state == "succeeded" and run.step >= run.steps:
-                    raise BadInput(run.id, "the run has done all its steps", "Give it more with --steps.")
+                    raise BadInput(
+                        run.id, "the run has succeeded already", "Give it more steps with --steps."
+                    )
                 self._store.requeue(run.id)
             elif run.active or run.state == "paused" or (run.state, action) == ("cancelled", "cancel"):
                 self._supervisor.halt(run, Wish("paused" if action == "pause" else "cancelled"))

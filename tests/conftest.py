@@ -14,6 +14,7 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
+from rlctl.guards import BUILT_IN
 from tests.support.cli import Cli
 from tests.support.models import make_model
 from tests.support.recipes import write_recipe
@@ -77,6 +78,7 @@ def finished(rlctl, model, tmp_path_factory):
         train={"steps": 20, "lr": 1e-2},
         eval={"every_steps": 10, "samples_per_prompt": 4},
         checkpoint={"every_steps": 5},
+        guard=[{"name": name, "action": "off"} for name in BUILT_IN],  # one that fires holds checkpoints
         env={"set": {"GREETING": "hello"}, "secrets": ["MY_KEY"]},
     )
     (folder / "helper.py").write_text("LETTERS = 'abcdefghijklmnopqrstuvwxyz'\n")

@@ -20,7 +20,7 @@ class Linear(nn.Linear):
         if self.tiled and not torch.is_grad_enabled():
             out = torch.cat([self._product(tile, _TILE) for tile in rows.split(_TILE)])
         else:
-            out = self._product(rows, _FEWEST_ROWS)
+            out = self._product(rows, _TILE if self.tiled else _FEWEST_ROWS)
         return out.view(*input.shape[:-1], self.out_features)
 
     def _product(self, rows: Tensor, at_least: int) -> Tensor:
@@ -30,14 +30,29 @@ class Linear(nn.Linear):
 
     @torch.no_grad()
     def rows_are_independent(self) -> bool:
-        """Libraries do not promise this, so it is tried on this layer's own shape."""
-        noise = torch.randn(
-            _PROBED_ROWS[-1] + 3, self.in_features, generator=torch.Generator().manual_seed(0)
-        )
-        rows = noise.to(self.weight)
-        whole = F.linear(rows, self.weight, self.bias)
+        """Libraries do not promise this, so it is tried on this layer's own shape.
+
+        Each sum is of terms that cancel, which leaves only its rounding error. Two orders of summing then
+        differ almost everywhere; with plain noise, rounding to bfloat16 hides nearly all of that.
+        """
+        chance, width = torch.Generator().manual_seed(0), self.in_features
+        order = torch.randperm(width, generator=chance)
+
+        def pairs(count: int, sign: int) -> Tensor:
+            noise = torch.randn(2, count, width // 2, generator=chance)
+            half = noise[0] * (3 * noise[1]).exp()
+            return (
+                F.pad(torch.cat([half, sign * half], 1), (0, width % 2))[:, order]
+                .to(self.weight)
+                .contiguous()
+            )
+
+        rows = pairs(_PROBED_ROWS[-1] + 3, -1)
+        weight = pairs(64, 1)[torch.arange(self.out_features) % 64]
+        bias = None if self.bias is None else torch.zeros_like(self.bias)
+        whole = F.linear(rows, weight, bias)
         return all(
-            torch.equal(F.linear(rows[3 : 3 + count].clone(), self.weight, self.bias), whole[3 : 3 + count])
+            torch.equal(F.linear(rows[3 : 3 + count].clone(), weight, bias), whole[3 : 3 + count])
             for count in _PROBED_ROWS
         )
 

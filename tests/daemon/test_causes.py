@@ -73,7 +73,7 @@ def test_an_upgrade_reaches_a_run_only_with_its_next_attempt(own_rlctl, model, t
     assert rlctl.causes(run) == ["preempted", ""]
     assert [one["version"].partition("+")[0] for one in attempts] == [package.__version__, "99"]
     assert {line["attempt"] for line in rlctl.json("logs", run) if line["text"] == "upgraded"} == {2}
-    assert rlctl.json("show", run)["seconds"]["redone"] == 0
+    assert [one["step"] for one in rlctl.json("events", run) if one["kind"] == "rewind"] == [0, 2]
 
 
 def test_a_second_fault_in_a_row_waits_and_says_so(rlctl, model, tmp_path):

@@ -1,5 +1,6 @@
 """Several nodes, someone else's Ray, a reboot and a full disk."""
 
+import asyncio
 import json
 import signal
 import socket
@@ -179,7 +180,7 @@ def test_someone_elses_ray_with_npus_is_used_drained_and_left_running(
         theirs.stop()
 
 
-async def test_a_node_is_avoided_after_three_faults_in_a_day_until_it_is_forgiven(model, tmp_path):
+def test_a_node_is_avoided_after_three_faults_in_a_day_until_it_is_forgiven(model, tmp_path):
     store, present = Store(open_database(tmp_path / "db")), [Node("bad", Slots(1)), Node("good", Slots(1))]
     store.add_run(tmp_path / "run", local.plan_of(write_recipe(tmp_path, model)), "owner")
     nodes, avoided = Nodes(store.db, SimpleNamespace(nodes=present)), []
@@ -188,7 +189,7 @@ async def test_a_node_is_avoided_after_three_faults_in_a_day_until_it_is_forgive
         store.end_attempt("run", store.begin_attempt("run", present), fault, time.time() - age)
         avoided.append([machine.name for machine in nodes.machines() if machine.avoided])
     assert avoided == [[], [], [], ["bad"]]
-    await nodes.drain("bad", undo=True)
+    asyncio.run(nodes.drain("bad", undo=True))
     assert [report.state for report in nodes.report([])] == ["ready", "ready"]
 
 

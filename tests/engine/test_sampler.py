@@ -8,12 +8,13 @@ import numpy as np
 import pytest
 import torch
 
+from benchmarks import chaos
 from rlctl.engine import devices
 from rlctl.engine.kernels import rowwise, vocabulary
 from rlctl.engine.models.language_model import LanguageModel
 from rlctl.engine.samplers.dispatch import Dispatcher
 from rlctl.engine.trajectory import Key, Request
-from tests.support.local import LocalGroup, lay_out, loaded_worker, needs_gpu, sample_all
+from tests.support.local import LocalGroup, lay_out, loaded_worker, needs_gpu, run, sample_all
 from tests.support.models import ARCHITECTURES, TUNED, VOCABULARY, load_plain
 from tests.support.recipes import write_recipe
 from tests.support.reference import logprobs_and_entropy
@@ -109,6 +110,24 @@ def test_fixed_tiles_keep_replies_independent_on_a_library_whose_rows_are_not(fo
     monkeypatch.setattr(rowwise.F, "linear", lambda rows, *rest: product(rows, *rest) + 1e-7 * len(rows))
     worker, asked = loaded_worker(folder_of("qwen3"), batch_size=64), requests([2, 30, 61], 8)
     assert as_bits(sample_all(worker, asked))[:1] == as_bits(sample_all(worker, asked[:1]))
+
+
+def test_the_probe_notices_another_order_of_summing_that_bfloat16_would_hide(monkeypatch):
+    def product(rows, weight, bias):
+        terms = rows[:, None].float() * weight.float()
+        return sum((terms.flip(2) if len(rows) == odd_one else terms).unbind(2)).bfloat16()
+
+    monkeypatch.setattr(rowwise.F, "linear", product)
+    for odd_one in (None, 16):
+        layer = rowwise.Linear(64, 63, dtype=torch.bfloat16)
+        assert layer.rows_are_independent() == (odd_one is None)
+
+
+@needs_gpu
+def test_a_vocabulary_of_odd_size_is_exactly_on_policy(tmp_path):
+    one_gpu = ["resources.accelerator=gpu", "resources.devices_per_node=1"]
+    steps = run(chaos.make_workload(tmp_path), "train.steps=30", *one_gpu).metrics
+    assert {steps[step]["logprob_gap/max"] for step in range(1, 31)} == {0.0}
 
 
 def test_a_group_is_prefilled_once(folder_of, monkeypatch):

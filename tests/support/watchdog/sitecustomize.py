@@ -14,7 +14,7 @@ def note(text):
 
 
 def is_local(host):
-    if host in (None, "", "localhost", os.uname().nodename):
+    if host in (None, "", "0.0.0.0", "localhost", os.uname().nodename):
         return True
     try:
         return ipaddress.ip_address(host).is_loopback or (IN_OWN_NETWORK and host.startswith("192.0.2."))
