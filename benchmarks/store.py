@@ -32,7 +32,7 @@ from rlctl.settings import Settings
 
 NAMES = ["reward/mean", "time/step", *(f"metric/number_{index}" for index in range(38))]
 CHART = ["reward/mean", "eval/reward"]  # what the UI asks for
-RUNS, STEPS, LONG_STEPS, LIVE_STEPS = 10_000, 24, 10_000, 25_000
+RUNS, STEPS, LONG_STEPS, LIVE_STEPS = 10_000, 25, 10_000, 25_000
 
 
 def steps(count: int) -> Iterator[events.Metrics]:

@@ -57,4 +57,8 @@ def to_json(value: Any) -> str:
             return {key: visible(inner) for key, inner in item.items()}
         return [visible(inner) for inner in item] if isinstance(item, list | tuple) else item
 
-    return json.dumps(visible(msgspec.to_builtins(value)), indent=2)
+    built = msgspec.to_builtins(value)
+    try:  # the standard library indents slowly, in Python
+        return msgspec.json.format(json.dumps(built, allow_nan=False), indent=2)
+    except (ValueError, msgspec.DecodeError):  # such a number, or a lone surrogate
+        return json.dumps(visible(built), indent=2)

@@ -15,6 +15,12 @@ SHORT_OF_MEMORY = """
 _train = Trainer.train
 Trainer.train = lambda self, *rest: torch.empty(2**50) if self.token_budget > 200 else _train(self, *rest)
 """
+STALE_ONCE = """
+def write(path, tensors, write=write):
+    if not (path.parents[2] / "attempts" / "2").exists():
+        raise OSError(116, "Stale file handle")
+    return write(path, tensors)
+"""
 
 
 def install(folder):
@@ -87,3 +93,12 @@ def test_a_second_fault_in_a_row_waits_and_says_so(rlctl, model, tmp_path):
     shown = rlctl.reach(run, state="queued", attempts=2)
     assert shown["reason"] == "the driver was killed by signal 9 (Killed); retry 2 of 5, after 1h00m"
     assert rlctl.json("cancel", run)["state"] == "cancelled"
+
+
+def test_storage_that_fails_for_a_moment_costs_one_attempt(rlctl, model, tmp_path):
+    installed = install(tmp_path / "installed")
+    append(installed / "rlctl/engine/trainer/shards.py", STALE_ONCE)
+    run = rlctl.submit(write_recipe(tmp_path, model), cwd=installed)
+    first, _ = rlctl.json("wait", run)["attempts"]
+    assert first["cause"] == "lost_storage"
+    assert "Stale file handle, in the checkpoint of step 1" in first["reason"]

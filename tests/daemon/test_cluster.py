@@ -35,6 +35,7 @@ IMPATIENT = {
     "RAY_health_check_timeout_ms": "3000",
     "RAY_health_check_period_ms": "1000",
     "RAY_health_check_failure_threshold": "3",
+    "RAY_gcs_rpc_server_reconnect_timeout_s": "15",
 }
 
 
@@ -57,12 +58,16 @@ def test_a_run_on_two_nodes_loses_one_and_ends_on_its_replacement_as_an_unbroken
             "nodes: 2 needed, 1 available"
             in head("submit", recipe, "--set=resources.nodes=2", status=2).stderr
         )
-        run = head("submit", recipe, "--set=resources.nodes=2", "--wait-for-nodes").stdout.strip()
+        waiting = ["--set=resources.nodes=2", "--set=resources.accelerator=auto", "--wait-for-nodes"]
+        submitted = head("submit", recipe, *waiting)
+        assert "no present node has a GPU" in submitted.stderr
+        run = submitted.stdout.strip()
         assert "waiting for nodes to join" in head.json("show", run)["reason"]
 
         def join(host):
             cli = command_line(host, tmp_path / host.name)
-            joined = cli.start("join", first.address, "--cpus=1", "--token-file", head.home.ray / "token")
+            token = f"--token-file={head.home.ray / 'token'}"
+            joined = cli.start("join", first.address, "--cpus=1", token, env=IMPATIENT)
             assert "Joined" in joined.stderr.readline()
             return cli, joined
 
@@ -94,7 +99,7 @@ def test_a_run_on_two_nodes_loses_one_and_ends_on_its_replacement_as_an_unbroken
         assert joined.wait(60) == 0
         assert replacement.processes() == []
         head.close()
-        assert head.processes() == []
+        until(lambda: not head.processes())  # the node that was cut off ends its own trainer
 
     unbroken = rlctl.queue(recipe, "resources.devices_per_node=2")
     folder = Path(rlctl.json("wait", unbroken)["dir"])

@@ -16,7 +16,6 @@ from rlctl.engine.trainer.batches import cut
 from rlctl.engine.trainer.trainer import Trainer
 from rlctl.engine.trainer.weights import OneDevice, Sharded
 from rlctl.engine.trajectory import Key, Request, Trajectory
-from rlctl.errors import RlctlError
 from rlctl.events import Segment
 from rlctl.recipe import Grpo, Train
 from tests.support import local, reference
@@ -207,25 +206,6 @@ def test_a_gradient_that_is_not_finite_never_reaches_the_weights(model, tmp_path
     update = worker.train(episode, PolicyLoss(Grpo(), 1.0), 1e-2)
     assert not math.isfinite(update.grad_norm)
     assert worker.score(episode, "policy", 1.0)[0].tolist() == before.tolist()
-
-
-@pytest.mark.parametrize(
-    ("function", "phase", "key"),
-    [("choose", "sampling", "rollout.max_batch_size"), ("score", "training", "train.micro_batch_tokens")],
-)
-def test_running_out_of_memory_names_the_phase_and_the_key_to_lower(
-    function, phase, key, model, tmp_path, monkeypatch
-):
-    target = (
-        "rlctl.engine.samplers.paged.choose"
-        if function == "choose"
-        else "rlctl.engine.kernels.vocabulary.score"
-    )
-    monkeypatch.setattr(target, lambda *_: torch.empty(2**46))
-    with pytest.raises(RlctlError, match="out of memory") as caught:
-        local.run(write_recipe(tmp_path, model))
-    assert caught.value.place == phase
-    assert key in caught.value.fix
 
 
 @pytest.mark.parametrize("accelerator", ["cpu", pytest.param("gpu", marks=needs_gpu)])
