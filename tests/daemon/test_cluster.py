@@ -35,7 +35,6 @@ IMPATIENT = {
     "RAY_health_check_timeout_ms": "3000",
     "RAY_health_check_period_ms": "1000",
     "RAY_health_check_failure_threshold": "3",
-    "RAY_gcs_rpc_server_reconnect_timeout_s": "15",
 }
 
 
@@ -67,7 +66,7 @@ def test_a_run_on_two_nodes_loses_one_and_ends_on_its_replacement_as_an_unbroken
         def join(host):
             cli = command_line(host, tmp_path / host.name)
             token = f"--token-file={head.home.ray / 'token'}"
-            joined = cli.start("join", first.address, "--cpus=1", token, env=IMPATIENT)
+            joined = cli.start("join", first.address, "--cpus=1", token)
             assert "Joined" in joined.stderr.readline()
             return cli, joined
 
@@ -75,7 +74,7 @@ def test_a_run_on_two_nodes_loses_one_and_ends_on_its_replacement_as_an_unbroken
             return {node["name"]: (node["state"], node["used"]["cpus"]) for node in head.json("nodes")}
 
         second.sh(f"mount -t tmpfs none {shared}")
-        join(second)
+        lost = join(second)
         assert f"node {second.name}: it shares no storage" in head.json("wait", run, status=1)["reason"]
         second.sh(f"umount {shared}")
         gate.allow(3)
@@ -89,17 +88,18 @@ def test_a_run_on_two_nodes_loses_one_and_ends_on_its_replacement_as_an_unbroken
         gate.allow(100)
         head.reach(run, state="queued", reason="waiting for nodes to join (nodes: 2 needed, 1 available)")
         assert nodes() == {first.name: ("ready", 0), second.name: ("lost", 0)}
-        replacement, joined = join(third)
+        replacement = join(third)
         head("wait", run)
         assert head.causes(run) == ["error", "lost_node", ""]
         assert head.json("show", run)["attempts"][-1]["nodes"] == [first.name, third.name]
         metrics = head.json("metrics", run)
 
-        psutil.Process(joined.pid).children()[0].send_signal(signal.SIGTERM)
-        assert joined.wait(60) == 0
-        assert replacement.processes() == []
+        for cli, joined in (lost, replacement):
+            psutil.Process(joined.pid).children()[0].send_signal(signal.SIGTERM)
+            assert joined.wait(60) == 0
+            assert cli.processes() == []
         head.close()
-        until(lambda: not head.processes())  # the node that was cut off ends its own trainer
+        assert head.processes() == []
 
     unbroken = rlctl.queue(recipe, "resources.devices_per_node=2")
     folder = Path(rlctl.json("wait", unbroken)["dir"])
