@@ -24,7 +24,7 @@ import torch
 from transformers import Qwen3Config, Qwen3ForCausalLM
 
 from benchmarks.harness import require_success, rlctl, word_tokenizer, workspace, write_rows
-from rlctl import events, processes, protocol
+from rlctl import events, processes, protocol, reports
 from rlctl.client import Client, connect
 from rlctl.paths import Home, RunFolder
 
@@ -77,10 +77,10 @@ class Victim:
         self._client, self.id, self._chance = client, id, chance
         self.folder = RunFolder(Path(self.show().dir))
 
-    def show(self) -> protocol.RunDetail:
+    def show(self) -> reports.RunDetail:
         return self._client.ask(protocol.GetRun(self.id))
 
-    def reach(self, state: str, attempt: int) -> protocol.RunDetail | None:
+    def reach(self, state: str, attempt: int) -> reports.RunDetail | None:
         """Wait for a state in this attempt or a later one. None if the run ends first."""
         while (run := self.show()).active:
             if run.state == state and len(run.attempts) >= attempt:
@@ -88,7 +88,7 @@ class Victim:
             time.sleep(0.05)
         return None
 
-    def strike(self, kind: str, run: protocol.RunDetail) -> Kill | None:
+    def strike(self, kind: str, run: reports.RunDetail) -> Kill | None:
         """None if the moment did not come before the run ended."""
         number, pick = len(run.attempts), self._chance.choice
         target = {"checkpoint": pick(["trainer", "driver", "ray"]), "start-up": "any"}.get(kind, kind)
@@ -173,7 +173,7 @@ def result(client: Client, id: str) -> dict[str, Any]:
     }
 
 
-def compare(client: Client, id: str, submit: Callable[[], str]) -> protocol.RunDetail:
+def compare(client: Client, id: str, submit: Callable[[], str]) -> reports.RunDetail:
     """Run the unbroken twin, require the same result, and return it."""
     (edit,) = client.ask(protocol.GetRun(id)).edits
     rlctl("set", twin := submit(), *EDIT, f"--at={edit.step}")

@@ -11,7 +11,8 @@ from sqlite_utils import Database
 
 from rlctl.errors import BadInput, Refused
 from rlctl.paths import Home, write_whole
-from rlctl.protocol import Member, Role, Run
+from rlctl.protocol import Member
+from rlctl.reports import Role, Run
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from rlctl.errors import RlctlError
 from rlctl.events import Ended
 from rlctl.paths import RunFolder
 from rlctl.processes import ATTEMPT_TAG, DISK_FULL, START_MINUTES
-from rlctl.protocol import Run
+from rlctl.reports import Run
 from rlctl.resources import Node
 from rlctl.text import duration
 

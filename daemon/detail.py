@@ -14,7 +14,7 @@ from rlctl.errors import RlctlError
 from rlctl.events import Worker
 from rlctl.paths import RunFolder
 from rlctl.plan import Plan, shareable
-from rlctl.protocol import Attempt, Run, RunDetail
+from rlctl.reports import Attempt, Run, RunDetail
 
 _PARTS = {
     "sampling": ("time/sample",),

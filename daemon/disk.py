@@ -15,7 +15,7 @@ from rlctl.errors import BadInput
 from rlctl.events import Checkpoints, Steered
 from rlctl.paths import RunFolder, disk_use
 from rlctl.plan import Plan
-from rlctl.protocol import Pruned, Run
+from rlctl.reports import Pruned, Run
 
 
 class Disk:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from rlctl import checkpoints, code, edits, events, layout, protocol, recipe_file
+from rlctl import checkpoints, code, edits, events, layout, protocol, recipe_file, reports
 from rlctl.checkpoints import CheckpointFolder
 from rlctl.daemon import lineage
 from rlctl.daemon.access import Access, Caller
@@ -21,8 +21,9 @@ from rlctl.environment import Environment
 from rlctl.errors import BadInput, Refused, explaining_files
 from rlctl.paths import RunFolder
 from rlctl.plan import Plan, Source
-from rlctl.protocol import Queueing, Run
+from rlctl.protocol import Queueing
 from rlctl.recipe import Recipe
+from rlctl.reports import Run
 
 T = TypeVar("T")
 _CHECKS_AT_ONCE = 2
@@ -41,9 +42,9 @@ class Intake:
         self._turns = asyncio.Semaphore(_CHECKS_AT_ONCE)
         self._in_hand: dict[str, asyncio.Task[list[Plan]]] = {}
 
-    async def venue(self) -> protocol.Venue:
+    async def venue(self) -> reports.Venue:
         present = [node.total for node in await self._nodes.known() if node.alive]
-        return protocol.Venue(present, self._nodes.cluster.single_machine, str(self._runs))
+        return reports.Venue(present, self._nodes.cluster.single_machine, str(self._runs))
 
     def source(self, path: str, *, later: bool) -> Source:
         name, _, which = path.removeprefix("run:").partition("@")

@@ -9,7 +9,7 @@ from rlctl.edits import Orders
 from rlctl.errors import BadInput
 from rlctl.paths import RunFolder
 from rlctl.plan import Plan, Source
-from rlctl.protocol import Run
+from rlctl.reports import Run
 
 
 def find_source(parent: Run, which: str, *, later: bool) -> Source:

@@ -9,7 +9,7 @@ from sqlite_utils import Database
 from rlctl.daemon.cluster import Cluster
 from rlctl.daemon.scheduler import Machine
 from rlctl.errors import BadInput, RlctlError
-from rlctl.protocol import NodeReport, Run
+from rlctl.reports import NodeReport, Run
 from rlctl.resources import Node, Slots
 
 _MEMORY_SECONDS = 86400.0
@@ -54,10 +54,10 @@ class Nodes:
         for run, nodes in running:
             for node in nodes:
                 tenants.setdefault(node.name, []).append(run)
-        reports = []
+        found = []
         for node in self.cluster.nodes or ():
             one, runs = machines.get(node.name), tenants.get(node.name, [])
-            reports.append(
+            found.append(
                 NodeReport(
                     name=node.name,
                     address=node.address,
@@ -74,7 +74,7 @@ class Nodes:
                     faults=faults.get(node.name, 0),
                 )
             )
-        return reports
+        return found
 
     async def drain(self, name: str, *, undo: bool) -> None:
         """Undoing it also forgives the node's faults."""

@@ -11,7 +11,7 @@ from sqlite_utils import Database
 from rlctl import protocol
 from rlctl.errors import BadInput
 from rlctl.events import ACTIVE, Event, Sample, State
-from rlctl.protocol import Record, Records, Run
+from rlctl.reports import Record, Records, Run
 from rlctl.resources import Demand, Slots
 
 _EVENT = msgspec.msgpack.Decoder(Event)

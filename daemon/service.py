@@ -9,7 +9,7 @@ from typing import Any
 import zmq
 
 import rlctl
-from rlctl import protocol
+from rlctl import protocol, reports
 from rlctl.daemon import notices, retention
 from rlctl.daemon.access import Access, Caller
 from rlctl.daemon.cluster import Cluster
@@ -71,7 +71,7 @@ class Service:
         match request:
             case protocol.GetStatus():
                 usable = [node for node in self._node_reports() if node.state != "lost"]
-                return protocol.Status(
+                return reports.Status(
                     pid=os.getpid(),
                     version=rlctl.__version__,
                     home=str(self.home.root),
@@ -103,7 +103,7 @@ class Service:
                 return self._node_reports()
         raise NotImplementedError(request)
 
-    def _node_reports(self) -> list[protocol.NodeReport]:
+    def _node_reports(self) -> list[reports.NodeReport]:
         attempts = self.supervisor.attempts
         return self._nodes.report((self.queries.run(id), attempt.nodes) for id, attempt in attempts.items())
 
@@ -143,7 +143,7 @@ class Service:
                         "keys", "the daemon takes no remote clients", "Start it with --listen HOST[:PORT]."
                     )
                 self.access.add(member)
-                return protocol.Door(
+                return reports.Door(
                     self.settings.listen, zmq.curve_public(self.access.server_secret()).decode()
                 )
             case protocol.RemoveKey(name):

@@ -19,7 +19,7 @@ from rlctl.events import Edit, Steered
 from rlctl.jobs import run_job
 from rlctl.paths import RunFolder, sync
 from rlctl.plan import Plan
-from rlctl.protocol import Run
+from rlctl.reports import Run
 
 _SHORT_NAMES = {key.partition(".")[2]: key for key in LIVE_KEYS if not key.endswith("every_steps")}
 

@@ -22,8 +22,8 @@ from rlctl.errors import RlctlError, describe
 from rlctl.events import ACTIVE, Ended, Log
 from rlctl.paths import RunFolder, is_disk_full
 from rlctl.plan import Plan
-from rlctl.protocol import Run
 from rlctl.recipe import Recovery
+from rlctl.reports import Run
 from rlctl.text import one_line
 
 log = logging.getLogger(__name__)

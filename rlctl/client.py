@@ -9,7 +9,7 @@ from typing import Any, Self, TypeVar, cast, get_args
 import msgspec
 import zmq
 
-from rlctl import protocol
+from rlctl import protocol, reports
 from rlctl.errors import BadInput, Refused, Unreachable, from_status
 from rlctl.keys import Key
 from rlctl.locks import is_locked
@@ -121,7 +121,7 @@ class Client:
 
     def follow(
         self, run: str, after: int, on_silence: Callable[[], None]
-    ) -> Iterator[tuple[protocol.RunDetail, list[protocol.Record]]]:
+    ) -> Iterator[tuple[reports.RunDetail, list[reports.Record]]]:
         """The run and its new events, each time that there are some, until it is no longer active.
 
         The daemon may be away in between: the run goes on without it, and so does this.

@@ -17,7 +17,8 @@ from rlctl.errors import BadInput
 from rlctl.jobs import run_job
 from rlctl.paths import RunFolder
 from rlctl.plan import Plan, Source
-from rlctl.protocol import Code, Venue
+from rlctl.protocol import Code
+from rlctl.reports import Venue
 
 if TYPE_CHECKING:
     from rlctl.recipe import Recipe

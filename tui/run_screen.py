@@ -7,7 +7,7 @@ from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.widgets import Footer, Log, Static, TabbedContent, TabPane
 
-from rlctl import events, protocol
+from rlctl import events, protocol, reports
 from rlctl.text import duration, log_line, number, one_line
 from rlctl.tui.chart import SERIES, RewardChart
 from rlctl.tui.link import Link
@@ -68,7 +68,7 @@ class RunScreen(LiveScreen):
         if page.more:
             self.mark_stale()
 
-    def _show_summary(self, run: protocol.Run) -> None:
+    def _show_summary(self, run: reports.Run) -> None:
         left = "" if run.seconds_left is None else f"  {duration(run.seconds_left)} left"
         figures = f"  step {run.step}/{run.steps}  reward {number(run.reward)}{left}"
         title = Text.assemble(f"{one_line(run.name, 24)} ({run.id})  ", state_text(run.state), figures)

@@ -4,7 +4,7 @@ from rich.text import Text
 from textual.app import ComposeResult
 from textual.widgets import DataTable, Footer, Static
 
-from rlctl import protocol
+from rlctl import protocol, reports
 from rlctl.text import duration, number, one_line
 from rlctl.tui.live import LiveScreen, state_text
 from rlctl.tui.run_screen import RunScreen
@@ -12,7 +12,7 @@ from rlctl.tui.run_screen import RunScreen
 _COLUMNS = ("id", "name", "state", "step", "reward", "held out", "left", "reason")
 
 
-def _cells(run: protocol.Run) -> list[Text]:
+def _cells(run: reports.Run) -> list[Text]:
     figures = (
         f"{run.step}/{run.steps}",
         number(run.reward),
@@ -37,7 +37,7 @@ class RunsScreen(LiveScreen):
         yield Footer()
 
     def on_mount(self) -> None:
-        self._shown: dict[str, protocol.Run] = {}
+        self._shown: dict[str, reports.Run] = {}
         self.query_one(DataTable).add_columns(*((name, name) for name in _COLUMNS))
 
     async def reload(self) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from rlctl import events, protocol
 from rlctl.cli.output import tell
 from rlctl.client import Client
-from rlctl.protocol import Record, Run, RunDetail
+from rlctl.reports import Record, Run, RunDetail
 from rlctl.text import duration, number, one_line, plain
 
 _DETACHED = 130

@@ -8,7 +8,7 @@ import msgspec
 import zmq
 from cyclopts import App, Parameter, validators
 
-from rlctl import protocol, settings
+from rlctl import protocol, reports, settings
 from rlctl.cli import options
 from rlctl.cli.output import Json, say, say_json, say_table, tell
 from rlctl.client import connect
@@ -23,7 +23,7 @@ def add(
     name: str,
     /,
     *,
-    role: protocol.Role = "viewer",
+    role: reports.Role = "viewer",
     max_devices: Annotated[int | None, Parameter(validator=validators.Number(gte=0))] = None,
     file: Path | None = None,
     address: str | None = None,

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
-from rlctl.protocol import Run
+from rlctl.reports import Run
 from rlctl.text import plain, to_json
 
 Json = Annotated[bool, Parameter(name="--json", help="Print JSON.")]

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import msgspec
 from cyclopts import Parameter, validators
 
-from rlctl import events, protocol
+from rlctl import events, protocol, reports
 from rlctl.cli.follow import updates
 from rlctl.cli.output import Json, RunName, say, say_fields, say_json, say_table, tell
 from rlctl.client import connect
@@ -29,7 +29,7 @@ def logs(
     """Print what a run's processes logged and printed."""
     entries = []
 
-    def show(records: list[protocol.Record]) -> None:
+    def show(records: list[reports.Record]) -> None:
         for record in records:
             if not isinstance(record.event, events.Log):
                 continue
@@ -41,7 +41,7 @@ def logs(
 
     with connect() as client:
         id = client.ask(protocol.GetRun(run)).id
-        page = protocol.Records([], 0, more=True)
+        page = reports.Records([], 0, more=True)
         while page.more:
             page = client.ask(protocol.GetEvents(page.reached, id, ["log"]))
             show(page.records)
@@ -54,9 +54,9 @@ def logs(
 
 def events_(run: RunName, /, *, json: Json = False) -> None:
     """Print a run's story: states, attempts, edits, guards, checkpoints, and who asked for what."""
-    found: list[protocol.Record] = []
+    found: list[reports.Record] = []
     with connect() as client:
-        id, page = client.ask(protocol.GetRun(run)).id, protocol.Records([], 0, more=True)
+        id, page = client.ask(protocol.GetRun(run)).id, reports.Records([], 0, more=True)
         while page.more:
             page = client.ask(protocol.GetEvents(page.reached, id, _STORY))
             found += page.records

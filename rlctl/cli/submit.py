@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter, validators
 
-from rlctl import code, layout, machine, protocol, sweeps
+from rlctl import code, layout, machine, protocol, reports, sweeps
 from rlctl.cli.follow import follow_runs
 from rlctl.cli.output import Follow, Json, Overrides, RecipeName, say, say_fields, say_json, tell
 from rlctl.client import Client, connect, is_running
@@ -176,12 +176,12 @@ def _show_plan(plan: Plan) -> None:
     )
 
 
-def _venue(home: Home) -> protocol.Venue:
+def _venue(home: Home) -> reports.Venue:
     """The daemon's, if one runs; else this machine."""
     if is_running(home):
         with contextlib.suppress(Unreachable), Client(home) as client:
             return client.ask(protocol.GetVenue())
-    return protocol.Venue([Slots(machine.count_cpus(), len(machine.find_gpus()))], True, "")
+    return reports.Venue([Slots(machine.count_cpus(), len(machine.find_gpus()))], True, "")
 
 
 def _queueing(
