@@ -7,6 +7,7 @@ import logging
 import signal
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 
@@ -20,6 +21,8 @@ from rlctl.settings import Settings
 
 
 async def serve(home: Home, settings: Settings, draining: bool) -> None:
+    # Mending code and measuring folders can hold threads for long, and supervision must still get one.
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(512))
     service = Service(home, settings, draining=draining)
     server = Server(service)
     with contextlib.suppress(OSError):  # on a full disk, the daemon is needed to make room

@@ -19,7 +19,7 @@ from rlctl.daemon.store import Store, persistently
 from rlctl.environment import Environment, python
 from rlctl.errors import RlctlError
 from rlctl.events import Ended
-from rlctl.paths import RunFolder
+from rlctl.paths import RunFolder, is_storage_lost
 from rlctl.processes import ATTEMPT_TAG, DISK_FULL, START_MINUTES
 from rlctl.reports import Run
 from rlctl.resources import Node
@@ -27,6 +27,7 @@ from rlctl.text import duration
 
 _POLL_SECONDS = 0.05
 _NO_ROOM = 2**20
+_OUTAGE_SECONDS = 30  # for which a driver is not ended though its folder cannot be read from here
 _DOING = {
     "sample": "sampling",
     "reward": "rewarding",
@@ -51,6 +52,7 @@ class Attempt:
     async def run(self, hang_minutes: float) -> Ended:
         """Launch it, unless an earlier daemon did, and follow it to its end."""
         if not self.folder.attempt(self.number).exists() and self._run.state != "running":
+            await self.take_in_the_rest()
             await asyncio.to_thread(lineage.take_source, self.folder)
             lineage.forget_need(self.folder)
             try:
@@ -106,22 +108,38 @@ class Attempt:
 
     async def _follow(self, hang_minutes: float) -> Ended | None:
         """Until the driver is gone and its journal is taken in. Returns why it was killed here, if it was."""
-        ingest, path, verdict = (
-            Ingest(self._store, self._run.id, self.number),
-            self.folder.journal(self.number),
-            None,
-        )
+        verdict, failures = None, 0
         while True:
-            alive = locks.is_locked(self.folder.lock)
-            if taken := await persistently(lambda: ingest.take(journal.read(path, ingest.offset()))):
-                journal.discard(path, ingest.offset())
+            try:
+                alive, taken = locks.is_locked(self.folder.lock), await self._take_in(self.number)
+                if alive:
+                    self.last_alive = time.time()
+                    verdict = verdict or self._obey() or self._machine_trouble() or self._hang(hang_minutes)
+            except OSError as error:
+                if not is_storage_lost(error) or (failures := failures + 1) > _OUTAGE_SECONDS:
+                    raise
+                await asyncio.sleep(1)
+                continue
+            failures = 0
             if not alive and not taken:
                 return verdict
-            if alive:
-                self.last_alive = time.time()
-                if verdict := verdict or self._obey() or self._machine_trouble() or self._hang(hang_minutes):
-                    await self.end_processes()
+            if alive and verdict:
+                await self.end_processes()
             await asyncio.sleep(0 if taken else _POLL_SECONDS)
+
+    async def _take_in(self, number: int) -> bool:
+        ingest, path = Ingest(self._store, self._run.id, number), self.folder.journal(number)
+        if taken := await persistently(lambda: ingest.take(journal.read(path, ingest.offset()))):
+            journal.discard(path, ingest.offset())
+        return taken
+
+    async def take_in_the_rest(self) -> None:
+        """Of every journal that is left, once no driver runs. An error may have cut an earlier one short."""
+        for number in range(1, self.number + 1):
+            if (path := self.folder.journal(number)).exists():
+                while await self._take_in(number):
+                    await asyncio.sleep(0)
+                shutil.rmtree(path, ignore_errors=True)
 
     def _obey(self) -> Ended | None:
         if not (wish := self._store.wish(self._run.id)):

@@ -7,10 +7,11 @@ someone else runs. It outlives the daemon.
 import asyncio
 import contextlib
 import logging
+import math
 import secrets
 import socket
 import threading
-from collections import Counter
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -21,7 +22,7 @@ from rlctl.environment import inherited, matching, python
 from rlctl.errors import RlctlError
 from rlctl.paths import Home, write_whole
 from rlctl.ray_node import TUNING, RayNode, privacy
-from rlctl.resources import Node, Slots
+from rlctl.resources import Load, Node, Slots
 from rlctl.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -57,7 +58,10 @@ class Cluster:
             )
         self.nodes: list[Node] | None = None
         """None while they are not known."""
-        self._reported = asyncio.Event()
+        self.loads: dict[str, list[Load]] = {}
+        """By the node's id, as they were last measured."""
+        self._reported, self._measured_at = asyncio.Event(), -math.inf
+        self._census: asyncio.subprocess.Process | None = None
         if self.single_machine:
             self.nodes = [Node(socket.gethostname(), Slots(cpus, len(gpus)))]
 
@@ -75,6 +79,17 @@ class Cluster:
                 for _ in range(0 if self.single_machine else 2):
                     self._reported.clear()
                     await self._reported.wait()
+
+    async def measure(self) -> None:
+        """Only when somebody looks, and at most once a second."""
+        if time.monotonic() - self._measured_at < 1:
+            return
+        self._measured_at = time.monotonic()
+        if self.single_machine:
+            with contextlib.suppress(TimeoutError):  # nvidia-smi can hang
+                self.loads = {"": await asyncio.wait_for(asyncio.to_thread(machine.measure_loads), 2)}
+        elif self._census and self._census.stdin:
+            self._census.stdin.write(b"\n")
 
     def _running_head(self) -> _Head | None:
         if self._record.exists() and self._own.is_running():
@@ -122,7 +137,7 @@ class Cluster:
 
     async def _follow_census(self, ray: dict[str, str], on_change: Callable[[], None]) -> None:
         with (self._home.root / "census.log").open("wb") as output:
-            census = await asyncio.create_subprocess_exec(
+            self._census = census = await asyncio.create_subprocess_exec(
                 *python("rlctl.engine.census"),
                 stdin=asyncio.subprocess.PIPE,
                 stdout=asyncio.subprocess.PIPE,
@@ -141,24 +156,28 @@ class Cluster:
                     continue
                 if not line.endswith(b"\n"):
                     return
-                if (nodes := _named(msgspec.json.decode(line, type=list[Node]))) != self.nodes:
+                present, self.loads = msgspec.json.decode(line, type=tuple[list[Node], dict[str, list[Load]]])
+                if (nodes := named(present, self.nodes or [])) != self.nodes:
                     self.nodes = nodes
                     on_change()
                 self._reported.set()
         finally:
+            self._census = None
             with contextlib.suppress(ProcessLookupError):
                 census.kill()
             await census.wait()
 
 
-def _named(nodes: list[Node]) -> list[Node]:
-    """One node to a name. Living ones that share a name get a part of their ids; the dead give way."""
-    alike = Counter(node.name for node in nodes if node.alive)
-    named = {node.name: node for node in nodes if not alike[node.name]}
-    for node in (node for node in nodes if node.alive):
-        name = node.name if alike[node.name] == 1 else f"{node.name}-{node.id[:6]}"
-        named[name] = msgspec.structs.replace(node, name=name)
-    return [named[name] for name in sorted(named)]
+def named(nodes: list[Node], before: list[Node]) -> list[Node]:
+    """One node to a name. One whose name is taken gets a part of its id, and the dead give way."""
+    known = {node.id: node.name for node in before if node.alive}
+    found: dict[str, Node] = {}
+    for node in sorted(nodes, key=lambda node: (not node.alive, node.id not in known, node.id)):
+        name = known.get(node.id, node.name)
+        if name in found and node.alive:
+            name = f"{name}-{node.id[:6]}"
+        found.setdefault(name, msgspec.structs.replace(node, name=name))
+    return [found[name] for name in sorted(found)]
 
 
 def _free_port() -> int:

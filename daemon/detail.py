@@ -10,8 +10,8 @@ import msgspec
 from sqlite_utils import Database
 
 from rlctl import edits
-from rlctl.errors import RlctlError
-from rlctl.events import Worker
+from rlctl.daemon import curves
+from rlctl.events import Progress, Worker
 from rlctl.paths import RunFolder
 from rlctl.plan import Plan, shareable
 from rlctl.reports import Attempt, Run, RunDetail
@@ -40,9 +40,10 @@ def detail(db: Database, run: Run, *, whole: bool) -> RunDetail:
     ]
     living = rows[-1]["workers"] if rows and rows[-1]["ended_at"] is None else "[]"
     folder, orders, ledger, recipe = RunFolder(Path(run.dir)), edits.Orders(), edits.Ledger(), {}
-    with contextlib.suppress(OSError, ValueError, RlctlError):
+    with contextlib.suppress(Exception):  # a run whose folder is gone or damaged is shown without these
         orders, ledger = edits.Orders.read(folder.orders), edits.Ledger.read(folder.ledger)
         recipe = edits.applied(Plan.read(folder.plan), ledger.edits + ledger.pending(orders))
+    told = db.execute("select body from events where run = ? and kind = 'progress'", [run.id]).fetchone()
     return RunDetail(
         **msgspec.structs.asdict(run),
         attempts=attempts,
@@ -51,6 +52,9 @@ def detail(db: Database, run: Run, *, whole: bool) -> RunDetail:
         workers=msgspec.json.decode(living, type=list[Worker]),
         edits=ledger.edits,
         pending_edits=ledger.pending(orders),
+        progress=msgspec.msgpack.decode(told[0], type=Progress) if told else None,
+        metric_names=curves.names(db, run.id),
+        seq=db.execute("select max(seq) from events where run = ?", [run.id]).fetchone()[0],
         seconds=_account(db, row, attempts),
         recipe=recipe if whole or not recipe else shareable(recipe),
     )
@@ -58,11 +62,11 @@ def detail(db: Database, run: Run, *, whole: bool) -> RunDetail:
 
 def _account(db: Database, row: dict[str, Any], attempts: list[Attempt]) -> dict[str, float]:
     """The parts add up to the time in the queue and in attempts. The step under way is in `other`."""
-    now, query = time.time(), "select total(value) from metrics where run = ? and name = ? and step > ?"
+    now = time.time()
     seconds = {
         "starting": sum(max(0, (one.running_at or one.ended_at or now) - one.started_at) for one in attempts),
         **{
-            part: sum(db.execute(query, (row["id"], name, row["forked_at"])).fetchone()[0] for name in names)
+            part: sum(curves.total(db, row["id"], name, row["forked_at"]) for name in names)
             for part, names in _PARTS.items()
         },
         "redone": row["redone_seconds"],

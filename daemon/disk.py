@@ -1,6 +1,7 @@
 """Freeing disk on request: removing runs, and pruning the checkpoints of those that are not running."""
 
 import asyncio
+import contextlib
 import shutil
 from collections.abc import Iterable
 from pathlib import Path
@@ -13,6 +14,7 @@ from rlctl.daemon.queries import Queries
 from rlctl.daemon.store import Store
 from rlctl.errors import BadInput
 from rlctl.events import Checkpoints, Steered
+from rlctl.locks import is_locked
 from rlctl.paths import RunFolder, disk_use
 from rlctl.plan import Plan
 from rlctl.reports import Pruned, Run
@@ -30,9 +32,13 @@ class Disk:
         folder = RunFolder(Path(run.dir))
         if run.active:
             raise BadInput(run.id, f"the run is {run.state}", f"End it first: rlctl cancel {run.id}")
-        if children := self._queries.waiting_for(run.id, edits.Orders.read(folder.orders).needed):
+        needy: Iterable[str] = ()
+        with contextlib.suppress(Exception):  # a folder that is damaged must be removable
+            needy = edits.Orders.read(folder.orders).needed
+        if children := self._queries.waiting_for(run.id, needy):
             raise BadInput(run.id, f"these runs wait for it: {', '.join(children)}", "Cancel them first.")
-        lineage.forget_need(folder)
+        with contextlib.suppress(Exception):
+            lineage.forget_need(folder)
         doomed = folder.root.with_name(f"removed-{run.id}")
         with self._store.db.atomic():
             self._store.remove(run.id, by)
@@ -45,10 +51,7 @@ class Disk:
         pruned = []
         for id in ids or [run.id for run in self._queries.runs() if run.owner == caller.name]:
             await asyncio.sleep(0)
-            if not self._queries.exists(id) or (run := self._queries.run(id)).state in (
-                "starting",
-                "running",
-            ):
+            if not self._queries.exists(id) or _has_a_driver(run := self._queries.run(id)):
                 continue
             kept = CheckpointFolder(RunFolder(Path(run.dir)).checkpoints)
             steps, debris = _unwanted(run, kept, request), [*kept.leftovers(), *kept.root.glob("damaged-*")]
@@ -66,11 +69,16 @@ class Disk:
 
     def _named(self, caller: Caller, name: str) -> str:
         caller.require_own(run := self._queries.run(name))
-        if run.state in ("starting", "running"):
+        if _has_a_driver(run):
             raise BadInput(
                 run.id, "the run is running", f"Lower what it keeps: rlctl set {run.id} checkpoint.keep=1"
             )
         return run.id
+
+
+def _has_a_driver(run: Run) -> bool:
+    """While the database's own disk is full, a run stays `running` after its driver has ended."""
+    return run.state == "starting" or (run.state == "running" and is_locked(RunFolder(Path(run.dir)).lock))
 
 
 def _unwanted(run: Run, kept: CheckpointFolder, request: protocol.Prune) -> list[int]:

@@ -7,11 +7,12 @@ from collections.abc import Iterable
 import msgspec
 
 from rlctl import events
+from rlctl.daemon import curves
 from rlctl.daemon.store import Store
 from rlctl.journal import Entry
 
 _SLICE_SECONDS = 0.05  # requests are answered in between
-_SPENT = "('time/step', 'time/eval', 'time/checkpoint')"
+_SPENT = ("time/step", "time/eval", "time/checkpoint")
 
 
 class Ingest:
@@ -35,10 +36,16 @@ class Ingest:
                 self._store.summarise(self._run)
         return last is not None
 
+    def _is_over(self) -> bool:
+        query = "select ended_at from attempts where run = ? and number = ?"
+        return self._store.one(query, self._run, self._attempt) is not None
+
     def _apply(self, event: events.Event, at: float) -> events.Event:
         """Bring the tables up to date with an event, and return it as clients get it."""
         store, db, run, attempt = self._store, self._db, self._run, self._attempt
         match event:
+            case events.Started() | events.Ended() if self._is_over():
+                pass
             case events.Started(workers, version):
                 listed = msgspec.json.encode(workers).decode()
                 store.update_attempt(
@@ -46,17 +53,24 @@ class Ingest:
                 )
                 store.set_state(run, "running")
             case events.Rewind(step):
-                query = f"select total(value) from metrics where run = ? and name in {_SPENT} and step >= ?"
-                store.add_to(run, redone_seconds=store.one(query, run, step))
-                db.execute("delete from metrics where run = ? and step >= ?", (run, step))
+                store.add_to(run, redone_seconds=sum(curves.total(db, run, one, step - 1) for one in _SPENT))
+                curves.forget(db, run, step)
                 db.execute("update samples set replaced = 1 where run = ? and step >= ?", (run, step))
             case events.Metrics(step, values):
                 rows = [(run, name, step, value) for name, value in values.items()]
                 db.conn.executemany("insert or replace into metrics values (?, ?, ?, ?)", rows)
                 store.update_attempt(run, attempt, progress_at=at)
+                if step % curves.BLOCK == 0:
+                    curves.roll_up(db, run, step - 1, step)
             case events.Samples(step, samples):
-                self._add_samples(step, samples, at)
+                store.drop_progress(run)
+                self._replace_samples(step, {one.eval for one in samples})
+                self._add_samples(step, samples, at, provisional=False)
                 return events.Samples(step, [])
+            case events.Progress(step=step, replies=replies):
+                db.execute("delete from events where run = ? and kind = 'progress'", [run])
+                self._add_samples(step, replies, at, provisional=True)
+                return msgspec.structs.replace(event, replies=[])
             case events.Checkpoints(steps):
                 before = json.loads(store.one("select checkpoints from runs where id = ?", run))
                 if max(steps, default=0) > max(before, default=0):
@@ -65,7 +79,10 @@ class Ingest:
             case events.Fired(step, guard, action, text):
                 fields = {"event": "guard", "step": step, "guard": guard, "action": action, "reason": text}
                 store.add_notice(run, f"guard {guard} {step}", fields)
-                if end := event.ending():  # so that it holds even if the driver dies before it says so
+                fired = store.one("select warnings from runs where id = ?", run).split()
+                store.update(run, warnings=" ".join(dict.fromkeys([*fired, guard])))
+                # So that it holds even if the driver dies before it says so.
+                if (end := event.ending()) and not self._is_over():
                     store.note_ending(run, attempt, end)
             case events.Ended():  # the run's state waits until its processes are gone
                 earlier = store.last_word(run, attempt)
@@ -73,17 +90,20 @@ class Ingest:
                     store.note_ending(run, attempt, event)
         return event
 
-    def _add_samples(self, step: int, samples: list[events.Sample], at: float) -> None:
-        for eval in {one.eval for one in samples}:  # an evaluation after the last checkpoint can be repeated
+    def _replace_samples(self, step: int, kinds: set[bool]) -> None:
+        for eval in kinds:  # an evaluation after the last checkpoint can be repeated
             self._db.execute(
                 "update samples set replaced = 1 where run = ? and eval = ? and replaced = 0 and step = ?",
                 (self._run, eval, step),
             )
+
+    def _add_samples(self, step: int, samples: list[events.Sample], at: float, *, provisional: bool) -> None:
         bodies = list(map(msgspec.msgpack.encode, samples))
         self._db.conn.executemany(
-            "insert into samples (run, attempt, step, eval, time, reward, body) values (?, ?, ?, ?, ?, ?, ?)",
+            "insert into samples (run, attempt, step, eval, row, provisional, time, reward, body) "
+            "values (?, ?, ?, ?, ?, ?, ?, ?, ?)",
             [
-                (self._run, self._attempt, step, one.eval, at, one.reward, body)
+                (self._run, self._attempt, step, one.eval, one.row, provisional, at, one.reward, body)
                 for one, body in zip(samples, bodies, strict=True)
             ],
         )

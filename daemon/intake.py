@@ -59,6 +59,7 @@ class Intake:
                 raise BadInput(str(folder.root), "this is no checked run folder", "Use `rlctl submit`.")
         if folders:
             await self._once(
+                caller,
                 [folder.root.name for folder in folders],
                 lambda: self._queue(caller, folders, request.queueing),
             )
@@ -78,7 +79,7 @@ class Intake:
                 shutil.rmtree(folder.root)
             return plans
 
-        return await self._once(list(request.recipes), work)
+        return await self._once(caller, list(request.recipes), work)
 
     async def fork(self, caller: Caller, request: protocol.Fork) -> list[Plan]:
         async def work() -> list[Plan]:
@@ -86,7 +87,7 @@ class Intake:
             origin = RunFolder(Path(parent.dir))
             plan, kept = Plan.read(origin.plan), CheckpointFolder(origin.checkpoints)
             step = kept.choose(f"{request.run}@{request.which}".rstrip("@"), request.which)
-            own = caller.local or caller.name == parent.owner
+            own = caller.name == parent.owner
             recipe = _forked_recipe(parent, plan, step, request, own=own)
             before = Environment.read(origin.environment)
             vault = (before.secrets if own else {}) | request.secrets
@@ -109,10 +110,14 @@ class Intake:
                 await self._check(lambda: maker.fill(folder, recipe, environment, [], origin))
                 return await self._queue(caller, [folder], request.queueing, (parent, step))
 
-        return await self._once([request.id], work)
+        return await self._once(caller, [request.id], work)
 
-    async def _once(self, ids: list[str], work: Callable[[], Coroutine[Any, Any, list[Plan]]]) -> list[Plan]:
+    async def _once(
+        self, caller: Caller, ids: list[str], work: Callable[[], Coroutine[Any, Any, list[Plan]]]
+    ) -> list[Plan]:
         """A request that is repeated gets the outcome of the first, also while that is being worked on."""
+        if any(self._queries.exists(id) and self._queries.run(id).owner != caller.name for id in ids):
+            raise BadInput("submit", "one of the new ids is taken", "Submit again.")
         if ids[0] not in self._in_hand:
             if all(map(self._queries.exists, ids)):
                 return [Plan.read(RunFolder(Path(self._queries.run(id).dir)).plan) for id in ids]

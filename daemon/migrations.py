@@ -41,6 +41,7 @@ def create_tables(db: Database) -> None:
             reward real,
             eval_reward real,
             step_seconds real,
+            warnings text not null default '',  -- names of guards, between spaces
             checkpoints text not null default '[]'
         )""",
         "create index runs_by_state on runs (state, queued_at)",
@@ -76,6 +77,7 @@ def create_tables(db: Database) -> None:
             body blob not null
         )""",
         "create index events_by_run on events (run, seq)",
+        "create index events_by_kind on events (run, kind, seq)",
         "create index logs_by_age on events (seq) where kind = 'log'",
         # The run's history as it stands. SQLite stores NaN as null; a metric that is absent has no row.
         """create table metrics (
@@ -85,18 +87,36 @@ def create_tables(db: Database) -> None:
             value real,
             primary key (run, name, step)
         ) without rowid""",
+        # The same, summed up for each 64 steps: see curves.py.
+        """create table blocks (
+            run text not null references runs (id),
+            name text not null,
+            step integer not null,
+            first integer not null,
+            last integer not null,
+            finite integer not null,
+            broken integer not null,
+            total real,
+            low real,
+            high real,
+            primary key (run, name, step)
+        ) without rowid""",
         """create table samples (
-            id integer primary key,
+            id integer primary key autoincrement,
             run text not null references runs (id),
             attempt integer not null,
             step integer not null,
             eval integer not null,
+            row integer not null,
             replaced integer not null default 0,
+            provisional integer not null,  -- its step is under way
             time real not null,
             reward real,
             body blob not null
         )""",
         "create index samples_by_step on samples (run, eval, replaced, step)",
+        "create index samples_by_row on samples (run, eval, replaced, row)",
+        "create index provisional_samples on samples (run) where provisional",
         "create table nodes (name text primary key, drained integer not null, forgiven_at real not null)",
         """create table keys (
             name text primary key, role text not null, public text not null unique, max_devices integer

@@ -4,11 +4,13 @@ import asyncio
 import time
 from collections.abc import Iterable
 
+import msgspec
 from sqlite_utils import Database
 
 from rlctl.daemon.cluster import Cluster
 from rlctl.daemon.scheduler import Machine
 from rlctl.errors import BadInput, RlctlError
+from rlctl.events import Worker
 from rlctl.reports import NodeReport, Run
 from rlctl.resources import Node, Slots
 
@@ -32,6 +34,13 @@ class Nodes:
             await asyncio.sleep(0.1)
         return self.cluster.nodes
 
+    def names(self, placed: list[Node]) -> list[str]:
+        """As they are called now: a node that shares its name can get another under a new daemon."""
+        if not placed or self.cluster.single_machine:
+            return [node.name for node in self.cluster.nodes or () for _ in placed]
+        now = {node.id: node.name for node in self.cluster.nodes or ()}
+        return [now.get(node.id, node.name) for node in placed]
+
     def _faults(self) -> dict[str, int]:
         query = """select blamed, count(*) from attempts left join nodes on name = blamed
             where blamed != '' and ended_at > ? and ended_at > coalesce(forgiven_at, 0) group by blamed"""
@@ -52,9 +61,9 @@ class Nodes:
         machines, faults = {machine.name: machine for machine in self.machines()}, self._faults()
         tenants: dict[str, list[Run]] = {}
         for run, nodes in running:
-            for node in nodes:
-                tenants.setdefault(node.name, []).append(run)
-        found = []
+            for name in self.names(nodes):
+                tenants.setdefault(name, []).append(run)
+        found, holders = [], self._holders()
         for node in self.cluster.nodes or ():
             one, runs = machines.get(node.name), tenants.get(node.name, [])
             found.append(
@@ -72,9 +81,21 @@ class Nodes:
                     used=sum((run.demand.each for run in runs), Slots()),
                     runs=[run.id for run in runs],
                     faults=faults.get(node.name, 0),
+                    loads=self.cluster.loads.get(node.id, []) if one else [],
+                    holders=holders.get(node.name, {}),
                 )
             )
         return found
+
+    def _holders(self) -> dict[str, dict[str, str]]:
+        holders: dict[str, dict[str, str]] = {}
+        query = """select run, workers from runs join attempts on run = id
+            where state = 'running' and ended_at is null"""
+        for run, workers in self._db.execute(query):
+            for worker in msgspec.json.decode(workers, type=list[Worker]):
+                if worker.device:
+                    holders.setdefault(worker.node, {})[worker.device] = run
+        return holders
 
     async def drain(self, name: str, *, undo: bool) -> None:
         """Undoing it also forgives the node's faults."""

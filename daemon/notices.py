@@ -11,7 +11,7 @@ from pathlib import Path
 
 from rlctl.daemon.store import Store, persistently
 from rlctl.environment import Environment, python
-from rlctl.errors import RlctlError, describe
+from rlctl.errors import describe
 from rlctl.events import Log
 from rlctl.paths import RunFolder
 from rlctl.plan import Plan
@@ -29,7 +29,7 @@ async def deliver_all(store: Store) -> None:
     async def deliver(id: int, run: str, dir: str, hook: str, body: str, tries: int) -> None:
         try:
             trouble = await _tell(RunFolder(Path(dir)), hook, json.loads(body))
-        except (OSError, ValueError, RlctlError) as error:
+        except Exception as error:  # one run's damaged folder must not end the daemon
             trouble = describe(error)
 
         def note() -> None:

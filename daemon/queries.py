@@ -19,15 +19,15 @@ _SAMPLE = msgspec.msgpack.Decoder(Sample)
 
 
 _COLUMNS = (
-    "id, name, state, reason, step, steps, dir, owner, priority, submitted_at, reward, eval_reward, "
-    "step_seconds, cpus, gpus, npus, nodes, trainers_per_node"
+    "id, name, state, reason, step, steps, dir, owner, priority, submitted_at, queued_at, reward, "
+    "eval_reward, step_seconds, warnings, cpus, gpus, npus, nodes, trainers_per_node"
 )
 _ENDED = "('succeeded', 'failed', 'cancelled')"
 
 
 def _run(row: tuple[Any, ...]) -> Run:
     """By position, since there can be tens of thousands."""
-    return Run(*row[:-5], demand=Demand(Slots(*row[-5:-2]), *row[-2:]))  # type: ignore[misc]
+    return Run(*row[:-6], warnings=row[-6].split(), demand=Demand(Slots(*row[-5:-2]), *row[-2:]))  # type: ignore[misc]
 
 
 class Queries:
@@ -106,7 +106,7 @@ class Queries:
 
     def samples(self, request: protocol.GetSamples) -> list[Sample]:
         parameters = msgspec.structs.asdict(request) | {"run": self.run(request.run).id}
-        where = "run = :run and eval = :eval and replaced = 0"
+        where = "run = :run and eval = :eval and replaced = 0 and not provisional"
         if request.step is not None:
             where += " and step = :step"
         elif not request.errored:
@@ -123,18 +123,16 @@ class Queries:
         )
 
     def events(self, request: protocol.GetEvents) -> Records:
-        parameters = msgspec.structs.asdict(request) | {"kinds": json.dumps(request.kinds)}
-        where = "seq > :after" + (
-            " and kind in (select value from json_each(:kinds))" if request.kinds else ""
-        )
-        if request.run is not None:
-            where += " and run = :run"
-            parameters["run"] = self.run(request.run).id
-        order = "seq desc" if request.last else "seq"
-        query = (
-            f"select seq, run, attempt, time, body from events where {where} order by {order} limit :limit"
-        )
-        rows = sorted(self._db.execute(query, parameters))
+        parameters = msgspec.structs.asdict(request) | {
+            "run": request.run is not None and self.run(request.run).id
+        }
+        query = f"""select seq, run, attempt, time, body from events where seq > :after
+            {"" if request.run is None else "and run = :run"} {"and kind = :kind" if request.kinds else ""}
+            order by seq {"desc" if request.last else ""} limit :limit"""
+        # Kind by kind, since an index gives each in order.
+        pages = (self._db.execute(query, parameters | {"kind": kind}) for kind in set(request.kinds or [""]))
+        rows = sorted(row for page in pages for row in page)
+        rows = rows[-request.limit :] if request.last else rows[: request.limit]
         records = [
             Record(seq, run, attempt, time, _EVENT.decode(body)) for seq, run, attempt, time, body in rows
         ]

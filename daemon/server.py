@@ -4,9 +4,9 @@ The local pair is in a folder that only the user can enter. A remote pair admits
 """
 
 import asyncio
+import contextlib
 import logging
 import socket as sockets
-import time
 
 import msgspec
 import zmq
@@ -21,7 +21,7 @@ from rlctl.keys import tcp_endpoint
 log = logging.getLogger(__name__)
 
 _REQUEST = msgspec.msgpack.Decoder(protocol.AnyRequest)
-_RING_SECONDS = 0.05
+_RING_SECONDS = 0.05  # at least, between two rings
 _IN_HAND = 256  # requests on one socket; further ones wait in its queue
 _BACKLOG = 16  # messages queued for, or from, one peer; more for a peer that does not read are dropped
 
@@ -87,14 +87,14 @@ class Server:
             self._context.destroy(linger=500)
 
     async def _ring(self) -> None:
-        rung, rung_at = -1, 0.0
+        news = self._service.news
         while True:
-            newest = self._service.queries.newest_seq()
-            if newest != rung or time.monotonic() - rung_at >= protocol.HEARTBEAT_SECONDS:
-                rung, rung_at = newest, time.monotonic()
-                for doorbell in self._doorbells:
-                    await doorbell.send(str(newest).encode())
+            news.clear()
+            for doorbell in self._doorbells:
+                await doorbell.send(str(self._service.queries.newest_seq()).encode())
             await asyncio.sleep(_RING_SECONDS)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(news.wait(), protocol.HEARTBEAT_SECONDS - _RING_SECONDS)
 
     async def _take_requests(self, socket: zmq.asyncio.Socket) -> None:
         room = asyncio.Semaphore(_IN_HAND)

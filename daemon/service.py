@@ -10,7 +10,7 @@ import zmq
 
 import rlctl
 from rlctl import protocol, reports
-from rlctl.daemon import notices, retention
+from rlctl.daemon import browsing, curves, notices, retention
 from rlctl.daemon.access import Access, Caller
 from rlctl.daemon.cluster import Cluster
 from rlctl.daemon.detail import detail
@@ -32,6 +32,7 @@ class Service:
         self.home, self.settings, self._draining = home, settings, draining
         db, self.cluster = open_database(home.database), Cluster(home, settings)
         self._store, self.queries = Store(db), Queries(db)
+        self.news = self._store.news
         self.access, self._nodes = Access(db, home), Nodes(db, self.cluster)
         self.supervisor = Supervisor(self._store, self.queries, self._nodes, self.access, draining=draining)
         self._intake = Intake(
@@ -98,10 +99,30 @@ class Service:
                 return queries.samples(request)
             case protocol.GetEvents():
                 return queries.events(request)
-            case protocol.ListNodes():
+            case protocol.GetCurves():
+                return await self._curves(request)
+            case protocol.FindSamples(name):
+                return await browsing.find_samples(self._store.db, queries.run(name).id, request)
+            case protocol.ReadSample():
+                return await browsing.read_sample(self._store.db, request)
+            case protocol.FindLogs(name):
+                newest = queries.newest_seq()
+                found = await browsing.find_logs(self._store.db, queries.run(name).id, request, newest)
+                return reports.Records(found, newest, more=False)
+            case protocol.ListNodes(loads):
                 await self._nodes.known()
+                if loads:
+                    await self.cluster.measure()
                 return self._node_reports()
         raise NotImplementedError(request)
+
+    async def _curves(self, request: protocol.GetCurves) -> list[reports.Curve]:
+        found = []
+        for run in list(map(self.queries.run, request.runs)):
+            span = request.first, run.step if request.last is None else request.last, request.points
+            found += [curves.curve(self._store.db, run.id, name, *span) for name in request.names]
+            await asyncio.sleep(0)
+        return found
 
     def _node_reports(self) -> list[reports.NodeReport]:
         attempts = self.supervisor.attempts

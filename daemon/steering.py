@@ -64,10 +64,9 @@ class Steering:
                     key[:80], cause, f"Use `rlctl fork --set`, or one of: priority, {', '.join(LIVE_KEYS)}."
                 )
             texts[key] = text
-        if request.at and (
-            {"priority", "train.steps"} & set(texts) or not run.step < request.at <= run.steps
-        ):
-            fix = f"Give a step from {run.step + 1} to {run.steps}. Set priority and train.steps without it."
+        first = run.step + 1 + (run.state == "running")  # the step under way has taken its edits
+        if request.at and ({"priority", "train.steps"} & set(texts) or not first <= request.at <= run.steps):
+            fix = f"Give a step from {first} to {run.steps}. Set priority and train.steps without it."
             raise BadInput("--at", "the edit cannot be made at this step", fix)
         fields = {"priority": _priority(texts.pop("priority"))} if "priority" in texts else {}
         with self._store.db.atomic():
@@ -99,7 +98,9 @@ class Steering:
                 raise BadInput(run.id, f"it has no full checkpoint of step {run.step} to go on from", fix)
         checked = recipe.model_dump(mode="json")
         values = {key: checked[key.partition(".")[0]][key.partition(".")[2]] for key in keys}
-        orders.edits.append(Edit(at or 0, values, by, len(orders.edits) + 1))
+        # If it crashes first, the steps that it does again must not get the edit.
+        earliest = at or (run.step + 1) * (run.state == "running")
+        orders.edits.append(Edit(earliest, values, by, len(orders.edits) + 1))
         orders.write(folder.orders)
         return recipe.steps
 

@@ -13,6 +13,7 @@ import msgspec
 from sqlite_utils import Database
 
 from rlctl import events
+from rlctl.daemon import curves
 from rlctl.daemon.migrations import migrations
 from rlctl.daemon.recovery import Sequel, Wish
 from rlctl.errors import RlctlError
@@ -52,6 +53,8 @@ async def persistently(write: Callable[[], T]) -> T:
 class Store:
     def __init__(self, db: Database) -> None:
         self.db = db
+        self.news = asyncio.Event()
+        """Set by each new event."""
 
     def add_run(
         self, folder: Path, plan: Plan, owner: str, priority: int = 0, parents: Iterable[str] = ()
@@ -80,12 +83,13 @@ class Store:
         with self.db.atomic():
             query = "insert into metrics select ?, name, step, value from metrics where run = ? and step <= ?"
             self.db.execute(query, (run, parent, step))
+            curves.roll_up(self.db, run, 0, step + 1)
             self.update(run, forked_at=step, checkpoints=json.dumps([step]))
             self.summarise(run)
 
     def remove(self, run: str, by: str) -> None:
         with self.db.atomic():
-            for table in ("samples", "metrics", "events", "notices", "attempts", "dependencies"):
+            for table in ("samples", "metrics", "blocks", "events", "notices", "attempts", "dependencies"):
                 self.db.execute(f"delete from {table} where run = ?", [run])
             self.db.execute("delete from dependencies where parent = ?", [run])
             self.db.execute("delete from runs where id = ?", [run])
@@ -158,11 +162,19 @@ class Store:
         with self.db.atomic():
             self.note_ending(run, attempt, sequel.attempt)
             self.update_attempt(run, attempt, ended_at=at)
+            self.drop_progress(run)
             if sequel.attempt.state in ("failed", "cancelled"):  # the step that it was in
                 query = "select max(0, ? - progress_at) from attempts where run = ? and number = ?"
                 self.add_to(run, redone_seconds=self.one(query, at, run, attempt) or 0)
             self.update(run, wish=None, failures=sequel.failures, not_before=time.time() + sequel.delay)
             self.set_state(run, sequel.state, sequel.reason)
+
+    def drop_progress(self, run: str) -> None:
+        """What was told of a step while it was under way."""
+        rows = "from samples indexed by provisional_samples where run = ? and provisional"
+        self.add_to(run, sample_bytes=-self.one(f"select coalesce(sum(length(body)), 0) {rows}", run))
+        self.db.execute(f"delete {rows}", [run])
+        self.db.execute("delete from events where run = ? and kind = 'progress'", [run])
 
     def summarise(self, run: str) -> None:
         """Copy the newest figures to the run's own row, so that listing runs reads no other table."""
@@ -190,6 +202,7 @@ class Store:
                 "insert into events (run, attempt, time, kind, body) values (?, ?, ?, ?, ?)",
                 (run, attempt, at or time.time(), event.__struct_config__.tag, body),
             )
+        self.news.set()
         return added.lastrowid or 0
 
     def add_notice(self, run: str, subject: str, fields: Mapping[str, object]) -> None:

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import dataclasses
 import logging
-import shutil
 import sqlite3
 import time
 
@@ -20,7 +19,7 @@ from rlctl.daemon.scheduler import Job, schedule
 from rlctl.daemon.store import Store, persistently
 from rlctl.errors import RlctlError, describe
 from rlctl.events import ACTIVE, Ended, Log
-from rlctl.paths import RunFolder, is_disk_full
+from rlctl.paths import RunFolder, is_disk_full, is_storage_lost
 from rlctl.plan import Plan
 from rlctl.recipe import Recovery
 from rlctl.reports import Run
@@ -75,7 +74,7 @@ class Supervisor:
                 self._next_look = min(self._next_look, not_before)
             run, placed = (
                 runs[id],
-                [node.name for node in self.attempts[id].nodes] if id in self.attempts else [],
+                self._nodes.names(self.attempts[id].nodes) if id in self.attempts else [],
             )
             jobs.append(
                 Job(id, run.demand, run.priority, queued_at, run.owner, placed, bool(wish), id in resting)
@@ -150,16 +149,18 @@ class Supervisor:
         except Exception as error:
             log.exception("run %s", run.id)
             reason = str(error) if isinstance(error, RlctlError) else describe(error)
-            end = (
-                Ended("paused", reason, cause="disk_full")
-                if is_disk_full(error)
-                else Ended("failed", reason, cause="error")
-            )
-        else:
-            shutil.rmtree(folder.journal(attempt.number), ignore_errors=True)  # all of it has been taken in
+            if is_disk_full(error):
+                end = Ended("paused", reason, cause="disk_full")
+            elif is_storage_lost(error):
+                end = Ended("queued", reason, cause="lost_storage")
+            else:
+                end = Ended("failed", reason, cause="error")
         while not await attempt.end_processes():  # its devices are not free until they are gone
             log.warning("run %s has processes that do not die", run.id)
-        with contextlib.suppress(OSError):
+        # Whatever state its folder is in, the attempt must come to an end.
+        with contextlib.suppress(Exception):
+            await attempt.take_in_the_rest()
+        with contextlib.suppress(Exception):
             await asyncio.to_thread(outputs.tidy, folder, attempt.number)
         await persistently(lambda: self._conclude(run.id, attempt, end))
         log.info("run %s, attempt %d: %s", run.id, attempt.number, end.cause or end.state)
@@ -167,24 +168,38 @@ class Supervisor:
         self.schedule()
 
     def _conclude(self, id: str, attempt: Attempt, end: Ended) -> None:
-        store, kept = self._store, CheckpointFolder(attempt.folder.checkpoints).steps()
+        store = self._store
         wish, run = store.wish(id), self._queries.run(id)
         following: Sequel = sequel(
             end, wish, store.one("select failures from runs where id = ?", id), _recovery(attempt.folder)
         )
-        if end.state == "succeeded" and run.step < run.steps:  # it was given more steps as it was ending
+        if end.state == "succeeded" and _was_lengthened(attempt.folder, run.step):
             following = dataclasses.replace(following, state=wish.state if wish else "queued")
         with store.db.atomic():
             if end.state == "queued" and end != store.last_word(
                 id, attempt.number
             ):  # no driver has told of it
                 store.add_event(id, Log("daemon", "error", f"{end.reason}\n{end.traceback}".strip()))
-            store.update(id, checkpoints=str(kept))
+            with contextlib.suppress(OSError):
+                store.update(id, checkpoints=str(CheckpointFolder(attempt.folder.checkpoints).steps()))
+            if following.state == "succeeded":
+                store.update(id, steps=run.step)
             store.end_attempt(id, attempt.number, following, attempt.last_alive)
+
+
+def _was_lengthened(folder: RunFolder, step: int) -> bool:
+    """As it was ending, too late for its driver to see."""
+    try:
+        pending = edits.Ledger.read(folder.ledger).pending(edits.Orders.read(folder.orders))
+    except Exception:
+        return False
+    due = [edit.values for edit in pending if edit.step <= step + 1]
+    lengths = [values["train.steps"] for values in due if "train.steps" in values]
+    return bool(lengths) and lengths[-1] > step
 
 
 def _recovery(folder: RunFolder) -> Recovery:
     try:
         return edits.recipe_with(Plan.read(folder.plan), edits.Orders.read(folder.orders).edits).recovery
-    except (OSError, ValueError, RlctlError):  # the attempt has its own way to report a folder that is gone
+    except Exception:  # the attempt has its own way to report a folder that is gone
         return Recovery()

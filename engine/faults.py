@@ -1,11 +1,10 @@
 """Failures that are not the user's, and what each kind means for the attempt."""
 
-import errno
 import traceback
 
 from rlctl.errors import RlctlError, describe
 from rlctl.events import Cause, Ended
-from rlctl.paths import is_disk_full
+from rlctl.paths import is_disk_full, is_storage_lost
 
 
 class Fault(RlctlError):
@@ -32,6 +31,6 @@ def ending(error: Exception) -> Ended:
     if is_disk_full(error):
         return Ended("paused", describe(error), cause="disk_full")
     trace = "".join(traceback.format_exception(error))
-    if isinstance(error, OSError) and error.errno in (errno.EIO, errno.ESTALE):
+    if is_storage_lost(error):
         return Ended("queued", describe(error), trace, "lost_storage")
     return Ended("failed", describe(error), trace, "error")

@@ -34,7 +34,7 @@ class Host:
         self._hang_minutes = hang_minutes
         self._worker: Any = None
 
-    def _start(self) -> int:
+    def _start(self) -> tuple[int, str]:
         output = os.open(
             self._folder.output(self._attempt, f"trainer-{self._rank}"),
             os.O_WRONLY | os.O_CREAT | os.O_APPEND,
@@ -56,7 +56,7 @@ class Host:
 
         disable_progress_bar()
         self._worker = Worker(plan, self._rank, self._folder.attempt(self._attempt) / "ranks")
-        return os.getpid()
+        return os.getpid(), os.environ.get("CUDA_VISIBLE_DEVICES", "") if plan.demand.each.gpus else ""
 
     def ping(self) -> None:
         pass

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from rlctl.engine.algorithms.verbs import Loss, Update
+from rlctl.engine.algorithms.verbs import Loss, Rollout, Update
 from rlctl.engine.data.prompts import Prompt
 from rlctl.engine.group import Group, together
 from rlctl.engine.rewards.graders import Case, Score
@@ -29,12 +29,12 @@ class Clock:
         self._spent = dict.fromkeys(PHASES, 0.0)
         self._since = time.perf_counter()
 
-    def _phase(self) -> str:
+    def current(self) -> str:
         return next(phase for phase in PHASES if self._active[phase])
 
     def _settle(self) -> None:
         now = time.perf_counter()
-        self._spent[self._phase()] += now - self._since
+        self._spent[self.current()] += now - self._since
         self._since = now
 
     @contextmanager
@@ -48,7 +48,7 @@ class Clock:
     def _count(self, name: str, change: int) -> None:
         self._settle()
         self._active[name] += change
-        self._beat(self._phase())
+        self._beat(self.current())
 
     def lap(self) -> dict[str, float]:
         """The seconds in each phase since the last lap."""
@@ -66,6 +66,9 @@ class LiveVerbs:
         self.clock = Clock(beat)
         self.version = 0
         """The number of steps that the weights have been trained."""
+        self.asked = 0
+        self.finished: list[Rollout] = []
+        """The replies that have their reward, in the order in which they got it."""
 
     def text(self, tokens: list[int], *, special: bool = False) -> str:
         text = self._tokenizer.decode(
@@ -74,6 +77,7 @@ class LiveVerbs:
         return str(text)
 
     async def sample(self, request: Request) -> Trajectory:
+        self.asked += 1
         with self.clock.phase("sample"):
             reply = await self._dispatcher.sample(request)
         segments = [Segment("prompt", request.prompt), Segment("model", reply.tokens, self.version)]
@@ -87,7 +91,8 @@ class LiveVerbs:
             case = Case(
                 self.text(response), prompt.truth, len(response), trajectory.finish == "stop", thinking
             )
-            return await self._rewards.score(case)
+            self.finished.append(Rollout(prompt, trajectory, score := await self._rewards.score(case)))
+            return score
 
     async def score(self, model: str, trajectories: Sequence[Trajectory], temperature: float) -> list[Floats]:
         with self.clock.phase("score"):

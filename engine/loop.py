@@ -19,6 +19,7 @@ from rlctl.engine.faults import Fault, OutOfMemory
 from rlctl.engine.group import Group, on_all
 from rlctl.engine.live_verbs import LiveVerbs
 from rlctl.engine.models import files, sizing
+from rlctl.engine.progress import reporting
 from rlctl.engine.recorder import Recorder
 from rlctl.engine.rewards.pool import RewardPool
 from rlctl.engine.saver import Saver
@@ -126,7 +127,8 @@ class Loop:
         if (tuning := self._tuning_now()) != self._tuning:
             self._tuning = tuning
             await on_all(self._workers, "retune", tuning)
-        outcome = await self._algorithm.step(self._verbs, self._recipe, step)
+        async with reporting(self._verbs, self._record, step, eval=False):
+            outcome = await self._algorithm.step(self._verbs, self._recipe, step)
         self._verbs.version = step
         self._keep_samples(outcome, eval=False)
         peak = max(await on_all(self._workers, "take_peak_memory"))
@@ -144,7 +146,8 @@ class Loop:
         if not self._held_out:
             return {}
         start = time.perf_counter()
-        outcome = await evaluate(self._verbs, self._recipe, self._held_out, self._step)
+        async with reporting(self._verbs, self._record, self._step, eval=True):
+            outcome = await evaluate(self._verbs, self._recipe, self._held_out, self._step)
         self._keep_samples(outcome, eval=True)
         metrics, self._score = (
             outcome.metrics | {"time/eval": time.perf_counter() - start},

@@ -72,12 +72,15 @@ class RayGroup:
         self._starting = [actor.call.remote("start") for actor in self._actors]
 
     async def started(self) -> list[events.Worker]:
-        pids = await together(self._result(rank, call) for rank, call in enumerate(self._starting))
-        return [events.Worker("trainer", self._nodes[rank].name, pid, rank) for rank, pid in enumerate(pids)]
+        found = await together(self._result(rank, call) for rank, call in enumerate(self._starting))
+        return [
+            events.Worker("trainer", self._nodes[rank].name, pid, rank, device)
+            for rank, (pid, device) in enumerate(found)
+        ]
 
     async def call(self, rank: int, method: str, *arguments: Any) -> Any:
         result = await self._result(rank, self._actors[rank].call.remote(method, *arguments), method)
-        if result is not None or method != "saved":  # being told to wait is no progress
+        if method != "saved":  # ranks that have finished writing would hide one that is stuck
             self._pulse.beat()
         return result
 

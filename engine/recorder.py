@@ -46,19 +46,9 @@ class Recorder:
         for index, group in enumerate(groups):
             prompt = text(group[0].prompt.tokens, special=True)
             samples += [
-                events.Sample(
-                    step=step,
-                    eval=eval,
-                    row=one.prompt.row,
+                msgspec.structs.replace(
+                    self._words(one, prompt, text, step, eval),
                     group=index,
-                    prompt=prompt,
-                    response=text(one.trajectory.response),
-                    reward=one.score.reward,
-                    rewards=one.score.parts,
-                    advantage=one.advantage,
-                    finish=one.trajectory.finish,
-                    error=one.score.error and self._clean(one.score.error),
-                    response_tokens=one.trajectory.response_length,
                     segments=one.trajectory.segments,
                     arrays={
                         name: values.astype("<f4").tobytes() for name, values in one.trajectory.arrays.items()
@@ -67,6 +57,32 @@ class Recorder:
                 for one in group
             ]
         self.write(events.Samples(step, samples))
+
+    def progress(self, now: events.Progress, new: "Sequence[Rollout]", text: Callable[..., str]) -> None:
+        replies = [
+            self._words(one, text(one.prompt.tokens, special=True), text, now.step, now.eval) for one in new
+        ]
+        self.write(msgspec.structs.replace(now, replies=replies))
+
+    def _words(
+        self, one: "Rollout", prompt: str, text: Callable[..., str], step: int, eval: bool
+    ) -> events.Sample:
+        return events.Sample(
+            step=step,
+            eval=eval,
+            row=one.prompt.row,
+            group=one.trajectory.key.prompt,
+            prompt=prompt,
+            response=text(one.trajectory.response),
+            reward=one.score.reward,
+            rewards=one.score.parts,
+            advantage=one.advantage,
+            finish=one.trajectory.finish,
+            error=one.score.error and self._clean(one.score.error),
+            response_tokens=one.trajectory.response_length,
+            segments=[],
+            arrays={},
+        )
 
     @contextmanager
     def relaying(self, folder: Path) -> Iterator[None]:

@@ -1,7 +1,7 @@
 """Events: everything that happens in a run. A driver journals them, and the daemon numbers them."""
 
 import json
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from msgspec import Struct
 
@@ -23,6 +23,8 @@ Cause = Literal[
     "error",
 ]
 """Why an attempt ended, unless it succeeded."""
+Level = Literal["output", "info", "warning", "error"]
+LEVELS: tuple[Level, ...] = get_args(Level)
 
 
 class Worker(Struct, frozen=True):
@@ -30,6 +32,8 @@ class Worker(Struct, frozen=True):
     node: str
     pid: int
     rank: int = 0
+    device: str = ""
+    """Its GPU, as `CUDA_VISIBLE_DEVICES` names it on its node."""
 
 
 class Segment(Struct, frozen=True):
@@ -92,9 +96,21 @@ class Samples(_Event, frozen=True):
     samples: list[Sample]
 
 
+class Progress(_Event, frozen=True):
+    """Of a step or an evaluation that is under way. Only the newest is kept, and only until its `Samples`."""
+
+    step: int
+    eval: bool
+    phase: str
+    asked: int
+    done: int
+    replies: list[Sample] = []
+    """Those that ended since the last one, without tokens. The daemon files them apart."""
+
+
 class Log(_Event, frozen=True):
     role: str
-    level: Literal["output", "info", "warning", "error"]
+    level: Level
     text: str
 
 
@@ -161,4 +177,38 @@ class Changed(_Event, frozen=True):
     reason: str = ""
 
 
-Event = Started | Rewind | Metrics | Samples | Log | Checkpoints | Edit | Fired | Ended | Steered | Changed
+Event = (
+    Started
+    | Rewind
+    | Metrics
+    | Samples
+    | Progress
+    | Log
+    | Checkpoints
+    | Edit
+    | Fired
+    | Ended
+    | Steered
+    | Changed
+)
+STORY = ["changed", "started", "rewind", "checkpoints", "edit", "fired", "steered"]
+"""The kinds that `tell` has words for."""
+
+
+def tell(event: Event) -> str:
+    match event:
+        case Changed(state, reason):
+            return f"{state}: {reason}" if reason else state
+        case Started(workers, version):
+            return f"rlctl {version} on {', '.join(dict.fromkeys(worker.node for worker in workers))}"
+        case Rewind(step) if step:
+            return f"going on from the checkpoint of step {step - 1}"
+        case Checkpoints(steps) if steps:
+            return f"checkpoints: {', '.join(map(str, steps))}"
+        case Edit(step):
+            return f"step {step}: {event.describe()}"
+        case Fired(step, guard, action, text):
+            return f"step {step}: guard {guard} ({action}): {text}"
+        case Steered(by, action, detail):
+            return f"{by}: {action} {detail}"
+    return ""

@@ -4,6 +4,8 @@ import os
 import subprocess
 from pathlib import Path
 
+from rlctl.resources import Load
+
 
 def count_cpus() -> int:
     """The cores that this process may use, counting a container's quota."""
@@ -18,7 +20,10 @@ def count_cpus() -> int:
 def memory_bytes(accelerator: str) -> int:
     """The largest GPU's, or the host's, counting a container's limit. 0 if it is not known."""
     if accelerator == "gpu":
-        return max((int(size) for size in _ask_gpus("memory.total") if size.isdecimal()), default=0) * 2**20
+        return (
+            max((int(size) for size in _ask_gpus("memory.total") if size.strip().isdecimal()), default=0)
+            * 2**20
+        )
     installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     try:
         return min(installed, int(Path("/sys/fs/cgroup/memory.max").read_text()))
@@ -29,14 +34,30 @@ def memory_bytes(accelerator: str) -> int:
 def _ask_gpus(field: str) -> list[str]:
     query = ["nvidia-smi", f"--query-gpu={field}", "--format=csv,noheader,nounits"]
     try:
-        return subprocess.run(query, capture_output=True, text=True, timeout=60, check=True).stdout.split()
+        return subprocess.run(
+            query, capture_output=True, text=True, timeout=60, check=True
+        ).stdout.splitlines()
     except (OSError, subprocess.SubprocessError):
         return []
 
 
+def measure_loads() -> list[Load]:
+    """It takes a moment. A figure that a GPU does not report, as under MIG, is None."""
+    import psutil
+
+    busy, memory = psutil.cpu_percent(0.2) / 100, psutil.virtual_memory()
+    loads = [Load("cpu", f"{count_cpus()} cores", busy, memory.total - memory.available, memory.total)]
+    for line in _ask_gpus("index,uuid,utilization.gpu,memory.used,memory.total,name"):
+        if len(fields := [field.strip() for field in line.split(",", 5)]) == 6:
+            percent, used, total = (int(field) if field.isdecimal() else None for field in fields[2:5])
+            figures = percent and percent / 100, used and used * 2**20, total and total * 2**20
+            loads.append(Load(fields[0], fields[5], *figures, uuid=fields[1]))
+    return loads
+
+
 def find_gpus() -> list[str]:
     """The NVIDIA GPUs that this process may use, as `CUDA_VISIBLE_DEVICES` names them."""
-    present, visible = _ask_gpus("index"), os.environ.get("CUDA_VISIBLE_DEVICES")
+    present, visible = list(map(str.strip, _ask_gpus("index"))), os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible is None:
         return present
     return [name for name in map(str.strip, visible.split(",")) if name in present or "-" in name[1:]]

@@ -184,6 +184,10 @@ def is_disk_full(error: BaseException) -> bool:
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
+def is_storage_lost(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.EIO, errno.ESTALE)
+
+
 def sync(path: Path) -> None:
     """Force a file, or a folder's list of names, to the disk."""
     descriptor = os.open(path, os.O_RDONLY)

@@ -9,17 +9,20 @@ from typing import Annotated, Any, ClassVar, Generic, Literal, TypeVar
 
 from msgspec import Meta, Raw, Struct
 
-from rlctl.events import Sample
+from rlctl.events import Level, Sample
 from rlctl.keys import Z85
 from rlctl.plan import Plan, Source
 from rlctl.reports import (
+    Curve,
     Door,
     NodeReport,
     Pruned,
+    Reading,
     Records,
     Role,
     Run,
     RunDetail,
+    SamplePage,
     Status,
     Venue,
 )
@@ -145,10 +148,49 @@ class GetSamples(Request[list[Sample]], frozen=True):
     limit: PageSize = 500
 
 
+class GetCurves(Request[list[Curve]], frozen=True):
+    """For each run, each metric, in about `points` bins from step `first` to step `last`."""
+
+    runs: Annotated[list[str], Meta(max_length=256)]
+    names: Annotated[list[str], Meta(max_length=32)]
+    points: Annotated[int, Meta(ge=1, le=1024)]
+    first: Annotated[int, Meta(ge=0, le=2**40)] = 0
+    last: Annotated[int, Meta(ge=0, le=2**40)] | None = None
+    """By default, each run's newest."""
+
+
+class FindSamples(Request[SamplePage], frozen=True):
+    """Of a step (by default the newest), of the one before or after it, or of a prompt's `row` in all."""
+
+    run: str
+    eval: bool = False
+    step: Natural | None = None
+    seek: Literal[-1, 0, 1] = 0
+    row: Natural | None = None
+    search: str = ""
+
+
+class ReadSample(Request[Reading], frozen=True):
+    id: Natural
+    pieces: bool = False
+
+
+class FindLogs(Request[Records], frozen=True):
+    """The newest lines that match, of at least this level, among a run's last 200,000."""
+
+    run: str
+    role: str = ""
+    rank: Natural | None = None
+    level: Level = "output"
+    search: str = ""
+    after: Natural = 0
+    limit: PageSize = 2000
+
+
 class GetEvents(Request[Records], frozen=True):
     after: Natural = 0
     run: str | None = None
-    kinds: list[str] | None = None
+    kinds: Annotated[list[str], Meta(max_length=32)] | None = None
     limit: PageSize = 2000
     last: bool = False
     """The newest `limit` events, instead of the oldest."""
@@ -198,7 +240,8 @@ class Prune(Request[list[Pruned]], frozen=True):
 
 
 class ListNodes(Request[list[NodeReport]], frozen=True):
-    pass
+    loads: bool = False
+    """Also measure how busy the devices are. Other machines' figures come with a later answer."""
 
 
 class Drain(Request[None], frozen=True):
@@ -229,6 +272,7 @@ class Stop(Request[None], frozen=True):
 
 AnyRequest = (
     GetStatus | GetVenue | GetSource | ListRuns | GetRun | GetDiskUse | GetMetrics | GetSamples | GetEvents
+    | GetCurves | FindSamples | ReadSample | FindLogs
     | Submit | Send | Fork | Steer | Change | Mend | Pin | Remove | Prune
     | ListNodes | Drain | ListKeys | AddKey | RemoveKey | Stop
 )  # fmt: skip

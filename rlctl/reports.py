@@ -4,8 +4,8 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from rlctl.events import ACTIVE, Cause, Edit, Event, State, Worker
-from rlctl.resources import Demand, Slots
+from rlctl.events import ACTIVE, Cause, Edit, Event, Progress, Sample, State, Worker
+from rlctl.resources import Demand, Load, Slots
 
 Role = Literal["viewer", "user", "admin"]
 
@@ -21,10 +21,13 @@ class Run(Struct, frozen=True):
     owner: str
     priority: int
     submitted_at: float
+    queued_at: float
     reward: float | None
     eval_reward: float | None
     step_seconds: float | None
     """The mean of the last ten steps."""
+    warnings: list[str]
+    """The guards that have fired."""
     demand: Demand
 
     @property
@@ -60,6 +63,10 @@ class RunDetail(Run, frozen=True, kw_only=True):
     pending_edits: list[Edit]
     seconds: dict[str, float]
     """Where its time went."""
+    progress: Progress | None
+    metric_names: list[str]
+    seq: int
+    """Of its newest event."""
     recipe: dict[str, Any]
     """With every edit that was asked for. Empty if the run's folder is gone."""
 
@@ -79,6 +86,51 @@ class Records(Struct, frozen=True):
     reached: int
     """Every matching event up to this number has been given."""
     more: bool
+
+
+class Curve(Struct, frozen=True):
+    """One metric, in bins of `width` steps. Each list has an item for each bin that is not empty."""
+
+    run: str
+    name: str
+    width: int
+    first: list[int] = []
+    last: list[int] = []
+    mean: list[float | None] = []
+    """Of the finite values, as are `low` and `high`."""
+    low: list[float | None] = []
+    high: list[float | None] = []
+    not_finite: list[int] = []
+
+
+class SampleRow(Struct, frozen=True, kw_only=True):
+    """A sample as a list shows it."""
+
+    id: int = 0
+    excerpt: str = ""
+    step: int
+    row: int
+    group: int
+    reward: float | None
+    rewards: dict[str, float]
+    advantage: float | None
+    finish: str
+    error: str | None
+    response_tokens: int
+
+
+class SamplePage(Struct, frozen=True):
+    step: int | None
+    rows: list[SampleRow]
+    total: int
+    """Before the search, and before the limit of 4,096."""
+    under_way: bool
+
+
+class Reading(Struct, frozen=True):
+    sample: Sample
+    pieces: list[str]
+    """The text of each token after the prompt."""
 
 
 class Status(Struct, frozen=True):
@@ -110,6 +162,9 @@ class NodeReport(Struct, frozen=True):
     runs: list[str]
     faults: int
     """Attempts that it ended in the last day."""
+    loads: list[Load] = []
+    holders: dict[str, str] = {}
+    """The run on each GPU that has one."""
 
 
 class Pruned(Struct, frozen=True):

@@ -69,6 +69,18 @@ class Demand(Struct, frozen=True):
             )
 
 
+class Load(Struct, frozen=True):
+    """How busy a node's cores are, or one of its GPUs."""
+
+    device: str
+    """`cpu`, or a GPU's index."""
+    model: str
+    busy: float | None
+    memory_used: int | None
+    memory_total: int | None
+    uuid: str = ""
+
+
 class Node(Struct, frozen=True):
     name: str
     total: Slots

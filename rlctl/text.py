@@ -24,6 +24,11 @@ def one_line(text: str, limit: int) -> str:
     return line if len(line) <= limit else line[: limit - 1] + "…"
 
 
+def whole_words(text: str, limit: int) -> str:
+    """Cut between words, since half a secret would no longer be recognised and taken out."""
+    return text if len(text) <= limit else re.sub(r"\S*\Z", "…", text[:limit], count=1)
+
+
 def number(value: float | None) -> str:
     if value is None:
         return "-"

@@ -14,6 +14,7 @@ from rlctl.engine.pulse import watched
 from rlctl.engine.rewards.graders import Case, Grade, Truth, build
 from rlctl.errors import describe
 from rlctl.recipe import Reward
+from rlctl.text import whole_words
 
 _PR_SET_PDEATHSIG = 1
 
@@ -26,7 +27,9 @@ def _failure(error: BaseException) -> Grade:
         if "/engine/rewards/" not in frame.filename and not frame.filename.startswith("<frozen")
     ]
     return Grade(
-        0.0, {}, "\n".join([describe(error)[:2000], "".join(traceback.format_list(frames[-6:]))]).rstrip()
+        0.0,
+        {},
+        "\n".join([whole_words(describe(error), 2000), "".join(traceback.format_list(frames[-6:]))]).rstrip(),
     )
 
 

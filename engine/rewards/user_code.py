@@ -11,6 +11,7 @@ from typing import Any
 
 from rlctl.engine.rewards.graders import Case, Grade, Grader
 from rlctl.recipe import PythonReward
+from rlctl.text import whole_words
 
 
 def load(reward: PythonReward) -> Grader:
@@ -47,7 +48,8 @@ def _read(result: Any) -> Grade:
     elif isinstance(result, tuple | list) and len(result) in (1, 2):
         value, extras = result[0], result[-1] if isinstance(result[-1], Mapping) else {}
     if (number := _finite(value)) is None:
-        cause = f"it returned {result!r:.200}, and not a finite number or a dict with one as 'score'"
+        shown = whole_words(repr(result), 200)
+        cause = f"it returned {shown}, and not a finite number or a dict with one as 'score'"
         return Grade(0.0, {}, cause)
     numbers = {str(key).encode(errors="replace").decode(): _finite(inner) for key, inner in extras.items()}
     return Grade(number, {key: inner for key, inner in numbers.items() if inner is not None})

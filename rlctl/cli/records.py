@@ -15,7 +15,6 @@ from rlctl.client import connect
 from rlctl.errors import BadInput
 from rlctl.text import log_line, number, one_line
 
-_STORY = ["changed", "started", "rewind", "checkpoints", "edit", "fired", "steered", "ended"]
 _USUAL = ("reward/mean", "eval/reward", "loss", "entropy", "grad_norm", "response_tokens/mean", "time/step")
 
 
@@ -58,7 +57,7 @@ def events_(run: RunName, /, *, json: Json = False) -> None:
     with connect() as client:
         id, page = client.ask(protocol.GetRun(run)).id, reports.Records([], 0, more=True)
         while page.more:
-            page = client.ask(protocol.GetEvents(page.reached, id, _STORY))
+            page = client.ask(protocol.GetEvents(page.reached, id, [*events.STORY, "ended"]))
             found += page.records
     if json:
         say_json(
@@ -69,32 +68,13 @@ def events_(run: RunName, /, *, json: Json = False) -> None:
         )
         return
     rows = [
-        (time.strftime("%m-%d %H:%M:%S", time.localtime(one.time)), one.attempt, _tell(one.event))
+        (time.strftime("%m-%d %H:%M:%S", time.localtime(one.time)), one.attempt, events.tell(one.event))
         for one in found
     ]
     say_table(
         ("TIME", "ATTEMPT", "EVENT"),
         ((at, attempt, one_line(text, 300)) for at, attempt, text in rows if text),
     )
-
-
-def _tell(event: events.Event) -> str:
-    match event:
-        case events.Changed(state, reason):
-            return f"{state}: {reason}" if reason else state
-        case events.Started(workers, version):
-            return f"rlctl {version} on {', '.join(dict.fromkeys(worker.node for worker in workers))}"
-        case events.Rewind(step) if step:
-            return f"going on from the checkpoint of step {step - 1}"
-        case events.Checkpoints(steps) if steps:
-            return f"checkpoints: {', '.join(map(str, steps))}"
-        case events.Edit(step):
-            return f"step {step}: {event.describe()}"
-        case events.Fired(step, guard, action, text):
-            return f"step {step}: guard {guard} ({action}): {text}"
-        case events.Steered(by, action, detail):
-            return f"{by}: {action} {detail}"
-    return ""
 
 
 def metrics(

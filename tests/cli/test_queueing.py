@@ -33,7 +33,7 @@ def test_a_raised_priority_preempts_by_checkpoint_and_edits_and_more_steps_are_t
         (["lr=-1"], "train.lr"),
         (["lr=0.5", "min_lr=0.6"], "above train.lr"),
         (["priority=high"], "whole number"),
-        (["lr=0.5", "--at=4"], "from 1 to 3"),
+        (["lr=0.5", "--at=4"], "from 2 to 3"),
         ([], "nothing to set"),
     ]:
         assert saying in rlctl("set", low, *values, status=2).stderr

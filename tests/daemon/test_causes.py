@@ -1,14 +1,13 @@
 """Running out of memory, hanging, being preempted from outside, and being upgraded under."""
 
 import os
-import shutil
 import signal
-from pathlib import Path
 
 import psutil
 
 import rlctl as package
 from tests.support.cli import GATED_REWARD, Gate, pid_of
+from tests.support.installs import append, install
 from tests.support.recipes import write_recipe
 
 SHORT_OF_MEMORY = """
@@ -21,16 +20,6 @@ def write(path, tensors, write=write):
         raise OSError(116, "Stale file handle")
     return write(path, tensors)
 """
-
-
-def install(folder):
-    """A copy of rlctl that a test can change. Commands use it when they run in its folder."""
-    shutil.copytree(Path(package.__file__).parent, folder / "rlctl")
-    return folder
-
-
-def append(path, text):
-    path.write_text(path.read_text() + text)
 
 
 def test_out_of_memory_is_retried_smaller_and_a_hang_is_dumped_and_retried(rlctl, model, tmp_path):

@@ -4,6 +4,8 @@ import asyncio
 import json
 import signal
 import socket
+import subprocess
+import sys
 import time
 from pathlib import Path
 from types import SimpleNamespace
@@ -14,6 +16,7 @@ import pytest
 
 from rlctl import protocol
 from rlctl.client import Client
+from rlctl.daemon.cluster import named
 from rlctl.daemon.nodes import Nodes
 from rlctl.daemon.recovery import sequel
 from rlctl.daemon.store import Store, open_database
@@ -36,6 +39,10 @@ IMPATIENT = {
     "RAY_health_check_period_ms": "1000",
     "RAY_health_check_failure_threshold": "3",
 }
+LOADS = """
+from rlctl import client, protocol
+assert all(node.loads[0].memory_used for node in client.connect().ask(protocol.ListNodes(loads=True)))
+"""
 
 
 def command_line(host, folder):
@@ -83,6 +90,9 @@ def test_a_run_on_two_nodes_loses_one_and_ends_on_its_replacement_as_an_unbroken
         shown = head.reach(run, step=3, checkpoints=[2])
         assert [worker["node"] for worker in shown["workers"]] == [first.name, first.name, second.name]
         assert nodes() == {first.name: ("ready", 1), second.name: ("ready", 1)}
+
+        with_loads = [*head.prefix, sys.executable, "-c", LOADS]
+        until(lambda: subprocess.run(with_loads, env=head.environment).returncode == 0)
 
         second.cut_off()
         gate.allow(100)
@@ -188,7 +198,7 @@ def test_someone_elses_ray_with_npus_is_used_drained_and_left_running(
 def test_a_node_is_avoided_after_three_faults_in_a_day_until_it_is_forgiven(model, tmp_path):
     store, present = Store(open_database(tmp_path / "db")), [Node("bad", Slots(1)), Node("good", Slots(1))]
     store.add_run(tmp_path / "run", local.plan_of(write_recipe(tmp_path, model)), "owner")
-    nodes, avoided = Nodes(store.db, SimpleNamespace(nodes=present)), []
+    nodes, avoided = Nodes(store.db, SimpleNamespace(nodes=present, loads={}, single_machine=False)), []
     for age in (90_000, 30, 20, 10):
         fault = sequel(Ended("queued", cause="lost_worker", node="bad"), None, 0, Recovery())
         store.end_attempt("run", store.begin_attempt("run", present), fault, time.time() - age)
@@ -196,6 +206,13 @@ def test_a_node_is_avoided_after_three_faults_in_a_day_until_it_is_forgiven(mode
     assert avoided == [[], [], [], ["bad"]]
     asyncio.run(nodes.drain("bad", undo=True))
     assert [report.state for report in nodes.report([])] == ["ready", "ready"]
+
+
+def test_a_node_keeps_its_name_when_another_joins_under_it():
+    first, second = (Node("a", Slots(1), id=id) for id in ("999999xx", "111111xx"))
+    dead = Node("a", Slots(1), id="000000xx", alive=False)
+    found = named([dead, second, first], named([first], []))
+    assert [(node.name, node.id) for node in found] == [("a", first.id), ("a-111111", second.id)]
 
 
 @pytest.mark.parametrize(

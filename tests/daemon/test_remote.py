@@ -103,7 +103,7 @@ def test_every_request_that_changes_something_is_refused_to_a_viewer(people):
         "GetMetrics",
         "GetSamples",
         "GetEvents",
-        "ListNodes",
+        *("ListNodes", "GetCurves", "FindSamples", "ReadSample", "FindLogs"),
     }
     requests = [
         *(
@@ -243,6 +243,9 @@ def test_a_submit_that_is_sent_again_while_it_is_checked_or_later_queues_one_run
         host("daemon", "start")
         assert client.insist(request) == first
         assert [run.id for run in client.ask(protocol.ListRuns()) if run.owner == "two"] == ["a1234567"]
+
+        with Client(key_of(people["one"])) as other, pytest.raises(BadInput, match="is taken"):
+            other.ask(request)
 
         for name in ("../../escaped.py", f"{tmp_path}/escaped.py"):
             hostile = {path: files | {name: b""} for path, files in carried.items()}

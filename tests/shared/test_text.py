@@ -5,7 +5,7 @@ import math
 
 import pytest
 
-from rlctl.text import to_json
+from rlctl.text import to_json, whole_words
 
 
 @pytest.mark.parametrize(
@@ -16,3 +16,8 @@ def test_json_is_printable_ascii_and_hides_nothing(value, read):
     text = to_json({"value": value})
     assert json.loads(text) == {"value": read}
     assert text.isascii() and text.replace("\n", "").isprintable()
+
+
+def test_a_cut_leaves_no_part_of_a_word():
+    assert whole_words("the key is open-sesame", 15) == "the key is …"
+    assert whole_words("the key is open-sesame", 22) == "the key is open-sesame"
