@@ -199,13 +199,17 @@ def losses(client: Client, id: str, kills: list[Kill]) -> Iterator[tuple[str, fl
     ]
     usual = median(one.event.values["time/step"] for one in done)
     rewinds = {one.attempt: one.event.step for one in records if isinstance(one.event, events.Rewind)}
+    disturbed = {kill.attempt for kill in kills if kill.kind == "start-up"}
     for kill in kills:
         this, following = attempts[kill.attempt - 1], attempts[kill.attempt : kill.attempt + 1]
         own = [one for one in done if one.attempt == kill.attempt]
         if kill.kind in ("daemon", "reward"):  # the attempt goes on: how much longer did the next steps take?
             if len(later := [one for one in own if one.time > kill.at][:2]) == 2:
                 yield kill.kind, sum(one.event.values["time/step"] - usual for one in later), 0.0
-        elif following and following[0].running_at:
+        elif kill.kind == "start-up":  # the attempt may survive it
+            back = next(one.running_at for one in attempts[kill.attempt - 1 :] if one.running_at)
+            yield kill.kind, max(0.0, back - kill.at), 0.0
+        elif following and following[0].running_at and kill.attempt + 1 not in disturbed:
             kept = [one.time for one in own if one.event.step < rewinds[kill.attempt + 1]]
             redone = max(0.0, kill.at - max([*kept, this.running_at or kill.at]))
             yield kill.kind, following[0].running_at - kill.at, redone

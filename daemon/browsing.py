@@ -58,8 +58,9 @@ def _row(id: int, one: Any, needle: str) -> SampleRow | None:
         return None
     start = max(0, found - 20)
     excerpt = "…" * bool(start) + one.response[start : start + 200]
-    fields = {name: getattr(one, name) for name in SampleRow.__struct_fields__}
-    return SampleRow(**fields | {"id": id, "excerpt": excerpt, "error": one.error and one.error[:200]})
+    fields: dict[str, Any] = {name: getattr(one, name) for name in SampleRow.__struct_fields__}
+    fields.update(id=id, excerpt=excerpt, error=one.error and one.error[:200])
+    return SampleRow(**fields)
 
 
 async def read_sample(db: Database, request: protocol.ReadSample) -> Reading:

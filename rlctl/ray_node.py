@@ -68,7 +68,9 @@ class RayNode:
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         # Ray asks the cloud providers' metadata addresses where it runs, unless $HOME has this file.
         (self._folder / "ray_bootstrap_config.yaml").write_text("{}\n")
-        environment = inherited(*SYSTEM, TUNING, "ASCEND_RT_VISIBLE_DEVICES") | privacy(host, token_file)
+        # Only by this timeout does Ray notice a worker that was killed as it started. It then tries again.
+        environment = {"RAY_worker_register_timeout_seconds": "15"}
+        environment |= inherited(*SYSTEM, TUNING, "ASCEND_RT_VISIBLE_DEVICES") | privacy(host, token_file)
         environment |= {
             "HOME": str(self._folder),
             "PYTHONUSERBASE": site.getuserbase(),  # which would otherwise move with $HOME
@@ -78,7 +80,7 @@ class RayNode:
             "RAY_TMPDIR": str(self._temporary.parent),
             "RAY_enable_worker_prestart": "0",  # no run could use them: each has its own environment
             "RAY_prestart_worker_first_driver": "0",
-            # A worker that is killed as it starts keeps its turn for 60 s, of one turn a core by default.
+            # A worker that is killed as it starts keeps its turn until then, of one turn a core by default.
             "RAY_worker_maximum_startup_concurrency": "256",
         }
         options = {

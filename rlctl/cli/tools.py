@@ -100,12 +100,17 @@ def export(
     say_json({"run": found.id, "step": step, "dir": target}) if json else say(target)
 
 
-def tui(run: Annotated[str | None, Parameter(help="The run to open.")] = None, /) -> None:
-    """Open the terminal UI: the runs, a live reward chart, logs and samples."""
+def tui(
+    run: Annotated[str | None, Parameter(help="The run to open.")] = None,
+    /,
+    *,
+    read_only: Annotated[bool, Parameter(help="Hide the actions that change a run.")] = False,
+) -> None:
+    """Open the terminal UI: runs, live charts, samples, logs and the cluster."""
     from rlctl.tui.app import Dashboard
 
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
         raise BadInput("tui", "it needs a terminal", "In a script, use `rlctl ls`, `metrics` or `logs`.")
     with connect() as client:
         opened = client.ask(protocol.GetRun(run)).id if run else None
-    Dashboard(client.where, opened).run()
+    Dashboard(client.where, opened, read_only=read_only).run()

@@ -198,7 +198,7 @@ def test_a_remote_run_has_its_code_an_owner_and_hooks_and_keeps_its_secrets(
     shown = people["guest"].json("wait", run, status=1)
     assert (shown["owner"], shown["state"], shown["checkpoints"]) == ("one", "failed", [1])
     assert "notify" not in shown["recipe"] and "notify" in owner.json("show", run)["recipe"]
-    assert "━ training" in people["guest"].in_terminal("tui", run, until_shown="━ training", then_type="q")
+    assert "Smooth" in people["guest"].in_terminal("tui", run, until_shown="Smooth", then_type="q")
 
     until(lambda: len(posts) == 3 and told.exists() and told.read_text().count("\n") == 2)
     notices = [json.loads(line) for line in told.read_text().splitlines()]

@@ -1,0 +1,62 @@
+"""A home filled with made-up runs, through the code that takes in journals, for a real daemon to serve."""
+
+import os
+import time
+from collections.abc import Iterable
+
+import msgspec
+
+from rlctl import events, journal, locks
+from rlctl.daemon.cluster import Cluster
+from rlctl.daemon.ingest import Ingest
+from rlctl.daemon.recovery import sequel
+from rlctl.daemon.store import Store, open_database
+from rlctl.paths import Home, RunFolder
+from rlctl.plan import Plan
+from rlctl.recipe import Recovery
+from rlctl.resources import Node, Slots
+from rlctl.settings import Settings
+
+SUCCEEDED = events.Ended("succeeded")
+
+
+class Driver:
+    """Stands in for one that lives: it holds the run's lock, and writes its journal."""
+
+    def __init__(self, folder: RunFolder, attempt: int) -> None:
+        folder.attempt(attempt).mkdir(parents=True)
+        self._lock, self.write = locks.try_lock(folder.lock), journal.Journal(folder.journal(attempt)).write
+
+    def end(self) -> None:
+        assert self._lock
+        self.write(SUCCEEDED)
+        os.close(self._lock)
+
+
+class Stage:
+    """To be used before the daemon starts."""
+
+    def __init__(self, home: Home, plan: Plan) -> None:
+        home.create()
+        self.home, self._plan, self.store = home, plan, Store(open_database(home.database))
+
+    def queue(self, id: str, owner: str = "owner", **fields: object) -> RunFolder:
+        """`fields` are the plan's."""
+        folder, plan = RunFolder(self.home.runs / id), msgspec.structs.replace(self._plan, **fields)
+        folder.root.mkdir(parents=True)
+        folder.plan.write_bytes(msgspec.json.encode(plan))
+        self.store.add_run(folder.root, plan, owner)
+        return folder
+
+    def attempt(self, id: str, story: Iterable[events.Event], end: events.Ended | None = SUCCEEDED) -> int:
+        number = self.store.begin_attempt(id, [Node("node-1", Slots())])
+        entries = (journal.Entry(time.time(), event, 0) for event in story)
+        while Ingest(self.store, id, number).take(entries):
+            pass
+        if end:
+            self.store.end_attempt(id, number, sequel(end, None, 0, Recovery()), time.time())
+        return number
+
+    def leave_running(self, id: str, story: Iterable[events.Event], cpus: int | None = None) -> Driver:
+        Cluster(self.home, Settings(cpus=cpus)).ensure()  # without a Ray, the daemon would end the attempt
+        return Driver(RunFolder(self.home.runs / id), self.attempt(id, story, None))

@@ -1,0 +1,113 @@
+"""A sample as something to read: turns, thinking and tool calls set apart, and tokens coloured."""
+
+import array
+import bisect
+import itertools
+import math
+import re
+from collections.abc import Callable, Iterator, Sequence
+
+from rich.style import Style
+from rich.text import Span, Text
+
+from rlctl.events import Sample
+from rlctl.reports import Reading
+from rlctl.text import number, plain
+from rlctl.tui.widgets.pager import Paragraph
+
+# How ChatML, Llama 3 and Gemma begin and end a turn.
+_TURN = re.compile(
+    r"(?:<\|im_start\|>|<\|start_header_id\|>|<start_of_turn>)(\w{1,20})(?:<\|end_header_id\|>)?\n*"
+)
+_TURN_END = re.compile(r"(?:<\|im_end\|>|<\|eot_id\|>|<end_of_turn>)\n*\Z")
+_ASIDE = re.compile(r"<(think|tool_call|tool_response)>\n?(.*?)\n?(?:</\1>\n*|\Z)", re.DOTALL)
+_ASIDES = {"think": ("thinking", "magenta"), "tool_call": ("tool call", "yellow")}
+_TOOL = ("tool output", "green")
+_STRONGEST = 5.0  # nats
+
+
+def _floats(sample: Sample, name: str) -> Sequence[float]:
+    return array.array("f", sample.arrays[name])
+
+
+# Each has the array that it needs, and gives every sampled token a number that grows with its colour.
+COLOURINGS: dict[str, tuple[str, Callable[[Sample], Sequence[float]]]] = {
+    "log-probability": ("sampler_logprob", lambda one: [-value for value in _floats(one, "sampler_logprob")]),
+    "distance from the teacher": (
+        "teacher_logprob",
+        lambda one: [
+            abs(own - teachers)
+            for own, teachers in zip(
+                _floats(one, "sampler_logprob"), _floats(one, "teacher_logprob"), strict=False
+            )
+        ],
+    ),
+    "entropy": ("entropy", lambda one: _floats(one, "entropy")),
+}
+
+
+def safe(text: str) -> str:
+    return plain(text).replace("\t", "    ")
+
+
+def paragraphs(
+    reading: Reading, colouring: str, shades: Sequence[Style]
+) -> tuple[list[Paragraph], list[Paragraph]]:
+    """Those of the prompt, and the rest. `shades` go from none to the strongest."""
+    sample, found = reading.sample, list[Paragraph]()
+    prompt, *turns = _TURN.split(safe(sample.prompt))
+    said = [("prompt", prompt)] * bool(prompt.strip() and not re.fullmatch(r"<\S{1,30}>", prompt))
+    said += zip(turns[::2], turns[1::2], strict=True)
+    opening = said.pop()[1] if turns and not _TURN_END.search(turns[-1]) else ""  # of the reply's own turn
+    for role, text in said:
+        found += _turn(role, "dim", _TURN_END.sub("", text), [])
+    if not opening and sample.prompt.rstrip().endswith("<think>"):
+        opening = "<think>"
+
+    text, spans = opening + safe(sample.response), []
+    if reading.pieces and colouring and COLOURINGS[colouring][0] in sample.arrays:
+        pieces, values = list(map(safe, reading.pieces)), iter(COLOURINGS[colouring][1](sample))
+        text, ends = (
+            opening + "".join(pieces),
+            list(itertools.accumulate(map(len, pieces), initial=len(opening))),
+        )
+        own = (segment.role == "model" for segment in sample.segments[1:] for _ in segment.tokens)
+        strength = 0.0
+        for (start, end), sampled in zip(itertools.pairwise(ends), own, strict=False):
+            value = next(values, 0.0) if sampled else 0.0
+            strength = max(strength, value if math.isfinite(value) else _STRONGEST)
+            if end > start:  # a character of several tokens has the colour of the strongest
+                shade, strength = round(min(strength / _STRONGEST, 1) * (len(shades) - 1)), 0.0
+                spans += [Span(start, end, shades[shade])] if shade else []
+    reply = list(_turn("reply", "cyan", text or "(empty)", spans))
+    if sample.error:
+        reply += _turn("reward error", "red", safe(sample.error), [])
+    return found, reply
+
+
+def verdict(sample: Sample) -> Text:
+    parts = ", ".join(f"{name} {number(value)}" for name, value in sample.rewards.items())
+    ending = {"stop": "stopped by itself", "length": "cut at the limit"}.get(sample.finish, sample.finish)
+    rest = f" ({parts})" * bool(parts) + f", advantage {number(sample.advantage)}, "
+    rest += f"{sample.response_tokens} tokens, {ending}"
+    return Text.assemble((f"reward {number(sample.reward)}", "bold"), " ".join(safe(rest).split("\n")))
+
+
+def _turn(role: str, colour: str, text: str, spans: Sequence[Span]) -> Iterator[Paragraph]:
+    margin, reached = Text("▎", colour), 0
+    yield Paragraph(role, [Span(0, len(role), f"bold {colour}")], margin)
+    for aside in _ASIDE.finditer(text):
+        yield from _lines(text, reached, aside.start(), spans, margin)
+        title, tone = _ASIDES.get(aside[1], _TOOL)
+        inner, reached = Text.assemble(margin, (" ┃ ", tone)), aside.end()
+        yield Paragraph(title, [Span(0, len(title), f"italic {tone}")], inner)
+        yield from _lines(text, *aside.span(2), spans, inner)
+    yield from _lines(text, reached, len(text), spans, margin)
+
+
+def _lines(text: str, start: int, end: int, spans: Sequence[Span], margin: Text) -> Iterator[Paragraph]:
+    for line in text[start:end].removesuffix("\n").split("\n") if start < end else ():
+        first = bisect.bisect_right(spans, start, key=lambda span: span.end)
+        last = bisect.bisect_left(spans, start + len(line), key=lambda span: span.start)
+        yield Paragraph(line, [span.move(-start) for span in spans[first:last]], margin)
+        start += len(line) + 1

@@ -1,0 +1,157 @@
+"""The actions on runs, for every screen that has a run under its cursor."""
+
+import os
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+from typing import ClassVar, Literal
+
+from rich.text import Text
+from textual.binding import Binding, BindingType
+
+from rlctl import protocol
+from rlctl.edits import LIVE_KEYS
+from rlctl.errors import BadInput, RlctlError
+from rlctl.reports import Run
+from rlctl.text import plain
+from rlctl.tui import look
+from rlctl.tui.dialogs import Confirm, Form
+from rlctl.tui.panes.recipe import flat
+from rlctl.tui.screens.live import LiveScreen
+
+_ACTIONS = ("submit", "steer", "cancel", "priority", "edit", "fork")
+_OVERRIDES = "Changes, as in train.lr=1e-5 seed=2"
+_DONE = {"pause": "pausing", "resume": "resumed", "cancel": "cancelled"}
+
+
+def _words(text: str) -> list[str]:
+    """As a shell splits them."""
+    try:
+        return shlex.split(text)
+    except ValueError as error:
+        raise BadInput("changes", str(error).lower(), "Close the quotes.") from None
+
+
+def _names(runs: Sequence[Run]) -> str:
+    return look.title(runs[0]) if len(runs) == 1 else f"{len(runs)} runs"
+
+
+class SteeringScreen(LiveScreen):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("a", "submit", "Submit", tooltip="Submit a recipe"),
+        Binding("p", "steer('pause')", "Pause", tooltip="Pause, with a checkpoint"),
+        Binding("r", "steer('resume')", "Resume", tooltip="Resume from the last checkpoint"),
+        Binding("x", "cancel", "Cancel", tooltip="Cancel"),
+        Binding("e", "edit", "Edit", tooltip="Edit a live setting"),
+        Binding("f", "fork", "Fork", tooltip="Fork from a checkpoint"),
+        Binding("P", "priority", "Priority", tooltip="Change the priority"),
+    ]
+
+    def targets(self) -> Sequence[Run]:
+        raise NotImplementedError
+
+    def step_in_view(self) -> int | None:
+        return None
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        if action not in _ACTIONS:
+            return super().check_action(action, parameters)
+        return not self.link.read_only and (action == "submit" or bool(self.targets()))
+
+    def _tell(self, text: str, *, failed: bool = False) -> None:
+        self.app.notify(plain(text), severity="error" if failed else "information", markup=False)
+
+    def action_steer(self, action: Literal["pause", "resume", "cancel"], runs: Sequence[Run] = ()) -> None:
+        async def steer(runs: Sequence[Run]) -> None:
+            done = []
+            for run in runs:
+                try:
+                    done.append(await self.link.ask(protocol.Steer(run.id, action)))
+                except RlctlError as error:
+                    self._tell(str(error), failed=True)
+            if done:
+                self._tell(f"{_names(done)}: {_DONE[action]}")
+
+        self.app.run_worker(steer(runs or self.targets()), name="action")
+
+    def action_cancel(self) -> None:
+        runs = self.targets()
+        detail = "\n".join(f"{look.title(run)}, {run.state} at step {run.step}" for run in runs[:8])
+        detail += "\n…" * (len(runs) > 8) + "\n\nSteps since the last checkpoint are lost. The history stays."
+
+        def answered(yes: bool | None) -> None:
+            if yes:
+                self.action_steer("cancel", runs)
+
+        self.app.push_screen(Confirm(f"Cancel {_names(runs)}?", detail), answered)
+
+    async def _change(self, runs: Sequence[Run], overrides: list[str]) -> str:
+        if not overrides:
+            raise BadInput("edit", "there is nothing to set", "For example: train.lr=1e-5")
+        for count, run in enumerate(runs):
+            try:
+                await self.link.ask(protocol.Change(run.id, overrides))
+            except RlctlError as error:
+                if not count:
+                    raise
+                raise RlctlError(
+                    look.title(run), f"{error}\n{_names(runs[:count])} took the change."
+                ) from None
+        return f"{_names(runs)}: {' '.join(overrides)}"
+
+    def action_priority(self) -> None:
+        runs = self.targets()
+        detail = f"It is {runs[0].priority} now. Higher ones start first, and preempt lower ones."
+        fields = {"Priority, from -1000 to 1000": ()}
+        form = Form(
+            f"Priority of {_names(runs)}", detail, fields, lambda to: self._change(runs, [f"priority={to}"])
+        )
+        self.app.push_screen(form)
+
+    async def action_edit(self) -> None:
+        runs = self.targets()
+        try:
+            now = flat((await self.link.ask(protocol.GetRun(runs[0].id))).recipe)
+        except RlctlError as error:
+            self._tell(str(error), failed=True)
+            return
+        cells = [Text.assemble(key.ljust(27), (now.get(key, "-")[:7].ljust(8), "cyan")) for key in LIVE_KEYS]
+        half = len(cells) // 2
+        detail = Text("\n").join(
+            left + right for left, right in zip(cells[:half], cells[half:], strict=False)
+        )
+        fields = {"KEY=VALUE, from the next step on": [f"{key}=" for key in LIVE_KEYS]}
+        self.app.push_screen(
+            Form(f"Edit {_names(runs)}", detail, fields, lambda to: self._change(runs, _words(to)))
+        )
+
+    async def action_fork(self) -> None:
+        run, cursor = self.targets()[0], self.step_in_view()
+        try:
+            kept = (await self.link.ask(protocol.GetRun(run.id))).checkpoints
+        except RlctlError as error:
+            self._tell(str(error), failed=True)
+            return
+        listed = f"Steps with a checkpoint: {', '.join(map(str, kept[-20:])) or 'none'}."
+        if not (before := [step for step in kept if cursor is None or step <= cursor]):
+            by = "" if cursor is None else f" by step {cursor}"
+            self._tell(f"There is no checkpoint{by}. {listed}", failed=True)
+            return
+
+        async def fork(changes: str) -> str:
+            options = (f"--set={word}" for word in _words(changes))
+            return "Queued " + await self.link.command("fork", f"{run.id}@{before[-1]}", *options)
+
+        detail = f"The new run goes on with that step's weights, optimizer and data.\n{listed}"
+        fields = {_OVERRIDES: [f"{key}=" for key in LIVE_KEYS]}
+        self.app.push_screen(Form(f"Fork {look.title(run)} at step {before[-1]}", detail, fields, fork))
+
+    def action_submit(self) -> None:
+        async def submit(recipe: str, changes: str) -> str:
+            options = (f"--set={word}" for word in _words(changes))
+            file = os.path.expanduser(recipe.strip())  # noqa: PTH111 (it never raises)
+            return "Queued " + await self.link.command("submit", *options, "--", file)
+
+        recipes = [*sorted(path.name for path in Path().glob("*.toml")), "quickstart", "gsm8k-grpo"]
+        fields = {"Recipe: a TOML file, or quickstart": recipes, _OVERRIDES: []}
+        self.app.push_screen(Form("Submit a recipe", "It is checked before it is queued.", fields, submit))

@@ -1,0 +1,37 @@
+"""One line of text, parts of which can be clicked."""
+
+from collections.abc import Callable
+
+from rich.text import Text
+from textual import events
+from textual.widget import Widget
+
+Part = Text | tuple[Text, Callable[[], object]]
+
+
+class Bar(Widget):
+    """Unlike a Static or a Footer, a change costs no new layout."""
+
+    def __init__(self, id: str | None = None, classes: str = "") -> None:
+        super().__init__(id=id, classes=classes)
+        self._parts: list[tuple[Text, Callable[[], object] | None]] = []
+        self._right = Text()
+
+    def show(self, *parts: Part, right: Text | None = None) -> None:
+        before = [text for text, _ in self._parts], self._right
+        self._parts = [part if isinstance(part, tuple) else (part, None) for part in parts]
+        self._right = right or Text()
+        if before != ([text for text, _ in self._parts], self._right):
+            self.refresh()
+
+    def render(self) -> Text:
+        left = Text.assemble(*(text for text, _ in self._parts), no_wrap=True)
+        left.truncate(max(1, self.size.width - self._right.cell_len), overflow="ellipsis", pad=True)
+        return left + self._right
+
+    def on_click(self, event: events.Click) -> None:
+        x = event.x - self.gutter.left
+        for text, action in self._parts:
+            if action and 0 <= x < text.cell_len:
+                action()
+            x -= text.cell_len
