@@ -2,7 +2,7 @@
 
     python -m benchmarks.terminal [--events 1000000]
 
-A time runs from a key, or a line in the journal, to the last byte of the drawing that follows.
+Times run from a key, or a line in the journal, to the first and to the last byte of the drawing that follows.
 """
 
 import argparse
@@ -85,15 +85,15 @@ class Terminal:
             if time.monotonic() > deadline:
                 return
 
-    def answer(self, cause: str | Callable[[], None]) -> float:
+    def answer(self, cause: str | Callable[[], None]) -> tuple[float, float]:
         """In milliseconds."""
-        start, end = time.perf_counter(), None
+        start, drawn = time.perf_counter(), list[float]()
         os.write(self._ours, cause.encode()) if isinstance(cause, str) else cause()
-        while select.select([self._ours], [], [], _QUIET_SECONDS if end else 10)[0]:
+        while select.select([self._ours], [], [], _QUIET_SECONDS if drawn else 10)[0]:
             os.read(self._ours, 2**16)
-            end = time.perf_counter()
-        assert end, f"nothing was drawn after {cause!r}"
-        return 1000 * (end - start)
+            drawn.append(1000 * (time.perf_counter() - start))
+        assert drawn, f"nothing was drawn after {cause!r}"
+        return drawn[0], drawn[-1]
 
     def idle_percent(self, seconds: float = 15) -> float:
         self.process.cpu_percent()
@@ -109,8 +109,10 @@ def latencies(terminal: Terminal, driver: Driver) -> dict[str, object]:
     report: dict[str, object] = {}
 
     def measure(title: str, *causes: str | Callable[[], None]) -> None:
-        spent = [terminal.answer(cause) for cause in causes]
-        report[title] = f"median {median(spent):.0f} ms, most {max(spent):.0f} ms"
+        begun, done = zip(*map(terminal.answer, causes), strict=True)
+        report[title] = (
+            f"begun within {max(begun):.0f} ms; done in {median(done):.0f}, at most {max(done):.0f}"
+        )
 
     report["idle in the list, % of a core"] = terminal.idle_percent()
     measure("list: move", DOWN, DOWN, UP, UP)

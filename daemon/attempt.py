@@ -25,7 +25,7 @@ from rlctl.reports import Run
 from rlctl.resources import Node
 from rlctl.text import duration
 
-_POLL_SECONDS = 0.05
+_POLL_SECONDS = 0.03
 _NO_ROOM = 2**20
 _OUTAGE_SECONDS = 30  # for which a driver is not ended though its folder cannot be read from here
 _DOING = {

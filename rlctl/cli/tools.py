@@ -1,5 +1,6 @@
 """`grade`, `export` and `tui`."""
 
+import gc
 import sys
 from pathlib import Path
 from statistics import fmean
@@ -113,4 +114,7 @@ def tui(
         raise BadInput("tui", "it needs a terminal", "In a script, use `rlctl ls`, `metrics` or `logs`.")
     with connect() as client:
         opened = client.ask(protocol.GetRun(run)).id if run else None
+    # Drawing makes many small objects, and by default a full collection stalls every few frames.
+    gc.freeze()
+    gc.set_threshold(20_000, 10, 50)
     Dashboard(client.where, opened, read_only=read_only).run()

@@ -3,11 +3,14 @@
 import pytest
 
 from rlctl import machine
+from rlctl.resources import Load
 
 ANSWERS = """#!/bin/sh
 case "$*" in
   "--query-gpu=index --format=csv,noheader,nounits") printf '0\\n1\\n2\\n' ;;
   "--query-gpu=memory.total --format=csv,noheader,nounits") printf '24564\\n81559\\n[N/A]\\n' ;;
+  "--query-gpu=index,uuid,utilization.gpu,memory.used,memory.total,name --format=csv,noheader,nounits")
+    printf '0, GPU-a, 87, 1024, 81559, NVIDIA H100, 80GB\\n1, GPU-b, [N/A], 0, [N/A], Other\\n' ;;
   *) exit 2 ;;
 esac
 """
@@ -26,6 +29,10 @@ def test_only_the_visible_gpus_are_found(visible, found, tmp_path, monkeypatch):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     assert machine.find_gpus() == found
     assert machine.memory_bytes("gpu") == 81559 * 2**20
+    assert machine.measure_loads()[1:] == [
+        Load("0", "NVIDIA H100, 80GB", 0.87, 2**30, 81559 * 2**20, "GPU-a"),
+        Load("1", "Other", None, 0, None, "GPU-b"),
+    ]
 
 
 def test_a_machine_without_nvidia_smi_has_no_gpu(tmp_path, monkeypatch):

@@ -20,7 +20,8 @@ from rlctl.tui.link import Link
 from rlctl.tui.panes import marks
 from rlctl.tui.panes.pane import Pane
 from rlctl.tui.widgets.bar import Bar
-from rlctl.tui.widgets.chart import MARGIN, Chart, Line, Picture
+from rlctl.tui.widgets.chart import MARGIN, Chart
+from rlctl.tui.widgets.drawing import Line, Picture
 
 _USUAL = (
     *("reward/mean", "entropy", "response_tokens/mean", "grad_norm", "kl", "loss"),
@@ -30,7 +31,7 @@ _PHASES = ("sample", "reward", "score", "train", "other")
 _SMOOTHINGS = (0.0, 0.6, 0.9, 0.97)
 
 
-class Charts(Pane, can_focus=True):
+class Charts(Pane):
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("left", "step(-1)", "Cursor", key_display="←→", tooltip="Move the cursor"),
         Binding("right", "step(1)", show=False),
@@ -68,6 +69,7 @@ class Charts(Pane, can_focus=True):
         self._zoom: tuple[int, int] | None = None
         self._smoothing, self._logs, self._bin = 0.0, set[str](), 1
         self._grid, self._empty, self._story, self._time = Grid(), Static(id="empty"), Bar(), Bar()
+        self._story.can_focus = True  # in its place, since a change of focus restyles all that is inside
 
     def compose(self) -> ComposeResult:
         yield from (self._grid, self._empty, self._story, self._time)

@@ -28,7 +28,7 @@ def _differences(runs: Sequence[RunDetail]) -> Iterator[Paragraph]:
 
 
 class CompareScreen(LiveScreen):
-    AUTO_FOCUS = "Charts"
+    AUTO_FOCUS = "Charts Bar"
 
     def __init__(self, link: Link, ids: Sequence[str], metrics: list[str]) -> None:
         super().__init__(link)

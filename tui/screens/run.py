@@ -31,7 +31,7 @@ class RunScreen(SteeringScreen):
         Binding(str(number), f"show('{tab}')", f"The {tab}", show=False)
         for number, tab in enumerate(_TABS, 1)
     ]
-    AUTO_FOCUS = "Charts"
+    AUTO_FOCUS = "Charts Bar"
 
     def __init__(self, link: Link, id: str, metrics: list[str]) -> None:
         super().__init__(link)

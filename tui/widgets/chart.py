@@ -1,6 +1,5 @@
 """One chart: a title with the values at the cursor, and marks along its axis."""
 
-import bisect
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,46 +9,21 @@ from rich.segment import Segment
 from rich.style import Style
 from rich.text import Text
 from textual import events
-from textual.app import ComposeResult, RenderResult
+from textual.app import ComposeResult
 from textual.containers import Grid
+from textual.geometry import Region, Size
 from textual.message import Message
 from textual.strip import Strip
 from textual_hires_canvas import Canvas
 from textual_plot import AxisFormatter, HiResMode, PlotWidget
 from textual_plot.plot_widget import Legend
 
-from rlctl.reports import Curve
-from rlctl.text import number, one_line
+from rlctl.text import one_line
+from rlctl.tui.widgets.drawing import Drawing, Picture, draw, snap
 from rlctl.tui.widgets.rows import strip_of
-from rlctl.tui.widgets.scales import Scale, round_numbers, short, smoothed
 
 MARGIN = 8
 _LIGHT = str.maketrans("┃━┗┫┳┣╋", "│─└┤┬└┼")  # two thin axes, of the library's heavy frame
-
-
-@dataclass(frozen=True)
-class Line:
-    curve: Curve
-    colour: str
-    label: str = ""
-
-    def at(self, step: int) -> str:
-        """The value of the last bin that starts by a step."""
-        curve, index = self.curve, bisect.bisect_right(self.curve.first, step) - 1
-        if index < 0:
-            return "-"
-        if curve.mean[index] is None:
-            return "not finite"
-        return "≈" * (curve.first[index] != curve.last[index]) + number(curve.mean[index])
-
-
-@dataclass(frozen=True)
-class Picture:
-    name: str
-    lines: Sequence[Line]
-    span: tuple[int, int]
-    smoothing: float
-    log: bool
 
 
 class _Ticks(AxisFormatter):
@@ -70,29 +44,33 @@ class _Face(Canvas):
     heading, cursor = Text(), -1
     marks: Mapping[int, Text] = {}
 
-    def render_line(self, y: int) -> Strip:
-        width = self.size.width
-        if y == 0:
-            heading = self.heading.copy()
-            heading.truncate(max(1, width - 1), overflow="ellipsis")
-            return strip_of(heading, self, self.rich_style).adjust_cell_length(width, self.rich_style)
-        framed = super().render_line(y).crop(0, width - 1).adjust_cell_length(width, self.rich_style)
-        strip = Strip(Segment(text.translate(_LIGHT), style) for text, style, _ in framed)
-        for x, mark in self.marks.items() if y == self.size.height - 1 else ():
-            strip = self._over(strip, x, mark)
-        if not 0 < self.cursor < width - 1:
-            return strip
-        tint = Style(bgcolor=self.get_component_rich_style("face--cursor").bgcolor)
-        before, under, after = strip.divide([self.cursor, self.cursor + 1, max(width, strip.cell_length)])
-        return Strip([*before, *Segment.apply_style(under, post_style=tint), *after])
+    def render_lines(self, crop: Region) -> list[Strip]:
+        self._under = self.rich_style  # slow to find, for each line
+        self._tint = Style(bgcolor=self.get_component_rich_style("face--cursor").bgcolor)
+        return super().render_lines(crop)
 
-    def _over(self, strip: Strip, x: int, text: Text) -> Strip:
-        return Strip.join(
-            [strip.crop(0, x), strip_of(text, self, self.rich_style), strip.crop(x + text.cell_len)]
-        )
+    def render_line(self, y: int) -> Strip:
+        width, height = self._canvas_size
+        if y == 0 or y >= height:
+            heading = self.heading.copy() if y == 0 else Text()
+            heading.truncate(max(1, width - 1), overflow="ellipsis")
+            return strip_of(heading, self, self._under).adjust_cell_length(width, self._under)
+        cells = [*(self.get_pixel(x, y) for x in range(width - 1)), (" ", "")]
+        for x, mark in self.marks.items() if y == height - 1 else ():
+            cells[min(x, width - 1)] = mark.plain, str(mark.style)
+        segments = []
+        for (style, pointed), run in itertools.groupby(
+            enumerate(cells), lambda at: (at[1][1], at[0] == self.cursor)
+        ):
+            own = self._under + Style.parse(style)
+            text = "".join(character for _, (character, _) in run).translate(_LIGHT)
+            segments.append(Segment(text, own + self._tint if pointed else own))
+        return Strip(segments, width)
 
 
 class Chart(PlotWidget, can_focus=False, inherit_bindings=False):
+    """Only its canvases are visible, since Textual would paint each box behind them at every frame."""
+
     @dataclass
     class Clicked(Message):
         chart: "Chart"
@@ -106,8 +84,8 @@ class Chart(PlotWidget, can_focus=False, inherit_bindings=False):
     def __init__(self) -> None:
         super().__init__(allow_pan_and_zoom=False)
         self.picture: Picture | None = None
-        self._face, self._pointed = _Face(1, 1, id="plot"), (0, Text(), dict[int, Text]())
-        self._drawn: object = None
+        self._face, self._pointed = _Face(1, 1, id="plot"), (0, dict[int, Text]())
+        self._drawn: tuple[Drawing, Size] | None = None
 
     def compose(self) -> ComposeResult:
         with Grid():
@@ -118,11 +96,42 @@ class Chart(PlotWidget, can_focus=False, inherit_bindings=False):
 
     def on_mount(self) -> None:
         self.margin_top, self.margin_bottom, self.margin_left = 0, 1, MARGIN
+        self.app.theme_changed_signal.subscribe(self, self._on_new_theme)
 
     def show(self, picture: Picture) -> None:
         if picture != self.picture:
             self.picture = picture
-            self.clear()  # which has it rendered
+            self._draw()
+
+    def on_canvas_resize(self) -> None:
+        self._draw()
+        self._lay_over()
+
+    def _on_new_theme(self, _: object) -> None:
+        self._drawn = None  # the axes' colours are in the canvas
+        self.call_after_refresh(self._draw)
+
+    def _draw(self) -> None:
+        size = self._face.size
+        if not self.picture or size.width < 4 or size.height < 3:
+            return
+        drawing = draw(self.picture, size.width - 2, size.height - 2)
+        if self._drawn == (drawing, size):
+            return
+        self._drawn, self._needs_canvas_resize = (drawing, size), True
+        self.clear()
+        self.set_xlimits(0, 1)
+        self.set_ylimits(0, 1)
+        self.set_x_formatter(_Ticks(drawing.x_ticks))
+        self.set_y_formatter(_Ticks(drawing.y_ticks))
+        for kind, style, points in drawing.strokes:
+            xs, ys = zip(*points, strict=True)
+            if kind == "line":
+                self.plot(xs, ys, style, HiResMode.BRAILLE)
+            else:
+                self.scatter(xs, ys, kind, style, HiResMode.BRAILLE if kind == "dots" else None)
+        with self._face.batch_refresh():
+            self.render()  # which is where the library draws
 
     def point(self, step: int, marks: Mapping[int, Text], *, chosen: bool) -> None:
         if not (picture := self.picture):
@@ -135,75 +144,26 @@ class Chart(PlotWidget, can_focus=False, inherit_bindings=False):
         if picture.log:
             hidden = any(low is not None and low <= 0 for line in picture.lines for low in line.curve.low)
             heading.append(" log" + ", ≤0 hidden" * hidden, "dim")
-        pointed = step, heading, dict(marks)
-        if pointed != self._pointed:
-            self._pointed = pointed
-            self._lay_over()
+        if heading != self._face.heading:
+            self._face.heading = heading
+            self._face.refresh(Region(0, 0, self._face.size.width, 1))
+        self._pointed = step, dict(marks)
+        self._lay_over()
 
     def _lay_over(self) -> None:
-        (step, heading, marks), face = self._pointed, self._face
-        first, last = self.picture.span if self.picture else (0, 0)
+        (step, marks), face, picture = self._pointed, self._face, self.picture
+        if not picture or (columns := face.size.width - 2) < 1:
+            return
 
         def column(step: int) -> int:
-            return 1 + int(self._across(step) * (face.size.width - 2))
+            return (
+                1 + int(snap(share, columns) * columns) if 0 <= (share := picture.across(step)) <= 1 else -1
+            )
 
-        face.heading, face.cursor = heading, column(step) if first <= step <= last else -1
-        face.marks = {column(at): mark for at, mark in marks.items() if first <= at <= last}
-        face.refresh()
-
-    def _across(self, step: float) -> float:
-        first, last = self.picture.span if self.picture else (0, 1)
-        return min(max((step - first) / (last - first), 0.0), 1.0) * 0.999
-
-    def render(self) -> RenderResult:
-        size, picture = self._face.size, self.picture
-        if not picture or size.width < 4 or size.height < 3:
-            return ""
-        with self._face.batch_refresh():
-            if self._drawn != (picture, size):
-                self._drawn = picture, size
-                self._draw(picture, size.width, size.height)
-                self._lay_over()
-            return super().render()
-
-    def _draw(self, picture: Picture, width: int, height: int) -> None:
-        """Both axes run from 0 to 1, which keeps huge and tiny numbers from the library's arithmetic."""
-        curves = [line.curve for line in picture.lines]
-        alone = len({curve.run for curve in curves}) == 1
-        shown = [[*one.low, *one.high] if alone else smoothed(one.mean, picture.smoothing) for one in curves]
-        scale = Scale.around(itertools.chain(*shown), log=picture.log)
-        steps = [step for step in round_numbers(*picture.span, max(2, width // 9)) if step.is_integer()]
-        labels = {self._across(step): f"{step:.0f}" if step % 1000 else short(step) for step in steps}
-        self.clear()
-        self.set_xlimits(0, 1)
-        self.set_ylimits(0, 1)
-        self.set_x_formatter(_Ticks(labels))
-        self.set_y_formatter(_Ticks(scale.ticks(max(4, height // 3))))
-        for line in picture.lines:
-            curve = line.curve
-            xs = [
-                self._across((first + last) / 2) for first, last in zip(curve.first, curve.last, strict=True)
-            ]
-            sparse = bool(line.label) and len(xs) < width // 3
-            if alone and (curve.width > 1 or picture.smoothing) and not sparse:  # a mean hides spikes
-                extremes = {(x, scale.place(y)) for x, y in zip(2 * xs, curve.low + curve.high, strict=True)}
-                self._dots([(x, y) for x, y in extremes if y is not None], f"dim {line.colour}")
-            ys = list(map(scale.place, smoothed(curve.mean, 0 if sparse else picture.smoothing)))
-            for finite, stretch in itertools.groupby(
-                zip(xs, ys, strict=True), lambda point: point[1] is not None
-            ):
-                across, up = zip(*stretch, strict=True)
-                if finite:
-                    self.plot(across, up, line.colour, HiResMode.BRAILLE)
-                if finite and (sparse or len(across) == 1):
-                    self.scatter(across, up, "●", line.colour)
-            if broken := [x for x, count in zip(xs, curve.not_finite, strict=True) if count]:
-                self.scatter(broken, [0.999] * len(broken), "✕", "bold red")
-
-    def _dots(self, points: list[tuple[float, float]], style: str) -> None:
-        if points:
-            across, up = zip(*points, strict=True)
-            self.scatter(across, up, marker_style=style, hires_mode=HiResMode.BRAILLE)
+        placed = {x: mark for at, mark in marks.items() if (x := column(at)) > 0}
+        if (face.cursor, face.marks) != (column(step), placed):
+            face.cursor, face.marks = column(step), placed
+            face.refresh()
 
     def on_click(self, event: events.Click) -> None:
         if self.picture:

@@ -1,0 +1,101 @@
+"""The UI's actions, and its view of a step under way and of a daemon that is away, with real runs."""
+
+import asyncio
+import functools
+
+from tests.support.cli import GATED_REWARD, Gate
+from tests.support.recipes import write_recipe
+from tests.support.screens import opened
+
+
+async def test_a_run_is_submitted_edited_paused_resumed_forked_and_cancelled(own_rlctl, model, tmp_path):
+    rlctl, gate, aside = own_rlctl, Gate(tmp_path / "gate"), asyncio.to_thread
+    tables = {"train": {"steps": 9}, "checkpoint": {"every_steps": 2, "keep": 9}}
+    recipe = write_recipe(tmp_path, model, GATED_REWARD, reward=gate.reward, **tables)
+    rlctl("daemon", "start")
+    async with opened(rlctl.home) as ui:
+        sees = functools.partial(ui.sees, seconds=180)
+        await sees("There are no runs yet", "rlctl submit quickstart", "press a")
+        await ui.press("a")
+        ui.app.focused.value = str(recipe)
+        await ui.press("tab")
+        await ui.type("name=mine seed=x")
+        await sees("--set seed", "name=mine seed=x")  # the error, and what was typed
+        await ui.type(["backspace", "2"])
+        await ui.told("Queued")
+        await sees("mine", "running", "0/9")
+
+        await ui.type("P7")
+        await ui.told("priority=7")
+        await ui.press("enter", "e")
+        await sees("train.lr                   0.001")
+        await ui.type("lr=-1")
+        await sees("Fix:")
+        await ui.type(["backspace", "backspace", *"0.002"])
+        await ui.told("lr=0.002")
+        gate.allow(2)
+        await aside(gate.wait_until_held_at, 3)
+        await ui.press("p")
+        await ui.told("pausing")
+        gate.allow(3)
+        await sees("paused  step 3/9")
+        assert [step["lr"] for step in rlctl.json("metrics", "mine")] == [0.001, 0.002, 0.002]
+
+        await ui.press("left", "left", "f")
+        await ui.told("There is no checkpoint by step 1. Steps with a checkpoint: 2, 3.")
+        gate.close()
+        await ui.press("r")
+        await ui.told("resumed")
+        await ui.press("right", "f")
+        await sees("at step 2")
+        await ui.type("train.lr=0.5")
+        await ui.told("Queued")
+        fork = rlctl.json("show", "mine-fork")
+        assert (fork["state"], fork["checkpoints"], fork["recipe"]["train"]["lr"]) == ("queued", [2], 0.5)
+
+        await ui.press("escape")
+        await sees("mine-fork")
+        await ui.press("home", "space", "space", "x")
+        await sees("Cancel 2 runs?")
+        await ui.press("enter")  # "No" has the focus
+        await sees(no=["Cancel 2 runs?"])
+        assert [run["state"] != "cancelled" for run in rlctl.json("ls")] == [True, True]
+        await ui.press("x", "y")
+        await ui.until(lambda: ui.text.count("cancelled") >= 2)
+    assert [(run["state"], run["priority"]) for run in rlctl.json("ls")] == [
+        ("cancelled", 0),
+        ("cancelled", 7),
+    ]
+
+
+async def test_replies_show_as_they_end_and_a_daemons_absence_leaves_no_gap(own_rlctl, model, tmp_path):
+    rlctl, gate, aside = own_rlctl, Gate(tmp_path / "gate"), asyncio.to_thread
+    halting = GATED_REWARD.replace("next(calls) // 12 + 1", "(next(calls) + 7) // 12")  # after 5 of each 12
+    recipe = write_recipe(tmp_path, model, halting, reward=gate.reward, train={"steps": 4})
+    rlctl("daemon", "start")
+    gate.allow(1)
+    run = rlctl.queue(recipe)
+    async with opened(rlctl.home, run) as ui:
+        sees = functools.partial(ui.sees, seconds=180)
+        await sees("step 1/4", "rewarding 5/12")
+        await ui.press("2")
+        await sees("step 2: 5 training replies so far, of 12", "▎reply")
+        assert {sample["step"] for sample in rlctl.json("samples", run)} == {1}
+        await ui.press("3")
+        await sees("step 1/4 in")
+
+        await aside(rlctl, "daemon", "stop")
+        await sees("The daemon does not answer")
+        gate.allow(100)
+        await aside(rlctl, "wait", run)
+        await ui.told("The daemon restarted")
+        await sees("succeeded", "step 4/4 in", no=["does not answer"])
+        assert [ui.text.count(f"step {step}/4 in") for step in range(1, 5)] == [1, 1, 1, 1]
+        await ui.press("1")
+        for step in reversed(rlctl.json("metrics", run)):
+            await sees(f"reward/mean {step['reward/mean']:.4g}", f"step {step['step']}")
+            await ui.press("left")
+        await ui.press("2", "[", "[")
+        await sees("step 2: 12 training replies", no=["so far"])
+        await ui.press("c")
+        await sees("log-probability")
