@@ -90,6 +90,13 @@ class Form(Dialog[None]):
         self._busy = False
 
 
+class _Word(Input):
+    """Leaves the space bar to its dialog."""
+
+    def check_consume_key(self, key: str, character: str | None) -> bool:
+        return key != "space" and super().check_consume_key(key, character)
+
+
 class Pick(Dialog[list[str]]):
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("space", "toggle_one", priority=True),
@@ -112,7 +119,7 @@ class Pick(Dialog[list[str]]):
 
     def compose(self) -> ComposeResult:
         with self.frame(self._heading, "space picks · enter shows them · esc closes"):
-            yield Input(placeholder="Type to filter", compact=True)
+            yield _Word(placeholder="Type to filter", compact=True)
             yield self._rows
 
     def on_mount(self) -> None:

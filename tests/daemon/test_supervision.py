@@ -12,6 +12,8 @@ from pathlib import Path
 import psutil
 import torch
 
+from rlctl.edits import Orders
+from rlctl.events import Edit
 from tests.support import local
 from tests.support.cli import GATED_REWARD, Gate, is_gone, pid_of, until, without_timings
 from tests.support.recipes import write_recipe
@@ -107,6 +109,7 @@ def test_a_run_outlives_daemons_and_after_kills_ends_as_an_unbroken_one(own_rlct
     assert rlctl.json("show", run)["workers"] == before["workers"]
 
     # A lost trainer: step 3 is past the checkpoint, and will be replaced. The run is retried by itself.
+    rlctl("set", run, "lr=0.002")  # it was made after step 3, which must not get it when it is done again
     os.kill(pid_of(before, "trainer"), signal.SIGKILL)
     gate.allow(4)
     rlctl.reach(run, attempts=2)
@@ -138,7 +141,9 @@ def test_a_run_outlives_daemons_and_after_kills_ends_as_an_unbroken_one(own_rlct
     assert rlctl.json("show", run).items() >= {"state": "paused", "step": 5, "checkpoints": [5]}.items()
 
     rlctl("resume", run, "--follow")
-    unbroken = local.run(recipe)
+    twin = local.lay_out(recipe)
+    Orders(edits=[Edit(4, {"train.lr": 0.002}, "tester", 1)]).write(twin.orders)
+    unbroken = local.attempt(twin)
     outcomes = [attempt["outcome"] for attempt in rlctl.json("show", run)["attempts"]]
     assert outcomes == ["failed", "failed", "paused", "succeeded"]
     assert rlctl.causes(run) == ["lost_worker", "lost_driver", "requested", ""]

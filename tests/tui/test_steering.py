@@ -74,7 +74,7 @@ async def test_replies_show_as_they_end_and_a_daemons_absence_leaves_no_gap(own_
     recipe = write_recipe(tmp_path, model, halting, reward=gate.reward, train={"steps": 4})
     rlctl("daemon", "start")
     gate.allow(1)
-    run = rlctl.queue(recipe)
+    run = await aside(rlctl.queue, recipe)
     async with opened(rlctl.home, run) as ui:
         sees = functools.partial(ui.sees, seconds=180)
         await sees("step 1/4", "rewarding 5/12")

@@ -94,7 +94,7 @@ class Pager(ScrollView, can_focus=True, inherit_bindings=False):
         if self._follows and following:
             top = len(self._lines)
         elif anew:
-            top = self._opening(begin) - 2
+            top = self._opening(begin) - min(2, self.size.height // 4)
         elif held:
             places = (
                 n for n, (one, _, end) in enumerate(self._lines) if one is held[0] and end >= held[1] + 1

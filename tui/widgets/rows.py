@@ -77,7 +77,7 @@ class Rows(ScrollView, Generic[T], can_focus=True, inherit_bindings=False):
     def _put(self, place: int) -> None:
         self.cursor = max(0, min(place, len(self.items) - 1))
         top = max(min(self.scroll_offset.y, self.cursor), self.cursor - max(self.size.height - 2, 0))
-        self.scroll_to(y=top, animate=False, immediate=True)
+        self.scroll_to(y=top, animate=False, immediate=True, force=True)
         self.refresh()
 
     def action_move(self, by: int) -> None:

@@ -28,13 +28,16 @@ def round_numbers(low: float, high: float, most: int) -> list[float]:
 
 
 def short(value: float) -> str:
-    """At most six characters, for most."""
+    """At most seven characters."""
     for size, letter in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
         if 1e4 <= abs(value) < 1e12 and abs(value) >= size:
             return f"{value / size:.4g}{letter}"
     plain = value == 0 or 1e-3 <= abs(value) < 1e4
-    mantissa, _, exponent = f"{value:.4g}".partition("e") if plain else f"{value:.1e}".partition("e")
-    return mantissa.removesuffix(".0") + (f"e{int(exponent)}" if exponent else "")
+    for form in (".4g", ".3g", ".2g") if plain else (".1e", ".0e"):
+        mantissa, _, exponent = format(value, form).partition("e")
+        if len(label := mantissa.removesuffix(".0") + (f"e{int(exponent)}" if exponent else "")) <= 7:
+            break
+    return label
 
 
 @dataclass(frozen=True)
