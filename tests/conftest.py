@@ -1,5 +1,6 @@
 import functools
 import os
+import signal
 from types import SimpleNamespace
 
 # Before torch and Triton are imported.
@@ -18,6 +19,9 @@ from rlctl.guards import BUILT_IN
 from tests.support.cli import Cli
 from tests.support.models import make_model
 from tests.support.recipes import write_recipe
+
+# A shell's background job ignores Ctrl-C, and so would the commands that tests start.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

@@ -120,6 +120,8 @@ class Charts(Pane):
         await self.show(link, [run])
 
     async def show(self, link: Link, runs: Sequence[RunDetail]) -> None:
+        if len(runs) > max(1, len(self._runs)):  # some keys are for one run only
+            self.refresh_bindings()
         self._runs, alone = runs, len(runs) == 1
         (page, columns), span = self._page(), self._span
         more = ["eval/reward", *(f"time/{phase}" for phase in _PHASES)] * alone
