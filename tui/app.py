@@ -39,6 +39,7 @@ class Dashboard(App[None]):
     def __init__(self, where: Home | Key, run: str | None = None, *, read_only: bool = False) -> None:
         super().__init__()
         self.animation_level = "none"
+        self.ansi_theme_dark, self.ansi_theme_light = look.DARK, look.LIGHT
         self._link, self._opened = Link(where, read_only=read_only), run
         self._metrics: list[str] = []
         self._daemon: int | None = None

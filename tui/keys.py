@@ -29,7 +29,8 @@ def shortcuts(screen: Screen[Any]) -> list[Shortcut]:
     """Those that are particular to this view come first, and those for scrolling last."""
     found: dict[str, tuple[tuple[int, int], Shortcut]] = {}
     for node, binding, enabled, _ in screen.active_bindings.values():
-        if enabled and binding.description and not binding.system and binding.key not in _UNLISTED:
+        unlisted = binding.system or binding.key in _UNLISTED or (binding.key == "tab" and not binding.show)
+        if enabled and binding.description and not unlisted:
             shown, label = screen.app.get_key_display(binding), binding.description * binding.show
             place = (
                 2 if isinstance(node, ScrollView) else binding.key in _COMMON,
@@ -72,4 +73,5 @@ class Help(Dialog[None]):
 
     def on_mount(self) -> None:
         lines = [Paragraph.of((f"{one.shown_as:>10}  ", "bold yellow"), one.help) for one in self._shortcuts]
+        self.query_one(".dialog").styles.height = len(lines) + 2
         self.query_one(Pager).show(lines)

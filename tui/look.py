@@ -1,7 +1,9 @@
-"""Colours and small pictures. Colours are the terminal's names, which Textual adapts to the theme."""
+"""Colours and small pictures. Colours go by the terminal's names, with a shade for each kind of theme."""
 
 from collections.abc import Mapping, Sequence
 
+from rich.color import parse_rgb_hex
+from rich.terminal_theme import TerminalTheme
 from rich.text import Text
 
 from rlctl.events import State
@@ -18,6 +20,17 @@ STATES: dict[State, str] = {
     "cancelled": "dim",
 }
 PALETTE = ("cyan", "yellow", "green", "magenta", "red", "default")
+
+
+def _shades(colours: str) -> TerminalTheme:
+    """Background, foreground, red, green, yellow, blue, magenta and cyan."""
+    back, fore, *six = map(parse_rgb_hex, colours.split())
+    return TerminalTheme(back, fore, [back, *six, fore])
+
+
+# In Textual's own, magenta is the same as red on a dark ground, and yellow is faint on a light one.
+DARK = _shades("121212 e0e0e0 ff5f6b 8fd45a f5b342 6ea8fe c792ff 58d1eb")
+LIGHT = _shades("e0e0e0 1a1a1a b3202c 25700f 9a5200 2450b8 7a2fb0 00669c")
 
 
 def state(run: Run) -> Text:
@@ -40,7 +53,7 @@ def gauge(share: float, width: int, colour: str = "cyan") -> Text:
 
 
 def sparkline(values: Sequence[float | None], width: int) -> Text:
-    """None, for a value that is not finite, is a red cross."""
+    """None, for a value that is not finite, is a red cross. No bar touches the line above."""
     if len(values) > width:
         values = [values[round(index * (len(values) - 1) / (width - 1))] for index in range(width)]
     halves = [value / 2 for value in values if value is not None]  # whose difference cannot overflow
@@ -49,7 +62,7 @@ def sparkline(values: Sequence[float | None], width: int) -> Text:
         if value is None:
             line.append("✕", "red")
         else:
-            line.append("▁▂▃▄▅▆▇█"[round((value / 2 - low) / (high - low) * 7) if high > low else 0])
+            line.append("▁▂▃▄▅▆▇"[round((value / 2 - low) / (high - low) * 6) if high > low else 0])
     return line
 
 

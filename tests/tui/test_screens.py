@@ -17,7 +17,7 @@ def names(ui):
 async def test_runs_are_listed_filtered_sorted_and_marked(staged):
     async with opened(staged.home) as ui:
         await ui.sees(
-            "4 runs  1 queued  1 running  1 failed", "15m50s", "16 GPU", "! gradient-not", "▁▃▅▆▇███"
+            "4 runs  1 queued  1 running  1 failed", "15m50s", "16 GPU", "! gradient-not", "▆▇▇▇"
         )
         await ui.sees("waiting for nodes to join (GPUs: 8 needed, 0 available)")
         assert names(ui) == ["large", "live", "sums-slow", "sums"]
@@ -65,6 +65,7 @@ async def test_the_cursor_goes_from_a_mark_to_the_samples_behind_it(staged):
         await ui.sees(
             "cause: lost_worker", "trainer 1: its process on node-1 was lost", "redone          40s"
         )
+        assert ui.style_at("4 History").reverse and not ui.style_at("1 Charts").reverse
 
 
 async def test_charts_are_picked_smoothed_zoomed_and_put_on_a_log_scale(staged):

@@ -11,7 +11,7 @@ from tests.support.screens import opened
 SNAPSHOTS = Path(__file__).parent / "snapshots"
 # Each goes on from the one before: its name, the keys that lead to it, and what shows that it is complete.
 TOUR = [
-    ("runs", "down down", "▁▃▅▆▇███"),
+    ("runs", "down down", "▆▇▇▇"),
     ("help", "question_mark", "Compare the marked runs"),
     ("cancel", "escape up x", "Cancel live"),
     ("submit", "n a", "Submit a recipe"),

@@ -100,7 +100,8 @@ class Charts(Pane):
         if self.search:
             return [name for name in known if self.search.casefold() in name.casefold()]
         usual = [_USUAL[0], *["eval/reward"] * (len(self._runs) > 1), *_USUAL[1:]]
-        return [name for name in self._picked or usual if name in known] or known[:1]
+        before_step_1 = ["eval/reward"] if "eval/reward" in known else known[:1]
+        return [name for name in self._picked or usual if name in known] or before_step_1
 
     def _page(self) -> tuple[list[str], int]:
         """The metrics that are in view, and the number of columns."""

@@ -23,7 +23,7 @@ _ORDERS: dict[str, Callable[[Run], Any]] = {
     "name": lambda run: run.name,
     "state": lambda run: ("running", "starting", "queued", "paused", "failed", run.state).index(run.state),
     "reward": lambda run: math.inf if run.reward is None else -run.reward,
-    "held out": lambda run: math.inf if run.eval_reward is None else -run.eval_reward,
+    "held-out": lambda run: math.inf if run.eval_reward is None else -run.eval_reward,
     "step": lambda run: -run.step,
 }
 _NONE = "There are no runs yet.\n\nIn a shell:  rlctl submit quickstart"
@@ -71,7 +71,7 @@ class RunsScreen(SteeringScreen):
                 Column("LEFT", lambda run: duration(run.seconds_left), 6, True),
                 Column("REWARD", lambda run: number(run.reward and float(f"{run.reward:.3g}")), 6, True),
                 Column("", lambda run: self._sparklines.get(run.id, (0, ""))[1], 8),
-                Column("HELD OUT", lambda run: number(run.eval_reward), 8, True, needs=100),
+                Column("HELD-OUT", lambda run: number(run.eval_reward), 8, True, needs=100),
                 Column("DEVICES", look.devices, 7, True),
                 Column("NOTE", _note),
             ],
@@ -125,7 +125,7 @@ class RunsScreen(SteeringScreen):
 
     def on_rows_moved(self) -> None:
         run = self._rows.current
-        about = run and f", of {one_line(run.owner, 64)}, priority {run.priority}, on {run.demand}"
+        about = run and f"  owner: {one_line(run.owner, 64)}  priority: {run.priority}  {run.demand}"
         self._about.show(Text.assemble((look.title(run), "bold"), about or "") if run else Text())
         self._why.show(_note(run) if run else Text())
         if self._lacking_sparklines():
@@ -151,6 +151,8 @@ class RunsScreen(SteeringScreen):
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         if action == "back":
             return bool(self._text or self._marked) or self.focused is not self._rows
+        if action in ("open", "mark", "compare", "sort", "reverse"):
+            return bool(self.runs)
         return super().check_action(action, parameters)
 
     def on_rows_chosen(self) -> None:

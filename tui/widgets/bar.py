@@ -15,17 +15,18 @@ class Bar(Widget):
     def __init__(self, id: str | None = None, classes: str = "") -> None:
         super().__init__(id=id, classes=classes)
         self._parts: list[tuple[Text, Callable[[], object] | None]] = []
-        self._right = Text()
+        self._left, self._right = Text(), Text()
 
     def show(self, *parts: Part, right: Text | None = None) -> None:
-        before = [text for text, _ in self._parts], self._right
         self._parts = [part if isinstance(part, tuple) else (part, None) for part in parts]
-        self._right = right or Text()
-        if before != ([text for text, _ in self._parts], self._right):
+        # Assembled, since two texts that differ only in their base style are equal.
+        now = Text.assemble(*(text for text, _ in self._parts), no_wrap=True), Text.assemble(right or "")
+        if now != (self._left, self._right):
+            self._left, self._right = now
             self.refresh()
 
     def render(self) -> Text:
-        left = Text.assemble(*(text for text, _ in self._parts), no_wrap=True)
+        left = self._left.copy()
         left.truncate(max(1, self.size.width - self._right.cell_len), overflow="ellipsis", pad=True)
         return left + self._right
 
