@@ -21,6 +21,11 @@ T = TypeVar("T")
 class Dialog(ModalScreen[T]):
     BINDINGS: ClassVar[list[BindingType]] = [Binding("escape", "dismiss", "Close")]
 
+    def close(self, result: T) -> None:
+        """A second press that was already on its way would close the screen behind."""
+        if self.is_active:
+            self.dismiss(result)
+
     def frame(self, title: str, keys: str) -> Vertical:
         frame = Vertical(classes="dialog")
         frame.border_title, frame.border_subtitle = Text(plain(title)), Text(keys)
@@ -42,7 +47,7 @@ class Confirm(Dialog[bool]):
                 yield Button("Yes", "error", id="yes", compact=True)
 
     def on_button_pressed(self, event: Button.Pressed) -> None:
-        self.dismiss(event.button.id == "yes")
+        self.close(event.button.id == "yes")
 
 
 class Form(Dialog[None]):
@@ -51,22 +56,33 @@ class Form(Dialog[None]):
     def __init__(
         self,
         title: str,
-        detail: str | Text,
+        detail: str | Callable[[], Awaitable[Text]],
         fields: Mapping[str, Sequence[str]],
         act: Callable[..., Awaitable[str]],
     ) -> None:
-        """`fields` has each one's label, and what it suggests."""
+        """`fields` has each one's label, and what it suggests. One can type while `detail` is fetched."""
         super().__init__()
         self._heading, self._detail, self._fields, self._act = title, detail, fields, act
+        self._about = Static(Text(plain(detail) if isinstance(detail, str) else "…"))
         self._outcome, self._busy = Static(id="outcome"), False
 
     def compose(self) -> ComposeResult:
         with self.frame(self._heading, "enter does it · → completes · esc closes"):
-            yield Static(Text(plain(self._detail)) if isinstance(self._detail, str) else self._detail)
+            yield self._about
             for label, suggestions in self._fields.items():
                 yield Static(Text(label, "bold"), classes="label")
                 yield Input(suggester=SuggestFromList(suggestions), compact=True, select_on_focus=False)
             yield self._outcome
+
+    def on_mount(self) -> None:
+        if not isinstance(self._detail, str):
+            self.run_worker(self._describe(self._detail))
+
+    async def _describe(self, fetch: Callable[[], Awaitable[Text]]) -> None:
+        try:
+            self._about.update(await fetch())
+        except RlctlError as error:
+            self._about.update(Text(plain(str(error)), "red"))
 
     def on_input_submitted(self) -> None:
         if not self._busy:
@@ -85,8 +101,7 @@ class Form(Dialog[None]):
                 app.notify(plain(str(error)), severity="error", timeout=30, markup=False)
         else:
             app.notify(plain(told), markup=False)
-            if self.is_active:
-                self.dismiss()
+            self.close(None)
         self._busy = False
 
 
@@ -130,7 +145,7 @@ class Pick(Dialog[list[str]]):
         self._rows.show(matching, empty="None matches.", from_the_top=True)
 
     def on_input_submitted(self) -> None:
-        self.dismiss(self._picked)
+        self.close(self._picked)
 
     def on_rows_chosen(self) -> None:
         self.action_toggle_one()

@@ -40,6 +40,11 @@ class Ui:
     async def type(self, text, then="enter"):
         await self.press(*text, *filter(None, [then]))
 
+    def burst(self, *keys):
+        """Without waiting in between, as keys arrive over a slow link."""
+        for key in keys:
+            self.app.simulate_key(key)
+
     def place_of(self, text):
         y, line = next((y, line) for y, line in enumerate(self.text.split("\n")) if text in line)
         return line.index(text), y

@@ -1,7 +1,12 @@
 """Finding one's way in the UI, by keys and by the mouse, against a real daemon with made-up runs."""
 
+import gc
+import weakref
+
 import msgspec
 import pytest
+from textual.events import AppBlur, AppFocus
+from textual.widgets import Input
 
 from rlctl.keys import Key
 from tests.support.screens import opened
@@ -16,9 +21,7 @@ def names(ui):
 
 async def test_runs_are_listed_filtered_sorted_and_marked(staged):
     async with opened(staged.home) as ui:
-        await ui.sees(
-            "4 runs  1 queued  1 running  1 failed", "15m50s", "16 GPU", "! gradient-not", "▆▇▇▇"
-        )
+        await ui.sees("4 runs  1 queued  1 running  1 failed", "15m50s", "16 GPU", "! gradient-not", "▆▇▇▇")
         await ui.sees("waiting for nodes to join (GPUs: 8 needed, 0 available)")
         assert names(ui) == ["large", "live", "sums-slow", "sums"]
         await ui.press("s", "s", "s")
@@ -213,7 +216,7 @@ async def test_the_recipe_comparison_and_cluster_say_what_differs_and_who_holds_
 
 async def test_the_palette_and_the_bottom_line_do_what_the_keys_do(staged):
     async with opened(staged.home) as ui:
-        await ui.sees("sums-slow")
+        await ui.sees("sums-slow", "space Mark")
         await ui.pilot.click(offset=ui.place_of("n Nodes"))
         await ui.sees("Cluster")
         for typed, offered, then in [
@@ -238,3 +241,49 @@ async def test_read_only_and_a_remote_viewer_get_no_actions(staged, tmp_path):
             await ui.sees("Colour the tokens", no=["Cancel"])
     assert staged.json("show", "large")["state"] == "queued"
     assert "Pause" not in staged.in_terminal("tui", "--read-only", until_shown="read-only", then_type="q")
+
+
+async def test_keys_that_outrun_the_daemon_all_count_and_count_once(staged):
+    async with opened(staged.home, "a0000001") as ui:
+        await ui.sees("step 40")
+        await ui.press("m")
+        await ui.sees("space picks")
+        for _ in range(2):
+            ui.app.focused.post_message(Input.Submitted(ui.app.focused, ""))
+        await ui.sees("step 40 (newest)", no=["space picks"])
+        await ui.press("2")
+        await ui.sees("step 40: 8")
+        ui.burst(*["left_square_bracket"] * 4, "right_square_bracket", "down")
+        await ui.sees("step 37: 8")
+
+        await ui.press("escape", "n")
+        await ui.sees("waiting for nodes")
+        await ui.type("/nobody", None)
+        assert ui.app.screen.query_one("#queue").current is None
+
+
+async def test_a_filter_outlasts_a_switch_of_windows(staged):
+    async with opened(staged.home) as ui:
+        await ui.sees("sums-slow")
+        await ui.press("slash")
+        for event in (AppBlur(), AppFocus()):
+            ui.app.post_message(event)
+            await ui.pilot.pause(0.2)
+        await ui.sees("Type to filter")
+
+
+async def test_a_run_that_was_closed_is_let_go(staged):
+    async with opened(staged.home) as ui:
+        await ui.sees("sums-slow")
+        await ui.press("end")
+        charts = []
+        for _ in range(4):
+            await ui.press("enter")
+            await ui.sees("entropy 0.257")
+            await ui.press("2")
+            await ui.sees("step 40: 8")
+            charts.append([weakref.ref(one) for one in ui.app.screen.query("Chart, Samples")])
+            ui.burst("4", "escape")
+            await ui.sees("4 runs")
+        gc.collect()
+        assert [one() for one in charts[0]] == [None] * 5

@@ -28,11 +28,12 @@ async def test_a_run_is_submitted_edited_paused_resumed_forked_and_cancelled(own
         await ui.type("P7")
         await ui.told("priority=7")
         await ui.press("enter", "e")
-        await sees("train.lr                   0.001")
+        await sees("train.lr                 0.001")
         await ui.type("lr=-1")
         await sees("Fix:")
         await ui.type(["backspace", "backspace", *"0.002"])
         await ui.told("lr=0.002")
+        await ui.press("3")
         gate.allow(2)
         await aside(gate.wait_until_held_at, 3)
         await ui.press("p")
@@ -41,10 +42,14 @@ async def test_a_run_is_submitted_edited_paused_resumed_forked_and_cancelled(own
         await sees("paused  step 3/9")
         assert [step["lr"] for step in rlctl.json("metrics", "mine")] == [0.001, 0.002, 0.002]
 
+        await ui.press("f")  # the charts were last seen before step 1
+        await sees("at step 3")
+        await ui.press("escape", "1")
+        await sees("step 3 (newest)")
         await ui.press("left", "left", "f")
-        await ui.told("There is no checkpoint by step 1. Steps with a checkpoint: 2, 3.")
+        await sees("there is no checkpoint by step 1", "Steps with a checkpoint: 2, 3.")
         gate.close()
-        await ui.press("r")
+        await ui.press("escape", "r")
         await ui.told("resumed")
         await ui.press("right", "f")
         await sees("at step 2")
@@ -81,11 +86,21 @@ async def test_replies_show_as_they_end_and_a_daemons_absence_leaves_no_gap(own_
         await ui.press("2")
         await sees("step 2: 5 training replies so far, of 12", "▎reply")
         assert {sample["step"] for sample in rlctl.json("samples", run)} == {1}
-        await ui.press("3")
+        await ui.press("end", "enter")
+        await sees(no=["GROUP"])
+        await ui.pilot.pause(1)
+        reading = ui.text.partition("▎reply")[2]
+        gate.allow(2)
+        await sees("step 2: 12 training replies", no=["so far", "advantage -,"])
+        assert ui.text.partition("▎reply")[2] == reading
+        await ui.press("enter", "3")
         await sees("step 1/4 in")
 
         await aside(rlctl, "daemon", "stop")
         await sees("The daemon does not answer")
+        await ui.type("etrain", None)
+        assert ui.app.focused.value == "train"  # and not taken for commands
+        await ui.press("escape")
         gate.allow(100)
         await aside(rlctl, "wait", run)
         await ui.told("The daemon restarted")
@@ -95,7 +110,9 @@ async def test_replies_show_as_they_end_and_a_daemons_absence_leaves_no_gap(own_
         for step in reversed(rlctl.json("metrics", run)):
             await sees(f"reward/mean {step['reward/mean']:.4g}", f"step {step['step']}")
             await ui.press("left")
-        await ui.press("2", "[", "[")
+        await ui.press("2", "n")
+        await sees("step 4: 12")
+        await ui.press("[", "[")
         await sees("step 2: 12 training replies", no=["so far"])
         await ui.press("c")
         await sees("log-probability")

@@ -79,6 +79,10 @@ class Charts(Pane):
         return self._newest if self._cursor is None else min(self._cursor, self._newest)
 
     @property
+    def following(self) -> bool:
+        return self._cursor is None
+
+    @property
     def _newest(self) -> int:
         return max((run.step for run in self._runs), default=0)
 

@@ -35,6 +35,11 @@ def _scored(rows: list[SampleRow]) -> list[SampleRow]:
     return [row for row in rows if row.reward is not None]
 
 
+def _content(row: SampleRow) -> tuple[object, ...]:
+    """When its step ends, a reply is listed anew under another id."""
+    return row.step, row.group, row.row, row.response_tokens, row.excerpt
+
+
 def _advantage(row: SampleRow) -> Text:
     if not row.advantage:
         return Text(number(row.advantage), "dim")
@@ -61,10 +66,12 @@ class Samples(Pane):
     def __init__(self, id: str) -> None:
         super().__init__(id=id)
         self._wanted, self._only, self._colouring = protocol.FindSamples(""), "", ""
-        self._fetched: tuple[protocol.FindSamples, int] | None = None
+        self._fetched: tuple[protocol.FindSamples, object] | None = None
+        self._further = 0
+        """Steps still to go, for keys that came while the daemon was being asked."""
         self._page = SamplePage(None, [], 0, False)
         self._reading: Reading | None = None
-        self._read: tuple[object, ...] = (None,)
+        self._read: tuple[object, ...] = ()
         self._firsts: set[int] = set()
         self._which, self._verdict, self._pager = Bar(), Bar(classes="rule"), Pager()
         self._rows: Rows[SampleRow] = Rows(
@@ -97,6 +104,9 @@ class Samples(Pane):
     def on_mount(self) -> None:
         self.app.theme_changed_signal.subscribe(self, lambda _: self.want())
 
+    def on_unmount(self) -> None:
+        self.app.theme_changed_signal.unsubscribe(self)  # which would keep it alive
+
     @property
     def step(self) -> int | None:
         return self._rows.current.step if self._rows.current else self._page.step
@@ -105,7 +115,7 @@ class Samples(Pane):
         self._ask(step=step, row=None, eval=step == 0)
 
     def _ask(self, **changes: object) -> None:
-        self._wanted = replace(self._wanted, **{"seek": 0} | changes)
+        self._wanted, self._further = replace(self._wanted, **{"seek": 0} | changes), 0
         self.want()
 
     def _group(self, row: SampleRow) -> Text:
@@ -114,10 +124,14 @@ class Samples(Pane):
 
     async def reload(self, link: Link, run: RunDetail) -> None:
         wanted = self._wanted = replace(self._wanted, run=run.id, search=self.search)
-        if self._fetched != (wanted, run.seq):
+        if self._fetched != (wanted, self._age(run)):
             page = await link.ask(wanted)
             if wanted != self._wanted:
                 return  # a key was pressed meanwhile, and another reload is on its way
+            if further := self._further:
+                self._ask(step=page.step, seek=1 if further > 0 else -1)
+                self._further = further - self._wanted.seek
+                return
             if wanted.seek:
                 self._wanted = replace(wanted, step=page.step, seek=0)
             before = self._fetched and self._fetched[0]
@@ -126,14 +140,22 @@ class Samples(Pane):
                 wanted.eval,
                 wanted.search,
             )
-            listed = (chosen := self._rows.current) and chosen in page.rows
-            anew = not listed and (not same or page.step != self._page.step)
-            self._fetched, self._page = (self._wanted, run.seq), page
-            self._list(anew=anew)
+            if (chosen := self._rows.current) and chosen not in page.rows:
+                chosen = next((row for row in page.rows if _content(row) == _content(chosen)), None)
+            anew = not chosen and (not same or page.step != self._page.step)
+            self._page = page
+            self._fetched = self._wanted, self._age(run)
+            self._list(anew=anew, at=chosen)
         self._describe(run)
         await self._read_current(link)
 
-    def _list(self, *, anew: bool) -> None:
+    def _age(self, run: RunDetail) -> object:
+        """What the page depends on. A step that has ended changes only if it is done again."""
+        pinned = self._wanted.step is not None and self._wanted.row is None
+        ended = pinned and self._page.total and not self._page.under_way
+        return (run.step, len(run.attempts)) if ended else run.seq
+
+    def _list(self, *, anew: bool, at: SampleRow | None = None) -> None:
         rows, page = _FILTERS[self._only](self._page.rows), self._page
         pairs = zip(rows, [None, *rows], strict=False)
         self._firsts = {
@@ -142,7 +164,7 @@ class Samples(Pane):
         empty = "No reply matches." if page.total else "There are no such samples yet."
         if not page.total and page.step is not None:
             empty = f"No such samples of step {page.step} are kept.\n[ and ] go to the nearest that are."
-        self._rows.show(rows, empty=empty, from_the_top=anew)
+        self._rows.show(rows, empty=empty, from_the_top=anew, at=at)
 
     def _describe(self, run: RunDetail) -> None:
         page, wanted, shown = self._page, self._wanted, len(self._rows.items)
@@ -166,7 +188,9 @@ class Samples(Pane):
 
     async def _read_current(self, link: Link) -> None:
         row, colouring = self._rows.current, self._colouring
-        if self._read == (read := (row and row.id, colouring, self.search, self.app.theme)):
+        if self._read == (
+            read := (row and _content(row), self.search, row and row.id, colouring, self.app.theme)
+        ):
             return
         try:
             self._reading = (
@@ -180,7 +204,7 @@ class Samples(Pane):
             conversation.paragraphs(self._reading, colouring, shades) if self._reading else ([], [])
         )
         self._pager.search = self.search
-        self._pager.show(prompt + reply, anew=read[::2] != self._read[::2], begin=next(iter(reply), None))
+        self._pager.show(prompt + reply, anew=read[:2] != self._read[:2], begin=next(iter(reply), None))
         key = (
             Text.assemble(f" {colouring} ", *((" ", shade) for shade in shades[::2]), " 5 nats")
             if colouring
@@ -190,13 +214,18 @@ class Samples(Pane):
         self._read = read
 
     def on_rows_moved(self) -> None:
-        self._ask(step=self._page.step if self._wanted.row is None else self._wanted.step)
+        if self._wanted.step is None and self._wanted.row is None:
+            self._ask(step=self._page.step)
+        self.want()
 
     def on_rows_chosen(self) -> None:
         self.action_read()
 
     def action_seek(self, side: int) -> None:
-        self._ask(step=self.step, seek=side, row=None)
+        if self._wanted.seek:
+            self._further += side
+        else:
+            self._ask(step=self.step, seek=side, row=None)
 
     def action_newest(self) -> None:
         self._ask(step=None, row=None)

@@ -68,6 +68,7 @@ class ClusterScreen(SteeringScreen):
     def __init__(self, link: Link) -> None:
         super().__init__(link)
         self._text = ""
+        self._known: tuple[list[NodeReport], dict[str, Run]] | None = None
         self._devices: Rows[Device] = Rows(
             [
                 Column("NODE", lambda one: _of_the_node(one, Text(one_line(one.node.name, 64), "bold")), 12),
@@ -125,6 +126,7 @@ class ClusterScreen(SteeringScreen):
         def matches(*texts: str) -> bool:
             return self._text.casefold() in " ".join(texts).casefold()
 
+        self._known = nodes, runs
         found = [one for node in nodes for one in devices(node, runs)]
         shown = [one for one in found if matches(one.node.name, *(f"{r.name} {r.owner}" for r in one.runs))]
         self._devices.show(shown, empty="No node matches." if nodes else "No node has joined.")
@@ -158,4 +160,5 @@ class ClusterScreen(SteeringScreen):
 
     def filter_by(self, text: str) -> None:
         self._text = text
-        self.mark_stale()
+        if self._known:
+            self._show(*self._known)

@@ -111,11 +111,13 @@ class LiveScreen(Screen[None]):
         self._filter.display = False
 
     def on_input_blurred(self) -> None:
-        self._filter.display = False
+        if self.app.app_focus:  # else it gets the focus back with the window
+            self._filter.display = False
 
     def action_back(self) -> None:
         if self._filter.display:
             self.filter_by("")
             self.on_input_submitted()
         elif not self.back() and len(self.app.screen_stack) > 2:
+            self.workers.cancel_node(self)  # or an answer could arrive when its widgets are gone
             self.app.pop_screen()

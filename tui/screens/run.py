@@ -117,7 +117,9 @@ class RunScreen(SteeringScreen):
         return list(filter(None, [self._run]))
 
     def step_in_view(self) -> int | None:
-        return self._samples.step if self._pane is self._samples else self._charts.cursor
+        if self._pane is self._samples:
+            return self._samples.step
+        return None if self._charts.following else self._charts.cursor
 
     def filter_text(self) -> str | None:
         return self._pane.search if self._pane.searchable else None

@@ -13,7 +13,7 @@ from rlctl import protocol
 from rlctl.edits import LIVE_KEYS
 from rlctl.errors import BadInput, RlctlError
 from rlctl.reports import Run
-from rlctl.text import plain
+from rlctl.text import one_line, plain
 from rlctl.tui import look
 from rlctl.tui.dialogs import Confirm, Form
 from rlctl.tui.panes.recipe import flat
@@ -56,7 +56,8 @@ class SteeringScreen(LiveScreen):
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         if action not in _ACTIONS:
             return super().check_action(action, parameters)
-        return not self.link.read_only and (action == "submit" or bool(self.targets()))
+        count = len(self.targets())
+        return not self.link.read_only and {"submit": True, "fork": count == 1}.get(action, count > 0)
 
     def _tell(self, text: str, *, failed: bool = False) -> None:
         self.app.notify(plain(text), severity="error" if failed else "information", markup=False)
@@ -108,43 +109,44 @@ class SteeringScreen(LiveScreen):
         )
         self.app.push_screen(form)
 
-    async def action_edit(self) -> None:
+    def action_edit(self) -> None:
         runs = self.targets()
-        try:
+
+        async def values() -> Text:
             now = flat((await self.link.ask(protocol.GetRun(runs[0].id))).recipe)
-        except RlctlError as error:
-            self._tell(str(error), failed=True)
-            return
-        cells = [Text.assemble(key.ljust(27), (now.get(key, "-")[:7].ljust(8), "cyan")) for key in LIVE_KEYS]
-        half = len(cells) // 2
-        detail = Text("\n").join(
-            left + right for left, right in zip(cells[:half], cells[half:], strict=False)
-        )
+            cells = [
+                Text.assemble(key.ljust(25), (one_line(now.get(key, "-"), 9).ljust(10), "cyan"))
+                for key in LIVE_KEYS
+            ]
+            half = len(cells) // 2
+            return Text("\n").join(a + b for a, b in zip(cells[:half], cells[half:], strict=False))
+
         fields = {"KEY=VALUE, from the next step on": [f"{key}=" for key in LIVE_KEYS]}
         self.app.push_screen(
-            Form(f"Edit {_names(runs)}", detail, fields, lambda to: self._change(runs, _words(to)))
+            Form(f"Edit {_names(runs)}", values, fields, lambda to: self._change(runs, _words(to)))
         )
 
-    async def action_fork(self) -> None:
-        run, cursor = self.targets()[0], self.step_in_view()
-        try:
+    def action_fork(self) -> None:
+        run, cursor, offered = self.targets()[0], self.step_in_view(), list[int]()
+
+        async def offer() -> Text:
             kept = (await self.link.ask(protocol.GetRun(run.id))).checkpoints
-        except RlctlError as error:
-            self._tell(str(error), failed=True)
-            return
-        listed = f"Steps with a checkpoint: {', '.join(map(str, kept[-20:])) or 'none'}."
-        if not (before := [step for step in kept if cursor is None or step <= cursor]):
-            by = "" if cursor is None else f" by step {cursor}"
-            self._tell(f"There is no checkpoint{by}. {listed}", failed=True)
-            return
+            listed = f"Steps with a checkpoint: {', '.join(map(str, kept[-20:])) or 'none'}."
+            if not (before := [step for step in kept if cursor is None or step <= cursor]):
+                by = "" if cursor is None else f" by step {cursor}"
+                raise BadInput("fork", f"there is no checkpoint{by}", listed)
+            offered.append(before[-1])
+            rest = f", with that step's weights, optimizer and data.\n{listed}"
+            return Text.assemble("It starts ", (f"at step {before[-1]}", "bold"), rest)
 
         async def fork(changes: str) -> str:
+            if not offered:
+                await offer()
             options = (f"--set={word}" for word in _words(changes))
-            return "Queued " + await self.link.command("fork", f"{run.id}@{before[-1]}", *options)
+            return "Queued " + await self.link.command("fork", f"{run.id}@{offered[0]}", *options)
 
-        detail = f"The new run goes on with that step's weights, optimizer and data.\n{listed}"
         fields = {_OVERRIDES: [f"{key}=" for key in LIVE_KEYS]}
-        self.app.push_screen(Form(f"Fork {look.title(run)} at step {before[-1]}", detail, fields, fork))
+        self.app.push_screen(Form(f"Fork {look.title(run)}", offer, fields, fork))
 
     def action_submit(self) -> None:
         async def submit(recipe: str, changes: str) -> str:

@@ -98,6 +98,9 @@ class Chart(PlotWidget, can_focus=False, inherit_bindings=False):
         self.margin_top, self.margin_bottom, self.margin_left = 0, 1, MARGIN
         self.app.theme_changed_signal.subscribe(self, self._on_new_theme)
 
+    def on_unmount(self) -> None:
+        self.app.theme_changed_signal.unsubscribe(self)  # which would keep it alive
+
     def show(self, picture: Picture) -> None:
         if picture != self.picture:
             self.picture = picture

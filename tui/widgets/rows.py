@@ -65,9 +65,11 @@ class Rows(ScrollView, Generic[T], can_focus=True, inherit_bindings=False):
     def in_view(self) -> Sequence[T]:
         return self.items[self.scroll_offset.y :][: self.size.height or self.app.size.height]
 
-    def show(self, items: Sequence[T], *, empty: str = "", from_the_top: bool = False) -> None:
-        """The cursor stays with its item. `empty` is shown if there are none."""
-        keys, current = list(map(self._key, items)), self.current
+    def show(
+        self, items: Sequence[T], *, empty: str = "", from_the_top: bool = False, at: T | None = None
+    ) -> None:
+        """The cursor stays with its item, or goes to `at`. `empty` is shown if there are none."""
+        keys, current = list(map(self._key, items)), at or self.current
         place = keys.index(key) if current and (key := self._key(current)) in keys else self.cursor
         self.items, self.empty, self.virtual_size = items, empty, Size(0, len(items) + 1)
         if from_the_top or place != self.cursor or place >= len(items):
