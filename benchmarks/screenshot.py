@@ -4,34 +4,35 @@ python -m benchmarks.screenshot
 """
 
 import asyncio
-import json
 import os
 import re
 import signal
 import time
 from pathlib import Path
-from typing import Any
 
 from benchmarks.harness import rlctl, workspace
+from rlctl import protocol
+from rlctl.client import Client
 from rlctl.paths import Home
+from rlctl.reports import RunDetail
 from rlctl.tui.app import Dashboard
 
 PICTURE = Path(__file__).parent.parent / "docs" / "tui.svg"
-CHANGES = ("train.steps=48", "train.lr=6e-6", "eval.every_steps=6", "checkpoint.every_steps=12")
+CHANGES = ("train.steps=24", "train.lr=6e-6", "eval.every_steps=6")
 
 
-def reach(run: str, step: int) -> Any:
-    while (shown := json.loads(rlctl("show", run, "--json")))["step"] < step:
-        if shown["state"] == "failed":
-            raise AssertionError(shown["reason"])
-        time.sleep(2)
+def reach(run: str, step: int) -> RunDetail:
+    with Client(Home.current()) as client:
+        while (shown := client.ask(protocol.GetRun(run))).step < step:
+            assert shown.active, shown.reason
+            time.sleep(1)
     return shown
 
 
 async def picture(run: str) -> str:
     async with Dashboard(Home.current(), run).run_test(size=(124, 32)) as pilot:
         await pilot.pause(3)
-        await pilot.press("home", "full_stop")
+        await pilot.press("home", *["right"] * 9)
         await pilot.pause(1)
         return re.sub(r"@font-face \{.*?\}", "", pilot.app.export_screenshot(simplify=True), flags=re.DOTALL)
 
@@ -40,9 +41,9 @@ def main() -> None:
     with workspace():
         run = rlctl("submit", "quickstart", *(f"--set={change}" for change in CHANGES)).strip()
         rlctl("set", run, "train.lr=1.5e-5", "--at=9")
-        trainer = next(one for one in reach(run, 27)["workers"] if one["role"] == "trainer")
-        os.kill(trainer["pid"], signal.SIGKILL)
-        reach(run, 40)
+        trainer = next(one for one in reach(run, 15).workers if one.role == "trainer")
+        os.kill(trainer.pid, signal.SIGKILL)
+        reach(run, 20)
         PICTURE.write_text(asyncio.run(picture(run)))
 
 
