@@ -54,6 +54,7 @@ class Dashboard(App[None]):
         self.set_timer(0.5, partial(asyncio.to_thread, importlib.import_module, "rlctl.tui.screens.run"))
 
     def on_unmount(self) -> None:
+        self.workers.cancel_all()  # or one could still use the link
         self._link.close()
 
     async def _listen(self) -> None:

@@ -287,3 +287,12 @@ async def test_a_run_that_was_closed_is_let_go(staged):
             await ui.sees("4 runs")
         gc.collect()
         assert [one() for one in charts[0]] == [None] * 5
+
+
+async def test_a_slow_exit_does_not_use_the_closed_link(staged):
+    async with opened(staged.home) as ui:
+        await ui.sees("sums-slow")
+        (listener,) = (one for one in ui.app.workers if one.name == "doorbell")
+        ui.app.on_unmount()
+        await ui.until(lambda: listener.is_finished)
+        assert listener.is_cancelled
