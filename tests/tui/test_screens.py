@@ -9,6 +9,7 @@ from textual.events import AppBlur, AppFocus
 from textual.widgets import Input
 
 from rlctl.keys import Key
+from rlctl.tui.link import Link
 from tests.support.screens import opened
 
 SHOWN = r"[/bold] [@click=app.quit]x[/] \x1b[2J\x1b[31m \u202e 漢字"
@@ -289,10 +290,10 @@ async def test_a_run_that_was_closed_is_let_go(staged):
         assert [one() for one in charts[0]] == [None] * 5
 
 
-async def test_a_slow_exit_does_not_use_the_closed_link(staged):
+async def test_listening_ends_before_the_link_is_closed(staged, monkeypatch):
+    close, ended = Link.close, []
+    monkeypatch.setattr(Link, "close", lambda link: (ended.append(listener.is_cancelled), close(link)))
     async with opened(staged.home) as ui:
         await ui.sees("sums-slow")
         (listener,) = (one for one in ui.app.workers if one.name == "doorbell")
-        ui.app.on_unmount()
-        await ui.until(lambda: listener.is_finished)
-        assert listener.is_cancelled
+    assert ended == [True]
