@@ -1,65 +1,17 @@
 """The time of a GRPO step on one GPU, against the floor that the same GPU allows.
 
-Qwen3-0.6B's architecture with random weights; 32 prompts of 90 to 110 tokens; 8 replies of 1,024 tokens to
-each; random rewards, so that no group is skipped; one update; bfloat16 with float32 optimizer state.
-
-    python -m benchmarks.reference_step [KEY=VALUE ...]
+python -m benchmarks.reference_step [reference] [inexact] [log-normal] [long] [KEY=VALUE ...]
 """
 
-import random
 import sys
 from collections.abc import Callable
-from pathlib import Path
 from statistics import median
+from typing import Any
 
 import torch
-from transformers import Qwen3Config, Qwen3ForCausalLM
 
-from benchmarks.harness import submit, word_tokenizer, workspace, write_rows
-
-PROMPTS, PROMPT_TOKENS, SAMPLES, REPLY_TOKENS = 32, 100, 8, 1024
-LAYERS, HEADS, KEY_HEADS, HEAD_DIM, VOCABULARY = 28, 16, 8, 128, 151_936
-RECIPE = f"""
-model.path = "model"
-data.train = "rows.jsonl"
-rollout.prompts_per_step = {PROMPTS}
-rollout.samples_per_prompt = {SAMPLES}
-rollout.max_response_tokens = {REPLY_TOKENS}
-reward = [{{ type = "python", path = "reward.py" }}]
-train.steps = 5
-checkpoint.every_steps = 4
-resources.accelerator = "gpu"
-"""
-REWARD = """
-import zlib
-
-def compute_score(data_source, solution_str, ground_truth, extra_info):
-    return zlib.crc32(solution_str.encode()) / 2**32
-"""
-
-
-def make_workload(folder: Path) -> int:
-    """Returns the number of parameters. The model has no stop token, so every reply has its full length."""
-    config = Qwen3Config(
-        vocab_size=VOCABULARY,
-        hidden_size=1024,
-        intermediate_size=3072,
-        num_hidden_layers=LAYERS,
-        num_attention_heads=HEADS,
-        num_key_value_heads=KEY_HEADS,
-        head_dim=HEAD_DIM,
-        tie_word_embeddings=True,
-    )
-    torch.manual_seed(0)
-    with torch.device("cuda"):
-        model = Qwen3ForCausalLM(config).bfloat16()
-    model.save_pretrained(folder / "model")
-    words, generator = [f"w{index}" for index in range(VOCABULARY)], random.Random(0)
-    word_tokenizer(words).save_pretrained(folder / "model")
-    lengths = [PROMPT_TOKENS + generator.randint(-10, 10) for _ in range(4 * PROMPTS)]
-    write_rows(folder / "rows.jsonl", ({"prompt": " ".join(generator.choices(words, k=k))} for k in lengths))
-    (folder / "reward.py").write_text(REWARD)
-    return int(model.num_parameters())
+from benchmarks.harness import submit, workspace
+from benchmarks.workloads import WORKLOADS, Workload
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -85,42 +37,58 @@ def measure_card() -> tuple[float, float]:
     )
 
 
-def floor_work(parameters: int) -> tuple[float, float]:
-    """The bytes that decoding must read, and training's arithmetic. A prompt counts once per group."""
-    replies = PROMPTS * SAMPLES
-    cached_tokens = PROMPTS * PROMPT_TOKENS + replies * REPLY_TOKENS / 2
-    read = REPLY_TOKENS * 2 * (parameters + cached_tokens * LAYERS * 2 * KEY_HEADS * HEAD_DIM)
-    tokens = PROMPTS * PROMPT_TOKENS + replies * REPLY_TOKENS
-    pairs = PROMPTS * PROMPT_TOKENS**2 / 2 + replies * REPLY_TOKENS * (PROMPT_TOKENS + REPLY_TOKENS / 2)
-    return read, 6 * parameters * tokens + 12 * pairs * LAYERS * HEADS * HEAD_DIM
+def report(
+    workload: Workload, parameters: int, card: tuple[float, float], steps: list[dict[str, Any]]
+) -> float:
+    """Print a run's figures, and return the time of its step."""
+    for step, lengths in zip(steps, workload.lengths(), strict=True):
+        assert step["logprob_gap/tokens"] == lengths.sum(), "the replies are not those that the floor counts"
+        read, arithmetic = workload.floor_work(step["step"], parameters)
+        step |= {"floor/sample": read / card[0], "floor/train": arithmetic / card[1]}
+        step["floor/step"] = step["floor/sample"] + step["floor/train"]
+        step["time/rest"] = step["time/step"] - step["time/sample"] - step["time/train"]
+    timed = steps[1:4] or steps
+
+    def middle(name: str) -> float:
+        return median(step[name] for step in timed)
+
+    print(
+        f"  each step: {', '.join(format(step['time/step'], '.2f') for step in steps)} s; the first compiles"
+    )
+    for part in ("sample", "train", "step"):
+        spent, floor = middle(f"time/{part}"), middle(f"floor/{part}")
+        print(f"  {part:<7}{spent:6.2f} s  floor {floor:5.2f} s  {spent / floor:.2f}x")
+    print(
+        f"  rest   {middle('time/rest'):6.2f} s  {middle('time/rest') / middle('time/step'):.1%} of the step"
+    )
+    for step in (step for step in steps if "time/checkpoint" in step):
+        print(f"  the checkpoint of step {step['step']} holds up the run for {step['time/checkpoint']:.2f} s")
+    print(f"  peak memory: {max(step['memory/peak_gib'] for step in steps):.1f} GiB")
+    gap = torch.tensor([float(step["logprob_gap/max"]) for step in steps]).max().item()  # NaN wins
+    print(f"  largest log-probability gap: {gap} over {workload.lengths().sum()} tokens", flush=True)
+    return middle("time/step")
 
 
 def main() -> None:
-    if not torch.cuda.is_available():
-        sys.exit("This benchmark needs an NVIDIA GPU.")
-    with workspace() as folder:
-        bandwidth, rate = measure_card()
-        read, arithmetic = floor_work(make_workload(folder))
-        torch.cuda.empty_cache()
-        first, *steps, last = submit(folder, RECIPE, sys.argv[1:])
-    floors = {"sample": read / bandwidth, "train": arithmetic / rate}
-    floors["step"] = sum(floors.values())
+    overrides = [word for word in sys.argv[1:] if "=" in word]
+    names = [word for word in sys.argv[1:] if "=" not in word] or list(WORKLOADS)
+    if not torch.cuda.is_available() or set(names) - set(WORKLOADS):
+        sys.exit(f"This benchmark needs an NVIDIA GPU. Its workloads are {', '.join(WORKLOADS)}.")
+    bandwidth, rate = card = measure_card()
     print(
         f"{torch.cuda.get_device_name()}: copy {bandwidth / 1e12:.2f} TB/s, product {rate / 1e12:.0f} TFLOP/s"
     )
-    print(f"median of {len(steps)} steps, after a first one of {first['time/step']:.1f} s that compiles")
-    for part in ("sample", "reward", "score", "train", "other", "step"):
-        spent = median(step[f"time/{part}"] for step in steps)
-        against = f"  floor {floors[part]:5.2f} s  {spent / floors[part]:.2f}x" if part in floors else ""
-        print(f"  {part:<7}{spent:6.2f} s{against}")
-    print(f"a checkpoint holds up the run for {steps[-1].get('time/checkpoint', 0):.2f} s")
-    print(f"the step during which it is written takes {last['time/step']:.2f} s")
-    print(f"the last checkpoint, which is waited for, takes {last.get('time/checkpoint', 0):.2f} s")
-    print(f"reply tokens: {min(step['response_tokens/mean'] for step in steps):.0f}")
-    print(f"peak memory: {max(step['memory/peak_gib'] for step in steps):.1f} GiB")
-    gap = max(float(step["logprob_gap/max"]) for step in (first, *steps, last))
-    tokens = sum(step["logprob_gap/tokens"] for step in (first, *steps, last))
-    print(f"largest log-probability gap: {gap} over {tokens:.0f} tokens")
+    times = {}
+    with workspace() as root:
+        for name in names:
+            (folder := root / name).mkdir()
+            recipe, parameters = WORKLOADS[name].make(folder)
+            torch.cuda.empty_cache()
+            steps = submit(folder, recipe, overrides)
+            print(name)
+            times[name] = report(WORKLOADS[name], parameters, card, steps)
+    if {"reference", "inexact"} <= set(times):
+        print(f"exact against inexact: {times['reference'] / times['inexact'] - 1:+.1%}")
 
 
 if __name__ == "__main__":

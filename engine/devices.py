@@ -4,14 +4,24 @@ import re
 import resource
 import sys
 from collections.abc import Callable
-from typing import TypeVar
+from functools import cached_property
+from typing import Any, TypeVar
 
 import psutil
 import torch
+from numpy.typing import NDArray
+from torch import Tensor
 
 from rlctl import machine
 
 T = TypeVar("T")
+_STAGING_BYTES = 2**26
+
+
+def upload(array: NDArray[Any], device: torch.device) -> Tensor:
+    """A copy from memory that is not pinned would wait for all the work that the GPU has been given."""
+    tensor = torch.from_numpy(array)
+    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
 
 
 class Device:
@@ -19,7 +29,9 @@ class Device:
 
     accelerator = "cpu"
     collectives = "gloo"
-    tokens_between_syncs = 1
+    runs_ahead = False
+    """Whether it works while the host goes on."""
+    tokens_per_burst = 1
     logits_per_chunk = 2**25
 
     def __init__(self) -> None:
@@ -43,20 +55,28 @@ class Device:
         """Make a step cheap to repeat. It may be run in the process, and its results may share memory."""
         return step
 
+    def download(self, tensors: list[Tensor]) -> Callable[[], list[Tensor]]:
+        """Begin copying small tensors to the host. The result waits for them, but not for later work."""
+        return lambda: tensors
+
+    def copier(self) -> Callable[[Tensor], Tensor]:
+        """For another thread to copy large tensors to the host, as the work given so far leaves them."""
+        return lambda tensor: tensor.clone(memory_format=torch.contiguous_format)
+
 
 class Cuda(Device):
     accelerator = "gpu"
     collectives = "cpu:gloo,cuda:nccl"
-    # Reading tokens back stalls the GPU, so a reply may decode up to 15 tokens past its end.
-    tokens_between_syncs = 16
+    runs_ahead = True
+    tokens_per_burst = 8  # a reply may be decoded for two bursts, less a token, past its end
     logits_per_chunk = 2**29
 
-    def __init__(self) -> None:
+    def __init__(self, exact: bool) -> None:
         self.torch = torch.device("cuda", 0)  # Ray shows each worker its own GPU only
         torch.cuda.set_device(self.torch)
-        # Without split-k, a row of a product was seen not to depend on the batch. `rowwise.py` checks it.
+        # Without split-k, a row of a product was seen not to depend on the batch. `products.py` checks it.
         torch.backends.cuda.preferred_blas_library("cublaslt")
-        torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = (False, False)
+        torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = (not exact, not exact)
         # With cuDNN's attention, transformers' `generate` has been seen to take minutes longer.
         torch.backends.cuda.enable_cudnn_sdp(False)
         self._graph_memory = torch.cuda.graph_pool_handle()
@@ -88,18 +108,47 @@ class Cuda(Device):
 
         return replay
 
+    def download(self, tensors: list[Tensor]) -> Callable[[], list[Tensor]]:
+        copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
+        arrived = torch.cuda.current_stream().record_event()
 
-def open_device(accelerator: str, threads: int, deterministic: bool = False) -> Device:
+        def wait() -> list[Tensor]:
+            arrived.synchronize()
+            return copies
+
+        return wait
+
+    @cached_property
+    def _staging(self) -> Tensor:
+        return torch.empty(_STAGING_BYTES, dtype=torch.uint8, pin_memory=True)
+
+    def copier(self) -> Callable[[Tensor], Tensor]:
+        """On a stream of its own, and through pinned memory, so that the copy holds up no kernel."""
+        stream, staging = torch.cuda.Stream(), self._staging
+        stream.wait_stream(torch.cuda.current_stream())
+
+        def copy(tensor: Tensor) -> Tensor:
+            out = torch.empty_like(tensor, device="cpu", memory_format=torch.contiguous_format)
+            with torch.cuda.stream(stream):
+                pieces = (whole.reshape(-1).view(torch.uint8).split(len(staging)) for whole in (tensor, out))
+                for source, target in zip(*pieces, strict=True):
+                    target.copy_(staging[: len(source)].copy_(source))
+            return out
+
+        return copy
+
+
+def open_device(accelerator: str, threads: int, deterministic: bool = False, exact: bool = True) -> Device:
     torch.set_num_threads(threads)
     if accelerator == "cpu":
         return Device()
     torch.use_deterministic_algorithms(deterministic)
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-    return Cuda()
+    return Cuda(exact)
 
 
 def runs_triton(accelerator: str, dtype: str, head_dim: int) -> bool:
-    """Whether rlctl's attention kernel serves a model on the tuned path."""
+    """Whether rlctl's Triton kernels serve a model on the tuned path."""
     return accelerator == "gpu" and dtype == "bfloat16" and head_dim in (32, 64, 128)
 
 

@@ -4,6 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from rlctl.engine.group import Group, together
 from rlctl.engine.rewards.graders import Case, Score
 from rlctl.engine.rewards.pool import RewardPool
 from rlctl.engine.samplers.dispatch import Dispatcher
+from rlctl.engine.trace import Stretch
 from rlctl.engine.trajectory import Floats, Request, Trajectory
 from rlctl.events import Segment
 
@@ -28,6 +30,7 @@ class Clock:
         self._active = Counter({"other": 1})
         self._spent = dict.fromkeys(PHASES, 0.0)
         self._since = time.perf_counter()
+        self._changes = [("other", time.time_ns())]
 
     def current(self) -> str:
         return next(phase for phase in PHASES if self._active[phase])
@@ -48,11 +51,19 @@ class Clock:
     def _count(self, name: str, change: int) -> None:
         self._settle()
         self._active[name] += change
-        self._beat(self.current())
+        if (phase := self.current()) != self._changes[-1][0]:
+            self._changes.append((phase, time.time_ns()))
+        self._beat(phase)
+
+    def stretches(self) -> list[Stretch]:
+        """The phases since the last lap, in order."""
+        changes = pairwise([*self._changes, ("", time.time_ns())])
+        return [Stretch(phase, start, end) for (phase, start), (_, end) in changes]
 
     def lap(self) -> dict[str, float]:
         """The seconds in each phase since the last lap."""
         self._settle()
+        self._changes = [(self.current(), time.time_ns())]
         spent, self._spent = self._spent, dict.fromkeys(PHASES, 0.0)
         return spent
 
@@ -82,15 +93,13 @@ class LiveVerbs:
             reply = await self._dispatcher.sample(request)
         segments = [Segment("prompt", request.prompt), Segment("model", reply.tokens, self.version)]
         arrays = {"sampler_logprob": reply.logprobs, "entropy": reply.entropy}
-        return Trajectory(request.key, segments, reply.finish, arrays)
+        return Trajectory(request.key, segments, reply.finish, arrays, self.text(reply.tokens))
 
     async def reward(self, prompt: Prompt, trajectory: Trajectory) -> Score:
         with self.clock.phase("reward"):
-            response = trajectory.response
             thinking = self.text(prompt.tokens[-12:], special=True).rstrip().endswith("<think>")
-            case = Case(
-                self.text(response), prompt.truth, len(response), trajectory.finish == "stop", thinking
-            )
+            finished = trajectory.finish == "stop"
+            case = Case(trajectory.text, prompt.truth, trajectory.response_length, finished, thinking)
             self.finished.append(Rollout(prompt, trajectory, score := await self._rewards.score(case)))
             return score
 

@@ -54,9 +54,6 @@ class Loop:
         self._algorithm: Algorithm = Grpo(Prompts(folder.prompts("train")))
         self._held_out = list(Prompts(folder.prompts("eval"))) if plan.eval_rows else []
         self._step, self._recipe = 0, self._editor.recipe(0)
-        self._guards = guards.in_force(
-            self._recipe.guard, true_on_policy=self._recipe.rollout.true_on_policy is True
-        )
         self._guard_state: dict[str, Any] = {}
         self._score: float | None = None
         """The `eval/reward` of this step."""
@@ -76,8 +73,13 @@ class Loop:
             write_whole(folder.tuning, msgspec.json.encode(await self._workers.call(0, "tune")))
         self._first_tuning = msgspec.json.decode(folder.tuning.read_bytes(), type=sizing.Tuning)
         self._tuning = self._tuning_now()
-        for line in (await on_all(self._workers, "load_models", self._tuning, start))[0]:
+        loaded = await on_all(self._workers, "load_models", self._tuning, start)
+        shown = min(loaded, key=lambda one: one.exact)  # nodes may differ
+        for line in shown.lines:
             self._record.log(line)
+        self._guards = guards.in_force(
+            self._recipe.guard, true_on_policy=shown.exact and self._recipe.rollout.true_on_policy
+        )
         if manifest:
             await on_all(self._workers, "restore", self._saver.folder.path(manifest.step))
             self._algorithm.state, self._guard_state = manifest.state["algorithm"], manifest.state["guards"]
@@ -122,7 +124,9 @@ class Loop:
         return events.Ended("succeeded")
 
     async def _train(self) -> dict[str, float]:
-        step = self._step
+        step, last = self._step, self._recipe.steps
+        if traced := step in {min(one, last) for one in self._recipe.train.profile_steps}:
+            await on_all(self._workers, "begin_trace")
         self._verbs.clock.lap()
         if (tuning := self._tuning_now()) != self._tuning:
             self._tuning = tuning
@@ -132,14 +136,17 @@ class Loop:
         self._verbs.version = step
         self._keep_samples(outcome, eval=False)
         peak = max(await on_all(self._workers, "take_peak_memory"))
-        times = self._verbs.clock.lap()
+        phases, times = self._verbs.clock.stretches(), self._verbs.clock.lap()
         seconds = sum(times.values())
         tokens = sum(one.trajectory.sampled_count for group in outcome.groups for one in group)
         metrics = outcome.metrics | {f"time/{phase}": spent for phase, spent in times.items()}
         metrics |= {"time/step": seconds, "tokens_per_s": tokens / seconds, "memory/peak_gib": peak / 2**30}
         self._record.write(events.Metrics(step, metrics))
         shown = ", ".join(f"{name} {number(metrics[name])}" for name in ("reward/mean", "loss", "grad_norm"))
-        self._record.log(f"step {step}/{self._recipe.steps} in {seconds:.1f} s: {shown}")
+        self._record.log(f"step {step}/{last} in {seconds:.1f} s: {shown}")
+        if traced:
+            for path in await on_all(self._workers, "end_trace", self._folder.traces, step, phases):
+                self._record.log(f"step {step}: a trace for Perfetto is in {path}")
         return metrics
 
     async def _evaluate(self) -> dict[str, float]:

@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Literal
 import msgspec
 
 from rlctl import events
+from rlctl.engine import faults
+from rlctl.engine.scribe import Scribe
 from rlctl.journal import Journal
 
 if TYPE_CHECKING:
@@ -22,7 +24,8 @@ _LARGEST_FILE = 2**26  # past this it is emptied, having been journalled
 
 class Recorder:
     def __init__(self, journal: Journal, redact: Callable[[str], str]) -> None:
-        self.write, self.sync = journal.write, journal.sync
+        self._scribe = Scribe(journal)
+        self.write, self.sync = self._scribe.write, self._scribe.sync
         self._redact = redact
 
     def _clean(self, text: str) -> str:
@@ -32,6 +35,8 @@ class Recorder:
         self.write(events.Log("driver", level, self._clean(text)))
 
     def end(self, end: events.Ended) -> None:
+        if (error := self._scribe.take_error()) and end.state == "succeeded":
+            end = faults.ending(error)
         if end.reason:
             self.log(f"{end.reason}\n{end.traceback}".strip(), "error")
         self.write(
@@ -73,7 +78,7 @@ class Recorder:
             row=one.prompt.row,
             group=one.trajectory.key.prompt,
             prompt=prompt,
-            response=text(one.trajectory.response),
+            response=one.trajectory.text,
             reward=one.score.reward,
             rewards=one.score.parts,
             advantage=one.advantage,

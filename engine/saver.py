@@ -64,7 +64,7 @@ class Saver:
         return candidate.step in checkpoints.best(rivals.values(), count)
 
     async def begin(self, manifest: Manifest, settings: Checkpoint, *, full: bool) -> None:
-        """Returns once the workers have copied their state. `manifest` has all but the files."""
+        """Returns at once, unless an earlier one is unfinished. `manifest` has all but the files."""
         await self.settle()
         # A name of its own, since a worker of an earlier attempt may live on, on a node that was cut off.
         partial = self.folder.root / f"partial-{secrets.token_hex(4)}"

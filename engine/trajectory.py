@@ -63,6 +63,8 @@ class Trajectory:
     finish: str
     arrays: dict[str, Floats] = field(default_factory=dict)
     """Named values, one for each of the model's tokens."""
+    text: str = ""
+    """The response as rewards see it."""
 
     @property
     def prompt(self) -> list[int]:

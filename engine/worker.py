@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -13,11 +14,12 @@ from rlctl.checkpoints import WEIGHTS, Digest
 from rlctl.engine import devices
 from rlctl.engine.algorithms.verbs import Loss, Update
 from rlctl.engine.faults import OutOfMemory
-from rlctl.engine.kernels import rowwise
-from rlctl.engine.models import sizing
+from rlctl.engine.kernels import products
+from rlctl.engine.models import exactness, sizing
 from rlctl.engine.models.language_model import LanguageModel
 from rlctl.engine.samplers.padded import PaddedSampler
 from rlctl.engine.samplers.paged import PagedSampler
+from rlctl.engine.trace import Stretch, Trace
 from rlctl.engine.trainer import shards
 from rlctl.engine.trainer.trainer import Trainer
 from rlctl.engine.trainer.weights import OneDevice, Sharded, Weights
@@ -37,11 +39,18 @@ _REMEDIES = {
 @contextmanager
 def _phase(name: str) -> Iterator[None]:
     try:
-        yield
+        with torch.profiler.record_function(name):
+            yield
     except Exception as error:
         if devices.is_out_of_memory(error):
             raise OutOfMemory(name, f"out of memory ({str(error)[:200]})", _REMEDIES[name]) from error
         raise
+
+
+class Loaded(NamedTuple):
+    lines: list[str]
+    """For the log."""
+    exact: bool
 
 
 class Worker:
@@ -52,7 +61,11 @@ class Worker:
         self._rank, self._ranks = rank, resources.ranks
         self._writer = ThreadPoolExecutor(1, "checkpoint")
         threads = plan.demand.each.cpus // resources.devices_per_node
-        self._device = devices.open_device(resources.accelerator, threads, self._recipe.train.deterministic)
+        self._why_inexact = exactness.why_off(plan, self._recipe)
+        fastest = self._why_inexact and not exactness.obstacle(plan.model, self._recipe)
+        self._device = devices.open_device(
+            resources.accelerator, threads, self._recipe.train.deterministic, exact=not fastest
+        )
         if self._ranks > 1:
             store = dist.FileStore(str(meeting_point), self._ranks)  # type: ignore[attr-defined]
             dist.init_process_group(self._device.collectives, store=store, rank=rank, world_size=self._ranks)
@@ -60,8 +73,8 @@ class Worker:
     def tune(self) -> sizing.Tuning:
         return sizing.tune(self._plan, self._recipe, self._device.total_memory())
 
-    def load_models(self, tuning: sizing.Tuning, start: Path | None = None) -> list[str]:
-        """Load the starting model, with the weights in `start` if given. Returns lines for the log."""
+    def load_models(self, tuning: sizing.Tuning, start: Path | None = None) -> Loaded:
+        """Load the starting model, with the weights in `start` if given."""
         plan, device, dtype = self._plan.model, self._device, self._recipe.model.dtype
         self._start = start
         with _phase("loading"):
@@ -70,17 +83,19 @@ class Worker:
                 policy, device, getattr(torch, dtype)
             )
             self._trainer = Trainer(self._weights, device, self._recipe.train, tuning.micro_batch_tokens)
-            separable, tiled = (
-                self._weights.whole.probe_head(),
-                rowwise.tile_where_needed(self._weights.whole),
-            )
-            policy.separable_head = separable
+            whole = self._weights.whole
+            whole.probe_head()
+            # A reply must not depend on its batch in any case, unless the fastest GPU kernels were asked for.
+            probed = [] if whole.triton and self._why_inexact else whole.projections
+            self._tiled = products.batch_dependent(probed, next(whole.parameters()))
+            self._adapt(whole)
+            self._adapt(policy)
             if self._recipe.algorithm.kl_coef:
                 self._load_reference()
         self._tuning: sizing.Tuning | None = None
         self.retune(tuning)
 
-        kernels = "Triton attention and CUDA graphs" if policy.triton else "torch's attention"
+        kernels = "Triton kernels and CUDA graphs" if policy.triton else "torch's kernels"
         path = (
             f"the tuned path (packed training, paged sampling, {kernels})"
             if plan.tuned
@@ -92,23 +107,37 @@ class Worker:
             f"{tuning.micro_batch_tokens} tokens; gradient checkpointing "
             + ("on" if tuning.gradient_checkpointing else "off"),
         ]
-        if tiled:
-            lines.append(
-                "matrix products here depend on the batch size, so the sampler uses slower fixed tiles"
-            )
-        if not separable:
+        why_inexact = self._why_inexact
+        if self._tiled:
+            lines.append("matrix products here depend on the batch size, so slower fixed tiles are used")
+            if self._recipe.rollout.true_on_policy is not True:
+                why_inexact = (
+                    why_inexact or "training would need them too; rollout.true_on_policy = true does that"
+                )
+        lines.append(f"not exactly on-policy: {why_inexact}" if why_inexact else "exactly on-policy")
+        if not whole.separable_head:
             lines.append("the output layer cannot be run apart, so a micro-batch's logits are held whole")
-        return lines
+        return Loaded(lines, exact=not why_inexact)
 
     def _starting_model(self) -> LanguageModel:
-        model = LanguageModel(self._plan.model, self._device, self._recipe.model.dtype)
+        model = LanguageModel(
+            self._plan.model, self._device, self._recipe.model.dtype, exact=not self._why_inexact
+        )
         if self._start:
             shards.read(self._start, WEIGHTS, dict(model.hf.named_parameters()))
         return model
 
+    def _adapt(self, model: LanguageModel) -> LanguageModel:
+        """To what the probes found on the sampler's model."""
+        model.separable_head = self._weights.whole.separable_head
+        for projection in model.projections:
+            if projection.size in self._tiled:
+                projection.tiled_in_sampling = True
+                projection.tiled_in_training = self._recipe.rollout.true_on_policy is True
+        return model
+
     def _load_reference(self) -> None:
-        self._trainer.models["reference"] = reference = self._weights.frozen(self._starting_model())
-        reference.separable_head = self._weights.trained.separable_head
+        self._trainer.models["reference"] = self._adapt(self._weights.frozen(self._starting_model()))
 
     def retune(self, tuning: sizing.Tuning) -> None:
         before, self._tuning = self._tuning, tuning
@@ -127,11 +156,11 @@ class Worker:
 
     def sample(self, requests: dict[int, Request], cancelled: list[int]) -> dict[int, Reply]:
         """Take in news, sample for a moment, and return the replies that ended."""
-        self._sampler.add(requests)
-        self._sampler.cancel(cancelled)
         replies: dict[int, Reply] = {}
         deadline = time.monotonic() + _SAMPLING_SLICE_SECONDS
         with _phase("sampling"):
+            self._sampler.add(requests)
+            self._sampler.cancel(cancelled)
             while self._sampler.busy and time.monotonic() < deadline:
                 replies |= self._sampler.step()
         return replies
@@ -149,15 +178,23 @@ class Worker:
             return self._trainer.train(trajectories, loss, lr)
 
     def begin_save(self, folder: Path, full: bool) -> None:
-        """Copy the state to the host's memory, and go on while a thread writes it."""
-        with _phase("saving"):
-            files = {
-                f"{kind}-{self._rank}.safetensors": shards.snapshot(tensors)
-                for kind, tensors in self._trainer.state().items()
-                if full or kind == WEIGHTS
+        """A thread copies the state to the host, and writes it. The next update waits for the copy only."""
+        live = {
+            f"{kind}-{self._rank}.safetensors": shards.own_parts(tensors)
+            for kind, tensors in self._trainer.state().items()
+            if full or kind == WEIGHTS
+        }
+        copy = self._device.copier()
+
+        @_phase("saving")
+        def copy_all() -> dict[str, dict[str, torch.Tensor]]:
+            return {
+                file: {name: copy(one) for name, one in tensors.items()} for file, tensors in live.items()
             }
+
+        self._trainer.readers = [copied := self._writer.submit(copy_all)]
         self._saving = self._writer.submit(
-            lambda: {name: shards.write(folder / name, tensors) for name, tensors in files.items()}
+            lambda: {file: shards.write(folder / file, tensors) for file, tensors in copied.result().items()}
         )
 
     def saved(self) -> dict[str, Digest] | None:
@@ -171,3 +208,11 @@ class Worker:
 
     def take_peak_memory(self) -> int:
         return self._device.take_peak_memory()
+
+    def begin_trace(self) -> None:
+        self._trace = Trace(self._device)
+
+    def end_trace(self, folder: Path, step: int, phases: list[Stretch]) -> Path:
+        self._trace.save(path := folder / f"step-{step}-trainer-{self._rank}.json.gz", phases)
+        del self._trace
+        return path

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 FORMAT = 1
 LIVE_KEYS = (
-    *("train.lr", "train.min_lr", "train.steps", "train.micro_batch_tokens"),
+    *("train.lr", "train.min_lr", "train.steps", "train.micro_batch_tokens", "train.profile_steps"),
     *("algorithm.kl_coef", "algorithm.entropy_coef"),
     *("algorithm.clip_low", "algorithm.clip_high", "algorithm.dual_clip"),
     *("rollout.temperature", "rollout.max_batch_size", "eval.every_steps"),

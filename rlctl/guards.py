@@ -126,10 +126,12 @@ BUILT_IN: dict[str, dict[str, Any]] = {
 }
 
 
-def in_force(own: Sequence[Guard], *, true_on_policy: bool) -> list[Guard]:
+def in_force(own: Sequence[Guard], *, true_on_policy: Literal["auto"] | bool) -> list[Guard]:
+    """A gap in a run that should have none stops it if that was demanded, and is warned of under `auto`."""
     guards = [Guard.model_validate({"name": name}) for name in BUILT_IN]
     if true_on_policy:
-        guards.append(Guard(name="true_on_policy", metric="logprob_gap/max", above=0.0, action="stop"))
+        action: Literal["warn", "stop"] = "warn" if true_on_policy == "auto" else "stop"
+        guards.append(Guard(name="true_on_policy", metric="logprob_gap/max", above=0.0, action=action))
     return [guard for guard in {one.title: one for one in [*guards, *own]}.values() if guard.action != "off"]
 
 

@@ -33,6 +33,12 @@ class Entry(NamedTuple):
     """Where the next entry starts."""
 
 
+def encode(event: Event) -> bytes:
+    """An entry for an event that happens now."""
+    body = msgspec.msgpack.encode((time.time(), event))
+    return _FRAME.pack(len(body), zlib.crc32(body)) + body
+
+
 class Journal:
     def __init__(self, folder: Path, segment_bytes: int = SEGMENT_BYTES) -> None:
         folder.mkdir()
@@ -41,14 +47,16 @@ class Journal:
         self._start, self._file = 0, (folder / "0").open("xb", buffering=0)
 
     def write(self, event: Event) -> None:
-        body = msgspec.msgpack.encode((time.time(), event))
+        self.append(encode(event))
+
+    def append(self, entry: bytes) -> None:
         with self._lock:
             if (length := self._file.tell()) >= self._segment_bytes:
                 os.fsync(self._file.fileno())
                 following = (self._folder / str(self._start + length)).open("xb", buffering=0)
                 self._file.close()
                 self._start, self._file, length = self._start + length, following, 0
-            rest = memoryview((b"" if length else HEADER) + _FRAME.pack(len(body), zlib.crc32(body)) + body)
+            rest = memoryview((b"" if length else HEADER) + entry)
             try:
                 while rest:
                     rest = rest[self._file.write(rest) :]

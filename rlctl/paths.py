@@ -131,6 +131,10 @@ class RunFolder:
         return self.root / "checkpoints"
 
     @property
+    def traces(self) -> Path:
+        return self.root / "traces"
+
+    @property
     def lock(self) -> Path:
         """Held by the driver for as long as it lives, so that two attempts never overlap."""
         return self.root / "driver.lock"

@@ -119,8 +119,8 @@ class Rollout(Table):
     max_batch_size: Count = 512
     """The most replies that one device decodes at once."""
     true_on_policy: Auto | bool = "auto"
-    """`true` fails the run if the sampler's and the trainer's log-probabilities ever differ, and is
-    refused where they are known to."""
+    """The sampler's log-probabilities are the trainer's, bit for bit. `auto` is on where that costs under
+    5%. `true` is refused where it cannot hold, and fails the run at any gap. `false` is the fastest."""
 
 
 class _Reward(Table):
@@ -222,6 +222,8 @@ class Train(Table):
     """Recompute activations in the backward pass. `auto` does when they would not fit."""
     deterministic: bool = False
     """Use deterministic GPU kernels in the backward pass. A CPU always does."""
+    profile_steps: Annotated[list[Count], Field(max_length=100)] = []
+    """Steps that leave a trace for Perfetto in the run's `traces` folder. One past the end means the last."""
 
 
 class Eval(Table):

@@ -114,7 +114,6 @@ def idle_values(recipe: Recipe) -> list[str]:
             not recipe.data.eval,
             "data.eval is empty",
         ),
-        (["rollout.true_on_policy"], recipe.rollout.true_on_policy is False, "there are no faster kernels"),
         (["model.revision"], recipe.model.path.startswith(("/", "run:")), "model.path is no hub name"),
         (
             [

@@ -192,7 +192,8 @@ def _check_command(recipe: Recipe) -> None:
 
 
 def _check_model(recipe: Recipe, model: ModelPlan, longest: int, *, here: bool) -> None:
-    from rlctl.engine.devices import runs_triton, torch_supports
+    from rlctl.engine.devices import torch_supports
+    from rlctl.engine.models.exactness import obstacle
 
     accelerator, reply = recipe.resources.accelerator, recipe.rollout.max_response_tokens
     if (positions := model.positions) and longest + reply > positions:
@@ -216,10 +217,9 @@ def _check_model(recipe: Recipe, model: ModelPlan, longest: int, *, here: bool) 
             "the installed torch has no CUDA",
             'Install a CUDA build, or set it to "cpu".',
         )
-    exact = model.tuned and runs_triton(accelerator, recipe.model.dtype, model.shape.head_dim)
-    if recipe.rollout.true_on_policy is True and not exact:
+    if recipe.rollout.true_on_policy is True and (reason := obstacle(model, recipe)):
         raise BadInput(
             "rollout.true_on_policy",
-            "the sampler equals the trainer bit for bit only on the tuned path, on a GPU, in bfloat16",
+            f"the sampler cannot equal the trainer bit for bit, since {reason}",
             'Set it to "auto". The metric logprob_gap/max shows how close they are.',
         )

@@ -1,7 +1,10 @@
-"""Attention in plain torch, for devices and dtypes that the Triton kernel does not serve.
+"""Attention in plain torch, for devices and dtypes that the Triton kernels do not serve.
 
-Queries are [tokens, heads, dim]; keys and values are [tokens, key heads, dim].
+`qkv` is [tokens, heads, dim]: the query heads, then the key heads, then the value heads. Results are
+[tokens, query heads, dim].
 """
+
+from collections.abc import Iterator
 
 import torch
 import torch.nn.functional as F
@@ -10,43 +13,70 @@ from torch import Tensor
 from rlctl.engine.kernels.packing import Packing
 
 PAGE = 64
-"""Tokens in a page of the cache, and in a block of keys of the Triton kernel."""
+"""Tokens in a page of the cache, and in a block of keys of the Triton kernels."""
 
 
-def packed(query: Tensor, key: Tensor, value: Tensor, packing: Packing, scale: float) -> Tensor:
-    """Causal attention, span by span. `key` and `value` are already gathered by `packing.key_rows`."""
+def _spans(qkv: Tensor, key_heads: int, packing: Packing) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each span's queries, and the keys and values that it sees."""
+    for span, rows in zip(packing.spans, qkv.split([span.length for span in packing.spans]), strict=True):
+        query, own = rows.split([qkv.shape[1] - 2 * key_heads, 2 * key_heads], 1)
+        if not span.before:
+            prompt = own
+        yield query, torch.cat([prompt, own]) if span.before else own
 
-    def spans(rows: Tensor, lengths: list[int]) -> tuple[Tensor, ...]:
-        return torch.split(rows.transpose(0, 1)[None], lengths, dim=2)
 
+def packed(qkv: Tensor, key_heads: int, packing: Packing) -> Tensor:
+    """Causal attention, a span at a time."""
     results = []
-    queries = spans(query, packing.query_lengths)
-    for q, k, v in zip(
-        queries, spans(key, packing.key_lengths), spans(value, packing.key_lengths), strict=True
-    ):
-        rows, keys = q.shape[2], k.shape[2]
-        mask = None if rows == keys else q.new_ones(rows, keys, dtype=torch.bool).tril(keys - rows)
+    for query, seen in _spans(qkv, key_heads, packing):
+        rows, keys = len(query), len(seen)
+        mask = None if rows == keys else qkv.new_ones(rows, keys, dtype=torch.bool).tril(keys - rows)
+        key, value = seen.transpose(0, 1)[None].chunk(2, 1)
         out = F.scaled_dot_product_attention(
-            q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=True
+            query.transpose(0, 1)[None], key, value, mask, is_causal=mask is None, enable_gqa=True
         )
         results.append(out[0].transpose(0, 1))
     return torch.cat(results)
 
 
-def paged(query: Tensor, cache: Tensor, table: Tensor, positions: Tensor, scale: float) -> Tensor:
-    """One new token per sequence, against a cache of [slots, 2, key heads, dim].
+def _token_by_token(query: Tensor, seen: Tensor, positions: Tensor) -> Tensor:
+    """Each token is a problem of its own, over whole pages, so its shape depends on its position alone."""
+    key, value = seen.transpose(1, 2).chunk(2, 1)
+    mask = torch.arange(seen.shape[1], device=seen.device) <= positions[:, None, None, None]
+    return F.scaled_dot_product_attention(query.unflatten(1, (key.shape[1], -1)), key, value, mask).flatten(
+        1, 2
+    )
 
-    Only sequences with equally many pages go together, so padding never depends on a batch-mate.
-    """
-    _, _, key_heads, dim = cache.shape
-    pages = cache.view(-1, PAGE, 2, key_heads, dim)
-    counts = positions // PAGE + 1
-    result = torch.empty_like(query)
+
+def packed_as_decoded(qkv: Tensor, key_heads: int, packing: Packing) -> Tensor:
+    """`packed`, with the very bits of `paged`."""
+    results = []
+    for query, seen in _spans(qkv.detach(), key_heads, packing):
+        before, keys = len(seen) - len(query), len(seen)
+        pages = F.pad(seen, (0, 0, 0, 0, 0, -keys % PAGE))
+        for start in range(before // PAGE * PAGE, keys, PAGE):
+            low, high = max(start, before), min(start + PAGE, keys)
+            shared = pages[: start + PAGE].expand(high - low, -1, -1, -1)
+            positions = torch.arange(low, high, device=qkv.device)
+            results.append(_token_by_token(query[low - before : high - before], shared, positions))
+    if not qkv.requires_grad:
+        return torch.cat(results)
+    # This adds zero, and the gradient of the same function. Token by token, that would copy keys for each.
+    whole = packed(qkv, key_heads, packing)
+    return torch.cat(results) + (whole - whole.detach())
+
+
+def store(qkv: Tensor, key_heads: int, cache: Tensor, rows: Tensor, slots: Tensor) -> None:
+    """Write the keys and values of some rows to their slots, in a cache of [slots, heads, dim]."""
+    cache[slots] = qkv[rows, -2 * key_heads :]
+
+
+def paged(qkv: Tensor, key_heads: int, cache: Tensor, table: Tensor, positions: Tensor) -> Tensor:
+    """One new token for each sequence. `table` lists their pages."""
+    query, pages, counts = qkv[:, : -2 * key_heads], cache.unflatten(0, (-1, PAGE)), positions // PAGE + 1
+    result = query.new_empty(query.shape)
     for count in counts.unique().tolist():
         rows = (counts == count).nonzero()[:, 0]
-        seen = pages.index_select(0, table[rows, :count].flatten()).view(len(rows), -1, 2, key_heads, dim)
-        key, value = seen.permute(2, 0, 3, 1, 4)
-        mask = torch.arange(count * PAGE, device=query.device) <= positions[rows, None, None, None]
-        grouped = query[rows].view(len(rows), key_heads, -1, dim)
-        result[rows] = F.scaled_dot_product_attention(grouped, key, value, mask, scale=scale).flatten(1, 2)
+        seen = pages.index_select(0, table[rows, :count].flatten()).view(len(rows), -1, *cache.shape[1:])
+        result[rows] = _token_by_token(query[rows], seen, positions[rows])
     return result

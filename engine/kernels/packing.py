@@ -2,51 +2,58 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from rlctl.engine.devices import upload
+
 Group = tuple[Sequence[int], Sequence[Sequence[int]]]
 """A prompt, and what follows it in each of its sequences."""
 
 
+class Span(NamedTuple):
+    """A prompt, which sees itself, or a continuation, which sees its prompt and itself."""
+
+    first: int
+    length: int
+    prompt_first: int
+    before: int
+    """The position of its first token: 0, or the length of its prompt."""
+    seen_until: int
+    """The end of the rows that see it."""
+
+
 @dataclass(frozen=True)
 class Packing:
-    """A span is a prompt, which sees itself, or a continuation, which sees its prompt and itself."""
-
     tokens: Tensor
     positions: Tensor
-    key_rows: Tensor
-    """For each span in turn, the rows that it sees."""
-    query_lengths: list[int]
-    key_lengths: list[int]
-    query_starts: Tensor
-    key_starts: Tensor
+    spans: list[Span]
+    table: Tensor
+    """The spans, with those that most rows see first, since they take a kernel longest."""
 
     @classmethod
     def of(cls, groups: Sequence[Group], device: torch.device) -> "Packing":
         tokens: list[int] = []
-        positions, key_rows, query_lengths = [], [], []
+        spans = []
         for prompt, continuations in groups:
             start = len(tokens)
-            for span in filter(None, (prompt, *continuations)):
-                before = min(len(tokens) - start, len(prompt))
-                key_rows.append(np.r_[start : start + before, len(tokens) : len(tokens) + len(span)])
-                positions.append(np.arange(before, before + len(span)))
-                query_lengths.append(len(span))
-                tokens.extend(span)
-        key_lengths = [len(rows) for rows in key_rows]
-
-        def starts(lengths: list[int]) -> Tensor:
-            return torch.from_numpy(np.cumsum([0, *lengths], dtype=np.int32)).to(device)
-
+            tokens.extend(prompt)
+            spans.append(Span(start, len(prompt), start, 0, len(tokens) + sum(map(len, continuations))))
+            for rest in filter(None, continuations):
+                spans.append(Span(len(tokens), len(rest), start, len(prompt), len(tokens) + len(rest)))
+                tokens.extend(rest)
+        positions = np.concatenate([np.arange(span.before, span.before + span.length) for span in spans])
+        table = np.array(sorted(spans, key=lambda span: span.first - span.seen_until), np.int32)
         return cls(
-            tokens=torch.from_numpy(np.array(tokens, np.int64)).to(device),
-            positions=torch.from_numpy(np.concatenate(positions)).to(device),
-            key_rows=torch.from_numpy(np.concatenate(key_rows)).to(device),
-            query_lengths=query_lengths,
-            key_lengths=key_lengths,
-            query_starts=starts(query_lengths),
-            key_starts=starts(key_lengths),
+            upload(np.array(tokens, np.int64), device),
+            upload(positions, device),
+            spans,
+            upload(table, device),
         )
+
+    @property
+    def longest(self) -> int:
+        return max(span.length for span in self.spans)

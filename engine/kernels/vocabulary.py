@@ -14,40 +14,30 @@ class Choice(NamedTuple):
 
 def score(logits: Tensor, tokens: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
     """The log-probability of each row's token, and the row's entropy. Differentiable."""
-    scales = _scales(torch.full_like(tokens, temperature, dtype=torch.float32))
+    temperatures = torch.full_like(tokens, temperature, dtype=torch.float32)
     if logits.is_cuda:
         from rlctl.engine.kernels.triton_vocabulary import Scores
 
-        return Scores.apply(logits.contiguous(), tokens, scales)  # type: ignore[no-untyped-call, no-any-return]
-    logprobs = _log_softmax(logits, scales)
+        return Scores.apply(logits.contiguous(), tokens, temperatures)  # type: ignore[no-untyped-call, no-any-return]
+    logprobs = _log_softmax(logits, temperatures)
     return logprobs.gather(1, tokens[:, None])[:, 0], _entropy(logprobs)
 
 
 def choose(logits: Tensor, temperatures: Tensor, uniforms: Tensor) -> Choice:
     """Pick each row's token by inverting its distribution at a given uniform. Temperature 0 is greedy."""
-    scales = _scales(temperatures)
-
-    def or_likeliest(drawn: Tensor) -> Tensor:
-        # Rounding can leave the total just under the uniform.
-        return torch.where((temperatures > 0) & (drawn < logits.shape[1]), drawn, logits.argmax(1))
-
     if logits.is_cuda:
-        from rlctl.engine.kernels import triton_vocabulary as fused
+        from rlctl.engine.kernels import triton_vocabulary
 
-        logits = logits.contiguous()
-        normalisers, entropy = fused.normalise(logits, scales)
-        tokens = or_likeliest(fused.invert(logits, scales, normalisers, uniforms))
-        return Choice(tokens, fused.logprobs_of(tokens, logits, scales, normalisers), entropy)
-    logprobs = _log_softmax(logits, scales)
-    tokens = or_likeliest(torch.searchsorted(logprobs.exp().cumsum(1), uniforms[:, None], right=True)[:, 0])
+        return Choice(*triton_vocabulary.choose(logits.contiguous(), temperatures, uniforms))
+    logprobs = _log_softmax(logits, temperatures)
+    drawn = torch.searchsorted(logprobs.exp().cumsum(1), uniforms[:, None], right=True)[:, 0]
+    # Rounding can leave the total just under the uniform.
+    tokens = torch.where((temperatures > 0) & (drawn < logits.shape[1]), drawn, logits.argmax(1))
     return Choice(tokens, logprobs.gather(1, tokens[:, None])[:, 0], _entropy(logprobs))
 
 
-def _scales(temperatures: Tensor) -> Tensor:
-    return torch.where(temperatures > 0, temperatures.reciprocal(), 1.0)
-
-
-def _log_softmax(logits: Tensor, scales: Tensor) -> Tensor:
+def _log_softmax(logits: Tensor, temperatures: Tensor) -> Tensor:
+    scales = torch.where(temperatures > 0, temperatures.reciprocal(), 1.0)
     return torch.log_softmax(logits.float() * scales[:, None], dim=1)
 
 

@@ -7,35 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
-from transformers import AttentionInterface, AutoModelForCausalLM, GenerationConfig
+from transformers import AutoModelForCausalLM, GenerationConfig
 
 from rlctl.engine.devices import Device, runs_triton
-from rlctl.engine.kernels import attention, rowwise, vocabulary
+from rlctl.engine.kernels import vocabulary
 from rlctl.engine.kernels.packing import Packing
+from rlctl.engine.kernels.products import Projection
+from rlctl.engine.kernels.suites import torch_kernels, triton_kernels
+from rlctl.engine.models.layer import Attend, Layer, Pass
 from rlctl.engine.trainer.batches import MicroBatch, Padded
 from rlctl.errors import RlctlError
 from rlctl.plan import ModelPlan
-
-Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
-"""Attention for one layer: its index, query, key and value as [tokens, heads, dim], and the scale."""
-
-
-def _attention(
-    module: Any,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: None,
-    *,
-    attend: Attend,
-    scaling: float,
-    **_: Any,
-) -> tuple[Tensor, None]:
-    query, key, value = (heads[0].transpose(0, 1).contiguous() for heads in (query, key, value))
-    return attend(module.layer_idx, query, key, value, scaling)[None], None
-
-
-AttentionInterface.register("rlctl", _attention)
 
 
 def load_pretrained(folder: str, **options: Any) -> Any:
@@ -52,68 +34,72 @@ def load_pretrained(folder: str, **options: Any) -> Any:
 
 
 class LanguageModel(nn.Module):
-    def __init__(self, plan: ModelPlan, device: Device, dtype: str) -> None:
+    def __init__(self, plan: ModelPlan, device: Device, dtype: str, *, exact: bool) -> None:
         """Loads in float32 on the CPU; `dtype` is what it will compute in."""
         super().__init__()
-        self.hf = load_pretrained(plan.folder, **({"attn_implementation": "rlctl"} if plan.tuned else {}))
+        self.hf = load_pretrained(plan.folder)
         self.hf.generation_config = GenerationConfig()  # its top-k or penalties would be off-policy
         self.tuned = plan.tuned
         self.triton = plan.tuned and runs_triton(device.accelerator, dtype, plan.shape.head_dim)
+        self.kernels = (triton_kernels if self.triton else torch_kernels)(exact=exact)
         self.separable_head = True
+        self.projections: list[Projection] = []
+        self._keeps_logits, self._key_heads = self.triton, plan.shape.kv_heads
         self._chunk_rows = max(16, device.logits_per_chunk // plan.shape.vocabulary // 16 * 16)
         if self.tuned:
-            rowwise.install(self.hf)
+            layers = [Layer(original, self.kernels) for original in self.hf.model.layers]
+            self.hf.model.layers = nn.ModuleList(layers)
+            self._head = Projection(self.hf.get_output_embeddings())
+            self.projections = [*(one for layer in layers for one in layer.projections), self._head]
         self.eval()  # for good: dropout would make the trainer disagree with the sampler
 
     def layers(self) -> list[nn.Module]:
-        kinds = self.hf._no_split_modules or ()
-        return [module for module in self.hf.modules() if type(module).__name__ in kinds]
+        kinds = (Layer.__name__,) if self.tuned else self.hf._no_split_modules or ()
+        return [module for module in self.hf.modules() if type(module).__name__.removeprefix("FSDP") in kinds]
 
     def recompute_activations(self) -> None:
         """transformers' own switch works only in training mode, which would turn dropout on."""
+        self._keeps_logits = False
         for layer in self.layers():
-            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+            if isinstance(layer, Layer):
+                layer.recomputes = True
+            else:
+                layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
 
     def forward(self, batch: MicroBatch, temperature: float) -> tuple[Tensor, Tensor]:
         """The log-probability and entropy at each of the batch's sampled tokens."""
-        if isinstance(batch.inputs, Packing):
-            hidden = self.hidden(batch.inputs.tokens, batch.inputs.positions, self.within(batch.inputs))
+        if isinstance(inputs := batch.inputs, Packing):
+            hidden = self.hidden(inputs.tokens, inputs.positions, self.within(inputs, self.kernels.train))
         else:
-            hidden = self._padded_hidden(batch.inputs)
+            hidden = self._padded_hidden(inputs)
 
         def score(rows: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
             return vocabulary.score(self.logits(rows), tokens, temperature)
 
         rows = hidden.index_select(0, batch.predictors).split(self._chunk_rows)
         chunks = list(zip(rows, batch.targets.split(self._chunk_rows), strict=True))
-        # Each chunk's logits are dropped, and computed again in the backward pass. That starts with
-        # the last chunk, so its logits can stay.
-        scores = [checkpoint(score, *chunk, use_reentrant=False) for chunk in chunks[:-1]]
-        logprobs, entropy = zip(*scores, score(*chunks[-1]), strict=True)
+        # Unless there is room for them, each chunk's logits are dropped, and computed again in the backward
+        # pass. That starts with the last chunk, so its logits can stay.
+        early: Any = score if self._keeps_logits else partial(checkpoint, score, use_reentrant=False)
+        logprobs, entropy = zip(*(early(*chunk) for chunk in chunks[:-1]), score(*chunks[-1]), strict=True)
         return torch.cat(logprobs), torch.cat(entropy)
 
     def hidden(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         """The tuned path: one row of tokens, with `attend` deciding what each of them sees."""
-        out = self.hf.model(
-            input_ids=tokens[None], position_ids=positions[None], use_cache=False, attend=attend
-        )
-        hidden: Tensor = out.last_hidden_state[0]
-        return hidden
+        body = self.hf.model
+        x = body.embed_tokens(tokens)
+        cos, sin = body.rotary_emb(x.new_empty(0, dtype=torch.float32), positions[None])
+        residual, shared = torch.zeros_like(x), Pass(cos[0].contiguous(), sin[0].contiguous(), attend)
+        for layer in body.layers:
+            x, residual = layer(x, residual, shared)
+        return self.kernels.add_norm(x, residual, body.norm.weight, body.norm.variance_epsilon)[0]
 
-    def within(self, packing: Packing) -> Attend:
-        packed = attention.packed
-        if self.triton:
-            from rlctl.engine.kernels import triton_attention
-
-            packed = triton_attention.packed
-
-        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-            rows = packing.key_rows
-            return packed(query, key.index_select(0, rows), value.index_select(0, rows), packing, scale)
-
-        return attend
+    def within(self, packing: Packing, kernel: Callable[[Tensor, int, Packing], Tensor]) -> Attend:
+        return lambda layer, qkv: kernel(qkv, self._key_heads, packing)
 
     def logits(self, hidden: Tensor) -> Tensor:
+        if self.tuned:
+            return self._head(hidden)
         if not self.separable_head:
             return hidden
         logits: Tensor = self.hf.get_output_embeddings()(hidden)

@@ -35,10 +35,12 @@ def weight_bytes(shape: Shape, recipe: Recipe) -> int:
 
 def activation_bytes(shape: Shape, recipe: Recipe, checkpointing: bool) -> int:
     """What the backward pass needs kept, per token."""
-    attention = (3 * shape.heads + 3 * shape.kv_heads) * shape.head_dim
+    attention = (3 * shape.heads + 4 * shape.kv_heads) * shape.head_dim
     layer = 4 * shape.hidden + attention + 4 * shape.intermediate
-    values = shape.layers * shape.hidden + 2 * layer if checkpointing else (shape.layers + 1) * layer
-    return values * value_bytes(recipe)
+    if checkpointing:
+        return (shape.layers * shape.hidden + 2 * layer) * value_bytes(recipe)
+    logits = shape.vocabulary if recipe.resources.accelerator == "gpu" else 0
+    return ((shape.layers + 1) * layer + logits) * value_bytes(recipe)
 
 
 def cache_bytes(shape: Shape, recipe: Recipe) -> int:

@@ -1,30 +1,28 @@
-"""Decoding a batch for some tokens with no word from the host: a CUDA graph per batch size."""
+"""Giving the device work without waiting for it: a prefill, or some tokens of decoding in a CUDA graph."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rlctl.engine.devices import Device
+from rlctl.engine.devices import Device, upload
+from rlctl.engine.kernels.attention import PAGE
+from rlctl.engine.kernels.packing import Packing
 from rlctl.engine.kernels.vocabulary import Choice, choose
 from rlctl.engine.models.language_model import LanguageModel
 from rlctl.engine.samplers.cache import PagedCache
-from rlctl.engine.trajectory import Floats, Request
+from rlctl.engine.samplers.scheduler import Draft
 
 
-@dataclass
-class Running:
-    """A reply that is being written."""
+class Burst(NamedTuple):
+    """Tokens that the device has been told to write."""
 
-    id: int
-    request: Request
-    pages: list[int]
-    uniforms: Floats
-    tokens: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
-    entropy: list[float] = field(default_factory=list)
+    drafts: list[Draft]
+    last_tokens: Tensor
+    fetch: Callable[[], list[Tensor]]
+    """Waits for the tokens, log-probabilities and entropies, each [drafts, tokens]."""
 
 
 class Decoder:
@@ -40,27 +38,61 @@ class Decoder:
         self._temperatures = self._tokens.new_ones(rows, dtype=torch.float32)
         self._uniforms = torch.zeros_like(self._temperatures)
 
-    def _rows_for(self, replies: int) -> int:
-        """With graphs: 16, 32, 48, 64, 96, 128, 192 and so on. An idle row reads a single key."""
-        if not self._model.triton:
-            return replies
-        unit = max(16, 1 << max(0, replies.bit_length() - 2))
-        return -(-replies // unit) * unit
+    def prefill(self, groups: list[list[Draft]]) -> Burst:
+        """The next token of each draft. A prompt is computed once; its last, partial page goes to each."""
+        rows, slots, last, end = [], [], [], 0
+        for group in groups:
+            prompt = len(group[0].request.prompt)
+            prompt_rows, end = np.arange(end, end + prompt), end + prompt
+            for index, draft in enumerate(group):
+                own, end = np.r_[prompt_rows, end : end + draft.launched], end + draft.launched
+                positions = np.arange(prompt // PAGE * PAGE if index else 0, len(own))
+                rows.append(own[positions])
+                slots.append(np.array(draft.pages)[positions // PAGE] * PAGE + positions % PAGE)
+                last.append(own[-1])
+        device, drafts = self._device.torch, [draft for group in groups for draft in group]
+        packing = Packing.of(
+            [(group[0].request.prompt, [one.tokens for one in group]) for group in groups], device
+        )
+        attend = self._cache.storing(
+            upload(np.concatenate(rows), device),
+            upload(np.concatenate(slots), device),
+            self._model.within(packing, self._model.kernels.prefill),
+        )
+        hidden = self._model.hidden(packing.tokens, packing.positions, attend)
+        choice = choose(
+            self._model.logits(hidden[upload(np.array(last), device)]),
+            upload(np.array([draft.request.temperature for draft in drafts], np.float32), device),
+            upload(np.array([draft.uniforms[draft.launched] for draft in drafts]), device),
+        )
+        return self._burst(drafts, [choice])
 
-    def decode(self, replies: Sequence[Running], count: int) -> Choice:
-        """The next `count` tokens of each reply, as [replies, count]."""
-        rows = self._rows_for(len(replies))
+    def decode(self, drafts: list[Draft], count: int, unread: Burst | None) -> Burst:
+        """The next `count` tokens of each draft. Their latest may still be on the device, in `unread`."""
+        rows = self._rows_for(len(drafts))
         if rows not in self._steps:
             self._table.zero_()  # the trial run must write to the idle page only
             self._positions.zero_()
             step = self._step_for(rows)
             self._steps[rows] = self._device.record(step) if self._model.triton else step
-        uniforms = self._load(replies, rows, count)
-        outputs = []
-        for position in range(count):
-            self._uniforms[:rows] = uniforms[position]
-            outputs.append([values[: len(replies)].clone() for values in self._steps[rows]()])
-        return Choice(*(torch.stack(values, dim=1) for values in zip(*outputs, strict=True)))
+        choices = []
+        for uniforms in self._load(drafts, rows, count, unread):
+            self._uniforms[:rows] = uniforms
+            choices.append(Choice(*(values[: len(drafts)].clone() for values in self._steps[rows]())))
+        return self._burst(drafts, choices)
+
+    def _burst(self, drafts: list[Draft], choices: list[Choice]) -> Burst:
+        for draft in drafts:
+            draft.launched += len(choices)
+        columns = [torch.stack(values, dim=1) for values in zip(*choices, strict=True)]
+        return Burst(drafts, choices[-1].tokens, self._device.download(columns))
+
+    def _rows_for(self, replies: int) -> int:
+        """With graphs: 16, 32, 48, 64, 96, 128, 192 and so on. An idle row reads a single page."""
+        if not self._model.triton:
+            return replies
+        unit = max(16, 1 << max(0, replies.bit_length() - 2))
+        return -(-replies // unit) * unit
 
     def _step_for(self, rows: int) -> Callable[[], Choice]:
         tokens, positions, table = self._tokens[:rows], self._positions[:rows], self._table[:rows]
@@ -74,18 +106,23 @@ class Decoder:
 
         return step
 
-    def _load(self, replies: Sequence[Running], rows: int, count: int) -> Tensor:
+    def _load(self, drafts: list[Draft], rows: int, count: int, unread: Burst | None) -> Tensor:
         """Fill the step's inputs, and return the uniforms for all `count` steps."""
-        tokens, positions = np.zeros((2, rows), np.int64)
+        places = {draft: rows + index for index, draft in enumerate(unread.drafts)} if unread else {}
+        tokens, sources, positions = numbers = np.zeros((3, rows), np.int64)
         table = np.zeros((rows, self._table.shape[1]), np.int32)
-        temperatures, uniforms = np.ones(rows, np.float32), np.zeros((count, rows), np.float32)
-        for row, reply in enumerate(replies):
-            written = len(reply.tokens)
-            tokens[row], positions[row] = reply.tokens[-1], len(reply.request.prompt) + written - 1
-            table[row, : len(reply.pages)] = reply.pages
-            temperatures[row], uniforms[:, row] = reply.request.temperature, reply.uniforms[written:][:count]
-        self._tokens[:rows] = torch.from_numpy(tokens)
-        self._positions[:rows] = torch.from_numpy(positions)
-        self._table[:rows] = torch.from_numpy(table)
-        self._temperatures[:rows] = torch.from_numpy(temperatures)
-        return torch.from_numpy(uniforms).to(self._device.torch)
+        floats = np.zeros((1 + count, rows), np.float32)
+        for row, draft in enumerate(drafts):
+            tokens[row] = 0 if draft in places else draft.tokens[-1]
+            sources[row], positions[row] = places.get(draft, row), draft.length - 1
+            table[row, : len(draft.pages)] = draft.pages
+            floats[0, row], floats[1:, row] = (
+                draft.request.temperature,
+                draft.uniforms[draft.launched :][:count],
+            )
+        device = self._device.torch
+        known, order, self._positions[:rows] = upload(numbers, device)
+        self._tokens[:rows] = (torch.cat([known, unread.last_tokens]) if unread else known)[order]
+        self._table[:rows], uploaded = upload(table, device), upload(floats, device)
+        self._temperatures[:rows] = uploaded[0]
+        return uploaded[1:]

@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from rlctl.engine.devices import upload
 from rlctl.engine.kernels.packing import Group, Packing
 from rlctl.engine.trajectory import Trajectory
 
@@ -66,9 +67,9 @@ def collate(trajectories: Sequence[Trajectory], device: torch.device, *, packed:
     arrays["sequence"] = np.repeat(np.arange(len(counts)), counts)
     return MicroBatch(
         inputs=inputs,
-        predictors=torch.from_numpy(np.concatenate(rows)[sampled]).to(device),
-        targets=torch.from_numpy(responses[sampled]).to(device),
-        arrays={name: torch.from_numpy(values).to(device) for name, values in arrays.items()},
+        predictors=upload(np.concatenate(rows)[sampled], device),
+        targets=upload(responses[sampled], device),
+        arrays={name: upload(values, device) for name, values in arrays.items()},
     )
 
 

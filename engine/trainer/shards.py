@@ -27,10 +27,8 @@ def _local(tensor: Any) -> tuple[Tensor, int]:
     return tensor.to_local(), -(-len(tensor) // mesh.size()) * mesh.get_local_rank()
 
 
-def snapshot(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {
-        name: _local(tensor.detach())[0].to("cpu", copy=True).contiguous() for name, tensor in tensors.items()
-    }
+def own_parts(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: _local(tensor.detach())[0] for name, tensor in tensors.items()}
 
 
 def write(path: Path, tensors: dict[str, Tensor]) -> Digest:

@@ -2,12 +2,15 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, wait
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.profiler import record_function
 
 from rlctl.checkpoints import OPTIMIZER, WEIGHTS
 from rlctl.engine.algorithms.verbs import Loss, Update
@@ -28,6 +31,8 @@ class Trainer:
         self.models: dict[str, LanguageModel] = {"policy": weights.trained}
         self._weights, self._device, self.token_budget = weights, device, token_budget
         self._max_norm = settings.max_grad_norm
+        self.readers: list[Future[Any]] = []
+        """Threads that are copying the state, which must not change until they are done."""
         self._optimizer = torch.optim.AdamW(
             weights.masters.values(),
             betas=(settings.betas[0], settings.betas[1]),
@@ -58,14 +63,18 @@ class Trainer:
         logprobs = []
         sums: dict[str, Tensor] = {}
         for batch, real in self._micro_batches(trajectories):
-            scores, entropy = self.models["policy"](batch, loss.temperature)
-            terms = loss(scores, entropy, batch.arrays) if real else {"loss": scores.sum() * 0}
-            terms["loss"].backward()
+            with record_function("forward"):
+                scores, entropy = self.models["policy"](batch, loss.temperature)
+                terms = loss(scores, entropy, batch.arrays) if real else {"loss": scores.sum() * 0}
+            with record_function("backward"):
+                terms["loss"].backward()
             if real:
                 logprobs.append(scores.detach())
                 sums |= {name: term.detach().double() + sums.get(name, 0) for name, term in terms.items()}
+        with record_function("optimizer"):
+            grad_norm = self._step(lr)
         return Update(
-            grad_norm=self._step(lr),
+            grad_norm=grad_norm,
             sums={name: total.item() for name, total in sums.items()},
             logprobs=_per_trajectory(logprobs, trajectories),
         )
@@ -80,6 +89,7 @@ class Trainer:
             if size > self._max_norm:
                 torch.nn.utils.clip_grads_with_norm_(masters, self._max_norm, norm)
             self._optimizer.param_groups[0]["lr"] = lr
+            wait(self.readers)
             self._optimizer.step()
             self._weights.publish()
         self._optimizer.zero_grad()
@@ -97,6 +107,7 @@ class Trainer:
             yield collate(parts[index] if real else [_FILLER], self._device.torch, packed=packed), real
 
     def load(self, folder: Path) -> None:
+        wait(self.readers)
         for kind, tensors in self.state().items():
             shards.read(folder, kind, tensors)
         self._weights.publish()

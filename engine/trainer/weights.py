@@ -40,6 +40,7 @@ class OneDevice:
                 parameter.data = parameter.data.to(dtype)
                 parameter.register_post_accumulate_grad_hook(partial(_move_gradient, master))
                 self._copies.append((parameter, master))
+        _lay_out(model)
 
     @torch.no_grad()
     def publish(self) -> None:
@@ -47,7 +48,7 @@ class OneDevice:
             parameter.copy_(master)
 
     def frozen(self, model: LanguageModel) -> LanguageModel:
-        return _freeze(model, self._dtype).to(self._device.torch)
+        return _lay_out(_freeze(model, self._dtype).to(self._device.torch))
 
 
 class Sharded:
@@ -55,7 +56,7 @@ class Sharded:
 
     def __init__(self, model: LanguageModel, device: Device, dtype: torch.dtype) -> None:
         self._device, self._dtype = device, dtype
-        self.whole = _freeze(copy.deepcopy(model), dtype).to(device.torch)
+        self.whole = _lay_out(_freeze(copy.deepcopy(model), dtype).to(device.torch))
         self.trained = self._shard(model)
         self.masters = dict(model.hf.named_parameters())
 
@@ -92,6 +93,12 @@ def _freeze(model: LanguageModel, dtype: torch.dtype) -> LanguageModel:
     for parameter in model.parameters():
         parameter.data = parameter.data.to(dtype)
     return model.requires_grad_(False)
+
+
+def _lay_out(model: LanguageModel) -> LanguageModel:
+    for projection in model.projections:
+        projection.lay_side_by_side()
+    return model
 
 
 def _move_gradient(master: Tensor, parameter: Tensor) -> None:

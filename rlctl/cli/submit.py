@@ -40,6 +40,9 @@ Sweep = Annotated[
     list[str] | None,
     Parameter(help="One run for each value, as in train.lr=1e-6,1e-5. Several multiply.", json_list=False),
 ]
+Profile = Annotated[
+    bool, Parameter(help="Leave a trace for Perfetto of step 2, or of the steps in train.profile_steps.")
+]
 
 
 def submit(
@@ -51,11 +54,14 @@ def submit(
     priority: Priority = 0,
     after: After = None,
     sweep: Sweep = None,
+    profile: Profile = False,
     wait_for_nodes: WaitForNodes = False,
     json: Json = False,
 ) -> int:
     """Check a recipe, queue it, and print the run's id."""
     recipes = sweeps.load(recipe, overrides or [], sweep or [])
+    if profile and not any(one.train.profile_steps for one in recipes):  # step 1 also compiles kernels
+        recipes = sweeps.load(recipe, [*(overrides or []), "train.profile_steps=[2]"], sweep or [])
     ids = [layout.new_id() for _ in recipes]
     with connect() as client:
         queueing = _queueing(client, priority, after, wait_for_nodes)

@@ -10,7 +10,7 @@ import torch
 
 from benchmarks import chaos
 from rlctl.engine import devices
-from rlctl.engine.kernels import rowwise, vocabulary
+from rlctl.engine.kernels import products, vocabulary
 from rlctl.engine.models.language_model import LanguageModel
 from rlctl.engine.samplers.dispatch import Dispatcher
 from rlctl.engine.trajectory import Key, Request
@@ -107,7 +107,7 @@ def test_requests_wait_when_the_cache_is_full_and_come_out_the_same(folder_of, m
 
 def test_fixed_tiles_keep_replies_independent_on_a_library_whose_rows_are_not(folder_of, monkeypatch):
     product = torch.nn.functional.linear
-    monkeypatch.setattr(rowwise.F, "linear", lambda rows, *rest: product(rows, *rest) + 1e-7 * len(rows))
+    monkeypatch.setattr(products.F, "linear", lambda rows, *rest: product(rows, *rest) + 1e-7 * len(rows))
     worker, asked = loaded_worker(folder_of("qwen3"), batch_size=64), requests([2, 30, 61], 8)
     assert as_bits(sample_all(worker, asked))[:1] == as_bits(sample_all(worker, asked[:1]))
 
@@ -117,10 +117,10 @@ def test_the_probe_notices_another_order_of_summing_that_bfloat16_would_hide(mon
         terms = rows[:, None].float() * weight.float()
         return sum((terms.flip(2) if len(rows) == odd_one else terms).unbind(2)).bfloat16()
 
-    monkeypatch.setattr(rowwise.F, "linear", product)
+    monkeypatch.setattr(products.F, "linear", product)
     for odd_one in (None, 16):
-        layer = rowwise.Linear(64, 63, dtype=torch.bfloat16)
-        assert layer.rows_are_independent() == (odd_one is None)
+        like = torch.zeros(1, dtype=torch.bfloat16)
+        assert products.rows_are_independent((64, 63, True), like) == (odd_one is None)
 
 
 @needs_gpu

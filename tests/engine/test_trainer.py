@@ -179,7 +179,7 @@ def test_after_an_update_the_sampler_equals_a_fresh_one_on_the_new_weights(
 
 def test_small_updates_add_up_in_float32_under_bfloat16_compute():
     class OneWeight(torch.nn.Module):
-        tuned = False
+        tuned, projections = False, ()
 
         def __init__(self):
             super().__init__()

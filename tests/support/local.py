@@ -116,7 +116,7 @@ class Crash(Exception):
 def attempt(folder, pause_after=None, after_step=None):
     """One attempt, from the folder's newest checkpoint. Both options count this attempt's steps."""
     plan, path, steps = Plan.read(folder.plan), folder.root / f"journal-{next(_numbers)}", itertools.count(1)
-    written = journal.Journal(path)
+    record = Recorder(written := journal.Journal(path), str)
 
     def pause_wanted():
         step = next(steps)
@@ -126,7 +126,7 @@ def attempt(folder, pause_after=None, after_step=None):
 
     async def drive():
         async with RewardPool(Recipe.model_validate(plan.recipe), folder.code) as rewards:
-            loop = Loop(folder, plan, LocalGroup(Worker(plan, 0, None)), rewards, Recorder(written, str), str)
+            loop = Loop(folder, plan, LocalGroup(Worker(plan, 0, None)), rewards, record, str)
             await loop.prepare(asyncio.create_task(asyncio.sleep(0)))
             return await loop.run(pause_wanted)
 
@@ -135,6 +135,7 @@ def attempt(folder, pause_after=None, after_step=None):
     except (Crash, faults.Fault) as error:
         end = faults.ending(error)
     finally:
+        record.sync()
         written.close()
     return Result(folder, end, [entry.event for entry in journal.read(path)])
 

@@ -1,0 +1,50 @@
+"""The kernels that a model on the tuned path computes with."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from torch import Tensor
+
+from rlctl.engine.kernels import attention, rowwise
+from rlctl.engine.kernels.packing import Packing
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """`rowwise.py` and `attention.py` say what each does."""
+
+    add_norm: Callable[[Tensor, Tensor, Tensor, float], tuple[Tensor, Tensor]]
+    rotate: Callable[[Tensor, int, Tensor, Tensor, list[Tensor], float], Tensor]
+    gate: Callable[[Tensor], Tensor]
+    store: Callable[[Tensor, int, Tensor, Tensor, Tensor], None]
+    decode: Callable[[Tensor, int, Tensor, Tensor, Tensor], Tensor]
+    prefill: Callable[[Tensor, int, Packing], Tensor]
+    train: Callable[[Tensor, int, Packing], Tensor]
+
+
+def torch_kernels(*, exact: bool) -> Kernels:
+    """Prefill always has the bits of decoding, so that a reply is the same if it had to be recomputed."""
+    return Kernels(
+        rowwise.add_norm,
+        rowwise.rotate,
+        rowwise.gate,
+        attention.store,
+        decode=attention.paged,
+        prefill=attention.packed_as_decoded,
+        train=attention.packed_as_decoded if exact else attention.packed,
+    )
+
+
+def triton_kernels(*, exact: bool) -> Kernels:
+    from rlctl.engine.kernels import triton_attention, triton_rotary, triton_rowwise
+
+    return Kernels(
+        triton_rowwise.add_norm,
+        triton_rotary.rotate,
+        triton_rowwise.gate,
+        triton_attention.store,
+        decode=partial(triton_attention.paged, exact=exact),
+        prefill=triton_attention.packed,
+        train=triton_attention.packed,
+    )

@@ -1,0 +1,44 @@
+"""What `rollout.true_on_policy` comes to for a model and a device."""
+
+from rlctl.engine.devices import runs_triton
+from rlctl.plan import ModelPlan, Plan
+from rlctl.recipe import Recipe
+
+_AFFORDABLE = 0.05
+_CPU_SLOWNESS = 4
+"""The time of an operation of token-by-token attention on a CPU, over that of one in a large product."""
+
+
+def obstacle(model: ModelPlan, recipe: Recipe) -> str:
+    """Why the sampler cannot give the trainer's bits; nothing if it can."""
+    accelerator, dtype, head_dim = recipe.resources.accelerator, recipe.model.dtype, model.shape.head_dim
+    if not model.tuned:
+        return f"transformers' own code runs this model, and rounds by the batch: {model.path_reason}"
+    if accelerator == "gpu" and not runs_triton(accelerator, dtype, head_dim):
+        return (
+            "the exact GPU kernels need bfloat16 and heads of 32, 64 or 128 values, "
+            f"and this is {dtype} with heads of {head_dim}"
+        )
+    return ""
+
+
+def cost_on_a_cpu(plan: Plan, recipe: Recipe) -> float:
+    """The share that exactness adds to a step's arithmetic: attention once more, a token at a time.
+
+    A token's products take 2 operations a parameter in sampling, and 6 in training.
+    """
+    shape, keys = plan.model.shape, plan.longest_prompt_tokens + recipe.rollout.max_response_tokens / 2
+    attention = 4 * shape.layers * shape.heads * shape.head_dim * keys
+    return _CPU_SLOWNESS * attention / (8 * shape.parameters + (3 + _CPU_SLOWNESS) * attention)
+
+
+def why_off(plan: Plan, recipe: Recipe) -> str:
+    """Why a run does not take the exact kernels; nothing if it does."""
+    wish = recipe.rollout.true_on_policy
+    if reason := obstacle(plan.model, recipe):
+        return reason
+    if recipe.resources.accelerator == "gpu":  # the others make a reply depend on its batch
+        return "rollout.true_on_policy is false" if wish is False and not recipe.train.deterministic else ""
+    if wish == "auto" and (cost := cost_on_a_cpu(plan, recipe)) >= _AFFORDABLE:
+        return f"it would add about {cost:.0%} to a step; rollout.true_on_policy = true pays that"
+    return "rollout.true_on_policy is false" if wish is False else ""

@@ -1,0 +1,56 @@
+"""A trace of one step on one worker, in the JSON format that Perfetto opens."""
+
+import gzip
+import json
+import re
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+from torch.profiler import ProfilerActivity, profile
+
+from rlctl.engine.devices import Device
+
+_HEADER_BYTES = 2**20
+_DRIVER = 2**30  # in place of a process id, which on another node could be the worker's own
+
+
+class Stretch(NamedTuple):
+    """Of time that the driver spent in a phase, in nanoseconds of the wall clock."""
+
+    phase: str
+    start: int
+    end: int
+
+
+class Trace:
+    def __init__(self, device: Device) -> None:
+        kinds = [ProfilerActivity.CPU] + [ProfilerActivity.CUDA] * (device.accelerator == "gpu")
+        self._profiler = profile(activities=kinds)
+        self._profiler.start()
+
+    def save(self, path: Path, phases: list[Stretch]) -> None:
+        """torch's events are passed on unparsed, since there can be millions."""
+        self._profiler.stop()
+        path.parent.mkdir(exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix="partial-", dir=path.parent) as scratch:
+            self._profiler.export_chrome_trace(str(plain := Path(scratch, "trace.json")))
+            with plain.open("rb") as source, gzip.open(packed := Path(scratch, path.name), "wb", 1) as target:
+                target.write(_with_phases(source.read(_HEADER_BYTES), phases))
+                while chunk := source.read(_HEADER_BYTES):
+                    target.write(chunk)
+            packed.replace(path)
+
+
+def _with_phases(start: bytes, phases: list[Stretch]) -> bytes:
+    """Add a track for the driver to the start of a trace, whose times are microseconds from a base."""
+    base = int(found[1]) if (found := re.search(rb'"baseTimeNanoseconds":\s*(\d+)', start)) else 0
+    track = {"pid": _DRIVER, "tid": _DRIVER}
+    events: list[object] = [{"ph": "M", "name": "process_name", "args": {"name": "driver"}} | track]
+    events += [
+        {"ph": "X", "cat": "phase", "name": phase, "ts": (begin - base) // 1000, "dur": (end - begin) // 1000}
+        | track
+        for phase, begin, end in phases
+    ]
+    added = json.dumps(events)[1:-1].encode()
+    return re.sub(rb'"traceEvents":\s*\[', lambda opening: opening[0] + added + b",", start, count=1)
