@@ -1,8 +1,11 @@
 """Every call that depends on the kind of device."""
 
+import ctypes
+import platform
 import re
 import resource
 import sys
+import time
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any, TypeVar
@@ -16,6 +19,7 @@ from rlctl import machine
 
 T = TypeVar("T")
 _STAGING_BYTES = 2**26
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from malloc.h
 
 
 def upload(array: NDArray[Any], device: torch.device) -> Tensor:
@@ -36,6 +40,10 @@ class Device:
 
     def __init__(self) -> None:
         self.torch = torch.device("cpu")
+        if platform.libc_ver()[0] == "glibc":
+            # Keep freed memory. Mapping each large tensor anew took a fifth of a step, in page faults.
+            ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
+            ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, -1)
 
     def name(self) -> str:
         return f"CPU ({torch.get_num_threads()} threads)"
@@ -54,6 +62,20 @@ class Device:
     def record(self, step: Callable[[], T]) -> Callable[[], T]:
         """Make a step cheap to repeat. It may be run in the process, and its results may share memory."""
         return step
+
+    def seconds(self, step: Callable[[], object]) -> float:
+        """The time of a step, at the best of three."""
+        times = []
+        for _ in range(3):
+            self._wait()
+            start = time.perf_counter()
+            step()
+            self._wait()
+            times.append(time.perf_counter() - start)
+        return min(times)
+
+    def _wait(self) -> None:
+        pass
 
     def download(self, tensors: list[Tensor]) -> Callable[[], list[Tensor]]:
         """Begin copying small tensors to the host. The result waits for them, but not for later work."""
@@ -107,6 +129,9 @@ class Cuda(Device):
             return result
 
         return replay
+
+    def _wait(self) -> None:
+        torch.cuda.current_stream().synchronize()
 
     def download(self, tensors: list[Tensor]) -> Callable[[], list[Tensor]]:
         copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]

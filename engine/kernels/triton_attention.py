@@ -22,8 +22,8 @@ from rlctl.engine.kernels.triton_spans import Heads, find_span, key_rows, query_
 
 # Tiles of 64 or 128 rows use the same matrix instruction, and sum a row in the same order. Smaller do not.
 PACKED = {"ROWS": 64, "num_warps": 4, "num_stages": 3}
-PAGED = {"ROWS": 64, "num_warps": 4, "num_stages": 3}
-PAGED_INEXACT = {"ROWS": 16, "num_warps": 4, "num_stages": 3}
+PAGED = {"ROWS": 64, "num_warps": 4, "num_stages": 5}  # two stages go to looking pages up
+PAGED_INEXACT = {"ROWS": 16, "num_warps": 2, "num_stages": 5}
 
 
 @triton.jit

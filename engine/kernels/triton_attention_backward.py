@@ -8,8 +8,8 @@ from torch import Tensor
 from rlctl.engine.kernels.packing import Packing
 from rlctl.engine.kernels.triton_spans import Heads, find_span, key_rows, query_places
 
-BY_QUERY = {"KEYS": 64, "ROWS": 64, "num_warps": 4, "num_stages": 2}
-BY_KEY = {"KEYS": 64, "ROWS": 64, "num_warps": 4, "num_stages": 2}
+BY_QUERY = {"KEYS": 32, "ROWS": 64, "num_warps": 4, "num_stages": 3}
+BY_KEY = {"KEYS": 64, "ROWS": 32, "num_warps": 4, "num_stages": 3}
 
 
 @triton.jit(do_not_specialize=["tokens", "tiles"])

@@ -9,11 +9,12 @@ from torch import Tensor
 
 _HEADS = 8  # of one token, in one program
 _ROWS_PER_SUM = 16
+_WARPS = 2
 
 
 @triton.jit
 def _halves(start: tl.tensor, mask: tl.tensor, DIM: tl.constexpr) -> Any:
-    low = start + tl.arange(0, DIM // 2)[None, :]
+    low, mask = tl.broadcast(start + tl.arange(0, DIM // 2)[None, :], mask)
     return tl.load(low, mask, 0.0).to(tl.float32), tl.load(low + DIM // 2, mask, 0.0).to(tl.float32)
 
 
@@ -31,21 +32,17 @@ def _angles(
     cosines: tl.tensor, sines: tl.tensor, row: tl.tensor, turning: tl.tensor, DIM: tl.constexpr
 ) -> Any:
     """Values are turned by nothing."""
-    place = row * DIM + tl.arange(0, DIM // 2)[None, :]
-    return tl.where(turning, tl.load(cosines + place), 1.0), tl.where(turning, tl.load(sines + place), 0.0)
+    place, turning = tl.broadcast(row * DIM + tl.arange(0, DIM // 2)[None, :], turning)
+    return tl.load(cosines + place, turning, 1.0), tl.load(sines + place, turning, 0.0)
 
 
 @triton.jit
 def _scales(
     query_norm: tl.tensor, key_norm: tl.tensor, head: tl.tensor, QUERIES: tl.constexpr, DIM: tl.constexpr
 ) -> Any:
-    low, is_query = tl.arange(0, DIM // 2)[None, :], head < QUERIES
-    return (
-        tl.where(is_query, tl.load(query_norm + low), tl.load(key_norm + low)).to(tl.float32),
-        tl.where(is_query, tl.load(query_norm + low + DIM // 2), tl.load(key_norm + low + DIM // 2)).to(
-            tl.float32
-        ),
-    )
+    query_low, query_high = _halves(query_norm, head < QUERIES, DIM)
+    key_low, key_high = _halves(key_norm, head >= QUERIES, DIM)
+    return query_low + key_low, query_high + key_high
 
 
 @triton.jit
@@ -96,6 +93,8 @@ def _rotate_backward(
     program, head = tl.program_id(0).to(tl.int64), tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
     real, turning = head < QUERIES + 2 * KEYS, head < QUERIES + KEYS
     low_sum, high_sum = tl.zeros([HEADS, DIM // 2], tl.float32), tl.zeros([HEADS, DIM // 2], tl.float32)
+    if query_norm is not None:
+        low_scale, high_scale = _scales(query_norm, key_norm, head, QUERIES, DIM)
     for row in range(program * ROWS, tl.minimum(program * ROWS + ROWS, rows)):
         place = (row * (QUERIES + 2 * KEYS) + head) * DIM
         first, second = _halves(by_out + place, real, DIM)
@@ -106,7 +105,6 @@ def _rotate_backward(
             inverse = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / DIM + EPS)
             low, high = low * inverse, high * inverse
             low_sum, high_sum = low_sum + by_low * low, high_sum + by_high * high
-            low_scale, high_scale = _scales(query_norm, key_norm, head, QUERIES, DIM)
             first, second = by_low * low_scale, by_high * high_scale
             along = tl.sum(first * low + second * high, 1, keep_dims=True) / DIM
             by_low = tl.where(turning, inverse * (first - low * along), by_low)
@@ -124,7 +122,9 @@ class _Rotate(torch.autograd.Function):
         (rows, heads, dim), out = qkv.shape, torch.empty_like(qkv)
         ctx.constants = (eps, heads - 2 * key_heads, key_heads, dim, _HEADS)
         weights = norms or (None, None)
-        _rotate[(rows, triton.cdiv(heads, _HEADS))](qkv, cos, sin, *weights, out, *ctx.constants, num_warps=2)
+        _rotate[(rows, triton.cdiv(heads, _HEADS))](
+            qkv, cos, sin, *weights, out, *ctx.constants, num_warps=_WARPS
+        )
         ctx.save_for_backward(qkv if norms else None, cos, sin, *weights)
         return out
 
@@ -134,7 +134,7 @@ class _Rotate(torch.autograd.Function):
         saved, by_qkv = ctx.saved_tensors, by_out.new_empty(by_out.shape)
         sums = by_out.new_empty(triton.cdiv(rows, _ROWS_PER_SUM), queries + keys, dim, dtype=torch.float32)
         _rotate_backward[(len(sums), triton.cdiv(heads, _HEADS))](
-            *saved, by_out.contiguous(), by_qkv, sums, rows, *ctx.constants, _ROWS_PER_SUM, num_warps=2
+            *saved, by_out.contiguous(), by_qkv, sums, rows, *ctx.constants, _ROWS_PER_SUM, num_warps=_WARPS
         )
         by_head = () if saved[0] is None else sums.sum(0).split([queries, keys])
         return by_qkv, None, None, None, None, *(part.sum(0).to(by_out.dtype) for part in by_head)

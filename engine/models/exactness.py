@@ -1,11 +1,12 @@
 """What `rollout.true_on_policy` comes to for a model and a device."""
 
 from rlctl.engine.devices import runs_triton
+from rlctl.engine.kernels.attention import PAGE
 from rlctl.plan import ModelPlan, Plan
 from rlctl.recipe import Recipe
 
 _AFFORDABLE = 0.05
-_CPU_SLOWNESS = 4
+_CPU_SLOWNESS = 5
 """The time of an operation of token-by-token attention on a CPU, over that of one in a large product."""
 
 
@@ -27,7 +28,8 @@ def cost_on_a_cpu(plan: Plan, recipe: Recipe) -> float:
 
     A token's products take 2 operations a parameter in sampling, and 6 in training.
     """
-    shape, keys = plan.model.shape, plan.longest_prompt_tokens + recipe.rollout.max_response_tokens / 2
+    shape = plan.model.shape
+    keys = plan.longest_prompt_tokens + recipe.rollout.max_response_tokens / 2 + PAGE
     attention = 4 * shape.layers * shape.heads * shape.head_dim * keys
     return _CPU_SLOWNESS * attention / (8 * shape.parameters + (3 + _CPU_SLOWNESS) * attention)
 

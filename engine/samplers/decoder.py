@@ -1,5 +1,6 @@
 """Giving the device work without waiting for it: a prefill, or some tokens of decoding in a CUDA graph."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -25,13 +26,20 @@ class Burst(NamedTuple):
     """Waits for the tokens, log-probabilities and entropies, each [drafts, tokens]."""
 
 
+def _rounded_up(replies: int) -> int:
+    """To the rows of a graph: 16, 32, 48, 64, 96, 128, 192 and so on. An idle row reads a single page."""
+    unit = max(16, 1 << max(0, replies.bit_length() - 2))
+    return -(-replies // unit) * unit
+
+
 class Decoder:
     def __init__(
         self, model: LanguageModel, cache: PagedCache, device: Device, batch_size: int, table_width: int
     ) -> None:
         self._model, self._cache, self._device = model, cache, device
-        self._steps: dict[int, Callable[[], Choice]] = {}
-        rows = self._rows_for(batch_size)
+        self._graphs: dict[int, Callable[[], Choice]] = {}
+        self._sizes = sorted({_rounded_up(replies) for replies in range(1, batch_size + 1)})
+        rows = self._sizes[-1]
         self._tokens = torch.zeros(rows, dtype=torch.int64, device=device.torch)
         self._positions = torch.zeros_like(self._tokens)
         self._table = self._tokens.new_zeros(rows, table_width, dtype=torch.int32)
@@ -69,16 +77,12 @@ class Decoder:
 
     def decode(self, drafts: list[Draft], count: int, unread: Burst | None) -> Burst:
         """The next `count` tokens of each draft. Their latest may still be on the device, in `unread`."""
-        rows = self._rows_for(len(drafts))
-        if rows not in self._steps:
-            self._table.zero_()  # the trial run must write to the idle page only
-            self._positions.zero_()
-            step = self._step_for(rows)
-            self._steps[rows] = self._device.record(step) if self._model.triton else step
+        rows = len(drafts)
+        rows, step = self._graph_for(rows) if self._model.triton else (rows, self._step_for(rows))
         choices = []
         for uniforms in self._load(drafts, rows, count, unread):
             self._uniforms[:rows] = uniforms
-            choices.append(Choice(*(values[: len(drafts)].clone() for values in self._steps[rows]())))
+            choices.append(Choice(*(values[: len(drafts)].clone() for values in step())))
         return self._burst(drafts, choices)
 
     def _burst(self, drafts: list[Draft], choices: list[Choice]) -> Burst:
@@ -87,12 +91,18 @@ class Decoder:
         columns = [torch.stack(values, dim=1) for values in zip(*choices, strict=True)]
         return Burst(drafts, choices[-1].tokens, self._device.download(columns))
 
-    def _rows_for(self, replies: int) -> int:
-        """With graphs: 16, 32, 48, 64, 96, 128, 192 and so on. An idle row reads a single page."""
-        if not self._model.triton:
-            return replies
-        unit = max(16, 1 << max(0, replies.bit_length() - 2))
-        return -(-replies // unit) * unit
+    def _graph_for(self, replies: int) -> tuple[int, Callable[[], Choice]]:
+        """All are recorded at the first call. One that is slower than a larger one is dropped: without
+        split-k, cuBLASLt has been seen to take ten times as long for 16 rows as for more."""
+        if not self._graphs:
+            fastest = math.inf
+            for rows in reversed(self._sizes):
+                self._positions.zero_()  # with the table still empty, trial runs write to the idle page
+                step = self._device.record(self._step_for(rows))
+                if (seconds := self._device.seconds(step)) < 1.05 * fastest:
+                    self._graphs[rows], fastest = step, min(fastest, seconds)
+        rows = min(rows for rows in self._graphs if rows >= replies)
+        return rows, self._graphs[rows]
 
     def _step_for(self, rows: int) -> Callable[[], Choice]:
         tokens, positions, table = self._tokens[:rows], self._positions[:rows], self._table[:rows]

@@ -40,6 +40,7 @@ def test_two_ranks_train_as_one_does_and_stay_on_loopback(architecture, rlctl, m
         "eps": 1e-3,
     }
     tables = {"algorithm": {"kl_coef": 0.5}, "checkpoint": {"every_steps": 1}, "reward": gate.reward}
+    tables["rollout"] = {"true_on_policy": architecture == "qwen3"}
     recipe = write_recipe(tmp_path, model, GATED_REWARD, train=train, **tables)
     run = rlctl.submit(recipe, "resources.devices_per_node=2")
     gate.wait_until_held_at(1)
@@ -66,7 +67,7 @@ def test_two_ranks_train_as_one_does_and_stay_on_loopback(architecture, rlctl, m
     for name in ("loss", "grad_norm", "kl"):
         assert steps[1][name] == pytest.approx(alone.metrics[2][name], rel=1e-3)
     assert steps[1]["kl"] > 0
-    assert steps[1]["logprob_gap/max"] < 1e-4
+    assert max(step["logprob_gap/max"] for step in steps) <= (0 if architecture == "qwen3" else 1e-4)
 
 
 def test_no_process_of_ray_or_of_a_run_reaches_beyond_this_machine(rlctl, finished):

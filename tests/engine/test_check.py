@@ -226,7 +226,6 @@ def test_an_answer_column_that_math_cannot_read_gets_a_note(model, tmp_path):
 def test_what_the_model_cannot_do_is_refused(model, tmp_path):
     recipe = write_recipe(tmp_path, model)
     assert "the model's 512 positions" in refusal(recipe, "rollout.max_response_tokens=500")
-    assert "only on the tuned path, on a GPU" in refusal(recipe, "rollout.true_on_policy=true")
     small = make_model(tmp_path / "small", vocab_size=50)
     assert "has only 50 tokens" in refusal(recipe, f"model.path={small}")
 

@@ -8,19 +8,18 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks import chaos
 from rlctl.engine import devices
 from rlctl.engine.kernels import products, vocabulary
 from rlctl.engine.models.language_model import LanguageModel
+from rlctl.engine.samplers.decoder import Decoder
 from rlctl.engine.samplers.dispatch import Dispatcher
 from rlctl.engine.trajectory import Key, Request
-from tests.support.local import LocalGroup, lay_out, loaded_worker, needs_gpu, run, sample_all
-from tests.support.models import ARCHITECTURES, TUNED, VOCABULARY, load_plain
+from tests.support.local import ACCELERATORS, LocalGroup, lay_out, loaded_worker, needs_gpu, sample_all
+from tests.support.models import ARCHITECTURES, TUNED, VOCABULARY, load_plain, make_model
 from tests.support.recipes import write_recipe
 from tests.support.reference import logprobs_and_entropy
 
 STOPS = [1, *range(VOCABULARY - 15, VOCABULARY)]
-ACCELERATORS = ["cpu", pytest.param("gpu", marks=needs_gpu)]
 
 
 @pytest.fixture(scope="module")
@@ -98,11 +97,55 @@ def test_a_reply_does_not_depend_on_its_batch_mates(architecture, accelerator, f
     assert as_bits(sample_all(loaded_worker(folder, batch_size=5), asked)) == together
 
 
-def test_requests_wait_when_the_cache_is_full_and_come_out_the_same(folder_of, monkeypatch):
-    asked = requests([2, 61, 120], 6)
-    roomy = as_bits(sample_all(loaded_worker(folder_of("qwen3")), asked))
-    monkeypatch.setattr(devices.Device, "spare_memory", lambda self: 0)
-    assert as_bits(sample_all(loaded_worker(folder_of("qwen3")), asked)) == roomy
+@pytest.mark.parametrize(
+    ("accelerator", "burst"), [("cpu", 1), ("cpu", 8), pytest.param("gpu", 8, marks=needs_gpu)]
+)
+def test_when_the_cache_is_full_replies_wait_or_are_recomputed_and_come_out_the_same(
+    accelerator, burst, tmp_path, monkeypatch
+):
+    """With bursts of 8, the CPU stands in for a device that runs ahead of the host."""
+    tables = {"rollout": {"max_response_tokens": 150}, "resources": {"accelerator": accelerator}}
+    folder = lay_out(write_recipe(tmp_path, make_model(tmp_path / "model", stops=1), **tables))
+    asked = requests([2, 61, 100], 4, max_tokens=150) + requests([64], 2, max_tokens=1)
+    roomy = as_bits(sample_all(loaded_worker(folder), asked))
+    assert {finish for *_, finish in roomy[:12]} == {"stop", "length"}
+
+    prefill, redone = Decoder.prefill, []
+
+    def counting(self, groups):
+        redone.extend(draft.id for group in groups for draft in group if draft.tokens)
+        return prefill(self, groups)
+
+    monkeypatch.setattr(Decoder, "prefill", counting)
+    monkeypatch.setattr(devices.Device, "runs_ahead", burst > 1)
+    monkeypatch.setattr(devices.Device, "tokens_per_burst", burst)
+    page_bytes = 2**16 if accelerator == "cpu" else 2**15
+    for pages in (0, 10):
+        for kind in (devices.Device, devices.Cuda):
+            monkeypatch.setattr(kind, "spare_memory", lambda self, size=pages * page_bytes: size)
+        assert as_bits(sample_all(loaded_worker(folder), asked)) == roomy
+    assert redone
+
+
+def test_a_group_fits_in_a_cache_that_holds_its_prompt_once(folder_of, monkeypatch):
+    worker, prefill, admitted = loaded_worker(folder_of("qwen3")), Decoder.prefill, []
+    monkeypatch.setattr(devices.Device, "spare_memory", lambda self: (3 + 2 * 4) * 2**16)
+    monkeypatch.setattr(
+        Decoder, "prefill", lambda self, groups: admitted.extend(groups) or prefill(self, groups)
+    )
+    sample_all(worker, requests([3 * 64 + 1], 4))
+    assert list(map(len, admitted)) == [4]
+
+
+@needs_gpu
+def test_on_a_gpu_decoding_waits_for_nothing_but_a_burst_that_is_behind_it(folder_of):
+    worker, asked = loaded_worker(folder_of("qwen3", "gpu"), batch_size=64), requests([9, 70], 20)
+    expected = as_bits(sample_all(worker, asked))  # this allocates the cache, and records the graphs
+    torch.cuda.set_sync_debug_mode("error")  # for any wait on the whole stream
+    try:
+        assert as_bits(sample_all(worker, asked)) == expected
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
 
 
 def test_fixed_tiles_keep_replies_independent_on_a_library_whose_rows_are_not(folder_of, monkeypatch):
@@ -121,13 +164,6 @@ def test_the_probe_notices_another_order_of_summing_that_bfloat16_would_hide(mon
     for odd_one in (None, 16):
         like = torch.zeros(1, dtype=torch.bfloat16)
         assert products.rows_are_independent((64, 63, True), like) == (odd_one is None)
-
-
-@needs_gpu
-def test_a_vocabulary_of_odd_size_is_exactly_on_policy(tmp_path):
-    one_gpu = ["resources.accelerator=gpu", "resources.devices_per_node=1"]
-    steps = run(chaos.make_workload(tmp_path), "train.steps=30", *one_gpu).metrics
-    assert {steps[step]["logprob_gap/max"] for step in range(1, 31)} == {0.0}
 
 
 def test_a_group_is_prefilled_once(folder_of, monkeypatch):

@@ -234,14 +234,3 @@ def test_fsdp_in_bfloat16_agrees_with_the_unsharded_trainer(accelerator, model, 
     assert distance(first.tensors(1, "exp_avg"), unsharded.tensors(1, "exp_avg")) < 0.02
     assert second.metrics[2]["kl"] > 0
     assert second.metrics[2]["logprob_gap/max"] <= (0 if accelerator == "gpu" else 0.1)
-
-
-def test_true_on_policy_fails_the_run_if_there_is_a_gap_after_all(model, tmp_path, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(devices, "runs_triton", lambda *_: True)  # so that the check lets a CPU through
-        folder = local.lay_out(write_recipe(tmp_path, model, rollout={"true_on_policy": True}))
-    score = vocabulary.score
-    monkeypatch.setattr(vocabulary, "score", lambda logits, *rest: score(logits * 1.001, *rest))
-    end = local.attempt(folder).end
-    assert end.state == "failed"
-    assert "guard true_on_policy, at step 1: logprob_gap/max was above 0" in end.reason

@@ -23,6 +23,7 @@ from rlctl.recipe import Recipe
 from rlctl.recipe_messages import idle_values
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+ACCELERATORS = ["cpu", pytest.param("gpu", marks=needs_gpu)]
 _numbers = itertools.count()
 
 

@@ -64,8 +64,8 @@ def make_tokenizer(template=TEMPLATE):
     )
 
 
-def make_model(folder, architecture="qwen3", template=TEMPLATE, **changes):
-    """One token in 16 is a stop token, so that replies differ in length."""
+def make_model(folder, architecture="qwen3", template=TEMPLATE, stops=15, **changes):
+    """With `stops` beside EOS, one token in 16 ends a reply, so that replies differ in length."""
     model_type, sizes = ARCHITECTURES[architecture]
     settings = {"vocab_size": VOCABULARY, "initializer_range": 0.1, "bos_token_id": BOS, "eos_token_id": EOS}
     config = transformers.AutoConfig.for_model(model_type, **settings | sizes | changes)
@@ -75,7 +75,7 @@ def make_model(folder, architecture="qwen3", template=TEMPLATE, **changes):
         for parameter in model.parameters():
             if parameter.dim() == 1:  # at 0 or 1, a bias or a norm's weight could be ignored unnoticed
                 parameter += 0.1 * torch.randn_like(parameter)
-    model.generation_config.eos_token_id = [EOS, *range(VOCABULARY - 15, VOCABULARY)]
+    model.generation_config.eos_token_id = [EOS, *range(VOCABULARY - stops, VOCABULARY)]
     model.save_pretrained(folder)
     make_tokenizer(template).save_pretrained(folder)
     return folder

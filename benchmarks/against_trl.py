@@ -1,0 +1,150 @@
+"""rlctl beside TRL's GRPO on a CPU: the time of a step, and the learning curve.
+
+    pip install --editable '.[trl]'
+    python -m benchmarks.against_trl [--seeds 3] [--steps 10]
+
+Both train SmolLM2-135M-Instruct in float32, on the same prompts in the same order, with the same reward and
+optimizer: 4 prompts a step, and 8 replies of at most 16 tokens to each. They take turns, a seed at a time.
+"""
+
+import argparse
+import inspect
+import multiprocessing
+import os
+import re
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from itertools import pairwise
+from pathlib import Path
+from statistics import fmean, median, variance
+
+from huggingface_hub import snapshot_download
+
+from benchmarks.harness import submit, workspace, write_rows
+from rlctl.engine.data.builtin import BUILTIN
+
+MODEL, PROMPTS, SAMPLES, TOKENS, LR = "HuggingFaceTB/SmolLM2-135M-Instruct", 4, 8, 16, 1e-5
+
+
+def compute_score(data_source, solution_str, ground_truth, extra_info):
+    return float(set(re.findall(r"\d+", solution_str)) == {ground_truth})
+
+
+def rows(seed: int, steps: int) -> list[dict[str, str]]:
+    return BUILTIN["builtin:reading"]()[seed * steps * PROMPTS :][: steps * PROMPTS]
+
+
+def with_rlctl(folder: Path, model: str, seed: int, steps: int) -> list[dict[str, float]]:
+    write_rows(folder / "rows.jsonl", rows(seed, steps))
+    (folder / "reward.py").write_text("import re\n" + inspect.getsource(compute_score))
+    recipe = f"""
+        seed = {seed}
+        model.path = "{model}"
+        data = {{ train = "rows.jsonl", shuffle = false }}
+        rollout.prompts_per_step = {PROMPTS}
+        rollout.samples_per_prompt = {SAMPLES}
+        rollout.max_response_tokens = {TOKENS}
+        reward = [{{ type = "python", path = "reward.py" }}]
+        train = {{ steps = {steps}, lr = {LR} }}
+        checkpoint.save = "off"
+        resources.accelerator = "cpu"
+    """
+    return submit(folder, recipe, [])
+
+
+def with_trl(folder: Path, model: str, seed: int, steps: int) -> list[dict[str, float]]:
+    """Its own defaults of bfloat16 and gradient checkpointing are turned off, as they slow a CPU down."""
+    from datasets import Dataset
+    from transformers import PrinterCallback, TrainerCallback
+    from trl import GRPOConfig, GRPOTrainer
+
+    def reward(completions, answer, **_):
+        return [
+            compute_score("", one[0]["content"], truth, {})
+            for one, truth in zip(completions, answer, strict=True)
+        ]
+
+    class Stopwatch(TrainerCallback):
+        def on_step_end(self, *_, **__):
+            times.append(time.perf_counter())
+
+        on_train_begin = on_step_end
+
+    times: list[float] = []
+    chats = [row | {"prompt": [{"role": "user", "content": row["question"]}]} for row in rows(seed, steps)]
+    config = GRPOConfig(
+        output_dir=str(folder / "trl"),
+        seed=seed,
+        max_steps=steps,
+        shuffle_dataset=False,
+        per_device_train_batch_size=PROMPTS * SAMPLES,
+        num_generations=SAMPLES,
+        max_completion_length=TOKENS,
+        learning_rate=LR,
+        lr_scheduler_type="constant",
+        model_init_kwargs={"dtype": "float32"},
+        use_cpu=True,
+        bf16=False,
+        gradient_checkpointing=False,
+        logging_steps=1,
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+    )
+    trainer = GRPOTrainer(model, reward, config, Dataset.from_list(chats), callbacks=[Stopwatch()])
+    trainer.remove_callback(PrinterCallback)
+    trainer.train()
+    return [
+        {"time/step": end - start, "reward/mean": logged["reward"]}
+        for (start, end), logged in zip(pairwise(times), trainer.state.log_history, strict=False)
+    ]
+
+
+def report(ours: list[list[dict[str, float]]], theirs: list[list[dict[str, float]]]) -> None:
+    """rlctl leaves out groups of equal reward, so the steps in which it left out none are given apart."""
+    peer = median(step["time/step"] for run in theirs for step in run)
+    print(f"TRL: a step takes {peer:.2f} s, at the median")
+    every = [step for run in ours for step in run]
+    whole = [step for step in every if not step["zero_variance_fraction"]]
+    for name, steps in (("steps", every), ("steps with no group left out", whole)):
+        if steps:
+            own = median(step["time/step"] for step in steps)
+            print(f"rlctl, {len(steps)} {name}: {own:.2f} s, {peer / own:.2f} times as fast")
+    print(f"largest log-probability gap: {max(float(step.get('logprob_gap/max', 0)) for step in every)}")
+    means = []
+    for name, runs in (("rlctl", ours), ("TRL", theirs)):
+        curve = [fmean(step["reward/mean"] for step in seeds) for seeds in zip(*runs, strict=True)]
+        means.append([fmean(step["reward/mean"] for step in run) for run in runs])
+        print(f"{name:<6}reward by step: {' '.join(f'{value:.2f}' for value in curve)}")
+        print(f"{'':<6}mean by seed:   {' '.join(f'{value:.2f}' for value in means[-1])}")
+    if len(ours) > 1:
+        noise = (sum(map(variance, means)) / len(ours)) ** 0.5
+        print(
+            f"difference of the means: {fmean(means[0]) - fmean(means[1]):+.3f}, standard error {noise:.3f}"
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=10)
+    options = parser.parse_args()
+    model = snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors", "*.txt"])
+    os.environ.update(
+        HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1"
+    )  # TRL reports each trainer that is made
+    ours, theirs = [], []
+    for seed in range(options.seeds):
+        with workspace() as folder:
+            ours.append(with_rlctl(folder, model, seed, options.steps))
+        with (
+            tempfile.TemporaryDirectory() as scratch,
+            ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh,
+        ):
+            theirs.append(fresh.submit(with_trl, Path(scratch), model, seed, options.steps).result())
+    report(ours, theirs)
+
+
+if __name__ == "__main__":
+    main()

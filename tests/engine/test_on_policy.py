@@ -1,0 +1,126 @@
+"""`rollout.true_on_policy`: the gap is exactly 0, or the run says why not."""
+
+import math
+
+import pytest
+import torch
+
+from benchmarks import chaos
+from rlctl import events
+from rlctl.engine import devices
+from rlctl.engine.kernels import products, vocabulary
+from rlctl.engine.models import exactness
+from rlctl.errors import BadInput
+from rlctl.recipe import Recipe
+from tests.support import local
+from tests.support.local import ACCELERATORS, needs_gpu
+from tests.support.models import TUNED, make_model
+from tests.support.recipes import write_recipe
+
+
+def gaps(result):
+    assert result.state == "succeeded", result.end.reason
+    return [values["logprob_gap/max"] for step, values in result.metrics.items() if step]
+
+
+def exact_recipe(folder, model, accelerator="cpu"):
+    rollout = {"true_on_policy": True, "max_response_tokens": 70, "samples_per_prompt": 6}
+    return write_recipe(
+        folder, model, rollout=rollout, train={"steps": 3}, resources={"accelerator": accelerator}
+    )
+
+
+@pytest.mark.parametrize("accelerator", ACCELERATORS)
+@pytest.mark.parametrize(
+    ("architecture", "settings"),
+    [
+        *((architecture, "rollout.temperature=0.7") for architecture in TUNED),
+        ("llama", "rollout.temperature=1.9 train.micro_batch_tokens=1 rollout.max_batch_size=5"),
+        ("qwen2", "rollout.temperature=0.3 train.gradient_checkpointing=true train.updates_per_step=3"),
+        ("qwen3", "model.dtype=bfloat16 train.micro_batch_tokens=150 algorithm.kl_coef=0.1"),
+    ],
+)
+def test_the_gap_is_zero_at_every_step(architecture, settings, accelerator, model_of, tmp_path):
+    result = local.run(exact_recipe(tmp_path, model_of(architecture), accelerator), *settings.split())
+    assert gaps(result) == [0.0] * 3
+    assert all(values["grad_norm"] > 0 for values in result.metrics.values())
+    assert "\nexactly on-policy\n" in result.log
+
+
+@pytest.mark.parametrize("accelerator", ACCELERATORS)
+def test_the_gap_is_zero_when_replies_are_evicted_and_recomputed(accelerator, tmp_path, monkeypatch):
+    model = make_model(tmp_path / "model", stops=0)
+    for kind in (devices.Device, devices.Cuda):
+        monkeypatch.setattr(kind, "spare_memory", lambda self: 6 * 2**16)
+    result = local.run(
+        exact_recipe(tmp_path, model, accelerator), "rollout.max_response_tokens=200", "train.steps=1"
+    )
+    assert gaps(result) == [0.0]
+
+
+def test_the_gap_is_zero_with_several_threads_and_wide_layers(tmp_path, monkeypatch):
+    model = make_model(tmp_path / "model", hidden_size=320, intermediate_size=1111, vocab_size=5003, stops=0)
+    monkeypatch.setattr(torch, "set_num_threads", lambda _, set=torch.set_num_threads: set(3))
+    assert gaps(local.run(exact_recipe(tmp_path, model), "train.steps=1")) == [0.0]
+
+
+@needs_gpu
+def test_a_vocabulary_of_odd_size_is_exactly_on_policy(tmp_path):
+    one_gpu = ["resources.accelerator=gpu", "resources.devices_per_node=1"]
+    assert set(gaps(local.run(chaos.make_workload(tmp_path), "train.steps=30", *one_gpu))) == {0.0}
+
+
+@needs_gpu
+def test_the_fastest_kernels_of_a_gpu_are_close(model, tmp_path):
+    result = local.run(exact_recipe(tmp_path, model, "gpu"), "rollout.true_on_policy=false")
+    assert max(gaps(result)) < 0.1
+    assert "not exactly on-policy: rollout.true_on_policy is false" in result.log
+
+
+def test_on_a_library_whose_rows_depend_on_the_batch_true_pays_for_tiles_and_auto_does_not(
+    model, tmp_path, monkeypatch
+):
+    product = torch.nn.functional.linear
+    monkeypatch.setattr(products.F, "linear", lambda rows, *rest: product(rows, *rest) + 1e-6 * len(rows))
+    monkeypatch.setattr(exactness, "_AFFORDABLE", 1)
+    recipe = exact_recipe(tmp_path, model)
+    assert gaps(local.run(recipe, "train.steps=1")) == [0.0]
+    relaxed = local.run(recipe, "train.steps=1", "rollout.true_on_policy=auto")
+    assert gaps(relaxed)[0] > 0
+    assert "not exactly on-policy: training would need them too" in relaxed.log
+    assert not relaxed.of_kind(events.Fired)
+
+
+def test_auto_is_on_where_attention_is_a_small_part_of_the_work(tmp_path):
+    model = make_model(tmp_path / "model", intermediate_size=4096, num_attention_heads=2)
+    recipe = write_recipe(tmp_path, model)
+    short, long = local.run(recipe), local.run(recipe, "rollout.max_response_tokens=400")
+    assert (gaps(short), "\nexactly on-policy\n" in short.log) == ([0.0], True)
+    assert 0 < gaps(long)[0] < 1e-4
+    assert "not exactly on-policy: it would add about 9% to a step" in long.log
+
+
+def test_true_is_refused_with_the_reason_where_it_cannot_hold(model_of, tmp_path):
+    with pytest.raises(BadInput, match=r"true_on_policy.*bit for bit.*sliding-window"):
+        local.lay_out(exact_recipe(tmp_path, model_of("sliding_qwen3")))
+    plan = local.plan_of(exact_recipe(tmp_path, model_of("qwen3")))
+    on_a_gpu = Recipe.model_validate(plan.recipe | {"resources": {"accelerator": "gpu"}})
+    assert "need bfloat16" in exactness.obstacle(plan.model, on_a_gpu)
+
+
+@pytest.mark.parametrize("factor", [1.001, math.nan])
+def test_a_trainer_that_differs_from_the_sampler_fails_the_run(factor, model, tmp_path, monkeypatch):
+    score = vocabulary.score
+    monkeypatch.setattr(vocabulary, "score", lambda logits, *rest: score(logits * factor, *rest))
+    result = local.run(exact_recipe(tmp_path, model))
+    assert (result.state, list(result.metrics)) == ("failed", [1])
+    assert ("true_on_policy", "stop") in [(one.guard, one.action) for one in result.of_kind(events.Fired)]
+
+
+def test_under_auto_a_gap_is_a_warning(model, tmp_path, monkeypatch):
+    score = vocabulary.score
+    monkeypatch.setattr(vocabulary, "score", lambda logits, *rest: score(logits * 1.001, *rest))
+    monkeypatch.setattr(exactness, "_AFFORDABLE", 1)
+    result = local.run(write_recipe(tmp_path, model))
+    assert result.state == "succeeded"
+    assert "guard true_on_policy: logprob_gap/max was above 0" in result.log

@@ -1,0 +1,43 @@
+"""Traces of chosen steps."""
+
+import gzip
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.support import local
+from tests.support.local import ACCELERATORS
+from tests.support.recipes import write_recipe
+from tests.support.reference import distance
+
+
+def slices(path):
+    return [one for one in json.loads(gzip.decompress(path.read_bytes()))["traceEvents"] if one["ph"] == "X"]
+
+
+@pytest.mark.parametrize("accelerator", ACCELERATORS)
+def test_chosen_steps_leave_a_trace_and_train_as_they_would_without(accelerator, model, tmp_path):
+    train = {"steps": 3, "deterministic": True}
+    recipe = write_recipe(tmp_path, model, train=train, resources={"accelerator": accelerator})
+    result = local.run(recipe, "train.profile_steps=[1, 99]")
+    first, last = sorted(result.folder.traces.iterdir())
+    assert (first.name, last.name) == ("step-1-trainer-0.json.gz", "step-3-trainer-0.json.gz")
+    assert distance(result.tensors(3), local.run(recipe).tensors(3)) == 0
+
+    found = slices(last)
+    names = {one["name"] for one in found}
+    assert {"prefill", "decode", "forward", "backward", "optimizer", "sample", "reward", "train"} <= names
+    assert ("_paged" if accelerator == "gpu" else "aten::mm") in names
+    (asked,) = (one for one in found if one["name"] == "train")
+    done = next(one for one in found if one["name"] == "backward")
+    assert asked["ts"] < done["ts"] < done["ts"] + done["dur"] < asked["ts"] + asked["dur"]
+
+
+def test_submit_profile_traces_the_second_step_and_says_where(rlctl, model, tmp_path):
+    run = rlctl("submit", write_recipe(tmp_path, model, train={"steps": 3}), "--profile").stdout.strip()
+    rlctl("wait", run)
+    (path,) = Path(rlctl.json("show", run)["dir"], "traces").iterdir()
+    assert path.name == "step-2-trainer-0.json.gz"
+    assert f"step 2: a trace for Perfetto is in {path}" in rlctl("logs", run).stdout
+    assert {"decode", "aten::mm", "optimizer"} <= {one["name"] for one in slices(path)}
