@@ -131,9 +131,8 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=10)
     options = parser.parse_args()
     model = snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors", "*.txt"])
-    os.environ.update(
-        HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1"
-    )  # TRL reports each trainer that is made
+    # TRL reports each trainer that is made to the hub.
+    os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
     ours, theirs = [], []
     for seed in range(options.seeds):
         with workspace() as folder:

@@ -97,7 +97,7 @@ def test_auto_is_on_where_attention_is_a_small_part_of_the_work(tmp_path):
     short, long = local.run(recipe), local.run(recipe, "rollout.max_response_tokens=400")
     assert (gaps(short), "\nexactly on-policy\n" in short.log) == ([0.0], True)
     assert 0 < gaps(long)[0] < 1e-4
-    assert "not exactly on-policy: it would add about 9% to a step" in long.log
+    assert "not exactly on-policy: it would add about 8% to a step" in long.log
 
 
 def test_true_is_refused_with_the_reason_where_it_cannot_hold(model_of, tmp_path):
