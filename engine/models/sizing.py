@@ -9,8 +9,9 @@ import msgspec
 from rlctl.plan import Plan, Shape
 from rlctl.recipe import Recipe
 
-# A larger micro-batch takes more memory, and has little overhead left to save.
-_ENOUGH_TOKENS = {"cpu": 2048, "gpu": 16384}
+# A larger micro-batch has little overhead left to save. Launching one of 28 layers can take the host 0.2 s,
+# in which an H200 trains a 0.6B model on 24,000 tokens.
+_ENOUGH_TOKENS = {"cpu": 2048, "gpu": 32768}
 _USABLE = 0.7  # the rest is for logits, the allocator and the error of these estimates
 
 
