@@ -1,7 +1,7 @@
 """rlctl beside TRL's GRPO on a CPU: the time of a step, and the learning curve.
 
     pip install --editable '.[trl]'
-    python -m benchmarks.against_trl [--seeds 3] [--steps 10]
+    python -m benchmarks.against_trl [--seeds 3] [--steps 15]
 
 Both train SmolLM2-135M-Instruct in float32, on the same prompts in the same order, with the same reward and
 optimizer: 4 prompts a step, and 8 replies of at most 16 tokens to each. They take turns, a seed at a time.
@@ -128,7 +128,7 @@ def report(ours: list[list[dict[str, float]]], theirs: list[list[dict[str, float
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=10)
+    parser.add_argument("--steps", type=int, default=15)
     options = parser.parse_args()
     model = snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors", "*.txt"])
     # TRL reports each trainer that is made to the hub.
