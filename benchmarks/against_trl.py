@@ -21,7 +21,7 @@ from statistics import fmean, median, variance
 
 from huggingface_hub import snapshot_download
 
-from benchmarks.harness import submit, workspace, write_rows
+from benchmarks.harness import gap_line, submit, workspace, write_rows
 from rlctl.engine.data.builtin import BUILTIN
 
 MODEL, PROMPTS, SAMPLES, TOKENS, LR = "HuggingFaceTB/SmolLM2-135M-Instruct", 4, 8, 16, 1e-5
@@ -111,7 +111,7 @@ def report(ours: list[list[dict[str, float]]], theirs: list[list[dict[str, float
         if steps:
             own = median(step["time/step"] for step in steps)
             print(f"rlctl, {len(steps)} {name}: {own:.2f} s, {peer / own:.2f} times as fast")
-    print(f"largest log-probability gap: {max(float(step.get('logprob_gap/max', 0)) for step in every)}")
+    print(gap_line(every))
     means = []
     for name, runs in (("rlctl", ours), ("TRL", theirs)):
         curve = [fmean(step["reward/mean"] for step in seeds) for seeds in zip(*runs, strict=True)]

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
@@ -43,6 +44,14 @@ def submit(folder: Path, recipe: str, overrides: Iterable[str]) -> list[dict[str
     print(rlctl("logs", run), file=sys.stderr)
     metrics: list[dict[str, Any]] = json.loads(rlctl("metrics", run, "--json"))
     return metrics
+
+
+def gap_line(steps: Iterable[dict[str, Any]]) -> str:
+    """Unlike Python's `max`, NumPy's keeps a NaN, and with no step that has a gap it raises."""
+    measured = [step for step in steps if "logprob_gap/max" in step]
+    gap = np.max([float(step["logprob_gap/max"]) for step in measured])
+    tokens = sum(step["logprob_gap/tokens"] for step in measured)
+    return f"largest log-probability gap: {gap} over {tokens:.0f} tokens of {len(measured)} steps"
 
 
 def write_rows(path: Path, rows: Iterable[dict[str, str]]) -> None:

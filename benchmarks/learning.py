@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 from transformers import Qwen3Config, Qwen3ForCausalLM
 
-from benchmarks.harness import submit, word_tokenizer, workspace, write_rows
+from benchmarks.harness import gap_line, submit, word_tokenizer, workspace, write_rows
 
 WORDS = [*"0123456789+=", "end"]
 TAUGHT_ENOUGH = 0.3
@@ -77,7 +77,7 @@ def main() -> None:
     for step in steps:
         if "eval/reward" in step:
             print(f"{step['step']:4}  {step['eval/reward']:15.3f}  {step['eval/pass@4']:6.3f}")
-    print(f"largest log-probability gap: {max(float(step.get('logprob_gap/max', 0)) for step in steps)}")
+    print(gap_line(steps))
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.harness import submit, workspace
+from benchmarks.harness import gap_line, submit, workspace
 from benchmarks.workloads import WORKLOADS, Workload
 
 
@@ -64,8 +64,7 @@ def report(
     for step in (step for step in steps if "time/checkpoint" in step):
         print(f"  the checkpoint of step {step['step']} holds up the run for {step['time/checkpoint']:.2f} s")
     print(f"  peak memory: {max(step['memory/peak_gib'] for step in steps):.1f} GiB")
-    gap = torch.tensor([float(step["logprob_gap/max"]) for step in steps]).max().item()  # NaN wins
-    print(f"  largest log-probability gap: {gap} over {workload.lengths().sum()} tokens", flush=True)
+    print(f"  {gap_line(steps)}", flush=True)
     return middle("time/step")
 
 

@@ -28,6 +28,15 @@ def upload(array: NDArray[Any], device: torch.device) -> Tensor:
     return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
 
 
+def copy_through(staging: Tensor, tensor: Tensor) -> Tensor:
+    """To the host, a piece at a time through a buffer of bytes."""
+    out = torch.empty_like(tensor, device="cpu", memory_format=torch.contiguous_format)
+    pieces = (whole.reshape(-1).view(torch.uint8).split(len(staging)) for whole in (tensor, out))
+    for source, target in zip(*pieces, strict=True):
+        target.copy_(staging[: len(source)].copy_(source))
+    return out
+
+
 class Device:
     """A CPU. Other kinds override what differs."""
 
@@ -153,12 +162,8 @@ class Cuda(Device):
         stream.wait_stream(torch.cuda.current_stream())
 
         def copy(tensor: Tensor) -> Tensor:
-            out = torch.empty_like(tensor, device="cpu", memory_format=torch.contiguous_format)
             with torch.cuda.stream(stream):
-                pieces = (whole.reshape(-1).view(torch.uint8).split(len(staging)) for whole in (tensor, out))
-                for source, target in zip(*pieces, strict=True):
-                    target.copy_(staging[: len(source)].copy_(source))
-            return out
+                return copy_through(staging, tensor)
 
         return copy
 

@@ -6,6 +6,15 @@ from rlctl.errors import RlctlError, describe
 from rlctl.events import Cause, Ended
 from rlctl.paths import is_disk_full, is_storage_lost
 
+REMEDIES = {
+    "loading": "Use more devices (resources.devices_per_node), or a smaller model.",
+    "sampling": "Lower rollout.max_response_tokens or data.max_prompt_tokens.",
+    "training": "Lower rollout.max_response_tokens or data.max_prompt_tokens, or use more devices.",
+    "saving": 'Use hosts with more memory, or set checkpoint.save = "weights".',
+    "tracing": "Resume with --set 'profile_steps=[]', and trace a run of shorter replies.",
+}
+"""For running out of memory, by phase."""
+
 
 class Fault(RlctlError):
     """Another attempt may well succeed."""
@@ -18,6 +27,10 @@ class Fault(RlctlError):
 
 class OutOfMemory(RlctlError):
     """`place` is the phase. It becomes a `Fault` if there is a setting left to lower."""
+
+
+class OutOfHostMemory(OutOfMemory):
+    """A worker was ended for its node's memory. The phase is only what it was doing then."""
 
 
 def ending(error: Exception) -> Ended:

@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import shutil
 import time
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -15,7 +16,7 @@ from rlctl.engine.algorithms.grpo import Grpo
 from rlctl.engine.algorithms.verbs import Algorithm, Outcome
 from rlctl.engine.data.prompts import Prompts
 from rlctl.engine.editor import Editor
-from rlctl.engine.faults import Fault, OutOfMemory
+from rlctl.engine.faults import REMEDIES, Fault, OutOfHostMemory, OutOfMemory
 from rlctl.engine.group import Group, on_all
 from rlctl.engine.live_verbs import LiveVerbs
 from rlctl.engine.models import files, sizing
@@ -65,6 +66,8 @@ class Loop:
         if start and not await asyncio.to_thread(checkpoints.verify, start):
             raise RlctlError(str(start), "the weights to start from are damaged", "Submit the run again.")
         manifest = await asyncio.to_thread(self._saver.find_whole)
+        for leftover in folder.traces.glob("partial-*"):
+            shutil.rmtree(leftover, ignore_errors=True)
         self._step = self._verbs.version = manifest.step if manifest else 0
         self._recipe = self._editor.recipe(self._step)
 
@@ -78,7 +81,7 @@ class Loop:
         for line in shown.lines:
             self._record.log(line)
         self._guards = guards.in_force(
-            self._recipe.guard, true_on_policy=shown.exact and self._recipe.rollout.true_on_policy
+            self._recipe.guard, true_on_policy=shown.exact and (self._recipe.rollout.true_on_policy or "auto")
         )
         if manifest:
             await on_all(self._workers, "restore", self._saver.folder.path(manifest.step))
@@ -94,6 +97,8 @@ class Loop:
         except Exception as error:
             if not isinstance(error, Fault):
                 await self._saver.salvage(_SALVAGE_SECONDS)
+            if isinstance(error, OutOfHostMemory):
+                self._blame_what_filled_the_host(error)
             if isinstance(error, OutOfMemory):
                 self._retry_smaller(error)
             raise
@@ -125,7 +130,7 @@ class Loop:
 
     async def _train(self) -> dict[str, float]:
         step, last = self._step, self._recipe.steps
-        if traced := step in {min(one, last) for one in self._recipe.train.profile_steps}:
+        if traced := self._is_traced():
             await on_all(self._workers, "begin_trace")
         self._verbs.clock.lap()
         if (tuning := self._tuning_now()) != self._tuning:
@@ -194,6 +199,16 @@ class Loop:
 
     def _tuning_now(self) -> sizing.Tuning:
         return sizing.edited(self._first_tuning, self._editor.values(self._step), self._plan)
+
+    def _blame_what_filled_the_host(self, error: OutOfHostMemory) -> None:
+        """A smaller batch would not make room for a checkpoint or a trace."""
+        if self._saver.holds_a_copy:
+            raise OutOfMemory("saving", error.cause, REMEDIES["saving"]) from error
+        if self._is_traced():
+            raise OutOfMemory("tracing", error.cause, REMEDIES["tracing"]) from error
+
+    def _is_traced(self) -> bool:
+        return self._step in {min(one, self._recipe.steps) for one in self._recipe.train.profile_steps}
 
     def _retry_smaller(self, error: OutOfMemory) -> None:
         """Record a smaller budget for this step on, if there is one left to try."""

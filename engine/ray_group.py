@@ -16,7 +16,7 @@ from ray.util.placement_group import placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from rlctl import events
-from rlctl.engine.faults import Fault, OutOfMemory
+from rlctl.engine.faults import Fault, OutOfHostMemory
 from rlctl.engine.group import together
 from rlctl.engine.host import Host
 from rlctl.engine.pulse import Pulse
@@ -27,7 +27,7 @@ from rlctl.plan import Plan
 from rlctl.processes import ATTEMPT_TAG
 from rlctl.resources import Node
 
-_PHASES = {"sample": "sampling", "score": "training", "train": "training"}
+_PHASES = {"sample": "sampling", "score": "training", "train": "training", "saved": "saving"}
 
 
 class RayGroup:
@@ -100,7 +100,7 @@ class RayGroup:
         try:
             return await call
         except ray.exceptions.OutOfMemoryError:
-            raise OutOfMemory(
+            raise OutOfHostMemory(
                 _PHASES.get(method, "loading"),
                 f"out of memory on {self._nodes[rank].name}, where Ray ended trainer {rank}",
                 "Use nodes with more memory, or a smaller model.",

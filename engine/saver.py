@@ -23,6 +23,8 @@ class Saver:
         self._writing: asyncio.Task[None] | None = None
         self._newest: Manifest | None = None
         self._saved_at = time.monotonic()
+        self.holds_a_copy = False
+        """Whether the workers have a checkpoint in host memory."""
 
     def find_whole(self) -> Manifest | None:
         """The newest checkpoint that a run can go on from, with every byte verified."""
@@ -69,6 +71,7 @@ class Saver:
         # A name of its own, since a worker of an earlier attempt may live on, on a node that was cut off.
         partial = self.folder.root / f"partial-{secrets.token_hex(4)}"
         partial.mkdir(parents=True)
+        self.holds_a_copy = True
         await on_all(self._workers, "begin_save", partial, full)
         self._newest, self._saved_at = manifest, time.monotonic()
         self._writing = asyncio.create_task(self._finish(partial, manifest, settings))
@@ -79,6 +82,7 @@ class Saver:
             shares: list[dict[str, Digest] | None]
             while None in (shares := await on_all(self._workers, "saved")):
                 await asyncio.sleep(_POLL_SECONDS)
+            self.holds_a_copy = False
             for share in filter(None, shares):
                 manifest.files.update(share)
             await asyncio.to_thread(self._publish, partial, manifest)

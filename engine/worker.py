@@ -13,7 +13,7 @@ import torch.distributed as dist
 from rlctl.checkpoints import WEIGHTS, Digest
 from rlctl.engine import devices
 from rlctl.engine.algorithms.verbs import Loss, Update
-from rlctl.engine.faults import OutOfMemory
+from rlctl.engine.faults import REMEDIES, OutOfMemory
 from rlctl.engine.kernels import products
 from rlctl.engine.models import exactness, sizing
 from rlctl.engine.models.language_model import LanguageModel
@@ -28,12 +28,6 @@ from rlctl.plan import Plan
 from rlctl.recipe import Recipe
 
 _SAMPLING_SLICE_SECONDS = 0.25  # how long finished replies, and new requests, may wait
-_REMEDIES = {
-    "loading": "Use more devices (resources.devices_per_node), or a smaller model.",
-    "sampling": "Lower rollout.max_response_tokens or data.max_prompt_tokens.",
-    "training": "Lower rollout.max_response_tokens or data.max_prompt_tokens, or use more devices.",
-    "saving": 'Use hosts with more memory, or set checkpoint.save = "weights".',
-}
 
 
 @contextmanager
@@ -43,7 +37,7 @@ def _phase(name: str) -> Iterator[None]:
             yield
     except Exception as error:
         if devices.is_out_of_memory(error):
-            raise OutOfMemory(name, f"out of memory ({str(error)[:200]})", _REMEDIES[name]) from error
+            raise OutOfMemory(name, f"out of memory ({str(error)[:200]})", REMEDIES[name]) from error
         raise
 
 

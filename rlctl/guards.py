@@ -123,16 +123,19 @@ BUILT_IN: dict[str, dict[str, Any]] = {
     "nothing-trained": {"metric": "trained_tokens", "below": 1.0, "steps": 3},
     "gradient-not-finite": {"metric": "skipped_updates", "above": 0.0},
     "diverged": {"metric": "skipped_updates", "above": 0.0, "steps": 3, "action": "stop"},
+    "true_on_policy": {"metric": "logprob_gap/max", "above": 0.0, "action": "stop"},
 }
 
 
 def in_force(own: Sequence[Guard], *, true_on_policy: Literal["auto"] | bool) -> list[Guard]:
     """A gap in a run that should have none stops it if that was demanded, and is warned of under `auto`."""
-    guards = [Guard.model_validate({"name": name}) for name in BUILT_IN]
-    if true_on_policy:
-        action: Literal["warn", "stop"] = "warn" if true_on_policy == "auto" else "stop"
-        guards.append(Guard(name="true_on_policy", metric="logprob_gap/max", above=0.0, action=action))
-    return [guard for guard in {one.title: one for one in [*guards, *own]}.values() if guard.action != "off"]
+    guards = {name: Guard.model_validate({"name": name}) for name in BUILT_IN}
+    if true_on_policy == "auto":
+        guards["true_on_policy"] = Guard.model_validate({"name": "true_on_policy", "action": "warn"})
+    guards |= {one.title: one for one in own}
+    if not true_on_policy:
+        del guards["true_on_policy"]
+    return [guard for guard in guards.values() if guard.action != "off"]
 
 
 def judge(

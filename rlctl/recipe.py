@@ -221,7 +221,7 @@ class Train(Table):
     gradient_checkpointing: Auto | bool = "auto"
     """Recompute activations in the backward pass. `auto` does when they would not fit."""
     deterministic: bool = False
-    """Use deterministic GPU kernels in the backward pass. A CPU always does."""
+    """Use deterministic GPU kernels, even with `rollout.true_on_policy = false`. A CPU always does."""
     profile_steps: Annotated[list[Count], Field(max_length=100)] = []
     """Steps that leave a trace for Perfetto in the run's `traces` folder. One past the end means the last."""
 

@@ -64,11 +64,13 @@ class Scheduler:
                 draft.pages = []
 
     def admit(self) -> list[list[Draft]]:
-        """Groups to prefill. Neighbours with one prompt go together, unless they could never fit."""
+        """Groups to prefill. Neighbours with one prompt go together, unless that is too much."""
         groups: list[list[Draft]] = []
         tokens = 0
         for prompt, neighbours in groupby(self._waiting.values(), key=lambda draft: draft.request.prompt):
             members, shared = list(islice(neighbours, self._batch_size)), len(prompt) // PAGE
+            while len(members) > 1 and sum(draft.launched for draft in members) > self._prefill_tokens:
+                members.pop()
             while members and not self._has_room(members, shared):
                 members = [] if self._running else members[:-1]
             tokens += len(prompt) + sum(draft.launched for draft in members)

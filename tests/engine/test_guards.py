@@ -64,7 +64,7 @@ def test_a_built_in_guard_is_changed_or_turned_off_by_its_name(model, tmp_path):
         {"name": "entropy-collapse", "below": 0.2, "action": "pause"},
     ]
     recipe = recipe_file.load(str(write_recipe(tmp_path, model, guard=own)))
-    active = {one.name: one for one in guards.in_force(recipe.guard, true_on_policy=False)}
+    active = {one.name: one for one in guards.in_force(recipe.guard, true_on_policy=True)}
     assert set(guards.BUILT_IN) - set(active) == {"truncation"}
     assert active["entropy-collapse"] == Guard(
         name="entropy-collapse", metric="entropy", below=0.2, steps=10, action="pause"

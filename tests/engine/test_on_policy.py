@@ -124,3 +124,12 @@ def test_under_auto_a_gap_is_a_warning(model, tmp_path, monkeypatch):
     result = local.run(write_recipe(tmp_path, model))
     assert result.state == "succeeded"
     assert "guard true_on_policy: logprob_gap/max was above 0" in result.log
+
+
+@pytest.mark.parametrize(("action", "state"), [("off", "succeeded"), ("pause", "paused")])
+def test_what_a_gap_does_can_be_changed_by_the_guards_name(action, state, model, tmp_path, monkeypatch):
+    score = vocabulary.score
+    monkeypatch.setattr(vocabulary, "score", lambda logits, *rest: score(logits * 1.001, *rest))
+    recipe = write_recipe(tmp_path, model, guard=[{"name": "true_on_policy", "action": action}])
+    assert local.run(recipe, "rollout.true_on_policy=true").state == state
+    assert "guard true_on_policy" not in local.run(recipe, "rollout.true_on_policy=false").log

@@ -4,9 +4,11 @@ import errno
 import threading
 
 import pytest
+import torch
 
 from rlctl import events, journal
 from rlctl.engine import devices, scribe
+from rlctl.engine.faults import OutOfHostMemory, OutOfMemory
 from rlctl.engine.recorder import Recorder
 from rlctl.engine.rewards.pool import RewardPool
 from rlctl.engine.trainer.trainer import Trainer
@@ -106,3 +108,43 @@ def test_the_next_step_samples_while_a_checkpoint_is_copied_and_its_update_waits
     result = local.run(recipe)
     for kind in ("weight", "exp_avg"):
         assert distance(result.tensors(1, kind), expected.tensors(1, kind)) == 0
+
+
+@pytest.mark.parametrize("size", [(), (3,), (5, 7)])
+def test_a_copy_through_a_small_buffer_is_whole(size):
+    tensor = torch.randn(size)
+    assert torch.equal(devices.copy_through(torch.empty(16, dtype=torch.uint8), tensor), tensor)
+
+
+def test_a_copy_that_finds_no_memory_fails_the_run_and_publishes_nothing(model, tmp_path, monkeypatch):
+    def no_room(tensor):
+        raise MemoryError
+
+    monkeypatch.setattr(devices.Device, "copier", lambda self: no_room)
+    folder = local.lay_out(write_recipe(tmp_path, model, train={"steps": 3}, checkpoint={"every_steps": 1}))
+    with pytest.raises(OutOfMemory, match="saving"):
+        local.attempt(folder)
+    assert not list(folder.checkpoints.glob("step-*"))
+
+
+@pytest.mark.parametrize(
+    ("setting", "blamed"), [("checkpoint.every_steps=1", "saving"), ("train.profile_steps=[2]", "tracing")]
+)
+def test_a_host_that_a_checkpoint_or_a_trace_has_filled_does_not_shrink_the_batch(
+    setting, blamed, model, tmp_path, monkeypatch
+):
+    sample = Worker.sample
+
+    def ended_in_step_2(self, requests, cancelled):
+        if any(one.key.step == 2 for one in requests.values()):
+            raise OutOfHostMemory("sampling", "Ray ended trainer 0")
+        return sample(self, requests, cancelled)
+
+    monkeypatch.setattr(Worker, "sample", ended_in_step_2)
+    monkeypatch.setattr(Worker, "saved", lambda self: None)
+    monkeypatch.setattr(Worker, "begin_trace", lambda self: None)
+    monkeypatch.setattr("rlctl.engine.loop._SALVAGE_SECONDS", 0.01)
+    recipe = write_recipe(tmp_path, model, train={"steps": 3}, checkpoint={"every_steps": 3})
+    with pytest.raises(OutOfMemory, match=f"{blamed}: Ray ended trainer 0"):
+        local.run(recipe, setting)
+    assert "rollout.max_batch_size" in local.run(recipe).end.reason

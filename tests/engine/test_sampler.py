@@ -13,6 +13,7 @@ from rlctl.engine.kernels import products, vocabulary
 from rlctl.engine.models.language_model import LanguageModel
 from rlctl.engine.samplers.decoder import Decoder
 from rlctl.engine.samplers.dispatch import Dispatcher
+from rlctl.engine.samplers.scheduler import Scheduler
 from rlctl.engine.trajectory import Key, Request
 from tests.support.local import ACCELERATORS, LocalGroup, lay_out, loaded_worker, needs_gpu, sample_all
 from tests.support.models import ARCHITECTURES, TUNED, VOCABULARY, load_plain, make_model
@@ -203,7 +204,9 @@ def test_sampler_and_trainer_apply_the_temperature_alike():
     assert vocabulary.score(logits, choice.tokens, 0.5)[0] == choice.logprobs
 
 
-async def test_a_cancelled_request_frees_its_place_and_disturbs_no_other(folder_of, monkeypatch):
+@pytest.mark.parametrize("runs_ahead", [False, True])
+async def test_a_cancelled_request_frees_its_place_and_disturbs_no_other(runs_ahead, folder_of, monkeypatch):
+    monkeypatch.setattr(devices.Device, "runs_ahead", runs_ahead)
     worker, asked = loaded_worker(folder_of("qwen3"), batch_size=4), requests([9, 30], 4)
     expected = as_bits(sample_all(worker, asked[4:]))
     monkeypatch.setattr("rlctl.engine.worker._SAMPLING_SLICE_SECONDS", 1e-4)  # one token a call
@@ -213,3 +216,21 @@ async def test_a_cancelled_request_frees_its_place_and_disturbs_no_other(folder_
         await asyncio.sleep(0)
     assert any([task.cancel() for task in tasks[:4]])  # noqa: C419 (all four must be cancelled)
     assert as_bits(await asyncio.gather(*tasks[4:])) == expected
+
+
+def test_evicted_replies_are_recomputed_within_the_token_budget():
+    scheduler = Scheduler(pages=100, batch_size=8, prefill_tokens=250)
+    scheduler.add(dict(enumerate(requests([10], 8, max_tokens=150))))
+    for draft in scheduler._waiting.values():
+        draft.launched = 100
+    assert [[len(group) for group in scheduler.admit()] for _ in range(5)] == [[2], [2], [2], [2], []]
+
+
+def test_a_thinning_batch_takes_the_smallest_graph_that_is_no_slower_than_a_larger(folder_of, monkeypatch):
+    times = {16: 9.0, 32: 1.0, 48: 4.0, 64: 2.0, 96: 3.0}
+    monkeypatch.setattr(devices.Device, "seconds", lambda self, step: times[len(step().tokens)])
+    sampler = loaded_worker(folder_of("qwen3"), batch_size=90)._sampler
+    sampler.add({})
+    with torch.no_grad():
+        rows = [sampler._decoder._graph_for(replies)[0] for replies in (90, 65, 64, 40, 32, 1)]
+    assert rows == [96, 96, 64, 64, 32, 32]

@@ -41,3 +41,18 @@ def test_submit_profile_traces_the_second_step_and_says_where(rlctl, model, tmp_
     assert path.name == "step-2-trainer-0.json.gz"
     assert f"step 2: a trace for Perfetto is in {path}" in rlctl("logs", run).stdout
     assert {"decode", "aten::mm", "optimizer"} <= {one["name"] for one in slices(path)}
+
+
+def test_a_live_edit_traces_a_later_step(rlctl, model, tmp_path):
+    run = rlctl("submit", write_recipe(tmp_path, model, train={"steps": 3})).stdout.strip()
+    rlctl("set", run, "profile_steps=[3]")
+    rlctl("wait", run)
+    (path,) = Path(rlctl.json("show", run)["dir"], "traces").iterdir()
+    assert path.name == "step-3-trainer-0.json.gz"
+
+
+def test_a_trace_that_a_kill_cut_short_is_cleared_by_the_next_attempt(model, tmp_path):
+    folder = local.lay_out(write_recipe(tmp_path, model), "train.profile_steps=[1]")
+    (folder.traces / "partial-1").mkdir(parents=True)
+    local.attempt(folder)
+    assert [path.name for path in folder.traces.iterdir()] == ["step-1-trainer-0.json.gz"]

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from rlctl.edits import LIVE_KEYS
 from tests.support.screens import opened
 
 SNAPSHOTS = Path(__file__).parent / "snapshots"
@@ -49,3 +50,7 @@ async def test_every_screen_looks_as_it_did(size, staged):
                 await ui.pilot.pause(1)
                 file.write_text(steady(ui.text))
             await ui.until(lambda file=file: steady(ui.text) == file.read_text(), file.name, 10)
+
+
+def test_the_edit_form_shows_every_live_key():
+    assert set(LIVE_KEYS) - set((SNAPSHOTS / "edit-80x24.txt").read_text().split()) == set()

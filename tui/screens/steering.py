@@ -118,8 +118,8 @@ class SteeringScreen(LiveScreen):
                 Text.assemble(key.ljust(25), (one_line(now.get(key, "-"), 9).ljust(10), "cyan"))
                 for key in LIVE_KEYS
             ]
-            half = len(cells) // 2
-            return Text("\n").join(a + b for a, b in zip(cells[:half], cells[half:], strict=False))
+            rows = (len(cells) + 1) // 2
+            return Text("\n").join(Text.assemble(*cells[row::rows]) for row in range(rows))
 
         fields = {"KEY=VALUE, from the next step on": [f"{key}=" for key in LIVE_KEYS]}
         self.app.push_screen(
