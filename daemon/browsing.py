@@ -10,11 +10,10 @@ from sqlite_utils import Database
 
 from rlctl import protocol
 from rlctl.errors import BadInput, RlctlError
-from rlctl.events import LEVELS, Log, Sample
+from rlctl.events import LEVELS, MOST_SHOWN, Log, Sample
 from rlctl.paths import RunFolder
 from rlctl.reports import Reading, Record, SamplePage, SampleRow
 
-_MOST_ROWS = 4096
 _MOST_SEARCHED = 200_000
 _CHUNK = 2000
 _LONGEST_CHARACTER = 8  # in tokens
@@ -43,7 +42,7 @@ async def find_samples(db: Database, run: str, request: protocol.FindSamples) ->
     which = "samples_by_step where step = :step" if request.row is None else "samples_by_row where row = :row"
     query = f"select id, provisional from samples indexed by {which} and {scope} order by id desc"
     ids, rows, needle = db.execute(query, parameters).fetchall(), [], request.search.casefold()
-    for count, (id, _) in enumerate(reversed(ids[:_MOST_ROWS]), 1):
+    for count, (id, _) in enumerate(reversed(ids[:MOST_SHOWN]), 1):
         for (body,) in db.execute("select body from samples where id = ?", [id]).fetchall():
             if row := _row(id, _WORDS.decode(body), needle):
                 rows.append(row)

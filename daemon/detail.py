@@ -11,7 +11,7 @@ from sqlite_utils import Database
 
 from rlctl import edits
 from rlctl.daemon import curves
-from rlctl.events import Progress, Worker
+from rlctl.events import Progress, Round, Worker
 from rlctl.paths import RunFolder
 from rlctl.plan import Plan, shareable
 from rlctl.reports import Attempt, Run, RunDetail
@@ -43,7 +43,12 @@ def detail(db: Database, run: Run, *, whole: bool) -> RunDetail:
     with contextlib.suppress(Exception):  # a run whose folder is gone or damaged is shown without these
         orders, ledger = edits.Orders.read(folder.orders), edits.Ledger.read(folder.ledger)
         recipe = edits.applied(Plan.read(folder.plan), ledger.edits + ledger.pending(orders))
-    told = db.execute("select body from events where run = ? and kind = 'progress'", [run.id]).fetchone()
+
+    def newest(kind: type[Progress | Round]) -> Any:
+        query = "select body from events where run = ? and kind = ? order by seq desc limit 1"
+        found = db.execute(query, [run.id, kind.__name__.lower()]).fetchone()
+        return found and msgspec.msgpack.decode(found[0], type=kind)
+
     return RunDetail(
         **msgspec.structs.asdict(run),
         attempts=attempts,
@@ -52,7 +57,8 @@ def detail(db: Database, run: Run, *, whole: bool) -> RunDetail:
         workers=msgspec.json.decode(living, type=list[Worker]),
         edits=ledger.edits,
         pending_edits=ledger.pending(orders),
-        progress=msgspec.msgpack.decode(told[0], type=Progress) if told else None,
+        progress=newest(Progress),
+        round=newest(Round),
         metric_names=curves.names(db, run.id),
         seq=db.execute("select max(seq) from events where run = ?", [run.id]).fetchone()[0],
         seconds=_account(db, row, attempts),

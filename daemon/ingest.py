@@ -71,6 +71,8 @@ class Ingest:
                 db.execute("delete from events where run = ? and kind = 'progress'", [run])
                 self._add_samples(step, replies, at, provisional=True)
                 return msgspec.structs.replace(event, replies=[])
+            case events.Round(steps=int(length)):
+                store.update(run, steps=length)
             case events.Checkpoints(steps):
                 before = json.loads(store.one("select checkpoints from runs where id = ?", run))
                 if max(steps, default=0) > max(before, default=0):
@@ -100,10 +102,21 @@ class Ingest:
     def _add_samples(self, step: int, samples: list[events.Sample], at: float, *, provisional: bool) -> None:
         bodies = list(map(msgspec.msgpack.encode, samples))
         self._db.conn.executemany(
-            "insert into samples (run, attempt, step, eval, row, provisional, time, reward, body) "
-            "values (?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            "insert into samples (run, attempt, step, eval, row, provisional, time, reward, errored, body) "
+            "values (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
             [
-                (self._run, self._attempt, step, one.eval, one.row, provisional, at, one.reward, body)
+                (
+                    self._run,
+                    self._attempt,
+                    step,
+                    one.eval,
+                    one.row,
+                    provisional,
+                    at,
+                    one.reward,
+                    bool(one.error),
+                    body,
+                )
                 for one, body in zip(samples, bodies, strict=True)
             ],
         )

@@ -104,6 +104,14 @@ class Intake:
                 checkpoints.share(kept.path(step), CheckpointFolder(folder.checkpoints).path(step))
                 if plan.source:
                     checkpoints.share(origin.start, folder.start)
+                if origin.rounds.exists():
+                    unfinished = shutil.ignore_patterns("*.partial")
+                    shutil.copytree(
+                        origin.rounds,
+                        folder.rounds,
+                        ignore=unfinished,
+                        copy_function=checkpoints.link_or_copy,
+                    )
 
             with self._new_folders([request.id]) as (folder,):
                 await asyncio.to_thread(lay_out, folder)  # at once, before the parent can prune it
@@ -198,21 +206,25 @@ def _forked_recipe(parent: Run, plan: Plan, step: int, request: protocol.Fork, *
             f'Start a new run from them, with model.path = "run:{parent.id}@{step}".',
         )
     table = copy.deepcopy(edits.applied(plan, edits.Ledger.read(origin.ledger).until(step)))
-    table["train"]["steps"], table["name"] = parent.steps, f"{parent.name[:59]}-fork"
+    table["name"] = f"{parent.name[:59]}-fork"
+    # Rounds decide their own length, so only a limit that the user gave carries over.
+    in_rounds = table["algorithm"]["type"] == "rft"
+    table["train"]["steps"] = plan.recipe["train"]["steps"] if in_rounds else parent.steps
     if not own:
         table["notify"] = {}
     keys = recipe_file.change(table, request.overrides, Path(request.base))
-    if {"resources.devices_per_node", "resources.accelerator"} & set(keys) and "resources.cpus" not in keys:
+    moved = any(key.endswith((".devices_per_node", "resources.accelerator")) for key in keys)
+    if moved and "resources.cpus" not in keys:
         table["resources"]["cpus"] = "auto"
     recipe = recipe_file.validate(table, "fork", keys)
     for name, value in layout.inputs(recipe.model_dump(mode="json")).items():
         if value != layout.inputs(plan.recipe)[name]:
             raise BadInput(
                 f"--set {name}",
-                "a fork goes on with its parent's model and prompts",
+                "a fork goes on with its parent's model, prompts and algorithm",
                 f'Submit a new run with model.path = "run:{parent.id}@{step}".',
             )
-    if not recipe.train.steps or recipe.train.steps <= step:
+    if recipe.steps <= step and (recipe.steps or not in_rounds):
         raise BadInput(
             "train.steps", f"no step is left after step {step}", f"Add --set train.steps={2 * step}."
         )

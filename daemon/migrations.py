@@ -135,3 +135,9 @@ def create_tables(db: Database) -> None:
         "create index notices_due on notices (due) where due not null",
     ):
         db.execute(statement)
+
+
+@migrations()
+def tell_errors_from_absent_rewards(db: Database) -> None:
+    db.execute("alter table samples add column errored integer not null default 0")
+    db.execute("update samples set errored = 1 where reward is null")

@@ -112,7 +112,7 @@ class Queries:
         elif not request.errored:
             where += f" and step = (select max(step) from samples where {where})"
         if request.errored:
-            where += " and reward is null"
+            where += " and errored"
         order = "reward nulls last, id" if request.worst else "id"
         query = f"select body from samples where {where} order by {order} limit :limit offset :offset"
         samples = [_SAMPLE.decode(body) for (body,) in self._db.execute(query, parameters)]

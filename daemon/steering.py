@@ -73,9 +73,8 @@ class Steering:
             detail = " ".join(request.overrides) + (f" at step {request.at}" if request.at else "")
             self._store.add_event(run.id, Steered(by, "set", detail))
             if texts:
-                fields["steps"] = self._order(
-                    run, [f"{key}={text}" for key, text in texts.items()], request.at, by
-                )
+                steps = self._order(run, [f"{key}={text}" for key, text in texts.items()], request.at, by)
+                fields |= {"steps": steps} if "train.steps" in texts else {}
             self._store.update(run.id, **fields)
 
     def _order(self, run: Run, overrides: list[str], at: int | None, by: str) -> int:

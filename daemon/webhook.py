@@ -1,21 +1,18 @@
-"""Posts its standard input to `$RLCTL_WEBHOOK`, and to nowhere else: a redirect is a failure."""
+"""Posts its standard input to `$RLCTL_WEBHOOK`, and to nowhere else."""
 
 import os
 import sys
 import urllib.error
 import urllib.request
 
-
-class _StayPut(urllib.request.HTTPRedirectHandler):
-    def redirect_request(self, *_: object, **__: object) -> None:
-        return None
+from rlctl import web
 
 
 def main() -> None:
     try:
         headers = {"Content-Type": "application/json", "User-Agent": "rlctl"}
         request = urllib.request.Request(os.environ["RLCTL_WEBHOOK"], sys.stdin.buffer.read(), headers)
-        urllib.request.build_opener(_StayPut).open(request, timeout=20).close()
+        web.opener().open(request, timeout=20).close()
     except urllib.error.HTTPError as error:
         sys.exit(f"HTTP {error.code}")
     except urllib.error.URLError as error:

@@ -14,8 +14,9 @@ from pathlib import Path
 import rlctl
 from rlctl import edits, events
 from rlctl.engine import faults
+from rlctl.engine.group import grading
 from rlctl.engine.pulse import Pulse
-from rlctl.engine.ray_group import RayGroup
+from rlctl.engine.ray_group import start_workers
 from rlctl.engine.recorder import Recorder
 from rlctl.engine.rewards.pool import RewardPool
 from rlctl.environment import Environment
@@ -36,11 +37,11 @@ async def drive(folder: RunFolder, attempt: int, record: Recorder) -> events.End
         if (now := version(name)) != plan.versions[name]:
             record.log(f"{name} is {now}, and was {plan.versions[name]}: results may differ", "warning")
     record.log(f"attempt {attempt}: starting the workers")
-    workers = RayGroup(folder, attempt, plan, pulse, recipe.recovery.hang_minutes)
+    workers = start_workers(folder, attempt, plan, recipe, pulse)
 
     from rlctl.engine.loop import Loop  # this brings in torch, while the workers do the same
 
-    async with RewardPool(recipe, folder.code, folder.output(attempt, "reward")) as rewards:
+    async with RewardPool(recipe, folder.code, folder.output(attempt, "reward"), grading(workers)) as rewards:
         loop = Loop(folder, plan, workers, rewards, record, pulse.beat)
         await loop.prepare(trainers := asyncio.ensure_future(workers.started()))
         terminated = asyncio.Event()

@@ -10,6 +10,7 @@ REMEDIES = {
     "loading": "Use more devices (resources.devices_per_node), or a smaller model.",
     "sampling": "Lower rollout.max_response_tokens or data.max_prompt_tokens.",
     "training": "Lower rollout.max_response_tokens or data.max_prompt_tokens, or use more devices.",
+    "rewarding": "Give the reward model devices of its own, with its key devices_per_node.",
     "saving": 'Use hosts with more memory, or set checkpoint.save = "weights".',
     "tracing": "Resume with --set 'profile_steps=[]', and trace a run of shorter replies.",
 }

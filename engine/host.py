@@ -4,9 +4,12 @@ import os
 import socket
 import sys
 import traceback
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import psutil
+import ray
 
 from rlctl.engine.faults import Fault
 from rlctl.engine.pulse import watched
@@ -28,15 +31,33 @@ def _interface(address: str) -> str:
     return "lo0" if sys.platform == "darwin" else "lo"
 
 
+def _begin_call(name: str, actor: Any, *arguments: Any) -> Callable[[], Any]:
+    """From one worker straight to another, so that large results never pass through the driver."""
+    call = actor.call.remote(*arguments)
+
+    def wait() -> Any:
+        try:
+            result, error = ray.get(call)
+        except ray.exceptions.RayError as death:
+            raise Fault(name, f"it was lost ({describe(death)[:300]})", "lost_worker") from None
+        if error:
+            raise error
+        return result
+
+    return wait
+
+
 class Host:
-    def __init__(self, folder: RunFolder, attempt: int, rank: int, node: Node, hang_minutes: float) -> None:
+    def __init__(
+        self, folder: RunFolder, attempt: int, role: str, rank: int, node: Node, hang_minutes: float
+    ) -> None:
         self._folder, self._attempt, self._rank, self._node = folder, attempt, rank, node
-        self._hang_minutes = hang_minutes
+        self._role, self._hang_minutes = role, hang_minutes
         self._worker: Any = None
 
-    def _start(self) -> tuple[int, str]:
+    def _start(self, pools: dict[str, list[Any]]) -> tuple[int, str]:
         output = os.open(
-            self._folder.output(self._attempt, f"trainer-{self._rank}"),
+            self._folder.output(self._attempt, f"{self._role}-{self._rank}"),
             os.O_WRONLY | os.O_CREAT | os.O_APPEND,
             0o600,
         )
@@ -52,10 +73,14 @@ class Host:
 
         from transformers.utils.logging import disable_progress_bar
 
-        from rlctl.engine.worker import Worker
+        from rlctl.engine.worker import open_worker
 
         disable_progress_bar()
-        self._worker = Worker(plan, self._rank, self._folder.attempt(self._attempt) / "ranks")
+        lines = {
+            name: [partial(_begin_call, name, actor) for actor in actors] for name, actors in pools.items()
+        }
+        meeting_point = self._folder.attempt(self._attempt) / "ranks"
+        self._worker = open_worker(plan, self._role, self._rank, meeting_point, lines)
         return os.getpid(), os.environ.get("CUDA_VISIBLE_DEVICES", "") if plan.demand.each.gpus else ""
 
     def ping(self) -> None:
@@ -65,20 +90,18 @@ class Host:
         """Errors are returned, so that they reach the driver as what they are, not wrapped by Ray."""
         try:
             with watched(max(self._hang_minutes, START_MINUTES * (method in _STARTING))):
-                return (
-                    self._start() if method == "start" else getattr(self._worker, method)(*arguments)
-                ), None
+                return (self._start if method == "start" else getattr(self._worker, method))(*arguments), None
         except Exception as error:
             passed = self._explain(error)
             passed.add_note(
-                f"\nIn trainer {self._rank}, on {socket.gethostname()}:\n{traceback.format_exc()}"
+                f"\nIn {self._role} {self._rank}, on {socket.gethostname()}:\n{traceback.format_exc()}"
             )
             return None, passed
 
     def _explain(self, error: Exception) -> Exception:
         if isinstance(error, RlctlError | OSError):
             return error
-        place = f"trainer {self._rank}"
+        place = f"{self._role} {self._rank}"
         if devices := sys.modules.get("rlctl.engine.devices"):
             if devices.is_device_fault(error):
                 return Fault(

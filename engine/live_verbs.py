@@ -1,7 +1,7 @@
 """The verbs, carried out by a group of workers and a pool of reward processes."""
 
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import pairwise
@@ -10,14 +10,16 @@ from typing import Any
 import numpy as np
 
 from rlctl.engine.algorithms.verbs import Loss, Rollout, Update
-from rlctl.engine.data.prompts import Prompt
-from rlctl.engine.group import Group, together
+from rlctl.engine.data.prompts import Messages, Prompt
+from rlctl.engine.data.rendering import Renderer
+from rlctl.engine.group import Group, holders, on_all, together
+from rlctl.engine.recorder import Recorder
 from rlctl.engine.rewards.graders import Case, Score
 from rlctl.engine.rewards.pool import RewardPool
 from rlctl.engine.samplers.dispatch import Dispatcher
 from rlctl.engine.trace import Stretch
 from rlctl.engine.trajectory import Floats, Request, Trajectory
-from rlctl.events import Segment
+from rlctl.events import MOST_SHOWN, Round, Segment
 
 PHASES = ("train", "score", "sample", "reward", "other")
 
@@ -68,61 +70,125 @@ class Clock:
         return spent
 
 
+class Paused(Exception):
+    """A step gave way to a pause before it had changed anything that a checkpoint holds."""
+
+
 class LiveVerbs:
     def __init__(
-        self, workers: Group, rewards: RewardPool, tokenizer: Any, beat: Callable[[str], None]
+        self,
+        workers: Group,
+        rewards: RewardPool,
+        renderer: Renderer,
+        record: Recorder,
+        beat: Callable[[str], None],
     ) -> None:
-        self._workers, self._rewards, self._tokenizer = workers, rewards, tokenizer
-        self._dispatcher = Dispatcher(workers)
+        self._workers, self._rewards, self._renderer, self._record = workers, rewards, renderer, record
+        self._dispatchers: dict[str, Dispatcher] = {}
+        self._round: Round | None = None
         self.clock = Clock(beat)
         self.version = 0
         """The number of steps that the weights have been trained."""
-        self.asked = 0
+        self.may_pause: Callable[[], bool] = bool
+        self.begin()
+
+    def begin(self) -> None:
+        """Start the counts of a step or an evaluation."""
+        self.asked = self.done = self.to_come = self.sampled_tokens = 0
         self.finished: list[Rollout] = []
-        """The replies that have their reward, in the order in which they got it."""
+        """The first replies to get their reward, in the order in which they got it."""
 
     def text(self, tokens: list[int], *, special: bool = False) -> str:
-        text = self._tokenizer.decode(
-            tokens, skip_special_tokens=not special, clean_up_tokenization_spaces=False
-        )
-        return str(text)
+        return self._renderer.decode(tokens, special=special)
+
+    def render(self, messages: Messages, prompt: Prompt) -> list[int] | None:
+        try:
+            return self._renderer(messages, prompt.tools)
+        except Exception:  # a template can raise anything
+            return None
+
+    def case(self, prompt: Prompt, trajectory: Trajectory) -> Case:
+        thinking = self.text(prompt.tokens[-12:], special=True).rstrip().endswith("<think>")
+        length, finished = trajectory.response_length, trajectory.finish != "length"
+        return Case(trajectory.text, prompt.truth, length, finished, thinking, prompt.messages)
+
+    def announce(self, round: Round) -> None:
+        if round != self._round:
+            self._round = round
+            self._record.write(round)
+            self._record.log(f"step {round.step}: {round.describe()}")
+
+    @property
+    def steps(self) -> int | None:
+        """The run's length, if its algorithm has announced one."""
+        return self._round.steps if self._round else None
+
+    def check_in(self, replies_left: int) -> None:
+        self.to_come = replies_left
+        if self.may_pause():
+            raise Paused
 
     async def sample(self, request: Request) -> Trajectory:
-        self.asked += 1
+        self.asked, model = self.asked + 1, request.model
+        if model not in self._dispatchers:
+            self._dispatchers[model] = Dispatcher(holders(self._workers, model), model)
         with self.clock.phase("sample"):
-            reply = await self._dispatcher.sample(request)
-        segments = [Segment("prompt", request.prompt), Segment("model", reply.tokens, self.version)]
+            reply = await self._dispatchers[model].sample(request)
+        self.sampled_tokens += len(reply.tokens)
+        own = Segment("model", reply.tokens, self.version if model == "policy" else None)
         arrays = {"sampler_logprob": reply.logprobs, "entropy": reply.entropy}
+        segments = [Segment("prompt", request.prompt), own]
         return Trajectory(request.key, segments, reply.finish, arrays, self.text(reply.tokens))
 
     async def reward(self, prompt: Prompt, trajectory: Trajectory) -> Score:
         with self.clock.phase("reward"):
-            thinking = self.text(prompt.tokens[-12:], special=True).rstrip().endswith("<think>")
-            finished = trajectory.finish == "stop"
-            case = Case(trajectory.text, prompt.truth, trajectory.response_length, finished, thinking)
-            self.finished.append(Rollout(prompt, trajectory, score := await self._rewards.score(case)))
-            return score
+            score = await self._rewards.score(self.case(prompt, trajectory))
+        self.done += 1
+        self.finished += [Rollout(prompt, trajectory, score)] * (self.done <= MOST_SHOWN)
+        return score
 
     async def score(self, model: str, trajectories: Sequence[Trajectory], temperature: float) -> list[Floats]:
         with self.clock.phase("score"):
-            shares = await self._spread("score", trajectories, model, temperature)
+            shares = await _spread(holders(self._workers, model), "score", trajectories, model, temperature)
         return [logprobs for share in shares for logprobs in share]
 
-    async def train(self, trajectories: Sequence[Trajectory], loss: Loss, lr: float) -> Update:
-        with self.clock.phase("train"):
-            shares: list[Update] = await self._spread("train", trajectories, loss, lr)
-        names = dict.fromkeys(name for share in shares for name in share.sums)
-        sums = {name: sum(share.sums.get(name, 0.0) for share in shares) for name in names}
-        return Update(
-            shares[0].grad_norm, sums, [logprobs for share in shares for logprobs in share.logprobs]
-        )
+    async def train(
+        self, trajectories: Sequence[Trajectory], loss: Loss, lr: float | None, model: str = "policy"
+    ) -> Update:
+        with self.clock.phase("score" if lr is None else "train"):
+            shares: list[Update] = await _spread(self._workers, "train", trajectories, loss, lr, model)
+        sums: defaultdict[str, float] = defaultdict(float)
+        arrays: defaultdict[str, list[Floats]] = defaultdict(list)
+        for share in shares:
+            for name, value in share.sums.items():
+                sums[name] += value
+            for name, values in share.arrays.items():
+                arrays[name] += values
+        logprobs = [values for share in shares for values in share.logprobs]
+        return Update(shares[0].grad_norm, dict(sums), logprobs, dict(arrays))
 
-    async def _spread(self, method: str, trajectories: Sequence[Trajectory], *arguments: Any) -> list[Any]:
-        """Give each rank a run of neighbours with about as many tokens, so that groups stay together."""
-        ranks = self._workers.size
-        sizes = np.array([len(one.prompt) + one.response_length for one in trajectories], np.int64)
-        edges = np.searchsorted(sizes.cumsum() - sizes / 2, sizes.sum() * np.arange(ranks + 1) / ranks)
-        return await together(
-            self._workers.call(rank, method, trajectories[edges[rank] : edges[rank + 1]], *arguments)
-            for rank in range(ranks)
-        )
+    async def measure(self, trajectories: Sequence[Trajectory], loss: Loss) -> Update:
+        return await self.train(trajectories, loss, None)
+
+    async def remember(self, copy: str, share: float = 1.0) -> None:
+        await on_all(self._workers, "remember", copy, share)
+
+    async def restart(self, copy: str | None) -> None:
+        await on_all(self._workers, "restart", copy)
+
+    async def fingerprint(self, model: str) -> str:
+        return str(await holders(self._workers, model).call(0, "fingerprint", model))
+
+
+async def _spread(
+    group: Group, method: str, trajectories: Sequence[Trajectory], *arguments: Any
+) -> list[Any]:
+    """Give each rank a run of neighbours with about as many tokens, so that groups stay together."""
+    sizes = np.array([len(one.prompt) + one.response_length for one in trajectories], np.int64)
+    even = np.searchsorted(sizes.cumsum() - sizes / 2, sizes.sum() * np.arange(group.size + 1) / group.size)
+    starts = np.flatnonzero([*(not one.tied for one in trajectories), True])
+    edges = starts[np.searchsorted(starts, even)]
+    return await together(
+        group.call(rank, method, trajectories[edges[rank] : edges[rank + 1]], *arguments)
+        for rank in range(group.size)
+    )

@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import math
 import shutil
 import time
 from collections.abc import Awaitable, Callable
@@ -11,14 +12,14 @@ import msgspec
 
 from rlctl import checkpoints, events, guards
 from rlctl.checkpoints import CheckpointFolder, Manifest
-from rlctl.engine.algorithms.evaluation import evaluate
-from rlctl.engine.algorithms.grpo import Grpo
-from rlctl.engine.algorithms.verbs import Algorithm, Outcome
+from rlctl.engine.algorithms.catalogue import ALGORITHMS
+from rlctl.engine.algorithms.verbs import Outcome, Stuck
 from rlctl.engine.data.prompts import Prompts
+from rlctl.engine.data.rendering import Renderer
 from rlctl.engine.editor import Editor
 from rlctl.engine.faults import REMEDIES, Fault, OutOfHostMemory, OutOfMemory
-from rlctl.engine.group import Group, on_all
-from rlctl.engine.live_verbs import LiveVerbs
+from rlctl.engine.group import Group, everywhere, on_all
+from rlctl.engine.live_verbs import LiveVerbs, Paused
 from rlctl.engine.models import files, sizing
 from rlctl.engine.progress import reporting
 from rlctl.engine.recorder import Recorder
@@ -27,9 +28,14 @@ from rlctl.engine.saver import Saver
 from rlctl.errors import RlctlError
 from rlctl.paths import RunFolder, write_whole
 from rlctl.plan import Plan
+from rlctl.recipe import Recipe
 from rlctl.text import number
 
 _SALVAGE_SECONDS = 30.0  # a rank may be stuck waiting for the one that failed
+
+
+def _shown(metrics: dict[str, float], *names: str) -> str:
+    return ", ".join(f"{name} {number(metrics[name])}" for name in names if name in metrics)
 
 
 class Loop:
@@ -51,18 +57,20 @@ class Loop:
         )
         self._editor = Editor(folder, plan, record)
         self._saver = Saver(CheckpointFolder(folder.checkpoints), workers, self._editor, record)
-        self._verbs = LiveVerbs(workers, rewards, files.load_tokenizer(folder.tokenizer), beat)
-        self._algorithm: Algorithm = Grpo(Prompts(folder.prompts("train")))
-        self._held_out = list(Prompts(folder.prompts("eval"))) if plan.eval_rows else []
         self._step, self._recipe = 0, self._editor.recipe(0)
+        renderer = Renderer(files.load_tokenizer(folder.tokenizer), self._recipe.data, plan.model.stop_tokens)
+        self._verbs = LiveVerbs(workers, rewards, renderer, record, beat)
+        self._algorithm = ALGORITHMS[self._recipe.algorithm.type](folder)
+        self._held_out = list(Prompts(folder.prompts("eval"))) if plan.eval_rows else []
         self._guard_state: dict[str, Any] = {}
         self._score: float | None = None
-        """The `eval/reward` of this step."""
+        """Of this step's evaluation."""
 
     async def prepare(self, workers_started: Awaitable[object]) -> None:
         """Load the models, and the newest whole checkpoint if there is one."""
         folder, start = self._folder, self._folder.start if self._plan.source else None
-        files.require_unchanged(self._plan.model)
+        for name, model in {"model": self._plan.model, **self._plan.scorers}.items():
+            files.require_unchanged(model, name)
         if start and not await asyncio.to_thread(checkpoints.verify, start):
             raise RlctlError(str(start), "the weights to start from are damaged", "Submit the run again.")
         manifest = await asyncio.to_thread(self._saver.find_whole)
@@ -76,7 +84,7 @@ class Loop:
             write_whole(folder.tuning, msgspec.json.encode(await self._workers.call(0, "tune")))
         self._first_tuning = msgspec.json.decode(folder.tuning.read_bytes(), type=sizing.Tuning)
         self._tuning = self._tuning_now()
-        loaded = await on_all(self._workers, "load_models", self._tuning, start)
+        loaded = await everywhere(self._workers, "load_models", self._tuning, start)
         shown = min(loaded, key=lambda one: one.exact)  # nodes may differ
         for line in shown.lines:
             self._record.log(line)
@@ -106,16 +114,24 @@ class Loop:
     async def _run(self, pause_wanted: Callable[[], bool]) -> events.Ended:
         if self._step == 0:
             await self._evaluate()
-        while (recipe := self._editor.take(self._step + 1)).steps > self._step:
+        if not self._recipe.trains:
+            return events.Ended("succeeded")
+        self._verbs.may_pause = lambda: self._saver.can_resume_at(self._step - 1) and pause_wanted()
+        while not self._is_last(recipe := self._editor.take(self._step + 1)):
             self._step, self._recipe, self._score = self._step + 1, recipe, None
-            last = self._step == recipe.steps
-            metrics = await self._train()
-            if self._step % recipe.eval.every_steps == 0 or last:
+            try:
+                metrics = await self._train()
+            except Paused:
+                await self._saver.settle()
+                return events.Ended("paused", cause="requested")
+            last, milestone = self._is_last(recipe), self._algorithm.at_milestone
+            if self._step % recipe.eval.every_steps == 0 or last or milestone:
                 metrics |= await self._evaluate()
             halt = await self._judge(metrics)
             if not halt and pause_wanted() and not last:
                 halt = events.Ended("paused", cause="requested")
-            if halt or self._saver.is_due(self._step, self._score, recipe.checkpoint, last=last):
+            due = self._saver.is_due(self._step, self._score, recipe.checkpoint, last=last)
+            if halt or due or (milestone and recipe.checkpoint.save != "off"):
                 await self._save(to_resume=bool(halt), wait=bool(halt) or last)
             if halt:
                 return halt
@@ -128,27 +144,34 @@ class Loop:
         await self._saver.prune(recipe.checkpoint, final_step=self._step)
         return events.Ended("succeeded")
 
+    def _is_last(self, recipe: Recipe) -> bool:
+        return self._step >= recipe.steps or self._algorithm.is_finished(recipe)
+
     async def _train(self) -> dict[str, float]:
-        step, last = self._step, self._recipe.steps
+        step = self._step
         if traced := self._is_traced():
             await on_all(self._workers, "begin_trace")
         self._verbs.clock.lap()
         if (tuning := self._tuning_now()) != self._tuning:
             self._tuning = tuning
-            await on_all(self._workers, "retune", tuning)
+            await everywhere(self._workers, "retune", tuning)
         async with reporting(self._verbs, self._record, step, eval=False):
-            outcome = await self._algorithm.step(self._verbs, self._recipe, step)
+            try:
+                outcome = await self._algorithm.step(self._verbs, self._recipe, step)
+            except Stuck as stuck:
+                self._keep_samples(stuck.outcome, eval=False)
+                raise
         self._verbs.version = step
         self._keep_samples(outcome, eval=False)
         peak = max(await on_all(self._workers, "take_peak_memory"))
         phases, times = self._verbs.clock.stretches(), self._verbs.clock.lap()
         seconds = sum(times.values())
-        tokens = sum(one.trajectory.sampled_count for group in outcome.groups for one in group)
+        tokens = self._verbs.sampled_tokens or outcome.metrics["trained_tokens"]
         metrics = outcome.metrics | {f"time/{phase}": spent for phase, spent in times.items()}
         metrics |= {"time/step": seconds, "tokens_per_s": tokens / seconds, "memory/peak_gib": peak / 2**30}
         self._record.write(events.Metrics(step, metrics))
-        shown = ", ".join(f"{name} {number(metrics[name])}" for name in ("reward/mean", "loss", "grad_norm"))
-        self._record.log(f"step {step}/{last} in {seconds:.1f} s: {shown}")
+        shown = _shown(metrics, "reward/mean", "divergence", "loss", "grad_norm")
+        self._record.log(f"step {step}/{self._verbs.steps or self._recipe.steps} in {seconds:.1f} s: {shown}")
         if traced:
             for path in await on_all(self._workers, "end_trace", self._folder.traces, step, phases):
                 self._record.log(f"step {step}: a trace for Perfetto is in {path}")
@@ -159,14 +182,14 @@ class Loop:
             return {}
         start = time.perf_counter()
         async with reporting(self._verbs, self._record, self._step, eval=True):
-            outcome = await evaluate(self._verbs, self._recipe, self._held_out, self._step)
+            outcome = await self._algorithm.evaluate(self._verbs, self._recipe, self._held_out, self._step)
         self._keep_samples(outcome, eval=True)
-        metrics, self._score = (
-            outcome.metrics | {"time/eval": time.perf_counter() - start},
-            outcome.metrics["eval/reward"],
-        )
+        metrics = outcome.metrics | {"time/eval": time.perf_counter() - start}
+        self._score = outcome.score if outcome.score is not None and math.isfinite(outcome.score) else None
         self._record.write(events.Metrics(self._step, metrics))
-        self._record.log(f"step {self._step}: eval/reward {number(self._score)}")
+        self._record.log(
+            f"step {self._step}: {_shown(metrics, 'eval/reward', 'eval/divergence', 'eval/loss')}"
+        )
         return metrics
 
     def _keep_samples(self, outcome: Outcome, *, eval: bool) -> None:

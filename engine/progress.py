@@ -14,16 +14,17 @@ _SECONDS = 0.5
 @contextlib.asynccontextmanager
 async def reporting(verbs: LiveVerbs, record: Recorder, step: int, *, eval: bool) -> AsyncIterator[None]:
     async def report() -> None:
-        told = None
+        told, shown = None, 0
         while True:
             await asyncio.sleep(_SECONDS)
-            now = events.Progress(step, eval, verbs.clock.current(), verbs.asked, len(verbs.finished))
+            asked = max(verbs.asked + verbs.to_come, verbs.done)  # a reply from a cache was not asked for
+            now = events.Progress(step, eval, verbs.clock.current(), asked, verbs.done)
             if now != told:
                 with contextlib.suppress(OSError):  # the step itself meets a full disk soon enough
-                    record.progress(now, verbs.finished[told.done if told else 0 :], verbs.text)
-                told = now
+                    record.progress(now, verbs.finished[shown:], verbs.text)
+                told, shown = now, len(verbs.finished)
 
-    verbs.asked, verbs.finished = 0, []
+    verbs.begin()
     task = asyncio.create_task(report())
     try:
         yield

@@ -25,58 +25,85 @@ from rlctl.errors import BadInput, describe
 from rlctl.paths import RunFolder
 from rlctl.plan import Plan
 from rlctl.processes import ATTEMPT_TAG
+from rlctl.recipe import Recipe
 from rlctl.resources import Node
 
-_PHASES = {"sample": "sampling", "score": "training", "train": "training", "saved": "saving"}
+_PHASES = {
+    "sample": "sampling",
+    "score": "training",
+    "train": "training",
+    "grade": "rewarding",
+    "saved": "saving",
+}
 
 
-class RayGroup:
-    def __init__(
-        self, folder: RunFolder, attempt: int, plan: Plan, pulse: Pulse, hang_minutes: float
-    ) -> None:
-        """Ask for all devices at once, and start a worker on each. Does not wait for them."""
-        nodes = msgspec.json.decode(folder.placement(attempt).read_bytes(), type=list[Node])
-        each, count = plan.demand.each, plan.demand.trainers_per_node
-        self.size, self._pulse = count * len(nodes), pulse
-        self._nodes = [node for node in nodes for _ in range(count)]
-        try:
-            ray.init(address=os.environ["RAY_ADDRESS"], log_to_driver=False, logging_level=logging.ERROR)
-        except (ConnectionError, TimeoutError, ray.exceptions.RayError) as error:
-            raise Fault("Ray", f"it cannot be reached ({describe(error)[:300]})", "lost_ray") from None
-        here = ray.get_runtime_context().get_node_id()
-        placement = placement_group(
-            [dict(zip(("CPU", "GPU", "NPU"), each.counts, strict=True))] * len(nodes),
-            bundle_label_selector=[{"ray.io/node-id": node.id or here} for node in nodes],
-        )
-        bundles = [PlacementGroupSchedulingStrategy(placement, index) for index in range(len(nodes))]
-        elsewhere = {
-            node.name: bundle
-            for node, bundle in zip(nodes, bundles, strict=True)
-            if node.id not in ("", here)
-        }
-        _require_shared_storage(elsewhere, folder.attempt(attempt), [sys.executable, plan.model.folder])
+def start_workers(folder: RunFolder, attempt: int, plan: Plan, recipe: Recipe, pulse: Pulse) -> "RayGroup":
+    """Ask for all devices at once, and start a worker on each. Returns the trainers, without waiting."""
+    nodes = msgspec.json.decode(folder.placement(attempt).read_bytes(), type=list[Node])
+    each, count = plan.demand.each, recipe.workers_per_node
+    try:
+        ray.init(address=os.environ["RAY_ADDRESS"], log_to_driver=False, logging_level=logging.ERROR)
+    except (ConnectionError, TimeoutError, ray.exceptions.RayError) as error:
+        raise Fault("Ray", f"it cannot be reached ({describe(error)[:300]})", "lost_ray") from None
+    here = ray.get_runtime_context().get_node_id()
+    placement = placement_group(
+        [dict(zip(("CPU", "GPU", "NPU"), each.counts, strict=True))] * len(nodes),
+        bundle_label_selector=[{"ray.io/node-id": node.id or here} for node in nodes],
+    )
+    bundles = [PlacementGroupSchedulingStrategy(placement, index) for index in range(len(nodes))]
+    elsewhere = {
+        node.name: bundle for node, bundle in zip(nodes, bundles, strict=True) if node.id not in ("", here)
+    }
+    _require_shared_storage(
+        elsewhere,
+        folder.attempt(attempt),
+        [sys.executable, *(one.folder for one in (plan.model, *plan.scorers.values()))],
+    )
 
-        # Also those that are empty here, or the worker would keep what Ray was started with.
-        variables = {name: os.environ.get(name, "") for name in (*STARTUP, ATTEMPT_TAG)}
-        host: Any = ray.remote(Host)
-        self._actors = [
+    # Also those that are empty here, or the worker would keep what Ray was started with.
+    variables = {name: os.environ.get(name, "") for name in (*STARTUP, ATTEMPT_TAG)}
+    host: Any = ray.remote(Host)
+
+    def hire(role: str, per_node: int, pools: dict[str, RayGroup]) -> RayGroup:
+        places = [
+            (node, bundle) for node, bundle in zip(nodes, bundles, strict=True) for _ in range(per_node)
+        ]
+        actors = [
             host.options(
                 num_cpus=each.cpus // count,
                 num_gpus=each.gpus // count,
                 resources={"NPU": each.npus // count} if each.npus else None,
                 runtime_env={"env_vars": variables, "py_executable": shlex.quote(sys.executable)},
-                scheduling_strategy=bundles[rank // count],
-            ).remote(folder, attempt, rank, node, hang_minutes)
-            for rank, node in enumerate(self._nodes)
+                scheduling_strategy=bundle,
+            ).remote(folder, attempt, role, rank, node, recipe.recovery.hang_minutes)
+            for rank, (node, bundle) in enumerate(places)
         ]
-        self._starting = [actor.call.remote("start") for actor in self._actors]
+        return RayGroup(role, actors, [node for node, _ in places], pools, pulse)
+
+    pools = {
+        name: hire(name, one.devices_per_node, {})
+        for name, one in recipe.scorers.items()
+        if one.devices_per_node
+    }
+    return hire("trainer", plan.demand.trainers_per_node, pools)
+
+
+class RayGroup:
+    def __init__(
+        self, role: str, actors: list[Any], nodes: list[Node], pools: dict[str, "RayGroup"], pulse: Pulse
+    ) -> None:
+        self.size, self.pools = len(actors), pools
+        self._role, self._actors, self._nodes, self._pulse = role, actors, nodes, pulse
+        others = {name: pool._actors for name, pool in pools.items()}
+        self._starting = [actor.call.remote("start", others) for actor in actors]
 
     async def started(self) -> list[events.Worker]:
         found = await together(self._result(rank, call) for rank, call in enumerate(self._starting))
-        return [
-            events.Worker("trainer", self._nodes[rank].name, pid, rank, device)
+        own = [
+            events.Worker(self._role, self._nodes[rank].name, pid, rank, device)
             for rank, (pid, device) in enumerate(found)
         ]
+        return own + [worker for pool in self.pools.values() for worker in await pool.started()]
 
     async def call(self, rank: int, method: str, *arguments: Any) -> Any:
         result = await self._result(rank, self._actors[rank].call.remote(method, *arguments), method)
@@ -90,7 +117,9 @@ class RayGroup:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(3):
                     await together(
-                        self._outcome(peer, one.ping.remote()) for peer, one in enumerate(self._actors)
+                        group._outcome(peer, one.ping.remote())
+                        for group in (self, *self.pools.values())
+                        for peer, one in enumerate(group._actors)
                     )
         if error:
             raise error
@@ -102,14 +131,14 @@ class RayGroup:
         except ray.exceptions.OutOfMemoryError:
             raise OutOfHostMemory(
                 _PHASES.get(method, "loading"),
-                f"out of memory on {self._nodes[rank].name}, where Ray ended trainer {rank}",
+                f"out of memory on {self._nodes[rank].name}, where Ray ended {self._role} {rank}",
                 "Use nodes with more memory, or a smaller model.",
             ) from None
         except ray.exceptions.RayError as death:
             node = self._nodes[rank].name
             preempted = getattr(death, "preempted", False)
             fault = Fault(
-                f"trainer {rank}",
+                f"{self._role} {rank}",
                 f"its process on {node} was lost",
                 "preempted" if preempted else "lost_worker",
                 "" if preempted else node,

@@ -17,6 +17,7 @@ from rlctl.journal import Journal
 if TYPE_CHECKING:
     from rlctl.engine.algorithms.verbs import Rollout
 
+_UNSTORED = ("advantage", "weight", "old_logprob")  # they say little, and would double a sample's size
 _LONGEST_LINE = 8192
 _MOST_OUTPUT = 2**18  # bytes taken from each process at each look; four looks a second
 _LARGEST_FILE = 2**26  # past this it is emptied, having been journalled
@@ -56,7 +57,9 @@ class Recorder:
                     group=index,
                     segments=one.trajectory.segments,
                     arrays={
-                        name: values.astype("<f4").tobytes() for name, values in one.trajectory.arrays.items()
+                        name: data
+                        for name, data in one.trajectory.packed_arrays.items()
+                        if name not in _UNSTORED
                     },
                 )
                 for one in group
@@ -87,6 +90,7 @@ class Recorder:
             response_tokens=one.trajectory.response_length,
             segments=[],
             arrays={},
+            selection=one.selection,
         )
 
     @contextmanager

@@ -22,6 +22,7 @@ class Saver:
         self.folder, self._workers, self._editor, self._record = folder, workers, editor, record
         self._writing: asyncio.Task[None] | None = None
         self._newest: Manifest | None = None
+        self._newest_is_full = True
         self._saved_at = time.monotonic()
         self.holds_a_copy = False
         """Whether the workers have a checkpoint in host memory."""
@@ -40,6 +41,10 @@ class Saver:
             moved = self.folder.set_aside(step)
             self._record.log(f"the checkpoint of step {step} is damaged, and was moved to {moved}", "warning")
         return None
+
+    def can_resume_at(self, step: int) -> bool:
+        """Once what is being written is published."""
+        return self._newest_is_full and step == (self._newest.step if self._newest else 0)
 
     def _rules(self, settings: Checkpoint) -> Checkpoint:
         nothing = {"keep": 0, "keep_best": 0, "keep_every_steps": None} if settings.save == "off" else {}
@@ -73,7 +78,7 @@ class Saver:
         partial.mkdir(parents=True)
         self.holds_a_copy = True
         await on_all(self._workers, "begin_save", partial, full)
-        self._newest, self._saved_at = manifest, time.monotonic()
+        self._newest, self._newest_is_full, self._saved_at = manifest, full, time.monotonic()
         self._writing = asyncio.create_task(self._finish(partial, manifest, settings))
 
     async def _finish(self, partial: Path, manifest: Manifest, settings: Checkpoint) -> None:

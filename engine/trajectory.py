@@ -43,6 +43,7 @@ class Request:
     max_tokens: int
     temperature: float
     """0 is greedy, with log-probabilities at temperature 1."""
+    model: str = "policy"
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,12 @@ class Trajectory:
     """Named values, one for each of the model's tokens."""
     text: str = ""
     """The response as rewards see it."""
+    teacher: str = ""
+    """The model that a loss compares the policy with."""
+    teacher_prompt: list[int] | None = None
+    """What that model reads in place of the prompt."""
+    tied: bool = False
+    """Whether a loss needs it in one micro-batch with the trajectory before it."""
 
     @property
     def prompt(self) -> list[int]:
@@ -88,6 +95,10 @@ class Trajectory:
     @property
     def response_length(self) -> int:
         return sum(len(segment.tokens) for segment in self.segments[1:])
+
+    @property
+    def packed_arrays(self) -> dict[str, bytes]:
+        return {name: values.astype("<f4").tobytes() for name, values in self.arrays.items()}
 
     def with_arrays(self, **arrays: Floats | float) -> "Trajectory":
         """A copy with more arrays. A single number stands for every token."""

@@ -1,125 +1,101 @@
-"""One device's work: a rank of the trainer, with a sampler beside it."""
+"""One device's work: a rank of the trainer, with a station's samplers and scorers beside it."""
 
-import time
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from rlctl.checkpoints import WEIGHTS, Digest
-from rlctl.engine import devices
 from rlctl.engine.algorithms.verbs import Loss, Update
-from rlctl.engine.faults import REMEDIES, OutOfMemory
-from rlctl.engine.kernels import products
-from rlctl.engine.models import exactness, sizing
-from rlctl.engine.models.language_model import LanguageModel
-from rlctl.engine.samplers.padded import PaddedSampler
-from rlctl.engine.samplers.paged import PagedSampler
-from rlctl.engine.trace import Stretch, Trace
+from rlctl.engine.models import sizing
+from rlctl.engine.models.language_model import Critic, LanguageModel
+from rlctl.engine.station import Loaded, Station, phase
 from rlctl.engine.trainer import shards
+from rlctl.engine.trainer.teachers import Line, Teachers
 from rlctl.engine.trainer.trainer import Trainer
-from rlctl.engine.trainer.weights import OneDevice, Sharded, Weights
-from rlctl.engine.trajectory import Floats, Reply, Request, Trajectory
+from rlctl.engine.trainer.weights import OneDevice, Sharded, Weights, whole_and_frozen
+from rlctl.engine.trajectory import Floats, Trajectory
 from rlctl.plan import Plan
 from rlctl.recipe import Recipe
 
-_SAMPLING_SLICE_SECONDS = 0.25  # how long finished replies, and new requests, may wait
+Lines = Mapping[str, Sequence[Line]]
 
 
-@contextmanager
-def _phase(name: str) -> Iterator[None]:
-    try:
-        with torch.profiler.record_function(name):
-            yield
-    except Exception as error:
-        if devices.is_out_of_memory(error):
-            raise OutOfMemory(name, f"out of memory ({str(error)[:200]})", REMEDIES[name]) from error
-        raise
+def open_worker(plan: Plan, role: str, rank: int, meeting_point: Path, lines: Lines) -> Station:
+    """`role` is `trainer`, or the name of a scorer. `lines` go to the teachers on other devices."""
+    if role != "trainer":
+        return Station(plan, rank, role)
+    trains = Recipe.model_validate(plan.recipe).trains
+    return Worker(plan, rank, meeting_point, lines) if trains else Station(plan, rank)
 
 
-class Loaded(NamedTuple):
-    lines: list[str]
-    """For the log."""
-    exact: bool
-
-
-class Worker:
-    def __init__(self, plan: Plan, rank: int, meeting_point: Path) -> None:
+class Worker(Station):
+    def __init__(self, plan: Plan, rank: int, meeting_point: Path, lines: Lines | None = None) -> None:
         """Take the device, and meet the other ranks through a file: that needs no port."""
-        self._plan, self._recipe = plan, Recipe.model_validate(plan.recipe)
-        resources = self._recipe.resources
-        self._rank, self._ranks = rank, resources.ranks
+        super().__init__(plan, rank)
+        self._ranks = self._recipe.resources.ranks
         self._writer = ThreadPoolExecutor(1, "checkpoint")
-        threads = plan.demand.each.cpus // resources.devices_per_node
-        self._why_inexact = exactness.why_off(plan, self._recipe)
-        fastest = self._why_inexact and not exactness.obstacle(plan.model, self._recipe)
-        self._device = devices.open_device(
-            resources.accelerator, threads, self._recipe.train.deterministic, exact=not fastest
-        )
+        self._trainers: dict[str, Trainer] = {}
+        self._recomputes = False
+        near = [lambda method, *arguments: partial(getattr(self, method), *arguments)]
+        far = {
+            name: [*own[rank % len(own) :], *own[: rank % len(own)]] for name, own in (lines or {}).items()
+        }
+        everyone = dict.fromkeys([*self._names, "average"], near) | far
+        self._teachers = Teachers(everyone, self._device.torch, plan.real_tokens)
         if self._ranks > 1:
             store = dist.FileStore(str(meeting_point), self._ranks)  # type: ignore[attr-defined]
             dist.init_process_group(self._device.collectives, store=store, rank=rank, world_size=self._ranks)
 
-    def tune(self) -> sizing.Tuning:
-        return sizing.tune(self._plan, self._recipe, self._device.total_memory())
+    def _load_policy(self) -> Loaded:
+        policy, recipe = self._starting(LanguageModel), self._recipe
+        self._weights = self._add_trainer("policy", policy)
+        self._whole["policy"], trainer = self._weights.whole, self._trainers["policy"]
+        self._tiled = self._probe(self._weights.whole)
+        self._adapt(policy)
+        if sizing.needs_reference(recipe):
+            self._load_reference()
+        if "average" in (copies := sizing.copies(recipe)):
+            average = self._adapt(self._starting(LanguageModel))
+            self._whole["average"] = whole_and_frozen(average, self._device, self._dtype)
+        for name in copies:
+            trainer.keep_copy(name, self._whole.get(name, trainer.models.get(name)))
+        if recipe.algorithm.type == "ppo":
+            critic = self._starting(Critic)
+            self._adapt(critic)
+            critic.add_value_head()
+            self._add_trainer("critic", critic)
+        return self._describe()
 
-    def load_models(self, tuning: sizing.Tuning, start: Path | None = None) -> Loaded:
-        """Load the starting model, with the weights in `start` if given."""
-        plan, device, dtype = self._plan.model, self._device, self._recipe.model.dtype
-        self._start = start
-        with _phase("loading"):
-            policy = self._starting_model()
-            self._weights: Weights = (Sharded if self._ranks > 1 else OneDevice)(
-                policy, device, getattr(torch, dtype)
-            )
-            self._trainer = Trainer(self._weights, device, self._recipe.train, tuning.micro_batch_tokens)
-            whole = self._weights.whole
-            whole.probe_head()
-            # A reply must not depend on its batch in any case, unless the fastest GPU kernels were asked for.
-            probed = [] if whole.triton and self._why_inexact else whole.projections
-            self._tiled = products.batch_dependent(probed, next(whole.parameters()))
-            self._adapt(whole)
-            self._adapt(policy)
-            if self._recipe.algorithm.kl_coef:
-                self._load_reference()
-        self._tuning: sizing.Tuning | None = None
-        self.retune(tuning)
-
-        kernels = "Triton kernels and CUDA graphs" if policy.triton else "torch's kernels"
-        path = (
-            f"the tuned path (packed training, paged sampling, {kernels})"
-            if plan.tuned
-            else "the plain padded path"
+    def _add_trainer(self, name: str, model: LanguageModel) -> Weights:
+        weights: Weights = (Sharded if self._ranks > 1 else OneDevice)(model, self._device, self._dtype)
+        self._trainers[name] = Trainer(
+            weights, self._device, self._recipe.train, self._tuning.micro_batch_tokens
         )
+        return weights
+
+    def _describe(self) -> Loaded:
+        tuning, why_inexact = self._tuning, self._why_inexact
         lines = [
-            f"{plan.architecture} takes {path}: {plan.path_reason}",
-            f"{self._ranks} x {device.name()}, {dtype}; micro-batches of "
+            self._path(),
+            f"{self._ranks} x {self._device.name()}, {self._recipe.model.dtype}; micro-batches of "
             f"{tuning.micro_batch_tokens} tokens; gradient checkpointing "
             + ("on" if tuning.gradient_checkpointing else "off"),
         ]
-        why_inexact = self._why_inexact
         if self._tiled:
             lines.append("matrix products here depend on the batch size, so slower fixed tiles are used")
             if self._recipe.rollout.true_on_policy is not True:
                 why_inexact = (
                     why_inexact or "training would need them too; rollout.true_on_policy = true does that"
                 )
-        lines.append(f"not exactly on-policy: {why_inexact}" if why_inexact else "exactly on-policy")
-        if not whole.separable_head:
+        if self._recipe.is_on_policy:
+            lines.append(f"not exactly on-policy: {why_inexact}" if why_inexact else "exactly on-policy")
+        if not self._weights.whole.separable_head:
             lines.append("the output layer cannot be run apart, so a micro-batch's logits are held whole")
         return Loaded(lines, exact=not why_inexact)
-
-    def _starting_model(self) -> LanguageModel:
-        model = LanguageModel(
-            self._plan.model, self._device, self._recipe.model.dtype, exact=not self._why_inexact
-        )
-        if self._start:
-            shards.read(self._start, WEIGHTS, dict(model.hf.named_parameters()))
-        return model
 
     def _adapt(self, model: LanguageModel) -> LanguageModel:
         """To what the probes found on the sampler's model."""
@@ -131,62 +107,69 @@ class Worker:
         return model
 
     def _load_reference(self) -> None:
-        self._trainer.models["reference"] = self._adapt(self._weights.frozen(self._starting_model()))
+        reference = self._weights.frozen(self._starting(LanguageModel))
+        self._trainers["policy"].models["reference"] = self._adapt(reference)
 
     def retune(self, tuning: sizing.Tuning) -> None:
-        before, self._tuning = self._tuning, tuning
-        self._trainer.token_budget = tuning.micro_batch_tokens
-        if tuning.gradient_checkpointing and not (before and before.gradient_checkpointing):
-            self._weights.trained.recompute_activations()
-        if before and before.batch_size == tuning.batch_size:
-            return
-        plan, model = self._plan.model, self._weights.whole
-        longest = self._plan.longest_prompt_tokens + self._recipe.rollout.max_response_tokens
-        self._sampler: PagedSampler | PaddedSampler = (
-            PagedSampler(model, plan, self._device, tuning, longest)
-            if plan.tuned
-            else PaddedSampler(model, plan, self._device, tuning.batch_size)
-        )
-
-    def sample(self, requests: dict[int, Request], cancelled: list[int]) -> dict[int, Reply]:
-        """Take in news, sample for a moment, and return the replies that ended."""
-        replies: dict[int, Reply] = {}
-        deadline = time.monotonic() + _SAMPLING_SLICE_SECONDS
-        with _phase("sampling"):
-            self._sampler.add(requests)
-            self._sampler.cancel(cancelled)
-            while self._sampler.busy and time.monotonic() < deadline:
-                replies |= self._sampler.step()
-        return replies
+        super().retune(tuning)
+        for trainer in self._trainers.values():
+            trainer.token_budget = tuning.micro_batch_tokens
+            if tuning.gradient_checkpointing and not self._recomputes:
+                trainer.models["policy"].recompute_activations()
+        self._recomputes |= tuning.gradient_checkpointing
 
     def score(self, trajectories: Sequence[Trajectory], model: str, temperature: float) -> list[Floats]:
-        self._sampler.release()
-        with _phase("training"):
-            if model not in self._trainer.models:  # a live edit has turned the KL term on
+        if model in self._plan.scorers:
+            return super().score(trajectories, model, temperature)
+        self._release()
+        with phase("training"):
+            if model in self._trainers:
+                return self._trainers[model].score("policy", trajectories, temperature)
+            if model not in self._trainers["policy"].models:  # a live edit has turned the KL term on
                 self._load_reference()
-            return self._trainer.score(model, trajectories, temperature)
+            return self._trainers["policy"].score(model, trajectories, temperature)
 
-    def train(self, trajectories: Sequence[Trajectory], loss: Loss, lr: float) -> Update:
-        self._sampler.release()
-        with _phase("training"):
-            return self._trainer.train(trajectories, loss, lr)
+    def train(
+        self, trajectories: Sequence[Trajectory], loss: Loss, lr: float | None, model: str = "policy"
+    ) -> Update:
+        self._release()
+        with phase("training"):
+            return self._trainers[model].train(trajectories, loss, lr, self._teachers)
+
+    def remember(self, name: str, share: float) -> None:
+        self._release()
+        self._trainers["policy"].remember(name, share)
+
+    def restart(self, name: str | None) -> None:
+        self._release()
+        self._trainers["policy"].restart(name)
+
+    def _state(self) -> dict[str, dict[str, torch.Tensor]]:
+        """By kind of file. Those of a trained model other than the policy begin with its name."""
+        return {
+            kind if name == "policy" else f"{name}.{kind}": tensors
+            for name, trainer in self._trainers.items()
+            for kind, tensors in trainer.state().items()
+        }
 
     def begin_save(self, folder: Path, full: bool) -> None:
         """A thread copies the state to the host, and writes it. The next update waits for the copy only."""
         live = {
             f"{kind}-{self._rank}.safetensors": shards.own_parts(tensors)
-            for kind, tensors in self._trainer.state().items()
+            for kind, tensors in self._state().items()
             if full or kind == WEIGHTS
         }
         copy = self._device.copier()
 
-        @_phase("saving")
+        @phase("saving")
         def copy_all() -> dict[str, dict[str, torch.Tensor]]:
             return {
                 file: {name: copy(one) for name, one in tensors.items()} for file, tensors in live.items()
             }
 
-        self._trainer.readers = [copied := self._writer.submit(copy_all)]
+        copied = self._writer.submit(copy_all)
+        for trainer in self._trainers.values():
+            trainer.readers = [copied]
         self._saving = self._writer.submit(
             lambda: {file: shards.write(folder / file, tensors) for file, tensors in copied.result().items()}
         )
@@ -196,17 +179,10 @@ class Worker:
         return self._saving.result() if self._saving.done() else None
 
     def restore(self, folder: Path) -> None:
-        self._sampler.release()
-        with _phase("loading"):
-            self._trainer.load(folder)
-
-    def take_peak_memory(self) -> int:
-        return self._device.take_peak_memory()
-
-    def begin_trace(self) -> None:
-        self._trace = Trace(self._device)
-
-    def end_trace(self, folder: Path, step: int, phases: list[Stretch]) -> Path:
-        self._trace.save(path := folder / f"step-{step}-trainer-{self._rank}.json.gz", phases)
-        del self._trace
-        return path
+        self._release()
+        wait(self._trainers["policy"].readers)
+        with phase("loading"):
+            for kind, tensors in self._state().items():
+                shards.read(folder, kind, tensors)
+            for trainer in self._trainers.values():
+                trainer.publish()

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 FORMAT = 1
 WEIGHTS, OPTIMIZER = "weights", "optimizer"
-"""Each rank writes `KIND-RANK.safetensors`."""
+"""Each rank writes `KIND-RANK.safetensors`. An algorithm may add kinds: a critic's, or copies of weights."""
 _MANIFEST = "manifest.json"
 
 
@@ -32,7 +32,7 @@ class Manifest(msgspec.Struct, frozen=True):
     state: dict[str, Any]
     """The algorithm's and the guards'."""
     score: float | None
-    """The step's `eval/reward`."""
+    """Of the step's evaluation: its `eval/reward`, or with none, minus its loss."""
     files: dict[str, Digest]
     format: int = FORMAT
 

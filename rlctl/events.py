@@ -25,6 +25,8 @@ Cause = Literal[
 """Why an attempt ended, unless it succeeded."""
 Level = Literal["output", "info", "warning", "error"]
 LEVELS: tuple[Level, ...] = get_args(Level)
+MOST_SHOWN = 4096
+"""Replies in a list on a screen. No more are reported as they arrive, or kept of a round."""
 
 
 class Worker(Struct, frozen=True):
@@ -62,6 +64,8 @@ class Sample(Struct, frozen=True, kw_only=True):
     segments: list[Segment]
     arrays: dict[str, bytes]
     """Named values for each of the model's tokens, as little-endian float32."""
+    selection: str | None = None
+    """Where replies are picked for training: `selected`, `rejected`, or why it was passed over."""
 
 
 class _Event(Struct, frozen=True, tag_field="kind", tag=str.lower):
@@ -106,6 +110,20 @@ class Progress(_Event, frozen=True):
     done: int
     replies: list[Sample] = []
     """Those that ended since the last one, without tokens. The daemon files them apart."""
+
+
+class Round(_Event, frozen=True):
+    """A run that goes in rounds is in a phase of one, from this step on."""
+
+    step: int
+    number: int
+    rounds: int
+    phase: Literal["sample", "train"]
+    steps: int | None = None
+    """The run's length, if the rounds that are left are as long as this one."""
+
+    def describe(self) -> str:
+        return f"round {self.number}/{self.rounds}, {'sampling' if self.phase == 'sample' else 'training'}"
 
 
 class Log(_Event, frozen=True):
@@ -183,6 +201,7 @@ Event = (
     | Metrics
     | Samples
     | Progress
+    | Round
     | Log
     | Checkpoints
     | Edit
@@ -191,7 +210,7 @@ Event = (
     | Steered
     | Changed
 )
-STORY = ["changed", "started", "rewind", "checkpoints", "edit", "fired", "steered"]
+STORY = ["changed", "started", "rewind", "checkpoints", "round", "edit", "fired", "steered"]
 """The kinds that `tell` has words for."""
 
 
@@ -205,7 +224,7 @@ def tell(event: Event) -> str:
             return f"going on from the checkpoint of step {step - 1}"
         case Checkpoints(steps) if steps:
             return f"checkpoints: {', '.join(map(str, steps))}"
-        case Edit(step):
+        case Edit(step) | Round(step):
             return f"step {step}: {event.describe()}"
         case Fired(step, guard, action, text):
             return f"step {step}: guard {guard} ({action}): {text}"

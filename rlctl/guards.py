@@ -19,7 +19,14 @@ _ROLLOUT = (
 )
 METRICS = (
     *_ROLLOUT,
-    *(f"eval/{name}" for name in (*_ROLLOUT, "reward", "pass@*")),
+    *(f"eval/{name}" for name in (*_ROLLOUT, "reward", "pass@*", "majority@*", "by/*", "loss", "divergence")),
+    *(
+        f"{split}dpo/{name}"
+        for split in ("", "eval/")
+        for name in ("accuracy", "margin", "chosen", "rejected")
+    ),
+    *(f"critic/{name}" for name in ("loss", "grad_norm", "clip_fraction", "value", "explained_variance")),
+    *("divergence", "round", "selection/*", "sdpo/*"),
     *("reward/mean", "zero_variance_fraction", "groups/sampled", "groups/kept", "epoch", "lr", "loss"),
     *(
         "grad_norm",

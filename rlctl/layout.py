@@ -52,8 +52,12 @@ def new_folders(runs: Path, ids: Sequence[str]) -> Iterator[list[RunFolder]]:
 
 
 def inputs(recipe: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings that a run's stored prompts and its model depend on."""
+    """The settings that a run's stored prompts, its model and the contents of its checkpoints depend on."""
+    fixed = ("type", "method", "original_replies", "continue_from")
     return {
+        **{f"algorithm.{key}": recipe["algorithm"].get(key) for key in fixed},
+        "teacher": any(teacher["key"] for teacher in recipe["teacher"]),
+        "eval.group_by": recipe["eval"]["group_by"],
         "model": recipe["model"],
         "data": recipe["data"],
         "eval.max_prompts": recipe["eval"]["max_prompts"],
@@ -112,7 +116,7 @@ class Layout:
         self, folders: Sequence[RunFolder], recipes: Sequence["Recipe"], shell: Mapping[str, str]
     ) -> list[Plan]:
         """Secrets come from `shell`. The runs of a sweep mostly share their prompts, which are made once."""
-        from rlctl.recipe_messages import idle_values
+        from rlctl.recipe_notes import idle_values
 
         plans: list[Plan] = []
         settings = [

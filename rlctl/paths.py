@@ -10,6 +10,7 @@ from pathlib import Path
 
 from rlctl.errors import Unreachable
 
+SHIPPED = Path(__file__).parent / "recipes"
 # A Unix socket's path holds 107 bytes, and Ray's are up to 69 longer than this folder's.
 _LONGEST_SOCKET_FOLDER = 38
 
@@ -129,6 +130,11 @@ class RunFolder:
     @property
     def checkpoints(self) -> Path:
         return self.root / "checkpoints"
+
+    @property
+    def rounds(self) -> Path:
+        """What each round of rejection sampling selected, and the cache of its samples."""
+        return self.root / "rounds"
 
     @property
     def traces(self) -> Path:

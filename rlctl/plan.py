@@ -65,9 +65,14 @@ class Inputs(msgspec.Struct, frozen=True, kw_only=True):
     dropped: list[Dropped]
     prompt_key: str
     answer_key: str | None
+    reply_keys: list[str] = []
     prompt: str
     """The first training prompt, as the model sees it."""
+    replies: list[str] = []
+    """What its row gives to train on after that."""
     longest_prompt_tokens: int
+    longest_example_tokens: int = 0
+    """Of a prompt with its row's own reply."""
     model: ModelPlan
     source: Source | None
     data_sha256: dict[str, str]
@@ -86,9 +91,17 @@ class Plan(Inputs, frozen=True, kw_only=True):
     memory_bytes: int
     """Per device: weights, optimizer state and the activations of the longest sequence."""
     disk_bytes: int
+    scorers: dict[str, ModelPlan] = {}
+    """Teachers and reward models, by their place in the recipe."""
+    real_tokens: int = 0
+    """The tokenizer's. A model may have more logits than that."""
     notes: list[str]
     versions: dict[str, str]
     recipe: dict[str, Any]
+
+    @property
+    def longest_sequence(self) -> int:
+        return self.max_tokens_per_step // self.replies_per_step
 
     @classmethod
     def read(cls, path: Path) -> "Plan":
@@ -101,7 +114,9 @@ class Plan(Inputs, frozen=True, kw_only=True):
 def shareable(recipe: dict[str, Any]) -> dict[str, Any]:
     """For others' eyes: variables, hooks and a reward's arguments can hold addresses and keys."""
     rewards = [
-        reward | {"kwargs": dict.fromkeys(reward["kwargs"], "(left out)")} if "kwargs" in reward else reward
+        reward
+        | {key: dict.fromkeys(reward[key], "(left out)") for key in ("kwargs", "options") if key in reward}
+        | ({"url": "(left out)"} if "url" in reward else {})
         for reward in recipe["reward"]
     ]
     return {key: value for key, value in recipe.items() if key not in ("env", "notify")} | {"reward": rewards}

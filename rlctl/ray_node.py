@@ -88,7 +88,7 @@ class RayNode:
             "num-cpus": cpus,
             "num-gpus": len(gpus),
             "temp-dir": self._temporary,
-            "object-store-memory": 2**29,  # it carries token ids only
+            "object-store-memory": 2**29,  # for token ids, and a teacher's states for a micro-batch
             "include-log-monitor": "false",
             # 0 lets the system choose, so that two homes never want the same port.
             **dict.fromkeys(("min-worker-port", "max-worker-port", "dashboard-agent-listen-port"), 0),

@@ -1,18 +1,17 @@
 """The recipe: every key that describes a run, with its default and its meaning."""
 
-import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, ValidationInfo, model_validator
 
-from rlctl.errors import BadInput
 from rlctl.guards import Guard
+from rlctl.recipe_algorithms import Algorithm, Dpo, Evaluation, Grpo, PolicyGradient, Rft, Sdpo, Sft
+from rlctl.recipe_rewards import ModelReward, Reward
 from rlctl.recipe_types import (
     Argument,
     Auto,
     Count,
     Fraction,
-    Name,
     NonNegative,
     Positive,
     Sources,
@@ -21,12 +20,6 @@ from rlctl.recipe_types import (
     Variable,
     Whole,
 )
-
-Estimator = Literal["grpo", "dr_grpo", "rloo", "reinforce", "reinforce++"]
-Aggregation = Literal["token_mean", "sequence_mean", "sequence_sum", "constant"]
-KlEstimator = Literal["k1", "abs", "k2", "k3"]
-GROUP_ESTIMATORS = ("grpo", "dr_grpo", "rloo")
-MAX_REPLIES_PER_STEP = 2**20
 
 
 class Model(Table):
@@ -40,18 +33,27 @@ class Model(Table):
 
 
 class Data(Table):
-    train: Annotated[Sources, Field(min_length=1)]
-    """A JSONL or Parquet file, a glob, `builtin:NAME`, or a list of these."""
+    train: Sources = []
+    """A JSONL or Parquet file, a glob, `builtin:NAME`, or a list of these. Only `eval` needs none."""
     eval: Sources = []
     """Held-out prompts, in the same forms."""
     prompt_key: Text | None = None
     """The column with the prompt, as text or chat messages. Detected when left out."""
     answer_key: Text | None = None
     """The column with the answer; a dot reaches into a nested one. Detected when left out."""
+    response_key: Text | None = None
+    """The column with the reply to learn, if the prompt's messages do not end with it; for `dpo`, the chosen
+    one. Detected when left out."""
+    rejected_key: Text | None = None
+    """For `dpo`, the column with the rejected reply. Detected when left out."""
+    teacher_key: Text = "data_source"
+    """The column that picks a row's teacher, if the teachers have keys."""
     system: str | None = None
     """A system message for rows that have none."""
     max_prompt_tokens: Count = 2048
     """Longer prompts are dropped and counted, never cut."""
+    max_example_tokens: Count = 4096
+    """A row's prompt and its own reply may have this many together; for `sft` and `dpo`, the only limit."""
     chat_template: Text | None = None
     """A Jinja file to use in place of the model's template, or `none` for plain text."""
     template_kwargs: dict[str, Any] = {}
@@ -60,56 +62,22 @@ class Data(Table):
     """Draw a new order of rows for each epoch."""
 
 
-class Grpo(Table):
-    type: Literal["grpo"] = "grpo"
-    """The algorithm."""
-    estimator: Estimator = "grpo"
-    """How rewards become advantages."""
-    loss: Literal["clip", "gspo", "cispo"] = "clip"
-    """The policy loss."""
-    clip_low: Annotated[float, Field(ge=0, le=1)] = 0.2
-    """The ratio is clipped below at 1 minus this. With `gspo` the default is 0.0003."""
-    clip_high: NonNegative = 0.2
-    """The ratio is clipped above at 1 plus this. With `gspo` the default is 0.0004."""
-    dual_clip: Annotated[float, Field(gt=1)] | None = None
-    """Caps the ratio where the advantage is negative."""
-    aggregation: Aggregation = "token_mean"
-    """How token losses become one number. The default is `sequence_mean` with `gspo`, and
-    `constant` with `dr_grpo`."""
-    kl_coef: NonNegative = 0.0
-    """The weight of the KL divergence from the starting model."""
-    kl_estimator: KlEstimator = "k3"
-    """How that divergence is estimated from the sampled tokens."""
-    entropy_coef: NonNegative = 0.0
-    """The weight of the entropy bonus."""
-    correction: Literal["none", "truncate", "mask"] = "none"
-    """Weigh the loss by the trainer's probability over the sampler's: capped, or zero outside a band."""
-    correction_level: Literal["token", "sequence"] = "token"
-    """Whether that weight is taken per token or over a whole reply."""
-    correction_low: NonNegative = 0.5
-    """The lower end of the band, for `mask`."""
-    correction_high: Positive = 2.0
-    """The cap for `truncate`, and the upper end of the band for `mask`."""
-    resample_rounds: Annotated[int, Field(ge=0, le=1000)] = 0
-    """DAPO: drop groups of equal reward, and sample up to this many more rounds to replace them."""
-    overlong_buffer_tokens: Whole = 0
-    """DAPO: a penalty that grows from 0 to 1 over the last this many tokens that a reply may have."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _defaults_of_the_variant(cls, given: Any) -> Any:
-        if isinstance(given, dict) and given.get("loss") == "gspo":
-            return {"clip_low": 3e-4, "clip_high": 4e-4, "aggregation": "sequence_mean"} | given
-        if isinstance(given, dict) and given.get("estimator") == "dr_grpo":
-            return {"aggregation": "constant"} | given
-        return given
+class Teacher(Table):
+    path: Text
+    """A folder or a hub name. It must have the model's tokenizer."""
+    revision: Text | None = None
+    """The hub branch, tag or commit."""
+    key: Sources = []
+    """The values of `data.teacher_key` whose rows it teaches: one, or a list. A lone teacher needs none."""
+    devices_per_node: Whole = 0
+    """Devices of its own on each node, each with a whole copy. With 0, every trainer holds one."""
 
 
 class Rollout(Table):
     engine: Literal["native"] = "native"
     """What samples the replies."""
     prompts_per_step: Count = 32
-    """Prompts in one step."""
+    """Prompts in one step. For `rft`, how many are sampled, and then cached, at a time."""
     samples_per_prompt: Count = 8
     """Replies to each prompt: the size of a group."""
     max_response_tokens: Count = 1024
@@ -123,81 +91,13 @@ class Rollout(Table):
     5%. `true` is refused where it cannot hold, and fails the run at any gap. `false` is the fastest."""
 
 
-class _Reward(Table):
-    name: Name | None = None
-    """The name of its metric, `reward/parts/NAME`. The default is its type."""
-    weight: float = 1.0
-    """Its weight in the sum of rewards."""
-    timeout_seconds: Annotated[float, Field(gt=0, le=86400)] = 10.0
-    """The deadline for one reply. The process is killed when it passes."""
-    finished_only: bool = False
-    """A truncated reply scores 0, whatever it says."""
-
-
-class MathReward(_Reward):
-    """1 if the reply's final answer equals the row's answer mathematically."""
-
-    type: Literal["math"]
-
-
-class ExactReward(_Reward):
-    """1 if the reply, less its thinking and surrounding white space, is the row's answer."""
-
-    type: Literal["exact"]
-    ignore_case: bool = False
-    """Treat upper and lower case alike."""
-
-
-class RegexReward(_Reward):
-    """1 if a regular expression is found in the reply."""
-
-    type: Literal["regex"]
-    pattern: Text
-    """In Python's syntax; a dot also matches a line break."""
-    match_answer: bool = False
-    """Also require that the last match (its first group, if it has one) is the row's answer."""
-
-    @model_validator(mode="after")
-    def _compiles(self) -> Self:
-        try:
-            re.compile(self.pattern)
-        except (re.error, OverflowError, RecursionError) as error:
-            raise BadInput(
-                f"reward pattern {self.pattern!r:.80}", str(error), "Use Python's syntax."
-            ) from None
-        return self
-
-
-class LengthReward(_Reward):
-    """Minus the distance of the reply's length from a target, over `rollout.max_response_tokens`."""
-
-    type: Literal["length"]
-    target_tokens: Whole = 0
-    """The best length."""
-
-
-class PythonReward(_Reward):
-    """Your own function, called as verl calls it."""
-
-    type: Literal["python"]
-    path: Text
-    """The Python file."""
-    function: Text = "compute_score"
-    """The function's name."""
-    kwargs: dict[str, Any] = {}
-    """More keyword arguments for it."""
-
-
-Reward = Annotated[
-    MathReward | ExactReward | RegexReward | LengthReward | PythonReward, Field(discriminator="type")
-]
-
-
 class Train(Table):
     steps: Count | None = None
-    """Steps to run. Give this or `epochs`; with neither, one epoch runs."""
+    """Steps to run. Give this or `epochs`; with neither, one epoch runs. For `rft`, the most steps."""
     epochs: Annotated[float, Field(gt=0, le=1e6)] | None = None
     """Passes over the training rows, rounded up to whole steps."""
+    batch_size: Count = 32
+    """Examples or pairs in one step of `sft`, `dpo` or `rft`."""
     updates_per_step: Count = 1
     """Mini-batches that a step's samples are split into, each with one optimizer update."""
     lr: NonNegative = 1e-6
@@ -236,7 +136,9 @@ class Eval(Table):
     max_prompts: Count | None = None
     """Use only the first this many rows."""
     pass_score: float = 1.0
-    """For pass@k, a reply passes when the first reward gives it at least this."""
+    """For pass@k and the majority vote, a reply passes when the first reward gives it at least this."""
+    group_by: Sources = []
+    """A column, or a list of them. Figures are also given for each of a column's values, at most 200."""
 
 
 class Checkpoint(Table):
@@ -250,7 +152,8 @@ class Checkpoint(Table):
     keep: Count = 2
     """How many of the newest are kept."""
     keep_best: Whole = 1
-    """This many steps with the highest `eval/reward` are saved and kept as well."""
+    """This many steps with the highest `eval/reward` are saved and kept as well. With no reward, the lowest
+    `eval/loss` or `eval/divergence` counts."""
     keep_every_steps: Count | None = None
     """Milestones: every this many steps, a checkpoint is saved and kept for good."""
 
@@ -282,7 +185,7 @@ class Resources(Table):
     devices_per_node: Count = 1
     """GPUs; on a CPU, trainer processes."""
     cpus: Auto | Count = "auto"
-    """Cores on each node, shared by its trainers. `auto` is one per GPU, and for a CPU run, all that the
+    """Cores on each node, shared by its workers. `auto` is one per GPU, and for a CPU run, all that the
     smallest node has."""
     reward_processes: Auto | Annotated[int, Field(ge=1, le=1024)] = "auto"
     """Processes that compute rewards, on the daemon's host. `auto` is half a node's cores, at most 8."""
@@ -306,9 +209,10 @@ class Recipe(Table):
     """Keys the order of rows and every sampled token."""
     model: Model
     data: Data
-    algorithm: Grpo = Grpo()
+    algorithm: Algorithm = Grpo()
+    teacher: list[Teacher] = []
     rollout: Rollout = Rollout()
-    reward: Annotated[list[Reward], Field(min_length=1)]
+    reward: list[Reward] = []
     train: Train = Train()
     eval: Eval = Eval()
     checkpoint: Checkpoint = Checkpoint()
@@ -320,61 +224,72 @@ class Recipe(Table):
 
     @model_validator(mode="after")
     def _keys_agree(self, info: ValidationInfo) -> Self:
-        if info.context and info.context.get("edited"):
+        if info.context and info.context.get("unchecked"):
             return self
-        algorithm, rollout, train = self.algorithm, self.rollout, self.train
-        replies = rollout.prompts_per_step * rollout.samples_per_prompt
-        needs_groups = algorithm.estimator in GROUP_ESTIMATORS or algorithm.resample_rounds
-        if rollout.samples_per_prompt == 1 and needs_groups:
-            raise BadInput(
-                "rollout.samples_per_prompt",
-                "with one sample per prompt a group has nothing to compare, so every advantage would be 0",
-                'Sample 2 or more, or use algorithm.estimator = "reinforce++" without resample_rounds.',
-            )
-        if replies > MAX_REPLIES_PER_STEP:
-            raise BadInput(
-                "rollout.prompts_per_step",
-                f"a step would have {replies:,} replies, and the limit is {MAX_REPLIES_PER_STEP:,}",
-                "Lower it or rollout.samples_per_prompt.",
-            )
-        if train.steps and train.epochs:
-            raise BadInput("train.epochs", "train.steps is set too", "Keep one of the two.")
-        if train.updates_per_step > replies:
-            raise BadInput(
-                "train.updates_per_step", f"a step has only {replies} replies to split", "Lower it."
-            )
-        if train.min_lr > train.lr:
-            raise BadInput("train.min_lr", f"it is above train.lr ({train.lr})", "Lower it.")
-        if algorithm.overlong_buffer_tokens > rollout.max_response_tokens:
-            raise BadInput(
-                "algorithm.overlong_buffer_tokens",
-                "it is longer than rollout.max_response_tokens",
-                "Lower it.",
-            )
-        if algorithm.correction == "mask" and not algorithm.correction_low <= 1 <= algorithm.correction_high:
-            raise BadInput(
-                "algorithm.correction_low",
-                "the band leaves out 1, so every on-policy token would be masked",
-                "Keep correction_low at most 1, and correction_high at least 1.",
-            )
-        if len(set(self.reward_names)) < len(self.reward):
-            raise BadInput("reward", "two rewards have the same name", 'Give each its own name = "...".')
-        if len({guard.title for guard in self.guard}) < len(self.guard):
-            raise BadInput("guard", "two guards have the same name", 'Give each its own name = "...".')
-        if self.notify.webhook and self.notify.webhook_secret:
-            raise BadInput("notify.webhook", "notify.webhook_secret is set too", "Keep one of the two.")
+        from rlctl.recipe_rules import require_agreement
+
+        require_agreement(self)
         return self
 
     @property
     def steps(self) -> int:
         """Of a recipe that is being run, whose epochs have been turned into steps."""
-        assert self.train.steps
-        return self.train.steps
+        return self.train.steps or 0
+
+    @property
+    def trains(self) -> bool:
+        return not isinstance(self.algorithm, Evaluation)
+
+    @property
+    def is_supervised(self) -> bool:
+        """Whether it trains on the replies in the data, and on no others."""
+        return isinstance(self.algorithm, Sft | Dpo)
+
+    @property
+    def is_on_policy(self) -> bool:
+        return isinstance(self.algorithm, PolicyGradient | Sdpo)
+
+    @property
+    def samples(self) -> bool:
+        return not self.is_supervised or bool(self.reward and self.data.eval)
+
+    @property
+    def replies_read(self) -> int:
+        """How many replies of its own a training row must have."""
+        if isinstance(self.algorithm, Rft):
+            return int(self.algorithm.original_replies != "ignore")
+        return self.is_supervised + isinstance(self.algorithm, Dpo)
+
+    @property
+    def scorers(self) -> dict[str, Teacher | ModelReward]:
+        """The other models that workers hold, each named by its place in the recipe."""
+        rewards = {f"reward.{n}": one for n, one in enumerate(self.reward) if isinstance(one, ModelReward)}
+        return {**{f"teacher.{index}": one for index, one in enumerate(self.teacher)}, **rewards}
+
+    @property
+    def workers_per_node(self) -> int:
+        return self.resources.devices_per_node + sum(one.devices_per_node for one in self.scorers.values())
 
     @property
     def secret_names(self) -> list[str]:
-        return [*self.env.secrets, *filter(None, [self.notify.webhook_secret])]
+        keys = [reward.key_secret for reward in self.reward if reward.type == "judge"]
+        return [*self.env.secrets, *filter(None, [self.notify.webhook_secret, *keys])]
 
     @property
     def reward_names(self) -> list[str]:
         return [reward.name or reward.type for reward in self.reward]
+
+    @property
+    def process_reward(self) -> str | None:
+        """The name of the reward that gives rejection sampling its process score."""
+        typed = (
+            name for name, one in zip(self.reward_names, self.reward, strict=True) if one.type == "process"
+        )
+        return (
+            (self.algorithm.process_reward or next(typed, None)) if isinstance(self.algorithm, Rft) else None
+        )
+
+    def teacher_of(self, columns: dict[str, str]) -> str | None:
+        """The name of a row's teacher."""
+        fits = (not one.key or columns[self.data.teacher_key] in one.key for one in self.teacher)
+        return next((f"teacher.{index}" for index, fit in enumerate(fits) if fit), None)

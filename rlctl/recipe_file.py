@@ -12,10 +12,10 @@ from typing import Any
 from pydantic import ValidationError
 
 from rlctl.errors import BadInput
+from rlctl.paths import SHIPPED
 from rlctl.recipe import Recipe
 from rlctl.recipe_messages import explain, wants_text
 
-SHIPPED = Path(__file__).parent / "recipes"
 MAX_BYTES = 2**20
 NOT_GIVEN = "(not given)"
 _EITHER = {"train.steps": "epochs", "train.epochs": "steps"}
@@ -30,24 +30,26 @@ def load(source: str, overrides: Sequence[str] = (), *, for_grading: bool = Fals
     # A shipped recipe's folder is inside the package, where nobody keeps data.
     _anchor_paths(table, Path.cwd() if path.parent == SHIPPED else path.absolute().parent)
     keys = change(table, overrides, Path.cwd())
-    if for_grading:
-        for name, key in (("model", "path"), ("data", "train")):
-            if isinstance(table.setdefault(name, {}), dict):
-                table[name].setdefault(key, NOT_GIVEN)
-    return validate(table, source, keys)
+    if not for_grading:
+        return validate(table, source, keys)
+    if isinstance(table.setdefault("model", {}), dict):
+        table["model"].setdefault("path", NOT_GIVEN)
+    return validate({"data": {}} | table, source, keys, agreeing=False)
 
 
 def change(table: dict[str, Any], overrides: Sequence[str], base: Path) -> list[str]:
     """Apply each `KEY=VALUE`, and return the keys. Paths in them start at `base`."""
     keys = [override(table, one) for one in overrides]
-    _anchor_paths(table, base, model_too=bool({"model", "model.path"} & set(keys)))
+    _anchor_paths(table, base, keys)
     return keys
 
 
-def validate(table: dict[str, Any], source: str, keys: Sequence[str] = ()) -> Recipe:
-    """`keys` are those that were given with `--set`."""
+def validate(
+    table: dict[str, Any], source: str, keys: Sequence[str] = (), *, agreeing: bool = True
+) -> Recipe:
+    """`keys` are those that were given with `--set`. Unless `agreeing`, each key is checked on its own."""
     try:
-        return Recipe.model_validate(table)
+        return Recipe.model_validate(table, context={"unchecked": not agreeing})
     except ValidationError as error:
         key, cause, fix = explain(error)
         given = any(f"{other}.".startswith(f"{key}.") or key.startswith(f"{other}.") for other in keys)
@@ -130,8 +132,11 @@ def _value(key: str, text: str) -> Any:
     return text if wants_text(key) and not isinstance(value, str) else value
 
 
-def _anchor_paths(table: dict[str, Any], base: Path, *, model_too: bool = True) -> None:
-    """Make the paths that are still relative start at `base`. Malformed values are left to the schema."""
+def _anchor_paths(table: dict[str, Any], base: Path, changed: Sequence[str] | None = None) -> None:
+    """Make the paths that are still relative start at `base`. Malformed values are left to the schema.
+
+    A hub name looks like a relative path, so with `changed`, only the models among those keys are looked for.
+    """
 
     def file(value: Any) -> Any:
         if not isinstance(value, str) or not value or _SCHEME.match(value):
@@ -146,17 +151,26 @@ def _anchor_paths(table: dict[str, Any], base: Path, *, model_too: bool = True) 
             return file(value) if (base / value).exists() else f"{glob.escape(str(base))}/{value}"
         return file(value)
 
-    data, model, rewards = table.get("data"), table.get("model"), table.get("reward")
+    def model(place: str, holder: Any) -> None:
+        is_new = changed is None or any(f"{place}.path.".startswith(f"{key}.") for key in changed)
+        if is_new and isinstance(holder, dict) and isinstance(name := holder.get("path"), str):
+            is_folder = name.startswith((".", "~")) or Path(file(name)).exists()
+            holder["path"] = file(name) if is_folder else name
+
+    data, algorithm = table.get("data"), table.get("algorithm")
     if isinstance(data, dict):
         data.update({key: source(data[key]) for key in ("train", "eval") if key in data})
         if data.get("chat_template", "none") != "none":
             data["chat_template"] = file(data["chat_template"])
-    if model_too and isinstance(model, dict) and isinstance(name := model.get("path"), str):
-        is_folder = name.startswith((".", "~")) or Path(file(name)).exists()
-        model["path"] = file(name) if is_folder else name
-    for reward in rewards if isinstance(rewards, list) else []:
-        if isinstance(reward, dict) and "path" in reward:
-            reward["path"] = file(reward["path"])
+    if isinstance(algorithm, dict) and "cache" in algorithm:
+        algorithm["cache"] = file(algorithm["cache"])
+    model("model", table.get("model"))
+    for kind in ("teacher", "reward"):
+        for index, one in enumerate(table[kind]) if isinstance(table.get(kind), list) else ():
+            if isinstance(one, dict) and one.get("type") == "python" and "path" in one:
+                one["path"] = file(one["path"])
+            else:
+                model(f"{kind}.{index}", one)
     command = table["notify"].get("command") if isinstance(table.get("notify"), dict) else None
     if isinstance(command, list) and command and "/" in str(command[0]):
         command[0] = file(command[0])

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from rlctl.events import ACTIVE, Cause, Edit, Event, Progress, Sample, State, Worker
+from rlctl.events import ACTIVE, Cause, Edit, Event, Progress, Round, Sample, State, Worker
 from rlctl.resources import Demand, Load, Slots
 
 Role = Literal["viewer", "user", "admin"]
@@ -64,6 +64,7 @@ class RunDetail(Run, frozen=True, kw_only=True):
     seconds: dict[str, float]
     """Where its time went."""
     progress: Progress | None
+    round: Round | None = None
     metric_names: list[str]
     seq: int
     """Of its newest event."""
@@ -117,6 +118,7 @@ class SampleRow(Struct, frozen=True, kw_only=True):
     finish: str
     error: str | None
     response_tokens: int
+    selection: str | None = None
 
 
 class SamplePage(Struct, frozen=True):

@@ -47,7 +47,7 @@ class Demand(Struct, frozen=True):
     @property
     def devices(self) -> int:
         """What a user's cap counts: GPUs or NPUs, and on a CPU, trainer processes."""
-        return self.nodes * self.trainers_per_node
+        return self.nodes * max(self.trainers_per_node, self.each.gpus, self.each.npus)
 
     def __str__(self) -> str:
         return str(self.each) + f", on each of {self.nodes} nodes" * (self.nodes > 1)
@@ -93,7 +93,7 @@ class Node(Struct, frozen=True):
 def place(recipe: "Recipe", nodes: Sequence[Slots]) -> tuple["Recipe", Demand]:
     """Settle the recipe's `auto` values that depend on the nodes, and say what the run will hold."""
     recipe = recipe.model_copy(deep=True)
-    resources, ranks = recipe.resources, recipe.resources.devices_per_node
+    resources, ranks = recipe.resources, recipe.workers_per_node
     cores = min((node.cpus for node in nodes if node.cpus >= ranks), default=ranks)
     if resources.accelerator == "auto":
         resources.accelerator = "gpu" if any(node.gpus for node in nodes) else "cpu"
@@ -101,9 +101,11 @@ def place(recipe: "Recipe", nodes: Sequence[Slots]) -> tuple["Recipe", Demand]:
     if resources.cpus == "auto":
         resources.cpus = ranks if on_gpu else cores
     if resources.cpus < ranks:
-        raise BadInput("resources.cpus", f"{ranks} trainers need a core each", f"Set it to {ranks} or more.")
+        raise BadInput("resources.cpus", f"{ranks} workers need a core each", f"Set it to {ranks} or more.")
     if resources.reward_processes == "auto":
         resources.reward_processes = max(1, min(8, cores // 2))
     if recipe.model.dtype == "auto":
         recipe.model.dtype = "bfloat16" if on_gpu else "float32"
-    return recipe, Demand(Slots(resources.cpus, ranks if on_gpu else 0), resources.nodes, ranks)
+    return recipe, Demand(
+        Slots(resources.cpus, ranks if on_gpu else 0), resources.nodes, resources.devices_per_node
+    )

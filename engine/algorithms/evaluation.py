@@ -1,11 +1,12 @@
-"""Evaluation on held-out prompts: mean reward and pass@k."""
+"""Evaluation on held-out prompts: mean reward, pass@k and the majority vote, in all and by column."""
 
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from math import comb
 from statistics import fmean
 
-from rlctl.engine.algorithms.rollouts import reward_warnings, roll_out, summarise
-from rlctl.engine.algorithms.verbs import Outcome, Verbs
+from rlctl.engine.algorithms.rollouts import Tally, flat, roll_out
+from rlctl.engine.algorithms.verbs import Groups, Outcome, Rollout, Verbs
 from rlctl.engine.data.prompts import Prompt
 from rlctl.engine.trajectory import Key
 from rlctl.recipe import Recipe
@@ -16,22 +17,53 @@ def pass_at(k: int, samples: int, passed: int) -> float:
     return 1 - comb(samples - passed, k) / comb(samples, k)
 
 
+def majority(ballots: Sequence[tuple[str, bool]]) -> float:
+    """The chance that the commonest answer passes, with ties drawn by lot. An empty one is no vote."""
+    votes = Counter(answer for answer, _ in ballots if answer)
+    passes = Counter(answer for answer, passed in ballots if passed)
+    winners = [answer for answer, count in votes.items() if count == max(votes.values())]
+    return fmean(passes[answer] / votes[answer] for answer in winners) if winners else 0.0
+
+
 async def evaluate(verbs: Verbs, recipe: Recipe, prompts: Sequence[Prompt], step: int) -> Outcome:
     settings, rollout = recipe.eval, recipe.rollout
-    samples = settings.samples_per_prompt
     temperature = rollout.temperature if settings.temperature is None else settings.temperature
     key = Key(recipe.seed, "evaluate", step)
-    groups = await roll_out(verbs, prompts, key, samples, rollout.max_response_tokens, temperature)
-
-    metrics = summarise(groups)
-    metrics["reward"] = metrics.pop("reward/mean")
-    judge = recipe.reward_names[0]
-    passed = [
-        sum(not one.score.error and one.score.parts[judge] >= settings.pass_score for one in group)
-        for group in groups
-    ]
-    for k in sorted({samples, *(2**power for power in range(samples.bit_length()))}):
-        metrics[f"pass@{k}"] = fmean(pass_at(k, samples, count) for count in passed)
-    return Outcome(
-        {f"eval/{name}": value for name, value in metrics.items()}, groups, reward_warnings(groups)
+    groups = await roll_out(
+        verbs, prompts, key, settings.samples_per_prompt, rollout.max_response_tokens, temperature
     )
+    tally = Tally().add(groups)
+    unwanted = ("reward/mean", "zero_variance_fraction")
+    metrics = {name: value for name, value in tally.metrics.items() if name not in unwanted}
+    if recipe.reward:
+        metrics |= _results(groups, recipe)
+        parts: defaultdict[str, Groups] = defaultdict(list)
+        for column in settings.group_by:
+            for group in groups:
+                parts[f"by/{column}/{group[0].prompt.columns[column]}"].append(group)
+        for prefix, part in parts.items():
+            results = _results(part, recipe) | {"prompts": len(part)}
+            metrics |= {f"{prefix}/{name}": value for name, value in results.items()}
+    named = {f"eval/{name}": value for name, value in metrics.items()}
+    return Outcome(named, groups, tally.warnings, metrics.get("reward"))
+
+
+def _results(groups: Groups, recipe: Recipe) -> dict[str, float]:
+    samples, judge = recipe.eval.samples_per_prompt, recipe.reward_names[0]
+
+    def ballot(one: Rollout) -> tuple[str, bool]:
+        if one.score.error:
+            return "", False
+        passed, answer = one.score.parts[judge] >= recipe.eval.pass_score, one.score.answer
+        if passed and recipe.reward[0].type == "math":  # all right answers are equal, however they are spelt
+            return " ", True
+        return one.trajectory.text.strip() if answer is None else answer, passed
+
+    ballots = [list(map(ballot, group)) for group in groups]
+    rewards = [one.score.reward for one in flat(groups) if one.score.reward is not None]
+    results = {"reward": fmean(rewards)} if rewards else {}
+    for k in sorted({samples, *(2**power for power in range(samples.bit_length()))}):
+        results[f"pass@{k}"] = fmean(
+            pass_at(k, samples, sum(passed for _, passed in cast)) for cast in ballots
+        )
+    return results | ({f"majority@{samples}": fmean(map(majority, ballots))} if samples > 1 else {})

@@ -1,11 +1,12 @@
 """Sampling groups of rewarded replies, and summing them up."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from statistics import fmean, pstdev
 
 import numpy as np
 
-from rlctl.engine.algorithms.verbs import Rollout, Verbs
+from rlctl.engine.algorithms.verbs import Groups, Outcome, Rollout, Verbs
 from rlctl.engine.data.prompts import Prompt
 from rlctl.engine.group import together
 from rlctl.engine.trajectory import Key, Request
@@ -14,7 +15,7 @@ from rlctl.errors import RlctlError
 
 async def roll_out(
     verbs: Verbs, prompts: Sequence[Prompt], key: Key, samples: int, max_tokens: int, temperature: float
-) -> list[list[Rollout]]:
+) -> Groups:
     """A group for each prompt. A reply is rewarded as soon as it ends, while the others go on."""
 
     async def one(place: int, sample: int) -> Rollout:
@@ -23,46 +24,79 @@ async def roll_out(
         trajectory = await verbs.sample(request)
         return Rollout(prompt, trajectory, await verbs.reward(prompt, trajectory))
 
-    flat = await together(one(place, sample) for place in range(len(prompts)) for sample in range(samples))
-    if all(rollout.score.error for rollout in flat):
+    rollouts = await together(
+        one(place, sample) for place in range(len(prompts)) for sample in range(samples)
+    )
+    require_a_score(rollouts, key.step)
+    return [rollouts[start : start + samples] for start in range(0, len(rollouts), samples)]
+
+
+def require_a_score(rollouts: Sequence[Rollout], step: int) -> None:
+    if all(rollout.score.error for rollout in rollouts):
         raise RlctlError(
-            f"reward, at step {key.step}",
-            f"all {len(flat)} replies failed to score. The first, for row {flat[0].prompt.row}:\n"
-            f"{flat[0].score.error}",
+            f"reward, at step {step}",
+            f"all {len(rollouts)} replies failed to score. The first, for row {rollouts[0].prompt.row}:\n"
+            f"{rollouts[0].score.error}",
             "Mend the reward, trying it with `rlctl grade --debug`. Then `rlctl resume RUN --reload-code`.",
         )
-    return [flat[start : start + samples] for start in range(0, len(flat), samples)]
 
 
-def summarise(groups: Sequence[Sequence[Rollout]]) -> dict[str, float]:
-    """Figures over everything that was sampled. Replies whose reward failed are left out of the rewards'."""
-    rollouts = [rollout for group in groups for rollout in group]
-    scores = [rollout.score for rollout in rollouts]
-    rewards = [score.reward for score in scores if score.reward is not None]
-    lengths = [rollout.trajectory.response_length for rollout in rollouts]
-    entropy = np.concatenate([rollout.trajectory.arrays["entropy"] for rollout in rollouts])
-    parts: dict[str, list[float]] = {}
-    for score in scores:
-        for name, value in score.parts.items():
-            parts.setdefault(name, []).append(value)
-    return {
-        "reward/mean": fmean(rewards),
-        "reward/std": pstdev(rewards),
-        "reward/errors": len(scores) - len(rewards),
-        "reward/timeouts": sum(score.timed_out for score in scores),
-        **{f"reward/parts/{name}": fmean(values) for name, values in parts.items()},
-        "entropy": float(entropy.mean(dtype=np.float64)),
-        "response_tokens/mean": fmean(lengths),
-        "response_tokens/max": max(lengths),
-        "truncated_fraction": fmean(rollout.trajectory.finish == "length" for rollout in rollouts),
-    }
+def flat(groups: Groups) -> list[Rollout]:
+    return [rollout for group in groups for rollout in group]
 
 
-def reward_warnings(groups: Sequence[Sequence[Rollout]]) -> list[str]:
-    failed = [rollout for group in groups for rollout in group if rollout.score.error]
-    if not failed:
-        return []
-    first = failed[0]
-    return [
-        f"{len(failed)} replies failed to score. The first, for row {first.prompt.row}: {first.score.error}"
-    ]
+def varies(group: Sequence[Rollout]) -> bool:
+    return len({one.score.reward for one in group if not one.score.error}) > 1
+
+
+class Tally:
+    """Figures over everything that was sampled. It holds no tokens, so it can sum up a whole data set."""
+
+    def __init__(self) -> None:
+        self._lists: defaultdict[str, list[float]] = defaultdict(list)
+        self._errors = self._timeouts = 0
+        self._first_error, self._entropy, self._tokens = "", 0.0, 0
+
+    def add(self, groups: Groups) -> "Tally":
+        self._lists["flat"] += [not varies(group) for group in groups]
+        for one in flat(groups):
+            score, entropy = one.score, one.trajectory.arrays["entropy"]
+            values = {"length": one.trajectory.response_length, "cut": one.trajectory.finish == "length"}
+            parts = {f"reward/parts/{name}": value for name, value in score.parts.items()}
+            for name, value in {**values, **parts, "reward": score.reward}.items():
+                self._lists[name] += [] if value is None else [value]
+            if score.error:
+                self._errors += 1
+                self._first_error = self._first_error or f"row {one.prompt.row}: {score.error}"
+            self._timeouts += score.timed_out
+            self._entropy, self._tokens = (
+                self._entropy + entropy.sum(dtype=np.float64),
+                self._tokens + len(entropy),
+            )
+        return self
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """Replies whose reward failed are left out of the rewards'."""
+        lists, rewards = self._lists, self._lists["reward"]
+        return {
+            **({"reward/mean": fmean(rewards), "reward/std": pstdev(rewards)} if rewards else {}),
+            **({"reward/errors": self._errors, "reward/timeouts": self._timeouts} if rewards else {}),
+            **({"zero_variance_fraction": fmean(lists["flat"])} if rewards else {}),
+            **{name: fmean(values) for name, values in lists.items() if name.startswith("reward/parts/")},
+            "entropy": float(self._entropy / self._tokens),
+            "response_tokens/mean": fmean(lists["length"]),
+            "response_tokens/max": max(lists["length"]),
+            "truncated_fraction": fmean(lists["cut"]),
+        }
+
+    @property
+    def warnings(self) -> list[str]:
+        return [f"{self._errors} replies failed to score. The first, for {self._first_error}"] * bool(
+            self._errors
+        )
+
+
+def outcome_of(groups: Groups, metrics: dict[str, float]) -> Outcome:
+    tally = Tally().add(groups)
+    return Outcome(tally.metrics | metrics, groups, tally.warnings)

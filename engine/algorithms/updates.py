@@ -1,14 +1,76 @@
-"""The learning rate of a step, and the figures that its updates leave."""
+"""A step's updates on the replies that it sampled: mini-batches, the learning rate, and their figures."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import pairwise
 from statistics import fmean
 
 import numpy as np
 
-from rlctl.engine.algorithms.verbs import Update
+from rlctl.engine.algorithms.verbs import Loss, Rollout, Update, Verbs
+from rlctl.engine.losses.advantages import token_weights
 from rlctl.engine.trajectory import Floats, Trajectory
-from rlctl.recipe import Train
+from rlctl.recipe import Recipe, Train
+from rlctl.recipe_algorithms import PolicyGradient
+
+
+async def improve(
+    verbs: Verbs,
+    recipe: Recipe,
+    step: int,
+    rollouts: list[Rollout],
+    loss: Loss,
+    is_needed: Callable[[Rollout], bool] = bool,
+) -> dict[str, float]:
+    """Train the policy, and return the metrics. A reply that is not needed counts in the weights only."""
+    settings, temperature = recipe.algorithm, recipe.rollout.temperature
+    lr = learning_rate(recipe.train, step, recipe.steps)
+    if not rollouts:  # there is no batch to take a step on
+        return summarise_updates([Update(0.0, {}, [])]) | {"lr": lr}
+    batches = [list(filter(is_needed, batch)) for batch in mini_batches(recipe, rollouts)]
+    first, later = batches[0], [one for batch in batches[1:] for one in batch]
+    if isinstance(settings, PolicyGradient) and settings.kl_coef and settings.kl_in == "loss":
+        for batch in batches:
+            await add_scores(verbs, "reference", "reference_logprob", batch, temperature)
+    for batch in batches[1:]:  # the first update's own forward pass is at the sampling weights
+        await add_scores(verbs, "policy", "old_logprob", batch, temperature)
+    updates = [await verbs.train([one.trajectory for one in batch], loss, lr) for batch in batches]
+
+    for batch, update in zip(batches, updates, strict=True):
+        keep_arrays(batch, update)
+    old = updates[0].logprobs + [one.trajectory.arrays["old_logprob"] for one in later]
+    gap = logprob_gap([one.trajectory for one in first + later], old)
+    return summarise_updates(updates) | gap | {"lr": lr}
+
+
+def mini_batches(recipe: Recipe, rollouts: list[Rollout]) -> list[list[Rollout]]:
+    """Runs of neighbours. Each token is given its `weight` in its mini-batch's loss."""
+    count, settings = min(recipe.train.updates_per_step, len(rollouts)), recipe.algorithm
+    aggregation = settings.aggregation if isinstance(settings, PolicyGradient) else "token_mean"
+    batches = [
+        rollouts[a:b] for a, b in pairwise(len(rollouts) * index // count for index in range(count + 1))
+    ]
+    for batch in batches:
+        lengths = [one.trajectory.sampled_count for one in batch]
+        weights = token_weights(aggregation, lengths, recipe.rollout.max_response_tokens)
+        for one, weight in zip(batch, weights, strict=True):
+            one.trajectory = one.trajectory.with_arrays(weight=weight)
+    return batches
+
+
+async def add_scores(
+    verbs: Verbs, model: str, name: str, rollouts: Sequence[Rollout], temperature: float
+) -> None:
+    scores = await verbs.score(model, [one.trajectory for one in rollouts], temperature)
+    for one, score in zip(rollouts, scores, strict=True):
+        one.trajectory = one.trajectory.with_arrays(**{name: score})
+
+
+def keep_arrays(rollouts: Sequence[Rollout], update: Update) -> None:
+    for index, one in enumerate(rollouts):
+        one.trajectory = one.trajectory.with_arrays(
+            **{name: all[index] for name, all in update.arrays.items()}
+        )
 
 
 def learning_rate(settings: Train, step: int, steps: int) -> float:

@@ -1,15 +1,17 @@
-"""What an algorithm is written in: sample, reward, score and train."""
+"""What an algorithm is written in: sample, reward, score and train, and a few lesser verbs."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Protocol
 
 from torch import Tensor
 
-from rlctl.engine.data.prompts import Prompt
-from rlctl.engine.rewards.graders import Score
+from rlctl.engine.data.prompts import Messages, Prompt
+from rlctl.engine.losses.divergences import Comparison
+from rlctl.engine.rewards.graders import Case, Score
 from rlctl.engine.trajectory import Floats, Request, Trajectory
-from rlctl.recipe import Recipe
+from rlctl.errors import RlctlError
+from rlctl.events import Round
 
 
 class Loss(Protocol):
@@ -17,6 +19,10 @@ class Loss(Protocol):
 
     @property
     def temperature(self) -> float: ...
+
+    @property
+    def comparison(self) -> Comparison | None:
+        """With one, each trajectory's teacher adds the arrays `divergence` and `teacher_logprob`."""
 
     def __call__(self, logprobs: Tensor, entropy: Tensor, arrays: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Named sums over the tokens. The one named `loss` is differentiated."""
@@ -30,6 +36,8 @@ class Update:
     sums: dict[str, float]
     logprobs: list[Floats]
     """From the training forward pass, before the update."""
+    arrays: dict[str, list[Floats]] = field(default_factory=dict)
+    """Those that a comparison added."""
 
 
 class Verbs(Protocol):
@@ -40,10 +48,39 @@ class Verbs(Protocol):
         """What the recipe's rewards give one reply."""
 
     async def score(self, model: str, trajectories: Sequence[Trajectory], temperature: float) -> list[Floats]:
-        """Log-probabilities of the sampled tokens under `policy` or `reference`."""
+        """Log-probabilities of the sampled tokens under `policy`, `reference` or a teacher; or the values of
+        `critic`."""
 
-    async def train(self, trajectories: Sequence[Trajectory], loss: Loss, lr: float) -> Update:
-        """One optimizer step."""
+    async def train(
+        self, trajectories: Sequence[Trajectory], loss: Loss, lr: float, model: str = "policy"
+    ) -> Update:
+        """One optimizer step of `policy` or `critic`."""
+
+    async def measure(self, trajectories: Sequence[Trajectory], loss: Loss) -> Update:
+        """The policy's loss, with no step."""
+
+    async def remember(self, copy: str, share: float = 1.0) -> None:
+        """Move one of `sizing.copies` this share of the way to the policy's weights."""
+
+    async def restart(self, copy: str | None) -> None:
+        """Give the policy a new optimizer, and the weights of a copy if one is named."""
+
+    async def fingerprint(self, model: str) -> str:
+        """Equal only for models that sample alike."""
+
+    def render(self, messages: Messages, prompt: Prompt) -> list[int] | None:
+        """Other messages in a prompt's place. None if the chat template rejects them."""
+
+    def text(self, tokens: list[int], *, special: bool = False) -> str: ...
+
+    def case(self, prompt: Prompt, trajectory: Trajectory) -> Case:
+        """A reply as rewards see it."""
+
+    def announce(self, round: Round) -> None:
+        """Tell the user where the run is. Saying the same again does nothing."""
+
+    def check_in(self, replies_left: int) -> None:
+        """In a long phase that has changed no state yet. It shows progress, and raises to pause the run."""
 
 
 @dataclass
@@ -52,7 +89,11 @@ class Rollout:
     trajectory: Trajectory
     score: Score
     advantage: float | None = None
-    """None if it was not trained on."""
+    """None if it was not trained on by one. Where tokens differ, their mean."""
+    selection: str | None = None
+
+
+Groups = list[list[Rollout]]
 
 
 @dataclass(frozen=True)
@@ -60,13 +101,15 @@ class Outcome:
     """What a step, or an evaluation, leaves for the record."""
 
     metrics: dict[str, float]
-    groups: list[list[Rollout]]
+    groups: Groups
     warnings: list[str] = field(default_factory=list)
+    score: float | None = None
+    """Of an evaluation: higher is better."""
 
 
-class Algorithm(Protocol):
-    state: dict[str, Any]
-    """All that it remembers between steps, as JSON values. A checkpoint saves and restores it."""
+class Stuck(RlctlError):
+    """A step cannot go on, for a reason that its samples show."""
 
-    async def step(self, verbs: Verbs, recipe: Recipe, step: int) -> Outcome:
-        """`recipe` has the live edits that are in force at this step."""
+    def __init__(self, place: str, cause: str, fix: str, outcome: Outcome) -> None:
+        super().__init__(place, cause, fix)
+        self.outcome = outcome

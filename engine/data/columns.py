@@ -1,18 +1,29 @@
-"""Finding the prompt and the answer in a row, whichever trainer it was written for."""
+"""Finding the prompt, the answer and the replies in a row, whichever trainer it was written for."""
 
 import json
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
+from rlctl.engine.data.prompts import Messages
 from rlctl.engine.data.readers import Row
 from rlctl.engine.rewards.graders import Truth
 from rlctl.errors import BadInput
 
 PROMPT_KEYS = ("messages", "prompt", "question", "problem", "query")
 ANSWER_KEYS = ("reward_model.ground_truth", "label", "answer", "ground_truth", "solution")
+RESPONSE_KEYS = ("response", "completion", "output", "solution", "answer")
+CHOSEN_KEYS = ("chosen", "response")
+REJECTED_KEYS = ("rejected", "rejected_response")
 _ABSENT = object()
 
-Messages = list[dict[str, Any]]
+
+class Keys(NamedTuple):
+    """The columns of one file."""
+
+    prompt: str
+    answer: str | None
+    replies: list[str]
+    """The first may be the prompt's, whose messages then end with the reply."""
 
 
 def _get(fields: dict[str, Any], key: str) -> Any:
@@ -33,31 +44,82 @@ def detect(row: Row, setting: str, given: str | None, usual: tuple[str, ...], *,
     return found
 
 
-def messages_of(row: Row, key: str) -> Messages:
-    """The prompt as a conversation that waits for the model's turn."""
+def _messages(row: Row, key: str, setting: str, role: str) -> Messages:
+    """A column as a conversation. Text is one message, of `role`."""
     value = _get(row.fields, key)
-
-    def refuse(cause: str) -> BadInput:
-        return BadInput(
-            row.place, f"column {key!r} {cause}", "Mend or remove the row, or set data.prompt_key."
-        )
-
+    if role == "assistant" and type(value) in (int, float) and math.isfinite(value):
+        value = str(value)
     if value is _ABSENT or value is None or value == [] or (isinstance(value, str) and not value.strip()):
-        raise refuse("is missing or empty")
-    messages = [{"role": "user", "content": value}] if isinstance(value, str) else value
+        raise _refusal(row, key, setting, "is missing or empty")
+    messages = [{"role": role, "content": value}] if isinstance(value, str) else value
+    messages = [messages] if role == "assistant" and isinstance(messages, dict) else messages
     if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
-        raise refuse("is neither text nor a list of messages")
+        raise _refusal(row, key, setting, "is neither text nor a list of messages")
     for message in messages:
         has_text = isinstance(message.get("content"), str) or "tool_calls" in message
         if not isinstance(message.get("role"), str) or not has_text:
-            raise refuse("has a message without a 'role' and a text 'content'")
-    if messages[-1]["role"] == "assistant":
-        raise refuse("ends with the assistant's reply, which the model would be shown")
+            raise _refusal(row, key, setting, "has a message without a 'role' and a text 'content'")
     try:
         json.dumps(messages, ensure_ascii=False, default=str).encode()
     except UnicodeEncodeError:
-        raise refuse("holds half of a surrogate pair, which is not text") from None
+        raise _refusal(row, key, setting, "holds half of a surrogate pair, which is not text") from None
     return messages
+
+
+def _refusal(row: Row, key: str, setting: str, cause: str) -> BadInput:
+    return BadInput(row.place, f"column {key!r} {cause}", f"Mend or remove the row, or set data.{setting}.")
+
+
+def has_own_reply(row: Row, key: str) -> bool:
+    return bool(_messages(row, key, "prompt_key", "user")[-1]["role"] == "assistant")
+
+
+def messages_of(row: Row, key: str) -> Messages:
+    """The prompt as a conversation that waits for the model's turn."""
+    messages = _messages(row, key, "prompt_key", "user")
+    if messages[-1]["role"] == "assistant":
+        raise _refusal(
+            row, key, "prompt_key", "ends with the assistant's reply, which the model would be shown"
+        )
+    return messages
+
+
+def conversations_of(row: Row, keys: Keys) -> list[Messages]:
+    """One for each of the row's replies, which ends with it. A reply's column may repeat the prompt."""
+    opening = _messages(row, keys.prompt, "prompt_key", "user")
+    if keys.replies[0] == keys.prompt:
+        opening = opening[:-1]
+    found = []
+    for key, setting in zip(keys.replies, ("response_key", "rejected_key"), strict=False):
+        messages = _messages(row, key, setting, "user" if key == keys.prompt else "assistant")
+        if messages[-1]["role"] != "assistant":
+            raise _refusal(row, key, setting, "does not end with the assistant's reply")
+        found.append(opening + messages if messages[0]["role"] == "assistant" else messages)
+        if found[-1][0]["role"] == "assistant":
+            raise _refusal(row, key, setting, "has a reply with no prompt before it")
+        if found[-1][:-1] != found[0][:-1]:
+            raise _refusal(row, key, setting, f"differs from {keys.replies[0]!r} before its last message")
+    return found
+
+
+def with_system(messages: Messages, system: str | None) -> Messages:
+    lacks = messages and system is not None and messages[0]["role"] != "system"
+    return [{"role": "system", "content": system}, *messages] if lacks else messages
+
+
+def text_of(row: Row, key: str, setting: str) -> str:
+    """A column that sorts rows into kinds."""
+    value = _get(row.fields, key)
+    if value is _ABSENT or isinstance(value, list | dict | bytes):
+        cause = "is missing" if value is _ABSENT else "is neither text nor a number"
+        raise BadInput(
+            row.place, f"column {key!r} {cause}", f"Set {setting} to one of: {', '.join(row.fields)}."
+        )
+    return (
+        (value if isinstance(value, str) else json.dumps(value, default=str))
+        .encode(errors="replace")
+        .decode()
+    )
 
 
 def tools_of(row: Row) -> list[Any] | None:

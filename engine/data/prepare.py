@@ -1,58 +1,22 @@
 """Checking every row and turning it into a prompt, with an account of those that are dropped."""
 
 from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import Any
+from dataclasses import replace
 
 from rlctl.engine.data import columns, readers
-from rlctl.engine.data.prompts import Prompt
-from rlctl.engine.rewards.graders import needs_answer
+from rlctl.engine.data.prompts import Messages, Prompt
+from rlctl.engine.data.rendering import Renderer
+from rlctl.engine.rewards.graders import Case, needs_answer
 from rlctl.errors import BadInput, describe
 from rlctl.plan import Dropped
-from rlctl.recipe import Data, Recipe
+from rlctl.recipe import Recipe
 
 _PLACES_SHOWN = 5
 _REASONS_SHOWN = 10
 
 
-class Renderer:
-    """From messages to token ids."""
-
-    def __init__(self, tokenizer: Any, settings: Data) -> None:
-        self._tokenizer, self._settings = tokenizer, settings
-        if settings.chat_template not in (None, "none"):
-            try:
-                tokenizer.chat_template = Path(settings.chat_template or "").read_text(encoding="utf-8-sig")
-            except (OSError, UnicodeDecodeError) as error:
-                raise BadInput(
-                    "data.chat_template", describe(error), 'Give a Jinja file, or "none".'
-                ) from None
-        self._templated = bool(tokenizer.chat_template) and settings.chat_template != "none"
-
-    def notes(self) -> list[str]:
-        notes = []
-        if not self._templated and self._settings.chat_template != "none":
-            notes.append("the model has no chat template, so a prompt is its messages joined by line breaks")
-        template = str(self._tokenizer.chat_template) if self._templated else ""
-        if unread := [name for name in self._settings.template_kwargs if name not in template]:
-            notes.append(f"data.template_kwargs: no effect, since no chat template reads {', '.join(unread)}")
-        return notes
-
-    def __call__(self, messages: columns.Messages, tools: list[Any] | None) -> list[int]:
-        if self._settings.system is not None and messages[0]["role"] != "system":
-            messages = [{"role": "system", "content": self._settings.system}, *messages]
-        if self._templated:
-            options = {"tools": tools, "add_generation_prompt": True, **self._settings.template_kwargs}
-            text = self._tokenizer.apply_chat_template(messages, tokenize=False, **options)
-        else:
-            text = "\n".join(message["content"] for message in messages)
-        # A template writes its own BOS; the tokenizer would add a second.
-        tokens: list[int] = self._tokenizer.encode(
-            text, add_special_tokens=not self._templated, verbose=False
-        )
-        if not tokens:
-            raise ValueError("it gave no tokens")
-        return tokens
+class _Unfit(Exception):
+    """Why a row is dropped."""
 
 
 class Split:
@@ -60,10 +24,16 @@ class Split:
 
     def __init__(self, name: str, sources: Sequence[str], recipe: Recipe) -> None:
         self.name, self.sources = name, readers.expand(f"data.{name}", sources)
-        self._settings, self._needs_answer = recipe.data, any(map(needs_answer, recipe.reward))
-        self.keys: list[tuple[str, str | None]] = []
+        self._recipe, self._settings = recipe, recipe.data
+        rewarded = name == "eval" or not recipe.is_supervised
+        self._needs_answer = rewarded and any(map(needs_answer, recipe.reward))
+        self._replies = recipe.replies_read if name == "train" or recipe.is_supervised else 0
+        self._columns = dict.fromkeys(recipe.eval.group_by if name == "eval" else [], "eval.group_by")
+        if any(one.key for one in recipe.teacher) and (name == "train" or recipe.algorithm.type == "distill"):
+            self._columns[recipe.data.teacher_key] = "data.teacher_key"
+        self.keys: list[columns.Keys] = []
         self.notes: list[str] = []
-        self.kept = self.longest = self.largest_id = 0
+        self.kept = self.longest = self.longest_example = self.largest_id = 0
         self._dropped: dict[str, list[str]] = {}
 
     def check_first_rows(self) -> None:
@@ -72,42 +42,83 @@ class Split:
             row = next(readers.read(source), None)
             if row is None:
                 raise BadInput(source, "it has no rows", f"Give data.{self.name} a file with rows.")
-            prompts = self._detect(row, "prompt_key", columns.PROMPT_KEYS, required=True)
-            answers = self._detect(row, "answer_key", columns.ANSWER_KEYS, required=self._needs_answer)
-            self.keys.append((prompts[0], answers[0] if answers else None))
+            whole = ("chosen",) * (self._replies == 2 and isinstance(row.fields.get("chosen"), list))
+            prompt = self._detect(row, "prompt_key", columns.PROMPT_KEYS, required=not whole) or whole[0]
+            answer = self._detect(row, "answer_key", columns.ANSWER_KEYS, required=self._needs_answer)
+            self.keys.append(columns.Keys(prompt, answer or None, self._reply_keys(row, prompt)))
 
-    def _detect(self, row: readers.Row, setting: str, usual: tuple[str, ...], *, required: bool) -> list[str]:
+    def _reply_keys(self, row: readers.Row, prompt: str) -> list[str]:
+        """Held-out rows can do without, if there is a reward to judge the model by."""
+        if not self._replies:
+            return []
+        required, pair = self.name == "train" or not self._recipe.reward, self._replies == 2
+        own = columns.has_own_reply(row, prompt)
+        usual = columns.CHOSEN_KEYS if pair else () if own else columns.RESPONSE_KEYS
+        found = [self._detect(row, "response_key", usual, required=required and not own) or prompt * own]
+        if pair:
+            found.append(self._detect(row, "rejected_key", columns.REJECTED_KEYS, required=required))
+        return found if all(found) else []
+
+    def _detect(self, row: readers.Row, setting: str, usual: tuple[str, ...], *, required: bool) -> str:
         found = columns.detect(
             row, f"data.{setting}", getattr(self._settings, setting), usual, required=required
         )
         if len(found) > 1:
             self.notes.append(f"data.{setting}: using {found[0]!r}, though {found[1]!r} could also be meant")
-        return found
+        return next(iter(found), "")
+
+    def first_case(self) -> Case:
+        """The first row, for trying the rewards. It has no response yet."""
+        prompt, _ = self._read(next(readers.read(self.sources[0])), self.keys[0], 1)
+        return Case("", prompt.truth, messages=prompt.messages)
+
+    def _read(self, row: readers.Row, keys: columns.Keys, number: int) -> tuple[Prompt, list[Messages]]:
+        """A prompt that has no tokens yet, and the row's whole conversations."""
+        whole = columns.conversations_of(row, keys) if keys.replies else []
+        messages = whole[0][:-1] if whole else columns.messages_of(row, keys.prompt)
+        messages, *whole = (columns.with_system(one, self._settings.system) for one in (messages, *whole))
+        truth = columns.truth_of(row, keys.answer, (keys.prompt,), needs_text=self._needs_answer)
+        kept = {key: columns.text_of(row, key, setting) for key, setting in self._columns.items()}
+        return Prompt(number, [], truth, messages, columns.tools_of(row), kept), whole
+
+    def _render(self, prompt: Prompt, whole: list[Messages], render: Renderer) -> Prompt:
+        settings, every_turn = self._settings, self._recipe.algorithm.type == "sft"
+        try:
+            tokens = render(prompt.messages, prompt.tools)
+            episodes = [one for said in whole for one in render.episodes(said, prompt.tools, every_turn)]
+        except Exception as error:  # a template can raise anything
+            raise _Unfit(f"rejected by the chat template ({describe(error)[:200]})") from None
+        sequences = [[token for segment in episode for token in segment.tokens] for episode in episodes]
+        longest = max(map(len, sequences), default=0)
+        if len(tokens) > settings.max_prompt_tokens and not self._recipe.is_supervised:
+            raise _Unfit(f"longer than data.max_prompt_tokens ({settings.max_prompt_tokens})")
+        if max(longest, len(tokens) * self._recipe.is_supervised) > settings.max_example_tokens:
+            raise _Unfit(f"longer than data.max_example_tokens ({settings.max_example_tokens})")
+        if len(whole) == 2 and sequences[0] == sequences[1]:
+            raise _Unfit("with the same reply chosen and rejected")
+        if self.name == "eval" or not self._recipe.is_supervised:  # it may be sampled from
+            self.longest = max(self.longest, len(tokens))
+        self.longest_example = max(self.longest_example, longest)
+        self.largest_id = max(self.largest_id, *map(max, (tokens, *sequences)))
+        return replace(prompt, tokens=tokens, episodes=episodes)
 
     def prompts(self, render: Renderer) -> Iterator[Prompt]:
-        limit, number = self._settings.max_prompt_tokens, 0
-        for source, (prompt_key, answer_key) in zip(self.sources, self.keys, strict=True):
+        number = 0
+        for source, keys in zip(self.sources, self.keys, strict=True):
             for row in readers.read(source):
-                number += 1
-                messages, tools = columns.messages_of(row, prompt_key), columns.tools_of(row)
-                truth = columns.truth_of(row, answer_key, (prompt_key,), needs_text=self._needs_answer)
                 try:
-                    tokens = render(messages, tools)
-                except Exception as error:  # a template can raise anything
-                    self._drop(f"rejected by the chat template ({describe(error)[:200]})", row)
-                    continue
-                if len(tokens) > limit:
-                    self._drop(f"longer than data.max_prompt_tokens ({limit})", row)
+                    prompt = self._render(*self._read(row, keys, number := number + 1), render)
+                except _Unfit as reason:
+                    self._drop(str(reason), row)
                     continue
                 self.kept += 1
-                self.longest, self.largest_id = max(self.longest, len(tokens)), max(self.largest_id, *tokens)
-                yield Prompt(number, tokens, truth)
+                yield prompt
         if number and not self.kept:
             reasons = "; ".join(f"{entry.count} {entry.reason}" for entry in self.dropped)
             raise BadInput(
                 f"data.{self.name}",
                 f"all {number} rows were dropped: {reasons}",
-                "Raise data.max_prompt_tokens, or change the rows or data.chat_template.",
+                "Raise that limit, or change the rows or data.chat_template.",
             )
 
     def _drop(self, reason: str, row: readers.Row) -> None:

@@ -1,23 +1,32 @@
 """A run's own copy of its prompts, as token ids in an Arrow file, and the order in which they are drawn."""
 
 import json
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
+import msgspec
 import numpy as np
 import pyarrow
 from numpy.typing import NDArray
 
 from rlctl.engine.rewards.graders import Truth
 from rlctl.engine.trajectory import keyed_bits
+from rlctl.events import Segment
 
+_TEXT = pyarrow.large_string()
 _SCHEMA = pyarrow.schema(
-    {"row": pyarrow.int64(), "tokens": pyarrow.large_list(pyarrow.int32()), "truth": pyarrow.large_string()},
+    {"row": pyarrow.int64(), "tokens": pyarrow.large_list(pyarrow.int32())}
+    | {"truth": _TEXT, "chat": _TEXT, "columns": _TEXT, "episodes": pyarrow.large_binary()},
     metadata={"rlctl_format": "1"},
 )
+
+Messages = list[dict[str, Any]]
+Episode = list[Segment]
 
 
 @dataclass(frozen=True)
@@ -25,15 +34,32 @@ class Prompt:
     row: int
     tokens: list[int]
     truth: Truth
+    messages: Messages = field(default_factory=list)
+    """What `tokens` were made from, with `tools`."""
+    tools: list[Any] | None = None
+    columns: dict[str, str] = field(default_factory=dict)
+    episodes: list[Episode] = field(default_factory=list)
+    """What the row itself gives to train on. A pair is the chosen one, then the rejected."""
 
 
-def write(path: Path, prompts: Iterable[Prompt]) -> None:
-    rows = (
-        {"row": one.row, "tokens": one.tokens, "truth": json.dumps(one.truth, default=str)} for one in prompts
-    )
+def _stored(one: Prompt) -> dict[str, Any]:
+    texts = {"truth": one.truth, "chat": [one.messages, one.tools], "columns": one.columns}
+    return {"row": one.row, "tokens": one.tokens, "episodes": msgspec.msgpack.encode(one.episodes)} | {
+        name: json.dumps(value, default=str) for name, value in texts.items()
+    }
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[Callable[[Iterable[Prompt]], None]]:
+    """Gives a function that appends prompts."""
     with pyarrow.ipc.new_file(str(path), _SCHEMA) as file:
-        while batch := list(islice(rows, 4096)):
-            file.write(pyarrow.RecordBatch.from_pylist(batch, _SCHEMA))
+
+        def append(prompts: Iterable[Prompt]) -> None:
+            rows = map(_stored, prompts)
+            while batch := list(islice(rows, 4096)):
+                file.write(pyarrow.RecordBatch.from_pylist(batch, _SCHEMA))
+
+        yield append
 
 
 class Prompts:
@@ -45,7 +71,19 @@ class Prompts:
 
     def __getitem__(self, index: int) -> Prompt:
         (fields,) = self._table.slice(index, 1).to_pylist()
-        return Prompt(fields["row"], fields["tokens"], Truth(*json.loads(fields["truth"])))
+        truth, (messages, tools), columns = (
+            json.loads(fields[name]) for name in ("truth", "chat", "columns")
+        )
+        episodes = msgspec.msgpack.decode(fields["episodes"], type=list[Episode])
+        return Prompt(fields["row"], fields["tokens"], Truth(*truth), messages, tools, columns, episodes)
+
+    def values(self, column: str) -> dict[str, int]:
+        """Each value of a column that was kept, with the first row that has it."""
+        firsts = self._table.group_by("columns").aggregate([("row", "min")]).sort_by("row_min").to_pylist()
+        found: dict[str, int] = {}
+        for one in firsts:
+            found.setdefault(json.loads(one["columns"])[column], one["row_min"])
+        return found
 
     def __iter__(self) -> Iterator[Prompt]:
         return (self[index] for index in range(len(self)))

@@ -13,19 +13,24 @@ import msgspec
 
 import rlctl
 from rlctl.checkpoints import link_or_copy
-from rlctl.engine.data import columns, prompts, readers
-from rlctl.engine.data.prepare import Renderer, Split
-from rlctl.engine.jobs.trial import try_rewards
+from rlctl.engine.data import prompts, readers
+from rlctl.engine.data.prepare import Split
+from rlctl.engine.data.rendering import Renderer, adopt_template
+from rlctl.engine.jobs import scorers
+from rlctl.engine.jobs.fit import check_fit
+from rlctl.engine.jobs.trial import first_stored_case, rewarded_split, try_rewards
 from rlctl.engine.models import files, sizing
 from rlctl.engine.models.survey import check_tensors, survey
-from rlctl.engine.rewards.graders import Score, Truth, needs_answer
+from rlctl.engine.rewards.graders import Score
 from rlctl.errors import BadInput
-from rlctl.machine import memory_bytes
 from rlctl.paths import RunFolder, sync, write_whole
-from rlctl.plan import Inputs, ModelPlan, Plan, Source
+from rlctl.plan import Inputs, Plan, Source
 from rlctl.recipe import Recipe
+from rlctl.recipe_algorithms import Rft
 from rlctl.resources import Demand
 from rlctl.text import size
+
+_MOST_GROUPS = 200
 
 
 def run(
@@ -60,39 +65,44 @@ def check(
     notes = [*notes]
     if origin:
         inputs: Inputs = _share(origin, folder)
-        trial = try_rewards(recipe, folder.code, prompts.Prompts(folder.prompts("train"))[0].truth)
+        trial = try_rewards(recipe, folder.code, first_stored_case(recipe, folder))
     else:
-        train, held_out = Split("train", recipe.data.train, recipe), Split("eval", recipe.data.eval, recipe)
-        for split in (train, held_out):
+        splits = {name: Split(name, getattr(recipe.data, name), recipe) for name in ("train", "eval")}
+        for split in splits.values():
             split.check_first_rows()
-        trial = try_rewards(recipe, folder.code, _first_truth(recipe, train))
-        inputs = _prepare(recipe, folder, train, held_out, source, notes)
+        trial = try_rewards(recipe, folder.code, splits[rewarded_split(recipe)].first_case())
+        inputs = _prepare(recipe, folder, splits["train"], splits["eval"], source, notes)
     model = inputs.model
-    _check_model(recipe, model, inputs.longest_prompt_tokens, here=here)
     _check_command(recipe)
+    _check_groups(recipe, folder)
+    others = scorers.examine(recipe, inputs, folder, weights=False)
+    check_fit(recipe, inputs, others, here=here)
+    if weights and any(one.revision for one in others.values()):  # only now that all else has passed
+        others = scorers.examine(recipe, inputs, folder, weights=True)
     if not origin and not source:
         if weights and model.revision:
             model = files.fetch_weights(recipe.model.path, model)
         if model.tuned and (weights or not model.revision):
             check_tensors(Path(model.folder))
 
-    rollout, shape = recipe.rollout, model.shape
-    steps = recipe.train.steps or max(
-        1, math.ceil(round((recipe.train.epochs or 1) * inputs.rows / rollout.prompts_per_step, 9))
-    )
-    replies = rollout.prompts_per_step * rollout.samples_per_prompt
-    sequence = inputs.longest_prompt_tokens + rollout.max_response_tokens
+    shape, (steps, replies) = model.shape, _length(recipe, inputs)
+    sampled = (inputs.longest_prompt_tokens + recipe.rollout.max_response_tokens) * recipe.samples
+    sequence = max(sampled, inputs.longest_example_tokens)
+    tokens = len(files.load_tokenizer(folder.tokenizer)) if recipe.teacher or sizing.copies(recipe) else 0
+    teachers = [one.shape for name, one in others.items() if name.startswith("teacher.")]
     plan = Plan(
         **{name: getattr(inputs, name) for name in Inputs.__struct_fields__ if name != "model"},
         model=model,
+        scorers=others,
+        real_tokens=min(tokens, *(one.vocabulary for one in (shape, *teachers))),
         name=recipe.name,
         steps=steps,
         replies_per_step=replies,
         max_tokens_per_step=replies * sequence,
-        updates_per_step=recipe.train.updates_per_step,
-        trial_reward=trial.reward,
+        updates_per_step=recipe.train.updates_per_step * recipe.trains,
+        trial_reward=None if any(name.startswith("reward.") for name in others) else trial.reward,
         demand=demand,
-        memory_bytes=sizing.weight_bytes(shape, recipe)
+        memory_bytes=sizing.weight_bytes(shape, recipe, others)
         + sequence * sizing.activation_bytes(shape, recipe, True),
         disk_bytes=_disk_bytes(recipe, shape.parameters, steps),
         notes=notes,
@@ -124,11 +134,14 @@ def _prepare(
     else:
         model_folder, revision = files.locate(recipe.model)
         tokenizer = files.load_tokenizer(model_folder)
-    render = Renderer(tokenizer, recipe.data)
-    prompts.write(folder.prompts("train"), train.prompts(render))
-    prompts.write(folder.prompts("eval"), islice(held_out.prompts(render), recipe.eval.max_prompts))
-    tokenizer.save_pretrained(folder.tokenizer)
+    adopt_template(tokenizer, recipe.data)
     model = Plan.read(parent.plan).model if source else survey(model_folder, revision, tokenizer)
+    render, main = Renderer(tokenizer, recipe.data, model.stop_tokens), train if recipe.trains else held_out
+    for split, most in ((train, None), (held_out, recipe.eval.max_prompts)):
+        with prompts.writing(folder.prompts(split.name)) as append:
+            append(islice(split.prompts(render), most))
+    tokenizer.save_pretrained(folder.tokenizer)
+    first = prompts.Prompts(folder.prompts(main.name))[0]
     if (largest_id := max(train.largest_id, held_out.largest_id)) >= model.shape.vocabulary:
         raise BadInput(
             "model.path",
@@ -140,9 +153,12 @@ def _prepare(
         rows=train.kept,
         eval_rows=held_out.kept,
         dropped=train.dropped + held_out.dropped,
-        prompt_key=train.keys[0][0],
-        answer_key=train.keys[0][1],
-        prompt=tokenizer.decode(prompts.Prompts(folder.prompts("train"))[0].tokens),
+        prompt_key=main.keys[0].prompt,
+        answer_key=main.keys[0].answer,
+        reply_keys=main.keys[0].replies,
+        prompt=tokenizer.decode(first.tokens),
+        replies=[tokenizer.decode(one[-1].tokens) for one in first.episodes[-len(main.keys[0].replies) :]],
+        longest_example_tokens=max(train.longest_example, held_out.longest_example),
         longest_prompt_tokens=max(train.longest, held_out.longest),
         model=model,
         source=source,
@@ -150,8 +166,28 @@ def _prepare(
     )
 
 
+def _length(recipe: Recipe, inputs: Inputs) -> tuple[int, int]:
+    """The most steps, and the most replies that are handled at once."""
+    algorithm, train, rollout = recipe.algorithm, recipe.train, recipe.rollout
+
+    def steps(rows: float, at_once: int) -> int:
+        return max(1, math.ceil(round(rows / at_once, 9)))
+
+    if not recipe.trains:
+        return 0, inputs.eval_rows * recipe.eval.samples_per_prompt
+    rows, replies = (train.epochs or 1) * inputs.rows, rollout.prompts_per_step * rollout.samples_per_prompt
+    if recipe.is_supervised:
+        return train.steps or steps(rows, train.batch_size), train.batch_size * recipe.replies_read
+    if isinstance(algorithm, Rft):
+        each = min(algorithm.keep_per_prompt, rollout.samples_per_prompt) + recipe.replies_read
+        examples = algorithm.epochs_per_round * (algorithm.prompts_per_round or inputs.rows) * each
+        most = min(2**31, algorithm.rounds * steps(examples, train.batch_size))
+        return min(most, train.steps or most), max(replies, 2 * train.batch_size)
+    return train.steps or steps(rows, rollout.prompts_per_step), replies
+
+
 def _disk_bytes(recipe: Recipe, parameters: int, steps: int) -> int:
-    """A new checkpoint is written before an old one goes. A full one has weights and two moments."""
+    """A new checkpoint is written before an old one goes."""
     rules = recipe.checkpoint
     count = (
         rules.keep
@@ -159,7 +195,11 @@ def _disk_bytes(recipe: Recipe, parameters: int, steps: int) -> int:
         + rules.keep_best * bool(recipe.data.eval)
         + steps // (rules.keep_every_steps or steps + 1)
     )
-    return {"full": 12, "weights": 4, "off": 0}[rules.save] * parameters * min(count, steps)
+    return (
+        {"full": sizing.state_bytes(recipe), "weights": 4, "off": 0}[rules.save]
+        * parameters
+        * min(count, steps)
+    )
 
 
 def _notes(recipe: Recipe, plan: Plan, trial: Score, free: int) -> Iterator[str]:
@@ -176,10 +216,15 @@ def _notes(recipe: Recipe, plan: Plan, trial: Score, free: int) -> Iterator[str]
         yield f"checkpoints can take {size(plan.disk_bytes)}, and {size(free)} is free: see RLCTL_RUNS"
 
 
-def _first_truth(recipe: Recipe, train: Split) -> Truth:
-    prompt_key, answer_key = train.keys[0]
-    row = next(readers.read(train.sources[0]))
-    return columns.truth_of(row, answer_key, (prompt_key,), needs_text=any(map(needs_answer, recipe.reward)))
+def _check_groups(recipe: Recipe, folder: RunFolder) -> None:
+    for column in recipe.eval.group_by:
+        values = prompts.Prompts(folder.prompts("eval")).values(column)
+        if len(values) > _MOST_GROUPS or max(map(len, values), default=0) > 200:
+            raise BadInput(
+                "eval.group_by",
+                f"column {column!r} has {len(values):,} values of up to {max(map(len, values)):,} characters",
+                f"Choose one with at most {_MOST_GROUPS} values, of at most 200 characters.",
+            )
 
 
 def _check_command(recipe: Recipe) -> None:
@@ -188,38 +233,4 @@ def _check_command(recipe: Recipe) -> None:
             "notify.command",
             f"there is no program {program!r:.200}",
             'Give a program and its arguments apart, as in ["mail", "-s", "rlctl", "me"]. No shell is used.',
-        )
-
-
-def _check_model(recipe: Recipe, model: ModelPlan, longest: int, *, here: bool) -> None:
-    from rlctl.engine.devices import torch_supports
-    from rlctl.engine.models.exactness import obstacle
-
-    accelerator, reply = recipe.resources.accelerator, recipe.rollout.max_response_tokens
-    if (positions := model.positions) and longest + reply > positions:
-        raise BadInput(
-            "rollout.max_response_tokens",
-            f"a prompt of {longest} tokens and a reply of {reply} pass the model's {positions} positions",
-            "Lower it, or data.max_prompt_tokens.",
-        )
-    sharing = recipe.resources.devices_per_node if accelerator == "cpu" else 1
-    needed, present = sharing * sizing.weight_bytes(model.shape, recipe), memory_bytes(accelerator)
-    if here and 0 < present < needed:
-        raise BadInput(
-            "resources",
-            f"the run can never start ({accelerator.upper()} memory: {size(needed)} needed for weights and "
-            f"optimizer state, {size(present)} available)",
-            "Use a smaller model, or more GPUs (resources.devices_per_node).",
-        )
-    if not torch_supports(accelerator):
-        raise BadInput(
-            "resources.accelerator",
-            "the installed torch has no CUDA",
-            'Install a CUDA build, or set it to "cpu".',
-        )
-    if recipe.rollout.true_on_policy is True and (reason := obstacle(model, recipe)):
-        raise BadInput(
-            "rollout.true_on_policy",
-            f"the sampler cannot equal the trainer bit for bit, since {reason}",
-            'Set it to "auto". The metric logprob_gap/max shows how close they are.',
         )

@@ -56,20 +56,20 @@ def run(folder: str, step: int, target: str, dtype: str | None, results: dict[st
 
 def _card(plan: Plan, step: int, results: dict[str, dict[str, float]], taken: list[Edit]) -> str:
     base = plan.recipe["model"]["path"]
-    wanted = ("reward/mean", "eval/reward", "eval/pass@")
+    wanted = ("reward/mean", "eval/reward", "eval/loss", "eval/divergence", "eval/pass@", "eval/majority@")
     names = sorted(
         {
             name
             for column in results.values()
             for name in column
-            if name in wanted or name.startswith(wanted[2])
+            if name in wanted or name.startswith(wanted[-2:])
         }
     )
     lines = [
         "---",
         "library_name: transformers",
         *([f"base_model: {json.dumps(base)}"] if plan.model.revision and not plan.source else []),
-        "tags: [rlctl, grpo]",
+        f"tags: [rlctl, {plan.recipe['algorithm']['type']}]",
         "---",
         f"# {plan.name}",
         "",

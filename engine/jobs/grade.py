@@ -6,17 +6,23 @@ from typing import Any
 
 from rlctl.engine.data import columns, readers
 from rlctl.engine.group import together
+from rlctl.engine.jobs.scorers import speaking_of
 from rlctl.engine.models import files
 from rlctl.engine.rewards import graders
 from rlctl.engine.rewards.graders import Case, Grade, Score
 from rlctl.engine.rewards.pool import RewardPool, is_forfeit, total
 from rlctl.errors import BadInput
-from rlctl.recipe import LengthReward, PythonReward, Recipe
+from rlctl.recipe import Recipe
 from rlctl.recipe_file import NOT_GIVEN
+from rlctl.recipe_rewards import FunctionReward, LengthReward, ModelReward, PythonReward, Reward
 
 
 def run(recipe: dict[str, Any], file: str, debug: bool) -> list[dict[str, Any]]:
-    settings = Recipe.model_validate(recipe)
+    settings = Recipe.model_validate(recipe, context={"unchecked": True})
+    if not settings.reward:
+        raise BadInput(
+            "reward", "the recipe has none", 'Add a [[reward]] table, for example with type = "math".'
+        )
     for index, reward in enumerate(settings.reward):
         if isinstance(reward, PythonReward) and not Path(reward.path).is_file():
             raise BadInput(f"reward.{index}.path", f"there is no file {reward.path}", "Check the path.")
@@ -41,7 +47,7 @@ def _read(recipe: Recipe, file: str) -> list[Case]:
             raise BadInput("model.path", "a length reward counts tokens, so it needs a tokenizer", "Set it.")
         tokenizer = files.load_tokenizer(files.locate(recipe.model)[0])
     usual = (*filter(None, [recipe.data.answer_key]), *columns.ANSWER_KEYS)
-    cases = []
+    cases, reads_prompts = [], not all(isinstance(reward, FunctionReward) for reward in recipe.reward)
     for row in readers.read(file):
         if not isinstance(response := row.fields.get("response"), str):
             raise BadInput(row.place, "it has no text in a column 'response'", "Add the reply to be graded.")
@@ -55,20 +61,45 @@ def _read(recipe: Recipe, file: str) -> list[Case]:
         finished = row.fields.get("finish") != "length"
         # In a run, a finished reply's length counts its stop token.
         tokens = len(tokenizer.encode(response, add_special_tokens=False)) + finished if tokenizer else 0
-        cases.append(Case(response, truth, tokens, finished))
+        messages = columns.messages_of(row, prompt_keys[0]) if prompt_keys and reads_prompts else []
+        cases.append(
+            Case(
+                response, truth, tokens, finished, messages=columns.with_system(messages, recipe.data.system)
+            )
+        )
     if not cases:
         raise BadInput(file, "it has no rows", "Give JSONL with `response` and `answer`.")
     return cases
 
 
+def _build(recipe: Recipe, name: str, reward: Reward) -> graders.Grader:
+    if not isinstance(reward, ModelReward):
+        return graders.build(reward, recipe.rollout.max_response_tokens)
+    from rlctl.engine.rewards.models import load_here
+
+    with speaking_of(name):
+        return load_here(reward)
+
+
 async def _score_in_processes(recipe: Recipe, cases: list[Case]) -> list[Score]:
-    async with RewardPool(recipe) as pool:
+    loaded = {
+        name: _build(recipe, name, one)
+        for name, one in recipe.scorers.items()
+        if isinstance(one, ModelReward)
+    }
+
+    async def grade(name: str, case: Case) -> Grade:
+        return loaded[name](case)
+
+    async with RewardPool(recipe, models=grade) as pool:
         return await together(map(pool.score, cases))
 
 
 def _score_here(recipe: Recipe, cases: list[Case]) -> list[Score]:
     """No deadline and no catching, so that `breakpoint()` and tracebacks work."""
-    built = [(reward, graders.build(reward, recipe.rollout.max_response_tokens)) for reward in recipe.reward]
+    built = [
+        (reward, _build(recipe, f"reward.{index}", reward)) for index, reward in enumerate(recipe.reward)
+    ]
     return [
         total(
             recipe, [Grade(0.0, {}) if is_forfeit(reward, case) else grader(case) for reward, grader in built]

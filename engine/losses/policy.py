@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rlctl.recipe import Grpo, KlEstimator
+from rlctl.recipe_algorithms import KlEstimator, PolicyGradient
 
 _LARGEST_LOG_RATIO = 20.0
 
@@ -16,8 +16,9 @@ class PolicyLoss:
     """Reads the arrays `advantage`, `weight` and `sampler_logprob`, and if present `old_logprob` and
     `reference_logprob`. Without `old_logprob`, the weights have not changed since sampling."""
 
-    settings: Grpo
+    settings: PolicyGradient
     temperature: float
+    comparison = None
 
     def __call__(self, logprobs: Tensor, entropy: Tensor, arrays: Mapping[str, Tensor]) -> dict[str, Tensor]:
         settings, weight = self.settings, arrays["weight"]
@@ -28,7 +29,7 @@ class PolicyLoss:
             correction = _correction(settings, old - arrays["sampler_logprob"], arrays["sequence"])
             losses = losses * correction
             sums["correction_weight"] = correction.sum()
-        if settings.kl_coef:
+        if settings.kl_coef and settings.kl_in == "loss":
             divergence = kl(settings.kl_estimator, logprobs - arrays["reference_logprob"])
             losses = losses + settings.kl_coef * divergence
             sums["kl"] = divergence.sum()
@@ -45,20 +46,20 @@ def kl(estimator: KlEstimator, difference: Tensor) -> Tensor:
         return difference.abs()
     if estimator == "k2":
         return difference.square() / 2
-    reverse = _bounded(-difference)
+    reverse = bounded(-difference)
     return (reverse.expm1() - reverse).clamp(-10, 10)
 
 
 def _surrogate(
-    settings: Grpo, logprobs: Tensor, old: Tensor, advantage: Tensor, sequence: Tensor
+    settings: PolicyGradient, logprobs: Tensor, old: Tensor, advantage: Tensor, sequence: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Each token's loss, and whether a clip acted on it."""
     log_ratio = logprobs - old
     if settings.loss == "gspo":
         # The value is the reply's mean; the gradient flows through each token's own log-probability.
-        mean = _per_sequence(log_ratio.detach(), sequence) / _per_sequence(torch.ones_like(old), sequence)
+        mean = per_sequence(log_ratio.detach(), sequence) / per_sequence(torch.ones_like(old), sequence)
         log_ratio = mean + (logprobs - logprobs.detach())
-    ratio = _bounded(log_ratio).exp()
+    ratio = bounded(log_ratio).exp()
     held = ratio.clamp(1 - settings.clip_low, 1 + settings.clip_high)
     if settings.loss == "cispo":
         return -held.detach() * advantage * logprobs, held != ratio
@@ -71,19 +72,19 @@ def _surrogate(
     return losses, losses != free
 
 
-def _correction(settings: Grpo, log_ratio: Tensor, sequence: Tensor) -> Tensor:
+def _correction(settings: PolicyGradient, log_ratio: Tensor, sequence: Tensor) -> Tensor:
     if settings.correction_level == "sequence":
-        log_ratio = _per_sequence(log_ratio, sequence)
-    ratio = _bounded(log_ratio).exp()
+        log_ratio = per_sequence(log_ratio, sequence)
+    ratio = bounded(log_ratio).exp()
     if settings.correction == "truncate":
         return ratio.clamp(max=settings.correction_high)
     return ratio * ((ratio >= settings.correction_low) & (ratio <= settings.correction_high))
 
 
-def _per_sequence(values: Tensor, sequence: Tensor) -> Tensor:
+def per_sequence(values: Tensor, sequence: Tensor) -> Tensor:
     """At each token, the sum over its sequence."""
     return torch.zeros_like(values).index_add_(0, sequence, values)[sequence]
 
 
-def _bounded(log_ratio: Tensor) -> Tensor:
+def bounded(log_ratio: Tensor) -> Tensor:
     return log_ratio.clamp(-_LARGEST_LOG_RATIO, _LARGEST_LOG_RATIO)

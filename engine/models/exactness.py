@@ -41,6 +41,8 @@ def why_off(plan: Plan, recipe: Recipe) -> str:
         return reason
     if recipe.resources.accelerator == "gpu":  # the others make a reply depend on its batch
         return "rollout.true_on_policy is false" if wish is False and not recipe.train.deterministic else ""
+    if not recipe.is_on_policy:
+        return f"{recipe.algorithm.type} has no use for it"
     if wish == "auto" and (cost := cost_on_a_cpu(plan, recipe)) >= _AFFORDABLE:
         return f"it would add about {cost:.0%} to a step; rollout.true_on_policy = true pays that"
     return "rollout.true_on_policy is false" if wish is False else ""

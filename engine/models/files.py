@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,15 +11,16 @@ import msgspec
 
 from rlctl.errors import BadInput, RlctlError, describe
 from rlctl.plan import ModelPlan
-from rlctl.recipe import Model
+from rlctl.recipe import Model, Teacher
+from rlctl.recipe_rewards import ModelReward
 
 _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken"]
 
 
-def locate(model: Model) -> tuple[Path, str | None]:
+def locate(model: Model | Teacher | ModelReward) -> tuple[Path, str | None]:
     """The model's folder and revision. A hub model is downloaded, all but its weights."""
     if model.path.startswith("run:"):
-        raise BadInput("model.path", "a run cannot be named here", "Give the model that it started from.")
+        raise BadInput("model.path", "a run cannot be named here", "Export it, and give the folder.")
     local = model.path.startswith("/")
     folder = Path(model.path) if local else _download(model, weights=False)
     if not (folder / "config.json").is_file():
@@ -39,7 +41,7 @@ def fetch_weights(name: str, model: ModelPlan) -> ModelPlan:
     return msgspec.structs.replace(model, fingerprint=fingerprint(folder))
 
 
-def _download(model: Model, weights: bool) -> Path:
+def _download(model: Model | Teacher | ModelReward, weights: bool) -> Path:
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
@@ -59,18 +61,24 @@ def _download(model: Model, weights: bool) -> Path:
     return Path(folder)
 
 
-def stored_shapes(folder: Path) -> dict[str, list[int]]:
-    """From the headers of the weight files, which must all be there and whole."""
+def _open_weights(folder: Path, framework: str) -> Iterator[Any]:
     from safetensors import safe_open
 
     index = folder / "model.safetensors.index.json"
+    names = json.loads(index.read_bytes())["weight_map"].values() if index.exists() else ["model.safetensors"]
+    return (safe_open(folder / name, framework) for name in sorted(set(names)))
+
+
+def read_tensors(folder: Path, prefix: str) -> Iterator[tuple[str, Any]]:
+    for file in _open_weights(folder, "pt"):
+        yield from ((name, file.get_tensor(name)) for name in file.keys() if name.startswith(prefix))  # noqa: SIM118
+
+
+def stored_shapes(folder: Path) -> dict[str, list[int]]:
+    """From the headers of the weight files, which must all be there and whole."""
     shapes: dict[str, list[int]] = {}
     try:
-        names = (
-            json.loads(index.read_bytes())["weight_map"].values() if index.exists() else ["model.safetensors"]
-        )
-        for name in sorted(set(names)):
-            file: Any = safe_open(folder / name, "numpy")
+        for file in _open_weights(folder, "numpy"):
             shapes |= {key: file.get_slice(key).get_shape() for key in file.keys()}  # noqa: SIM118
     except Exception as error:
         raise BadInput(
@@ -94,13 +102,22 @@ def fingerprint(folder: Path) -> str:
     return digest.hexdigest()[:32]
 
 
-def require_unchanged(model: ModelPlan) -> None:
+def require_unchanged(model: ModelPlan, name: str = "model") -> None:
     if fingerprint(Path(model.folder)) != model.fingerprint:
         raise RlctlError(
-            "model.path",
+            f"{name}.path",
             f"the weights in {model.folder} are gone or changed since the run was submitted",
-            "Put them back: a run needs its starting model to resume and to export.",
+            "Put them back: a run needs its models to resume, and its starting model to export.",
         )
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes())) if path.exists() else {}
+    except (ValueError, TypeError) as error:
+        raise BadInput(
+            str(path), f"this is not a JSON object ({error})", "Mend it, or copy it again."
+        ) from None
 
 
 def load_tokenizer(folder: Path) -> Any:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -15,15 +16,18 @@ from rlctl.engine.kernels.packing import Packing
 from rlctl.engine.kernels.products import Projection
 from rlctl.engine.kernels.suites import torch_kernels, triton_kernels
 from rlctl.engine.models.layer import Attend, Layer, Pass
+from rlctl.engine.models.lesson import Head, Lesson, rescaled
 from rlctl.engine.trainer.batches import MicroBatch, Padded
 from rlctl.errors import RlctlError
 from rlctl.plan import ModelPlan
 
+_COMPARING_COST = 4  # a divergence holds several float32 copies of its logits
 
-def load_pretrained(folder: str, **options: Any) -> Any:
+
+def load_pretrained(folder: str, kind: Any = AutoModelForCausalLM, **options: Any) -> Any:
     """In float32 on the CPU. transformers would fill missing weights with noise; that is refused."""
-    loaded: Any = AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, trust_remote_code=False, output_loading_info=True, **options
+    loaded: Any = kind.from_pretrained(
+        folder, trust_remote_code=False, output_loading_info=True, **{"dtype": torch.float32} | options
     )
     model, report = loaded
     if missing := sorted(report["missing_keys"]):
@@ -42,10 +46,12 @@ class LanguageModel(nn.Module):
         self.tuned = plan.tuned
         self.triton = plan.tuned and runs_triton(device.accelerator, dtype, plan.shape.head_dim)
         self.kernels = (triton_kernels if self.triton else torch_kernels)(exact=exact)
-        self.separable_head = True
+        self.separable_head, self._config = True, self.hf.config.get_text_config()
+        self.real_tokens: int | None = None
+        """If set, it samples no token from this one on."""
         self.projections: list[Projection] = []
         self._keeps_logits, self._key_heads = self.triton, plan.shape.kv_heads
-        self._chunk_rows = max(16, device.logits_per_chunk // plan.shape.vocabulary // 16 * 16)
+        self.chunk_rows = max(16, device.logits_per_chunk // plan.shape.vocabulary // 16 * 16)
         if self.tuned:
             layers = [Layer(original, self.kernels) for original in self.hf.model.layers]
             self.hf.model.layers = nn.ModuleList(layers)
@@ -66,23 +72,41 @@ class LanguageModel(nn.Module):
             else:
                 layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
 
-    def forward(self, batch: MicroBatch, temperature: float) -> tuple[Tensor, Tensor]:
-        """The log-probability and entropy at each of the batch's sampled tokens."""
+    def forward(
+        self, batch: MicroBatch, temperature: float, lesson: Lesson | None = None
+    ) -> tuple[Tensor, ...]:
+        """The log-probability and entropy at each of the batch's sampled tokens. With a lesson, also the
+        divergence from the teacher, and the teacher's log-probability."""
+
+        def score(rows: Tensor, tokens: Tensor, *taught: Any) -> tuple[Tensor, ...]:
+            own = vocabulary.score(logits := self.logits(rows), tokens, temperature)
+            return own + lesson.compare(logits, temperature, tokens, *taught) if lesson else own
+
+        taught = lesson.chunks(max(16, self.chunk_rows // _COMPARING_COST)) if lesson else []
+        sizes: Any = [len(states) for _, states in taught] or self.chunk_rows
+        own = zip(self.states(batch).split(sizes), batch.targets.split(sizes), strict=True)
+        chunks = [(*chunk, *theirs) for chunk, theirs in zip_longest(own, taught, fillvalue=())]
+        # Unless there is room for them, each chunk's logits are dropped, and computed again in the backward
+        # pass. That starts with the last chunk, so its logits can stay.
+        keeps = self._keeps_logits and not lesson
+        early: Any = score if keeps else partial(checkpoint, score, use_reentrant=False)
+        columns = zip(*(early(*chunk) for chunk in chunks[:-1]), score(*chunks[-1]), strict=True)
+        return tuple(map(torch.cat, columns))
+
+    def states(self, batch: MicroBatch) -> Tensor:
+        """What the output layer gets for each of the batch's sampled tokens."""
         if isinstance(inputs := batch.inputs, Packing):
             hidden = self.hidden(inputs.tokens, inputs.positions, self.within(inputs, self.kernels.train))
         else:
             hidden = self._padded_hidden(inputs)
+        return hidden.index_select(0, batch.predictors)
 
-        def score(rows: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
-            return vocabulary.score(self.logits(rows), tokens, temperature)
-
-        rows = hidden.index_select(0, batch.predictors).split(self._chunk_rows)
-        chunks = list(zip(rows, batch.targets.split(self._chunk_rows), strict=True))
-        # Unless there is room for them, each chunk's logits are dropped, and computed again in the backward
-        # pass. That starts with the last chunk, so its logits can stay.
-        early: Any = score if self._keeps_logits else partial(checkpoint, score, use_reentrant=False)
-        logprobs, entropy = zip(*(early(*chunk) for chunk in chunks[:-1]), score(*chunks[-1]), strict=True)
-        return torch.cat(logprobs), torch.cat(entropy)
+    def head(self) -> Head:
+        """Of a model that is not sharded."""
+        if not self.separable_head:
+            return Head(None, None, None)
+        layer = self.hf.get_output_embeddings()
+        return Head(layer.weight.detach(), None if layer.bias is None else layer.bias.detach(), self._config)
 
     def hidden(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         """The tuned path: one row of tokens, with `attend` deciding what each of them sees."""
@@ -99,18 +123,14 @@ class LanguageModel(nn.Module):
 
     def logits(self, hidden: Tensor) -> Tensor:
         if self.tuned:
-            return self._head(hidden)
-        if not self.separable_head:
-            return hidden
-        logits: Tensor = self.hf.get_output_embeddings()(hidden)
-        config = self.hf.config.get_text_config()
-        if factor := getattr(config, "logit_scale", None):
-            logits = logits * factor
-        if divisor := getattr(config, "logits_scaling", None):
-            logits = logits / divisor
-        if cap := getattr(config, "final_logit_softcapping", None):
-            logits = torch.tanh(logits / cap) * cap
-        return logits
+            logits = self._head(hidden)
+        else:
+            logits = (
+                rescaled(self.hf.get_output_embeddings()(hidden), self._config)
+                if self.separable_head
+                else hidden
+            )
+        return logits[:, : self.real_tokens] if self.real_tokens else logits
 
     def _padded_hidden(self, padded: Padded) -> Tensor:
         """What the model feeds its output layer, which is given a single position to work on instead."""
@@ -140,3 +160,21 @@ class LanguageModel(nn.Module):
             except (AttributeError, IndexError):  # it has no output layer, or does not call it
                 self.separable_head = False
         return self.separable_head
+
+
+class Critic(LanguageModel):
+    def add_value_head(self) -> None:
+        """It starts at 0, so that it draws no random numbers."""
+        if not self.separable_head:
+            raise RlctlError("model.path", "a critic needs the input of its output layer", "Use grpo.")
+        self.hf.value_head = head = nn.Linear(self.hf.get_output_embeddings().weight.shape[1], 1)
+        for parameter in head.parameters():
+            nn.init.zeros_(parameter)
+
+    def forward(
+        self, batch: MicroBatch, temperature: float, lesson: Lesson | None = None
+    ) -> tuple[Tensor, ...]:
+        """The value before each sampled token, in place of its log-probability."""
+        head = self.hf.value_head
+        values = (self.states(batch).float() * head.weight.float()).sum(1) + head.bias.float()
+        return values, torch.zeros_like(values)

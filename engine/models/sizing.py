@@ -6,8 +6,9 @@ from typing import Any
 
 import msgspec
 
-from rlctl.plan import Plan, Shape
+from rlctl.plan import ModelPlan, Plan, Shape
 from rlctl.recipe import Recipe
+from rlctl.recipe_algorithms import Dpo, PolicyGradient, Ppo, Rft, Sdpo
 
 # A larger micro-batch has little overhead left to save. Launching one of 28 layers can take the host 0.2 s,
 # in which an H200 trains a 0.6B model on 24,000 tokens.
@@ -26,12 +27,36 @@ def value_bytes(recipe: Recipe) -> int:
     return 2 if recipe.model.dtype == "bfloat16" else 4
 
 
-def weight_bytes(shape: Shape, recipe: Recipe) -> int:
-    """Per device: master weights, gradients and Adam's moments, and the copies in the compute dtype."""
+def copies(recipe: Recipe) -> list[str]:
+    """The float32 copies of the policy's weights that the algorithm keeps. They are part of a checkpoint."""
+    if isinstance(algorithm := recipe.algorithm, Rft):
+        again = [algorithm.continue_from] * (algorithm.continue_from != "last")
+        return [*again, *["reference"] * (algorithm.method == "dpo")]
+    return ["average"] * isinstance(algorithm, Sdpo)
+
+
+def needs_reference(recipe: Recipe) -> bool:
+    if isinstance(algorithm := recipe.algorithm, PolicyGradient):
+        return algorithm.kl_coef > 0
+    return isinstance(algorithm, Dpo) or "reference" in copies(recipe)
+
+
+def state_bytes(recipe: Recipe) -> int:
+    """In a full checkpoint, per parameter: weights and two moments for each trained model, and the copies."""
+    return 12 * (recipe.trains + isinstance(recipe.algorithm, Ppo)) + 4 * len(copies(recipe))
+
+
+def weight_bytes(shape: Shape, recipe: Recipe, scorers: Mapping[str, ModelPlan]) -> int:
+    """Per trainer: that state, gradients, the copies in the compute dtype, and the models beside them."""
     ranks, copy = recipe.resources.ranks, value_bytes(recipe)
-    sharded = 16 + (copy if recipe.algorithm.kl_coef else 0)
-    whole = 0 if ranks == 1 and copy == 4 else copy
-    return int(shape.parameters * (sharded / ranks + whole))
+    trained = recipe.trains + isinstance(recipe.algorithm, Ppo)
+    sharded = state_bytes(recipe) + 4 * trained + copy * needs_reference(recipe)
+    whole = 1 if ranks > 1 or not trained else trained * (copy != 4)
+    whole += "average" in copies(recipe)
+    beside = sum(
+        scorers[name].shape.parameters for name, one in recipe.scorers.items() if not one.devices_per_node
+    )
+    return int(shape.parameters * (sharded / ranks + whole * copy) + beside * copy)
 
 
 def activation_bytes(shape: Shape, recipe: Recipe, checkpointing: bool) -> int:
@@ -52,13 +77,14 @@ def cache_bytes(shape: Shape, recipe: Recipe) -> int:
 def tune(plan: Plan, recipe: Recipe, device_bytes: int) -> Tuning:
     shape, train, resources = plan.model.shape, recipe.train, recipe.resources
     if resources.accelerator == "cpu":
-        device_bytes //= resources.devices_per_node
-    room = max(0, int(_USABLE * (device_bytes - weight_bytes(shape, recipe))))
-    longest = plan.longest_prompt_tokens + recipe.rollout.max_response_tokens
+        device_bytes //= recipe.workers_per_node
+    room = max(0, int(_USABLE * (device_bytes - weight_bytes(shape, recipe, plan.scorers))))
+    longest = plan.longest_sequence
 
     checkpointing = train.gradient_checkpointing
     if checkpointing == "auto":
-        needed = longest if train.micro_batch_tokens == "auto" else max(longest, train.micro_batch_tokens)
+        unit = longest * (1 + (isinstance(recipe.algorithm, Dpo) or "reference" in copies(recipe)))  # a pair
+        needed = unit if train.micro_batch_tokens == "auto" else max(unit, train.micro_batch_tokens)
         checkpointing = needed * activation_bytes(shape, recipe, False) > room
     tokens = train.micro_batch_tokens
     if tokens == "auto":
@@ -91,7 +117,7 @@ def smaller(tuning: Tuning, phase: str, plan: Plan) -> dict[str, Any]:
         return {"rollout.max_batch_size": tuning.batch_size // 2}
     if phase == "training":
         tokens = min(tuning.micro_batch_tokens, plan.max_tokens_per_step)
-        if tokens > (longest := plan.max_tokens_per_step // plan.replies_per_step):  # which is never split
+        if tokens > (longest := plan.longest_sequence):  # which is never split
             return {"train.micro_batch_tokens": max(longest, tokens // 2)}
         if not tuning.gradient_checkpointing:
             return {"train.gradient_checkpointing": True}

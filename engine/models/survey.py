@@ -1,17 +1,16 @@
 """What a model is, read from its configuration and with no weights loaded."""
 
-import json
 from pathlib import Path
 from typing import Any
 
-from rlctl.engine.models.files import fingerprint, stored_shapes
+from rlctl.engine.models.files import fingerprint, read_json, stored_shapes
 from rlctl.errors import BadInput, describe
 from rlctl.plan import ModelPlan, Shape
 
 _TUNED_TYPES = ("llama", "qwen2", "qwen3")
 
 
-def _skeleton(folder: Path) -> Any:
+def _skeleton(folder: Path, kind: Any = None) -> Any:
     """The model with no weights in it."""
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
@@ -19,18 +18,19 @@ def _skeleton(folder: Path) -> Any:
     try:
         with torch.device("meta"):
             config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-            return AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+            return (kind or AutoModelForCausalLM).from_config(config, trust_remote_code=False)
     except Exception as error:
         raise BadInput(
             "model.path",
-            f"transformers cannot build a causal language model from it ({describe(error).splitlines()[0]})",
-            "Use a decoder-only model that the installed transformers knows.",
+            f"transformers cannot build a {'' if kind else 'causal language '}model from it "
+            f"({describe(error).splitlines()[0]})",
+            f"Use a {'' if kind else 'decoder-only '}model that the installed transformers knows.",
         ) from None
 
 
-def survey(folder: Path, revision: str | None, tokenizer: Any) -> ModelPlan:
-    """What a model is, without reading its weights."""
-    model = _skeleton(folder)
+def survey(folder: Path, revision: str | None, tokenizer: Any, kind: Any = None) -> ModelPlan:
+    """What a model is, without reading its weights. `kind` is its auto class, unless it is a causal one."""
+    model = _skeleton(folder, kind)
     config = model.config
     if getattr(config, "quantization_config", None):
         raise BadInput("model.path", "quantised weights cannot be trained", "Use the unquantised model.")
@@ -77,21 +77,12 @@ def why_not_tuned(config: Any) -> str:
 def _stop_tokens(folder: Path, config: Any, tokenizer: Any) -> list[int]:
     """Chat models often list their end-of-turn token in only one of these three places."""
     named = [
-        _read_json(folder / "generation_config.json").get("eos_token_id"),
+        read_json(folder / "generation_config.json").get("eos_token_id"),
         getattr(config, "eos_token_id", None),
         tokenizer.eos_token_id,
     ]
     tokens = {token for entry in named for token in (entry if isinstance(entry, list) else [entry])}
     return sorted(token for token in tokens if token is not None and token < config.vocab_size)
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes())) if path.exists() else {}
-    except (ValueError, TypeError) as error:
-        raise BadInput(
-            str(path), f"this is not a JSON object ({error})", "Mend it, or copy it again."
-        ) from None
 
 
 def check_tensors(folder: Path) -> None:

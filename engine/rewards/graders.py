@@ -2,12 +2,20 @@
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from typing import Any, NamedTuple
 
-from rlctl.recipe import ExactReward, LengthReward, MathReward, RegexReward, Reward
+from rlctl.recipe_rewards import (
+    ExactReward,
+    JudgeReward,
+    LengthReward,
+    MathReward,
+    PythonReward,
+    RegexReward,
+    Reward,
+)
 
 
 class Truth(NamedTuple):
@@ -25,6 +33,8 @@ class Case(NamedTuple):
     finished: bool = True
     starts_thinking: bool = False
     """The prompt ends inside a think block."""
+    messages: Sequence[dict[str, Any]] = ()
+    """The prompt, for the rewards that read it."""
 
 
 class Grade(NamedTuple):
@@ -34,16 +44,22 @@ class Grade(NamedTuple):
     extras: dict[str, float]
     error: str | None = None
     timed_out: bool = False
+    feedback: str | None = None
+    answer: str | None = None
+    """What the reply votes for in a majority vote; empty for nothing. The default is its whole text."""
 
 
 @dataclass(frozen=True)
 class Score:
-    """All rewards' verdict on one reply. With an error there is no reward: it is not a wrong answer."""
+    """All rewards' verdict on one reply. An error is not a wrong answer: it leaves no reward."""
 
     reward: float | None
     parts: dict[str, float] = field(default_factory=dict)
     error: str | None = None
     timed_out: bool = False
+    feedback: str | None = None
+    answer: str | None = None
+    """The first reward's."""
 
     def plus(self, name: str, value: float) -> "Score":
         if self.reward is None:
@@ -74,33 +90,51 @@ def answer_text(answer: Any) -> str:
 def build(reward: Reward, max_response_tokens: int) -> Grader:
     """Import what a reward needs, and return its function."""
     if isinstance(reward, MathReward):
-        from rlctl.engine.rewards.math_answers import is_correct
+        from rlctl.engine.rewards.math_answers import ballot, is_correct
 
         is_correct(r"\boxed{\frac{1}{2}}", "0.5")  # the parser's first use is slow, and no reply's fault
-        return _verdict(lambda case: is_correct(without_thinking(case), _answer(case)))
+        return _verdict(
+            lambda case: (is_correct(said := without_thinking(case), _answer(case)), ballot(said))
+        )
     if isinstance(reward, ExactReward):
         fold = str.casefold if reward.ignore_case else str
-        return _verdict(lambda case: fold(without_thinking(case).strip()) == fold(_answer(case)))
+        return _verdict(
+            lambda case: ((said := fold(without_thinking(case).strip())) == fold(_answer(case)), said)
+        )
     if isinstance(reward, RegexReward):
         pattern = re.compile(reward.pattern, re.DOTALL)
-        return _verdict(lambda case: _is_found(pattern, case, match_answer=reward.match_answer))
+        return _verdict(lambda case: _find(pattern, case, match_answer=reward.match_answer))
     if isinstance(reward, LengthReward):
-        return _verdict(lambda case: -abs(case.tokens - reward.target_tokens) / max_response_tokens)
+        return _verdict(lambda case: (-abs(case.tokens - reward.target_tokens) / max_response_tokens, None))
+    if isinstance(reward, JudgeReward):
+        from rlctl.engine.rewards.judge import Judge
+
+        return Judge(reward)
     from rlctl.engine.rewards.user_code import load
 
+    assert isinstance(reward, PythonReward)  # reward models are loaded by `models.py`
     return load(reward)
 
 
-def _verdict(judge: Callable[[Case], float]) -> Grader:
-    return lambda case: Grade(float(judge(case)), {})
+def _verdict(judge: Callable[[Case], tuple[float, str | None]]) -> Grader:
+    def grade(case: Case) -> Grade:
+        value, answer = judge(case)
+        return Grade(float(value), {}, answer=answer)
+
+    return grade
 
 
 def _answer(case: Case) -> str:
     return answer_text(case.truth.ground_truth)
 
 
-def _is_found(pattern: re.Pattern[str], case: Case, *, match_answer: bool) -> bool:
-    matches = list(pattern.finditer(case.response))
-    if not matches or not match_answer:
-        return bool(matches)
-    return (matches[-1].group(min(1, pattern.groups)) or "").strip() == _answer(case)
+def _find(pattern: re.Pattern[str], case: Case, *, match_answer: bool) -> tuple[bool, str]:
+    if not (matches := list(pattern.finditer(case.response))):
+        return False, ""
+    found = (matches[-1].group(min(1, pattern.groups)) or "").strip()
+    return not match_answer or found == _answer(case), found
+
+
+def filled(template: str, **values: str) -> str:
+    """In one pass, so that a value's own braces stay text, as do all others in the template."""
+    return re.sub(r"\{(\w+)\}", lambda place: values.get(place[1], place[0]), template)

@@ -5,6 +5,7 @@ math-verify's own search takes any number that it can find, which rewards a repl
 
 import logging
 import re
+from fractions import Fraction
 from typing import Any
 
 import sympy
@@ -39,6 +40,13 @@ def is_correct(response: str, answer: str) -> bool:
     quantity = _QUANTITY.fullmatch(_TEXT.sub(r" \1 ", found).strip())
     readings = [found, quantity.group(1) if quantity else ""]
     return any(_equal(reading, expected) for reading in readings if reading)
+
+
+def ballot(response: str) -> str:
+    """The final answer, spelt so that a number is the same as a decimal and as a fraction."""
+    found = re.sub(r"[\s$]|(?<=\d),(?=\d{3}\b)", "", final_answer(_respell(response)))
+    plain = re.sub(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}", r"\1/\2", found)
+    return str(Fraction(plain)) if re.fullmatch(r"-?\d{1,50}(\.\d{1,50}|/[1-9]\d{0,50})?", plain) else found
 
 
 def final_answer(response: str) -> str:

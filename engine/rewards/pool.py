@@ -5,6 +5,8 @@ import contextlib
 import json
 import os
 import signal
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Self
 
@@ -12,11 +14,16 @@ import psutil
 
 from rlctl.engine.group import together
 from rlctl.engine.rewards.graders import Case, Grade, Score
+from rlctl.engine.rewards.judge import Judge
 from rlctl.environment import python
 from rlctl.errors import BadInput
-from rlctl.recipe import PythonReward, Recipe, Reward
+from rlctl.recipe import Recipe
+from rlctl.recipe_rewards import FunctionReward, JudgeReward, ModelReward, PythonReward, Reward
 
 _LOADING_SECONDS = 300.0
+
+Models = Callable[[str, Case], Awaitable[Grade]]
+"""Has the reward model of this name grade a case."""
 
 
 def total(recipe: Recipe, grades: list[Grade]) -> Score:
@@ -28,7 +35,10 @@ def total(recipe: Recipe, grades: list[Grade]) -> Score:
             return Score(None, {}, f"reward {name!r}: {grade.error}", timed_out)
         parts |= {name: grade.value} | {f"{name}/{key}": value for key, value in grade.extras.items()}
     weighted = sum(reward.weight * grade.value for reward, grade in zip(recipe.reward, grades, strict=True))
-    return Score(weighted, parts, None, timed_out)
+    feedback = "\n\n".join(grade.feedback for grade in grades if grade.feedback)
+    return (
+        Score(weighted, parts, None, timed_out, feedback or None, grades[0].answer) if grades else Score(None)
+    )
 
 
 def is_forfeit(reward: Reward, case: Case) -> bool:
@@ -66,11 +76,18 @@ class _Process:
 
 
 class RewardPool:
-    """Each reward has processes of its own, so two users' files never share modules."""
+    """Each reward has processes of its own, so two users' files never share modules. Judges are asked
+    from threads, and reward models wherever `models` has them."""
 
-    def __init__(self, recipe: Recipe, code: Path | None = None, output: Path | None = None) -> None:
+    def __init__(
+        self,
+        recipe: Recipe,
+        code: Path | None = None,
+        output: Path | None = None,
+        models: Models | None = None,
+    ) -> None:
         """`code` is the run's copy of the reward files; `output` takes what they print."""
-        self._recipe, self._output = recipe, output
+        self._recipe, self._output, self._models = recipe, output, models
         self._folder = (
             code and code.parents[1]
         )  # also for the check, so that a relative path fails there first
@@ -84,11 +101,18 @@ class RewardPool:
         self._turns = asyncio.Semaphore(2 if count == "auto" else count)
         self._idle: list[list[_Process]] = [[] for _ in recipe.reward]
         self._living: set[_Process] = set()
+        self._judges = {
+            index: (ThreadPoolExecutor(reward.concurrency, "judge"), Judge(reward))
+            for index, reward in enumerate(recipe.reward)
+            if isinstance(reward, JudgeReward)
+        }
 
     async def __aenter__(self) -> Self:
         """Load every reward once, so that one that cannot be loaded is found now."""
+        own = [index for index, reward in enumerate(self._rewards) if isinstance(reward, FunctionReward)]
         try:
-            self._idle = [[first] for first in await together(map(self._start, range(len(self._rewards))))]
+            for index, first in zip(own, await together(map(self._start, own)), strict=True):
+                self._idle[index].append(first)
         except BaseException:
             await self.__aexit__()
             raise
@@ -97,17 +121,27 @@ class RewardPool:
     async def __aexit__(self, *_: object) -> None:
         for process in list(self._living):
             await self._end(process)
+        for threads, judge in self._judges.values():
+            judge.closed.set()
+            threads.shutdown(wait=False, cancel_futures=True)
 
     async def score(self, case: Case) -> Score:
-        async with self._turns:
-            return total(
-                self._recipe, [await self._grade(index, case) for index in range(len(self._rewards))]
-            )
+        return total(self._recipe, [await self._grade(index, case) for index in range(len(self._rewards))])
 
     async def _grade(self, index: int, case: Case) -> Grade:
-        reward, idle = self._rewards[index], self._idle[index]
-        if is_forfeit(reward, case):
+        if is_forfeit(reward := self._rewards[index], case):
             return Grade(0.0, {})
+        if isinstance(reward, ModelReward):
+            assert self._models
+            return await self._models(f"reward.{index}", case)
+        if isinstance(reward, JudgeReward):
+            threads, judge = self._judges[index]
+            return await asyncio.get_running_loop().run_in_executor(threads, judge, case)
+        async with self._turns:
+            return await self._ask_a_process(index, reward, case._replace(messages=()))
+
+    async def _ask_a_process(self, index: int, reward: FunctionReward, case: Case) -> Grade:
+        idle = self._idle[index]
         statuses: list[int] = []
         while _deserves_another_try(statuses):
             process = idle.pop() if idle and not statuses else await self._start(index)

@@ -13,7 +13,7 @@ from pydantic import TypeAdapter
 from rlctl.engine.pulse import watched
 from rlctl.engine.rewards.graders import Case, Grade, Truth, build
 from rlctl.errors import describe
-from rlctl.recipe import Reward
+from rlctl.recipe_rewards import Reward
 from rlctl.text import whole_words
 
 _PR_SET_PDEATHSIG = 1

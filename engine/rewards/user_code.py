@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rlctl.engine.rewards.graders import Case, Grade, Grader
-from rlctl.recipe import PythonReward
+from rlctl.recipe_rewards import PythonReward
 from rlctl.text import whole_words
 
 
@@ -52,7 +52,17 @@ def _read(result: Any) -> Grade:
         cause = f"it returned {shown}, and not a finite number or a dict with one as 'score'"
         return Grade(0.0, {}, cause)
     numbers = {str(key).encode(errors="replace").decode(): _finite(inner) for key, inner in extras.items()}
-    return Grade(number, {key: inner for key, inner in numbers.items() if inner is not None})
+    feedback, answer = extras.get("feedback"), extras.get("pred")
+    return Grade(
+        number,
+        {key: inner for key, inner in numbers.items() if inner is not None},
+        feedback=feedback.encode(errors="replace").decode() if isinstance(feedback, str) else None,
+        answer=str(answer).encode(errors="replace").decode()
+        if answer is not None
+        else ""
+        if "pred" in extras
+        else None,
+    )
 
 
 def _finite(value: Any) -> float | None:

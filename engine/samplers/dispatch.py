@@ -19,8 +19,8 @@ class _Lane:
 
 
 class Dispatcher:
-    def __init__(self, workers: Group) -> None:
-        self._workers = workers
+    def __init__(self, workers: Group, model: str = "policy") -> None:
+        self._workers, self._model = workers, model
         self._lanes = [_Lane() for _ in range(workers.size)]
         self._ids = itertools.count()
 
@@ -46,7 +46,9 @@ class Dispatcher:
             while lane.cancelled or not all(future.done() for future in lane.awaited.values()):
                 unsent, cancelled = lane.unsent, lane.cancelled
                 lane.unsent, lane.cancelled = {}, []
-                replies: dict[int, Reply] = await self._workers.call(rank, "sample", unsent, cancelled)
+                replies: dict[int, Reply] = await self._workers.call(
+                    rank, "sample", unsent, cancelled, self._model
+                )
                 for id, reply in replies.items():
                     if id in lane.awaited and not lane.awaited[id].done():
                         lane.awaited[id].set_result(reply)

@@ -18,7 +18,8 @@ from rlctl.plan import ModelPlan
 class _Chooser(LogitsProcessor):
     """Draws each row's token by its key, and leaves greedy search nothing else to pick."""
 
-    def __init__(self, requests: list[Request], device: torch.device) -> None:
+    def __init__(self, requests: list[Request], device: torch.device, real_tokens: int | None) -> None:
+        self._real_tokens = real_tokens
         uniforms = np.stack([request.key.uniforms(request.max_tokens) for request in requests], axis=1)
         self._uniforms = torch.from_numpy(uniforms).to(device)
         self._temperatures = self._uniforms.new_tensor([request.temperature for request in requests])
@@ -27,7 +28,7 @@ class _Chooser(LogitsProcessor):
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         # On an accelerator, `generate` may run one step past the end and discard it.
         uniforms = self._uniforms[min(len(self.choices), len(self._uniforms) - 1)]
-        self.choices.append(choice := choose(scores, self._temperatures, uniforms))
+        self.choices.append(choice := choose(scores[:, : self._real_tokens], self._temperatures, uniforms))
         return torch.full_like(scores, -torch.inf).scatter_(1, choice.tokens[:, None], 0.0)
 
 
@@ -64,7 +65,7 @@ class PaddedSampler:
         width = max(map(len, prompts))
         padded = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts])
         mask = torch.arange(width) >= torch.tensor([width - len(prompt) for prompt in prompts])[:, None]
-        chooser = _Chooser(list(batch.values()), self._device.torch)
+        chooser = _Chooser(list(batch.values()), self._device.torch, self._model.real_tokens)
         self._model.hf.generate(
             input_ids=padded.to(self._device.torch),
             attention_mask=mask.long().to(self._device.torch),

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, pairwise
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from rlctl.engine.devices import upload
 from rlctl.engine.kernels.packing import Group, Packing
-from rlctl.engine.trajectory import Trajectory
+from rlctl.engine.trajectory import Floats, Trajectory
 
 Rows = list[NDArray[np.int64]]
 """For each trajectory, the rows whose hidden states predict its response."""
@@ -35,23 +35,24 @@ class MicroBatch:
 
 
 def cut(trajectories: Sequence[Trajectory], budget: int, *, packed: bool) -> list[list[Trajectory]]:
-    """Runs of neighbours that fit the budget. One that is longer than the budget goes alone."""
+    """Runs of neighbours that fit the budget. One that is longer goes alone, with those tied to it."""
     batches: list[list[Trajectory]] = []
     used = longest = 0
-    for trajectory in trajectories:
-        current = batches[-1] if batches else []
-        length = len(trajectory.prompt) + trajectory.response_length - 1
-        longest = max(longest, length)
+    starts = [index for index, one in enumerate(trajectories) if not one.tied]
+    for start, end in pairwise([*starts, len(trajectories)]):
+        unit, current = trajectories[start:end], batches[-1] if batches else []
+        lengths, prompt = [len(one.prompt) + one.response_length - 1 for one in unit], unit[0].prompt
+        longest = max(longest, *lengths)
+        alone = sum(lengths) - sum(len(prompt) for one in unit[1:] if one.prompt == prompt)
         if packed:
-            shared = bool(current) and current[-1].prompt == trajectory.prompt
-            used += length - shared * len(trajectory.prompt)
+            used += alone - (bool(current) and current[-1].prompt == prompt) * len(prompt)
         else:
-            used = longest * (len(current) + 1)
+            used = longest * (len(current) + len(unit))
         if current and used <= budget:
-            current.append(trajectory)
+            current += unit
         else:
-            batches.append([trajectory])
-            used = longest = length
+            batches.append([*unit])
+            used, longest = alone, max(lengths)
     return batches
 
 
@@ -62,6 +63,7 @@ def collate(trajectories: Sequence[Trajectory], device: torch.device, *, packed:
     arrays: dict[str, NDArray[np.float32 | np.int64]] = {
         name: np.concatenate([trajectory.arrays[name] for trajectory in trajectories])
         for name in trajectories[0].arrays
+        if all(name in trajectory.arrays for trajectory in trajectories)
     }
     counts = [trajectory.sampled_count for trajectory in trajectories]
     arrays["sequence"] = np.repeat(np.arange(len(counts)), counts)
@@ -71,6 +73,14 @@ def collate(trajectories: Sequence[Trajectory], device: torch.device, *, packed:
         targets=upload(responses[sampled], device),
         arrays={name: upload(values, device) for name, values in arrays.items()},
     )
+
+
+def per_trajectory(values: list[Tensor], trajectories: Sequence[Trajectory]) -> list[Floats]:
+    """From a value for each sampled token of some micro-batches."""
+    if not trajectories:
+        return []
+    ends = np.cumsum([trajectory.sampled_count for trajectory in trajectories])
+    return np.split(torch.cat(values).cpu().numpy(), ends[:-1])
 
 
 def _pack(trajectories: Sequence[Trajectory], device: torch.device) -> tuple[Packing, Rows]:

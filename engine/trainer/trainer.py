@@ -1,12 +1,11 @@
-"""One rank of the trainer: it scores, takes optimizer steps, and saves its share of the state."""
+"""One rank of the trainer: it scores, takes optimizer steps, and holds its share of the state."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, wait
-from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -16,9 +15,9 @@ from rlctl.checkpoints import OPTIMIZER, WEIGHTS
 from rlctl.engine.algorithms.verbs import Loss, Update
 from rlctl.engine.devices import Device
 from rlctl.engine.models.language_model import LanguageModel
-from rlctl.engine.trainer import shards
-from rlctl.engine.trainer.batches import MicroBatch, collate, cut
-from rlctl.engine.trainer.weights import Weights, gathered
+from rlctl.engine.trainer.batches import MicroBatch, collate, cut, per_trajectory
+from rlctl.engine.trainer.teachers import Teachers
+from rlctl.engine.trainer.weights import Weights, fill, gathered
 from rlctl.engine.trajectory import Floats, Key, Trajectory
 from rlctl.events import Segment
 from rlctl.recipe import Train
@@ -31,6 +30,8 @@ class Trainer:
         self.models: dict[str, LanguageModel] = {"policy": weights.trained}
         self._weights, self._device, self.token_budget = weights, device, token_budget
         self._max_norm = settings.max_grad_norm
+        self._copies: dict[str, dict[str, Tensor]] = {}
+        self._followers: dict[str, LanguageModel] = {}
         self.readers: list[Future[Any]] = []
         """Threads that are copying the state, which must not change until they are done."""
         self._optimizer = torch.optim.AdamW(
@@ -52,32 +53,43 @@ class Trainer:
     def score(self, model: str, trajectories: Sequence[Trajectory], temperature: float) -> list[Floats]:
         """The log-probabilities of each trajectory's sampled tokens under a named model."""
         logprobs = []
-        for batch, real in self._micro_batches(trajectories):
+        for batch, real in self._micro_batches(self._cut(trajectories)):
             scores, _ = self.models[model](batch, temperature)
             if real:
                 logprobs.append(scores)
-        return _per_trajectory(logprobs, trajectories)
+        return per_trajectory(logprobs, trajectories)
 
-    def train(self, trajectories: Sequence[Trajectory], loss: Loss, lr: float) -> Update:
-        """One optimizer step on this rank's share of a mini-batch. The sums are this rank's too."""
-        logprobs = []
+    def train(
+        self,
+        trajectories: Sequence[Trajectory],
+        loss: Loss,
+        lr: float | None,
+        teachers: Teachers | None = None,
+    ) -> Update:
+        """One optimizer step on this rank's share of a mini-batch; with no `lr`, only the loss's sums. The
+        sums are this rank's too."""
+        parts = self._cut(trajectories)
+        lessons = teachers.lessons(parts, loss.comparison) if teachers and loss.comparison else None
+        found: defaultdict[str, list[Tensor]] = defaultdict(list)
         sums: dict[str, Tensor] = {}
-        for batch, real in self._micro_batches(trajectories):
-            with record_function("forward"):
-                scores, entropy = self.models["policy"](batch, loss.temperature)
-                terms = loss(scores, entropy, batch.arrays) if real else {"loss": scores.sum() * 0}
-            with record_function("backward"):
-                terms["loss"].backward()
+        for batch, real in self._micro_batches(parts):
+            with record_function("forward"), torch.set_grad_enabled(lr is not None):
+                lesson = [next(lessons)] if lessons and real else []
+                scores, entropy, *compared = self._weights.trained(batch, loss.temperature, *lesson)
+                taught = dict(zip(("divergence", "teacher_logprob"), compared, strict=False))
+                terms = loss(scores, entropy, batch.arrays | taught) if real else {"loss": scores.sum() * 0}
+            if lr is not None:
+                with record_function("backward"):
+                    terms["loss"].backward()
             if real:
-                logprobs.append(scores.detach())
+                for name, values in ({"logprobs": scores} | taught).items():
+                    found[name].append(values.detach())
                 sums |= {name: term.detach().double() + sums.get(name, 0) for name, term in terms.items()}
         with record_function("optimizer"):
-            grad_norm = self._step(lr)
-        return Update(
-            grad_norm=grad_norm,
-            sums={name: total.item() for name, total in sums.items()},
-            logprobs=_per_trajectory(logprobs, trajectories),
-        )
+            grad_norm = 0.0 if lr is None else self._step(lr)
+        arrays = {name: per_trajectory(values, trajectories) for name, values in found.items()}
+        totals = {name: total.item() for name, total in sums.items()}
+        return Update(grad_norm, totals, arrays.pop("logprobs", []), arrays)
 
     def _step(self, lr: float) -> float:
         masters = list(self._weights.masters.values())
@@ -95,10 +107,12 @@ class Trainer:
         self._optimizer.zero_grad()
         return size
 
-    def _micro_batches(self, trajectories: Sequence[Trajectory]) -> Iterator[tuple[MicroBatch, bool]]:
+    def _cut(self, trajectories: Sequence[Trajectory]) -> list[list[Trajectory]]:
+        return cut(trajectories, self.token_budget, packed=self._weights.trained.tuned)
+
+    def _micro_batches(self, parts: list[list[Trajectory]]) -> Iterator[tuple[MicroBatch, bool]]:
         """Each pass is a collective, so a rank with less to do makes up the number with fillers."""
-        packed = self.models["policy"].tuned
-        parts = cut(trajectories, self.token_budget, packed=packed)
+        packed = self._weights.trained.tuned
         count = torch.tensor(len(parts))
         if dist.is_initialized():
             dist.all_reduce(count, dist.ReduceOp.MAX)
@@ -106,11 +120,36 @@ class Trainer:
             real = index < len(parts)
             yield collate(parts[index] if real else [_FILLER], self._device.torch, packed=packed), real
 
-    def load(self, folder: Path) -> None:
+    def keep_copy(self, name: str, model: LanguageModel | None) -> None:
+        """Of the weights as they are now. A model that is given follows the copy."""
+        self._copies[name] = {key: master.detach().clone() for key, master in self._weights.masters.items()}
+        self._followers |= {name: model} if model else {}
+
+    @torch.no_grad()
+    def remember(self, name: str, share: float) -> None:
+        """Move a copy this share of the way to the weights."""
         wait(self.readers)
-        for kind, tensors in self.state().items():
-            shards.read(folder, kind, tensors)
+        for key, master in self._weights.masters.items():
+            self._copies[name][key].lerp_(master, share)
+        if name in self._followers:
+            fill(self._followers[name], self._copies[name])
+
+    @torch.no_grad()
+    def restart(self, name: str | None) -> None:
+        """With a new optimizer, and the weights of a copy if one is named."""
+        wait(self.readers)
+        for key, master in self._weights.masters.items():
+            if name:
+                master.copy_(self._copies[name][key])
+            for moment in self._optimizer.state[master].values():
+                moment.zero_()
         self._weights.publish()
+
+    def publish(self) -> None:
+        """Bring every model up to date with the state."""
+        self._weights.publish()
+        for name, model in self._followers.items():
+            fill(model, self._copies[name])
 
     def state(self) -> dict[str, dict[str, Tensor]]:
         """The live tensors. The optimizer's are named `exp_avg/NAME`, `exp_avg_sq/NAME` and `step/NAME`."""
@@ -120,11 +159,4 @@ class Trainer:
             for name, master in masters.items()
             for kind, tensor in self._optimizer.state[master].items()
         }
-        return {WEIGHTS: dict(masters), OPTIMIZER: moments}
-
-
-def _per_trajectory(logprobs: list[Tensor], trajectories: Sequence[Trajectory]) -> list[Floats]:
-    if not trajectories:
-        return []
-    ends = np.cumsum([trajectory.sampled_count for trajectory in trajectories])
-    return np.split(torch.cat(logprobs).cpu().numpy(), ends[:-1])
+        return {WEIGHTS: dict(masters), OPTIMIZER: moments, **self._copies}

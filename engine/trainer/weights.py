@@ -1,6 +1,7 @@
 """Float32 master weights, and the copies of them that the trainer and the sampler compute with."""
 
 import copy
+from collections.abc import Mapping
 from functools import partial
 from typing import Protocol
 
@@ -9,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from rlctl.engine.devices import Device
-from rlctl.engine.models.language_model import LanguageModel
+from rlctl.engine.models.language_model import Critic, LanguageModel
 
 
 class Weights(Protocol):
@@ -48,7 +49,7 @@ class OneDevice:
             parameter.copy_(master)
 
     def frozen(self, model: LanguageModel) -> LanguageModel:
-        return _lay_out(_freeze(model, self._dtype).to(self._device.torch))
+        return whole_and_frozen(model, self._device, self._dtype)
 
 
 class Sharded:
@@ -56,14 +57,16 @@ class Sharded:
 
     def __init__(self, model: LanguageModel, device: Device, dtype: torch.dtype) -> None:
         self._device, self._dtype = device, dtype
-        self.whole = _lay_out(_freeze(copy.deepcopy(model), dtype).to(device.torch))
+        # A critic never samples.
+        self.whole = (
+            model if isinstance(model, Critic) else whole_and_frozen(copy.deepcopy(model), device, dtype)
+        )
         self.trained = self._shard(model)
         self.masters = dict(model.hf.named_parameters())
 
-    @torch.no_grad()
     def publish(self) -> None:
-        for name, parameter in self.whole.hf.named_parameters():
-            parameter.copy_(gathered(self.masters[name].to(self._dtype)))
+        if self.whole is not self.trained:
+            fill(self.whole, self.masters)
 
     def frozen(self, model: LanguageModel) -> LanguageModel:
         return self._shard(_freeze(model, self._dtype))
@@ -80,6 +83,18 @@ class Sharded:
             sharded.set_gradient_divide_factor(1.0)
             sharded.set_force_sum_reduction_for_comms(True)
         return model
+
+
+def whole_and_frozen(model: LanguageModel, device: Device, dtype: torch.dtype) -> LanguageModel:
+    return _lay_out(_freeze(model, dtype).to(device.torch))
+
+
+@torch.no_grad()
+def fill(model: LanguageModel, weights: Mapping[str, Tensor]) -> None:
+    """Give a model, whole or sharded, weights that are laid out as the masters are."""
+    for name, parameter in model.hf.named_parameters():
+        values = weights[name].to(parameter.dtype)
+        parameter.copy_(values if hasattr(parameter, "to_local") else gathered(values))
 
 
 def gathered(tensor: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Following a run in the terminal: a progress bar where there is one, and a line per step."""
 
+import fnmatch
 from collections.abc import Iterator
 
 from rlctl import events, protocol
@@ -9,6 +10,7 @@ from rlctl.reports import Record, Run, RunDetail
 from rlctl.text import duration, number, one_line, plain
 
 _DETACHED = 130
+_HELD_OUT = {"eval/reward": "reward", "eval/divergence": "divergence", "eval/loss": "loss"}
 
 
 def updates(client: Client, run: str, after: int) -> Iterator[tuple[RunDetail, list[Record]]]:
@@ -58,12 +60,11 @@ def follow_run(client: Client, id: str, after: int = 0, detached_status: int = 0
         + (f"\n{run.reason}" if run.reason else "")
     )
     if run.state == "succeeded":
-        evaluations = client.ask(protocol.GetMetrics(id, ["eval/reward"]))
-        if evaluations:
-            first, last = (evaluations[index]["eval/reward"] for index in (0, -1))
-            tell(f"Reward on held-out prompts went from {first:.2f} to {last:.2f}.")
-        steps = {f"tui {id}": "charts, logs and samples", f"samples {id}": "what the model wrote"}
-        steps[f"export {id} {run.name}-model"] = "a folder that transformers loads"
+        _tell_results(client, run)
+        steps = {f"tui {id}": "charts, logs and samples"}
+        steps[f"samples {id}" + " --eval" * (not run.steps)] = "what the model wrote"
+        if run.steps:
+            steps[f"export {id} {run.name}-model"] = "a folder that transformers loads"
     else:
         steps = {
             f"show {id}": "the attempts and their causes",
@@ -72,6 +73,19 @@ def follow_run(client: Client, id: str, after: int = 0, detached_status: int = 0
     width = max(map(len, steps))
     tell("\n".join(["Next:", *(f"  rlctl {command:<{width}}  # {why}" for command, why in steps.items())]))
     return exit_status(run)
+
+
+def _tell_results(client: Client, run: Run) -> None:
+    if not run.steps:  # it only evaluated
+        (figures,) = client.ask(protocol.GetMetrics(run.id))
+        wanted = ("eval/reward", "eval/pass@*", "eval/majority@*", "eval/by/*")
+        for name in (name for pattern in wanted for name in fnmatch.filter(figures, pattern)):
+            tell(f"{one_line(name, 300)}  {number(figures[name])}")
+        return
+    for name, title in _HELD_OUT.items():
+        if found := client.ask(protocol.GetMetrics(run.id, [name])):
+            first, last = found[0][name], found[-1][name]
+            tell(f"{title.capitalize()} on held-out prompts went from {first:.2f} to {last:.2f}.")
 
 
 def _show_progress(client: Client, id: str, after: int) -> Run:
@@ -87,7 +101,10 @@ def _show_progress(client: Client, id: str, after: int) -> Run:
             for record in records:
                 if line := _line(run, record.event):
                     console.print(plain(line))
-            shown = f"reward {number(run.reward)}  {duration(run.seconds_left)} left"
+            shown = (
+                f"reward {number(run.reward)}  " * (run.reward is not None)
+                + f"{duration(run.seconds_left)} left"
+            )
             progress.update(
                 task,
                 description=run.state,
@@ -98,16 +115,21 @@ def _show_progress(client: Client, id: str, after: int) -> Run:
     return run
 
 
+def _figures(values: dict[str, float], titles: dict[str, str]) -> str:
+    return "  ".join(f"{title} {values[name]:.3f}" for name, title in titles.items() if name in values)
+
+
 def _line(run: Run, event: events.Event) -> str:
     match event:
-        case events.Metrics(step, values) if "eval/reward" in values:
-            return f"step {step}/{run.steps}  held-out reward {values['eval/reward']:.3f}"
-        case events.Metrics(step, values) if "reward/mean" in values:
-            left = duration((run.step_seconds or values["time/step"]) * (run.steps - step))
-            return f"step {step}/{run.steps}  reward {values['reward/mean']:.3f}  {left} left"
+        case events.Metrics(step, values) if "time/eval" in values:
+            return f"step {step}/{run.steps}  held-out {_figures(values, _HELD_OUT)}"
+        case events.Metrics(step, values) if "time/step" in values:
+            left = duration((run.step_seconds or values["time/step"]) * max(0, run.steps - step))
+            figures = _figures(values, {"reward/mean": "reward", "divergence": "divergence"})
+            return f"step {step}/{run.steps}  {figures or _figures(values, {'loss': 'loss'})}  {left} left"
         case events.Changed("queued" | "starting" as state, reason) if reason or state == "starting":
             return f"{state}: {reason or 'loading the model'}"
-        case events.Edit(step):
+        case events.Edit(step) | events.Round(step):
             return f"step {step}: {event.describe()}"
         case events.Log(_, "warning", text):
             return f"warning: {one_line(text, 200)}"

@@ -15,7 +15,10 @@ from rlctl.client import connect
 from rlctl.errors import BadInput
 from rlctl.text import log_line, number, one_line
 
-_USUAL = ("reward/mean", "eval/reward", "loss", "entropy", "grad_norm", "response_tokens/mean", "time/step")
+_USUAL = (
+    *("round", "reward/mean", "eval/reward", "divergence", "eval/divergence", "loss", "eval/loss"),
+    *("dpo/accuracy", "entropy", "grad_norm", "response_tokens/mean", "time/step"),
+)
 
 
 def logs(
@@ -153,7 +156,9 @@ def samples(
         if previous is None or (previous.step, previous.group) != (sample.step, sample.group):
             say(f"=== step {sample.step}, row {sample.row}")
             say_fields([("prompt", sample.prompt.rstrip("\n"))])
-        verdict = f"reward {number(sample.reward)}, advantage {number(sample.advantage)}"
+        verdict = f"reward {number(sample.reward)}, " + (
+            sample.selection or f"advantage {number(sample.advantage)}"
+        )
         say(f"--- {verdict}, {sample.response_tokens} tokens, finish: {sample.finish}")
         say_fields([("response", sample.response or "(empty)"), ("error", sample.error)])
 

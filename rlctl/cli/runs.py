@@ -82,6 +82,7 @@ def show(run: RunName, /, *, json: Json = False) -> None:
             ("reason", found.reason),
             ("traceback", found.attempts[-1].traceback if found.state == "failed" else ""),
             ("step", f"{found.step} of {found.steps}{left}"),
+            ("round", found.round and found.round.describe().removeprefix("round ")),
             ("reward", f"{number(found.reward)}, held out {number(found.eval_reward)}"),
             ("submitted", time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(found.submitted_at))),
             ("takes", found.demand),

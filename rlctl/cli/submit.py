@@ -165,10 +165,23 @@ def _show_plan(plan: Plan) -> None:
             ("model", f"{model.architecture}, {model.shape.parameters:,} parameters"),
             ("path", f"{'tuned' if model.tuned else 'plain padded'}: {model.path_reason}"),
             ("rows", f"{plan.rows:,} to train on, {plan.eval_rows:,} held out, {dropped:,} dropped"),
-            ("columns", f"prompt: {plan.prompt_key}, answer: {plan.answer_key or '(none)'}"),
+            (
+                "columns",
+                f"prompt: {plan.prompt_key}, answer: {plan.answer_key or '(none)'}"
+                + "".join(f", reply: {key}" for key in plan.reply_keys),
+            ),
             ("prompt", plan.prompt.rstrip("\n")),
-            ("reward", f"{number(plan.trial_reward)} for the first row's own answer"),
-            ("steps", f"{plan.steps:,}"),
+            *zip(("learns", "rejects"), plan.replies, strict=False),
+            (
+                "reward",
+                f"{number(plan.trial_reward)} for the first row's own answer"
+                * (plan.trial_reward is not None),
+            ),
+            *(
+                (name, f"{one.architecture}, {one.shape.parameters:,} parameters")
+                for name, one in plan.scorers.items()
+            ),
+            ("steps", "at most " * (plan.recipe["algorithm"]["type"] == "rft") + f"{plan.steps:,}"),
             (
                 "each step",
                 f"replies: {plan.replies_per_step:,}, tokens: at most {plan.max_tokens_per_step:,}, "

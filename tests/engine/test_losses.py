@@ -11,7 +11,8 @@ from rlctl.engine.losses.advantages import advantages, overlong_penalty, token_w
 from rlctl.engine.losses.policy import PolicyLoss, kl
 from rlctl.engine.trajectory import Key, Trajectory
 from rlctl.events import Segment
-from rlctl.recipe import Grpo, Train
+from rlctl.recipe import Train
+from rlctl.recipe_algorithms import Grpo
 
 
 def loss_and_gradient(ratios, advantage, sequence=None, arrays=(), **settings):
@@ -40,22 +41,29 @@ def loss_and_gradient(ratios, advantage, sequence=None, arrays=(), **settings):
     ],
 )
 def test_advantages(estimator, expected):
-    (found,) = advantages(estimator, [torch.tensor([1.0, 0, 0, 0])], [torch.tensor([3, 1, 2, 3])])
-    assert found.tolist() == pytest.approx(expected, abs=1e-5)
+    found = advantages_of(estimator, [[(1.0, 3), (0.0, 1), (0.0, 2), (0.0, 3)]])
+    assert found == pytest.approx(expected, abs=1e-5)
+
+
+def advantages_of(estimator, groups):
+    """Of replies given as (reward, length). All of a reply's tokens have the same."""
+    rewards = [[torch.tensor([0] * (n - 1) + [r], dtype=torch.float64) for r, n in one] for one in groups]
+    return [reply.unique().item() for reply in advantages(estimator, rewards)]
 
 
 @pytest.mark.parametrize("estimator", ["grpo", "dr_grpo", "rloo", "reinforce++"])
 @pytest.mark.parametrize("size", [1, 3])
 def test_equal_rewards_have_an_advantage_of_exactly_zero(estimator, size):
-    (found,) = advantages(
-        estimator, [torch.full((size,), 0.1, dtype=torch.float64)], [torch.ones(size, dtype=int)]
-    )
-    assert found.tolist() == [0] * size
+    assert advantages_of(estimator, [[(0.1, 1)] * size]) == [0] * size
 
 
 def test_reinforce_plus_plus_compares_across_prompts():
-    found = advantages("reinforce++", [torch.tensor([1.0]), torch.tensor([3.0])], [torch.tensor([1])] * 2)
-    assert torch.cat(found).tolist() == pytest.approx([-(0.5**0.5), 0.5**0.5])
+    assert advantages_of("reinforce++", [[(1.0, 1)], [(3.0, 1)]]) == pytest.approx([-(0.5**0.5), 0.5**0.5])
+
+
+def test_reinforce_plus_plus_gives_a_token_only_what_comes_from_it_on():
+    (found,) = advantages("reinforce++", [[torch.tensor([-2.0, -2.0, 5.0])]])  # to go: 1, 3 and 5
+    assert found.tolist() == pytest.approx([-1, 0, 1])
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ def note_calls(monkeypatch, calls, owner, name):
 
 
 def test_rewards_begin_while_other_replies_are_still_sampled(model, tmp_path, monkeypatch):
-    monkeypatch.setattr("rlctl.engine.worker._SAMPLING_SLICE_SECONDS", 1e-4)  # one token a call
+    monkeypatch.setattr("rlctl.engine.station._SAMPLING_SLICE_SECONDS", 1e-4)  # one token a call
     folder = local.lay_out(write_recipe(tmp_path, model, rollout={"max_response_tokens": 60}))
     note_calls(monkeypatch, calls := [], Worker, "sample")
     note_calls(monkeypatch, calls, RewardPool, "score")

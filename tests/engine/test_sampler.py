@@ -209,7 +209,7 @@ async def test_a_cancelled_request_frees_its_place_and_disturbs_no_other(runs_ah
     monkeypatch.setattr(devices.Device, "runs_ahead", runs_ahead)
     worker, asked = loaded_worker(folder_of("qwen3"), batch_size=4), requests([9, 30], 4)
     expected = as_bits(sample_all(worker, asked[4:]))
-    monkeypatch.setattr("rlctl.engine.worker._SAMPLING_SLICE_SECONDS", 1e-4)  # one token a call
+    monkeypatch.setattr("rlctl.engine.station._SAMPLING_SLICE_SECONDS", 1e-4)  # one token a call
     dispatcher = Dispatcher(LocalGroup(worker))
     tasks = [asyncio.create_task(dispatcher.sample(request)) for request in asked]
     for _ in range(4):
@@ -229,7 +229,7 @@ def test_evicted_replies_are_recomputed_within_the_token_budget():
 def test_a_thinning_batch_takes_the_smallest_graph_that_is_no_slower_than_a_larger(folder_of, monkeypatch):
     times = {16: 9.0, 32: 1.0, 48: 4.0, 64: 2.0, 96: 3.0}
     monkeypatch.setattr(devices.Device, "seconds", lambda self, step: times[len(step().tokens)])
-    sampler = loaded_worker(folder_of("qwen3"), batch_size=90)._sampler
+    sampler = loaded_worker(folder_of("qwen3"), batch_size=90)._sampler("policy")
     sampler.add({})
     with torch.no_grad():
         rows = [sampler._decoder._graph_for(replies)[0] for replies in (90, 65, 64, 40, 32, 1)]

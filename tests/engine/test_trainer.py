@@ -17,7 +17,8 @@ from rlctl.engine.trainer.trainer import Trainer
 from rlctl.engine.trainer.weights import OneDevice, Sharded
 from rlctl.engine.trajectory import Key, Request, Trajectory
 from rlctl.events import Segment
-from rlctl.recipe import Grpo, Train
+from rlctl.recipe import Train
+from rlctl.recipe_algorithms import Grpo
 from tests.support import local, reference
 from tests.support.cli import until
 from tests.support.local import needs_gpu

@@ -4,7 +4,7 @@ import pytest
 
 from rlctl import recipe_file
 from rlctl.errors import BadInput
-from rlctl.recipe_messages import idle_values
+from rlctl.recipe_notes import idle_values
 from rlctl.resources import Demand, Slots, place
 
 SMALLEST = '[model]\npath = "org/model"\n[data]\ntrain = "rows.jsonl"\n[[reward]]\ntype = "math"\n'
@@ -38,7 +38,7 @@ def load(tmp_path):
         ("[rollout]\ntemperature = 0", "rollout.temperature", "greater than"),
         ("[rollout]\nsamples_per_prompt = 1", "rollout.samples_per_prompt", "reinforce++"),
         ("[rollout]\nprompts_per_step = 1000000", "rollout.prompts_per_step", "limit is 1,048,576"),
-        ("[algorithm]\ntype = 'ppo'", "algorithm.type", "'grpo'"),
+        ("[algorithm]\ntype = 'kto'", "algorithm.type", "grpo, ppo"),
         (
             "[algorithm]\ncorrection = 'mask'\ncorrection_low = 1.5",
             "algorithm.correction_low",

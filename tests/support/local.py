@@ -12,15 +12,16 @@ from safetensors.torch import load_file
 from rlctl import code, events, journal, recipe_file, resources
 from rlctl.checkpoints import CheckpointFolder
 from rlctl.engine import faults
+from rlctl.engine.group import grading
 from rlctl.engine.jobs.check import check
 from rlctl.engine.loop import Loop
 from rlctl.engine.recorder import Recorder
 from rlctl.engine.rewards.pool import RewardPool
-from rlctl.engine.worker import Worker
+from rlctl.engine.worker import Worker, open_worker
 from rlctl.paths import RunFolder
 from rlctl.plan import Plan
 from rlctl.recipe import Recipe
-from rlctl.recipe_messages import idle_values
+from rlctl.recipe_notes import idle_values
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 ACCELERATORS = ["cpu", pytest.param("gpu", marks=needs_gpu)]
@@ -58,11 +59,13 @@ def sample_all(worker, requests):
 class LocalGroup:
     size = 1
 
-    def __init__(self, worker):
-        self.worker = worker
+    def __init__(self, worker, before_call=None):
+        self.worker, self.pools, self.before_call = worker, {}, before_call
 
     async def call(self, rank, method, *arguments):
         await asyncio.sleep(0)
+        if self.before_call:
+            self.before_call(method, *arguments)
         return getattr(self.worker, method)(*arguments)
 
 
@@ -114,7 +117,7 @@ class Crash(Exception):
     pass
 
 
-def attempt(folder, pause_after=None, after_step=None):
+def attempt(folder, pause_after=None, after_step=None, before_call=None):
     """One attempt, from the folder's newest checkpoint. Both options count this attempt's steps."""
     plan, path, steps = Plan.read(folder.plan), folder.root / f"journal-{next(_numbers)}", itertools.count(1)
     record = Recorder(written := journal.Journal(path), str)
@@ -126,8 +129,11 @@ def attempt(folder, pause_after=None, after_step=None):
         return step == pause_after
 
     async def drive():
-        async with RewardPool(Recipe.model_validate(plan.recipe), folder.code) as rewards:
-            loop = Loop(folder, plan, LocalGroup(Worker(plan, 0, None)), rewards, record, str)
+        workers = LocalGroup(open_worker(plan, "trainer", 0, None, {}), before_call)
+        async with RewardPool(
+            Recipe.model_validate(plan.recipe), folder.code, models=grading(workers)
+        ) as rewards:
+            loop = Loop(folder, plan, workers, rewards, record, str)
             await loop.prepare(asyncio.create_task(asyncio.sleep(0)))
             return await loop.run(pause_wanted)
 

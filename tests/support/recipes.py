@@ -38,6 +38,7 @@ def write_recipe(folder, model, reward_code=VARIED_REWARD, rows=None, **tables):
         if isinstance(value, dict):
             value = {key: inner for key, inner in (recipe.get(name, {}) | value).items() if inner is not None}
         recipe[name] = value
+    recipe = {name: value for name, value in recipe.items() if value is not None}
     path = folder / "recipe.toml"
     path.write_text(tomlkit.dumps(recipe))
     return path

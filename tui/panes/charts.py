@@ -24,7 +24,15 @@ from rlctl.tui.widgets.chart import MARGIN, Chart
 from rlctl.tui.widgets.drawing import Line, Picture
 
 _USUAL = (
-    *("reward/mean", "entropy", "response_tokens/mean", "grad_norm", "kl", "loss"),
+    *(
+        "reward/mean",
+        "divergence",
+        "eval/divergence",
+        "selection/examples",
+        "entropy",
+        "response_tokens/mean",
+    ),
+    *("grad_norm", "kl", "loss", "eval/loss", "dpo/accuracy", "critic/explained_variance"),
     *("truncated_fraction", "zero_variance_fraction", "logprob_gap/max", "lr"),
 )
 _PHASES = ("sample", "reward", "score", "train", "other")
@@ -103,7 +111,8 @@ class Charts(Pane):
         known = self._known
         if self.search:
             return [name for name in known if self.search.casefold() in name.casefold()]
-        usual = [_USUAL[0], *["eval/reward"] * (len(self._runs) > 1), *_USUAL[1:]]
+        apart = len(self._runs) > 1 or _USUAL[0] not in known  # else it is a line in the first chart
+        usual = [_USUAL[0], *["eval/reward"] * apart, *_USUAL[1:]]
         before_step_1 = ["eval/reward"] if "eval/reward" in known else known[:1]
         return [name for name in self._picked or usual if name in known] or before_step_1
 

@@ -33,6 +33,7 @@ def _floats(sample: Sample, name: str) -> Sequence[float]:
 # Each has the array that it needs, and gives every sampled token a number that grows with its colour.
 COLOURINGS: dict[str, tuple[str, Callable[[Sample], Sequence[float]]]] = {
     "log-probability": ("sampler_logprob", lambda one: [-value for value in _floats(one, "sampler_logprob")]),
+    "log-probability in training": ("logprob", lambda one: [-value for value in _floats(one, "logprob")]),
     "distance from the teacher": (
         "teacher_logprob",
         lambda one: [
@@ -87,8 +88,12 @@ def paragraphs(
 
 def verdict(sample: Sample) -> Text:
     parts = ", ".join(f"{name} {number(value)}" for name, value in sample.rewards.items())
-    ending = {"stop": "stopped by itself", "length": "cut at the limit"}.get(sample.finish, sample.finish)
-    rest = f" ({parts})" * bool(parts) + f", advantage {number(sample.advantage)}, "
+    endings = {"stop": "stopped by itself", "length": "cut at the limit", "data": "from the data"}
+    ending, use = (
+        endings.get(sample.finish, sample.finish),
+        sample.selection or f"advantage {number(sample.advantage)}",
+    )
+    rest = f" ({parts})" * bool(parts) + f", {use}, "
     rest += f"{sample.response_tokens} tokens, {ending}"
     return Text.assemble((f"reward {number(sample.reward)}", "bold"), " ".join(safe(rest).split("\n")))
 

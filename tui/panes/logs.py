@@ -64,7 +64,7 @@ class Logs(Pane):
 
     async def reload(self, link: Link, run: RunDetail) -> None:
         """Nothing counts as seen until it is held, so a daemon that goes away costs no line."""
-        self._ranks = run.demand.devices
+        self._ranks = run.demand.nodes * run.demand.trainers_per_node
         wanted = self._wanted = replace(self._wanted, run=run.id, search=self.search)
         anew = wanted != self._fetched
         self._describe()

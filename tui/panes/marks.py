@@ -9,10 +9,11 @@ from rlctl import events
 from rlctl.reports import Record, RunDetail
 from rlctl.text import one_line
 
-KINDS = ["rewind", "edit", "fired"]
+KINDS = ["rewind", "round", "edit", "fired"]
 # Of several at one place, the last is the one that is drawn.
 SIGNS = {
     "checkpoint": Text("◆", "green"),
+    "round": Text("▸", "bold cyan"),
     "restart": Text("↺", "bold yellow"),
     "edit": Text("✎", "bold magenta"),
     "guard": Text("!", "bold red"),
@@ -34,6 +35,8 @@ def marks_of(run: RunDetail, records: Iterable[Record]) -> list[Mark]:
                 before = run.attempts[record.attempt - 2] if record.attempt - 2 < len(run.attempts) else None
                 why = f" after {before.cause}" if before and before.cause not in ("", "requested") else ""
                 marks.append(Mark(step, "restart", f"attempt {record.attempt} began{why}"))
+            case events.Round(step, number, rounds, "sample"):
+                marks.append(Mark(step, "round", f"round {number}/{rounds} began"))
             case events.Edit(step) as edit:
                 marks.append(Mark(step, "edit", one_line(edit.describe(), 200)))
             case events.Fired(step, guard, _, text):

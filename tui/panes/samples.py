@@ -22,12 +22,14 @@ from rlctl.tui.widgets.bar import Bar
 from rlctl.tui.widgets.pager import Pager
 from rlctl.tui.widgets.rows import Column, Rows
 
+_TRAINED = {"selected": "bold green", "rejected": "red"}
 _FILTERS: dict[str, Callable[[list[SampleRow]], list[SampleRow]]] = {
     "": lambda rows: sorted(rows, key=lambda row: (row.step, row.group, row.row)),
     "best first": lambda rows: sorted(_scored(rows), key=lambda row: -(row.reward or 0)),
     "worst first": lambda rows: sorted(_scored(rows), key=lambda row: row.reward or 0),
     "truncated": lambda rows: [row for row in rows if row.finish == "length"],
     "errored": lambda rows: [row for row in rows if row.error],
+    "selected": lambda rows: [row for row in rows if row.selection in _TRAINED],
 }
 
 
@@ -46,6 +48,14 @@ def _advantage(row: SampleRow) -> Text:
     return Text(f"{row.advantage:+.2f}", "green" if row.advantage > 0 else "red")
 
 
+_ADVANTAGE = Column("ADV", _advantage, 6, True)
+_SELECTION: Column[SampleRow] = Column(
+    "SELECTION",
+    lambda row: Text(one_line(row.selection or "-", 9), _TRAINED.get(row.selection or "", "dim")),
+    9,
+)
+
+
 class Samples(Pane):
     """Follows the newest step, until the user picks a step or starts to read."""
 
@@ -55,7 +65,7 @@ class Samples(Pane):
         ),
         Binding("right_square_bracket", "seek(1)", show=False),
         Binding("enter", "read", "Read", tooltip="Give the conversation the whole screen"),
-        Binding("o", "only", "Only", tooltip="Best, worst, truncated, errored, or all"),
+        Binding("o", "only", "Only", tooltip="Best, worst, truncated, errored, selected, or all"),
         Binding("c", "colour", "Colour", tooltip="Colour the tokens"),
         Binding("t", "track", "Track", tooltip="Follow this prompt through training"),
         Binding("h", "held_out", "Held out", tooltip="Held-out or training replies"),
@@ -86,7 +96,7 @@ class Samples(Pane):
                     30,
                     needs=120,
                 ),
-                Column("ADV", _advantage, 6, True),
+                _ADVANTAGE,
                 Column("TOKENS", lambda row: str(row.response_tokens), 6, True),
                 Column(
                     "END",
@@ -155,8 +165,14 @@ class Samples(Pane):
         ended = pinned and self._page.total and not self._page.under_way
         return (run.step, len(run.attempts)) if ended else run.seq
 
+    @property
+    def _has_selections(self) -> bool:
+        return any(row.selection for row in self._page.rows)
+
     def _list(self, *, anew: bool, at: SampleRow | None = None) -> None:
         rows, page = _FILTERS[self._only](self._page.rows), self._page
+        use = _SELECTION if self._has_selections else _ADVANTAGE
+        self._rows.columns = [use if one in (_SELECTION, _ADVANTAGE) else one for one in self._rows.columns]
         pairs = zip(rows, [None, *rows], strict=False)
         self._firsts = {
             b.id for b, a in pairs if not a or (a.step, a.group, a.row) != (b.step, b.group, b.row)
@@ -244,6 +260,8 @@ class Samples(Pane):
 
     def action_only(self) -> None:
         self._only = [*_FILTERS, ""][list(_FILTERS).index(self._only) + 1]
+        if self._only == "selected" and not self._has_selections:
+            self._only = ""
         self._list(anew=True)
         self.want()
 

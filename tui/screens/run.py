@@ -73,11 +73,12 @@ class RunScreen(SteeringScreen):
             phase = "evaluating" if now.eval else _DOING.get(now.phase, "")
             counted = now.done < now.asked
             doing = Text(f" {phase}" + f" {now.done}/{now.asked}" * counted, "cyan")
+        round = f"  round {run.round.number}/{run.round.rounds}" if run.round else ""
         self.heading.show(
             Text(f"{one_line(run.name, 24)} ", "bold"),
             Text(f"{run.id}  ", "dim"),
             look.state(run),
-            Text(f"  step {run.step}/{run.steps}"),
+            Text(f"{round}  step {run.step}/{run.steps}"),
             Text("" if run.seconds_left is None else f"  {duration(run.seconds_left)} left"),
             right=doing,
         )

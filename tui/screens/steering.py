@@ -12,6 +12,7 @@ from textual.binding import Binding, BindingType
 from rlctl import protocol
 from rlctl.edits import LIVE_KEYS
 from rlctl.errors import BadInput, RlctlError
+from rlctl.paths import SHIPPED
 from rlctl.reports import Run
 from rlctl.text import one_line, plain
 from rlctl.tui import look
@@ -113,10 +114,18 @@ class SteeringScreen(LiveScreen):
         runs = self.targets()
 
         async def values() -> Text:
-            now = flat((await self.link.ask(protocol.GetRun(runs[0].id))).recipe)
+            recipe = (await self.link.ask(protocol.GetRun(runs[0].id))).recipe
+            own = [f"algorithm.{key}" for key in recipe.get("algorithm", ())]
+            now, keys = (
+                flat(recipe),
+                [key for key in LIVE_KEYS if key in own or not key.startswith("algorithm.")],
+            )
+            width = max(map(len, keys)) + 1
             cells = [
-                Text.assemble(key.ljust(25), (one_line(now.get(key, "-"), 9).ljust(10), "cyan"))
-                for key in LIVE_KEYS
+                Text.assemble(
+                    key.ljust(width), (one_line(now.get(key, "-"), 34 - width).ljust(35 - width), "cyan")
+                )
+                for key in keys
             ]
             rows = (len(cells) + 1) // 2
             return Text("\n").join(Text.assemble(*cells[row::rows]) for row in range(rows))
@@ -154,6 +163,9 @@ class SteeringScreen(LiveScreen):
             file = os.path.expanduser(recipe.strip())  # noqa: PTH111 (it never raises)
             return "Queued " + await self.link.command("submit", *options, "--", file)
 
-        recipes = [*sorted(path.name for path in Path().glob("*.toml")), "quickstart", "gsm8k-grpo"]
+        recipes = [
+            *sorted(path.name for path in Path().glob("*.toml")),
+            *sorted(path.stem for path in SHIPPED.glob("*.toml")),
+        ]
         fields = {"Recipe: a TOML file, or quickstart": recipes, _OVERRIDES: []}
         self.app.push_screen(Form("Submit a recipe", "It is checked before it is queued.", fields, submit))

@@ -1,0 +1,52 @@
+"""From replies' rewards to their tokens' advantages, with the KL term where it is part of the reward."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from rlctl.engine.algorithms.updates import add_scores
+from rlctl.engine.algorithms.verbs import Groups, Rollout, Verbs
+from rlctl.engine.losses.advantages import advantages
+from rlctl.engine.losses.policy import kl
+from rlctl.recipe import Recipe
+from rlctl.recipe_algorithms import Estimator, PolicyGradient
+
+
+async def token_rewards(
+    verbs: Verbs, recipe: Recipe, rollouts: Sequence[Rollout]
+) -> tuple[list[Tensor], dict[str, float]]:
+    """For each reply, what each of its tokens earns; and metrics. The reward itself comes with the last."""
+    settings, metrics = recipe.algorithm, {}
+    assert isinstance(settings, PolicyGradient)
+    rewards = [torch.zeros(one.trajectory.sampled_count, dtype=torch.float64) for one in rollouts]
+    if settings.kl_coef and settings.kl_in == "reward":
+        await add_scores(verbs, "reference", "reference_logprob", rollouts, recipe.rollout.temperature)
+        arrays = [one.trajectory.arrays for one in rollouts]
+        gaps = [torch.tensor(one["sampler_logprob"] - one["reference_logprob"]).double() for one in arrays]
+        divergences = [kl(settings.kl_estimator, gap) for gap in gaps]
+        rewards = [-settings.kl_coef * divergence for divergence in divergences]
+        metrics["kl"] = torch.cat(divergences).mean().item()
+    for earned, one in zip(rewards, rollouts, strict=True):
+        earned[-1] += one.score.reward or 0.0
+    return rewards, metrics
+
+
+def assign(rollouts: Sequence[Rollout], values: Sequence[Tensor]) -> None:
+    """Each tensor has an advantage for each token, or one for all."""
+    for one, advantage in zip(rollouts, values, strict=True):
+        one.advantage = advantage.mean().item()
+        one.trajectory = one.trajectory.with_arrays(advantage=advantage.numpy())
+
+
+async def compare_replies(
+    verbs: Verbs, recipe: Recipe, estimator: Estimator, groups: Groups
+) -> tuple[list[Rollout], dict[str, float]]:
+    """Returns the replies that got an advantage, and metrics. One whose reward failed is left out."""
+    groups = [scored for group in groups if (scored := [one for one in group if not one.score.error])]
+    if not (rollouts := [one for group in groups for one in group]):
+        return [], {}
+    rewards, metrics = await token_rewards(verbs, recipe, rollouts)
+    remaining = iter(rewards)
+    assign(rollouts, advantages(estimator, [[next(remaining) for _ in group] for group in groups]))
+    return rollouts, metrics

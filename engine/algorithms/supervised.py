@@ -1,0 +1,76 @@
+"""SFT and DPO: one update on each batch of examples. Rejection sampling trains through `learn` too."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from rlctl.engine.algorithms.base import Algorithm
+from rlctl.engine.algorithms.rollouts import flat
+from rlctl.engine.algorithms.updates import add_scores, learning_rate, summarise_updates
+from rlctl.engine.algorithms.verbs import Groups, Outcome, Rollout, Verbs
+from rlctl.engine.data.prompts import Episode, Prompt
+from rlctl.engine.losses.supervised import DpoLoss, SftLoss
+from rlctl.engine.rewards.graders import Score
+from rlctl.engine.trajectory import Key, Trajectory
+from rlctl.recipe import Recipe
+from rlctl.recipe_algorithms import Dpo
+
+
+class Supervised(Algorithm):
+    async def step(self, verbs: Verbs, recipe: Recipe, step: int) -> Outcome:
+        examples, lr = (
+            self.draw(recipe, recipe.train.batch_size),
+            learning_rate(recipe.train, step, recipe.steps),
+        )
+        outcome = await learn(verbs, examples, _beta(recipe), lr)
+        return replace(outcome, metrics=outcome.metrics | self.epoch)
+
+    async def evaluate(self, verbs: Verbs, recipe: Recipe, prompts: Sequence[Prompt], step: int) -> Outcome:
+        """By the loss on the rows that have replies, and by sampling if there is a reward."""
+        outcome = Outcome({}, [])
+        if examples := [one for one in prompts if one.episodes]:
+            found = await learn(verbs, examples, _beta(recipe), lr=None)
+            metrics = {f"eval/{name}": value for name, value in found.metrics.items()}
+            outcome = Outcome(metrics, found.groups, score=-metrics["eval/loss"])
+        if not recipe.reward:
+            return outcome
+        sampled = await super().evaluate(verbs, recipe, prompts, step)
+        return replace(sampled, metrics=outcome.metrics | sampled.metrics)
+
+
+def _beta(recipe: Recipe) -> float | None:
+    return recipe.algorithm.beta if isinstance(recipe.algorithm, Dpo) else None
+
+
+def trajectory_of(verbs: Verbs, episode: Episode, key: Key) -> Trajectory:
+    """Of an episode that was not sampled here."""
+    trajectory = Trajectory(key, episode, "data")
+    return replace(trajectory, text=verbs.text(trajectory.response, special=len(episode) > 2))
+
+
+async def learn(verbs: Verbs, examples: Sequence[Prompt], beta: float | None, lr: float | None) -> Outcome:
+    """DPO on pairs if there is a `beta`, and else SFT. With no `lr`, the loss is only measured."""
+
+    def rollout(example: Prompt, episode: Episode) -> Rollout:
+        trajectory = trajectory_of(verbs, episode, Key(0, "train", 0))
+        return Rollout(replace(example, tokens=trajectory.prompt), trajectory, Score(None))
+
+    groups: Groups = [[rollout(example, episode) for episode in example.episodes] for example in examples]
+    rollouts = flat(groups)
+    if beta:
+        for chosen, rejected in groups:
+            chosen.selection, rejected.selection = "selected", "rejected"
+            rejected.trajectory = replace(rejected.trajectory, tied=True)
+        await add_scores(verbs, "reference", "reference_logprob", rollouts, 1.0)
+    else:
+        groups = [[one] for one in rollouts]  # a row's episodes differ in their prompts
+    loss, weight = (
+        DpoLoss(beta, len(groups)) if beta else SftLoss(),
+        1 / sum(one.trajectory.sampled_count for one in rollouts),
+    )
+    batch = [one.trajectory.with_arrays(weight=weight) for one in rollouts]
+    update = await (verbs.measure(batch, loss) if lr is None else verbs.train(batch, loss, lr))
+    for one, logprobs in zip(rollouts, update.logprobs, strict=True):
+        one.trajectory = one.trajectory.with_arrays(logprob=logprobs)
+    return Outcome(
+        update.sums if lr is None else summarise_updates([update]) | update.sums | {"lr": lr}, groups
+    )

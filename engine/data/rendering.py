@@ -1,0 +1,97 @@
+"""From messages to token ids, through the chat template."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from rlctl.engine.data.prompts import Episode, Messages
+from rlctl.errors import BadInput, describe
+from rlctl.events import Segment
+from rlctl.recipe import Data
+
+
+def adopt_template(tokenizer: Any, settings: Data) -> None:
+    if settings.chat_template not in (None, "none"):
+        try:
+            tokenizer.chat_template = Path(settings.chat_template or "").read_text(encoding="utf-8-sig")
+        except (OSError, UnicodeDecodeError) as error:
+            raise BadInput("data.chat_template", describe(error), 'Give a Jinja file, or "none".') from None
+
+
+class Renderer:
+    def __init__(self, tokenizer: Any, settings: Data, stop_tokens: Sequence[int]) -> None:
+        self._tokenizer, self._settings, self._stop_tokens = tokenizer, settings, stop_tokens
+        self._templated = bool(tokenizer.chat_template) and settings.chat_template != "none"
+
+    def notes(self) -> list[str]:
+        notes = []
+        if not self._templated and self._settings.chat_template != "none":
+            notes.append("the model has no chat template, so a prompt is its messages joined by line breaks")
+        template = str(self._tokenizer.chat_template) if self._templated else ""
+        if unread := [name for name in self._settings.template_kwargs if name not in template]:
+            notes.append(f"data.template_kwargs: no effect, since no chat template reads {', '.join(unread)}")
+        return notes
+
+    def decode(self, tokens: list[int], *, special: bool) -> str:
+        options = {"skip_special_tokens": not special, "clean_up_tokenization_spaces": False}
+        return str(self._tokenizer.decode(tokens, **options))
+
+    def _text(self, messages: Messages, tools: list[Any] | None, *, waiting: bool) -> str:
+        if not self._templated:
+            return "\n".join(message["content"] for message in messages)
+        options = {"tools": tools, "add_generation_prompt": True, **self._settings.template_kwargs}
+        options["add_generation_prompt"] &= waiting
+        return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **options))
+
+    def _encode(self, text: str, *, opening: bool) -> list[int]:
+        # A template writes its own BOS; the tokenizer would add a second.
+        special = opening and not self._templated
+        return list(self._tokenizer.encode(text, add_special_tokens=special, verbose=False))
+
+    def __call__(self, messages: Messages, tools: list[Any] | None) -> list[int]:
+        """A prompt, which waits for the model's turn."""
+        if not (tokens := self._encode(self._text(messages, tools, waiting=True), opening=True)):
+            raise ValueError("it gave no tokens")
+        return tokens
+
+    def episodes(self, messages: Messages, tools: list[Any] | None, every_turn: bool) -> list[Episode]:
+        """Each of the assistant's turns, or the last, after just the prompt that the model would get for it.
+
+        A turn whose prompt goes on from the tokens so far joins their episode. One does not if the template
+        rewrites earlier turns, as those do that drop old thinking.
+        """
+        turns = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+        episodes: list[Episode] = []
+        so_far: list[int] = []
+        for turn in turns if every_turn else turns[-1:]:
+            prompt, reply = self(messages[:turn], tools), self._reply(messages[: turn + 1], tools)
+            if not episodes or prompt[: len(so_far)] != so_far:
+                episodes, so_far = [*episodes, []], []
+            episodes[-1] += [Segment("prompt", prompt[len(so_far) :]), Segment("model", reply)]
+            so_far = prompt + reply
+        return episodes
+
+    def _reply(self, messages: Messages, tools: list[Any] | None) -> list[int]:
+        """The last message as the model would have to write it: on its own, and up to a stop token."""
+        before, whole = (
+            self._text(messages[:-1], tools, waiting=True),
+            self._text(messages, tools, waiting=False),
+        )
+        if self._templated and whole.startswith(before):
+            text = whole[len(before) :]
+        elif messages[-1].get("tool_calls"):
+            raise ValueError("a turn with tool calls does not go on from its own prompt")
+        else:  # such as where the prompt opens a think block that the template leaves out of a finished turn
+            text = messages[-1]["content"]
+            text = (
+                text.lstrip().removeprefix("<think>").lstrip()
+                if before.rstrip().endswith("<think>")
+                else text
+            )
+        tokens, eos = self._encode(text, opening=False), self._tokenizer.eos_token_id
+        ends = [index + 1 for index, token in enumerate(tokens) if token in self._stop_tokens]
+        if ends and not self.decode(tokens[ends[-1] :], special=False).strip():
+            return tokens[: ends[-1]]
+        if not (tokens := tokens + ([eos] if eos in self._stop_tokens else [*self._stop_tokens[:1]])):
+            raise ValueError("a reply gave no tokens")
+        return tokens

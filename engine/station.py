@@ -1,0 +1,238 @@
+"""One device's whole models, which sample, teach and give rewards. A trainer's worker is a station too."""
+
+import hashlib
+import time
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from rlctl.checkpoints import WEIGHTS
+from rlctl.engine import devices
+from rlctl.engine.faults import REMEDIES, OutOfMemory
+from rlctl.engine.kernels import products
+from rlctl.engine.models import exactness, sizing
+from rlctl.engine.models.language_model import LanguageModel
+from rlctl.engine.models.lesson import Head, teacher_logprobs
+from rlctl.engine.rewards import models as reward_models
+from rlctl.engine.rewards.graders import Case, Grade, Grader
+from rlctl.engine.samplers.padded import PaddedSampler
+from rlctl.engine.samplers.paged import PagedSampler
+from rlctl.engine.trace import Stretch, Trace
+from rlctl.engine.trainer import shards
+from rlctl.engine.trainer.batches import collate, cut, per_trajectory
+from rlctl.engine.trainer.weights import whole_and_frozen
+from rlctl.engine.trajectory import Floats, Reply, Request, Trajectory
+from rlctl.events import Segment
+from rlctl.plan import Plan
+from rlctl.recipe import Recipe
+from rlctl.recipe_rewards import ModelReward
+
+M = TypeVar("M", bound=LanguageModel)
+_SAMPLING_SLICE_SECONDS = 0.25  # how long finished replies, and new requests, may wait
+
+
+@contextmanager
+def phase(name: str) -> Iterator[None]:
+    try:
+        with torch.profiler.record_function(name):
+            yield
+    except Exception as error:
+        if devices.is_out_of_memory(error):
+            raise OutOfMemory(name, f"out of memory ({str(error)[:200]})", REMEDIES[name]) from error
+        raise
+
+
+class Loaded(NamedTuple):
+    lines: list[str]
+    """For the log."""
+    exact: bool
+
+
+class Station:
+    def __init__(self, plan: Plan, rank: int, scorer: str | None = None) -> None:
+        """It holds one of the recipe's scorers; or the policy, and those with no devices of their own."""
+        self._plan, self._recipe, self._rank = plan, Recipe.model_validate(plan.recipe), rank
+        recipe = self._recipe
+        beside = [name for name, one in recipe.scorers.items() if not one.devices_per_node]
+        self._names = [scorer] if scorer else ["policy", *beside]
+        self._why_inexact = exactness.why_off(plan, recipe)
+        fastest = self._why_inexact and not exactness.obstacle(plan.model, recipe)
+        threads = plan.demand.each.cpus // recipe.workers_per_node
+        self._device = devices.open_device(
+            recipe.resources.accelerator, threads, recipe.train.deterministic, exact=not fastest
+        )
+        self._dtype: torch.dtype = getattr(torch, recipe.model.dtype)
+        self._whole: dict[str, LanguageModel] = {}
+        self._graders: dict[str, Grader] = {}
+        self._samplers: dict[str, PagedSampler | PaddedSampler] = {}
+
+    def tune(self) -> sizing.Tuning:
+        return sizing.tune(self._plan, self._recipe, self._device.total_memory())
+
+    def load_models(self, tuning: sizing.Tuning, start: Path | None = None) -> Loaded:
+        """The policy is the starting model, with the weights in `start` if given."""
+        self._start, self._tuning, lines, exact = start, tuning, list[str](), False
+        with phase("loading"):
+            for name in self._names:
+                if name == "policy":
+                    lines[:], exact = self._load_policy()
+                elif isinstance(reward := self._recipe.scorers[name], ModelReward):
+                    model = self._plan.scorers[name]
+                    self._graders[name] = reward_models.load(reward, model, self._device.torch, self._dtype)
+                else:
+                    self._load_teacher(name)
+        self.retune(tuning)
+        return Loaded(lines, exact)
+
+    def _load_policy(self) -> Loaded:
+        self._whole["policy"] = whole_and_frozen(self._starting(LanguageModel), self._device, self._dtype)
+        self._probe(self._whole["policy"])
+        return Loaded([self._path(), f"{self._recipe.resources.ranks} x {self._device.name()}"], exact=False)
+
+    def _path(self) -> str:
+        plan = self._plan.model
+        kernels = "Triton kernels and CUDA graphs" if self._whole["policy"].triton else "torch's kernels"
+        tuned = f"the tuned path (packed training, paged sampling, {kernels})"
+        path = tuned if plan.tuned else "the plain padded path"
+        return f"{plan.architecture} takes {path}: {plan.path_reason}"
+
+    def _starting(self, kind: type[M]) -> M:
+        model = kind(self._plan.model, self._device, self._recipe.model.dtype, exact=not self._why_inexact)
+        if self._start:
+            shards.read(self._start, WEIGHTS, dict(model.hf.named_parameters()))
+        return model
+
+    def _load_teacher(self, name: str) -> None:
+        """On a CPU, exactness would only slow its scoring down."""
+        exact = not self._why_inexact and self._device.accelerator != "cpu"
+        model = LanguageModel(self._plan.scorers[name], self._device, self._recipe.model.dtype, exact=exact)
+        self._whole[name] = whole_and_frozen(model, self._device, self._dtype)
+        self._probe(model, samples=not self._recipe.is_on_policy)
+        model.real_tokens = self._plan.real_tokens
+
+    def _probe(self, model: LanguageModel, *, samples: bool = True) -> set[products.Size]:
+        """A reply must not depend on its batch in any case, unless the fastest GPU kernels were asked for.
+        Returns the sizes of the products that need tiles for that."""
+        model.probe_head()
+        probed = model.projections if samples and not (model.triton and self._why_inexact) else []
+        tiled = products.batch_dependent(probed, next(model.parameters()))
+        for projection in model.projections:
+            projection.tiled_in_sampling = projection.size in tiled
+        return tiled
+
+    def retune(self, tuning: sizing.Tuning) -> None:
+        if tuning.batch_size != self._tuning.batch_size:
+            self._samplers = {}
+        self._tuning = tuning
+
+    def _sampler(self, name: str) -> PagedSampler | PaddedSampler:
+        if name not in self._samplers:
+            plan, model = self._plan.scorers.get(name, self._plan.model), self._whole[name]
+            longest = self._plan.longest_prompt_tokens + self._recipe.rollout.max_response_tokens
+            self._samplers[name] = (
+                PagedSampler(model, plan, self._device, self._tuning, longest)
+                if plan.tuned
+                else PaddedSampler(model, plan, self._device, self._tuning.batch_size)
+            )
+        return self._samplers[name]
+
+    def _release(self) -> None:
+        """Give back the memory of the samplers' caches."""
+        for sampler in self._samplers.values():
+            sampler.release()
+
+    def sample(
+        self, requests: dict[int, Request], cancelled: list[int], model: str = "policy"
+    ) -> dict[int, Reply]:
+        """Take in news, sample for a moment, and return the replies that ended."""
+        replies: dict[int, Reply] = {}
+        deadline = time.monotonic() + _SAMPLING_SLICE_SECONDS
+        with phase("sampling"):
+            sampler = self._sampler(model)
+            for idle in (one for one in self._samplers.values() if one is not sampler and not one.busy):
+                idle.release()
+            sampler.add(requests)
+            sampler.cancel(cancelled)
+            while sampler.busy and time.monotonic() < deadline:
+                replies |= sampler.step()
+        return replies
+
+    def _states(self, trajectories: Sequence[Trajectory], name: str) -> Iterator[tuple[Tensor, Tensor]]:
+        """A micro-batch at a time, with the tokens that they predict."""
+        model, last = self._whole[name], self._plan.scorers.get(name, self._plan.model).shape.vocabulary - 1
+
+        def as_read(
+            one: Trajectory,
+        ) -> Trajectory:  # the student may have more logits than its teacher has rows
+            rest = [
+                Segment(part.role, [min(token, last) for token in part.tokens]) for part in one.segments[1:]
+            ]
+            segments = [Segment("prompt", one.teacher_prompt or one.prompt), *rest]
+            return replace(one, segments=segments, arrays={})
+
+        self._release()
+        start = 0
+        for part in cut([*map(as_read, trajectories)], self._tuning.micro_batch_tokens, packed=model.tuned):
+            own = trajectories[start : (start := start + len(part))]
+            tokens = [
+                token for one in own for each in one.segments if each.role == "model" for token in each.tokens
+            ]
+            batch = collate(part, self._device.torch, packed=model.tuned)
+            yield model.states(batch), batch.targets.new_tensor(tokens)
+
+    @torch.no_grad()
+    def score(self, trajectories: Sequence[Trajectory], model: str, temperature: float) -> list[Floats]:
+        """A teacher's log-probabilities for the sampled tokens."""
+        head, rows, real = self._whole[model].head(), self._whole[model].chunk_rows, self._plan.real_tokens
+        with phase("training"):
+            logprobs = [
+                teacher_logprobs(head.logits(states, real), tokens, temperature)
+                for batch in self._states(trajectories, model)
+                for states, tokens in zip(*(whole.split(rows) for whole in batch), strict=True)
+            ]
+        return per_trajectory(logprobs, trajectories)
+
+    @torch.no_grad()
+    def states(self, trajectories: Sequence[Trajectory], model: str) -> Tensor:
+        """What a teacher's output layer gets for each sampled token."""
+        with phase("training"):
+            return torch.cat([states for states, _ in self._states(trajectories, model)]).to(self._handover)
+
+    def head(self, model: str) -> Head:
+        return self._whole[model].head().to(self._handover)
+
+    @property
+    def _handover(self) -> torch.device:
+        return self._device.torch if "policy" in self._names else torch.device("cpu")
+
+    def grade(self, name: str, case: Case) -> Grade:
+        with phase("rewarding"):
+            return self._graders[name](case)
+
+    def fingerprint(self, model: str) -> str:
+        """Of all that a model's samples depend on, down to each bit of its weights."""
+        plan = self._plan.scorers.get(model, self._plan.model)
+        digest = hashlib.sha256(
+            Path(plan.folder, "config.json").read_bytes() + repr(plan.stop_tokens).encode()
+        )
+        for parameter in self._whole[model].parameters():
+            data = parameter.detach().cpu().reshape(-1).view(torch.uint8).numpy().data
+            digest.update(zlib.crc32(data).to_bytes(4))
+        return digest.hexdigest()
+
+    def take_peak_memory(self) -> int:
+        return self._device.take_peak_memory()
+
+    def begin_trace(self) -> None:
+        self._trace = Trace(self._device)
+
+    def end_trace(self, folder: Path, step: int, phases: list[Stretch]) -> Path:
+        self._trace.save(path := folder / f"step-{step}-trainer-{self._rank}.json.gz", phases)
+        del self._trace
+        return path
