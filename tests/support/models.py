@@ -81,6 +81,15 @@ def make_model(folder, architecture="qwen3", template=TEMPLATE, stops=15, **chan
     return folder
 
 
+def make_classifier(folder, model, **settings):
+    torch.manual_seed(1)
+    transformers.AutoModelForSequenceClassification.from_pretrained(
+        model, **settings or {"num_labels": 1}
+    ).save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+    return folder
+
+
 def load_plain(folder):
     """The model as transformers runs it, with none of rlctl."""
     model = transformers.AutoModelForCausalLM.from_pretrained(

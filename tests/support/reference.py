@@ -1,4 +1,4 @@
-"""GRPO's loss and gradient the plain way: transformers, a padded batch, whole logits, and none of rlctl."""
+"""Losses and gradients the plain way: transformers, whole logits, and none of rlctl."""
 
 import torch
 
@@ -55,3 +55,36 @@ def distance(found, expected):
 
 # With these settings, Adam's first moment after one step is the gradient itself.
 GRADIENT_IN_CHECKPOINT = {"betas": [0.0, 0.999], "max_grad_norm": 1e9}
+
+
+def pairs_of(samples):
+    return [[segment.tokens for segment in one.segments] for one in samples]
+
+
+def distributions(model, pairs, temperature=1.0, width=None):
+    """Log-probabilities over the vocabulary at each token of each response, all in one tensor."""
+    logits = [
+        model(torch.tensor([prompt + response])).logits[0, len(prompt) - 1 : -1] for prompt, response in pairs
+    ]
+    return torch.log_softmax(torch.cat(logits)[:, :width] / temperature, 1)
+
+
+def chosen(logprobs, pairs):
+    return logprobs[range(len(logprobs)), [token for _, response in pairs for token in response]]
+
+
+def gradients(model, loss):
+    model.zero_grad()
+    loss.backward()
+    return {name: parameter.grad for name, parameter in model.named_parameters()}
+
+
+def with_weights(folder, weights):
+    model = load_plain(folder)
+    for name, parameter in model.named_parameters():
+        parameter.data = weights[name].detach().clone()
+    return model
+
+
+def array(samples, name):
+    return torch.cat([torch.frombuffer(bytearray(one.arrays[name]), dtype=torch.float32) for one in samples])

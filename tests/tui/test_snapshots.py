@@ -52,5 +52,6 @@ async def test_every_screen_looks_as_it_did(size, staged):
             await ui.until(lambda file=file: steady(ui.text) == file.read_text(), file.name, 10)
 
 
-def test_the_edit_form_shows_every_live_key():
-    assert set(LIVE_KEYS) - set((SNAPSHOTS / "edit-80x24.txt").read_text().split()) == set()
+def test_the_edit_form_shows_every_live_key_of_the_runs_algorithm():
+    of_rft = {f"algorithm.{key}" for key in ("outcome_threshold", "process_threshold", "max_solve_rate")}
+    assert set(LIVE_KEYS) - set((SNAPSHOTS / "edit-80x24.txt").read_text().split()) == of_rft

@@ -1,0 +1,71 @@
+"""Each algorithm gets SIGKILL in each of its phases, and ends as an unbroken run does."""
+
+import multiprocessing
+import signal
+from collections import Counter
+
+import pytest
+from safetensors.torch import load_file
+
+from rlctl.checkpoints import CheckpointFolder
+from tests.support import local
+from tests.support.algorithms import recipe_of
+from tests.support.cli import without_timings
+from tests.support.kills import attempt, die_in
+from tests.support.reference import distance
+
+SAVING, ON_POLICY = ["begin_save", "saved"], ["sample", "reward", "score policy", "train policy"]
+ROUNDS = ["fingerprint", "sample", "reward", "restart", "train policy", *SAVING]
+PHASES = {
+    "sft": ["train policy", "measure", *SAVING],
+    "dpo": ["score reference", "train policy", "measure", *SAVING],
+    "rft": ROUNDS,
+    "rft-dpo": [*ROUNDS, "remember", "score reference"],
+    "rft-teacher": [*ROUNDS, "sample teacher.0", "sample teacher.1"],
+    "distill": [*ON_POLICY, "measure", *SAVING],
+    "distill-k1": [*ON_POLICY, "score teacher.0", "score teacher.1", "measure", *SAVING],
+    "sdpo": [*ON_POLICY, "remember", *SAVING],
+    "ppo": [*ON_POLICY, "score reference", "score critic", "train critic", *SAVING],
+}
+_SETTING_UP = ("tune", "load_models", "restore", "take_peak_memory")
+
+
+def last_state(folder):
+    checkpoints = CheckpointFolder(folder.checkpoints)
+    files = sorted(checkpoints.path(checkpoints.steps()[-1]).glob("*.safetensors"))
+    return {f"{file.name} {name}": tensor for file in files for name, tensor in load_file(file).items()}
+
+
+@pytest.fixture(scope="module")
+def forks():
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["tests.support.kills"])
+    return context
+
+
+@pytest.mark.parametrize("name", PHASES)
+def test_a_kill_in_any_phase_changes_nothing(name, forks, model_of, tmp_path):
+    recipe, seen = recipe_of(name, tmp_path, model_of), []
+    unbroken = attempt(local.lay_out(recipe), seen.append)
+    counts, last = Counter(seen), max(unbroken.metrics)
+    assert set(counts) - set(_SETTING_UP) == set(PHASES[name])
+
+    for phase in PHASES[name]:
+        # Two thirds into the run. How often the sampler and the saver are asked depends on the clock.
+        call = (
+            2
+            if phase.startswith("sample")
+            else 2 * counts["begin_save" if phase == "saved" else phase] // 3 + 1
+        )
+        victim = forks.Process(target=die_in, args=(folder := local.lay_out(recipe), phase, call))
+        victim.start()
+        victim.join()
+        assert victim.exitcode == -signal.SIGKILL, phase
+        resumed = local.attempt(folder)
+        assert distance(last_state(folder), last_state(unbroken.folder)) == 0, phase
+        for step in resumed.metrics:
+            found, expected = without_timings([resumed.metrics[step], unbroken.metrics[step]])
+            assert found | {"selection/cached": 0} == expected | {"selection/cached": 0}, phase
+        assert resumed.samples(last) in ([], unbroken.samples(last))
+        for file in unbroken.folder.rounds.glob("*.jsonl"):
+            assert (folder.rounds / file.name).read_bytes() == file.read_bytes(), phase
