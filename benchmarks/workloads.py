@@ -1,4 +1,4 @@
-"""GRPO workloads on Qwen3's architectures with random weights, and the least work that each needs.
+"""Workloads on Qwen3's architectures with random weights, and the least work that each needs.
 
 Rewards are random, so that no group is skipped. A step has one update, in bfloat16 with float32 masters.
 """
@@ -16,7 +16,7 @@ from transformers import Qwen3Config, Qwen3ForCausalLM
 from benchmarks.harness import word_tokenizer, write_rows
 from rlctl.environment import inherited
 
-LAYERS, HEADS, KEY_HEADS, HEAD_DIM, VOCABULARY = 28, 16, 8, 128, 151_936
+HEAD_DIM = 128
 REWARD = """
 import zlib
 
@@ -28,6 +28,9 @@ def compute_score(data_source, solution_str, ground_truth, extra_info):
 @dataclass(frozen=True)
 class Workload:
     hidden: int = 1024
+    layers: int = 28
+    heads: int = 16
+    vocabulary: int = 151_936
     prompts: int = 32
     prompt_tokens: int = 100
     """Give or take `spread`."""
@@ -52,25 +55,33 @@ class Workload:
             .astype(int)
         )
 
-    def make(self, folder: Path) -> tuple[str, int]:
-        """Write its files. Returns the recipe, and the number of parameters."""
+    @property
+    def words(self) -> list[str]:
+        return [f"w{index}" for index in range(self.vocabulary)]
+
+    def make_model(self, folder: Path) -> int:
+        """Returns the number of parameters."""
         config = Qwen3Config(
-            vocab_size=VOCABULARY,
+            vocab_size=self.vocabulary,
             hidden_size=self.hidden,
             intermediate_size=3 * self.hidden,
-            num_hidden_layers=LAYERS,
-            num_attention_heads=HEADS,
-            num_key_value_heads=KEY_HEADS,
+            num_hidden_layers=self.layers,
+            num_attention_heads=self.heads,
+            num_key_value_heads=self.heads // 2,
             head_dim=HEAD_DIM,
             tie_word_embeddings=True,
             eos_token_id=0 if self.log_normal else None,
         )
         torch.manual_seed(0)
-        with torch.device("cuda"):
+        with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
             model = Qwen3ForCausalLM(config).bfloat16()
-        model.save_pretrained(folder / "model")
-        words, chance = [f"w{index}" for index in range(VOCABULARY)], random.Random(0)
-        word_tokenizer(words).save_pretrained(folder / "model")
+        model.save_pretrained(folder)
+        word_tokenizer(self.words).save_pretrained(folder)
+        return int(model.num_parameters())
+
+    def make(self, folder: Path) -> tuple[str, int]:
+        """Write its files. Returns the recipe, and the number of parameters."""
+        parameters, words, chance = self.make_model(folder / "model"), self.words, random.Random(0)
         sizes = [
             self.prompt_tokens + chance.randint(-self.spread, self.spread) for _ in range(4 * self.prompts)
         ]
@@ -84,7 +95,7 @@ class Workload:
             rollout.max_response_tokens = {self.reply_tokens}
             reward = [{{ type = "python", path = "reward.py" }}]
             train.steps = {self.steps}
-            resources.accelerator = "gpu"
+            resources.accelerator = "{"gpu" if torch.cuda.is_available() else "cpu"}"
             {self.settings}
         """
         if self.log_normal:
@@ -95,16 +106,17 @@ class Workload:
                 env.set.REPLY_LENGTHS = "{lengths}"
                 env.set.PYTHONPATH = "{path}"
             """
-        return recipe, int(model.num_parameters())
+        return recipe, parameters
 
     def floor_work(self, step: int, parameters: int) -> tuple[float, float]:
         """The bytes that decoding must read, and training's arithmetic. A prompt counts once per group."""
         lengths, prompt = self.lengths()[step - 1].astype(float), self.prompt_tokens
         keys_read = prompt * lengths.max(1).sum() + (lengths**2).sum() / 2
-        read = 2 * (parameters * lengths.max() + keys_read * LAYERS * 2 * KEY_HEADS * HEAD_DIM)
+        cached = self.layers * 2 * (self.heads // 2) * HEAD_DIM
+        read = 2 * (parameters * lengths.max() + keys_read * cached)
         tokens = self.prompts * prompt + lengths.sum()
         pairs = self.prompts * prompt**2 / 2 + (lengths * (prompt + lengths / 2)).sum()
-        return read, 6 * parameters * tokens + 12 * pairs * LAYERS * HEADS * HEAD_DIM
+        return read, 6 * parameters * tokens + 12 * pairs * self.layers * self.heads * HEAD_DIM
 
 
 _REFERENCE = Workload()

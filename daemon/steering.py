@@ -75,7 +75,8 @@ class Steering:
             if texts:
                 steps = self._order(run, [f"{key}={text}" for key, text in texts.items()], request.at, by)
                 fields |= {"steps": steps} if "train.steps" in texts else {}
-            self._store.update(run.id, **fields)
+            if fields:
+                self._store.update(run.id, **fields)
 
     def _order(self, run: Run, overrides: list[str], at: int | None, by: str) -> int:
         """Check an edit, and leave it for the driver. Returns the run's new length."""

@@ -93,7 +93,6 @@ def test_a_database_of_a_newer_release_is_refused_and_left_alone(own_rlctl):
     own_rlctl("ls")
     own_rlctl("daemon", "stop")
     with sqlite3.connect(own_rlctl.home.database) as db:
-        assert db.execute("select name from _sqlite_migrations").fetchall() == [("create_tables",)]
         db.execute(
             "insert into _sqlite_migrations (migration_set, name, applied_at) values ('rlctl', 'later', '')"
         )

@@ -5,9 +5,11 @@ import math
 import time
 
 import pytest
+from sqlite_utils import Database
 
 from rlctl import events, journal, protocol
 from rlctl.daemon.ingest import Ingest
+from rlctl.daemon.migrations import migrations
 from rlctl.daemon.queries import Queries
 from rlctl.daemon.retention import expire
 from rlctl.daemon.store import Store, open_database
@@ -52,6 +54,16 @@ def test_a_journal_of_another_version_is_refused(tmp_path):
     (tmp_path / "0").write_bytes(b"rlctl journal 2\n")
     with pytest.raises(RlctlError, match="Upgrade"):
         list(journal.read(tmp_path))
+
+
+def test_a_database_of_the_first_schema_keeps_its_errored_samples(tmp_path):
+    old = Database(tmp_path / "db")
+    migrations.apply(old, stop_before="tell_errors_from_absent_rewards")
+    sample = dict.fromkeys(("run", "attempt", "step", "eval", "provisional", "time", "body"), 0)
+    old["samples"].insert_all([sample | {"row": 1, "reward": 0.0}, sample | {"row": 2, "reward": None}])
+    old.close()
+    rows = open_database(tmp_path / "db").execute("select row, errored from samples").fetchall()
+    assert rows == [(1, 0), (2, 1)]
 
 
 def test_entries_are_taken_in_exactly_once_though_the_daemon_dies_midway(record, tmp_path):

@@ -1,0 +1,131 @@
+"""The algorithms beyond GRPO through the command line, a real daemon and Ray."""
+
+import asyncio
+import os
+import signal
+from pathlib import Path
+
+import pytest
+
+from rlctl.guards import Guard
+from tests.support import local
+from tests.support.algorithms import ROWS, recipe_of
+from tests.support.cli import GATED_REWARD, Gate, pid_of
+from tests.support.models import make_classifier
+from tests.support.recipes import write_recipe
+from tests.support.reference import distance
+from tests.support.screens import opened
+
+
+def weights(rlctl, run):
+    shown = rlctl.json("show", run)
+    return local.read_checkpoint(Path(shown["dir"]), shown["step"])
+
+
+@pytest.mark.parametrize("name", ["rft-dpo", "distill", "sdpo", "ppo"])
+def test_two_ranks_train_as_one_does(name, rlctl, model, model_of, tmp_path):
+    recipe = recipe_of(name, tmp_path, model_of, train={"eps": 1e-3, "micro_batch_tokens": 80})
+    run = rlctl.submit(recipe, "resources.devices_per_node=2")
+    alone = local.run(recipe)
+    rlctl("wait", run)
+    steps = rlctl.json("metrics", run)
+    assert [step.get("grad_norm", 0) for step in steps] == [
+        pytest.approx(values.get("grad_norm", 0), rel=1e-3) for values in alone.metrics.values()
+    ]
+    assert distance(weights(rlctl, run), alone.tensors(steps[-1]["step"])) < 1e-6
+    names = {name for step in steps for name in step} - {"step", "time/checkpoint"}
+    page = (Path(__file__).parents[2] / "docs" / "metrics.md").read_text()
+    general = {
+        name.removeprefix("eval/") for name in names if "reward/parts/" not in name and "@" not in name
+    }
+    assert [name for name in general - {"reward"} if f"`{name}`" not in page] == []
+    assert {Guard(metric=name, above=0.0).metric for name in names} == names
+
+
+async def test_a_teacher_on_its_own_device_teaches_as_one_beside_does_and_may_die(
+    rlctl, model, model_of, tmp_path
+):
+    gate, teacher = Gate(tmp_path / "gate"), {"path": str(model_of("llama"))}
+    tables = {"algorithm": {"type": "distill"}, "train": {"steps": 3, "micro_batch_tokens": 80}}
+    tables |= {"checkpoint": {"every_steps": 1}, "reward": gate.reward, "teacher": [teacher]}
+    recipe = write_recipe(tmp_path, model, GATED_REWARD, **tables)
+    run = rlctl.submit(recipe, "teacher.0.devices_per_node=1")
+    gate.allow(1)
+    gate.wait_until_held_at(2)
+    os.kill(pid_of(rlctl.reach(run, checkpoints=[1]), "teacher.0"), signal.SIGKILL)
+    gate.allow(9)
+    rlctl("wait", run)
+    assert rlctl.causes(run) == ["lost_worker", ""]
+    assert "teacher.0" in rlctl.json("show", run)["attempts"][0]["reason"]
+    assert distance(weights(rlctl, run), (await asyncio.to_thread(local.run, recipe)).tensors(3)) == 0
+
+    async with opened(rlctl.home, run) as ui:
+        await ui.sees("divergence")
+        await ui.press("2")
+        await ui.sees("step 3: 12 training replies", "▎reply")
+        await ui.press("c", "c")
+        await ui.sees("distance from the teacher")
+
+
+async def test_rounds_are_mended_forked_shown_and_evaluated(rlctl, model, model_of, tmp_path):
+    classifier = {
+        "type": "classifier",
+        "path": str(make_classifier(tmp_path / "judge", model)),
+        "weight": 0.0,
+    }
+    recipe = recipe_of(
+        "rft", tmp_path, model_of, reward=[{"type": "python", "path": "reward.py"}, classifier]
+    )
+    expected = await asyncio.to_thread(local.run, recipe)
+    last, second = (
+        max(expected.metrics),
+        next(step for step, values in expected.metrics.items() if values.get("round") == 2),
+    )
+
+    run = rlctl.submit(
+        recipe, "algorithm.outcome_threshold=[0.5, 1]", "reward.1.devices_per_node=1", "checkpoint.keep=9"
+    )
+    rlctl("wait", run, status=1)
+    assert "nothing was selected. Of 24 replies: 24 wrong" in rlctl.json("show", run)["reason"]
+    assert {one["selection"] for one in rlctl.json("samples", run)} == {"wrong"}
+    assert (
+        "round 2/2, training"
+        in rlctl("resume", run, "--set=algorithm.outcome_threshold=0.5", "--follow").stderr
+    )
+    assert rlctl.json("show", run).items() >= {"step": last, "steps": last}.items()
+    assert rlctl.json("metrics", run)[second]["selection/cached"] == 24
+    assert distance(weights(rlctl, run), expected.tensors(last)) == 0
+
+    assert "algorithm" in rlctl("fork", run, "--set=algorithm.method=dpo", status=2).stderr
+    changes = "--set=reward.1.devices_per_node=0", "--set=algorithm.outcome_threshold=0.5"
+    fork = rlctl("fork", f"{run}@1", *changes, "--follow").stdout.strip()
+    assert [step.get("selection/cached") for step in rlctl.json("metrics", fork)[second:][:1]] == [24]
+
+    async with opened(rlctl.home, run) as ui:
+        await ui.sees(f"round 2/2  step {last}/{last}", "selection/examples")
+        await ui.press("4")
+        await ui.sees("round 1/2, sampling", "round 2/2, training")
+        await ui.press("2")
+        await ui.sees("SELECTION", "selected", "wrong", "outranked")
+        await ui.press("o", "o", "o", "o", "o")
+        await ui.sees("6 of 24", no=["wrong", "outranked"])
+
+    tables = {"algorithm": {"type": "eval"}, "data": {"train": None, "eval": "rows.jsonl"}, "train": None}
+    tables |= {"rollout": {"prompts_per_step": None, "samples_per_prompt": None}}
+    tables |= {"eval": {"temperature": 0.0, "samples_per_prompt": 2, "group_by": "data_source"}}
+    evaluation = write_recipe(tmp_path / "eval", f"run:{run}@{last}", rows=ROWS, **tables)
+    result = rlctl("submit", evaluation, "--follow")
+    assert "eval/by/data_source/b/majority@2" in result.stderr
+    rlctl("export", run, tmp_path / "export")
+    exported = await asyncio.to_thread(local.run, evaluation, f"model.path={tmp_path / 'export'}")
+    replies = rlctl.json("samples", result.stdout.strip(), "--eval")
+    assert [one["response"] for one in replies] == [one.response for one in exported.samples(0, eval=True)]
+
+
+def test_a_run_with_no_reward_has_no_errored_samples(rlctl, model_of, tmp_path):
+    recipe = recipe_of("sft", tmp_path, model_of)
+    assert "learns" in rlctl("check", recipe).stdout
+    result = rlctl("submit", recipe, "--follow")
+    assert "step 3/3  loss" in result.stderr and "Loss on held-out prompts went from" in result.stderr
+    run = result.stdout.strip()
+    assert (len(rlctl.json("samples", run)), rlctl.json("samples", run, "--errored")) == (3, [])
