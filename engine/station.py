@@ -17,6 +17,7 @@ from rlctl.engine import devices
 from rlctl.engine.faults import REMEDIES, OutOfMemory
 from rlctl.engine.kernels import products
 from rlctl.engine.models import exactness, sizing
+from rlctl.engine.models.chunks import in_chunks
 from rlctl.engine.models.language_model import LanguageModel
 from rlctl.engine.models.lesson import Head, teacher_logprobs
 from rlctl.engine.rewards import models as reward_models
@@ -190,12 +191,17 @@ class Station:
     def score(self, trajectories: Sequence[Trajectory], model: str, temperature: float) -> list[Floats]:
         """A teacher's log-probabilities for the sampled tokens."""
         head, rows, real = self._whole[model].head(), self._whole[model].chunk_rows, self._plan.real_tokens
+
+        def of_batch(states: Tensor, tokens: Tensor) -> Tensor:
+            targets = tokens.split(rows)
+
+            def of_chunk(number: int, chunk: Tensor) -> tuple[Tensor]:
+                return (teacher_logprobs(head.logits(chunk, real), targets[number], temperature),)
+
+            return in_chunks(of_chunk, states, [*map(len, targets)], ())[0]
+
         with phase("training"):
-            logprobs = [
-                teacher_logprobs(head.logits(states, real), tokens, temperature)
-                for batch in self._states(trajectories, model)
-                for states, tokens in zip(*(whole.split(rows) for whole in batch), strict=True)
-            ]
+            logprobs = [of_batch(*batch) for batch in self._states(trajectories, model)]
         return per_trajectory(logprobs, trajectories)
 
     @torch.no_grad()

@@ -72,7 +72,7 @@ def _read(recipe: Recipe, file: str) -> list[Case]:
     return cases
 
 
-def _build(recipe: Recipe, name: str, reward: Reward) -> graders.Grader:
+def _build(recipe: Recipe, name: str, reward: Reward | ModelReward) -> graders.Grader:
     if not isinstance(reward, ModelReward):
         return graders.build(reward, recipe.rollout.max_response_tokens)
     from rlctl.engine.rewards.models import load_here

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from rlctl.engine.kernels import vocabulary
 from rlctl.engine.kernels.packing import Packing
 from rlctl.engine.kernels.products import Projection
 from rlctl.engine.kernels.suites import torch_kernels, triton_kernels
+from rlctl.engine.models.chunks import in_chunks
 from rlctl.engine.models.layer import Attend, Layer, Pass
 from rlctl.engine.models.lesson import Head, Lesson, rescaled
 from rlctl.engine.trainer.batches import MicroBatch, Padded
@@ -77,21 +77,22 @@ class LanguageModel(nn.Module):
     ) -> tuple[Tensor, ...]:
         """The log-probability and entropy at each of the batch's sampled tokens. With a lesson, also the
         divergence from the teacher, and the teacher's log-probability."""
-
-        def score(rows: Tensor, tokens: Tensor, *taught: Any) -> tuple[Tensor, ...]:
-            own = vocabulary.score(logits := self.logits(rows), tokens, temperature)
-            return own + lesson.compare(logits, temperature, tokens, *taught) if lesson else own
-
         taught = lesson.chunks(max(16, self.chunk_rows // _COMPARING_COST)) if lesson else []
-        sizes: Any = [len(states) for _, states in taught] or self.chunk_rows
-        own = zip(self.states(batch).split(sizes), batch.targets.split(sizes), strict=True)
-        chunks = [(*chunk, *theirs) for chunk, theirs in zip_longest(own, taught, fillvalue=())]
+        sizes = [len(states) for _, states in taught] or [*map(len, batch.targets.split(self.chunk_rows))]
+        targets = batch.targets.split(sizes)
+
+        def score(chunk: int, rows: Tensor) -> tuple[Tensor, ...]:
+            own = vocabulary.score(logits := self.logits(rows), tokens := targets[chunk], temperature)
+            return own + lesson.compare(logits, temperature, tokens, *taught[chunk]) if lesson else own
+
         # Unless there is room for them, each chunk's logits are dropped, and computed again in the backward
         # pass. That starts with the last chunk, so its logits can stay.
-        keeps = self._keeps_logits and not lesson
-        early: Any = score if keeps else partial(checkpoint, score, use_reentrant=False)
-        columns = zip(*(early(*chunk) for chunk in chunks[:-1]), score(*chunks[-1]), strict=True)
-        return tuple(map(torch.cat, columns))
+        dropped = 0 if self._keeps_logits and not lesson else len(sizes) - 1
+        early, *kept = self.states(batch).split([sum(sizes[:dropped]), *sizes[dropped:]])
+        head = self.hf.get_output_embeddings().parameters() if self.separable_head else ()
+        parts = [in_chunks(score, early, sizes[:dropped], head)] if dropped else []
+        parts += [score(*chunk) for chunk in enumerate(kept, dropped)]
+        return tuple(map(torch.cat, zip(*parts, strict=True)))
 
     def states(self, batch: MicroBatch) -> Tensor:
         """What the output layer gets for each of the batch's sampled tokens."""

@@ -11,7 +11,7 @@ from rlctl.guards import Guard
 from tests.support import local
 from tests.support.algorithms import ROWS, recipe_of
 from tests.support.cli import GATED_REWARD, Gate, pid_of
-from tests.support.models import make_classifier
+from tests.support.models import make_classifier, make_model
 from tests.support.recipes import write_recipe
 from tests.support.reference import distance
 from tests.support.screens import opened
@@ -24,9 +24,14 @@ def weights(rlctl, run):
 
 @pytest.mark.parametrize("name", ["rft-dpo", "distill", "sdpo", "ppo"])
 def test_two_ranks_train_as_one_does(name, rlctl, model, model_of, tmp_path):
-    recipe = recipe_of(name, tmp_path, model_of, train={"eps": 1e-3, "micro_batch_tokens": 80})
-    run = rlctl.submit(recipe, "resources.devices_per_node=2")
-    alone = local.run(recipe)
+    recipe, changes = recipe_of(name, tmp_path, model_of, train={"eps": 1e-3, "micro_batch_tokens": 80}), []
+    if name == "distill":
+        # So wide that a micro-batch has several chunks of logits, and that after one step, rounding
+        # would decide between tokens.
+        wide = make_model(tmp_path / "wide", vocab_size=2**19, hidden_size=8)
+        changes = [f"model.path={wide}", "train.steps=1", "data.eval=[]"]
+    run = rlctl.submit(recipe, *changes, "resources.devices_per_node=2")
+    alone = local.run(recipe, *changes)
     rlctl("wait", run)
     steps = rlctl.json("metrics", run)
     assert [step.get("grad_norm", 0) for step in steps] == [
