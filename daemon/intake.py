@@ -16,6 +16,7 @@ from rlctl.daemon import lineage
 from rlctl.daemon.access import Access, Caller
 from rlctl.daemon.nodes import Nodes
 from rlctl.daemon.queries import Queries
+from rlctl.daemon.steering import require_more_to_do
 from rlctl.daemon.store import Store
 from rlctl.environment import Environment
 from rlctl.errors import BadInput, Refused, explaining_files
@@ -207,9 +208,10 @@ def _forked_recipe(parent: Run, plan: Plan, step: int, request: protocol.Fork, *
         )
     table = copy.deepcopy(edits.applied(plan, edits.Ledger.read(origin.ledger).until(step)))
     table["name"] = f"{parent.name[:59]}-fork"
-    # Rounds decide their own length, so only a limit that the user gave carries over.
+    now = edits.applied(plan, edits.Ledger.read(origin.ledger).edits)
     in_rounds = table["algorithm"]["type"] == "rft"
-    table["train"]["steps"] = plan.recipe["train"]["steps"] if in_rounds else parent.steps
+    table["train"]["steps"] = now["train"]["steps"] if in_rounds else parent.steps
+    table["algorithm"] |= {"rounds": now["algorithm"]["rounds"]} if in_rounds else {}
     if not own:
         table["notify"] = {}
     keys = recipe_file.change(table, request.overrides, Path(request.base))
@@ -217,15 +219,14 @@ def _forked_recipe(parent: Run, plan: Plan, step: int, request: protocol.Fork, *
     if moved and "resources.cpus" not in keys:
         table["resources"]["cpus"] = "auto"
     recipe = recipe_file.validate(table, "fork", keys)
-    for name, value in layout.inputs(recipe.model_dump(mode="json")).items():
-        if value != layout.inputs(plan.recipe)[name]:
+    before = layout.inputs(Recipe.model_validate(plan.recipe).model_dump())
+    for name, value in layout.inputs(recipe.model_dump()).items():
+        if value != before[name]:
             raise BadInput(
                 f"--set {name}",
                 "a fork goes on with its parent's model, prompts and algorithm",
                 f'Submit a new run with model.path = "run:{parent.id}@{step}".',
             )
-    if recipe.steps <= step and (recipe.steps or not in_rounds):
-        raise BadInput(
-            "train.steps", f"no step is left after step {step}", f"Add --set train.steps={2 * step}."
-        )
+    if manifest:
+        require_more_to_do(recipe, manifest)
     return recipe

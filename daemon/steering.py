@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 
 from rlctl import code, edits, protocol, recipe_file
-from rlctl.checkpoints import CheckpointFolder, is_step
+from rlctl.checkpoints import CheckpointFolder, Manifest, is_step
 from rlctl.daemon.queries import Queries
 from rlctl.daemon.recovery import Wish
 from rlctl.daemon.store import Store
@@ -19,9 +19,24 @@ from rlctl.events import Edit, Steered
 from rlctl.jobs import run_job
 from rlctl.paths import RunFolder, sync
 from rlctl.plan import Plan
+from rlctl.recipe import Recipe
+from rlctl.recipe_algorithms import Rft
 from rlctl.reports import Run
 
 _SHORT_NAMES = {key.partition(".")[2]: key for key in LIVE_KEYS if not key.endswith("every_steps")}
+
+
+def require_more_to_do(recipe: Recipe, checkpoint: Manifest) -> None:
+    algorithm, step = recipe.algorithm, checkpoint.step
+    if isinstance(algorithm, Rft):
+        state = checkpoint.state["algorithm"]
+        if state["round"] >= algorithm.rounds and state["examples_drawn"] == state["examples_due"]:
+            fix = f"Add --set algorithm.rounds={state['round'] + 1}."
+            raise BadInput("algorithm.rounds", f"no round is left after step {step}", fix)
+    if 0 < recipe.steps <= step:
+        raise BadInput(
+            "train.steps", f"no step is left after step {step}", f"Add --set train.steps={2 * step}."
+        )
 
 
 class Steering:
@@ -35,9 +50,8 @@ class Steering:
             if action == "resume":
                 self._require_still(run)
                 if run.state == "succeeded" and run.step >= run.steps:
-                    raise BadInput(
-                        run.id, "the run has succeeded already", "Give it more steps with --steps."
-                    )
+                    fix = "Give it more steps with --steps; or for rft, more rounds with --set rounds=N."
+                    raise BadInput(run.id, "the run has succeeded already", fix)
                 self._store.requeue(run.id)
             elif run.active or run.state == "paused" or (run.state, action) == ("cancelled", "cancel"):
                 self._supervisor.halt(run, Wish("paused" if action == "pause" else "cancelled"))
@@ -73,8 +87,8 @@ class Steering:
             detail = " ".join(request.overrides) + (f" at step {request.at}" if request.at else "")
             self._store.add_event(run.id, Steered(by, "set", detail))
             if texts:
-                steps = self._order(run, [f"{key}={text}" for key, text in texts.items()], request.at, by)
-                fields |= {"steps": steps} if "train.steps" in texts else {}
+                overrides = [f"{key}={text}" for key, text in texts.items()]
+                fields["steps"] = self._order(run, overrides, request.at, by)
             if fields:
                 self._store.update(run.id, **fields)
 
@@ -90,19 +104,19 @@ class Steering:
                 "train.steps", f"the run is at step {run.step} already", "To go back, use `rlctl fork`."
             )
         if run.state == "succeeded":
-            if recipe.steps <= run.step:
-                raise BadInput(run.id, "the run has done all its steps", "Give it more, or use `rlctl fork`.")
             kept = CheckpointFolder(folder.checkpoints).manifests()
-            if not any(one.step == run.step and one.resumable for one in kept):
+            if not (last := next((one for one in kept if one.step == run.step and one.resumable), None)):
                 fix = f'Start a new run from its weights, with model.path = "run:{run.id}".'
                 raise BadInput(run.id, f"it has no full checkpoint of step {run.step} to go on from", fix)
+            require_more_to_do(recipe, last)
         checked = recipe.model_dump(mode="json")
         values = {key: checked[key.partition(".")[0]][key.partition(".")[2]] for key in keys}
         # If it crashes first, the steps that it does again must not get the edit.
         earliest = at or (run.step + 1) * (run.state == "running")
         orders.edits.append(Edit(earliest, values, by, len(orders.edits) + 1))
         orders.write(folder.orders)
-        return recipe.steps
+        # Rounds decide their own length, and the driver tells it.
+        return max(run.steps, run.step + 1) if isinstance(recipe.algorithm, Rft) else recipe.steps
 
     async def mend(self, run: Run, reward_code: protocol.Code, by: str) -> str:
         self._require_still(run)

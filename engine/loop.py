@@ -145,7 +145,7 @@ class Loop:
         return events.Ended("succeeded")
 
     def _is_last(self, recipe: Recipe) -> bool:
-        return self._step >= recipe.steps or self._algorithm.is_finished(recipe)
+        return self._algorithm.is_finished(recipe, self._step)
 
     async def _train(self) -> dict[str, float]:
         step = self._step
@@ -231,7 +231,8 @@ class Loop:
             raise OutOfMemory("tracing", error.cause, REMEDIES["tracing"]) from error
 
     def _is_traced(self) -> bool:
-        return self._step in {min(one, self._recipe.steps) for one in self._recipe.train.profile_steps}
+        last = self._recipe.steps or self._plan.steps
+        return self._step in {min(one, last) for one in self._recipe.train.profile_steps}
 
     def _retry_smaller(self, error: OutOfMemory) -> None:
         """Record a smaller budget for this step on, if there is one left to try."""

@@ -112,7 +112,8 @@ class Station:
     def _load_teacher(self, name: str) -> None:
         """On a CPU, exactness would only slow its scoring down."""
         exact = not self._why_inexact and self._device.accelerator != "cpu"
-        model = LanguageModel(self._plan.scorers[name], self._device, self._recipe.model.dtype, exact=exact)
+        plan, dtype = self._plan.scorers[name], self._recipe.model.dtype
+        model = LanguageModel(plan, self._device, dtype, exact=exact, frozen=True)
         self._whole[name] = whole_and_frozen(model, self._device, self._dtype)
         self._probe(model, samples=not self._recipe.is_on_policy)
         model.real_tokens = self._plan.real_tokens
@@ -136,8 +137,9 @@ class Station:
         if name not in self._samplers:
             plan, model = self._plan.scorers.get(name, self._plan.model), self._whole[name]
             longest = self._plan.longest_prompt_tokens + self._recipe.rollout.max_response_tokens
+            at_once = 1 if name == "policy" else sum(one.startswith("teacher.") for one in self._names)
             self._samplers[name] = (
-                PagedSampler(model, plan, self._device, self._tuning, longest)
+                PagedSampler(model, plan, self._device, self._tuning, longest, 1 / at_once)
                 if plan.tuned
                 else PaddedSampler(model, plan, self._device, self._tuning.batch_size)
             )

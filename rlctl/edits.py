@@ -23,7 +23,12 @@ LIVE_KEYS = (
     *("train.lr", "train.min_lr", "train.steps", "train.micro_batch_tokens", "train.profile_steps"),
     *("algorithm.kl_coef", "algorithm.entropy_coef"),
     *("algorithm.clip_low", "algorithm.clip_high", "algorithm.dual_clip"),
-    *("algorithm.outcome_threshold", "algorithm.process_threshold", "algorithm.max_solve_rate"),
+    *(
+        "algorithm.rounds",
+        "algorithm.outcome_threshold",
+        "algorithm.process_threshold",
+        "algorithm.max_solve_rate",
+    ),
     *("rollout.temperature", "rollout.max_batch_size", "eval.every_steps"),
     *("checkpoint.every_steps", "checkpoint.every_minutes", "checkpoint.keep"),
     *("recovery.retries", "recovery.backoff_seconds", "recovery.hang_minutes"),
@@ -86,7 +91,8 @@ class Ledger(_File):
 def applied(plan: Plan, edits: Iterable[Edit]) -> dict[str, Any]:
     """The plan's recipe with these edits, and with its length in steps."""
     table = {name: dict(value) if isinstance(value, dict) else value for name, value in plan.recipe.items()}
-    table["train"] |= {"steps": plan.steps or None, "epochs": None}
+    if table["algorithm"]["type"] != "rft":  # rounds decide their own length
+        table["train"] |= {"steps": plan.steps or None, "epochs": None}
     for edit in edits:
         for key, value in edit.values.items():
             name, _, inner = key.partition(".")

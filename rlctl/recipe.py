@@ -233,7 +233,7 @@ class Recipe(Table):
 
     @property
     def steps(self) -> int:
-        """Of a recipe that is being run, whose epochs have been turned into steps."""
+        """Of a recipe that is being run, whose epochs have been turned into steps. For `rft`, 0 is no cap."""
         return self.train.steps or 0
 
     @property

@@ -98,7 +98,8 @@ class Distill(PolicyGradient):
     divergence: Literal["k1", "abs", "k2", "k3", "top_k_kl", "forward_kl", "reverse_kl", "jsd"] = "reverse_kl"
     """The distance at each token. The first four use the sampled token, the last three the vocabulary."""
     policy_gradient: bool = False
-    """Use minus the distance as an advantage, and do not differentiate it. The default with `k1` is true."""
+    """For the first four: use minus the distance as an advantage, and do not differentiate it. The default
+    with `k1` is true."""
     top_k: Count = 32
     """For `top_k_kl`, how many of the teacher's likeliest tokens count."""
     min_logprob: Annotated[float, Field(lt=0)] = -10.0

@@ -1,10 +1,20 @@
 """The rules that span several keys of a recipe: what its algorithm needs, and what could not learn."""
 
 from collections.abc import Iterator
+from typing import get_args
 
 from rlctl.errors import BadInput
 from rlctl.recipe import Recipe
-from rlctl.recipe_algorithms import GROUP_ESTIMATORS, Distill, Grpo, PolicyGradient, Ppo, Rft, Sdpo
+from rlctl.recipe_algorithms import (
+    GROUP_ESTIMATORS,
+    Distill,
+    Grpo,
+    KlEstimator,
+    PolicyGradient,
+    Ppo,
+    Rft,
+    Sdpo,
+)
 
 MAX_REPLIES_PER_STEP = 2**20
 _ON_POLICY = ("grpo", "ppo", "distill", "sdpo")
@@ -148,6 +158,12 @@ def _learning(recipe: Recipe) -> Rules:
             "algorithm.policy_gradient",
             "the gradient of k1 itself ignores the teacher, so nothing would be learnt from it",
             "Set it to true, or choose another algorithm.divergence.",
+        )
+        yield (
+            algorithm.policy_gradient and algorithm.divergence not in get_args(KlEstimator),
+            "algorithm.policy_gradient",
+            f"{algorithm.divergence} ignores the sampled token, so as an advantage it is only noise",
+            'Set it to false, or set algorithm.divergence = "k1".',
         )
     if isinstance(algorithm, Ppo):
         yield (

@@ -31,9 +31,8 @@ class Algorithm:
         """Whether the last step is to be evaluated and saved, whatever the recipe's intervals."""
         return False
 
-    def is_finished(self, recipe: Recipe) -> bool:
-        """Before the recipe's last step."""
-        return False
+    def is_finished(self, recipe: Recipe, step: int) -> bool:
+        return step >= recipe.steps
 
     def draw(self, recipe: Recipe, count: int) -> list[Prompt]:
         """The next rows."""

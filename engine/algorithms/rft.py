@@ -46,16 +46,17 @@ class Rft(Algorithm):
     def at_milestone(self) -> bool:
         return bool(self.state["examples_drawn"] == self.state["examples_due"])
 
-    def is_finished(self, recipe: Recipe) -> bool:
-        return self.at_milestone and self.state["round"] >= _settings(recipe).rounds
+    def is_finished(self, recipe: Recipe, step: int) -> bool:
+        capped = 0 < recipe.steps <= step
+        return capped or (self.at_milestone and self.state["round"] >= _settings(recipe).rounds)
 
     async def step(self, verbs: Verbs, recipe: Recipe, step: int) -> Outcome:
         settings, state, size = _settings(recipe), self.state, recipe.train.batch_size
         outcome = await self._begin_round(verbs, recipe, step) if self.at_milestone else Outcome({}, [])
         number, first, start = state["round"], state["first_step"], state["examples_drawn"]
         length = step - first + math.ceil((state["examples_due"] - start) / size)
-        steps = min(recipe.steps, first - 1 + length * (max(0, settings.rounds - number) + 1))
-        verbs.announce(Round(first, number, settings.rounds, "train", steps))
+        steps = first - 1 + length * (max(0, settings.rounds - number) + 1)
+        verbs.announce(Round(first, number, settings.rounds, "train", min(steps, recipe.steps or steps)))
 
         state["examples_drawn"] = min(start + size, state["examples_due"])
         order = recipe.seed if recipe.data.shuffle else None

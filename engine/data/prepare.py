@@ -36,8 +36,11 @@ class Split:
         self.kept = self.longest = self.longest_example = self.largest_id = 0
         self._dropped: dict[str, list[str]] = {}
 
-    def check_first_rows(self) -> None:
-        """Detect each file's columns. This is quick, so it comes before anything is downloaded."""
+    def check_first_rows(self, learnt: Sequence[columns.Keys] = ()) -> None:
+        """Detect each file's columns. This is quick, so it comes before anything is downloaded.
+
+        `learnt` are the training files'. A held-out row's answer is its reply only if theirs is.
+        """
         for source in self.sources:
             row = next(readers.read(source), None)
             if row is None:
@@ -45,7 +48,10 @@ class Split:
             whole = ("chosen",) * (self._replies == 2 and isinstance(row.fields.get("chosen"), list))
             prompt = self._detect(row, "prompt_key", columns.PROMPT_KEYS, required=not whole) or whole[0]
             answer = self._detect(row, "answer_key", columns.ANSWER_KEYS, required=self._needs_answer)
-            self.keys.append(columns.Keys(prompt, answer or None, self._reply_keys(row, prompt)))
+            replies = self._reply_keys(row, prompt)
+            if learnt and self._recipe.reward and replies == [answer]:
+                replies *= any(one.replies == replies for one in learnt)
+            self.keys.append(columns.Keys(prompt, answer or None, replies))
 
     def _reply_keys(self, row: readers.Row, prompt: str) -> list[str]:
         """Held-out rows can do without, if there is a reward to judge the model by."""
@@ -60,9 +66,12 @@ class Split:
         return found if all(found) else []
 
     def _detect(self, row: readers.Row, setting: str, usual: tuple[str, ...], *, required: bool) -> str:
-        found = columns.detect(
-            row, f"data.{setting}", getattr(self._settings, setting), usual, required=required
-        )
+        given = getattr(self._settings, setting)
+        # In sft and dpo, a column that is named may be meant for the other split.
+        spare = ("answer_key",) if self.name == "train" else ("response_key", "rejected_key")
+        if given and not required and self._recipe.is_supervised and self._recipe.reward and setting in spare:
+            given, usual = None, (given,)
+        found = columns.detect(row, f"data.{setting}", given, usual, required=required)
         if len(found) > 1:
             self.notes.append(f"data.{setting}: using {found[0]!r}, though {found[1]!r} could also be meant")
         return next(iter(found), "")

@@ -24,6 +24,7 @@ _SCHEMA = pyarrow.schema(
     | {"truth": _TEXT, "chat": _TEXT, "columns": _TEXT, "episodes": pyarrow.large_binary()},
     metadata={"rlctl_format": "1"},
 )
+_ABSENT = {"chat": "[[], null]", "columns": "{}", "episodes": msgspec.msgpack.encode([])}  # from older files
 
 Messages = list[dict[str, Any]]
 Episode = list[Segment]
@@ -70,7 +71,7 @@ class Prompts:
         return len(self._table)
 
     def __getitem__(self, index: int) -> Prompt:
-        (fields,) = self._table.slice(index, 1).to_pylist()
+        fields = _ABSENT | self._table.slice(index, 1).to_pylist()[0]
         truth, (messages, tools), columns = (
             json.loads(fields[name]) for name in ("truth", "chat", "columns")
         )

@@ -1,6 +1,7 @@
 """Every check that comes before a run is queued, cheapest first. What passes is laid out in a run folder."""
 
 import math
+import os
 import platform
 import shutil
 from collections.abc import Iterator
@@ -27,6 +28,7 @@ from rlctl.paths import RunFolder, sync, write_whole
 from rlctl.plan import Inputs, Plan, Source
 from rlctl.recipe import Recipe
 from rlctl.recipe_algorithms import Rft
+from rlctl.recipe_rules import require_agreement
 from rlctl.resources import Demand
 from rlctl.text import size
 
@@ -68,12 +70,13 @@ def check(
         trial = try_rewards(recipe, folder.code, first_stored_case(recipe, folder))
     else:
         splits = {name: Split(name, getattr(recipe.data, name), recipe) for name in ("train", "eval")}
-        for split in splits.values():
-            split.check_first_rows()
+        splits["train"].check_first_rows()
+        splits["eval"].check_first_rows(splits["train"].keys)
         trial = try_rewards(recipe, folder.code, splits[rewarded_split(recipe)].first_case())
         inputs = _prepare(recipe, folder, splits["train"], splits["eval"], source, notes)
     model = inputs.model
     _check_command(recipe)
+    _check_cache(recipe)
     _check_groups(recipe, folder)
     others = scorers.examine(recipe, inputs, folder, weights=False)
     check_fit(recipe, inputs, others, here=here)
@@ -85,7 +88,11 @@ def check(
         if model.tuned and (weights or not model.revision):
             check_tensors(Path(model.folder))
 
+    model = scorers.with_teachers_stop_tokens(model, others, notes)
     shape, (steps, replies) = model.shape, _length(recipe, inputs)
+    if recipe.is_on_policy:  # some rules need the length
+        train = recipe.train.model_copy(update={"steps": steps, "epochs": None})
+        require_agreement(recipe.model_copy(update={"train": train}))
     sampled = (inputs.longest_prompt_tokens + recipe.rollout.max_response_tokens) * recipe.samples
     sequence = max(sampled, inputs.longest_example_tokens)
     tokens = len(files.load_tokenizer(folder.tokenizer)) if recipe.teacher or sizing.copies(recipe) else 0
@@ -225,6 +232,14 @@ def _check_groups(recipe: Recipe, folder: RunFolder) -> None:
                 f"column {column!r} has {len(values):,} values of up to {max(map(len, values)):,} characters",
                 f"Choose one with at most {_MOST_GROUPS} values, of at most 200 characters.",
             )
+
+
+def _check_cache(recipe: Recipe) -> None:
+    if isinstance(recipe.algorithm, Rft) and recipe.algorithm.cache:
+        folder = Path(recipe.algorithm.cache)
+        nearest = next(one for one in (folder, *folder.parents) if os.path.lexists(one))
+        if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+            raise BadInput("algorithm.cache", f"{nearest} is no folder that can be written", "Give another.")
 
 
 def _check_command(recipe: Recipe) -> None:

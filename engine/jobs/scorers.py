@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from rlctl.engine.data.prompts import Prompts
 from rlctl.engine.models import files
 from rlctl.engine.models.survey import check_tensors, survey
@@ -42,6 +44,14 @@ def examine(recipe: Recipe, inputs: Inputs, folder: RunFolder, *, weights: bool)
                 found[name] = models.examine(settings, weights=weights)
     _require_something_to_learn(recipe, inputs, [found[f"teacher.{n}"] for n in range(len(recipe.teacher))])
     return found
+
+
+def with_teachers_stop_tokens(model: ModelPlan, scorers: dict[str, ModelPlan], notes: list[str]) -> ModelPlan:
+    """A base model learns to end its replies as its teacher does, and would otherwise run on past that."""
+    theirs = {id for name, one in scorers.items() if name.startswith("teacher.") for id in one.stop_tokens}
+    if more := sorted(theirs - set(model.stop_tokens)):
+        notes.append(f"the model will also stop where its teacher does, at the ids {more}")
+    return msgspec.structs.replace(model, stop_tokens=model.stop_tokens + more)
 
 
 def _teacher(settings: Teacher, run: RunFolder, *, weights: bool) -> ModelPlan:

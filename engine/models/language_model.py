@@ -38,10 +38,12 @@ def load_pretrained(folder: str, kind: Any = AutoModelForCausalLM, **options: An
 
 
 class LanguageModel(nn.Module):
-    def __init__(self, plan: ModelPlan, device: Device, dtype: str, *, exact: bool) -> None:
-        """Loads in float32 on the CPU; `dtype` is what it will compute in."""
+    def __init__(
+        self, plan: ModelPlan, device: Device, dtype: str, *, exact: bool, frozen: bool = False
+    ) -> None:
+        """Loads on the CPU, in float32 unless it will be frozen. `dtype` is what it will compute in."""
         super().__init__()
-        self.hf = load_pretrained(plan.folder)
+        self.hf = load_pretrained(plan.folder, dtype=getattr(torch, dtype if frozen else "float32"))
         self.hf.generation_config = GenerationConfig()  # its top-k or penalties would be off-policy
         self.tuned = plan.tuned
         self.triton = plan.tuned and runs_triton(device.accelerator, dtype, plan.shape.head_dim)

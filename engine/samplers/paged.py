@@ -18,9 +18,16 @@ from rlctl.plan import ModelPlan
 
 class PagedSampler:
     def __init__(
-        self, model: LanguageModel, plan: ModelPlan, device: Device, tuning: Tuning, longest_sequence: int
+        self,
+        model: LanguageModel,
+        plan: ModelPlan,
+        device: Device,
+        tuning: Tuning,
+        longest_sequence: int,
+        share: float,
     ) -> None:
-        self._device, self._tuning = device, tuning
+        """`share` is how much of the spare memory its cache may take."""
+        self._device, self._tuning, self._share = device, tuning, share
         self._stop_tokens = frozenset(plan.stop_tokens)
         self._longest_pages = pages_for(longest_sequence)
         self._cache = PagedCache(model, plan.shape)
@@ -39,7 +46,7 @@ class PagedSampler:
         ):
             raise ValueError("a request is longer than the longest sequence that the sampler was built for")
         if self._scheduler is None:
-            affordable = self._device.spare_memory() // self._cache.page_bytes
+            affordable = int(self._share * self._device.spare_memory()) // self._cache.page_bytes
             useful = self._tuning.batch_size * (self._longest_pages + 1)
             self._cache.allocate(pages := max(self._longest_pages, min(affordable, useful)))
             self._scheduler = Scheduler(pages, self._tuning.batch_size, self._tuning.micro_batch_tokens)

@@ -3,6 +3,7 @@
 import resource
 import threading
 
+import pyarrow
 import pytest
 import torch
 
@@ -187,3 +188,12 @@ def test_shares_are_read_by_another_number_of_ranks(tmp_path):
         )
     shards.read(tmp_path, "weights", read := {"w": torch.zeros(5, 3), "step": torch.zeros(())})
     assert torch.equal(read["w"], whole) and read["step"] == 7
+
+
+def test_prompts_stored_with_only_their_tokens_and_truth_train_the_same(model, tmp_path):
+    recipe = write_recipe(tmp_path, model)
+    path = (folder := local.lay_out(recipe)).prompts("train")
+    table = pyarrow.ipc.open_file(path.read_bytes()).read_all().select(["row", "tokens", "truth"])
+    with pyarrow.ipc.new_file(str(path), table.schema) as file:
+        file.write(table)
+    assert local.attempt(folder).samples(1) == local.run(recipe).samples(1)

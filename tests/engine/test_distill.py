@@ -11,7 +11,7 @@ from rlctl.engine.devices import Device
 from rlctl.errors import BadInput, RlctlError
 from tests.support import local, reference
 from tests.support.algorithms import ROWS, recipe_of
-from tests.support.models import VOCABULARY, load_plain, make_model
+from tests.support.models import EOS, VOCABULARY, load_plain, make_model
 from tests.support.recipes import write_recipe
 from tests.support.reference import GRADIENT_IN_CHECKPOINT, distance, distributions
 
@@ -59,7 +59,7 @@ def small_chunks(monkeypatch):
     ("kind", "as_advantage"),
     [
         *((kind, False) for kind in ("abs", "k2", "k3", "top_k_kl", "forward_kl", "reverse_kl", "jsd")),
-        *((kind, True) for kind in ("k1", "k3", "top_k_kl")),
+        *((kind, True) for kind in ("k1", "k3")),
     ],
 )
 def test_each_loss_has_the_plain_gradient(kind, as_advantage, model, model_of, tmp_path, small_chunks):
@@ -244,3 +244,16 @@ def test_a_teachers_prompt_that_is_too_long_is_counted_and_not_trained_on(model_
     result = local.run(recipe_of("sdpo", tmp_path, model_of), "algorithm.max_teacher_prompt_tokens=9")
     assert result.metrics[1]["sdpo/unfit"] == 1 - result.metrics[1]["sdpo/nothing"] > 0
     assert "guard nothing-trained" in result.log
+
+
+def test_the_model_takes_on_its_teachers_stop_tokens(model_of, tmp_path):
+    plan = local.plan_of(distilling(tmp_path, make_model(tmp_path / "base", stops=0), model_of("llama")))
+    assert plan.model.stop_tokens == [EOS, *range(VOCABULARY - 15, VOCABULARY)]
+    assert any("stop where its teacher does" in note for note in plan.notes)
+
+
+def test_a_teacher_in_bfloat16_scores_as_the_same_model_does_as_the_policy(model, tmp_path):
+    recipe = distilling(tmp_path, model, model, divergence="k1", task_rewards=True)
+    samples = local.run(recipe, "model.dtype=bfloat16", "rollout.true_on_policy=false").samples(1)
+    own, theirs = (reference.array(samples, name) for name in ("sampler_logprob", "teacher_logprob"))
+    assert torch.allclose(own, theirs, atol=0.05)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from rlctl.errors import BadInput
 from tests.support import local, reference
 from tests.support.models import load_plain
 from tests.support.recipes import write_recipe
@@ -81,3 +82,9 @@ def test_in_grpo_the_kl_term_can_be_taken_from_the_reward(model, tmp_path):
     _, expected = reference.first_step(tmp_path / "after", pairs, rewards, 4)
     assert max(map(abs, penalties)) > 0.05
     assert distance(result.tensors(2, "exp_avg"), expected) < 1e-3
+
+
+def test_a_warm_up_as_long_as_the_epochs_is_refused(model, tmp_path):
+    tables = {"algorithm": {"type": "ppo", "critic_warmup_steps": 2}, "train": {"steps": None}}
+    with pytest.raises(BadInput, match="never be trained"):
+        local.lay_out(write_recipe(tmp_path, model, **tables))

@@ -9,7 +9,7 @@ import torch
 from rlctl import events
 from rlctl.edits import Orders
 from rlctl.engine.algorithms.selection import Candidate, Selector
-from rlctl.errors import RlctlError
+from rlctl.errors import BadInput, RlctlError
 from rlctl.recipe_algorithms import Rft
 from tests.support import local, reference
 from tests.support.algorithms import NO_ROLLOUT, ROWS, recipe_of
@@ -237,3 +237,8 @@ def test_train_steps_ends_the_rounds_early(model_of, tmp_path):
         [0, 1],
         1,
     )
+
+
+def test_a_cache_that_cannot_be_written_is_refused(model_of, tmp_path):
+    with pytest.raises(BadInput, match="jsonl is no folder"):
+        local.lay_out(recipe_of("rft", tmp_path, model_of, algorithm={"cache": "rows.jsonl/cache"}))

@@ -11,7 +11,7 @@ from rlctl.plan import Plan
 from tests.support import local, reference
 from tests.support.algorithms import NO_ROLLOUT, recipe_of
 from tests.support.models import EOS, load_plain, make_model
-from tests.support.recipes import write_recipe
+from tests.support.recipes import write_recipe, write_rows
 from tests.support.reference import GRADIENT_IN_CHECKPOINT, distance, distributions
 
 CHAT = "{% for m in messages %}[{{ m.role }}]CONTENT</s>\n{% endfor %}"
@@ -165,3 +165,18 @@ def test_the_best_step_has_the_lowest_loss_unless_there_is_a_reward(model_of, tm
     scores = {one.step: one.score for one in CheckpointFolder(rewarded.folder.checkpoints).manifests()}
     assert scores[3] == rewarded.metrics[3]["eval/reward"]
     assert rewarded.metrics[3]["eval/loss"] == result.metrics[3]["eval/loss"]
+
+
+@pytest.mark.parametrize(
+    "keys", [{}, {"response_key": "response", "answer_key": "answer"}], ids=["detected", "named"]
+)
+def test_a_held_out_rows_answer_is_not_taken_for_its_reply(keys, model, tmp_path):
+    write_rows(tmp_path / "test.jsonl", [{"prompt": "Q", "answer": "4"}])
+    recipe = supervised(tmp_path, model, [{"prompt": "Q", "response": "So 4."}], data=keys)
+    changes = (
+        f"data.eval={tmp_path / 'test.jsonl'}",
+        "reward=[{type='exact'}]",
+        "rollout.max_response_tokens=9",
+    )
+    figures = local.run(recipe, *changes).metrics[1]
+    assert "eval/reward" in figures and "eval/loss" not in figures

@@ -51,6 +51,7 @@ def load(tmp_path):
             "per_prompt",
             "be 0",
         ),
+        ("distill", f"{TEACHER} algorithm.policy_gradient=true", "policy_gradient", "only noise"),
         ("distill", f"{TEACHER} algorithm.task_rewards=true reward=[]", "reward", "required"),
         ("distill", f"{TEACHER} algorithm.distill_coef=0", "algorithm.distill_coef", "greater than 0"),
         ("sdpo", "rollout.samples_per_prompt=1", "rollout.samples_per_prompt", "nothing to see"),

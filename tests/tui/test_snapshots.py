@@ -53,5 +53,7 @@ async def test_every_screen_looks_as_it_did(size, staged):
 
 
 def test_the_edit_form_shows_every_live_key_of_the_runs_algorithm():
-    of_rft = {f"algorithm.{key}" for key in ("outcome_threshold", "process_threshold", "max_solve_rate")}
+    of_rft = {
+        f"algorithm.{key}" for key in ("rounds", "outcome_threshold", "process_threshold", "max_solve_rate")
+    }
     assert set(LIVE_KEYS) - set((SNAPSHOTS / "edit-80x24.txt").read_text().split()) == of_rft

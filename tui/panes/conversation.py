@@ -30,19 +30,19 @@ def _floats(sample: Sample, name: str) -> Sequence[float]:
     return array.array("f", sample.arrays[name])
 
 
+def _distances(sample: Sample) -> Sequence[float]:
+    """Between the two distributions where the run compared them, and else at the sampled token."""
+    if "divergence" in sample.arrays:
+        return _floats(sample, "divergence")
+    pairs = zip(_floats(sample, "sampler_logprob"), _floats(sample, "teacher_logprob"), strict=False)
+    return [abs(own - teachers) for own, teachers in pairs]
+
+
 # Each has the array that it needs, and gives every sampled token a number that grows with its colour.
 COLOURINGS: dict[str, tuple[str, Callable[[Sample], Sequence[float]]]] = {
     "log-probability": ("sampler_logprob", lambda one: [-value for value in _floats(one, "sampler_logprob")]),
     "log-probability in training": ("logprob", lambda one: [-value for value in _floats(one, "logprob")]),
-    "distance from the teacher": (
-        "teacher_logprob",
-        lambda one: [
-            abs(own - teachers)
-            for own, teachers in zip(
-                _floats(one, "sampler_logprob"), _floats(one, "teacher_logprob"), strict=False
-            )
-        ],
-    ),
+    "distance from the teacher": ("teacher_logprob", _distances),
     "entropy": ("entropy", lambda one: _floats(one, "entropy")),
 }
 
