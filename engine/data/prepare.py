@@ -70,7 +70,7 @@ class Split:
         # In sft and dpo, a column that is named may be meant for the other split.
         spare = ("answer_key",) if self.name == "train" else ("response_key", "rejected_key")
         if given and not required and self._recipe.is_supervised and self._recipe.reward and setting in spare:
-            given, usual = None, (given,)
+            usual, given = (given,), None
         found = columns.detect(row, f"data.{setting}", given, usual, required=required)
         if len(found) > 1:
             self.notes.append(f"data.{setting}: using {found[0]!r}, though {found[1]!r} could also be meant")
