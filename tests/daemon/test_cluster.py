@@ -135,7 +135,8 @@ def test_a_full_disk_pauses_a_run_and_after_a_reboot_it_goes_on_by_itself(model,
         gate.allow(100)
         shown = rlctl.json("wait", run, status=1)
         assert (shown["state"], shown["checkpoints"], rlctl.causes(run)) == ("paused", [1], ["disk_full"])
-        assert "No space left on device, in the checkpoint of step 2" in shown["reason"]
+        # The checkpoint fills the disk in the background, so it or the journal may be the first to find out.
+        assert "No space left on device" in shown["reason"] and "rlctl prune" in shown["reason"]
 
         machine.sh(f"rm {disk}/filler")
         gate.close()

@@ -136,7 +136,14 @@ def test_samples_and_logs_go_by_age_and_by_size_oldest_first_and_metrics_stay(re
         "prompt": "",
         "response": "x" * 10_000,
     }
-    fields |= {"rewards": {}, "finish": "stop", "error": None, "segments": [], "arrays": {}}
+    fields |= {
+        "rewards": {},
+        "finish": "stop",
+        "error": None,
+        "selection": None,
+        "segments": [],
+        "arrays": {},
+    }
     for step in range(1, 6):
         entries = (
             events.Samples(step, [events.Sample(**fields | {"step": step})]),

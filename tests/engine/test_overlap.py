@@ -135,10 +135,10 @@ def test_a_host_that_a_checkpoint_or_a_trace_has_filled_does_not_shrink_the_batc
 ):
     sample = Worker.sample
 
-    def ended_in_step_2(self, requests, cancelled):
+    def ended_in_step_2(self, requests, *others):
         if any(one.key.step == 2 for one in requests.values()):
             raise OutOfHostMemory("sampling", "Ray ended trainer 0")
-        return sample(self, requests, cancelled)
+        return sample(self, requests, *others)
 
     monkeypatch.setattr(Worker, "sample", ended_in_step_2)
     monkeypatch.setattr(Worker, "saved", lambda self: None)

@@ -35,7 +35,10 @@ def test_every_command_has_help_and_every_flag_is_in_the_manual(command, capsys)
 def test_every_metric_of_a_run_is_in_the_manual(rlctl, finished):
     page = (ROOT / "docs" / "metrics.md").read_text()
     names = {name.removeprefix("eval/") for step in rlctl.json("metrics", finished.id) for name in step}
-    general = {name for name in names if not name.startswith(("reward/parts/", "pass@"))} - {"step", "reward"}
+    general = {name for name in names if not name.startswith(("reward/parts/", "pass@", "majority@"))} - {
+        "step",
+        "reward",
+    }
     assert [name for name in general if f"`{name}`" not in page] == []
 
 
