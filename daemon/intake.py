@@ -206,12 +206,15 @@ def _forked_recipe(parent: Run, plan: Plan, step: int, request: protocol.Fork, *
             "the checkpoint has weights only",
             f'Start a new run from them, with model.path = "run:{parent.id}@{step}".',
         )
-    table = copy.deepcopy(edits.applied(plan, edits.Ledger.read(origin.ledger).until(step)))
+    ledger = edits.Ledger.read(origin.ledger)
+    table = copy.deepcopy(edits.applied(plan, ledger.until(step)))
     table["name"] = f"{parent.name[:59]}-fork"
-    now = edits.applied(plan, edits.Ledger.read(origin.ledger).edits)
-    in_rounds = table["algorithm"]["type"] == "rft"
-    table["train"]["steps"] = now["train"]["steps"] if in_rounds else parent.steps
-    table["algorithm"] |= {"rounds": now["algorithm"]["rounds"]} if in_rounds else {}
+    if table["algorithm"]["type"] == "rft":  # its `parent.steps` is only an estimate
+        now = edits.applied(plan, ledger.edits)
+        table["train"]["steps"] = now["train"]["steps"]
+        table["algorithm"]["rounds"] = now["algorithm"]["rounds"]
+    else:
+        table["train"]["steps"] = parent.steps
     if not own:
         table["notify"] = {}
     keys = recipe_file.change(table, request.overrides, Path(request.base))
