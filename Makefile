@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# A process for each core. A file's tests stay together, since they share fixtures.
+PYTEST := $(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=loadfile --no-loadscope-reorder
 
-.PHONY: install quickstart test test-servers lint docs
+.PHONY: install quickstart test test-fast test-servers lint docs
 
 install: .venv/installed
 
@@ -11,7 +13,11 @@ quickstart: .venv/installed
 	@echo 'To have `rlctl` in this shell, first type: source .venv/bin/activate'
 
 test: .venv/installed-dev
-	$(BIN)/pytest
+	$(PYTEST)
+
+# The tests that need no daemon and no Ray.
+test-fast: .venv/installed-dev
+	$(PYTEST) -m 'not daemon'
 
 # With the real vLLM and SGLang: make test-servers VLLM_PYTHON=... SGLANG_PYTHON=...
 test-servers: .venv/installed-dev

@@ -1,8 +1,8 @@
 import functools
 import os
 import signal
+import sys
 import tempfile
-import time
 from types import SimpleNamespace
 
 # Before torch and Triton are imported.
@@ -13,6 +13,10 @@ os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
 os.environ["HF_MODULES_CACHE"] = (_modules := tempfile.TemporaryDirectory(prefix="modules-")).name
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+os.environ.setdefault("GOMP_SPINCOUNT", "1000")
+# With this variable, each of the thousands of processes that the tests start would compile rlctl anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 
 import pytest
 import torch
@@ -25,30 +29,12 @@ from tests.support.cli import Cli, running_daemon
 from tests.support.models import make_model
 from tests.support.recipes import write_recipe
 
+torch.set_num_threads(1)  # pytest-xdist gives each core a process
+
 # A shell's background job ignores Ctrl-C, and so would the commands that tests start.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
-_BEGAN = time.monotonic()
-# Their tests start run after run, and take minutes each on a slow machine.
-_LONG = [
-    f"tests/daemon/test_{name}.py"
-    for name in ("recovery", "ranks", "episodes", "large", "cluster", "causes", "chaos", "algorithms")
-]
-
-
-def pytest_addoption(parser):
-    parser.addoption("--minutes", type=float, help="run the long tests last, and start none after this time")
-
-
-def pytest_collection_modifyitems(config, items):
-    if config.option.minutes is not None:
-        items.sort(key=lambda item: _LONG.index(file) if (file := item.location[0]) in _LONG else -1)
-
-
-def pytest_runtest_setup(item):
-    minutes = item.config.option.minutes
-    if minutes is not None and item.location[0] in _LONG and time.monotonic() - _BEGAN > 60 * minutes:
-        pytest.skip(f"NOT RUN, since --minutes={minutes:g} had passed: {item.nodeid}")
+pytest_plugins = ["tests.support.markers"]
 
 
 @pytest.fixture(autouse=True)

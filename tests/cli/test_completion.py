@@ -1,7 +1,6 @@
 """What real shells offer at a Tab."""
 
 import os
-import shutil
 import subprocess
 import sys
 
@@ -59,13 +58,9 @@ def shell(cli, folder, *command):
     return [set(line.split()) for line in done.stdout.splitlines()]
 
 
-def needs(name):
-    return pytest.mark.skipif(not shutil.which(name), reason=f"needs {name}")
-
-
 @pytest.mark.parametrize(
     "command",
-    [("bash", "-c", BASH, "-"), pytest.param(("fish", "-c", FISH), marks=needs("fish"))],
+    [("bash", "-c", BASH, "-"), pytest.param(("fish", "-c", FISH), marks=pytest.mark.fish)],
     ids=lambda command: command[0],
 )
 def test_a_shell_completes_commands_options_and_recipes_and_starts_no_daemon(command, tmp_path):
@@ -82,7 +77,7 @@ def test_bash_completes_the_name_of_a_run(rlctl, finished, tmp_path):
     assert "letters" in offered
 
 
-@needs("zsh")
+@pytest.mark.zsh
 def test_zsh_completes_at_a_tab(tmp_path):
     assert shell(Cli(tmp_path), tmp_path, "zsh", "-fc", ZSH) == [
         {"init", "selfplay"},

@@ -13,7 +13,6 @@ from rlctl.cli import app
 from rlctl.client import is_running
 from tests.support import npus
 from tests.support.cli import Cli, free_port
-from tests.support.hosts import needs_namespaces
 
 TWO_GPUS = 'case "$1" in *=index) printf "0\\n1\\n" ;; *=memory.total) printf "81920\\n81920\\n" ;; esac'
 NO_TORCH = "raise ImportError('libtorch_cpu.so: cannot open shared object file')"
@@ -137,7 +136,7 @@ def test_npus_need_torch_npu_and_vllm_ascend(machine, tmp_path):
     assert "2 NPUs of up to 64.0 GiB" in said(machine.examine(cli, is_sound=True, **found), "devices", True)
 
 
-@needs_namespaces
+@pytest.mark.namespaces
 def test_a_small_or_read_only_disk_and_small_shared_memory_are_found(machine, tmp_path):
     machine.add("nvidia-smi", f"#!/bin/sh\n{TWO_GPUS}")
     (runs := tmp_path / "runs").mkdir()

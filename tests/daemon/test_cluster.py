@@ -28,7 +28,7 @@ from rlctl.recipe import Recovery
 from rlctl.resources import Demand, DeviceNames, Node, Slots
 from tests.support import local
 from tests.support.cli import GATED_REWARD, Cli, Gate, free_port, pid_of, until, without_timings
-from tests.support.hosts import Network, needs_namespaces
+from tests.support.hosts import Network
 from tests.support.recipes import write_recipe
 from tests.support.reference import GRADIENT_IN_CHECKPOINT, distance
 
@@ -49,7 +49,7 @@ def command_line(host, folder):
     return Cli(folder, host.prefix)
 
 
-@needs_namespaces
+@pytest.mark.namespaces
 def test_a_run_on_two_nodes_loses_one_and_ends_on_its_replacement_as_an_unbroken_one(rlctl, model, tmp_path):
     gate, shared = Gate(tmp_path / "gate"), tmp_path / "shared"
     tables = {"train": {"steps": 6}, "checkpoint": {"every_steps": 2}, "algorithm": {"kl_coef": 0.1}}
@@ -116,7 +116,7 @@ def test_a_run_on_two_nodes_loses_one_and_ends_on_its_replacement_as_an_unbroken
     assert distance(local.read_checkpoint(shared / run, 6), local.read_checkpoint(folder, 6)) == 0
 
 
-@needs_namespaces
+@pytest.mark.namespaces
 def test_two_nodes_train_one_model_with_samplers_of_their_own_and_one_node_goes_on_from_there(
     model, tmp_path
 ):
@@ -157,7 +157,7 @@ def test_two_nodes_train_one_model_with_samplers_of_their_own_and_one_node_goes_
         assert distance(gradient, alone.tensors(step, "exp_avg")) < 1e-3
 
 
-@needs_namespaces
+@pytest.mark.namespaces
 def test_a_full_disk_pauses_a_run_and_after_a_reboot_it_goes_on_by_itself(model, tmp_path):
     gate, disk = Gate(tmp_path / "gate"), tmp_path / "disk"
     tables = {"train": {"steps": 5}, "checkpoint": {"every_steps": 1, "keep": 1}, "resources": {"cpus": 1}}

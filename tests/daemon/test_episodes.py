@@ -18,7 +18,6 @@ from tests.support.plays import (
     function,
     make_caller,
     make_player,
-    needs_sandbox,
     selfplay_recipe,
     tool_recipe,
 )
@@ -26,7 +25,7 @@ from tests.support.recipes import write_rows
 from tests.support.reference import distance
 from tests.support.screens import opened
 
-pytestmark = needs_sandbox
+pytestmark = pytest.mark.landlock
 MANUAL = (Path(__file__).parents[2] / "docs" / "metrics.md").read_text()
 # It runs a command where some system calls fail, as they do in a container or on an older kernel.
 WITHOUT = """

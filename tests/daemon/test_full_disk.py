@@ -9,12 +9,12 @@ from rlctl import checkpoints, events, protocol
 from rlctl.errors import RlctlError
 from rlctl.paths import Home
 from tests.support.cli import Cli
-from tests.support.hosts import Network, needs_namespaces
+from tests.support.hosts import Network
 from tests.support.local import plan_of
 from tests.support.recipes import write_recipe
 from tests.support.standins import Daemon, start_driver
 
-pytestmark = needs_namespaces
+pytestmark = pytest.mark.namespaces
 
 
 @pytest.fixture

@@ -22,7 +22,7 @@ from rlctl.resources import Load, Node, Slots
 from rlctl.settings import Settings
 from tests.support import local, npus, servers
 from tests.support.cli import Cli, until
-from tests.support.hosts import Network, needs_namespaces
+from tests.support.hosts import Network
 from tests.support.recipes import write_recipe
 
 TELLING_REWARD = """
@@ -109,7 +109,7 @@ def test_check_finds_the_npus_with_no_daemon_and_asks_for_torch_npu(ascend, mode
     assert "resources.accelerator: an NPU needs torch_npu" in ascend("check", recipe, status=2).stderr
 
 
-@needs_namespaces
+@pytest.mark.namespaces
 def test_nodes_offer_ray_only_the_npus_that_they_were_given(tmp_path):
     rlctl = Cli(tmp_path)
     rlctl.environment |= npus.machine_with(npus.TWO_CHIP_CARDS, tmp_path)

@@ -13,7 +13,7 @@ from rlctl.engine.data.prompts import Prompts
 from rlctl.engine.jobs import grade
 from rlctl.plan import Plan
 from tests.support import local
-from tests.support.plays import needs_sandbox, selfplay_recipe
+from tests.support.plays import selfplay_recipe
 from tests.support.recipes import write_recipe
 from tests.support.rows import (
     READ,
@@ -146,7 +146,7 @@ def test_replies_to_grade_come_in_any_format(model, tmp_path):
     assert [one["reward"] for one in scores] == [1, 0, 0, 1]
 
 
-@needs_sandbox
+@pytest.mark.landlock
 def test_seed_tasks_come_in_any_format(model, tmp_path):
     row = {"Program": "def f(x):\n    return math.isqrt(x)", "imports": ["import math"], "type": ""}
     rows = [row | {"input": "4", "inputs": ""}, row | {"input": "", "inputs": '["4", "9"]'}]

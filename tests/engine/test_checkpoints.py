@@ -15,7 +15,6 @@ from rlctl.engine.trainer import shards
 from rlctl.engine.worker import Worker
 from rlctl.errors import RlctlError
 from tests.support import local
-from tests.support.local import needs_gpu
 from tests.support.models import make_model
 from tests.support.recipes import write_recipe
 from tests.support.reference import distance
@@ -27,7 +26,7 @@ def kept(folder):
 
 @pytest.mark.parametrize(
     ("architecture", "accelerator"),
-    [("qwen3", "cpu"), ("gpt2", "cpu"), pytest.param("qwen3", "gpu", marks=needs_gpu)],
+    [("qwen3", "cpu"), ("gpt2", "cpu"), pytest.param("qwen3", "gpu", marks=pytest.mark.gpu)],
 )
 def test_resuming_at_the_end_of_an_epoch_with_a_kl_term_changes_nothing(
     architecture, accelerator, model_of, tmp_path

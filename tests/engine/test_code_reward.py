@@ -9,10 +9,9 @@ import pytest
 from rlctl.engine.jobs import grade
 from rlctl.errors import BadInput
 from tests.support import local
-from tests.support.plays import needs_sandbox
 from tests.support.recipes import write_recipe, write_rows
 
-pytestmark = needs_sandbox
+pytestmark = pytest.mark.landlock
 ASSERTS = ["assert double(0) == 0", "assert double(2) == 4", "assert double(1234) == 2468"]
 RIGHT, SQUARE = "def double(x):\n    return 2 * x", "def double(x):\n    return x * x"
 

@@ -24,7 +24,7 @@ def test_a_gpu_run_is_deterministic_unless_it_asks_for_the_fastest_kernels(
     assert recipe_file.load(str(write_recipe(tmp_path, model)), overrides).is_deterministic is expected
 
 
-@local.needs_gpu
+@pytest.mark.gpu
 @pytest.mark.parametrize("architecture", ["qwen3", "qwen3_moe", "qwen3_5", "gpt2", "capped_gemma2"])
 def test_a_default_gpu_run_resumes_bit_for_bit(architecture, model_of, tmp_path):
     tables = {"resources": {"accelerator": "gpu"}, "train": {"steps": 2}, "checkpoint": {"every_steps": 1}}

@@ -12,7 +12,6 @@ from rlctl.engine.samplers.paged import PagedSampler
 from rlctl.engine.trainer.trainer import Trainer
 from rlctl.events import Edit
 from tests.support import local
-from tests.support.local import needs_gpu
 from tests.support.models import make_model
 from tests.support.recipes import write_recipe
 from tests.support.reference import distance
@@ -110,7 +109,7 @@ def test_out_of_memory_in_sampling_halves_the_batch_and_changes_no_reply(model, 
     assert local.attempt(folder).samples(1) == unbroken.samples(1)
 
 
-@needs_gpu
+@pytest.mark.gpu
 def test_a_gpu_that_really_runs_out_of_memory_gets_there_with_a_smaller_budget(tmp_path):
     model = make_model(tmp_path / "model", intermediate_size=16384)
     rollout = {"prompts_per_step": 32, "samples_per_prompt": 16, "max_response_tokens": 64}

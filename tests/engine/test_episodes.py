@@ -12,7 +12,7 @@ from tests.support import local
 from tests.support.cli import without_timings
 from tests.support.local import ACCELERATORS
 from tests.support.models import load_plain, make_tokenizer
-from tests.support.plays import environment, function, make_caller, needs_sandbox, tool_recipe
+from tests.support.plays import environment, function, make_caller, tool_recipe
 from tests.support.recipes import write_rows
 from tests.support.reference import distance
 
@@ -106,7 +106,7 @@ def test_each_algorithm_trains_on_episodes_with_no_gap(algorithm, accelerator, m
         assert found == pytest.approx(wanted[mask[1:], 0].tolist(), abs=1e-4 if accelerator == "cpu" else 0.2)
 
 
-@needs_sandbox
+@pytest.mark.landlock
 @pytest.mark.parametrize("architecture", ["qwen3", "sliding_mistral"])
 def test_a_primed_run_with_tools_resumes_bit_for_bit(architecture, tmp_path):
     write_rows(tmp_path / "format.jsonl", [{"prompt": f"Say {n}.", "response": str(n)} for n in range(5)])

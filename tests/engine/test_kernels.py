@@ -3,8 +3,6 @@
 import pytest
 import torch
 
-pytest.importorskip("triton")
-
 from rlctl.engine.kernels import attention, suites, triton_vocabulary
 from rlctl.engine.kernels.attention import PAGE
 from rlctl.engine.kernels.packing import Packing

@@ -71,7 +71,7 @@ def test_a_kill_in_any_phase_changes_nothing(name, forks, model_of, tmp_path):
             assert (folder.rounds / file.name).read_bytes() == file.read_bytes(), phase
 
 
-@local.needs_gpu
+@pytest.mark.gpu
 @pytest.mark.parametrize("name", PHASES)
 def test_on_a_gpu_each_algorithm_has_no_gap_and_resumes_bit_for_bit(name, model_of, tmp_path):
     on_a_gpu = {"resources": {"accelerator": "gpu"}, "train": {"deterministic": True}}

@@ -13,7 +13,7 @@ from rlctl.engine.models import exactness
 from rlctl.errors import BadInput
 from rlctl.recipe import Recipe
 from tests.support import local
-from tests.support.local import ACCELERATORS, needs_gpu
+from tests.support.local import ACCELERATORS
 from tests.support.models import TUNED, make_model
 from tests.support.recipes import write_recipe
 
@@ -64,13 +64,13 @@ def test_the_gap_is_zero_with_several_threads_and_wide_layers(tmp_path, monkeypa
     assert gaps(local.run(exact_recipe(tmp_path, model), "train.steps=1")) == [0.0]
 
 
-@needs_gpu
+@pytest.mark.gpu
 def test_a_vocabulary_of_odd_size_is_exactly_on_policy(tmp_path):
     one_gpu = ["resources.accelerator=gpu", "resources.devices_per_node=1"]
     assert set(gaps(local.run(chaos.make_workload(tmp_path), "train.steps=30", *one_gpu))) == {0.0}
 
 
-@needs_gpu
+@pytest.mark.gpu
 def test_the_fastest_kernels_of_a_gpu_are_close(model, tmp_path):
     result = local.run(exact_recipe(tmp_path, model, "gpu"), "rollout.true_on_policy=false")
     assert max(gaps(result)) < 0.1

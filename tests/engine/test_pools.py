@@ -104,7 +104,7 @@ def test_other_algorithms_sample_from_the_weights_that_they_would_beside_the_tra
     assert_alike(apart, beside, max(beside.metrics))
 
 
-@local.needs_gpu
+@pytest.mark.gpu
 @pytest.mark.parametrize("rank", [0, 4], ids=["whole", "lora"])
 def test_on_a_gpu_the_gap_stays_zero(rank, model, tmp_path):
     tables = {"resources": {"accelerator": "gpu"}, "lora": {"rank": rank}, "train": {"steps": 3, "lr": 1e-2}}

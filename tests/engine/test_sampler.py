@@ -16,7 +16,7 @@ from rlctl.engine.samplers.decoder import Decoder
 from rlctl.engine.samplers.dispatch import Dispatcher
 from rlctl.engine.samplers.scheduler import Scheduler
 from rlctl.engine.trajectory import Key, Request
-from tests.support.local import ACCELERATORS, LocalGroup, lay_out, loaded_worker, needs_gpu, sample_all
+from tests.support.local import ACCELERATORS, LocalGroup, lay_out, loaded_worker, sample_all
 from tests.support.models import ARCHITECTURES, TUNED, VOCABULARY, load_plain, make_model
 from tests.support.recipes import write_recipe
 from tests.support.reference import logprobs_and_entropy
@@ -74,7 +74,7 @@ def test_greedy_replies_and_logprobs_match_transformers(architecture, model_of, 
         assert not set(reply.tokens[:-1]) & set(STOPS)
 
 
-@needs_gpu
+@pytest.mark.gpu
 @pytest.mark.parametrize("architecture", TUNED)
 def test_logprobs_on_a_gpu_match_transformers_within_bfloat16(architecture, model_of, folder_of):
     asked = requests([1, 9, 63, 64, 70, 129], 4, temperature=0.7)
@@ -100,7 +100,7 @@ def test_a_reply_does_not_depend_on_its_batch_mates(architecture, accelerator, f
 
 
 @pytest.mark.parametrize(
-    ("accelerator", "burst"), [("cpu", 1), ("cpu", 8), pytest.param("gpu", 8, marks=needs_gpu)]
+    ("accelerator", "burst"), [("cpu", 1), ("cpu", 8), pytest.param("gpu", 8, marks=pytest.mark.gpu)]
 )
 def test_when_the_cache_is_full_replies_wait_or_are_recomputed_and_come_out_the_same(
     accelerator, burst, tmp_path, monkeypatch
@@ -139,7 +139,7 @@ def test_a_group_fits_in_a_cache_that_holds_its_prompt_once(folder_of, monkeypat
     assert list(map(len, admitted)) == [4]
 
 
-@needs_gpu
+@pytest.mark.gpu
 def test_on_a_gpu_decoding_waits_for_nothing_but_a_burst_that_is_behind_it(folder_of):
     worker, asked = loaded_worker(folder_of("qwen3", "gpu"), batch_size=64), requests([9, 70], 20)
     expected = as_bits(sample_all(worker, asked))  # this allocates the cache, and records the graphs
@@ -150,7 +150,7 @@ def test_on_a_gpu_decoding_waits_for_nothing_but_a_burst_that_is_behind_it(folde
         torch.cuda.set_sync_debug_mode("default")
 
 
-@needs_gpu
+@pytest.mark.gpu
 def test_a_graph_is_recorded_while_an_old_one_is_garbage():
     ones = torch.ones(4, device="cuda")
     old = [devices.Cuda(exact=True).record(lambda: ones + 1)]

@@ -17,9 +17,8 @@ from rlctl.engine.sandbox.permits import MOST_FILES, MOST_THREADS, Permits
 from rlctl.engine.sandbox.results import SandboxDown
 from rlctl.recipe_tools import Sandbox
 from tests.support.cli import is_gone, until
-from tests.support.plays import needs_sandbox
 
-pytestmark = needs_sandbox
+pytestmark = pytest.mark.landlock
 SECRET = "hunter" + "2-4711"
 REFUSED = ("PermissionError", "OSError: [Errno 18]")
 SLEEPERS = "import os, time\nfor _ in range(2):\n    os.fork()\n"

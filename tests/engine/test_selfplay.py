@@ -10,11 +10,11 @@ from rlctl.errors import BadInput
 from tests.support import local
 from tests.support.cli import without_timings
 from tests.support.models import EOS, make_model
-from tests.support.plays import make_player, needs_sandbox, script, selfplay_recipe
+from tests.support.plays import make_player, script, selfplay_recipe
 from tests.support.recipes import write_rows
 from tests.support.reference import distance
 
-pytestmark = needs_sandbox
+pytestmark = pytest.mark.landlock
 SQUARE = "def f(x):\n    return x * x"
 
 

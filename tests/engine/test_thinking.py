@@ -15,7 +15,7 @@ from rlctl.recipe_rewards import ClassifierReward
 from tests.support import dialogues, local
 from tests.support.dialogues import Family, chatml, evaluate, evaluation_recipe, make_family_model
 from tests.support.models import make_classifier, make_model
-from tests.support.plays import environment, needs_sandbox, script
+from tests.support.plays import environment, script
 from tests.support.recipes import write_recipe, write_rows
 from tests.support.web import serving
 
@@ -137,7 +137,7 @@ def test_rft_keeps_a_completion_with_the_tag_that_the_template_wrote(tmp_path, m
     assert {json.loads(line)["messages"][-1]["content"] for line in kept} == {"<think>Hm.</think>12"}
 
 
-@needs_sandbox
+@pytest.mark.landlock
 @pytest.mark.parametrize("name", ["special tokens, opened", "harmony"])
 def test_the_judge_and_the_code_reward_read_only_what_follows_the_thinking(name, tmp_path, monkeypatch):
     family, opening, closing, stop = STYLES[name]

@@ -9,7 +9,7 @@ import pytest
 from rlctl.errors import BadInput
 from tests.support import local
 from tests.support.models import BOS, EOS, TEMPLATE, make_model, make_tokenizer
-from tests.support.plays import call, environment, function, needs_sandbox, script, tool_recipe
+from tests.support.plays import call, environment, function, script, tool_recipe
 
 CHATML = (
     "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>\n{% endfor %}"
@@ -198,7 +198,7 @@ def test_a_tool_that_waits_hangs_or_crashes_holds_up_no_other(play, tmp_path):
     assert metrics["tools/timeouts"] == 1 and not psutil.pid_exists(int(pid.read_text()))
 
 
-@needs_sandbox
+@pytest.mark.landlock
 def test_the_interpreter_gives_what_a_program_printed(play, tmp_path):
     programs = [
         "print(2**10)",

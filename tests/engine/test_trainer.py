@@ -22,7 +22,6 @@ from rlctl.recipe import Train
 from rlctl.recipe_algorithms import Grpo
 from tests.support import local, reference
 from tests.support.cli import until
-from tests.support.local import needs_gpu
 from tests.support.models import ARCHITECTURES, EOS, TUNED, load_plain
 from tests.support.recipes import write_recipe
 from tests.support.reference import GRADIENT_IN_CHECKPOINT, distance
@@ -60,7 +59,7 @@ def test_loss_and_gradient_equal_the_plain_reference(architecture, model_of, tmp
     assert "held whole" not in result.log
 
 
-@needs_gpu
+@pytest.mark.gpu
 @pytest.mark.parametrize("architecture", [*TUNED, "qwen3_moe", "qwen3_5", "gpt2"])
 def test_on_a_gpu_the_gradient_is_close_and_the_tuned_path_has_no_gap(architecture, model_of, tmp_path):
     model, train = model_of(architecture), GRADIENT_IN_CHECKPOINT | {"micro_batch_tokens": 200}
@@ -215,7 +214,7 @@ def test_a_gradient_that_is_not_finite_never_reaches_the_weights(model, tmp_path
     assert worker.score(episode, "policy", 1.0)[0].tolist() == before.tolist()
 
 
-@pytest.mark.parametrize("accelerator", ["cpu", pytest.param("gpu", marks=needs_gpu)])
+@pytest.mark.parametrize("accelerator", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
 def test_fsdp_in_bfloat16_agrees_with_the_unsharded_trainer(accelerator, model, tmp_path, monkeypatch):
     """A group of one rank, which a single GPU can run."""
     train = GRADIENT_IN_CHECKPOINT | {"steps": 2, "micro_batch_tokens": 100, "gradient_checkpointing": True}

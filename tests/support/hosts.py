@@ -8,19 +8,15 @@ import shutil
 import subprocess
 
 import psutil
-import pytest
 
 _OUTER = ["unshare", "--user", "--map-root-user", "--net", "--mount"]
 _PATH = {"PATH": f"{os.environ['PATH']}:/usr/sbin:/sbin"}
 _IDLE = "echo; read"  # until its standard input closes; meanwhile the shell reaps orphans
 
 
-def _possible():
+def can_make_hosts():
     tools = all(shutil.which(tool, path=_PATH["PATH"]) for tool in ("unshare", "nsenter", "ip"))
     return tools and subprocess.run([*_OUTER, "true"], capture_output=True).returncode == 0
-
-
-needs_namespaces = pytest.mark.skipif(not _possible(), reason="needs iproute2 and user namespaces")
 
 
 def _hold(command):

@@ -28,8 +28,7 @@ from rlctl.plan import Plan
 from rlctl.recipe import Recipe
 from rlctl.recipe_notes import idle_values
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-ACCELERATORS = ["cpu", pytest.param("gpu", marks=needs_gpu)]
+ACCELERATORS = ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)]
 _numbers = itertools.count()
 
 

@@ -4,24 +4,11 @@ import json
 import textwrap
 
 import numpy as np
-import pytest
 
 from rlctl.engine.station import Station
 from rlctl.engine.trajectory import Reply
 from tests.support.models import EOS, make_speaker, make_tokenizer
 from tests.support.recipes import write_recipe
-
-
-def _has_landlock():
-    try:
-        import py_landlock
-
-        return py_landlock.get_abi_version() > 0
-    except Exception:
-        return False
-
-
-needs_sandbox = pytest.mark.skipif(not _has_landlock(), reason="needs Landlock")
 
 TOOLS = '''
     import os, signal, time

@@ -25,9 +25,8 @@ RECORDED = Path(__file__).parents[1] / "servers" / "recorded"
 
 
 def real(engine):
-    """Its interpreter."""
-    variable = f"{engine.upper()}_PYTHON"
-    return os.environ.get(variable) or pytest.skip(f"needs {engine}: name its interpreter in {variable}")
+    """The engine's interpreter. The test must carry the engine's marker."""
+    return os.environ[f"{engine.upper()}_PYTHON"]
 
 
 def replaying(recording, folder):
