@@ -11,6 +11,8 @@ from tests.support.models import load_plain
 from tests.support.recipes import write_recipe
 from tests.support.records import put_on_record
 
+pytestmark = pytest.mark.daemon
+
 
 @pytest.fixture(scope="module")
 def cli(tmp_path_factory):

@@ -19,6 +19,7 @@ from tests.support.models import load_plain
 from tests.support.recipes import write_recipe, write_rows
 from tests.support.records import STAY_QUEUED, put_on_record
 
+pytestmark = pytest.mark.daemon
 SFT = {"algorithm": {"type": "sft"}, "rollout": None, "reward": None}
 ROWS = [{"prompt": f"{number}", "response": "aaaaaaaa"} for number in range(4)]
 

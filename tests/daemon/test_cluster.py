@@ -49,6 +49,7 @@ def command_line(host, folder):
     return Cli(folder, host.prefix)
 
 
+@pytest.mark.daemon
 @pytest.mark.namespaces
 def test_a_run_on_two_nodes_loses_one_and_ends_on_its_replacement_as_an_unbroken_one(rlctl, model, tmp_path):
     gate, shared = Gate(tmp_path / "gate"), tmp_path / "shared"
@@ -116,6 +117,7 @@ def test_a_run_on_two_nodes_loses_one_and_ends_on_its_replacement_as_an_unbroken
     assert distance(local.read_checkpoint(shared / run, 6), local.read_checkpoint(folder, 6)) == 0
 
 
+@pytest.mark.daemon
 @pytest.mark.namespaces
 def test_two_nodes_train_one_model_with_samplers_of_their_own_and_one_node_goes_on_from_there(
     model, tmp_path
@@ -157,6 +159,7 @@ def test_two_nodes_train_one_model_with_samplers_of_their_own_and_one_node_goes_
         assert distance(gradient, alone.tensors(step, "exp_avg")) < 1e-3
 
 
+@pytest.mark.daemon
 @pytest.mark.namespaces
 def test_a_full_disk_pauses_a_run_and_after_a_reboot_it_goes_on_by_itself(model, tmp_path):
     gate, disk = Gate(tmp_path / "gate"), tmp_path / "disk"

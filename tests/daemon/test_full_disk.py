@@ -14,7 +14,7 @@ from tests.support.local import plan_of
 from tests.support.recipes import write_recipe
 from tests.support.standins import Daemon, start_driver
 
-pytestmark = pytest.mark.namespaces
+pytestmark = [pytest.mark.daemon, pytest.mark.namespaces]
 
 
 @pytest.fixture

@@ -44,6 +44,7 @@ def step(number):
     return events.Metrics(number, {"time/step": 1.0})
 
 
+@pytest.mark.daemon
 def test_a_run_whose_folder_hangs_holds_up_nothing_else_and_loses_nothing(cli, stage):
     stuck, healthy = start_driver(stage, "a0000001"), start_driver(stage, "a0000002")
     folder = RunFolder(cli.home.runs / "a0000001")
@@ -86,6 +87,7 @@ def test_a_run_whose_folder_hangs_holds_up_nothing_else_and_loses_nothing(cli, s
         assert not edits.Orders.read(folder.orders).edits
 
 
+@pytest.mark.daemon
 def test_a_queued_run_waits_for_its_folder_and_the_daemon_stops_meanwhile(cli, stage):
     folder = stage.queue("a0000001")
     hang(folder.plan)

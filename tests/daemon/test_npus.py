@@ -109,6 +109,7 @@ def test_check_finds_the_npus_with_no_daemon_and_asks_for_torch_npu(ascend, mode
     assert "resources.accelerator: an NPU needs torch_npu" in ascend("check", recipe, status=2).stderr
 
 
+@pytest.mark.daemon
 @pytest.mark.namespaces
 def test_nodes_offer_ray_only_the_npus_that_they_were_given(tmp_path):
     rlctl = Cli(tmp_path)

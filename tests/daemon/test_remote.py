@@ -17,6 +17,7 @@ from rlctl.keys import Key
 from tests.support.cli import Cli, free_port, running_daemon, until
 from tests.support.recipes import write_recipe
 
+pytestmark = pytest.mark.daemon
 ROLES = {
     "boss": ["--role=admin"],
     "one": ["--role=user", "--max-devices=1"],

@@ -12,6 +12,7 @@ from rlctl.keys import Key
 from tests.support.cli import free_port, running_daemon, until
 from tests.support.recipes import write_recipe
 
+pytestmark = pytest.mark.daemon
 HELD_REWARD = """
     import pathlib, time
 
