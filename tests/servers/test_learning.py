@@ -16,7 +16,11 @@ STEPS = 8
 
 @pytest.mark.parametrize(
     ("engine", "speculation", "victim"),
-    [("vllm", "none", "server"), ("sglang", "none", "server"), ("vllm", "ngram", "its last child")],
+    [
+        servers.on_real("vllm", "none", "server"),
+        servers.on_real("sglang", "none", "server"),
+        servers.on_real("vllm", "ngram", "its last child"),
+    ],
 )
 def test_the_model_learns_on_policy_and_the_trainer_outlives_the_server(
     engine, speculation, victim, own_rlctl

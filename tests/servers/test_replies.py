@@ -28,7 +28,12 @@ ROWS = [{"question": "x" * 160, "answer": "1"}]
 LIMIT = 12
 
 
-@pytest.fixture(params=[f"{engine}-{kind}" for kind in ("recorded", "real") for engine in servers.ENGINES])
+@pytest.fixture(
+    params=[
+        *(f"{engine}-recorded" for engine in servers.ENGINES),
+        *(pytest.param(f"{engine}-real", marks=getattr(pytest.mark, engine)) for engine in servers.ENGINES),
+    ]
+)
 def server(request, tmp_path):
     engine, kind = request.param.split("-")
 

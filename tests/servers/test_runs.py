@@ -1,6 +1,5 @@
 """Tiny models on the real servers, through `rlctl submit`: several replicas, split models and teachers."""
 
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -24,6 +23,7 @@ def finish(own_rlctl):
     return finish
 
 
+@pytest.mark.vllm
 def test_vllm_split_over_two_sharded_trainers_devices_samples_their_merged_lora(finish, tmp_path):
     model = make_model(tmp_path / "model", "llama", intermediate_size=128, hidden_size=192)
     recipe = write_recipe(tmp_path, model, train={"steps": 3, "lr": 1e-2}, lora={"rank": 4})
@@ -32,16 +32,16 @@ def test_vllm_split_over_two_sharded_trainers_devices_samples_their_merged_lora(
     assert all(0 < step["logprob_gap/max"] < 1e-3 for step in steps)
 
 
-@pytest.mark.parametrize("engine", servers.ENGINES)
+@pytest.mark.parametrize("engine", [servers.on_real(engine) for engine in servers.ENGINES])
 def test_a_mixture_of_experts_reaches_the_server_as_its_files_have_it(engine, finish, tmp_path):
     model = make_model(tmp_path / "model", "qwen3_moe", hidden_size=64, moe_intermediate_size=32)
     steps, _ = finish(write_recipe(tmp_path, model, train={"steps": 3, "lr": 1e-2}), engine)
     assert all(step["logprob_gap/max"] < 1e-3 for step in steps)
 
 
+@pytest.mark.vllm
 def test_vllm_serves_the_text_of_a_model_that_also_sees(finish, tmp_path):
-    if subprocess.run([servers.real("vllm"), "-c", "import torchvision"], capture_output=True).returncode:
-        pytest.skip("vllm needs torchvision to import this architecture")
+    """vLLM's environment needs torchvision to import this architecture."""
     # On a CPU it has no linear attention in float32, and its cache of prefixes expects some.
     model = make_seer(tmp_path / "model", layer_types=["full_attention"] * 2, head_dim=256)
     recipe = write_recipe(tmp_path, model, train={"steps": 3, "lr": 1e-2})
@@ -49,6 +49,7 @@ def test_vllm_serves_the_text_of_a_model_that_also_sees(finish, tmp_path):
     assert all(step["logprob_gap/max"] < 1e-3 for step in steps)
 
 
+@pytest.mark.sglang
 def test_two_replicas_of_sglang_play_episodes_ahead_and_each_keeps_its_own(finish, model, tmp_path):
     tables = {"reward": [{"type": "environment"}], "algorithm": {"correction": "truncate"}}
     recipe = tool_recipe(tmp_path, model, [environment()], train={"steps": 3}, **tables)
@@ -61,7 +62,9 @@ def test_two_replicas_of_sglang_play_episodes_ahead_and_each_keeps_its_own(finis
     assert steps[0]["prefill_tokens"] < 12 * (steps[0]["response_tokens/mean"] + 60)
 
 
-@pytest.mark.parametrize(("engine", "divergence"), [("vllm", "top_k_kl"), ("sglang", "k3")])
+@pytest.mark.parametrize(
+    ("engine", "divergence"), [servers.on_real("vllm", "top_k_kl"), servers.on_real("sglang", "k3")]
+)
 def test_a_teacher_in_a_server_teaches_as_a_native_one_does(
     engine, divergence, finish, model, model_of, tmp_path
 ):

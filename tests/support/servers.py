@@ -29,6 +29,11 @@ def real(engine):
     return os.environ[f"{engine.upper()}_PYTHON"]
 
 
+def on_real(engine, *values):
+    """A test's parameters, of which the first names an engine that must be installed."""
+    return pytest.param(engine, *values, marks=getattr(pytest.mark, engine))
+
+
 def replaying(recording, folder):
     """An interpreter."""
     command = [sys.executable, "-I", Path(__file__).with_name("replay.py"), recording]

@@ -9,6 +9,8 @@ from tests.support.cli import Cli
 from tests.support.recipes import write_recipe
 from tests.support.screens import opened
 
+pytestmark = pytest.mark.daemon
+
 
 @pytest.fixture(scope="module")
 def sweep(model, tmp_path_factory):

@@ -12,6 +12,8 @@ from rlctl.keys import Key
 from rlctl.tui.link import Link
 from tests.support.screens import opened
 
+pytestmark = pytest.mark.daemon
+
 SHOWN = r"[/bold] [@click=app.quit]x[/] \x1b[2J\x1b[31m \u202e 漢字"
 
 

@@ -38,6 +38,7 @@ def steady(text):
     )
 
 
+@pytest.mark.daemon
 @pytest.mark.parametrize("size", [(80, 24), (160, 48)], ids="{0[0]}x{0[1]}".format)
 async def test_every_screen_looks_as_it_did(size, staged):
     async with opened(staged.home, size=size) as ui:
