@@ -5,7 +5,6 @@ which works from any node, and the driver beats when one of those files changes.
 """
 
 import contextlib
-import faulthandler
 import itertools
 import math
 import os
@@ -15,24 +14,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from rlctl import liveness
+from rlctl.engine.stack_dumps import dump_stacks_before, watched
 from rlctl.processes import START_MINUTES
 
-_BEFORE_THE_END = 0.8
 _LONGEST_POLL_SECONDS = 10.0
-
-
-def dump_stacks_before(hang_minutes: float) -> None:
-    """The timer is a thread in C: it needs no signal, so it works on any node, and not the GIL either."""
-    faulthandler.dump_traceback_later(60 * hang_minutes * _BEFORE_THE_END, file=2)
-
-
-@contextlib.contextmanager
-def watched(hang_minutes: float) -> Iterator[None]:
-    dump_stacks_before(hang_minutes)
-    try:
-        yield
-    finally:
-        faulthandler.cancel_dump_traceback_later()
 
 
 def _on_change(read: Callable[[], object], act: Callable[[], None], hang_minutes: float) -> None:

@@ -7,21 +7,35 @@ import math
 import signal
 import sys
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rlctl.errors import describe
 from rlctl.text import whole_words
 
+if TYPE_CHECKING:
+    import asyncio
+
 _PR_SET_PDEATHSIG = 1
 _OURS = str(Path(__file__).parent)
+_COMMON_MODULES = ("asyncio", "fractions", "glob", "importlib.metadata", "secrets", "uuid", "zoneinfo")
+"""With what they import, these are the standard modules that most libraries need."""
+
+
+def make_importable(folder: Path) -> None:
+    """Put a folder first on the path. A random.py in the folder does not replace the standard module."""
+    names = {path.stem for path in folder.glob("*")}
+    if (names & sys.stdlib_module_names) - sys.modules.keys():
+        for name in _COMMON_MODULES:
+            importlib.import_module(name)
+    sys.path.insert(0, str(folder))
 
 
 def load(path: Path) -> ModuleType:
     """Run a file, which may import those beside it."""
-    sys.path.insert(0, str(path.parent))
+    make_importable(path.parent)
     # Its own name where that is free, so that a file called math.py does not replace the library.
     module_name = path.stem if path.stem not in sys.modules else "rlctl_user_code"
     spec = importlib.util.spec_from_file_location(module_name, path)
@@ -44,6 +58,27 @@ def take(module: ModuleType, name: str, kind: str = "function") -> Any:
 
 def find(path: Path, name: str, kind: str = "function") -> Any:
     return take(load(path), name, kind)
+
+
+class Awaiter:
+    """Called with what the user's code returned, it awaits that if the code is async.
+
+    One event loop serves all calls, so that the code can keep a client.
+    """
+
+    def __init__(self, functions: Iterable[object]) -> None:
+        """An async function has asyncio imported at once, and not within a deadline or in each fork."""
+        self._loop: asyncio.AbstractEventLoop | None = None
+        if any(map(inspect.iscoroutinefunction, functions)):
+            importlib.import_module("asyncio")
+
+    def __call__(self, result: Any) -> Any:
+        if not inspect.isawaitable(result):
+            return result
+        import asyncio
+
+        self._loop = self._loop or asyncio.new_event_loop()
+        return self._loop.run_until_complete(result)
 
 
 def accepted(function: Callable[..., Any], keywords: Mapping[str, Any]) -> dict[str, Any]:

@@ -5,11 +5,10 @@ import math
 import re
 import time
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import msgspec
-
-from rlctl.events import Log
+if TYPE_CHECKING:
+    from rlctl.events import Log
 
 # Control characters, which a terminal obeys; marks that reverse the writing direction; lone surrogates.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -60,13 +59,14 @@ def size(count: int) -> str:
     return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
 
 
-def log_line(at: float, log: Log) -> str:
+def log_line(at: float, log: "Log") -> str:
     level = f"{log.level}: " if log.level in ("warning", "error") else ""
     return plain(f"{time.strftime('%H:%M:%S', time.localtime(at))} {log.role:<9} {level}{log.text}")
 
 
 def to_json(value: Any) -> str:
     """JSON has no NaN or infinity, and null would hide them: they become the strings that `float` reads."""
+    import msgspec  # every reward process imports this file, and none calls this function
 
     def visible(item: Any) -> Any:
         if isinstance(item, float) and not math.isfinite(item):

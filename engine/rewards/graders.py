@@ -5,19 +5,12 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rlctl.engine.thinking import after_thinking, thinking_test
-from rlctl.recipe_rewards import (
-    EnvironmentReward,
-    ExactReward,
-    JudgeReward,
-    LengthReward,
-    MathReward,
-    PythonReward,
-    RegexReward,
-    Reward,
-)
+
+if TYPE_CHECKING:
+    from rlctl.recipe_rewards import Reward
 
 
 class Truth(NamedTuple):
@@ -75,11 +68,11 @@ class Score:
 Grader = Callable[[Case], Grade]
 
 
-def needs_answer(reward: Reward) -> bool:
-    return reward.match_answer if isinstance(reward, RegexReward) else reward.type in ("math", "exact")
+def needs_answer(reward: "Reward") -> bool:
+    return reward.match_answer if reward.type == "regex" else reward.type in ("math", "exact")
 
 
-def needs_tests(rewards: Sequence[Reward]) -> bool:
+def needs_tests(rewards: Sequence["Reward"]) -> bool:
     return any(reward.type == "code" for reward in rewards)
 
 
@@ -95,9 +88,9 @@ def answer_text(answer: Any) -> str:
     return str(answer).rpartition("####")[2].strip()
 
 
-def build(reward: Reward, max_response_tokens: int) -> Grader:
-    """Import what a reward needs, and return its function."""
-    if isinstance(reward, MathReward):
+def build(reward: "Reward", max_response_tokens: int) -> Grader:
+    """Import what a reward needs, and return its function. A reward process passes a plain namespace."""
+    if reward.type == "math":
         from rlctl.engine.rewards.math_answers import ballot, is_correct
 
         is_correct(r"\boxed{\frac{1}{2}}", "0.5")  # the parser's first use is slow, and no reply's fault
@@ -107,25 +100,25 @@ def build(reward: Reward, max_response_tokens: int) -> Grader:
             return is_correct(said, _answer(case), case.finished), ballot(said, case.finished)
 
         return _verdict(judge_math)
-    if isinstance(reward, ExactReward):
+    if reward.type == "exact":
         fold = str.casefold if reward.ignore_case else str
         return _verdict(
             lambda case: ((said := fold(without_thinking(case).strip())) == fold(_answer(case)), said)
         )
-    if isinstance(reward, RegexReward):
+    if reward.type == "regex":
         pattern = re.compile(reward.pattern, re.DOTALL)
         return _verdict(lambda case: _find(pattern, case, match_answer=reward.match_answer))
-    if isinstance(reward, LengthReward):
+    if reward.type == "length":
         return _verdict(lambda case: (-abs(case.tokens - reward.target_tokens) / max_response_tokens, None))
-    if isinstance(reward, EnvironmentReward):
+    if reward.type == "environment":
         return lambda case: Grade(case.earned, {})
-    if isinstance(reward, JudgeReward):
+    if reward.type == "judge":
         from rlctl.engine.rewards.judge import Judge
 
         return Judge(reward)
     from rlctl.engine.rewards.user_code import load
 
-    assert isinstance(reward, PythonReward)  # the others are in `models.py` and `code.py`
+    assert reward.type == "python"  # the others are in `models.py` and `code.py`
     return load(reward)
 
 

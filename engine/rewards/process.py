@@ -1,15 +1,20 @@
-"""A reward process. In JSON lines, it reads a reward's settings and then cases, and answers with grades."""
+"""A reward process. In JSON lines, it reads a reward's settings and then cases, and answers with grades.
+
+Every check and every attempt starts some, so they import neither pydantic nor asyncio: these take 0.2 s.
+"""
 
 import contextlib
 import json
 import os
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, cast
 
-from pydantic import TypeAdapter
-
-from rlctl.engine.pulse import watched
 from rlctl.engine.rewards.graders import Case, Grade, Truth, build
+from rlctl.engine.stack_dumps import watched
 from rlctl.engine.user_files import blame, die_with_the_parent
-from rlctl.recipe_rewards import Reward
+
+if TYPE_CHECKING:
+    from rlctl.recipe_rewards import Reward
 
 
 def _failure(error: BaseException) -> Grade:
@@ -28,7 +33,7 @@ def main() -> None:
 
     settings, max_response_tokens, hang_minutes = json.loads(requests.readline())
     try:
-        grader = build(TypeAdapter(Reward).validate_python(settings), max_response_tokens)
+        grader = build(cast("Reward", SimpleNamespace(**settings)), max_response_tokens)
     except BaseException as error:
         answer(_failure(error))
         return

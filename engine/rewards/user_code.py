@@ -1,26 +1,26 @@
 """The user's reward function: calling it, and reading what it returns."""
 
-import asyncio
-import inspect
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rlctl.engine.rewards.graders import Case, Grade, Grader
-from rlctl.engine.user_files import find, finite
-from rlctl.recipe_rewards import PythonReward
+from rlctl.engine.user_files import Awaiter, find, finite
 from rlctl.text import encodable, whole_words
+
+if TYPE_CHECKING:
+    from rlctl.recipe_rewards import PythonReward
 
 _MOST_NUMBERS, _LONGEST_NAME, _LONGEST_TEXT = 256, 128, 2**20
 
 
-def load(reward: PythonReward) -> Grader:
+def load(reward: "PythonReward") -> Grader:
     function = find(Path(reward.path), reward.function)
-    loop = asyncio.new_event_loop()  # one for all calls, so that the function can keep a client
+    settled = Awaiter([function])
 
     def grade(case: Case) -> Grade:
         result = function(solution_str=case.response, **case.truth._asdict(), **reward.kwargs)
-        return _read(loop.run_until_complete(result) if inspect.isawaitable(result) else result)
+        return _read(settled(result))
 
     return grade
 

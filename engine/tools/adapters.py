@@ -1,19 +1,15 @@
-"""The user's functions and environments, behind one interface. Their methods are what a host is asked."""
+"""The user's tools and environments, behind one interface. Its methods are what a host is asked."""
 
-import asyncio
-import inspect
-from collections.abc import Callable
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import docstring_parser
-from pydantic import TypeAdapter, ValidationError, validate_call
-from pydantic.json_schema import GenerateJsonSchema
-
-from rlctl.engine.tools.observations import NotText, as_text, first_messages, step_of
-from rlctl.engine.user_files import find, finite
+from rlctl.engine.tools.observations import NotText, first_messages, step_of
+from rlctl.engine.user_files import Awaiter, find, finite
 from rlctl.errors import describe
-from rlctl.recipe_tools import EnvironmentTool, FunctionTool
+
+if TYPE_CHECKING:
+    from rlctl.recipe_tools import EnvironmentTool
 
 
 class Said(NamedTuple):
@@ -29,19 +25,15 @@ class Said(NamedTuple):
 class Adapter:
     """Loaded once. Each fork of its process serves one episode, or one call."""
 
-    def __init__(self) -> None:
+    def __init__(self, functions: Iterable[object]) -> None:
+        """`functions` are those of the user's that will be called. They may be async."""
         self.schemas: list[dict[str, Any]] = []
-        self._loop: asyncio.AbstractEventLoop | None = None
-
-    def settled(self, result: Any) -> Any:
-        """The user's code may be async. One loop serves all its calls, so that it can keep a client."""
-        if not inspect.isawaitable(result):
-            return result
-        self._loop = self._loop or asyncio.new_event_loop()
-        return self._loop.run_until_complete(result)
+        self.settled = Awaiter(functions)
 
     def call(self, name: str, arguments: dict[str, Any], extra_info: Any) -> Said:
         """An exception is an answer too, which the model gets to read."""
+        from pydantic_core import ValidationError  # an environment gets no calls, and starts without pydantic
+
         try:
             return self.execute(name, arguments, extra_info)
         except NotText as error:
@@ -60,40 +52,10 @@ class Adapter:
         return 0.0
 
 
-class _Untitled(GenerateJsonSchema):
-    def field_title_should_be_set(self, schema: Any) -> bool:
-        return False
-
-
-def schema_of(name: str, function: Callable[..., Any]) -> dict[str, Any]:
-    """In OpenAI's form. The docstring may describe parameters in any of the usual styles."""
-    for one in inspect.signature(function).parameters.values():
-        if one.annotation is one.empty or one.kind not in (one.POSITIONAL_OR_KEYWORD, one.KEYWORD_ONLY):
-            raise TypeError(f"the parameter {one.name!r} of {name} needs a type, and to be one of its own")
-    parameters = TypeAdapter(function).json_schema(schema_generator=_Untitled)  # type: ignore[arg-type]
-    parameters.pop("additionalProperties", None)
-    words = docstring_parser.parse(inspect.getdoc(function) or "")
-    for said in words.params:
-        if said.arg_name in parameters["properties"] and said.description:
-            parameters["properties"][said.arg_name].setdefault("description", said.description)
-    body = {"name": name, "description": (words.description or "").strip(), "parameters": parameters}
-    return {"type": "function", "function": body}
-
-
-class Function(Adapter):
-    def __init__(self, settings: FunctionTool) -> None:
-        super().__init__()
-        function = find(Path(settings.path), settings.function)
-        self.schemas, self._function = [schema_of(settings.function, function)], validate_call(function)
-
-    def execute(self, name: str, arguments: dict[str, Any], extra_info: Any) -> Said:
-        return Said(as_text(self.settled(self._function(**arguments))))
-
-
 class Environment(Adapter):
-    def __init__(self, settings: EnvironmentTool) -> None:
-        super().__init__()
+    def __init__(self, settings: "EnvironmentTool") -> None:
         self._kind, self._kwargs = find(Path(settings.path), settings.class_name, "class"), settings.kwargs
+        super().__init__(getattr(self._kind, name, None) for name in ("reset", "step", "reward", "close"))
         if missing := [name for name in ("reset", "step") if not hasattr(self._kind, name)]:
             raise TypeError(f"{settings.class_name} has no method {missing[0]!r}")
 

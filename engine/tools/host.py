@@ -9,23 +9,27 @@ import os
 import signal
 import socket
 import sys
-from typing import Any, NoReturn
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, NoReturn, cast
 
-from pydantic import TypeAdapter
-
-from rlctl.engine.tools.adapters import Adapter, Environment, Function
+from rlctl.engine.tools.adapters import Adapter, Environment
 from rlctl.engine.user_files import blame, die_with_the_parent
-from rlctl.recipe_tools import EnvironmentTool, FunctionTool, Tool, VerlTools
+
+if TYPE_CHECKING:
+    from rlctl.recipe_tools import Tool
 
 
-def _load(settings: Tool) -> Adapter:
-    if isinstance(settings, FunctionTool):
-        return Function(settings)
-    if isinstance(settings, EnvironmentTool):
+def _load(settings: "Tool") -> Adapter:
+    """Imports only what this type of tool needs."""
+    if settings.type == "environment":
         return Environment(settings)
+    if settings.type == "python":
+        from rlctl.engine.tools.functions import Function
+
+        return Function(settings)
     from rlctl.engine.tools.verl import Verl
 
-    assert isinstance(settings, VerlTools)
+    assert settings.type == "verl"
     return Verl(settings)
 
 
@@ -57,7 +61,8 @@ def main() -> None:
     die_with_the_parent()
     line = socket.socket(fileno=int(sys.argv[1]))
     try:
-        adapter = _load(TypeAdapter(Tool).validate_json(line.makefile("rb").readline()))
+        settings = json.loads(line.makefile("rb").readline())
+        adapter = _load(cast("Tool", SimpleNamespace(**settings)))
     except BaseException as error:
         _say(line, error=blame(error))
         return

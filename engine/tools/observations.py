@@ -2,11 +2,10 @@
 
 import dataclasses
 import json
+import sys
 from collections.abc import Mapping
 from numbers import Integral, Real
 from typing import Any, NamedTuple
-
-from pydantic import BaseModel
 
 from rlctl.engine.user_files import finite
 
@@ -142,7 +141,8 @@ def _plain(value: Any) -> Any:
     """The value in JSON's types. Raises NotText for an image or other media anywhere in it."""
     if value is None or isinstance(value, str | int | float):
         return value
-    if isinstance(value, BaseModel):
+    pydantic = sys.modules.get("pydantic.main")  # no model exists before this module is imported
+    if pydantic and isinstance(value, pydantic.BaseModel):
         return _plain(value.model_dump())
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return _plain({field.name: getattr(value, field.name) for field in dataclasses.fields(value)})

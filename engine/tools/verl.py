@@ -6,7 +6,7 @@ import types
 import uuid
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import yaml
 from pydantic import BaseModel, ConfigDict
@@ -14,8 +14,10 @@ from pydantic import BaseModel, ConfigDict
 from rlctl import utf8
 from rlctl.engine.tools.adapters import Adapter, Said
 from rlctl.engine.tools.observations import NotText, as_text
-from rlctl.engine.user_files import accepted, finite
-from rlctl.recipe_tools import VerlTools
+from rlctl.engine.user_files import accepted, finite, make_importable
+
+if TYPE_CHECKING:
+    from rlctl.recipe_tools import VerlTools
 
 
 class _Open(BaseModel):
@@ -91,15 +93,15 @@ def _class_named(dotted: str, folder: Path) -> Any:
 
 
 class Verl(Adapter):
-    def __init__(self, settings: VerlTools) -> None:
-        super().__init__()
+    def __init__(self, settings: "VerlTools") -> None:
         self._tools: dict[str, Any] = {}
         self._instances: dict[str, tuple[Any, Mapping[str, Any]]] = {}
+        super().__init__([_BaseTool.create])
         path = Path(settings.path)
         listed = yaml.safe_load(utf8.decode(path.read_bytes(), path.name))
         if not isinstance(listed, dict) or not isinstance(listed.get("tools"), list) or not listed["tools"]:
             raise ValueError(f"{path.name} has no list `tools`")
-        sys.path.insert(0, str(path.parent))
+        make_importable(path.parent)
         _stand_in_for_verl()
         for entry in listed["tools"]:
             if not isinstance(entry, dict) or not isinstance(entry.get("class_name"), str):
