@@ -1,25 +1,40 @@
 """A home of its own, used through the real command line."""
 
 import contextlib
+import io
 import json
 import os
 import pty
 import random
 import select
+import signal
 import socket
 import subprocess
 import sys
+import textwrap
+import threading
 import time
 from pathlib import Path
+from unittest import mock
 
 import psutil
+import pytest
 
 from rlctl import protocol
+from rlctl.cli import app
 from rlctl.client import Client
 from rlctl.environment import Environment
+from rlctl.errors import BadInput
 from rlctl.layout import new_id
 from rlctl.paths import Home
 from rlctl.plan import Plan
+from rlctl.text import to_json
+from tests.support.refusals import assert_names
+
+_CHECKOUT = Path(__file__).parents[2]
+_COMMAND_SECONDS = 300
+# The tests set the last three for their own process. rlctl must choose them itself.
+_NOT_IN_THE_SHELL = ("RLCTL_RUNS", "RLCTL_KEY", "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "GOMP_SPINCOUNT")
 
 # Waits at the first reply of each step until the test allows that step, so tests need not race a run.
 GATED_REWARD = """
@@ -59,7 +74,7 @@ class Gate:
         until(lambda: reached.exists() and reached.read_text() == str(step))
 
 
-def until(condition, seconds=180, pause=0.1):
+def until(condition, seconds=180, pause=0.05):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "it did not happen"
@@ -92,6 +107,17 @@ def is_gone(process):
         return True
 
 
+@contextlib.contextmanager
+def _time_limit(seconds):
+    before = signal.signal(signal.SIGALRM, lambda *_: pytest.fail(f"the command took over {seconds} s"))
+    signal.alarm(seconds)
+    try:
+        yield
+    finally:
+        signal.alarm(0)
+        signal.signal(signal.SIGALRM, before)
+
+
 class Cli:
     def __init__(self, folder, prefix=()):
         """`prefix` runs each command somewhere else, such as in a host of `hosts.py`."""
@@ -103,11 +129,19 @@ class Cli:
             source.replace("NOTES = None", f"NOTES = {str(self.notes)!r}")
         )
         self.mark = str(folder / "watchdog")
-        path = os.pathsep.join(filter(None, [self.mark, os.environ.get("PYTHONPATH")]))
+        path = os.pathsep.join(filter(None, [str(_CHECKOUT), self.mark, os.environ.get("PYTHONPATH")]))
         self.environment = os.environ | {"RLCTL_HOME": str(self.home.root), "PYTHONPATH": path}
-        # The last two are for tests that join ranks by hand. rlctl must choose its interface itself.
-        for name in ("RLCTL_RUNS", "RLCTL_KEY", "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        for name in _NOT_IN_THE_SHELL:
             self.environment.pop(name, None)
+
+    def patch_daemon(self, code):
+        """Have each daemon of this home run some code first, such as to shorten a timeout."""
+        with Path(self.mark, "sitecustomize.py").open("a") as file:
+            file.write(f"if 'rlctl.daemon' in sys.orig_argv:\n    exec({textwrap.dedent(code)!r}, {{}})\n")
+
+    def shell(self):
+        """A context in which the test's own process has this home's variables."""
+        return mock.patch.dict(os.environ, self.environment, clear=True)
 
     def start(self, *arguments, env=None, python=sys.executable, **options):
         command = [*self.prefix, python, "-m", "rlctl", *map(str, arguments)]
@@ -115,13 +149,44 @@ class Cli:
         return subprocess.Popen(command, env=self.environment | (env or {}), text=True, **streams | options)
 
     def __call__(self, *arguments, status=0, **options):
+        """Run a command to its end, in the test's own process where that is possible.
+
+        A command gets a process of its own if it has a prefix or options of `start`, or is run by a thread.
+        """
+        if options or self.prefix or threading.current_thread() is not threading.main_thread():
+            done = self._run_apart(arguments, options)
+        else:
+            done = self._run_here(arguments)
+        assert done.returncode == status, done.stdout + done.stderr
+        return done
+
+    def _run_apart(self, arguments, options):
         process = self.start(*arguments, **options)
         try:
-            out, err = process.communicate(timeout=300)
+            out, err = process.communicate(timeout=_COMMAND_SECONDS)
         finally:
             process.kill()
-        assert process.returncode == status, out + err
-        return subprocess.CompletedProcess(arguments, status, out, err)
+        return subprocess.CompletedProcess(arguments, process.returncode, out, err)
+
+    def _run_here(self, arguments):
+        out, err = (io.TextIOWrapper(io.BytesIO(), "utf-8", "backslashreplace") for _ in range(2))
+        with (
+            self.shell(),
+            _time_limit(_COMMAND_SECONDS),
+            contextlib.redirect_stdout(out),
+            contextlib.redirect_stderr(err),
+        ):
+            status = app.run([*map(str, arguments)])
+        out.seek(0)
+        err.seek(0)
+        return subprocess.CompletedProcess(arguments, status, out.read(), err.read())
+
+    def refuses(self, *arguments, at, naming=(), status=2, **options):
+        """Expect an error whose place has `at` in it and that names some values. Returns its message."""
+        message = self(*arguments, status=status, **options).stderr.partition("error: ")[2]
+        assert_names(message.partition(": ")[0], at)
+        assert_names(message, *naming)
+        return message
 
     def in_terminal(self, *arguments, until_shown, then_type=""):
         """Run a command to a clean end in a pseudo-terminal, and return what it showed."""
@@ -149,29 +214,45 @@ class Cli:
     def submit(self, recipe, *overrides, **options):
         return self("submit", recipe, *(f"--set={item}" for item in overrides), **options).stdout.strip()
 
+    def ask(self, request):
+        """Ask the daemon without a command, and so without starting a daemon on demand."""
+        with Client(self.home) as client:
+            return client.ask(request)
+
+    def show(self, run):
+        """What `show --json` prints."""
+        return json.loads(to_json(self.ask(protocol.GetRun(run))))
+
     def queue(self, recipe, *overrides, priority=0):
-        """As `submit` does, but checked in the test's own process, which saves importing torch once more."""
+        """As `submit` does, but checked in the test's own process, and with one core for each worker."""
         from tests.support import local
 
         folder = local.lay_out(recipe, *overrides, into=recipe.parent / new_id())
-        variables = Plan.read(folder.plan).recipe["env"]["set"]
-        Environment.capture({"PYTHONPATH": self.environment["PYTHONPATH"]} | variables, ()).write(
-            folder.environment
-        )
-        with Client(self.home) as client:
-            return client.ask(protocol.Submit([str(folder.root)], protocol.Queueing(priority)))[0].id
+        with self.shell():
+            Environment.capture(Plan.read(folder.plan).recipe["env"]["set"], ()).write(folder.environment)
+        return self.ask(protocol.Submit([str(folder.root)], protocol.Queueing(priority)))[0].id
 
     def reach(self, run, **fields):
         """Wait until `show` has these values, and return it. `attempts` is their number."""
 
         def shown():
-            found = self.json("show", run)
-            return found if (found | {"attempts": len(found["attempts"])}).items() >= fields.items() else None
+            found = self.show(run)
+            if (found | {"attempts": len(found["attempts"])}).items() >= fields.items():
+                return found
+            assert found["state"] != "failed", found["reason"]
+            return None
 
-        return until(shown)
+        return until(shown, pause=0.1)
 
     def causes(self, run):
-        return [attempt["cause"] for attempt in self.json("show", run)["attempts"]]
+        return [attempt["cause"] for attempt in self.show(run)["attempts"]]
+
+    def cancel_active_runs(self):
+        for run in self.ask(protocol.ListRuns()):
+            if run.active:
+                with contextlib.suppress(BadInput):  # it has ended meanwhile
+                    self.ask(protocol.Steer(run.id, "cancel"))
+        until(lambda: not any(run.active for run in self.ask(protocol.ListRuns())))
 
     def processes(self):
         """All that descend from this home's commands, found by a mark that is the tests' and not rlctl's."""
@@ -197,3 +278,12 @@ def running_daemon(folder, *options):
         yield cli
     finally:
         cli.close()
+
+
+@pytest.fixture(autouse=True)
+def no_runs_left(request):
+    """A run that a test leaves active, as a failed test may, would keep the shared daemon's cores."""
+    shared = request.getfixturevalue("rlctl") if "rlctl" in request.fixturenames else None
+    yield
+    if shared:
+        shared.cancel_active_runs()

@@ -1,0 +1,1 @@
+from tests.support.cli import no_runs_left  # noqa: F401
