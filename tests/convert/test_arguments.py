@@ -19,6 +19,7 @@ from tests.convert.test_verl import GRPO, among, converted
 from tests.support import launches
 from tests.support.launches import ACTOR, MODEL, ROLLOUT
 from tests.support.manual import ROOT
+from tests.support.refusals import assert_names, refused
 
 OWN = "reward.custom_reward_function"
 LAUNCHES = [
@@ -42,7 +43,8 @@ def test_the_recipe_goes_to_stdout_and_the_flags_not_needed_to_stderr(tmp_path):
     status, out, told = rlctl("miles", *launches.arithmetic(exact=True))
     (tmp_path / "my.toml").write_text(out)
     assert (status, recipe_file.load(str(tmp_path / "my.toml")).train.betas) == (0, [0.9, 0.98])
-    assert "not needed: --optimizer: rlctl's optimizer is AdamW" in told
+    (optimizer,) = (line for line in told if line.startswith("not needed: --optimizer:"))
+    assert_names(optimizer, "AdamW")
 
 
 def test_every_refused_flag_is_named_at_once_with_status_2_and_no_recipe():
@@ -50,7 +52,7 @@ def test_every_refused_flag_is_named_at_once_with_status_2_and_no_recipe():
     status, out, told = rlctl("verl", *GRPO, *bad)
     reasons = dict(line.strip().split(": ", 1) for line in told if line.startswith("  "))
     assert (status, out, set(reasons)) == (2, "", {flag.partition("=")[0] for flag in bad})
-    assert reasons[f"{ACTOR}.entropy_coef"].endswith(f"Did you mean {ACTOR}.entropy_coeff?")
+    assert_names(reasons[f"{ACTOR}.entropy_coef"], f"{ACTOR}.entropy_coeff")
 
 
 @pytest.mark.parametrize(("tool", "arguments"), LAUNCHES)
@@ -118,24 +120,25 @@ def test_overrides_add_delete_merge_and_repeat(words, wanted):
 
 
 @pytest.mark.parametrize(
-    ("word", "reason"),
+    ("word", "named"),
     [
-        (f"{MODEL}.path=$MODEL", "not expanded"),
-        ("data.train_files=[${DATA}/a.parquet]", "not expanded"),
-        ("data.train_batch_size=${data.gen_batch_size}", "not expanded"),
-        (f"{MODEL}.path=", "empty"),
-        (f"{ACTOR}.optim.lr=", "empty"),
-        (f"{ACTOR}.optim.lr=1e-6,2e-6", "sweep"),
-        ("data.train_files=[a,b", "do not match"),
-        ("data.train_files='a", "do not match"),
-        ("data.train_files=" + "[" * 5000, "nested"),
-        ("${MORE[@]}", "not KEY=VALUE"),
-        ("--multirun", "not KEY=VALUE"),
-        ("+trainer.my_own=null", "does not know"),
+        (f"{MODEL}.path=$MODEL", ["variable"]),
+        ("data.train_files=[${DATA}/a.parquet]", ["variable"]),
+        ("data.train_batch_size=${data.gen_batch_size}", ["variable"]),
+        (f"{MODEL}.path=", ["empty"]),
+        (f"{ACTOR}.optim.lr=", ["empty"]),
+        (f"{ACTOR}.optim.lr=1e-6,2e-6", ["--sweep"]),
+        ("data.train_files=[a,b", ["bracket"]),
+        ("data.train_files='a", ["quote"]),
+        ("data.train_files=" + "[" * 5000, [20]),
+        ("${MORE[@]}", ["KEY=VALUE"]),
+        ("--multirun", ["KEY=VALUE"]),
+        ("+trainer.my_own=null", ["know"]),
     ],
 )
-def test_a_word_that_could_be_misread_is_refused(word, reason):
-    assert reason in "".join(launches.refused("verl", *GRPO, word).values())
+def test_a_word_that_could_be_misread_is_refused(word, named):
+    reasons = launches.refused("verl", *GRPO, word)
+    assert_names(reasons[word.lstrip("+").partition("=")[0]], *named)
 
 
 @pytest.mark.parametrize(
@@ -159,23 +162,23 @@ def test_another_program_is_refused_and_a_script_is_never_run(tmp_path):
     script, mark = tmp_path / "run.sh", tmp_path / "ran"
     script.write_text(f"#!/bin/sh\ntouch {mark}\n")
     script.chmod(0o755)
-    with pytest.raises(BadInput, match="neither reads nor runs a script"):
+    with refused("convert verl", "script", "rlctl convert verl"):
         launches.converted("verl", script)
     assert launches.refused("verl", *GRPO, f"{MODEL}.path=$({script})") and not mark.exists()
 
 
 @pytest.mark.parametrize(
-    ("arguments", "cause"),
+    ("arguments", "named"),
     [
-        (["a=1"] * 2001, "the limit"),
-        (["a=" + "x" * 2**18], "the limit"),
-        (["a={" + ",".join(f"k{n}:1" for n in range(2100)) + "}"], "the limit"),
+        (["a=1"] * 2001, 2000),
+        (["a=" + "x" * 2**18], "256 KiB"),
+        (["a={" + ",".join(f"k{n}:1" for n in range(2100)) + "}"], 2000),
         (["a=\udcff"], "UTF-8"),
         (["a='"], "quote"),
     ],
 )
-def test_what_is_too_large_or_no_text_is_refused(arguments, cause):
-    with pytest.raises(BadInput, match=cause):
+def test_what_is_too_large_or_no_text_is_refused(arguments, named):
+    with refused("convert verl", named):
         launches.converted("verl", *arguments)
 
 
@@ -222,7 +225,7 @@ def test_any_value_of_any_flag_gives_a_valid_recipe_or_a_refusal(launch, data):
     try:
         text = launches.converted(tool, *arguments, *map("=".join, changes)).text
     except BadInput as error:
-        assert error.cause.startswith("no recipe is equivalent")
+        assert error.place == f"convert {tool}" and launches.reasons_of(error)
     else:
         recipe_file.validate(tomllib.loads(text), "converted")
 

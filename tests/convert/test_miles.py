@@ -4,6 +4,7 @@ import pytest
 
 from tests.convert.test_verl import among
 from tests.support import launches
+from tests.support.refusals import assert_names
 
 LEAST = """--hf-checkpoint org/model --prompt-data rows.jsonl --rm-type math --num-rollout 100
     --rollout-batch-size 16 --n-samples-per-prompt 4 --rollout-max-response-len 256"""
@@ -171,10 +172,14 @@ def test_what_cannot_be_honoured_is_refused_by_name(flags):
     assert list(launches.refused("miles", *LEAST.split(), *flags.split())) == [culprit]
 
 
-@pytest.mark.parametrize("value", ["null", '"\\ud800"', "[" * 400 + "]" * 400])
-def test_json_that_no_recipe_can_hold_is_refused(value):
+@pytest.mark.parametrize(
+    ("value", "named"),
+    [("null", "null"), ('"\\ud800"', "character"), ("[" * 400 + "]" * 400, "nested")],
+    ids=["null", "surrogate", "deep"],
+)
+def test_json_that_no_recipe_can_hold_is_refused(value, named):
     more = "--apply-chat-template", "--apply-chat-template-kwargs", f'{{"a": {value}}}'
-    assert "a recipe cannot" in launches.refused("miles", *LEAST.split(), *more)[more[1]]
+    assert_names(launches.refused("miles", *LEAST.split(), *more)[more[1]], named)
 
 
 def test_all_that_is_missing_is_named_at_once():
@@ -190,6 +195,6 @@ def test_megatrons_layout_and_architecture_are_not_needed_and_what_differs_is_to
         --wandb-key open-sesame"""
     result = converted(f"{EVAL} {idle}")
     assert list(result.unneeded) == [word for word in idle.split() if word.startswith("--")]
-    for difference in ("spares norms", "--ref-load is not read", "cut at 256 tokens"):
-        assert difference in result.told and difference in result.text
+    assert_names("\n".join(result.differences), "Megatron", "--ref-load", "--eval-max-response-len", 256)
+    assert [difference for difference in result.differences if difference not in result.text] == []
     assert "open-sesame" not in result.text + result.told

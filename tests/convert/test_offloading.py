@@ -23,7 +23,7 @@ MILES = """--hf-checkpoint org/model --prompt-data a.jsonl --rollout-batch-size 
 def test_only_verls_offload_policy_keeps_parameters_on_the_host(settings, offload):
     result = launches.converted("verl", *VERL, *launches.under(ACTOR, settings))
     assert result.keys.get("train.offload") == offload
-    assert ("stay on the device" in result.told) == ("param_offload" in settings)
+    assert any("train.offload" in line for line in result.differences) == ("param_offload" in settings)
 
 
 @pytest.mark.parametrize(

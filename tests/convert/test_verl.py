@@ -9,6 +9,7 @@ from tests.convert.test_runs import write_parquet
 from tests.support import launches
 from tests.support.launches import ACTOR, LOSS, MODEL, ROLLOUT, TEACHER, under
 from tests.support.recipes import write_rows
+from tests.support.refusals import assert_names
 
 LEAST = [f"{MODEL}.path=org/model", "data.train_files=/absent/train.parquet"]
 GRPO = [*LEAST, "algorithm.adv_estimator=grpo", f"{ROLLOUT}.n=4", "data.val_files=/absent/test.parquet"]
@@ -267,7 +268,8 @@ def test_a_default_that_cannot_be_honoured_is_refused_too():
 
 def test_a_clip_ratio_that_verl_ignores_is_pointed_out():
     result = converted(f"{ACTOR}.clip_ratio=0.3")
-    assert result.keys["algorithm.clip_high"] == 0.2 and "To have 0.3, set its _low" in result.told
+    assert result.keys["algorithm.clip_high"] == 0.2
+    assert_names("\n".join(result.differences), f"{ACTOR}.clip_ratio", 0.3)
 
 
 @pytest.mark.parametrize(
@@ -294,14 +296,16 @@ def test_with_no_reward_file_the_datas_source_picks_the_reward(tmp_path, sources
 def test_dapos_signed_reward_is_refused_where_a_constant_does_not_cancel(tmp_path, flags):
     rows = write_parquet(tmp_path / "rows.parquet", [{"data_source": "math_dapo"}])
     found = launches.refused("verl", *GRPO, f"data.train_files={rows}", *flags.split())
-    assert "DAPO's -1 for a wrong answer" in found["algorithm.adv_estimator"]
+    assert_names(found["algorithm.adv_estimator"], "DAPO", -1)
 
 
 def test_it_tells_when_the_epochs_would_end_verl_before_its_steps():
     """2 epochs hold 5 steps only with 3 whole batches in each."""
     length = "trainer.total_training_steps=5 data.train_batch_size=8 trainer.total_epochs="
-    assert "With under 24 rows, total_epochs (2) ends verl sooner" in converted(*f"{length}2".split()).text
-    assert "sooner" not in converted(*f"{length}5".split()).told
+    short, enough = (converted(*f"{length}{epochs}".split()) for epochs in (2, 5))
+    (difference,) = set(short.differences) - set(enough.differences)
+    assert_names(difference, 24, "total_epochs", 2)
+    assert difference in short.text and "total_epochs" not in "".join(enough.differences)
 
 
 def test_the_reward_for_gsm8k_takes_the_last_number_after_the_marker_as_verls_does(tmp_path):
@@ -328,7 +332,8 @@ def test_the_usual_flags_of_ppo_are_all_known():
 def test_the_reward_is_called_a_guess_if_the_data_cannot_be_read(tmp_path, content):
     if content:
         (tmp_path / "rows").write_bytes(content)
-    assert "`math` is a guess" in converted(f"data.train_files={tmp_path / 'rows'}").told
+    differences = converted(f"data.train_files={tmp_path / 'rows'}").differences
+    assert_names("\n".join(differences), "data_source", "`math`")
 
 
 @pytest.mark.parametrize(

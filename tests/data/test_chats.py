@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support.rows import checked, csv_text, jsonl_text, parquet_bytes, refusal, write
+from tests.support.rows import assert_refused, checked, csv_text, jsonl_text, parquet_bytes, write
 
 SAID = [("system", "Be brief."), ("user", "Hi"), ("assistant", "It's me"), ("user", "Add:\n2 3")]
 MESSAGES = [{"role": role, "content": content} for role, content in SAID]
@@ -105,21 +105,21 @@ def test_a_list_of_tests_that_numpy_printed_is_not_joined_into_one(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("row", "message"),
+    ("row", "named"),
     [
-        ({"prompt": json.dumps(MESSAGES)[:-9]}, "column 'prompt' looks like chat messages, but is not valid"),
-        ({"prompt": [{"role": "user", "content": " "}]}, "column 'prompt' has only empty messages"),
-        ({"conversations": [{"from": "narrator", "value": "x"}]}, "has a turn from 'narrator'"),
-        ({"conversations": [{"from": "function_call", "value": "x"}]}, "names no function"),
-        ({"instruction": "q", "history": ["ab"]}, "column 'history' is not a list of pairs"),
-        ({"instruction": "q", "input": ["a"]}, "column 'input' is not text"),
-        ({"prompt": "q", "reward_model": '{"ground_truth": "1'}, "'reward_model.ground_truth' is not valid"),
-        ({"prompt": "q", "extra_info": "{'a': print(1)}"}, "column 'extra_info' is not valid JSON"),
+        ({"prompt": json.dumps(MESSAGES)[:-9]}, ["'prompt'", "JSON"]),
+        ({"prompt": [{"role": "user", "content": " "}]}, ["'prompt'", "empty"]),
+        ({"conversations": [{"from": "narrator", "value": "x"}]}, ["'conversations'", "'narrator'"]),
+        ({"conversations": [{"from": "function_call", "value": "x"}]}, ["'conversations'", '"name"']),
+        ({"instruction": "q", "history": ["ab"]}, ["'history'"]),
+        ({"instruction": "q", "input": ["a"]}, ["'input'"]),
+        ({"prompt": "q", "reward_model": '{"ground_truth": "1'}, ["'reward_model.ground_truth'", "JSON"]),
+        ({"prompt": "q", "extra_info": "{'a': print(1)}"}, ["'extra_info'", "JSON"]),
     ],
 )
-def test_a_broken_chat_is_refused_by_its_line(row, message, tmp_path):
-    said = refusal(write(tmp_path / "a.jsonl", jsonl_text([row | {"answer": "1"}])))
-    assert "a.jsonl, line 1: " in said and message in said
+def test_a_broken_chat_is_refused_by_its_line(row, named, tmp_path):
+    path = write(tmp_path / "a.jsonl", jsonl_text([row | {"answer": "1"}]))
+    assert_refused(path, "a.jsonl, line 1", *named)
 
 
 def test_a_row_that_the_tokenizer_rejects_is_dropped_alone(tmp_path):

@@ -5,6 +5,7 @@ import hashlib
 import json
 
 from tests.support.recipes import write_recipe
+from tests.support.refusals import assert_names
 from tests.support.rows import READ, ROWS, cells_of, csv_text, parquet_bytes, write, write_workbook
 
 FROM_WINDOWS = r"""
@@ -36,4 +37,4 @@ def test_check_gives_the_same_rows_and_prompt_for_data_and_a_recipe_in_other_for
 
 def test_a_terminal_is_shown_the_progress(own_rlctl, model, tmp_path):
     recipe = write_recipe(tmp_path, model, rows=[{"question": "q"}] * 1234)
-    assert "1,234 rows" in own_rlctl.in_terminal("check", recipe, until_shown="checking data.train")
+    assert_names(own_rlctl.in_terminal("check", recipe, until_shown="data.train"), 1234)

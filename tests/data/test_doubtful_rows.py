@@ -4,7 +4,7 @@ import pytest
 
 from rlctl.engine.data.held_out import HeldOut
 from rlctl.engine.rewards.graders import Truth
-from tests.support.rows import checked, jsonl_text, refusal, write
+from tests.support.rows import assert_refused, checked, jsonl_text, write
 
 CITIES = ["Rome", "Paris", "Oslo"]
 
@@ -37,8 +37,7 @@ def test_a_finished_conversation_beside_a_pair_is_no_prefill(row, file):
 
 def test_a_last_turn_that_may_be_a_prefill_or_a_third_completion_is_refused(file):
     row = {"messages": chat("Q", "other"), "chosen": "good", "rejected": "bad"}
-    said = refusal(file(row), algorithm="dpo")
-    assert "line 1: column 'messages'" in said and '"prefix": true' in said
+    assert_refused(file(row), "line 1", "'messages'", '"prefix": true', algorithm="dpo")
 
 
 def test_a_pair_may_ask_the_question_with_more_words(file):
@@ -50,7 +49,7 @@ def test_a_pair_may_ask_the_question_with_more_words(file):
 @pytest.mark.parametrize("column", ["story", "article", "paragraph"])
 def test_a_text_that_may_be_the_reference_answer_is_not_put_in_the_prompt(column, file):
     path = file({"prompt": "Write about a fox.", column: "A fox ran."})
-    assert f"line 1: column {column!r}" in refusal(path, reward="length")
+    assert_refused(path, "line 1", repr(column), "data.prompt_key", reward="length")
     assert checked(path, reward="length", prompt_key="prompt").read[0][0] == prompt("Write about a fox.")
 
 
@@ -86,8 +85,8 @@ def test_lettered_statements_are_not_taken_for_the_options(file):
 
 @pytest.mark.parametrize(("options", "answers"), [(CITIES, [1, 2]), (["2", "5", "6"], ["2"])])
 def test_numbers_that_name_other_options_under_another_reading_are_refused(options, answers, file):
-    said = refusal(file(*({"question": "Q", "choices": options, "answer": answer} for answer in answers)))
-    assert "a.jsonl, line 1: " in said and "index from 0" in said and "letter" in said
+    path = file(*({"question": "Q", "choices": options, "answer": answer} for answer in answers))
+    assert_refused(path, "a.jsonl, line 1", f"'{answers[0]}'", "index", 0, "letter")
 
 
 def test_the_order_of_columns_does_not_hide_an_environments_evaluation_row():

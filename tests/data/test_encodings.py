@@ -9,10 +9,10 @@ import pytest
 from rlctl import recipe_file
 from rlctl.cli import app
 from rlctl.engine.data.rendering import adopt_template
-from rlctl.errors import BadInput
 from tests.support import local
 from tests.support.recipes import write_recipe
-from tests.support.rows import checked, refusal, write
+from tests.support.refusals import assert_names, refused
+from tests.support.rows import assert_refused, checked, write
 
 RECIPE = '[model]\npath = "org/model"\n[data]\nsystem = "Größe"\n# {}\ntrain = "builtin:copy"\n'
 ROWS = [{"question": "Why?", "answer": "1"}, {"question": "Größe?", "answer": "2"}]
@@ -27,17 +27,15 @@ def answers(path):
 @pytest.mark.parametrize("mark", [b"", b"\xef\xbb\xbf"])
 def test_one_bad_byte_in_a_recipe_is_refused_by_its_line(mark, newline, tmp_path):
     data = mark + RECIPE.encode().replace(b"# {}", b"\x96").replace(b"\n", newline)
-    with pytest.raises(BadInput, match=r"my\.toml, line 5: .*0x96.*UTF-8"):
+    with refused("my.toml, line 5", "0x96", "UTF-8"):
         recipe_file.load(str(write(tmp_path / "my.toml", data)))
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32"])
 def test_utf16_is_named_as_the_cause(encoding, tmp_path):
-    with pytest.raises(BadInput, match=r"my\.toml: .*UTF-16"):
+    with refused("my.toml", "UTF-16"):
         recipe_file.load(str(write(tmp_path / "my.toml", RECIPE.encode(encoding))))
-    assert "a.jsonl: the file looks like UTF-16" in refusal(
-        write(tmp_path / "a.jsonl", JSONL.encode(encoding))
-    )
+    assert_refused(write(tmp_path / "a.jsonl", JSONL.encode(encoding)), "a.jsonl", "UTF-16")
 
 
 @pytest.mark.parametrize(
@@ -50,14 +48,14 @@ def test_utf16_is_named_as_the_cause(encoding, tmp_path):
     ids=["lines", "far down", "array"],
 )
 def test_json_that_is_not_utf8_is_refused_by_its_line(name, data, line, tmp_path):
-    assert f"{name}, line {line}: the byte 0xF6" in refusal(write(tmp_path / name, data))
+    assert_refused(write(tmp_path / name, data), f"{name}, line {line}", "0xF6")
 
 
 def test_a_template_is_read_strictly_and_may_have_a_byte_order_mark(model, tmp_path):
     template = "{% for message in messages %}é{{ message.content }}{% endfor %}\n{# note #}".encode()
     recipe = write_recipe(tmp_path, model, data={"chat_template": "my.jinja"})
     write(tmp_path / "my.jinja", template.replace(b"note", b"\x96"))
-    with pytest.raises(BadInput, match=r"my\.jinja, line 2: the byte 0x96"):
+    with refused("my.jinja, line 2", "0x96"):
         local.lay_out(recipe)
     settings, tokenizer = recipe_file.load(str(recipe)).data, SimpleNamespace()
     write(tmp_path / "my.jinja", b"\xef\xbb\xbf" + template)
@@ -67,7 +65,7 @@ def test_a_template_is_read_strictly_and_may_have_a_byte_order_mark(model, tmp_p
 
 def test_a_tool_file_that_is_not_utf8_is_refused_by_check(model, tmp_path):
     write(tmp_path / "tools.yaml", b"tools:\n- class_name: caf\xe9.Tool\n")
-    with pytest.raises(BadInput, match=r"tools\.yaml, line 2: the byte 0xE9"):
+    with refused("tools.yaml", "line 2", "0xE9"):
         local.lay_out(write_recipe(tmp_path, model, tool=[{"type": "verl", "path": "tools.yaml"}]))
 
 
@@ -75,7 +73,7 @@ def test_a_tool_file_that_is_not_utf8_is_refused_by_a_conversion(tmp_path, capsy
     path = write(tmp_path / "tools.yaml", b"tools:\n- class_name: caf\xe9.Tool\n")
     flags = "actor_rollout_ref.model.path=m data.train_files=a actor_rollout_ref.rollout.multi_turn"
     assert app.run(["convert", "verl", *f"{flags}.tool_config_path={path}".split()]) == 2
-    assert "tools.yaml, line 2: the byte 0xE9" in capsys.readouterr().err
+    assert_names(capsys.readouterr().err, "tools.yaml, line 2", "0xE9")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp1252", "utf-16"])
@@ -98,19 +96,19 @@ def test_a_charset_that_a_cell_declares_is_not_the_files(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("rows", "line"),
+    ("rows", "line", "byte"),
     [
-        (b"q,caf\xc3\nq,caf\xc3\xa9\n", 2),
-        (b"q,caf\xc3\xa9 \x96\n", 2),
-        ("q,日本\n".encode() + b"q,\xe6\x97\n", 3),
-        (b"q,\xff\n" + b"q,%s\n" % (b"1" * 200_000) + "q,é\n".encode(), 2),
+        (b"q,caf\xc3\nq,caf\xc3\xa9\n", 2, "0xC3"),
+        (b"q,caf\xc3\xa9 \x96\n", 2, "0x96"),
+        ("q,日本\n".encode() + b"q,\xe6\x97\n", 3, "0xE6"),
+        (b"q,\xff\n" + b"q,%s\n" % (b"1" * 200_000) + "q,é\n".encode(), 2, "0xFF"),
     ],
     ids=["torn", "same line", "three bytes", "far apart"],
 )
-def test_a_utf8_csv_with_one_damaged_byte_is_refused_at_that_byte(rows, line, tmp_path):
-    assert f"a.csv, line {line}: the byte" in refusal(write(tmp_path / "a.csv", b"question,answer\n" + rows))
+def test_a_utf8_csv_with_one_damaged_byte_is_refused_at_that_byte(rows, line, byte, tmp_path):
+    assert_refused(write(tmp_path / "a.csv", b"question,answer\n" + rows), f"a.csv, line {line}", byte)
 
 
 def test_a_byte_order_mark_makes_a_csv_utf8(tmp_path):
     path = write(tmp_path / "a.csv", b"\xef\xbb\xbfquestion,answer\nq,caf\xe9\n")
-    assert "a.csv, line 2: the byte 0xE9" in refusal(path)
+    assert_refused(path, "a.csv, line 2", "0xE9")

@@ -7,11 +7,11 @@ import pytest
 
 from rlctl.engine.data.builtin import BUILTIN
 from rlctl.engine.data.prompts import Prompts
-from rlctl.errors import BadInput
 from rlctl.plan import Plan
 from tests.support import local
 from tests.support.algorithms import NO_ROLLOUT
 from tests.support.recipes import write_recipe, write_rows
+from tests.support.refusals import refused
 
 LENGTH = [{"type": "length"}]
 GAME = """
@@ -69,12 +69,12 @@ def test_max_prompts_covers_a_file_whose_kinds_alternate(model, tmp_path):
 
 
 def test_max_prompts_below_the_number_of_evaluation_sets_is_refused(model, tmp_path):
-    with pytest.raises(BadInput, match=r"eval.max_prompts: .*2 items"):
+    with refused("eval.max_prompts", 1, 2, "data.eval"):
         lay_out(tmp_path, model, rows_of("t", 3), rows_of("a", 2), rows_of("b", 2), eval={"max_prompts": 1})
 
 
 def test_an_evaluation_file_whose_rows_are_all_dropped_is_refused(model, tmp_path):
-    with pytest.raises(BadInput, match=r"data.eval: every row of .*e1.jsonl"):
+    with refused("data.eval", tmp_path / "e1.jsonl"):
         lay_out(
             tmp_path,
             model,
@@ -128,9 +128,8 @@ def test_rows_of_an_environment_differ_by_their_other_columns(model, tmp_path):
 
 
 def test_training_on_nothing_but_evaluation_rows_is_refused(model, tmp_path):
-    with pytest.raises(BadInput, match=r"data.train: all 3 rows .*data.eval") as caught:
+    with refused("data.train", 3, "data.eval", "eval.max_prompts"):
         lay_out(tmp_path, model, rows_of("a", 3), rows_of("a", 3))
-    assert "eval.max_prompts" in caught.value.fix
 
 
 def test_one_file_for_both_is_divided_by_max_prompts(model, tmp_path):

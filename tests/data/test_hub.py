@@ -3,7 +3,7 @@
 import pytest
 from huggingface_hub import constants
 
-from tests.support.rows import checked, jsonl_text, parquet_bytes, refusal
+from tests.support.rows import assert_refused, checked, jsonl_text, parquet_bytes
 
 CARD = """---
 configs:
@@ -72,7 +72,7 @@ def test_with_no_card_the_names_tell_and_held_out_rows_are_the_test_split(train,
 
 def test_a_split_is_not_cut_down_to_one_kind_of_file(hub):
     hub.push("org/sums", files("train-a.parquet", "train-b.jsonl"))
-    assert "train-a.parquet and train-b.jsonl" in refusal("hf:org/sums")
+    assert_refused("hf:org/sums", "data.train", "train-a.parquet", "train-b.jsonl")
 
 
 def test_a_revision_is_pinned_and_a_second_check_needs_no_network(hub, monkeypatch):
@@ -90,29 +90,26 @@ def test_a_revision_is_pinned_and_a_second_check_needs_no_network(hub, monkeypat
 def test_a_gated_data_set_takes_the_token(hub, monkeypatch):
     hub.push("org/sums", files("a.jsonl"))
     hub.tokens["org/sums"] = "made-up"
-    assert "export HF_TOKEN" in refusal("hf:org/sums")
+    assert_refused("hf:org/sums", "data.train", "GatedRepoError", "HF_TOKEN")
     monkeypatch.setenv("HF_TOKEN", "made-up")
     assert answers("hf:org/sums") == ["a.jsonl"]
 
 
 @pytest.mark.parametrize(
-    ("entry", "message"),
+    ("entry", "named"),
     [
-        ("hf:sums", "Write hf:ORG/NAME[/CONFIG][:SPLIT][@REVISION]"),
-        ("hf:org/none", "the hub did not give hf:org/none"),
-        ("hf:org/sums@nope", "the hub did not give hf:org/sums (RevisionNotFoundError"),
-        ("hf:org/sums", "several configs\nFix: Write hf:org/sums/CONFIG, with one of: main, socratic, one."),
-        ("hf:org/sums/mian", "has no config 'mian'"),
-        (
-            "hf:org/sums/main:dev",
-            "no split 'dev'\nFix: Write hf:org/sums/main:SPLIT, with one of: train, test.",
-        ),
-        ("hf:org/script", "a loading script is never run"),
-        ("hf:org/odd", "cannot be told from its card"),
+        ("hf:sums", ["hf:sums", "hf:ORG/NAME"]),
+        ("hf:org/none", ["hf:org/none", "RepositoryNotFoundError"]),
+        ("hf:org/sums@nope", ["hf:org/sums", "RevisionNotFoundError"]),
+        ("hf:org/sums", ["hf:org/sums/CONFIG", "main, socratic, one"]),
+        ("hf:org/sums/mian", ["'mian'", "main, socratic, one"]),
+        ("hf:org/sums/main:dev", ["'dev'", "hf:org/sums/main:SPLIT", "train, test"]),
+        ("hf:org/script", ["hf:org/script", "Parquet"]),
+        ("hf:org/odd", ["hf:org/odd", "card"]),
     ],
 )
-def test_what_the_hub_does_not_have_is_refused_with_what_it_has(entry, message, hub):
+def test_what_the_hub_does_not_have_is_refused_with_what_it_has(entry, named, hub):
     hub.push("org/sums", {"README.md": CARD, **files(*CARDED)})
     hub.push("org/script", {"script.py": "", "dataset_infos.json": "{}"})
     hub.push("org/odd", {"README.md": "---\nconfigs: [a]\n---\n"})
-    assert message in refusal(entry)
+    assert_refused(entry, "data.train", *named)

@@ -13,12 +13,12 @@ from rlctl.checkpoints import CheckpointFolder
 from rlctl.engine.data.mixture import Mixture
 from rlctl.engine.data.prompts import Prompts
 from rlctl.engine.jobs.check import check
-from rlctl.errors import BadInput
 from rlctl.paths import RunFolder
 from rlctl.plan import Plan
 from rlctl.recipe import Recipe
 from tests.support import local
 from tests.support.recipes import write_recipe, write_rows
+from tests.support.refusals import assert_names, refused
 
 
 @pytest.fixture
@@ -43,9 +43,7 @@ def test_a_weight_is_a_share_of_the_draws_whatever_the_size(recipe):
     assert len({*map(tuple, laps)}) == 4
     plan = Plan.read(folder.plan)
     assert plan.rows == 8
-    assert plan.notes[1].endswith(
-        "b?.jsonl gives 75.0% of the rows drawn, each of its 2 rows 3 times an epoch"
-    )
+    assert_names(plan.notes[1].partition("b?.jsonl")[2], "75.0%", 2, 3)
     assert Recipe.model_validate(plan.recipe).data.weights == [1, 3]
 
 
@@ -94,14 +92,14 @@ def test_a_round_of_rejection_sampling_draws_from_the_mixture(recipe):
 
 
 @pytest.mark.parametrize(
-    ("change", "message"),
+    ("change", "named"),
     [
-        ("data.weights=[1]", r"data.weights: it should have as many numbers as data.train has items \(2\)"),
-        ("data.weights=[1, 0]", "data.weights: it should be greater than 0"),
-        ("data.train.1={}/none.jsonl", "every row of .*none.jsonl was dropped"),
+        ("data.weights=[1]", ["data.train", 2]),
+        ("data.weights=[1, 0]", [0]),
+        ("data.train.1={}/none.jsonl", ["none.jsonl"]),
     ],
 )
-def test_weights_that_cannot_be_kept_to_are_refused(change, message, recipe, tmp_path):
+def test_weights_that_cannot_be_kept_to_are_refused(change, named, recipe, tmp_path):
     write_rows(tmp_path / "none.jsonl", [{"question": "forbidden"}])
-    with pytest.raises(BadInput, match=message):
+    with refused("data.weights", *named):
         local.lay_out(recipe, change.format(tmp_path))

@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.support.rows import checked, parquet_bytes, refusal
+from tests.support.refusals import assert_names
+from tests.support.rows import assert_refused, checked, parquet_bytes
 
 BRANCH = "refs/convert/parquet"
 FILES = [
@@ -42,7 +43,7 @@ def test_a_config_and_split_are_one_folder_by_branch_or_by_commit(entry, read, h
 
 def test_several_configs_are_never_merged(hub):
     push(hub, FILES)
-    assert "one of: large, main, socratic" in refusal(f"hf:org/sums@{BRANCH}")
+    assert_refused(f"hf:org/sums@{BRANCH}", "data.train", "large, main, socratic")
 
 
 def test_the_default_config_needs_no_name(hub):
@@ -52,7 +53,8 @@ def test_the_default_config_needs_no_name(hub):
 
 def test_a_partial_conversion_is_not_taken_for_the_whole_split(hub):
     push(hub, FILES)
-    assert "only its first rows" in refusal(f"hf:org/sums/large@{BRANCH}")
+    error = assert_refused(f"hf:org/sums/large@{BRANCH}", "data.train")
+    assert_names(error.cause, "'train'", "'partial-train'")
 
 
 def test_the_older_layout_has_a_folder_for_each_config_too(hub):

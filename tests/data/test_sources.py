@@ -15,18 +15,21 @@ from rlctl.plan import Plan
 from tests.support import local
 from tests.support.plays import selfplay_recipe
 from tests.support.recipes import write_recipe
+from tests.support.refusals import assert_names
 from tests.support.rows import (
     READ,
     ROWS,
+    assert_refused,
     cells_of,
     checked,
     csv_text,
     jsonl_text,
     parquet_bytes,
-    refusal,
     write,
     write_workbook,
 )
+
+FORMATS = ["JSON", "Parquet", "CSV", "TSV", "xlsx"]
 
 
 def test_a_folder_is_its_data_files_in_order_at_any_depth(tmp_path):
@@ -36,8 +39,11 @@ def test_a_folder_is_its_data_files_in_order_at_any_depth(tmp_path):
     write_workbook(folder / "c.xlsx", s=cells_of(ROWS[2:]))
     for name in ("README.md", "dataset_info.json", "~$c.xlsx", ".cache/x.json", "__MACOSX/a.csv", "c.xls"):
         write(folder / name, "no rows")
-    assert (found := checked(folder)).read == READ
-    assert found.notes == [f"{folder}: 2 of its files were not read as data: c.xls, dataset_info.json"]
+    found = checked(folder)
+    assert found.read == READ
+    (note,) = found.notes
+    assert note.startswith(str(folder))
+    assert_names(note.removeprefix(str(folder)), 2, "c.xls, dataset_info.json")
 
 
 def test_a_glob_reads_each_file_once(tmp_path):
@@ -47,36 +53,36 @@ def test_a_glob_reads_each_file_once(tmp_path):
 
 
 def test_a_folder_with_held_out_rows_or_with_none_is_refused(tmp_path):
-    assert "has no data files" in refusal(tmp_path)
+    assert_refused(tmp_path, "data.train", tmp_path, *FORMATS)
     for name in ("train/a.jsonl", "Test.jsonl"):
         write(tmp_path / name, jsonl_text(ROWS))
-    assert "holds more than one split: train/a.jsonl and Test.jsonl" in refusal(tmp_path)
+    assert_refused(tmp_path, "data.train", "split", "train/a.jsonl", "Test.jsonl")
 
 
 def test_held_out_rows_beside_files_of_no_split_are_not_trained_on(tmp_path):
     for name in ("sums.jsonl", "sums_test.jsonl"):
         write(tmp_path / name, jsonl_text(ROWS))
-    assert "holds more than one split: sums.jsonl and sums_test.jsonl" in refusal(tmp_path)
+    assert_refused(tmp_path, "data.train", "split", "sums.jsonl", "sums_test.jsonl")
     assert checked(tmp_path / "sums.jsonl", eval=str(tmp_path), split="eval").read == READ * 2
 
 
 def test_a_folder_with_one_file_in_two_formats_is_refused(tmp_path):
     write(tmp_path / "a.jsonl", jsonl_text(ROWS))
     write(tmp_path / "a.csv.gz", gzip.compress(csv_text(ROWS).encode()))
-    assert "a.csv.gz and a.jsonl, which may be copies" in refusal(tmp_path)
+    assert_refused(tmp_path, "data.train", "a.csv.gz", "a.jsonl")
 
 
 @pytest.mark.parametrize("name", ["b.jsonl.zst", "b.xls", "b.arrow"])
 def test_a_folder_with_rows_in_a_format_that_is_not_read_is_refused(name, tmp_path):
     write(tmp_path / "a.jsonl", jsonl_text(ROWS))
     write(tmp_path / name, "rows")
-    assert f"{name}, whose format is not read" in refusal(tmp_path)
+    assert_refused(tmp_path, "data.train", name, "format")
 
 
 def test_a_folder_that_datasets_saved_as_arrow_has_no_data_files(tmp_path):
     for name in ("data-00000-of-00001.arrow", "dataset_info.json", "state.json"):
         write(tmp_path / name, "{\n}")
-    assert "has no data files" in refusal(tmp_path)
+    assert_refused(tmp_path, "data.train", tmp_path, *FORMATS)
 
 
 def test_parquets_times_that_python_cannot_hold_are_rounded_or_refused(tmp_path):
@@ -89,7 +95,7 @@ def test_parquets_times_that_python_cannot_hold_are_rounded_or_refused(tmp_path)
     assert str(checked(with_time(1_000_001_234, "ns")).prompts[0].truth.extra_info["at"]).endswith(
         "01.000001"
     )
-    assert "a.parquet, rows 1 to 3: a value cannot be read" in refusal(with_time(2**60, "us"))
+    assert_refused(with_time(2**60, "us"), "a.parquet, rows 1 to 3", "date")
 
 
 LONG = "x" * 2**24
@@ -106,24 +112,25 @@ LONG = "x" * 2**24
     ],
 )
 def test_a_row_over_the_limit_is_refused(name, content, place, tmp_path):
-    assert f"{name}, {place}: a row may be at most 16 MiB" in refusal(write(tmp_path / name, content()))
+    assert_refused(write(tmp_path / name, content()), f"{name}, {place}", "16 MiB")
 
 
 def test_a_huge_prompt_within_the_limit_is_dropped(tmp_path):
     found = checked(write(tmp_path / "a.jsonl", jsonl_text([{"question": LONG[99:], "answer": "1"}, *ROWS])))
-    assert (found.read, found.dropped[0].reason) == (READ, "longer than data.max_prompt_tokens (2048)")
+    assert found.read == READ
+    assert_names(found.dropped[0].reason, "data.max_prompt_tokens", 2048)
 
 
 def test_a_file_that_is_too_large_or_unpacks_to_too_much_is_refused(tmp_path):
     with (tmp_path / "sparse.jsonl").open("wb") as file:
         file.truncate(2**36 + 1)
-    assert "at most 64 GiB" in refusal(tmp_path / "sparse.jsonl")
+    assert_refused(tmp_path / "sparse.jsonl", "sparse.jsonl", "64 GiB")
     (tmp_path / "sparse.jsonl").unlink()
     blank = b"\n" * 2**24
-    assert "over 500 times its size" in refusal(write(tmp_path / "a.jsonl.gz", gzip.compress(blank) * 64))
+    assert_refused(write(tmp_path / "a.jsonl.gz", gzip.compress(blank) * 64), "a.jsonl.gz", 500)
     with zipfile.ZipFile(tmp_path / "a.xlsx", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("xl/sharedStrings.xml", blank * 2)
-    assert "over 500 times its size" in refusal(tmp_path / "a.xlsx")
+    assert_refused(tmp_path / "a.xlsx", "a.xlsx", 500)
 
 
 def test_held_out_and_priming_rows_come_in_any_format(model, tmp_path):

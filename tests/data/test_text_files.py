@@ -8,7 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.rows import READ, ROWS, checked, csv_text, jsonl_text, refusal, write
+from tests.support.refusals import assert_names
+from tests.support.rows import READ, ROWS, assert_refused, checked, csv_text, jsonl_text, write
 
 RESPELT = [{" QUESTION ": row["question"], "Ground Truth": row["answer"]} for row in ROWS]
 CSV = csv_text(ROWS)
@@ -59,13 +60,11 @@ def test_every_form_gives_the_same_rows_however_it_was_saved(name, tmp_path):
 
 def test_what_was_guessed_gets_a_note_and_a_clean_file_none(tmp_path):
     assert checked(write(tmp_path / "a.csv", CSV)).notes == []
-    assert checked(path := write(tmp_path / "b.csv", f"Sums\n{CSV}".encode("cp1252"))).notes == [
-        f"{path}: it is not UTF-8, and was read as Windows-1252",
-        f"{path}: what is above the header (line 2) was left out",
-    ]
-    assert checked(path := write(tmp_path / "c.csv", FORMS["padded.csv"])).notes == [
-        f"{path}: a space follows its separators, so the spaces around cells were removed"
-    ]
+    encoding, title = checked(path := write(tmp_path / "b.csv", f"Sums\n{CSV}".encode("cp1252"))).notes
+    assert_names(encoding, path, "Windows-1252")
+    assert_names(title, path, "header", "line 2")
+    (padding,) = checked(path := write(tmp_path / "c.csv", FORMS["padded.csv"])).notes
+    assert_names(padding, path, "space")
 
 
 def test_named_columns_are_found_in_any_spelling_and_the_others_keep_theirs(tmp_path):
@@ -75,51 +74,62 @@ def test_named_columns_are_found_in_any_spelling_and_the_others_keep_theirs(tmp_
 
 
 @pytest.mark.parametrize(
-    ("name", "content", "message"),
+    ("content", "place", "named"),
     [
-        ("a.csv", "question,answer\nq,1\nq,1,234\n", "a.csv, line 3: its cells do not line up"),
-        ("a.csv", "question,answer,\nq,1,234\n", "a.csv, line 2: its cells do not line up"),
-        ("a.csv", "question,answer,hint\nq,1,\nq,1,234,\n", "line 3: it has 4 cells, and line 2 has 3"),
-        ("a.csv", 'question,answer\n"a\nb",1\ntorn\n', "a.csv, line 4: its cells do not line up"),
-        ("a.csv", 'question,answer\nq,1\n"open,2\nq,3\n', "a.csv, line 3: a quote is not closed"),
-        ("a.tsv", 'question\tanswer\n"Hi" she said\t1\n', "a.tsv, line 2: a quote is not closed"),
-        ("a.csv", "question,answer,answer\nq,1,2\n", "line 1: 2 columns are named 'answer'"),
-        ("a.csv", "question,Answer,ANSWER\nq,1,2\n", "line 2: the columns 'Answer' and 'ANSWER' could both"),
-        ("a.csv", "text,kind\nWhy?,question\nNo.,claim\n", "line 2: either this or a line above"),
-        ("a.csv", 'text,kind\n"Why\nso?",claim\nNo.,question\n', "line 4: either this or a line above"),
-        ("a.csv", "prompt,is,has\nWhy?,question,answer\nSo.,claim,proof\n", "line 2: either this or a"),
-        ("a.csv", "frage;antwort\nq;1\n", "Set data.prompt_key to one of: frage, antwort."),
-        ("a.csv", "question,answer\nq,#NAME?\n", "line 2: column 'answer' holds the spreadsheet error"),
-        ("a.csv", "question,answer,n\nq,1,2\nTotal,1,\n", "line 3: this looks like a row of totals"),
-        ("a.csv", "question,answer\nq,\n", "line 2: column 'answer' should be text or a number"),
-        ("a.csv", "question,answer\n", "a.csv: it has no rows"),
-        ("a.csv", "question,answer\né,1\n".encode() + b"\xe9,2\n", "line 3: the byte 0xE9 is not valid"),
-        ("a.csv", b"question,answer\n\xe9,2\n" + "é,1\n".encode(), "line 2: the byte 0xE9 is not valid"),
-        ("a.csv", "question,answer\nπλήθη,1\n".encode("cp1253"), "line 2: the byte 0xF0 is not valid"),
-        ("a.csv", "question,answer\n六乘七是多少,1\n".encode("gbk"), "line 2: the byte 0xC1 is not valid"),
-        ("a.csv", CSV.encode("utf-16")[:-1], "a.csv: its utf-16 is damaged"),
-        ("a.csv", b"PK\x03\x04....", "a.csv: this is a workbook or zip file, not text"),
-        ("a.csv.gz", gzip.compress(CSV.encode())[:-9], "a.csv.gz: this is not a whole gzip file"),
-        ("a.json", json.dumps([*ROWS, 7], indent=0), "a.json, row 4 (line 14): this is not a JSON object"),
-        ("a.json", json.dumps(ROWS)[:-1], "row 3 (line 1): this is not valid JSON (neither a comma"),
-        ("a.json", json.dumps(ROWS)[:-4], "row 3 (line 1): this is not valid JSON (Unterminated string"),
-        ("a.json", json.dumps(ROWS)[:-1] + ",]", "a comma follows the last row"),
-        (
-            "a.json",
-            f"{json.dumps(ROWS)}\n{json.dumps(ROWS)}",
-            "line 2: this is not valid JSON (there is more",
-        ),
-        ("a.json", "[" * 100_000, "row 1 (line 1): this is not valid JSON"),
-        ("a.json", '{"question":{"0":"q"},"answer":{"0":"1"}}', 'with orient="records"'),
-        ("a.json", '{"0":{"question":"q","answer":"1"}}', "line 1: this is a whole table"),
-        ("a.json", '{"columns":["question"],"index":[0],"data":[["q"]]}', "line 1: this is a whole table"),
-        ("a.json", " [ ] ", "a.json: it has no rows"),
-        ("a.jsonl", "```json\n", "line 1: this is not valid JSON (Expecting value at '```json'"),
+        ("question,answer\nq,1\nq,1,234\n", "a.csv, line 3", ["header", 2, 3]),
+        ("question,answer,\nq,1,234\n", "a.csv, line 2", ["header", 2, 3]),
+        ("question,answer,hint\nq,1,\nq,1,234,\n", "a.csv, line 3", [4, "line 2", 3]),
+        ('question,answer\n"a\nb",1\ntorn\n', "a.csv, line 4", ["header", 2, 1]),
+        ('question,answer\nq,1\n"open,2\nq,3\n', "a.csv, line 3", ["quote"]),
+        ('question\tanswer\n"Hi" she said\t1\n', "a.tsv, line 2", ["quote"]),
+        ("question,answer,answer\nq,1,2\n", "a.csv, line 1", [2, "'answer'"]),
+        ("question,Answer,ANSWER\nq,1,2\n", "a.csv, line 2", ["'Answer'", "'ANSWER'"]),
+        ("text,kind\nWhy?,question\nNo.,claim\n", "a.csv, line 2", ["header"]),
+        ('text,kind\n"Why\nso?",claim\nNo.,question\n', "a.csv, line 4", ["header"]),
+        ("prompt,is,has\nWhy?,question,answer\nSo.,claim,proof\n", "a.csv, line 2", ["header"]),
+        ("question,answer\nq,#NAME?\n", "a.csv, line 2", ["'answer'", "#NAME?"]),
+        ("question,answer,n\nq,1,2\nTotal,1,\n", "a.csv, line 3", ["total"]),
+        ("question,answer\nq,\n", "a.csv, line 2", ["'answer'", "''"]),
+        ("question,answer\n", "a.csv", ["rows"]),
+        ("question,answer\né,1\n".encode() + b"\xe9,2\n", "a.csv, line 3", ["0xE9"]),
+        (b"question,answer\n\xe9,2\n" + "é,1\n".encode(), "a.csv, line 2", ["0xE9"]),
+        ("question,answer\nπλήθη,1\n".encode("cp1253"), "a.csv, line 2", ["0xF0"]),
+        ("question,answer\n六乘七是多少,1\n".encode("gbk"), "a.csv, line 2", ["0xC1"]),
+        (CSV.encode("utf-16")[:-1], "a.csv", ["utf-16"]),
+        (b"PK\x03\x04....", "a.csv", ["zip"]),
+        (gzip.compress(CSV.encode())[:-9], "a.csv.gz", ["gzip"]),
+        (json.dumps([*ROWS, 7], indent=0), "a.json, row 4 (line 14)", ["JSON", "object"]),
+        (json.dumps(ROWS)[:-1], "a.json, row 3 (line 1)", ["JSON", "comma", "array"]),
+        (json.dumps(ROWS)[:-4], "a.json, row 3 (line 1)", ["JSON", '"2.5']),
+        (json.dumps(ROWS)[:-1] + ",]", "a.json, row 3 (line 1)", ["JSON", "comma"]),
+        (f"{json.dumps(ROWS)}\n{json.dumps(ROWS)}", "a.json, line 2", ["JSON", "array"]),
+        ("[" * 100_000, "a.json, row 1 (line 1)", ["JSON"]),
+        (" [ ] ", "a.json", ["rows"]),
+        ("```json\n", "a.jsonl, line 1", ["JSON", "```json"]),
     ],
-    ids=lambda value: value[-30:] if isinstance(value, str) else "bytes",
+    ids=lambda value: value[-30:] if isinstance(value, str) else type(value).__name__,
 )
-def test_what_is_ambiguous_or_broken_is_refused_by_its_place(name, content, message, tmp_path):
-    assert message in refusal(write(tmp_path / name, content))
+def test_what_is_ambiguous_or_broken_is_refused_by_its_place(content, place, named, tmp_path):
+    path = write(tmp_path / place.partition(",")[0], content)
+    assert_names(assert_refused(path, place).cause, *named)
+
+
+def test_a_file_with_no_usual_column_is_refused_with_the_columns_that_it_has(tmp_path):
+    path = write(tmp_path / "a.csv", "frage;antwort\nq;1\n")
+    assert_refused(path, "a.csv, line 2", "data.prompt_key", "frage, antwort")
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        '{"question":{"0":"q"},"answer":{"0":"1"}}',
+        '{"0":{"question":"q","answer":"1"}}',
+        '{"columns":["question"],"index":[0],"data":[["q"]]}',
+    ],
+    ids=["columns", "index", "split"],
+)
+def test_a_table_that_pandas_wrote_as_one_object_is_refused(table, tmp_path):
+    assert_refused(write(tmp_path / "a.json", table), "a.json, line 1", 'orient="records"')
 
 
 @pytest.mark.parametrize("header", ["prompt,completion", " Prompt ,Completion "])

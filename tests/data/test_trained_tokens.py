@@ -10,13 +10,13 @@ from rlctl.cli import submit
 from rlctl.engine.data.prompts import Prompts
 from rlctl.engine.data.rendering import Renderer
 from rlctl.engine.jobs.inputs import open_splits
-from rlctl.errors import BadInput
 from rlctl.plan import Plan
 from rlctl.recipe import Recipe
 from tests.support import local
 from tests.support.algorithms import NO_ROLLOUT
 from tests.support.models import EOS, make_model, make_tokenizer
 from tests.support.recipes import write_recipe, write_rows
+from tests.support.refusals import assert_names, refused
 
 
 def template(turn="{{ m.content }}", opening="", condition="true"):
@@ -249,33 +249,49 @@ ONLY_CALLS = template("{{ m.content if not m.tool_calls }}" + JSON_CALLS)
 @pytest.mark.parametrize(
     ("row", "chat_template", "algorithm", "named"),
     [
-        ([*WITH_A_CALL, assistant("A")], PLAIN, "sft", "call of 'weather' in message 2"),
-        ([*WITH_A_CALL, assistant("A")], NO_TOOL_ROLE, "sft", "message 3 ('tool')"),
-        ([ASKED, assistant("Wait.", tool_calls=[WEATHER])], ONLY_CALLS, "sft", "text of message 2"),
-        ({"prompt": WITH_A_CALL, "answer": "A"}, PLAIN, "grpo", "call of 'weather'"),
-        ({"prompt": [FRENCH, ASKED], "answer": "A"}, NO_SYSTEM_ROLE, "grpo", "message 1 ('system')"),
-        ([ASKED, assistant("A", reasoning="R")], CLOSES_THINK, "sft", "reasoning"),
+        ([*WITH_A_CALL, assistant("A")], PLAIN, "sft", ["template", "'weather'", 2]),
+        ([*WITH_A_CALL, assistant("A")], NO_TOOL_ROLE, "sft", ["template", "'tool'", 3]),
+        (
+            [ASKED, assistant("Wait.", tool_calls=[WEATHER])],
+            ONLY_CALLS,
+            "sft",
+            ["template", "'assistant'", 2],
+        ),
+        ({"prompt": WITH_A_CALL, "answer": "A"}, PLAIN, "grpo", ["template", "'weather'", 2]),
+        ({"prompt": [FRENCH, ASKED], "answer": "A"}, NO_SYSTEM_ROLE, "grpo", ["template", "'system'", 1]),
+        ([ASKED, assistant("A", reasoning="R")], CLOSES_THINK, "sft", ["reasoning", "data.template_kwargs"]),
         (
             [ASKED, assistant("", tool_calls=[WEATHER | {"arguments": "{"}])],
             TOOLS,
             "sft",
-            "'weather' arguments",
+            ["'weather'", "JSON"],
         ),
-        ([ASKED, assistant("A", weight=0.5)], PLAIN, "sft", "'weight': 0.5"),
-        ([ASKED, assistant("A", train_detail=[{"train": False}])], PLAIN, "sft", "'train_detail'"),
-        ([ASKED | {"train": True}, assistant("A")], PLAIN, "sft", "'train': True"),
-        ({"prompt": "Q", "chosen": assistant("A", weight=0), "rejected": "B"}, PLAIN, "dpo", "skipped"),
-        ({"prompt": "R", "chosen": ANSWERED, "rejected": "B"}, PLAIN, "dpo", "differs from 'prompt'"),
-        ({"prompt": "Q", "completion": "A", "label": False}, PLAIN, "sft", "'label' is false"),
-        ({"messages": ANSWERED, "chat_template_kwargs": {"think": False}}, PLAIN, "sft", "'think'"),
-        ({"messages": PREFILLED, "answer": "red"}, PLAIN, "grpo", "ends with the assistant's"),
-        ({"prompt": [ASKED, assistant(r"So \boxed{7}.")], "answer": 7}, PLAIN, "grpo", "assistant's answer"),
+        ([ASKED, assistant("A", weight=0.5)], PLAIN, "sft", ["'weight'", 0.5]),
+        ([ASKED, assistant("A", train_detail=[{"train": False}])], PLAIN, "sft", ["'train_detail'"]),
+        ([ASKED | {"train": True}, assistant("A")], PLAIN, "sft", ["'user'", "'train'"]),
+        (
+            {"prompt": "Q", "chosen": assistant("A", weight=0), "rejected": "B"},
+            PLAIN,
+            "dpo",
+            ["'chosen'", "skip"],
+        ),
+        ({"prompt": "R", "chosen": ANSWERED, "rejected": "B"}, PLAIN, "dpo", ["'chosen'", "'prompt'"]),
+        ({"prompt": "Q", "completion": "A", "label": False}, PLAIN, "sft", ["'label'"]),
+        ({"messages": ANSWERED, "chat_template_kwargs": {"think": False}}, PLAIN, "sft", ["'think'"]),
+        ({"messages": PREFILLED, "answer": "red"}, PLAIN, "grpo", ["'messages'", '"prefix": true']),
+        (
+            {"prompt": [ASKED, assistant(r"So \boxed{7}.")], "answer": 7},
+            PLAIN,
+            "grpo",
+            ["'prompt'", "answer"],
+        ),
     ],
 )
 def test_a_row_that_would_teach_something_else_is_refused(row, chat_template, algorithm, named, taught):
-    with pytest.raises(BadInput, match=r"rows.jsonl, line 1: ") as caught:
+    with refused("rows.jsonl, line 1") as caught:
         taught(row, chat_template, algorithm)
-    assert named in caught.value.cause and caught.value.fix
+    assert caught.value.fix
+    assert_names(f"{caught.value.cause}\n{caught.value.fix}", *named)
 
 
 def test_a_header_after_the_last_turn_is_not_learnt(taught):
@@ -284,7 +300,7 @@ def test_a_header_after_the_last_turn_is_not_learnt(taught):
 
 
 def test_a_row_with_every_turn_skipped_is_dropped(taught):
-    with pytest.raises(BadInput, match="1 with every turn marked to be skipped"):
+    with refused("data.train", 1, "skip"):
         taught([ASKED, assistant("A", weight=0)])
 
 

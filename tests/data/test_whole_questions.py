@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.support.rows import checked, csv_text, jsonl_text, parquet_bytes, refusal, write
+from tests.support.refusals import assert_names
+from tests.support.rows import assert_refused, checked, csv_text, jsonl_text, parquet_bytes, write
 
 CITIES = ["Rome", "Paris", "Oslo"]
 LISTED = "Capital?\n\nA. Rome\nB. Paris\nC. Oslo"
@@ -34,22 +35,21 @@ def user(*parts):
         ({"question": "See <image 1>."}, "<image 1>"),
         ({"question": "<video>What happens?"}, "<video>"),
         ({"options": ["<image 1>", "<image 2>"]}, "<image 1>"),
-        ({"question": user({"type": "image"}, {"type": "text", "text": "What?"})}, "an image"),
-        ({"question": user({"type": "image_url", "image_url": {"url": "cat.png"}})}, "an image"),
+        ({"question": user({"type": "image"}, {"type": "text", "text": "What?"})}, "image"),
+        ({"question": user({"type": "image_url", "image_url": {"url": "cat.png"}})}, "image"),
         ({"question": user({"type": "input_audio", "input_audio": {"data": "AA=="}})}, "audio"),
-        ({"question": [{"role": "user", "content": "What?", "images": ["cat.png"]}]}, "an image"),
+        ({"question": [{"role": "user", "content": "What?", "images": ["cat.png"]}]}, "image"),
     ],
 )
 def test_a_row_with_media_is_refused_by_its_line(row, named, file):
-    said = refusal(file({}, row))
-    assert "a.jsonl, line 2: " in said and named in said and "text only" in said
+    assert_refused(file({}, row), "a.jsonl, line 2", named, "text")
 
 
 def test_an_image_is_refused_in_parquet_and_for_sft(tmp_path):
     path = write(
         tmp_path / "a.parquet", parquet_bytes([{"prompt": "Q", "response": "A", "image": b"\x89PNG"}])
     )
-    assert "'image' has an image" in refusal(path, algorithm="sft")
+    assert_refused(path, "a.parquet, row 1", "'image'", "text", algorithm="sft")
 
 
 @pytest.mark.parametrize("blank", [None, "", [], "[]", [None], {"bytes": None, "path": None}, float("nan")])
@@ -148,17 +148,16 @@ def test_operands_named_a_and_b_are_no_options(file):
 @pytest.mark.parametrize(
     ("row", "named"),
     [
-        ({"choices": CITIES, "answer": "Bern"}, "'Bern' is none of the 3 options"),
-        ({"choices": CITIES, "answer": "D"}, "'D' is none of the 3 options"),
-        ({"choices": CITIES, "answer": 3}, "'3' is none of the 3 options"),
-        ({"options": {"temperature": 0.7}}, "'options' is not a list of options"),
-        ({"choices": list(range(27))}, "27 options"),
-        ({"context": {"title": ["France"]}}, "'context' may be a part of the question"),
+        ({"choices": CITIES, "answer": "Bern"}, ["'Bern'", 3, "'choices'"]),
+        ({"choices": CITIES, "answer": "D"}, ["'D'", 3, "'choices'"]),
+        ({"choices": CITIES, "answer": 3}, ["'3'", "'choices'"]),
+        ({"options": {"temperature": 0.7}}, ["'options'", "list"]),
+        ({"choices": list(range(27))}, ["'choices'", 27, 26]),
+        ({"context": {"title": ["France"]}}, ["'context'", "data.prompt_key"]),
     ],
 )
 def test_a_question_that_cannot_be_asked_or_graded_is_refused(row, named, file):
-    said = refusal(file({"choices": CITIES, "answer": 0}, row))
-    assert "a.jsonl, line 2: " in said and named in said
+    assert_refused(file({"choices": CITIES, "answer": 0}, row), "a.jsonl, line 2", *named)
 
 
 @pytest.mark.parametrize(
@@ -187,4 +186,4 @@ def test_a_prompt_that_is_named_or_is_a_chat_gets_no_context_and_a_note_says_so(
     chat = checked(file({"question": [{"role": "user", "content": "Capital?"}], "context": "In France."}))
     for found in (named, chat):
         assert found.read[-1][0] == prompt("Capital?")
-        assert "'context' is not shown to the model" in found.notes[0]
+        assert_names(found.notes[0], "'context'", "'question'")

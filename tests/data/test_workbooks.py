@@ -7,7 +7,8 @@ import pytest
 
 from tests.support import local
 from tests.support.recipes import write_recipe
-from tests.support.rows import READ, ROWS, cells_of, checked, refusal, write, write_workbook
+from tests.support.refusals import assert_names
+from tests.support.rows import READ, ROWS, assert_refused, cells_of, checked, write, write_workbook
 
 HEADER = ["question", "answer"]
 
@@ -31,15 +32,16 @@ def test_a_table_is_found_below_a_title_and_beside_notes(tmp_path):
     path = write_workbook(
         tmp_path / "a.xlsx", Notes=[["Read me"]], Sums=table + [[None, *one] for one in others]
     )
-    assert (found := checked(path)).read == READ
-    assert f"{path}: only the sheet 'Sums' was read" in found.notes
+    found = checked(path)
+    assert found.read == READ
+    assert_names(found.notes[0], path, "'Sums'")
 
 
 def test_several_sheets_with_rows_must_be_named(tmp_path):
     path = write_workbook(tmp_path / "a.xlsx", train=cells_of(ROWS[:2]), test=cells_of(ROWS[2:]))
-    assert f"any of the sheets 'train', 'test'\nFix: Name one, as in {path}#train." in refusal(path)
+    assert_refused(path, "a.xlsx", "'train'", "'test'", f"{path}#train")
     assert checked(f"{path}#test").read == READ[2:]
-    assert "Use one of: train, test." in refusal(f"{path}#tset")
+    assert_refused(f"{path}#tset", "a.xlsx#tset", "train, test")
 
 
 def test_a_number_is_the_text_that_its_cell_shows(tmp_path):
@@ -62,25 +64,25 @@ def test_a_number_is_the_text_that_its_cell_shows(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("cell", "cause"),
+    ("cell", "named"),
     [
-        ((datetime.date(2024, 1, 2), "d-mmm"), "a date or time (2024-01-02"),
-        (datetime.time(3, 4), "a date or time (03:04"),
-        ((1 / 3, "0.00"), "the number 0.333333333333333, and its format '0.00' shows another text"),
-        ((0.5, "# ?/?"), "the number 0.5, and its format"),
-        (12345678901234567, "the number 12345678901234600, of which only 15 digits are kept"),
-        ("=6*7", "a formula that was never calculated"),
-        ("#DIV/0!", "the spreadsheet error #DIV/0!"),
+        ((datetime.date(2024, 1, 2), "d-mmm"), ["2024-01-02"]),
+        (datetime.time(3, 4), ["03:04"]),
+        ((1 / 3, "0.00"), [0.333333333333333, "'0.00'"]),
+        ((0.5, "# ?/?"), [0.5, "'# ?/?'"]),
+        (12345678901234567, [12345678901234600, 15]),
+        ("=6*7", ["formula"]),
+        ("#DIV/0!", ["#DIV/0!"]),
     ],
 )
-def test_a_doubtful_cell_is_refused_only_in_a_column_that_is_read(cell, cause, tmp_path):
+def test_a_doubtful_cell_is_refused_only_in_a_column_that_is_read(cell, named, tmp_path):
     path = write_workbook(tmp_path / "a.xlsx", s=[[*HEADER, "remark"], ["q", "1", cell], ["q", cell, "x"]])
-    assert f"a.xlsx#s, row 3: column 'answer' holds {cause}" in refusal(path)
+    assert_refused(path, "a.xlsx#s, row 3", "'answer'", *named)
 
 
 def test_a_formula_counts_only_if_a_spreadsheet_has_calculated_it(tmp_path):
     path = write_workbook(tmp_path / "a.xlsx", s=[HEADER, ["q", "=1-1"]])
-    assert "never calculated" in refusal(rewrite(path, ("</f><v />", "</f><v>0</v>")))
+    assert_refused(rewrite(path, ("</f><v />", "</f><v>0</v>")), "a.xlsx#s, row 2", "formula")
     assert checked(rewrite(path, ('fullCalcOnLoad="1"', ""))).read[0][1] == "0"
 
 
@@ -91,8 +93,8 @@ def test_a_sheet_that_declares_too_small_a_size_loses_no_row(tmp_path):
 
 def test_a_damaged_workbook_is_refused(tmp_path):
     path = write_workbook(tmp_path / "a.xlsx", s=cells_of(ROWS))
-    assert "not a whole xlsx workbook" in refusal(write(tmp_path / "torn.xlsx", path.read_bytes()[:-50]))
-    assert "not a whole xlsx workbook" in refusal(rewrite(path, ("</sheetData>", "")))
+    assert_refused(write(tmp_path / "torn.xlsx", path.read_bytes()[:-50]), "torn.xlsx", "workbook")
+    assert_refused(rewrite(path, ("</sheetData>", "")), "a.xlsx", "workbook", "ParseError")
 
 
 def test_a_reward_gets_the_other_columns_as_plain_text(model, tmp_path):

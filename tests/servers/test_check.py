@@ -5,10 +5,10 @@ import sys
 import pytest
 
 from rlctl.engine.models.sizing import tune
-from rlctl.errors import BadInput
 from rlctl.recipe import Recipe
 from tests.support import local
 from tests.support.recipes import write_recipe
+from tests.support.refusals import refused
 
 
 @pytest.fixture
@@ -23,15 +23,10 @@ def check(tmp_path, model_of):
         python.write_text(f'#!/bin/sh\nPYTHONPATH={tmp_path}/site exec {sys.executable} -S "$@"\n')
         python.chmod(0o700)
         rollout = {"engine": "vllm", "python": str(python), "devices_per_node": 12}
-        return local.plan_of(write_recipe(tmp_path, model_of(architecture), rollout=rollout), *keys)
+        recipe = write_recipe(tmp_path, model_of(architecture), rollout=rollout, reward=[{"type": "length"}])
+        return local.plan_of(recipe, *keys)
 
     return check
-
-
-def refusal(check, *keys, **more):
-    with pytest.raises(BadInput) as caught:
-        check(*keys, **more)
-    return str(caught.value)
 
 
 def test_the_plan_records_the_version_in_the_named_environment(check):
@@ -39,34 +34,40 @@ def test_the_plan_records_the_version_in_the_named_environment(check):
 
 
 def test_an_engine_that_is_missing_or_too_old_is_named(check):
-    assert "rollout.engine: vllm is not installed" in refusal(check, sglang="1.0")
-    assert "vllm is 0.9.2 there, and rlctl needs 0.33" in refusal(check, vllm="0.9.2")
+    with refused("rollout.engine", "vllm", "rollout.python"):
+        check(sglang="1.0")
+    with refused("rollout.python", "vllm", "0.9.2", "0.33"):
+        check(vllm="0.9.2")
 
 
 @pytest.mark.parametrize("python", ["/no/such/python", "/bin/false", "/usr"])
 def test_what_is_no_interpreter_is_refused(python, check):
-    assert f"rollout.python: {python} does not run" in refusal(check, f"rollout.python={python}")
+    with refused("rollout.python", python):
+        check(f"rollout.python={python}")
 
 
 def test_a_model_is_split_only_as_its_heads_and_experts_allow(check):
-    assert "cannot be split over 3 devices" in refusal(check, "rollout.tensor_parallel=3", vllm="1.0")
+    with refused("rollout.tensor_parallel", 6, 2, 3):
+        check("rollout.tensor_parallel=3", vllm="1.0")
     both = "rollout.tensor_parallel=2", "rollout.expert_parallel=2"
-    assert "the model has no experts" in refusal(check, *both)
+    with refused("rollout.expert_parallel", "experts"):
+        check(*both)
     assert check(*both, architecture="qwen3_moe").recipe["rollout"]["expert_parallel"] == 2
 
 
 def test_a_draft_model_must_be_a_model(check, model, tmp_path):
     eagle = "rollout.speculation=eagle3"
-    assert "has no config.json" in refusal(check, eagle, f"rollout.draft_model={tmp_path}", vllm="1.0")
+    with refused("rollout.draft_model", tmp_path, "config.json"):
+        check(eagle, f"rollout.draft_model={tmp_path}", vllm="1.0")
     assert check(eagle, f"rollout.draft_model={model}").draft_model == str(model)
 
 
-def test_what_sglang_cannot_do_on_a_cpu_is_refused(check):
-    for key, saying in (
-        ("speculation=ngram", "the likeliest token"),
-        ("deterministic=true", "no such attention"),
-    ):
-        assert saying in refusal(check, "rollout.engine=sglang", f"rollout.{key}", sglang="1.0")
+@pytest.mark.parametrize(
+    ("key", "value"), [("rollout.speculation", "ngram"), ("rollout.deterministic", "true")]
+)
+def test_what_sglang_cannot_do_on_a_cpu_is_refused(key, value, check):
+    with refused(key, "SGLang", "CPU"):
+        check("rollout.engine=sglang", f"{key}={value}", sglang="1.0")
 
 
 def test_the_trainers_spare_memory_does_not_narrow_a_servers_batch(check):

@@ -29,17 +29,22 @@ from tests.servers.test_replies import LIMIT, PROMPT, ROWS
 from tests.support import local, servers
 from tests.support.cli import is_gone, until
 from tests.support.recipes import write_recipe
+from tests.support.refusals import assert_names, refused
 
 REQUEST = Request(Key(1, "train", 1), PROMPT, LIMIT, 0.7)
 
 
 @pytest.fixture
-def folder_for(model, tmp_path):
-    def lay_out(engine, *overrides, change=str, **tables):
+def folder_for(model, tmp_path, monkeypatch):
+    # The recorded server has no workers whose death it could be slow to notice.
+    monkeypatch.setattr("rlctl.engine.servers.server._SECONDS_TO_NOTICE", 0.1)
+
+    def lay_out(engine, *overrides, change=str):
         text = gzip.decompress((servers.RECORDED / f"{engine}-qwen3.json.gz").read_bytes()).decode()
         (recording := tmp_path / "recording").write_bytes(gzip.compress(change(text).encode()))
         rollout = {"engine": engine, "python": str(servers.replaying(recording, tmp_path))}
-        return local.lay_out(write_recipe(tmp_path, model, rows=ROWS, rollout=rollout, **tables), *overrides)
+        recipe = write_recipe(tmp_path, model, rows=ROWS, rollout=rollout, reward=[{"type": "length"}])
+        return local.lay_out(recipe, *overrides)
 
     return lay_out
 
@@ -54,10 +59,11 @@ def test_a_killed_server_is_a_fault_of_the_machine_and_takes_its_children_along(
     with servers.replica_of(folder_for(engine)) as replica:
         server, child, keeper = family_of(replica)
         server.kill()
-        with pytest.raises(Fault, match="its server was lost"):
+        with refused(engine, kind=Fault) as caught:
             local.sample_all(replica, [REQUEST])
+        assert caught.value.kind == "lost_worker"
         until(lambda: is_gone(child) and is_gone(keeper))
-        with pytest.raises(Fault, match="signal 9 ended it"):  # its folder has gone with it
+        with refused(engine, "signal", 9, kind=Fault):  # its folder has gone with it
             replica.take(Bucket(tmp_path, []))
 
 
@@ -68,7 +74,9 @@ def test_a_frozen_server_is_a_hang_and_is_ended(own_rlctl, model, tmp_path):
     rollout |= {"prompts_per_step": None, "samples_per_prompt": None}
     recovery = {"hang_minutes": 0.1, "retries": 0}
     run = own_rlctl.submit(write_recipe(tmp_path, model, rollout=rollout, recovery=recovery, **tables))
-    assert "no progress for 6s, while sampling" in own_rlctl.json("wait", run, status=1)["reason"]
+    ended = own_rlctl.json("wait", run, status=1)
+    assert [attempt["cause"] for attempt in ended["attempts"]] == ["hang"]
+    assert_names(ended["reason"], "6s", "sampling")
     until(lambda: not any("--freeze-at" in " ".join(one.cmdline()) for one in own_rlctl.processes()))
 
 
@@ -114,7 +122,7 @@ def test_a_port_that_was_taken_meanwhile_is_given_up_for_another(folder_for, mon
 
 def test_a_server_that_cannot_start_fails_the_run_with_its_own_words(folder_for):
     folder = folder_for("vllm", "rollout.engine_args.fail=no room for the cache")
-    with pytest.raises(RlctlError, match=r"did not start \(MemoryError: no room for the cache\)") as caught:
+    with refused("vllm", "MemoryError: no room for the cache", kind=RlctlError) as caught:
         servers.replica_of(folder).__enter__()
     assert not isinstance(caught.value, Fault)
 
@@ -122,13 +130,13 @@ def test_a_server_that_cannot_start_fails_the_run_with_its_own_words(folder_for)
 @pytest.mark.parametrize("route", ["/v1/completions", "/collective_rpc"])
 def test_a_server_that_crashes_is_lost_with_the_first_thing_that_it_said_since_it_worked(route, folder_for):
     folder = folder_for("vllm", f"rollout.engine_args.crash_at={route}")
-    with servers.replica_of(folder) as replica, pytest.raises(Fault, match="and said ValueError: the cause"):
+    with servers.replica_of(folder) as replica, refused("vllm", "ValueError: the cause", kind=Fault):
         local.sample_all(replica, [REQUEST])
         replica.open()
 
 
 def test_a_refused_request_is_an_error_and_no_lost_server(folder_for):
-    with servers.replica_of(folder_for("vllm")) as replica, pytest.raises(RlctlError, match="400") as caught:
+    with servers.replica_of(folder_for("vllm")) as replica, refused("vllm", 400, kind=RlctlError) as caught:
         local.sample_all(replica, [dataclasses.replace(REQUEST, temperature=0.123)])
     assert not isinstance(caught.value, Fault)
 
@@ -138,9 +146,7 @@ def test_a_reply_from_other_weights_than_were_given_is_refused(engine, folder_fo
     with servers.replica_of(folder_for(engine)) as replica:
         replica.open()
         replica.close("label-1")  # the first recorded replies are from before that
-        with pytest.raises(
-            RlctlError, match=r"came from the weights \['default'\], and it was given 'label-1'"
-        ):
+        with refused(engine, "'default'", "'label-1'", kind=RlctlError):
             local.sample_all(replica, [REQUEST])
 
 
@@ -151,7 +157,7 @@ def test_a_reply_that_the_server_cut_short_is_refused(folder_for):
     requests = [
         dataclasses.replace(REQUEST, key=Key(1, "train", 1, sample=n), max_tokens=13) for n in range(5)
     ]
-    with servers.replica_of(folder) as replica, pytest.raises(RlctlError, match="at 12 of 13 tokens"):
+    with servers.replica_of(folder) as replica, refused("sglang", 12, 13, kind=RlctlError):
         local.sample_all(replica, requests)
 
 

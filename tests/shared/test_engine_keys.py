@@ -3,9 +3,9 @@
 import pytest
 
 from rlctl import recipe_file
-from rlctl.errors import BadInput
 from rlctl.recipe_notes import idle_values
 from rlctl.resources import Slots, place
+from tests.support.refusals import assert_names, refused
 
 VLLM, SGLANG = "rollout.engine=vllm", "rollout.engine=sglang"
 FOUR = "resources.devices_per_node=4 rollout.tensor_parallel=4"
@@ -22,60 +22,61 @@ def load(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("words", "place", "saying"),
+    ("words", "place", "named"),
     [
         ("rollout.engine=vlm", "rollout.engine", "vllm"),
         (f"{VLLM} rollout.tensor_parallel=2", "rollout.tensor_parallel", "resources.devices_per_node"),
         (f"{VLLM} {FOUR} rollout.devices_per_node=6", "rollout.tensor_parallel", "rollout.devices_per_node"),
         (f"{VLLM} {FOUR} rollout.expert_parallel=2", "rollout.expert_parallel", "[1, 4]"),
         (f"{SGLANG} {FOUR} rollout.expert_parallel=3", "rollout.expert_parallel", "[1, 2, 4]"),
-        (f"{VLLM} rollout.memory_share=1", "rollout.memory_share", "less than 1"),
-        (f"{VLLM} rollout.speculation=eagle3", "rollout.draft_model", "eagle3 needs one"),
-        (f"{VLLM} rollout.temperature=0.005", "rollout.temperature", "would sample at 0.01"),
+        (f"{VLLM} rollout.memory_share=1", "rollout.memory_share", 1),
+        (f"{VLLM} rollout.speculation=eagle3", "rollout.draft_model", "eagle3"),
+        (f"{VLLM} rollout.temperature=0.005", "rollout.temperature", 0.01),
         (
             f"{SGLANG} rollout.speculation=eagle3 rollout.draft_model=a/c rollout.weight_transfer=storage",
             "rollout.weight_transfer",
-            "draft model too",
+            '"memory"',
         ),
-        (f"{VLLM} rollout.engine_args.tensor-parallel-size=2", "-size", "Use rollout.tensor_parallel"),
-        (f"{SGLANG} rollout.engine_args.mem_fraction_static=0.5", "_static", "Use rollout.memory_share"),
-        (f"{VLLM} rollout.engine_args.no_trust_remote_code=true", "_code", "Use model.trust_remote_code"),
-        (f"{SGLANG} rollout.engine_args.host=0.0.0.0", "engine_args.host", "its own value"),
-        (f"{VLLM} rollout.engine_args.logprobs_mode=raw_logits", "logprobs_mode", "its own value"),
-        (f"{AHEAD} algorithm.correction=mask", "rollout.max_staleness_steps", "devices of their own"),
+        (f"{VLLM} rollout.engine_args.tensor-parallel-size=2", "-size", "rollout.tensor_parallel"),
+        (f"{SGLANG} rollout.engine_args.mem_fraction_static=0.5", "_static", "rollout.memory_share"),
+        (f"{VLLM} rollout.engine_args.no_trust_remote_code=true", "_code", "model.trust_remote_code"),
+        (f"{SGLANG} rollout.engine_args.host=0.0.0.0", "engine_args.host", "rlctl"),
+        (f"{VLLM} rollout.engine_args.logprobs_mode=raw_logits", "logprobs_mode", "rlctl"),
+        (f"{AHEAD} algorithm.correction=mask", "rollout.max_staleness_steps", "rollout.devices_per_node"),
         (
             f"{AHEAD} rollout.devices_per_node=1 algorithm.correction=none",
             "algorithm.correction",
-            "older weights",
+            "rollout.max_staleness_steps",
         ),
-        (f"{DISTILL} algorithm.divergence=k3", "teacher.0.devices_per_node", "devices of its own"),
-        (f"{DISTILL} teacher.0.devices_per_node=1", "algorithm.divergence", "whole distribution"),
+        (f"{DISTILL} algorithm.divergence=k3", "teacher.0.devices_per_node", '"native"'),
+        (f"{DISTILL} teacher.0.devices_per_node=1", "algorithm.divergence", "top_k_kl"),
         (
             "algorithm.type=eval data.train=[] data.eval=x rollout.devices_per_node=1",
             "rollout.devices_per_node",
-            "stand idle",
+            "resources.devices_per_node",
         ),
     ],
 )
-def test_keys_that_cannot_work_together_are_refused(words, place, saying, load):
-    with pytest.raises(BadInput) as caught:
+def test_keys_that_cannot_work_together_are_refused(words, place, named, load):
+    with refused(place, named) as caught:
         load(words)
-    assert caught.value.place.endswith(place) and saying in str(caught.value)
+    assert caught.value.place.endswith(place)
 
 
 @pytest.mark.parametrize(
-    ("words", "saying"),
+    ("words", "key", "named"),
     [
-        ("rollout.memory_share=0.3", 'rollout.memory_share: no effect, since rollout.engine is "native"'),
-        ("rollout.bucket_mib=1", "the trainers themselves sample"),
-        (f"{VLLM} rollout.deterministic=true", 'is not "sglang"'),
-        (f"{VLLM} rollout.speculation=ngram rollout.draft_model=a/c", "only eagle3"),
-        (f"{SGLANG} rollout.draft_tokens=2", "no tokens are guessed"),
+        ("rollout.memory_share=0.3", "rollout.memory_share", ["rollout.engine", "native"]),
+        ("rollout.bucket_mib=1", "rollout.bucket_mib", []),
+        (f"{VLLM} rollout.deterministic=true", "rollout.deterministic", ["rollout.engine", "sglang"]),
+        (f"{VLLM} rollout.speculation=ngram rollout.draft_model=a/c", "rollout.draft_model", ["eagle3"]),
+        (f"{SGLANG} rollout.draft_tokens=2", "rollout.draft_tokens", []),
     ],
 )
-def test_an_idle_value_gets_one_note(words, saying, load):
+def test_an_idle_value_gets_one_note(words, key, named, load):
     (note,) = idle_values(load(words))
-    assert saying in note
+    assert note.startswith(f"{key}:")
+    assert_names(note, *named)
 
 
 def test_an_interpreter_and_a_draft_model_are_found_beside_the_recipe(tmp_path):

@@ -5,12 +5,12 @@ import itertools
 import pytest
 
 from rlctl import recipe_file
-from rlctl.errors import BadInput
 from rlctl.plan import Plan
 from rlctl.recipe_messages import ALGORITHM_TYPES
 from rlctl.recipe_starters import starter
 from tests.support import local
 from tests.support.recipes import write_recipe
+from tests.support.refusals import assert_names, refused
 
 BASE = """\
 name = "the-base"
@@ -37,12 +37,6 @@ def load(tmp_path):
         return recipe_file.load(str(path), overrides)
 
     return load
-
-
-def refusal(load, *arguments, **options):
-    with pytest.raises(BadInput) as caught:
-        load(*arguments, **options)
-    return caught.value
 
 
 def test_tables_are_merged_lists_are_replaced_and_set_comes_last(load):
@@ -78,7 +72,8 @@ def test_a_name_is_not_inherited(load):
 def test_of_two_keys_that_exclude_each_other_the_newer_wins(load):
     recipe = load('train.epochs = 2\nnotify.webhook_secret = "HOOK"')
     assert (recipe.train.steps, recipe.train.epochs, recipe.notify.webhook) == (None, 2, None)
-    assert "Keep one" in refusal(load, "train = { steps = 1, epochs = 2 }").fix
+    with refused("train.epochs", "train.steps"):
+        load("train = { steps = 1, epochs = 2 }")
 
 
 def test_another_model_inherits_neither_a_revision_nor_trust(load):
@@ -102,8 +97,8 @@ def test_another_algorithm_inherits_only_the_keys_that_it_reads(load):
         32,
         0.25,
     )
-    own = refusal(load, 'algorithm = { type = "ppo", estimator = "rloo" }')
-    assert own.place.endswith("child.toml: algorithm.estimator")
+    with refused("child.toml: algorithm.estimator"):
+        load('algorithm = { type = "ppo", estimator = "rloo" }')
     assert load("algorithm.gamma = 0.5", base=starter("ppo")).algorithm.gamma == 0.5
 
 
@@ -116,37 +111,46 @@ def test_any_algorithm_can_extend_any_other(load):
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "text", "place", "saying"),
+    ("old", "new", "text", "place", "named"),
     [
-        ("lr =", "lrr =", "train.steps = 1", "base.toml: train.lrr", "Did you mean train.lr?"),
-        ("", "", "train.lrr = 1.0", "child.toml: train.lrr", "Did you mean train.lr?"),
-        ("steps = 9", "steps = 0", "train.lr = 1.0", "base.toml: train.steps", "child.toml inherits it"),
-        ("", "", "train.steps = 0", "child.toml: train.steps", "greater than"),
-        (', path = "reward.py"', "", "", "base.toml: reward.1.path", "required"),
-        ("kl_coef", "kl_cof", 'algorithm.type = "ppo"', "base.toml: algorithm.kl_cof", "Did you mean"),
-        ("steps = 9", "min_lr = 0.2", "train.lr = 0.1", "base.toml: train.min_lr", "above train.lr"),
+        ("lr =", "lrr =", "train.steps = 1", "base.toml: train.lrr", "train.lr"),
+        ("", "", "train.lrr = 1.0", "child.toml: train.lrr", "train.lr"),
+        ("steps = 9", "steps = 0", "train.lr = 1.0", "base.toml: train.steps", "child.toml"),
+        ("", "", "train.steps = 0", "child.toml: train.steps", 0),
+        (', path = "reward.py"', "", "", "base.toml: reward.1.path", "path ="),
+        ("kl_coef", "kl_cof", 'algorithm.type = "ppo"', "base.toml: algorithm.kl_cof", "algorithm.kl_coef"),
+        ("steps = 9", "min_lr = 0.2", "train.lr = 0.1", "base.toml: train.min_lr", 0.1),
         ("seed = 7", 'teacher = [{ path = "a/b" }]', "", "base.toml: teacher", "teacher = []"),
-        ("seed = 7", 'guard = [{ metric = "loss" }]', "", "base.toml: guard 'loss'", "one condition"),
+        ("seed = 7", 'guard = [{ metric = "loss" }]', "", "base.toml: guard 'loss'", "spike_factor"),
         ("seed = 7", "seed = = 7", "", "base.toml", "line 2"),
         ("seed = 7", 'extends = "nowhere.toml"', "", "base.toml: extends", "common/nowhere.toml"),
-        ("seed = 7", 'extends = "quikstart"', "", "base.toml: extends", "Did you mean quickstart?"),
-        ("seed = 7", 'extends = ["a.toml"]', "", "base.toml: extends", "expected one name"),
-        ("seed = 7", 'extends = "../own/child.toml"', "", "base.toml: extends", "make a ring"),
-        ("seed = 7", 'extends = "base.toml"', "", "base.toml: extends", "make a ring"),
-        ("seed = 7", 'extend = "quickstart"', "", "base.toml: extend", 'Write extends = "..."'),
-        ("", "", '[eval]\nextends = "quickstart"', "child.toml: eval.extends", "before any table"),
-        ("", "", 'algorithm = "sft"', "child.toml: algorithm", "expected a table"),
+        ("seed = 7", 'extends = "quikstart"', "", "base.toml: extends", "quickstart"),
+        ("seed = 7", 'extends = ["a.toml"]', "", "base.toml: extends", "['a.toml']"),
+        ("seed = 7", 'extends = "../own/child.toml"', "", "base.toml: extends", "own/child.toml"),
+        ("seed = 7", 'extends = "base.toml"', "", "base.toml: extends", "own/child.toml"),
+        ("seed = 7", 'extend = "quickstart"', "", "base.toml: extend", "extends ="),
+        ("", "", '[eval]\nextends = "quickstart"', "child.toml: eval.extends", "extends ="),
+        ("", "", 'algorithm = "sft"', "child.toml: algorithm", "[algorithm]"),
     ],
 )
-def test_an_error_names_the_file_that_has_the_key(old, new, text, place, saying, load):
-    error = refusal(load, text, base=BASE.replace(old, new))
-    assert error.place.endswith(place)
-    assert saying in str(error)
+def test_an_error_names_the_file_that_has_the_key(old, new, text, place, named, load):
+    with refused(place) as caught:
+        load(text, base=BASE.replace(old, new))
+    assert caught.value.place.endswith(place)
+    assert_names(f"{caught.value.cause}\n{caught.value.fix}", named)
 
 
-def test_a_bad_override_is_not_blamed_on_a_file(load):
-    assert refusal(load, "", "train.steps=0").place == "--set train.steps"
-    assert refusal(load, "", "rollout.prompts_per_step=1000000").place == "rollout.prompts_per_step"
+@pytest.mark.parametrize(
+    ("override", "place"),
+    [
+        ("train.steps=0", "--set train.steps"),
+        ("rollout.prompts_per_step=1000000", "rollout.prompts_per_step"),
+    ],
+)
+def test_a_bad_override_is_not_blamed_on_a_file(override, place, load):
+    with refused(place) as caught:
+        load("", override)
+    assert caught.value.place == place
 
 
 def test_a_chain_may_have_sixteen_files(tmp_path):
@@ -154,7 +158,8 @@ def test_a_chain_may_have_sixteen_files(tmp_path):
     for number in range(2, 18):
         (tmp_path / f"{number}.toml").write_text(f'extends = "{number - 1}.toml"')
     assert recipe_file.load(str(tmp_path / "16.toml")).seed == 7
-    assert "at most 16 files" in refusal(recipe_file.load, str(tmp_path / "17.toml")).cause
+    with refused("2.toml: extends", 16):
+        recipe_file.load(str(tmp_path / "17.toml"))
 
 
 def test_a_run_stores_the_resolved_recipe(tmp_path, model):

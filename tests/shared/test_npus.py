@@ -5,10 +5,10 @@ import pytest
 from rlctl import machine, resources
 from rlctl.cli.options import devices_named
 from rlctl.environment import Environment
-from rlctl.errors import BadInput
 from rlctl.recipe import Recipe
 from rlctl.resources import Demand, DeviceNames, Load, Slots
 from tests.support import npus
+from tests.support.refusals import refused
 
 GIB = 2**30
 
@@ -51,7 +51,7 @@ def test_devices_names_npus_unless_a_gpu_is_visible(install, monkeypatch):
     install(npus.TWO_CHIP_CARDS)
     assert devices_named("3,0,3") == DeviceNames(npus=["0", "3"])
     assert devices_named("") == DeviceNames()
-    with pytest.raises(BadInput, match=r"(?s)there is no NPU 10.*Visible: 0, 1, 2, 3"):
+    with refused("--devices", "NPU", 10, "0, 1, 2, 3"):
         devices_named("10")
     monkeypatch.setattr(machine, "find_gpus", lambda: ["0", "1"])
     assert devices_named("1,0") == DeviceNames(gpus=["1", "0"])

@@ -3,9 +3,9 @@
 import pytest
 
 from rlctl import recipe_file
-from rlctl.errors import BadInput
 from rlctl.recipe_notes import idle_values
 from rlctl.resources import Demand, Slots, place
+from tests.support.refusals import assert_names, refused
 
 SMALLEST = '[model]\npath = "org/model"\n[data]\ntrain = "rows.jsonl"\n[[reward]]\ntype = "math"\n'
 
@@ -20,61 +20,56 @@ def load(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("more", "place", "saying"),
+    ("more", "place", "named"),
     [
-        ("[rollout]\nlr = 1e-5", "rollout.lr", "Move it to [train]"),
-        ("[train]\nlrr = 1e-5", "train.lrr", "Did you mean train.lr?"),
-        ("[train]\nlearning_rate = 1e-5", "train.learning_rate", "Did you mean train.lr?"),
-        ("[train]\nstep = 3", "train.step", "Did you mean train.steps?"),
-        ("[trian]\nlr = 1e-5", "trian", "Did you mean train?"),
-        ("[train]\nseed = 3", "train.seed", "the top of the file"),
-        ("[train]\nlr = '1e-5'", "train.lr", "a valid number"),
-        ("[train]\nlr = nan", "train.lr", "finite"),
-        ("[train]\nsteps = 0", "train.steps", "greater than or equal to 1"),
-        ("[train]\nsteps = true", "train.steps", "integer"),
-        ("[train]\nmicro_batch_tokens = 'lots'", "train.micro_batch_tokens", "'auto' or be a valid integer"),
-        ("[train]\nsteps = 2\nepochs = 1", "train.epochs", "Keep one"),
-        ("[train]\nupdates_per_step = 257", "train.updates_per_step", "only 256 replies"),
-        ("[rollout]\ntop_k = 2", "rollout.top_k", "off-policy"),
-        ("[rollout]\ntemperature = 0", "rollout.temperature", "greater than"),
-        ("[rollout]\nsamples_per_prompt = 1", "rollout.samples_per_prompt", "reinforce++"),
-        ("[rollout]\nprompts_per_step = 1000000", "rollout.prompts_per_step", "limit is 1,048,576"),
-        ("[algorithm]\ntype = 'kto'", "algorithm.type", "grpo, ppo"),
-        (
-            "[algorithm]\ncorrection = 'mask'\ncorrection_low = 1.5",
-            "algorithm.correction_low",
-            "leaves out 1",
-        ),
-        ("[[reward]]\ntype = 'maths'", "reward.1.type", "math, exact"),
-        ("[[reward]]\ntype = 'regex'", "reward.1.pattern", "required"),
-        ("[[reward]]\ntype = 'exact'\nwieght = 2", "reward.1.wieght", "Did you mean reward.1.weight?"),
-        ("[[reward]]\ntype = 'math'", "reward", "same name"),
-        ("[train\n", "my recipe.toml", "line 7"),
-        ("#" * 2**20, "my recipe.toml", "1 MiB"),
+        ("[rollout]\nlr = 1e-5", "rollout.lr", ["train.lr"]),
+        ("[train]\nlrr = 1e-5", "train.lrr", ["train.lr"]),
+        ("[train]\nlearning_rate = 1e-5", "train.learning_rate", ["train.lr"]),
+        ("[train]\nstep = 3", "train.step", ["train.steps"]),
+        ("[trian]\nlr = 1e-5", "trian", ["train"]),
+        ("[train]\nseed = 3", "train.seed", ["seed", "top"]),
+        ("[train]\nlr = '1e-5'", "train.lr", ["number", "'1e-5'"]),
+        ("[train]\nlr = nan", "train.lr", ["finite", "nan"]),
+        ("[train]\nsteps = 0", "train.steps", [1, 0]),
+        ("[train]\nsteps = true", "train.steps", ["integer", "True"]),
+        ("[train]\nmicro_batch_tokens = 'lots'", "train.micro_batch_tokens", ["'auto'", "integer", "'lots'"]),
+        ("[train]\nsteps = 2\nepochs = 1", "train.epochs", ["train.steps"]),
+        ("[train]\nupdates_per_step = 257", "train.updates_per_step", [256]),
+        ("[rollout]\ntop_k = 2", "rollout.top_k", ["off-policy"]),
+        ("[rollout]\ntemperature = 0", "rollout.temperature", [0.001, 0]),
+        ("[rollout]\nsamples_per_prompt = 1", "rollout.samples_per_prompt", ["reinforce++"]),
+        ("[rollout]\nprompts_per_step = 1000000", "rollout.prompts_per_step", [8_000_000, 2**20]),
+        ("[algorithm]\ntype = 'kto'", "algorithm.type", ["'kto'", "grpo, ppo"]),
+        ("[algorithm]\ncorrection = 'mask'\ncorrection_low = 1.5", "algorithm.correction_low", [1]),
+        ("[[reward]]\ntype = 'maths'", "reward.1.type", ["'maths'", "math, exact"]),
+        ("[[reward]]\ntype = 'regex'", "reward.1.pattern", ["pattern ="]),
+        ("[[reward]]\ntype = 'exact'\nwieght = 2", "reward.1.wieght", ["reward.1.weight"]),
+        ("[[reward]]\ntype = 'math'", "reward", ["name ="]),
+        ("[train\n", "my recipe.toml", ["line 7"]),
+        ("#" * 2**20, "my recipe.toml", ["1 MiB"]),
     ],
-    ids=lambda value: value[:30],
+    ids=lambda value: str(value)[:30],
 )
-def test_a_bad_recipe_is_refused_with_place_cause_and_fix(more, place, saying, load):
-    with pytest.raises(BadInput) as caught:
+def test_a_bad_recipe_is_refused_with_place_cause_and_fix(more, place, named, load):
+    with refused(place) as caught:
         load(more=more)
     assert caught.value.place.endswith(place)
-    assert saying in str(caught.value)
     assert caught.value.fix
+    assert_names(f"{caught.value.cause}\n{caught.value.fix}", *named)
 
 
 @pytest.mark.parametrize(
-    ("text", "saying"),
+    ("text", "key", "named"),
     [
-        ("", "Add a [model] table"),
-        (SMALLEST.replace("[[reward]]", "[reward]"), "two brackets"),
-        (SMALLEST.replace("path", "paht"), "Did you mean model.path?"),
-        (SMALLEST.replace("[model]\npath", "model"), "expected a table"),
+        ("", "model", ["[model]", "path"]),
+        (SMALLEST.replace("[[reward]]", "[reward]"), "reward", ["[[reward]]", "list"]),
+        (SMALLEST.replace("path", "paht"), "model.paht", ["model.path"]),
+        (SMALLEST.replace("[model]\npath", "model"), "model", ["[model]", "'org/model'"]),
     ],
 )
-def test_a_missing_or_misshapen_table_is_refused(text, saying, load):
-    with pytest.raises(BadInput) as caught:
+def test_a_missing_or_misshapen_table_is_refused(text, key, named, load):
+    with refused(f"my recipe.toml: {key}", *named):
         load(text=text)
-    assert saying in str(caught.value)
 
 
 @pytest.mark.parametrize(
@@ -90,7 +85,7 @@ def test_a_missing_or_misshapen_table_is_refused(text, saying, load):
     ],
 )
 def test_a_bad_override_is_refused(override, load):
-    with pytest.raises(BadInput, match="--set"):
+    with refused(f"--set {override.partition('=')[0]}"):
         load(override)
 
 
@@ -146,7 +141,7 @@ def test_a_value_with_no_effect_gets_a_note(load):
 
 def test_a_kl_term_that_cannot_pull_gets_a_note(load):
     (note,) = idle_values(load("algorithm.kl_coef=0.1", "algorithm.kl_estimator=k1"))
-    assert "ignores the starting model" in note
+    assert_names(note, "algorithm.kl_estimator", "k1", "k3")
 
 
 def test_auto_values_follow_the_machine(load):

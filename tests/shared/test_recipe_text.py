@@ -3,9 +3,9 @@
 import pytest
 
 from rlctl import recipe_file
-from rlctl.errors import BadInput
 from tests.support.cli import Cli
 from tests.support.recipes import write_rows
+from tests.support.refusals import assert_names, refused
 
 RECIPE = '''\
 # Größe: “small”
@@ -42,55 +42,63 @@ def test_a_byte_order_mark_and_every_line_ending_give_the_same_recipe(encoding, 
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "saying"),
+    ("old", "new", "key", "named"),
     [
-        (
-            "data/train",
-            r"data\train",
-            r"data.train: between double quotes a backslash begins an escape, and \t",
-        ),
-        ("data/train.jsonl", r"my data\new", r"\n is a line break"),
-        ('"data/train.jsonl"', r'["a.jsonl", "my data\b.jsonl"]', "data.train.1: between double quotes"),
-        ("code/reward", r"code\reward", r"\r is a carriage return"),
-        ("org/model", r"models\tiny", "model.path: between double quotes"),
-        ("words.txt", r"lists\nouns.txt", "reward.0.kwargs.table: between double quotes"),
-        ("[model]", 'extends = "my recipes\\top"\n[model]', "extends: between double quotes"),
-        ("Coûte", r"Use \boxed{}.", r"\b is a backspace"),
-        ("Coûte", r"Use \frac.", r"\f is a form feed"),
-        ("Coûte", r"Use \text{cm}.", r"\t is a tab"),
-        ("Coûte", r"Write 2 \times 3.", r"\t is a tab"),
-        ("Coûte", r"Write a \neq b.", r"\n is a line break"),
-        ("Coûte", r"Write a \rightarrow b.", r"\r is a carriage return"),
-        ("data/train", r"data\u0000/*", "is no character of a path"),
-        ("[data]", "[train]\nlr = .5\n[data]", "a digit on both sides"),
-        ("[data]", "[train]\nlr = 1.e-5\n[data]", "a digit on both sides"),
-        ("data/train", r"data\math", "line 6 is not valid TOML: between double quotes a backslash"),
-        ("data/train", r"C:\Users\me\train", "line 6 is not valid TOML: between double quotes a backslash"),
-        ('"data/train.jsonl"', r"'C:\Users\me\train.jsonl'", "is a path on a Windows machine"),
-        ("data/train", "D:/data/train", "is a path on a Windows machine"),
-        ('"org/model"', "“org/model”", "line 3 is not valid TOML: it has typographic quotes"),
-        ('"org/model"', '"org/model”', "typographic quotes"),
-        ('"org/model"', "\u2018org/model\u2019", "typographic quotes"),
-        ('path = "org', 'path\xa0= "org', "no-break or invisible space"),
-        ('"org/model"', "org/model  # “mine”", "text needs quotes"),
-        ("# Größe", "```toml\n#", "Markdown's fence"),
-        ('"python"', '"Python"', "reward.0.type: 'Python' is no reward type"),
-        ('type = "python"', "", "reward.0.type: this is required"),
-        ("[data]", '[train]\nlr = "1e-5"\n[data]', "Write it without quotes"),
-        ("[data]", "[data]\nshuffle = False", "lower case"),
-        ("[data]", "[train]\nlr = 0,001\n[data]", "a number has a comma"),
-        ("[data]", "[train]\nlr = 1e\u20136\n[data]", "typographic dash"),
-        ("[data]", '[data]\ntrain = "twice.jsonl"', "line 7 is not valid TOML: Cannot overwrite"),
-        ("[data]", "[train]\nsteps = " + "9" * 5000 + "\n[data]", "not valid TOML"),
-        ("[data]", "[" + "a." * 2000 + "a]\n[data]", "nested too deeply"),
+        ("data/train", r"data\train", "data.train", r"\t"),
+        ("data/train.jsonl", r"my data\new", "data.train", r"\n"),
+        ('"data/train.jsonl"', r'["a.jsonl", "my data\b.jsonl"]', "data.train.1", r"\b"),
+        ("code/reward", r"code\reward", "reward.0.path", r"\r"),
+        ("org/model", r"models\tiny", "model.path", r"\t"),
+        ("words.txt", r"lists\nouns.txt", "reward.0.kwargs.table", r"\n"),
+        ("[model]", 'extends = "my recipes\\top"\n[model]', "extends", r"\t"),
+        ("Coûte", r"Use \boxed{}.", "data.system", r"\b"),
+        ("Coûte", r"Use \frac.", "data.system", r"\f"),
+        ("Coûte", r"Use \text{cm}.", "data.system", r"\t"),
+        ("Coûte", r"Write 2 \times 3.", "data.system", r"\t"),
+        ("Coûte", r"Write a \neq b.", "data.system", r"\n"),
+        ("Coûte", r"Write a \rightarrow b.", "data.system", r"\r"),
+        ("data/train", r"data\u0000/*", "data.train", r"\u0000"),
+        ('"data/train.jsonl"', r"'C:\Users\me\train.jsonl'", "data.train", "Windows"),
+        ("data/train", "D:/data/train", "data.train", "Windows"),
+        ('"python"', '"Python"', "reward.0.type", "'Python'"),
+        ('type = "python"', "", "reward.0.type", "math, exact"),
+        ("[data]", '[train]\nlr = "1e-5"\n[data]', "train.lr", "quotes"),
     ],
     ids=lambda value: value[:30],
 )
-def test_what_would_be_misread_or_is_no_toml_gets_its_cause(old, new, saying, load):
-    with pytest.raises(BadInput, match=r"my\.toml") as caught:
+def test_a_value_that_would_be_misread_is_refused_by_its_key(old, new, key, named, load):
+    with refused(f"my.toml: {key}", named) as caught:
         load(RECIPE.replace(old, new))
-    assert saying in str(caught.value)
     assert caught.value.fix
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "named"),
+    [
+        ("[data]", "[train]\nlr = .5\n[data]", ["line 6", "digit"]),
+        ("[data]", "[train]\nlr = 1.e-5\n[data]", ["line 6", "digit"]),
+        ("data/train", r"data\math", ["line 6", "backslash"]),
+        ("data/train", r"C:\Users\me\train", ["line 6", "backslash"]),
+        ('"org/model"', "“org/model”", ["line 3", "typographic"]),
+        ('"org/model"', '"org/model”', ["line 3", "typographic"]),
+        ('"org/model"', "\u2018org/model\u2019", ["line 3", "typographic"]),
+        ('path = "org', 'path\xa0= "org', ["line 3", "space"]),
+        ('"org/model"', "org/model  # “mine”", ["line 3", "quotes", "text"]),
+        ("# Größe", "```toml\n#", ["line 1", "Markdown"]),
+        ("[data]", "[data]\nshuffle = False", ["line 6", "false"]),
+        ("[data]", "[train]\nlr = 0,001\n[data]", ["line 6", "comma"]),
+        ("[data]", "[train]\nlr = 1e\u20136\n[data]", ["line 6", "dash"]),
+        ("[data]", '[data]\ntrain = "twice.jsonl"', ["line 7", 'train = "data/train.jsonl"']),
+        ("[data]", "[train]\nsteps = " + "9" * 5000 + "\n[data]", ["TOML", 5000]),
+        ("[data]", "[" + "a." * 2000 + "a]\n[data]", ["nested"]),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_what_is_no_toml_is_refused_with_its_cause(old, new, named, load):
+    with refused("my.toml") as caught:
+        load(RECIPE.replace(old, new))
+    assert caught.value.fix
+    assert_names(caught.value.cause, *named)
 
 
 @pytest.mark.parametrize("path", [r"'data\train.jsonl'", r'"data\\train.jsonl"', r"'.\data\train.jsonl'"])
@@ -110,7 +118,7 @@ def test_other_text_keeps_its_escapes_and_backslashes(load):
 
 
 def test_a_file_that_is_not_text_is_refused(load):
-    with pytest.raises(BadInput, match="line 1: the byte 0x89 is not valid UTF-8"):
+    with refused("my.toml, line 1", "0x89", "UTF-8"):
         load(b"\x89PNG\x81\x8d")
 
 

@@ -25,6 +25,7 @@ def converted(tool, *arguments):
         text=out.getvalue(),
         told=err.getvalue(),
         keys=dict(_flat(tomllib.loads(out.getvalue()))),
+        differences=[": ".join(line[1:]) for line in lines if line[0] == "differs"],
         unneeded={line[1]: line[2] for line in lines if line[0] == "not needed"},
     )
 
@@ -34,8 +35,12 @@ def refused(tool, *arguments):
     try:
         converted(tool, *arguments)
     except BadInput as error:
-        return dict(line.strip().split(": ", 1) for line in error.cause.splitlines()[1:])
+        return reasons_of(error)
     return {}
+
+
+def reasons_of(error):
+    return dict(line.strip().split(": ", 1) for line in error.cause.splitlines()[1:])
 
 
 def _flat(recipe):

@@ -9,13 +9,12 @@ from types import SimpleNamespace
 import openpyxl
 import pyarrow
 import pyarrow.parquet
-import pytest
 
 from rlctl.engine.data.rendering import Renderer
 from rlctl.engine.jobs.inputs import open_splits
-from rlctl.errors import BadInput
 from rlctl.recipe import Recipe
 from tests.support.models import EOS, make_tokenizer
+from tests.support.refusals import assert_names, refused
 
 ROWS = [
     {"question": 'Café: what is 1,000 + 234; "roughly"?', "answer": "1,234"},
@@ -91,8 +90,11 @@ def checked(train, algorithm="grpo", reward="exact", split="train", **data):
     )
 
 
-def refusal(train, **settings):
-    with pytest.raises(BadInput) as caught:
+def assert_refused(train, place, *values, **settings):
+    """The error's place ends with `place`, and its cause and fix name the values. Returns the error."""
+    with refused(place) as caught:
         checked(train, **settings)
-    assert caught.value.fix
-    return str(caught.value)
+    error = caught.value
+    assert error.place.endswith(place) and error.fix
+    assert_names(f"{error.cause}\n{error.fix}", *values)
+    return error
