@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
+from transformers import PreTrainedTokenizerFast, Qwen3Config, Qwen3ForCausalLM
 
 
 def rlctl(*arguments: str, check: bool = True) -> str:
@@ -63,3 +64,16 @@ def word_tokenizer(words: list[str], **special: str) -> PreTrainedTokenizerFast:
     tokenizer = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, words[0]))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, **special)
+
+
+def tiny_model(folder: Path) -> list[str]:
+    """Save a random model of two layers. Returns its vocabulary, of which the first two words are special."""
+    words = ["<unk>", "<end>", *(f"w{index}" for index in range(61))]
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "head_dim": 32}
+    config = Qwen3Config(
+        vocab_size=len(words), num_attention_heads=2, num_key_value_heads=1, eos_token_id=1, **sizes
+    )
+    torch.manual_seed(0)
+    Qwen3ForCausalLM(config).save_pretrained(folder)
+    word_tokenizer(words, eos_token="<end>").save_pretrained(folder)
+    return words

@@ -25,6 +25,7 @@ from rlctl.paths import Home, private_file, write_whole
 from rlctl.ray_node import TUNING, RayNode, privacy
 from rlctl.resources import DeviceNames, Load, Node
 from rlctl.settings import Settings
+from rlctl.warm import servers
 
 log = logging.getLogger(__name__)
 
@@ -116,19 +117,22 @@ class Cluster:
 
     def ensure(self) -> dict[str, str]:
         """Start Ray unless it runs. Returns what a driver needs to join."""
+        warm = {servers.FOLDER_VARIABLE: str(self._home.sockets())}
         if address := self._chosen.ray:
             token = Path(self._chosen.token_file) if self._chosen.token_file else None
-            return matching("RAY_*") | privacy(settings.split(address)[0], token) | {"RAY_ADDRESS": address}
+            private = privacy(settings.split(address)[0], token)
+            return matching("RAY_*") | private | {"RAY_ADDRESS": address} | warm
         with self._lock:
             head = self._running_head() or self._start()
         ray_logs.prune(self._home.sockets())
         own = {"RAY_ADDRESS": f"{head.host}:{head.port}", "RAY_TMPDIR": str(self._home.sockets())}
-        return matching(TUNING) | privacy(head.host, self._token) | ray_logs.ROTATION | own
+        return matching(TUNING) | privacy(head.host, self._token) | ray_logs.ROTATION | own | warm
 
     def stop(self) -> None:
         with self._lock:
             self._record.unlink(missing_ok=True)
             self._own.stop()
+        servers.stop(self._home.sockets())
 
     def _start(self) -> _Head:
         self._home.ray.mkdir(mode=0o700, exist_ok=True)

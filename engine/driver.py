@@ -18,13 +18,14 @@ from rlctl.engine.group import grading
 from rlctl.engine.pulse import Pulse
 from rlctl.engine.ray_group import start_workers
 from rlctl.engine.recorder import Recorder
+from rlctl.engine.replacement import TrainerReplacement
 from rlctl.engine.rewards.pool import RewardPool
 from rlctl.engine.tools.toolbox import Toolbox
 from rlctl.environment import Environment
 from rlctl.journal import Journal
 from rlctl.paths import RunFolder, is_disk_full
 from rlctl.plan import Plan
-from rlctl.processes import DISK_FULL
+from rlctl.processes import DISK_FULL, LOCK_DESCRIPTOR
 
 
 async def drive(folder: RunFolder, attempt: int, record: Recorder) -> events.Ended:
@@ -58,12 +59,22 @@ async def drive(folder: RunFolder, attempt: int, record: Recorder) -> events.End
         RewardPool(recipe, folder.code, folder.output(attempt, "reward"), grading(workers)) as rewards,
         Toolbox(recipe, folder.code, rewards.sandbox, folder.output(attempt, "tool"), record.redact) as tools,
     ):
-        loop = Loop(folder, plan, workers, rewards, tools, record, pulse.beat)
-        await loop.prepare(asyncio.ensure_future(workers.started()))
-        terminated = asyncio.Event()
-        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminated.set)
-        announce()
-        end = await loop.run(lambda: terminated.is_set() or folder.pause_request(attempt).exists())
+        terminated, loss = asyncio.Event(), ""
+        replacement = TrainerReplacement(workers, folder.checkpoints, recipe.recovery)
+        while True:
+            loop = Loop(folder, plan, workers, rewards, tools, record, pulse.beat)
+            await loop.prepare(asyncio.ensure_future(workers.started()), loss)
+            asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminated.set)
+            announce()
+            try:
+                end = await loop.run(lambda: terminated.is_set() or folder.pause_request(attempt).exists())
+                break
+            except faults.WorkerDied as death:
+                if not replacement.is_possible():
+                    raise
+                record.log(f"{death}; the trainers are being replaced", "warning")
+                loss = str(death)
+            await replacement.carry_out()
     if end.cause == "requested" and terminated.is_set():
         return events.Ended("queued", "the driver got SIGTERM, and saved a checkpoint", cause="preempted")
     return end
@@ -71,7 +82,7 @@ async def drive(folder: RunFolder, attempt: int, record: Recorder) -> events.End
 
 def main() -> None:
     folder, attempt = RunFolder(Path(sys.argv[1])), int(sys.argv[2])
-    os.set_inheritable(int(sys.argv[3]), False)
+    os.set_inheritable(int(os.environ.pop(LOCK_DESCRIPTOR)), False)
     try:
         redact = Environment.read(folder.environment).redact
         record = Recorder(Journal(folder.journal(attempt)), redact, folder.metric_names)

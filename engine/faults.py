@@ -47,6 +47,10 @@ class Fault(RlctlError):
         self.kind, self.node = kind, node
 
 
+class WorkerDied(Fault):
+    """A worker's process is gone, as opposed to its device or its connection having failed."""
+
+
 class OutOfMemory(RlctlError):
     """`place` is the phase. It becomes a `Fault` if there is a setting left to lower."""
 

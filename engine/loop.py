@@ -86,8 +86,8 @@ class Loop:
         self._unevaluated: dict[str, str] | None = None
         """The metrics of a step whose evaluation failed, and is to be done again. JSON has no NaN."""
 
-    async def prepare(self, workers_started: Awaitable[object]) -> None:
-        """Load the models, and the newest whole checkpoint if there is one."""
+    async def prepare(self, workers_started: Awaitable[object], loss: str = "") -> None:
+        """Load the models, and the newest whole checkpoint if there is one. `loss` is as in `Rewind`."""
         folder, start = self._folder, self._folder.start if self._plan.source else None
         for name, model in {"model": self._plan.model, **self._plan.scorers}.items():
             files.require_unchanged(model, name)
@@ -118,7 +118,7 @@ class Loop:
             self._take_state(manifest)
             self._record.log(f"resuming from the checkpoint of step {manifest.step}")
         self._algorithm.restore(self._saver.folder.path(manifest.step) if manifest else None)
-        self._record.write(events.Rewind(manifest.step + 1 if manifest else 0))
+        self._record.write(events.Rewind(manifest.step + 1 if manifest else 0, loss))
         await self._saver.prune(self._recipe.checkpoint)
 
     def _state(self) -> dict[str, Any]:

@@ -8,26 +8,27 @@ import secrets
 import shlex
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 from typing import Any
 
 import msgspec
+import psutil
 import ray
 from ray.util.placement_group import placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from rlctl import events
-from rlctl.engine.faults import REMEDIES, Fault, OutOfHostMemory, phase_of
+from rlctl.engine.faults import REMEDIES, Fault, OutOfHostMemory, WorkerDied, phase_of
 from rlctl.engine.group import title, together
 from rlctl.engine.host import Host
 from rlctl.engine.pools import Pool
 from rlctl.engine.pulse import Pulse
-from rlctl.environment import STARTUP
+from rlctl.environment import STARTUP, python
 from rlctl.errors import BadInput, describe
 from rlctl.paths import RunFolder
 from rlctl.plan import Plan
-from rlctl.processes import ATTEMPT_TAG
+from rlctl.processes import ATTEMPT_TAG, is_alive
 from rlctl.recipe import Recipe
 from rlctl.recipe_engines import Engine
 from rlctl.resources import Node
@@ -72,6 +73,7 @@ def start_workers(
 
     # Also those that are empty here, or the worker would keep what Ray was started with.
     variables = {name: os.environ.get(name, "") for name in (*STARTUP, ATTEMPT_TAG)}
+    interpreter = shlex.join(python("rlctl.engine.launch_worker", str(folder.root)))
     host: Any = ray.remote(Host)
 
     def hire(role: str, devices: int, width: int, pools: dict[str, RayGroup]) -> RayGroup:
@@ -82,19 +84,26 @@ def start_workers(
             for _ in range((devices or plan.demand.trainers_per_node) // width)
         ]
         cpus, gpus, npus = (amount // count * width * bool(devices) for amount in each.counts)
-        actors = [
-            host.options(
-                num_cpus=cpus,
-                num_gpus=gpus,
-                resources={"NPU": npus} if npus else None,
-                runtime_env={"env_vars": variables, "py_executable": shlex.quote(sys.executable)},
-                scheduling_strategy=bundle,
-                max_restarts=0 if role == "trainer" else -1,  # which keeps the trainers' handles good
-            ).remote(folder, attempt, role, rank, node, recipe.recovery.hang_minutes)
-            for rank, (node, bundle) in enumerate(places)
-        ]
-        homes = [node for node, _ in places]
-        return RayGroup(title(role), actors, homes, pools, pulse, tell, serves=role in servers)
+
+        def create_actors() -> list[Any]:
+            if role == "trainer":
+                folder.rendezvous(attempt).unlink(missing_ok=True)
+            return [
+                host.options(
+                    num_cpus=cpus,
+                    num_gpus=gpus,
+                    resources={"NPU": npus} if npus else None,
+                    runtime_env={"env_vars": variables, "py_executable": interpreter},
+                    scheduling_strategy=bundle,
+                    max_restarts=0 if role == "trainer" else -1,  # which keeps the trainers' handles good
+                ).remote(folder, attempt, role, rank, node, recipe.recovery.hang_minutes)
+                for rank, (node, bundle) in enumerate(places)
+            ]
+
+        homes, serves = [node for node, _ in places], role in servers
+        return RayGroup(
+            title(role), create_actors, homes, pools, pulse, tell, serves=serves, local=not elsewhere
+        )
 
     pools = {
         name: hire(name, one.devices_per_node, one.width if isinstance(one, Engine) else 1, {})
@@ -107,20 +116,56 @@ class RayGroup:
     def __init__(
         self,
         role: str,
-        actors: list[Any],
+        create_actors: Callable[[], list[Any]],
         nodes: list[Node],
         others: dict[str, "RayGroup"],
         pulse: Pulse,
         tell: Callable[[Fault | None], None],
         *,
         serves: bool,
+        local: bool,
     ) -> None:
-        self.size, self.pools = len(actors), {name: Pool(one, tell) for name, one in others.items()}
-        self._role, self._actors, self._nodes, self._pulse = role, actors, nodes, pulse
+        """`local` says that all of the run's workers are on the driver's machine."""
+        self.size, self.pools = len(nodes), {name: Pool(one, tell) for name, one in others.items()}
+        self._role, self._create_actors, self._nodes, self._pulse = role, create_actors, nodes, pulse
         self._others, self._serves = [*others.values()], serves
-        self._processes: list[list[events.Worker]] = [[] for _ in actors]
-        teachers = {name: one._actors for name, one in others.items() if name != "policy"}
-        self._starting = [actor.call.remote("start", teachers) for actor in actors]
+        self._teachers: dict[str, list[Any]] = {
+            name: one._actors for name, one in others.items() if name != "policy"
+        }
+        # A pool would keep the lost steps' requests and weights. Only locally can `stop` see processes end.
+        self.is_replaceable = local and not others
+        self._start()
+
+    def _start(self) -> None:
+        self._actors = self._create_actors()
+        self._processes: list[list[events.Worker]] = [[] for _ in self._actors]
+        self._starting = [actor.call.remote("start", self._teachers) for actor in self._actors]
+
+    async def stop(self) -> None:
+        """Kill the workers of a replaceable group, and wait until their devices are free."""
+        self._pulse.beat("starting")
+        dying = []
+        for actor, own in zip(self._actors, self._processes, strict=True):
+            with contextlib.suppress(psutil.Error):
+                dying.append(psutil.Process(own[0].pid))
+            ray.kill(actor)
+        async with self._within_restart_time():
+            while any(map(is_alive, dying)):
+                await asyncio.sleep(0.01)
+
+    async def start_anew(self) -> None:
+        self._start()
+        async with self._within_restart_time():
+            await self.started()
+
+    @contextlib.asynccontextmanager
+    async def _within_restart_time(self) -> AsyncIterator[None]:
+        """A Ray that was lost never answers."""
+        try:
+            async with asyncio.timeout(_RESTART_SECONDS):
+                yield
+        except TimeoutError:
+            raise Fault(self._role, "it could not be replaced in time", "lost_worker") from None
 
     async def started(self) -> None:
         self._processes = await together(self._result(*call) for call in enumerate(self._starting))
@@ -195,7 +240,7 @@ class RayGroup:
         except ray.exceptions.RayError as death:
             node = self._nodes[rank].name
             preempted = getattr(death, "preempted", False)
-            fault = Fault(
+            fault = (Fault if preempted else WorkerDied)(
                 f"{self._role} {rank}",
                 f"its process on {node} was lost",
                 "preempted" if preempted else "lost_worker",

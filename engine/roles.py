@@ -15,4 +15,4 @@ def open_role(plan: Plan, role: str, rank: int, folder: RunFolder, attempt: int,
         from rlctl.engine.servers.replica import Replica
 
         return Replica(plan, role, folder.output(attempt, f"{title(role)}-{rank}-{settings.engine}"))
-    return open_worker(plan, role, rank, folder.attempt(attempt) / "ranks", lines)
+    return open_worker(plan, role, rank, folder.rendezvous(attempt), lines)

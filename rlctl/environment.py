@@ -15,6 +15,8 @@ from rlctl.redaction import Redactor, redactor_of, undeclared_secrets
 # Read when a process starts, so they cannot be set from inside it.
 STARTUP = ("PYTHONPATH", "LD_LIBRARY_PATH", "LD_PRELOAD")
 SYSTEM = (*STARTUP, "PATH", "USER", "LOGNAME", "LANG", "LC_*", "TZ", "TMPDIR", "PYTHONUSERBASE")
+WARM = "RLCTL_WARM"
+"""With the value 0, each of a run's processes imports its libraries itself."""
 _LIBRARIES = (
     *("HOME", "XDG_CACHE_HOME", "CC", "CXX", "HF_*", "NCCL_*", "GLOO_*", "TORCH_*", "PYTORCH_*", "TRITON_*"),
     *("CUDA_HOME", "CUDA_PATH", "SSL_CERT_*", "*_CA_BUNDLE", "*_PROXY", "*_proxy"),
@@ -84,7 +86,7 @@ class Environment(msgspec.Struct, frozen=True):
         cls, chosen: Mapping[str, str], secret_names: Iterable[str], vault: Mapping[str, str] = os.environ
     ) -> "Environment":
         secrets = {name: vault[name] for name in secret_names if name in vault}
-        shell = _portable(inherited(*SYSTEM, *_LIBRARIES, *_SETTINGS))
+        shell = _portable(inherited(*SYSTEM, *_LIBRARIES, *_SETTINGS, WARM))
         given = {name: value for name, value in shell.items() if name not in secrets} | dict(chosen)
         defaults = {name: value for name, value in _DEFAULTS.items() if _RIVALS.get(name) not in given}
         return cls(defaults | given, secrets, sys.executable)
@@ -100,17 +102,23 @@ class Environment(msgspec.Struct, frozen=True):
         return self.variables | self.secrets
 
     @property
+    def has_secret_settings(self) -> bool:
+        """Whether a library may read one of the secrets as it is imported. A token is read only when used."""
+        settings = (*SYSTEM, *_LIBRARIES, *_SETTINGS, "OMP_*", "MKL_*", "TRANSFORMERS_*", "PYTHON*")
+        return any(_matches(name, settings) and not _matches(name, _WITHHELD) for name in self.secrets)
+
+    @property
     def redact(self) -> Redactor:
         """A function that takes the secrets out of a text."""
         return redactor_of(undeclared_secrets(self.variables) | self.secrets)
 
 
+def _matches(name: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
+
+
 def matching(*patterns: str) -> dict[str, str]:
-    return {
-        name: value
-        for name, value in os.environ.items()
-        if any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
-    }
+    return {name: value for name, value in os.environ.items() if _matches(name, patterns)}
 
 
 def _portable(variables: Mapping[str, str]) -> dict[str, str]:

@@ -112,6 +112,8 @@ class Rewind(_Event, frozen=True):
     """This attempt replaces what earlier ones recorded, from this step on."""
 
     step: int
+    loss: str = ""
+    """Why the trainers were replaced, if the attempt replaces its own steps."""
 
 
 class Metrics(_Event, frozen=True):
@@ -252,6 +254,8 @@ def tell(event: Event) -> str:
             return f"{state}: {reason}" if reason else state
         case Started(workers, version):
             return f"rlctl {version} on {', '.join(dict.fromkeys(worker.node for worker in workers))}"
+        case Rewind(step, loss) if loss:
+            return f"{loss}; new trainers go on from step {max(0, step - 1)}"
         case Rewind(step) if step:
             return f"going on from the checkpoint of step {step - 1}"
         case Checkpoints(steps) if steps:

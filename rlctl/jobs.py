@@ -17,11 +17,16 @@ import msgspec
 from rlctl import terminal
 from rlctl.environment import Environment, python
 from rlctl.errors import RlctlError, from_status
+from rlctl.locks import is_locked
+from rlctl.paths import Home
 from rlctl.redaction import RedactedStream
 from rlctl.text import plain
+from rlctl.warm.servers import FOLDER_VARIABLE
 
 QUIET_SECONDS = 3600
 """How long a job that nobody can interrupt may take."""
+_WARM_JOBS = ("check", "export")
+"""The others need no torch, or are there to try its import."""
 _POLL_SECONDS = 0.1
 _READ_BYTES = 2**20  # at least what a pipe holds
 _TAIL_CHARACTERS = 2000
@@ -66,6 +71,10 @@ def _started(
             cleanup.callback(os.close, screen)
             variables[terminal.VARIABLE] = str(screen)
             descriptors.append(screen)
+        if name in _WARM_JOBS and is_locked((home := Home.current()).lock):  # a daemon can stop the server
+            variables[FOLDER_VARIABLE] = str(home.sockets())
+            withheld = dict.fromkeys(environment.secrets, "")
+            msgspec.structs.replace(environment, secrets=withheld).write(folder / "environment.json")
         arguments = name, str(os.getpid()), str(folder)
         job = subprocess.Popen(
             python("rlctl.engine.jobs", *arguments, interpreter=environment.interpreter),

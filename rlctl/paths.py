@@ -188,6 +188,10 @@ class RunFolder:
         """The nodes that the daemon chose."""
         return self.attempt(attempt) / "nodes.json"
 
+    def rendezvous(self, attempt: int) -> Path:
+        """The file through which the trainers' ranks find one another."""
+        return self.attempt(attempt) / "ranks"
+
     def pulse(self, attempt: int) -> Path:
         """Changes whenever the attempt makes progress, and says what it is doing."""
         return self.attempt(attempt) / "pulse"

@@ -16,6 +16,7 @@ from rlctl.errors import RlctlError
 from rlctl.paths import Home, private_file
 from rlctl.processes import CLUSTER_TAG
 from rlctl.resources import DeviceNames
+from rlctl.warm.servers import FOLDER_VARIABLE
 
 NAME_LABEL = "rlctl-name"
 TUNING = "RAY_[a-z]*"
@@ -80,6 +81,7 @@ class RayNode:
             CLUSTER_TAG: self._tag,
             "SPT_NOENV": "1",  # setting a process's title would otherwise overwrite the tag
             "RAY_TMPDIR": str(self._temporary.parent),
+            FOLDER_VARIABLE: str(self._temporary.parent),
             "RAY_enable_worker_prestart": "0",  # no run could use them: each has its own environment
             "RAY_prestart_worker_first_driver": "0",
             # A worker that is killed as it starts keeps its turn until then, of one turn a core by default.

@@ -18,6 +18,7 @@ from rlctl.client import connect
 from rlctl.errors import BadInput, RlctlError
 from rlctl.paths import Home, private_folder
 from rlctl.ray_node import NAME_LABEL, RayNode
+from rlctl.warm import servers
 
 nodes = App(name="nodes", help="Show the nodes with their devices, use and health, or drain one.")
 NodeName = Annotated[str, Parameter(help="As `rlctl nodes` shows it.")]
@@ -108,6 +109,7 @@ def join(
             node.stop()
     finally:
         node.stop()
+        servers.stop(home.sockets())
 
 
 def _wait_for(head: str, leaving: threading.Event) -> str:

@@ -16,10 +16,11 @@ from rlctl import protocol, settings
 from rlctl.cli.options import Cpus, Devices, address, devices_named, token_in
 from rlctl.cli.output import Json, say, say_fields, say_json, tell
 from rlctl.client import Client, destination, ensure_daemon, is_running
-from rlctl.environment import inherited, python
+from rlctl.environment import Environment, inherited, python
 from rlctl.errors import BadInput, Unreachable
 from rlctl.keys import Key
 from rlctl.paths import Home
+from rlctl.warm.servers import warm_up
 
 daemon = App(name="daemon", help="Start, stop or ask after the daemon. Other commands start it on demand.")
 
@@ -87,6 +88,7 @@ def start(
         arguments = ["--settings", msgspec.json.encode(chosen).decode()]
     if is_running(home) and (arguments or foreground):
         raise BadInput("daemon", "one is already running", "Run `rlctl daemon stop` first.")
+    warm_up(home.sockets(), Environment.capture({}, ()))
     if foreground:
         os.execve(sys.executable, python("rlctl.daemon", *arguments), inherited("*"))
     ensure_daemon(home, arguments)
@@ -119,7 +121,7 @@ def stop(
     Parameters
     ----------
     all
-        Also pause the runs and stop Ray, so that no process is left.
+        Also pause the runs and stop Ray and the warm processes, so that no process is left.
     grace_seconds
         With --all, how long a run may take to finish its step and save, before it is killed.
     """

@@ -30,11 +30,12 @@ def marks_of(run: RunDetail, records: Iterable[Record]) -> list[Mark]:
     marks: list[Mark] = []
     for record in records:
         match record.event:
-            case events.Rewind(step) if record.attempt > 1:
+            case events.Rewind(step, loss) if loss or record.attempt > 1:
                 marks = [mark for mark in marks if mark.step < step or mark.kind == "restart"]
                 before = run.attempts[record.attempt - 2] if record.attempt - 2 < len(run.attempts) else None
                 why = f" after {before.cause}" if before and before.cause not in ("", "requested") else ""
-                marks.append(Mark(step, "restart", f"attempt {record.attempt} began{why}"))
+                text = "the trainers were replaced" if loss else f"attempt {record.attempt} began{why}"
+                marks.append(Mark(step, "restart", text))
             case events.Round(step, number, rounds, "sample"):
                 marks.append(Mark(step, "round", f"round {number}/{rounds} began"))
             case events.Edit(step) as edit:

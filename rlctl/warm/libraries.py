@@ -1,0 +1,84 @@
+"""The libraries that a fork server imports, and whether a child may still inherit them."""
+
+import contextlib
+import gc
+import importlib
+import os
+import sys
+import threading
+from pathlib import Path
+
+# Ray is missing because it reads its variables at import, and each worker has other values.
+# peft is missing because it imports any installed quantization library, and some of those open a GPU.
+MODULES = (
+    *("asyncio", "msgspec", "psutil", "pydantic.main", "pydantic.type_adapter", "yaml"),
+    *("numpy.random", "pyarrow", "pyarrow.ipc", "jinja2.sandbox", "safetensors.torch"),
+    *("torch", "torch.distributed.fsdp", "torch.distributed.tensor", "torch.profiler"),
+    "transformers.generation.utils",
+    "transformers.modeling_layers",
+    "transformers.modeling_utils",
+    "transformers.models.auto.modeling_auto",
+    "transformers.models.auto.tokenization_auto",
+)
+_HARMLESS_DEVICES = ("/dev/null", "/dev/random", "/dev/urandom")
+_INSTALLATIONS = (".dist-info", ".egg-info", ".egg-link", ".pth")
+
+
+def preload() -> None:
+    """The garbage collector would take a quarter of the time, and later copy these pages in every child."""
+    gc.disable()
+    for name in MODULES:
+        importlib.import_module(name)
+    gc.freeze()
+    gc.enable()
+
+
+def obstacle() -> str:
+    """Why a child of this process would differ from a new process, or an empty string.
+
+    A driver that was initialized, as by `torch.cuda.is_available()`, keeps its device file open. No child
+    could then make a CUDA context.
+    """
+    for descriptor in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):  # the listing's own descriptor
+            target = str(descriptor.readlink())
+            if target.startswith("/dev/") and target not in _HARMLESS_DEVICES:
+                return f"importing the libraries opened {target}"
+    if threading.active_count() > 1:
+        return f"importing the libraries started the thread {threading.enumerate()[-1].name}"
+    return ""
+
+
+class Snapshot:
+    """The files that were imported, and the packages that were installed, when this object was made."""
+
+    def __init__(self) -> None:
+        modules = [*sys.modules.values()]
+        files = (getattr(module, "__dict__", {}).get("__file__") for module in modules)
+        self._files = [file for file in files if isinstance(file, str)]
+        self._names = {name.partition(".")[0] for name in sys.modules}
+        self._state = self._read()
+
+    def is_current(self) -> bool:
+        return self._read() == self._state
+
+    def _read(self) -> list[object]:
+        state: list[object] = []
+        for file in self._files:
+            with contextlib.suppress(OSError):
+                status = os.stat(file)  # noqa: PTH116 (pathlib triples the time for these thousands of files)
+                state.append((file, status.st_mtime_ns, status.st_size))
+        for folder in sys.path:
+            with contextlib.suppress(OSError):
+                state += sorted(entry for entry in Path(folder).iterdir() if self._affects_imports(entry))
+        return state
+
+    def _affects_imports(self, entry: Path) -> bool:
+        return entry.suffix in _INSTALLATIONS or entry.name.partition(".")[0] in self._names
+
+
+def reseed() -> None:
+    """A new process seeds these generators from the system. Python's `random` does so after a fork too."""
+    sys.modules["numpy"].random.seed()
+    sys.modules["torch"].default_generator.seed()
+    importlib.import_module("multiprocessing").current_process().authkey = os.urandom(32)
