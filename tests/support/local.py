@@ -2,8 +2,10 @@
 
 import asyncio
 import itertools
+import shutil
 from dataclasses import dataclass
 from functools import partial
+from unittest import mock
 
 import msgspec
 import pytest
@@ -41,6 +43,11 @@ def lay_out(recipe_path, *overrides, into=None):
     code.unpack(code.collect([recipe.model_dump()]), recipe.model_dump(), folder.code)
     check(recipe, demand, folder, idle_values(loaded))
     return folder
+
+
+def copy_of(folder, parent=None):
+    """Another run folder with the same plan and checkpoints, in `parent` or else beside the first."""
+    return RunFolder(shutil.copytree(folder.root, (parent or folder.root.parent) / f"run-{next(_numbers)}"))
 
 
 def plan_of(recipe_path, *overrides):
@@ -169,7 +176,8 @@ def attempt(
             return await loop.run(pause_wanted)
 
     try:
-        end = asyncio.run(drive())
+        with mock.patch("rlctl.engine.saver._POLL_SECONDS", 0.01):  # a tiny checkpoint takes no longer
+            end = asyncio.run(drive())
     except (Crash, faults.Fault) as error:
         end = faults.ending(error)
     except RlctlError as error:
