@@ -1,17 +1,17 @@
-"""Each algorithm gets SIGKILL in each of its phases, and ends as an unbroken run does."""
+"""Each algorithm resumes from what a SIGKILL leaves in each phase, and ends as an unbroken run does."""
 
 import multiprocessing
 import signal
-from collections import Counter
 
 import pytest
 from safetensors.torch import load_file
 
 from rlctl.checkpoints import CheckpointFolder
+from rlctl.paths import RunFolder
 from tests.support import local
 from tests.support.algorithms import recipe_of
 from tests.support.cli import without_timings
-from tests.support.kills import attempt, die_in
+from tests.support.kills import attempt_with_remains, die_in
 from tests.support.reference import distance
 
 SAVING, ON_POLICY = ["begin_save", "saved"], ["sample", "reward", "score policy", "train policy"]
@@ -36,39 +36,45 @@ def last_state(folder):
     return {f"{file.name} {name}": tensor for file in files for name, tensor in load_file(file).items()}
 
 
-@pytest.fixture(scope="module")
-def forks():
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["tests.support.kills"])
-    return context
+def assert_ends_as(unbroken, folder, phase):
+    resumed = local.attempt(folder)
+    assert distance(last_state(folder), last_state(unbroken.folder)) == 0, phase
+    for step in resumed.metrics:
+        found, expected = without_timings([resumed.metrics[step], unbroken.metrics[step]])
+        assert found | {"selection/cached": 0} == expected | {"selection/cached": 0}, phase
+    last = max(unbroken.metrics)
+    assert resumed.samples(last) in ([], unbroken.samples(last))
+    for file in unbroken.folder.rounds.glob("*.jsonl"):
+        assert (folder.rounds / file.name).read_bytes() == file.read_bytes(), phase
 
 
 @pytest.mark.parametrize("name", PHASES)
-def test_a_kill_in_any_phase_changes_nothing(name, forks, model_of, tmp_path):
-    recipe, seen = recipe_of(name, tmp_path, model_of), []
-    unbroken = attempt(local.lay_out(recipe), seen.append)
-    counts, last = Counter(seen), max(unbroken.metrics)
-    assert set(counts) - set(_SETTING_UP) == set(PHASES[name])
+def test_a_kill_in_any_phase_changes_nothing(name, model_of, tmp_path):
+    unbroken, remains = attempt_with_remains(local.lay_out(recipe_of(name, tmp_path, model_of)))
+    assert set(remains) - set(_SETTING_UP) == set(PHASES[name])
+    # A copy must not be able to make up for a missing file with the original's.
+    unbroken.folder = RunFolder(unbroken.folder.root.rename(tmp_path / "unbroken"))
 
+    resumed = []
     for phase in PHASES[name]:
         # Two thirds into the run. How often the sampler and the saver are asked depends on the clock.
-        call = (
-            2
-            if phase.startswith("sample")
-            else 2 * counts["begin_save" if phase == "saved" else phase] // 3 + 1
-        )
-        victim = forks.Process(target=die_in, args=(folder := local.lay_out(recipe), phase, call))
-        victim.start()
-        victim.join()
-        assert victim.exitcode == -signal.SIGKILL, phase
-        resumed = local.attempt(folder)
-        assert distance(last_state(folder), last_state(unbroken.folder)) == 0, phase
-        for step in resumed.metrics:
-            found, expected = without_timings([resumed.metrics[step], unbroken.metrics[step]])
-            assert found | {"selection/cached": 0} == expected | {"selection/cached": 0}, phase
-        assert resumed.samples(last) in ([], unbroken.samples(last))
-        for file in unbroken.folder.rounds.glob("*.jsonl"):
-            assert (folder.rounds / file.name).read_bytes() == file.read_bytes(), phase
+        calls = len(remains["begin_save" if phase == "saved" else phase])
+        folder = remains[phase][1 if phase.startswith("sample") else 2 * calls // 3]
+        if folder not in resumed:
+            resumed.append(folder)
+            assert_ends_as(unbroken, folder, phase)
+
+
+def test_a_process_that_gets_sigkill_while_it_saves_loses_nothing(model_of, tmp_path):
+    folder = local.lay_out(recipe_of("rft", tmp_path, model_of))
+    unbroken = local.attempt(local.copy_of(folder))
+    forks = multiprocessing.get_context("forkserver")
+    forks.set_forkserver_preload(["tests.support.kills"])
+    victim = forks.Process(target=die_in, args=(folder, "saved", 3))
+    victim.start()
+    victim.join()
+    assert victim.exitcode == -signal.SIGKILL
+    assert_ends_as(unbroken, folder, "saved")
 
 
 @pytest.mark.gpu

@@ -1,7 +1,9 @@
-"""Attempts that tell which phase they are in, or die in one. A fork server imports this once."""
+"""Attempts that tell their phase or die in one, and what a death leaves. A fork server imports this once."""
 
+import contextlib
 import itertools
 import os
+import shutil
 import signal
 
 import pytest
@@ -35,3 +37,30 @@ def die_in(folder, phase, call):
     """Runs in a process of its own."""
     calls = itertools.count(1)
     attempt(folder, lambda now: now == phase and next(calls) == call and os.kill(os.getpid(), signal.SIGKILL))
+
+
+def _listing(folder):
+    """The sizes of a run's files. Journals are left out, since no attempt reads an earlier attempt's."""
+    paths = (path for path in folder.root.rglob("*") if not path.name.startswith("journal-"))
+    return frozenset((path, path.is_file() and path.stat().st_size) for path in paths)
+
+
+def attempt_with_remains(folder):
+    """An unbroken attempt, and for each call of each phase, the run folder that a SIGKILL there would leave.
+
+    Calls between which no file changed share a copy of the folder.
+    """
+    copies, remains = {}, {}
+
+    def copy_the_folder(phase):
+        for _ in range(100):  # until no other thread changes the folder during the copy
+            with contextlib.suppress(FileNotFoundError, shutil.Error):
+                listing = _listing(folder)
+                copy = copies.get(listing) or local.copy_of(folder)
+                if _listing(folder) == listing:
+                    copies[listing] = copy
+                    remains.setdefault(phase, []).append(copy)
+                    return
+        raise AssertionError(f"{folder.root} could not be copied in the phase {phase}")
+
+    return attempt(folder, copy_the_folder), remains
