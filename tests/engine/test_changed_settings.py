@@ -9,6 +9,7 @@ from rlctl.events import Edit
 from tests.engine.test_evaluation_restarts import attempt_counting_rows, evaluation_recipe
 from tests.support import local
 from tests.support.recipes import write_recipe
+from tests.support.refusals import assert_names
 
 REWARD = """
     import zlib
@@ -44,4 +45,5 @@ def test_a_fork_with_another_reward_needs_a_learning_signal_of_its_own(scale, st
     checkpoints.share(*(CheckpointFolder(folder.checkpoints).path(1) for folder in (parent, fork)))
     result = local.attempt(fork, may_fail=True)
     assert (result.state, list(result.metrics)) == (state, [2])
-    assert ("nothing was learned" in result.end.reason) == (state == "failed")
+    if state == "failed":
+        assert_names(result.end.reason, "step 2", "advantage")

@@ -9,11 +9,11 @@ import pytest
 
 from rlctl.engine.data.builtin import BUILTIN
 from rlctl.engine.data.prompts import Prompts
-from rlctl.errors import BadInput
 from rlctl.plan import Plan
 from tests.support import local
 from tests.support.models import BOS, make_model, make_tokenizer
 from tests.support.recipes import write_recipe, write_rows
+from tests.support.refusals import assert_names, refused
 
 ASKED = [{"role": "user", "content": "Six times seven?"}]
 SHAPES = {
@@ -42,11 +42,10 @@ def prompts_of(folder):
     return list(Prompts(folder.prompts("train")))
 
 
-def refusal(recipe, *overrides):
-    with pytest.raises(BadInput) as caught:
-        local.lay_out(recipe, *overrides)
+def assert_refused(recipe, place, *values):
+    with refused(place, *values) as caught:
+        local.lay_out(recipe)
     assert caught.value.fix
-    return str(caught.value)
 
 
 @pytest.mark.parametrize("suffix", ["jsonl", "parquet"])
@@ -85,10 +84,10 @@ def test_the_template_gets_the_system_message_and_keywords_and_there_is_one_bos(
         "<s>[system]Own.[user]Six times seven?[assistant]<think>",
     ]
     assert prompts_of(folder)[0].tokens.count(BOS) == 1
-    assert Plan.read(folder.plan).notes == [
-        "data.template_kwargs: no effect, since no chat template reads thnik",
-        "no answer column was found, so a reward's ground_truth is None: data.answer_key names one",
-    ]
+    unread, unanswered = Plan.read(folder.plan).notes
+    assert_names(unread, "data.template_kwargs", "thnik")
+    assert "think" not in unread
+    assert_names(unanswered, "ground_truth", "data.answer_key")
 
 
 def test_a_base_model_gets_plain_text_or_a_template_from_a_file(model, tmp_path):
@@ -96,7 +95,7 @@ def test_a_base_model_gets_plain_text_or_a_template_from_a_file(model, tmp_path)
     recipe = write_recipe(tmp_path, base, rows=[{"prompt": ASKED}], data={"system": "Sums."})
     plan = local.plan_of(recipe)
     assert plan.prompt == "<s>Sums.\nSix times seven?"
-    assert "no chat template" in plan.notes[0]
+    assert_names(plan.notes[0], "chat template")
     assert local.plan_of(recipe, f"model.path={model}", "data.chat_template=none").prompt == plan.prompt
     (tmp_path / "own.jinja").write_text("{{ messages[0].content }} Q: {{ messages[-1].content }} A:")
     assert (
@@ -106,8 +105,8 @@ def test_a_base_model_gets_plain_text_or_a_template_from_a_file(model, tmp_path)
 
 
 def test_a_tool_that_is_not_in_a_list_is_refused(model, tmp_path):
-    with pytest.raises(BadInput, match="line 1: column 'tools' is one object"):
-        local.lay_out(write_recipe(tmp_path, model, rows=[{"prompt": "q", "tools": {"name": "add"}}]))
+    recipe = write_recipe(tmp_path, model, rows=[{"prompt": "q", "tools": {"name": "add"}}])
+    assert_refused(recipe, "line 1", "'tools'", "object")
 
 
 def test_each_rows_tools_load_as_written_from_parquet(model, tmp_path):
@@ -136,106 +135,102 @@ def test_long_and_rejected_rows_are_dropped_and_counted_by_place(model, tmp_path
 
 
 def test_a_template_that_rejects_every_row_is_refused(model, tmp_path):
-    message = refusal(write_recipe(tmp_path, model, rows=[{"prompt": "forbidden"}] * 40))
-    assert "all 40 rows were dropped" in message and "a forbidden word" in message
+    recipe = write_recipe(tmp_path, model, rows=[{"prompt": "forbidden"}] * 40)
+    assert_refused(recipe, "data.train", 40, "a forbidden word")
 
 
-@pytest.mark.parametrize(
-    ("line", "cause"),
-    [
-        (b"[1, 2]", "not a JSON object"),
-        (b'{"question": "caf\xe9 caf\xc3\xa9", "answer": "1"}', "UTF-8"),
-        (b'{"answer": "1"}', "'question' is missing or empty"),
-        (b'{"question": 5, "answer": "1"}', "neither text nor a list"),
-        (b'{"question": [{"from": "human"}], "answer": "1"}', "without a 'role'"),
-        (b'{"question": [{"role": "assistant", "content": "1"}], "answer": "1"}', "ends with the assistant"),
-        (b'{"question": "\\ud83d", "answer": "1"}', "surrogate"),
-        (b'{"question": "q", "answer": null}', "should be text or a number"),
-        (b'{"question": "q", "answer": NaN}', "should be text or a number"),
-        (b'{"question": "q", "answer": ["1", "2"]}', "should be text or a number"),
-        (b" " * 2**24 + b"{}", "at most 16 MiB"),
-        (b"[" * 100_000, "not valid JSON"),
-    ],
-    ids=lambda value: value if isinstance(value, str) else "",
-)
-def test_a_broken_row_is_refused_by_its_line(line, cause, model, tmp_path):
+BROKEN_ROWS = {
+    "a list": (b"[1, 2]", ["JSON object"]),
+    "two encodings": (b'{"question": "caf\xe9 caf\xc3\xa9", "answer": "1"}', ["UTF-8", "0xE9"]),
+    "no prompt": (b'{"answer": "1"}', ["'question'", "missing", "data.prompt_key"]),
+    "a number as prompt": (b'{"question": 5, "answer": "1"}', ["'question'", "list", "data.prompt_key"]),
+    "no role": (b'{"question": [{"from": "human"}], "answer": "1"}', ["'question'", "'role'"]),
+    "the answer in the prompt": (
+        b'{"question": [{"role": "assistant", "content": "1"}], "answer": "1"}',
+        ["'question'", "assistant"],
+    ),
+    "half a character": (b'{"question": "\\ud83d", "answer": "1"}', ["surrogate"]),
+    "null as answer": (b'{"question": "q", "answer": null}', ["'answer'", "None"]),
+    "NaN as answer": (b'{"question": "q", "answer": NaN}', ["'answer'", "nan"]),
+    "a list as answer": (b'{"question": "q", "answer": ["1", "2"]}', ["'answer'", "['1', '2']"]),
+    "too long": (b" " * 2**24 + b"{}", ["16 MiB"]),
+    "too deep": (b"[" * 100_000, ["valid JSON"]),
+}
+
+
+@pytest.mark.parametrize("fault", BROKEN_ROWS)
+def test_a_broken_row_is_refused_by_its_line(fault, model, tmp_path):
+    line, values = BROKEN_ROWS[fault]
     recipe = write_recipe(tmp_path, model, reward=[{"type": "exact"}])
     with (tmp_path / "rows.jsonl").open("ab") as file:
         file.write(line + b"\n")
-    message = refusal(recipe)
-    assert "rows.jsonl, line 7" in message and cause in message
+    assert_refused(recipe, "rows.jsonl, line 7", *values)
 
 
 @pytest.mark.parametrize(
-    ("name", "content", "cause"),
+    ("name", "content", "values"),
     [
-        ("empty.jsonl", "\n", "no rows"),
-        ("odd.jsonl", '{"frage": "q"}', "Set data.prompt_key to one of: frage"),
-        ("unanswered.jsonl", '{"question": "q"}', "Set data.answer_key"),
-        ("torn.parquet", "PAR1", "not a whole Parquet file"),
-        ("rows.xls", "question\nq", "this kind of file is not read"),
+        ("empty.jsonl", "\n", ["data.train"]),
+        ("odd.jsonl", '{"frage": "q"}', ["data.prompt_key", "frage"]),
+        ("unanswered.jsonl", '{"question": "q"}', ["data.answer_key"]),
+        ("torn.parquet", "PAR1", ["Parquet"]),
+        ("rows.xls", "question\nq", [".jsonl", ".xlsx"]),
     ],
 )
-def test_an_unusable_file_is_refused(name, content, cause, model, tmp_path):
+def test_an_unusable_file_is_refused(name, content, values, model, tmp_path):
     (tmp_path / name).write_text(content)
-    assert cause in refusal(write_recipe(tmp_path, model, data={"train": name}, reward=[{"type": "exact"}]))
+    recipe = write_recipe(tmp_path, model, data={"train": name}, reward=[{"type": "exact"}])
+    assert_refused(recipe, name, *values)
 
 
 @pytest.mark.parametrize(
-    ("lost", "cause"),
-    [("config.json", "no config.json"), ("tokenizer*", "no tokenizer"), ("model.*", "missing or damaged")],
+    ("lost", "named"),
+    [("config.json", "config.json"), ("tokenizer*", "tokenizer"), ("model.*", "safetensors")],
 )
-def test_a_model_with_a_file_missing_is_refused(lost, cause, model, tmp_path):
-    shutil.copytree(model, tmp_path / "model", ignore=shutil.ignore_patterns(lost))
-    assert cause in refusal(write_recipe(tmp_path, tmp_path / "model"))
+def test_a_model_with_a_file_missing_is_refused(lost, named, model, tmp_path):
+    folder = shutil.copytree(model, tmp_path / "model", ignore=shutil.ignore_patterns(lost))
+    assert_refused(write_recipe(tmp_path, folder), "model.path", folder, named)
 
 
 def test_weights_that_a_model_lacks_are_never_filled_with_noise(model_of, tmp_path):
     config = shutil.copytree(model_of("qwen3_moe"), tmp_path / "model") / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"attention_bias": True}))
-    assert "q_proj.bias of shape [192], and in the weights it is missing" in refusal(
-        write_recipe(tmp_path, tmp_path / "model")
-    )
+    assert_refused(write_recipe(tmp_path, config.parent), "model.path", "q_proj.bias", [192])
 
 
 @pytest.mark.parametrize(
-    ("change", "cause"),
+    ("change", "place", "values"),
     [
-        (
-            {"tie_word_embeddings": False},
-            "lm_head.weight of shape [258, 48], and in the weights it is missing",
-        ),
-        ({"intermediate_size": 101}, "in the weights it is [100, 48]"),
-        ({"quantization_config": {"quant_method": "gptq", "bits": 4}}, "quantised"),
-        ({"intermediate_size": 10**11}, "CPU memory:"),
+        ({"tie_word_embeddings": False}, "model.path", ["lm_head.weight", [258, 48]]),
+        ({"intermediate_size": 101}, "model.path", [[101, 48], [100, 48]]),
+        ({"quantization_config": {"quant_method": "gptq", "bits": 4}}, "model.path", ["quantised"]),
+        ({"intermediate_size": 10**11}, "resources", ["CPU"]),
     ],
 )
 def test_a_model_that_does_not_match_its_weights_or_fit_the_machine_is_refused(
-    change, cause, model, tmp_path
+    change, place, values, model, tmp_path
 ):
     config = shutil.copytree(model, tmp_path / "model") / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | change))
-    assert cause in refusal(write_recipe(tmp_path, tmp_path / "model"))
+    assert_refused(write_recipe(tmp_path, config.parent), place, *values)
 
 
 def test_a_broken_generation_config_is_refused(model, tmp_path):
     (shutil.copytree(model, tmp_path / "model") / "generation_config.json").write_text("{")
-    assert "generation_config.json" in refusal(write_recipe(tmp_path, tmp_path / "model"))
+    assert_refused(write_recipe(tmp_path, tmp_path / "model"), "generation_config.json")
 
 
 def test_an_answer_column_that_math_cannot_read_gets_a_note(model, tmp_path):
     rows = [{"problem": "q", "solution": "Add 2 and 3. So 2 and 3 make 5."}]
-    assert (
-        "own answer 0"
-        in local.plan_of(write_recipe(tmp_path, model, rows=rows, reward=[{"type": "math"}])).notes[0]
-    )
+    plan = local.plan_of(write_recipe(tmp_path, model, rows=rows, reward=[{"type": "math"}]))
+    assert_names(plan.notes[0], "'math'", 0, "data.answer_key")
 
 
 def test_what_the_model_cannot_do_is_refused(model, tmp_path):
-    recipe = write_recipe(tmp_path, model)
-    assert "the model's 512 positions" in refusal(recipe, "rollout.max_response_tokens=500")
+    too_long = write_recipe(tmp_path, model, rollout={"max_response_tokens": 500})
+    assert_refused(too_long, "rollout.max_response_tokens", 500, 512)
     small = make_model(tmp_path / "small", vocab_size=50)
-    assert "has only 50 tokens" in refusal(recipe, f"model.path={small}")
+    assert_refused(write_recipe(tmp_path, small), "model.path", "tokenizer", 50)
 
 
 def test_a_hub_model_is_pinned_to_its_commit(model, tmp_path, monkeypatch):

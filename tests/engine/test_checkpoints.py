@@ -1,5 +1,6 @@
 """Checkpoints are whole or absent, and a run that resumes from one equals a run that was left alone."""
 
+import errno
 import resource
 import threading
 
@@ -18,10 +19,27 @@ from tests.support import local
 from tests.support.models import make_model
 from tests.support.recipes import write_recipe
 from tests.support.reference import distance
+from tests.support.refusals import assert_names, refused
 
 
 def kept(folder):
     return sorted(path.name for path in folder.checkpoints.iterdir())
+
+
+@pytest.fixture(scope="module")
+def five_steps(model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("five-steps")
+    return write_recipe(folder, model, train={"steps": 5}, checkpoint={"every_steps": 2})
+
+
+@pytest.fixture(scope="module")
+def left_alone(five_steps):
+    return local.run(five_steps)
+
+
+@pytest.fixture(scope="module")
+def paused_at_step_4(five_steps):
+    return local.attempt(local.lay_out(five_steps), pause_after=4).folder
 
 
 @pytest.mark.parametrize(
@@ -59,14 +77,14 @@ def test_resuming_at_the_end_of_an_epoch_with_a_kl_term_changes_nothing(
     ],
     ids=["cut short", "one bit", "manifest"],
 )
-def test_a_damaged_checkpoint_is_passed_over_and_the_log_says_so(name, damage, model, tmp_path):
-    folder = local.lay_out(write_recipe(tmp_path, model, train={"steps": 5}, checkpoint={"every_steps": 2}))
-    local.attempt(folder, pause_after=4)
+def test_a_damaged_checkpoint_is_passed_over_and_the_log_says_so(name, damage, paused_at_step_4):
+    folder = local.copy_of(paused_at_step_4)
     file = CheckpointFolder(folder.checkpoints).path(4) / name
     file.write_bytes(damage(file.read_bytes()))
     resumed = local.attempt(folder)
-    assert "the checkpoint of step 4 is damaged" in resumed.log
-    assert "resuming from the checkpoint of step 2" in resumed.log
+    (warning,) = (log for log in resumed.of_kind(events.Log) if log.level == "warning")
+    assert_names(warning.text, "step 4", "damaged-000004")
+    assert_names(resumed.log, "step 2")
     assert events.Rewind(3) in resumed.events
     assert kept(folder) == ["damaged-000004", "step-000004", "step-000005"]
 
@@ -84,15 +102,14 @@ def test_a_save_that_fails_leaves_the_one_before_it_and_says_why(model, tmp_path
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
-    with (
-        monkeypatch.context() as patch,
-        pytest.raises(OSError, match="File too large, in the checkpoint of step 2") as failure,
-    ):
+    with monkeypatch.context() as patch, pytest.raises(OSError) as failure:
         patch.setattr(shards, "write", write_on_a_small_disk)
         local.attempt(folder)
+    assert failure.value.errno == errno.EFBIG
+    assert_names(str(failure.value), "step 2")
     assert (faults.ending(failure.value).state, faults.ending(failure.value).cause) == ("paused", "disk_full")
     assert kept(folder) == ["step-000001"]
-    assert "resuming from the checkpoint of step 1" in local.attempt(folder).log
+    assert events.Rewind(2) in local.attempt(folder).events
 
 
 def test_the_timer_also_saves(model, tmp_path):
@@ -104,17 +121,23 @@ def test_the_timer_also_saves(model, tmp_path):
 
 def test_auto_values_are_not_decided_again_on_a_resume(model, tmp_path, monkeypatch):
     folder = local.lay_out(write_recipe(tmp_path, model, train={"steps": 2}))
-    roomy, cramped = "2048 tokens; gradient checkpointing off", "256 tokens; gradient checkpointing on"
-    assert roomy in local.attempt(folder, pause_after=1).log
+    fresh, tunings = local.copy_of(folder), []
+
+    def note_the_tuning(method, *arguments):
+        if method == "load_models":
+            tunings.append((arguments[0].micro_batch_tokens, arguments[0].gradient_checkpointing))
+
+    assert_names(local.attempt(folder, pause_after=1, before_call=note_the_tuning).log, 2048)
     monkeypatch.setattr("rlctl.engine.devices.Device.total_memory", lambda self: 2**20)
-    assert roomy in local.attempt(folder).log
-    assert cramped in local.run(tmp_path / "recipe.toml").log
+    local.attempt(folder, before_call=note_the_tuning)
+    assert_names(local.attempt(fresh, pause_after=1, before_call=note_the_tuning).log, 256)
+    assert tunings == [(2048, False), (2048, False), (256, True)]
 
 
 def test_a_starting_model_that_was_overwritten_is_noticed(tmp_path):
     folder = local.lay_out(write_recipe(tmp_path, make_model(tmp_path / "model")))
     make_model(tmp_path / "model", initializer_range=0.2)
-    with pytest.raises(RlctlError, match="changed since the run was submitted"):
+    with refused("model.path", tmp_path / "model", kind=RlctlError):
         local.attempt(folder)
 
 
@@ -160,13 +183,12 @@ def test_the_newest_the_best_milestones_and_pinned_steps_are_kept(model, tmp_pat
 
 
 @pytest.mark.parametrize(("save", "left"), [("weights", {4: False, 5: False}), ("off", {})])
-def test_without_full_checkpoints_a_pause_still_loses_nothing(save, left, model, tmp_path):
-    recipe = write_recipe(tmp_path, model, train={"steps": 5}, checkpoint={"every_steps": 2})
-    folder = local.lay_out(recipe, f"checkpoint.save={save}")
+def test_without_full_checkpoints_a_pause_still_loses_nothing(save, left, five_steps, left_alone):
+    folder = local.lay_out(five_steps, f"checkpoint.save={save}")
     local.attempt(folder, pause_after=1)
     resumed = local.attempt(folder)
     assert list(resumed.metrics) == [2, 3, 4, 5]
-    assert resumed.samples(5) == local.run(recipe).samples(5)
+    assert resumed.samples(5) == left_alone.samples(5)
     assert {one.step: one.resumable for one in CheckpointFolder(folder.checkpoints).manifests()} == left
 
 
@@ -189,10 +211,9 @@ def test_shares_are_read_by_another_number_of_ranks(tmp_path):
     assert torch.equal(read["w"], whole) and read["step"] == 7
 
 
-def test_prompts_stored_with_only_their_tokens_and_truth_train_the_same(model, tmp_path):
-    recipe = write_recipe(tmp_path, model)
-    path = (folder := local.lay_out(recipe)).prompts("train")
+def test_prompts_stored_with_only_their_tokens_and_truth_train_the_same(five_steps, left_alone):
+    path = (folder := local.lay_out(five_steps)).prompts("train")
     table = pyarrow.ipc.open_file(path.read_bytes()).read_all().select(["row", "tokens", "truth"])
     with pyarrow.ipc.new_file(str(path), table.schema) as file:
         file.write(table)
-    assert local.attempt(folder).samples(1) == local.run(recipe).samples(1)
+    assert local.attempt(folder, pause_after=1).samples(1) == left_alone.samples(1)

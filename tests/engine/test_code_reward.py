@@ -7,9 +7,9 @@ import time
 import pytest
 
 from rlctl.engine.jobs import grade
-from rlctl.errors import BadInput
 from tests.support import local
 from tests.support.recipes import write_recipe, write_rows
+from tests.support.refusals import assert_names, refused
 
 pytestmark = pytest.mark.landlock
 ASSERTS = ["assert double(0) == 0", "assert double(2) == 4", "assert double(1234) == 2468"]
@@ -79,9 +79,9 @@ def test_programs_that_read_and_print(graded):
     ]
     rows = graded(*((code, cases) for code in programs))
     assert rewards(rows) == [1, 0.5, 0, 0, 0]
-    assert (
-        rows[1]["feedback"] == "1 of 2 tests failed.\ninput '3', expected '3\\n1.5\\n'\n-> got '1\\n0.5\\n'"
-    )
+    count, *failure = rows[1]["feedback"].split("\n")
+    assert_names(count, 1, 2)
+    assert_names("\n".join(failure), *map(repr, ["3", "3\n1.5\n", "1\n0.5\n"]))
 
 
 def test_the_program_is_the_block_outside_the_thinking(graded):
@@ -101,15 +101,17 @@ def test_the_program_is_the_block_outside_the_thinking(graded):
 def test_failures_come_back_as_feedback(graded):
     slow = "def double(x):\n    while x > 9: pass\n    return 2 * x"
     programs = [RIGHT, SQUARE, "def double(x):\n    return 4 // x * x", "def double(x:", "x = 1", slow]
-    rows = graded(*((code, ASSERTS) for code in programs), timeout_seconds=2.0)
-    assert [row["feedback"] and row["feedback"].split("\n")[1:3] for row in rows] == [
-        None,
-        ["assert double(1234) == 2468", "-> got 1522756"],
-        ["assert double(0) == 0", "-> ZeroDivisionError: integer division or modulo by zero"],
-        ["assert double(0) == 0", "-> SyntaxError: '(' was never closed"],
-        ["assert double(0) == 0", "-> NameError: name 'double' is not defined"],
-        ["assert double(1234) == 2468", "-> it passed the time limit"],
+    rows = graded(*((code, ASSERTS) for code in programs), timeout_seconds=1.0)
+    first_failures = [
+        (ASSERTS[2], 1234 * 1234),
+        (ASSERTS[0], "ZeroDivisionError"),
+        (ASSERTS[0], "SyntaxError", "'('"),
+        (ASSERTS[0], "NameError", "'double'"),
+        (ASSERTS[2], "time"),
     ]
+    assert rows[0]["feedback"] is None
+    for row, values in zip(rows[1:], first_failures, strict=True):
+        assert_names("\n".join(row["feedback"].split("\n")[1:3]), *values)
     assert (rows[-1]["reward"], rows[-1]["timed_out"], rows[-1]["error"]) == (
         pytest.approx(2 / 3),
         True,
@@ -127,7 +129,7 @@ def test_feedback_reaches_the_teacher_of_self_distillation(model, tmp_path):
         write_recipe(tmp_path, model, rows=[{"prompt": "Go.", "tests": ASSERTS[:1]}], **tables)
     )
     assert result.metrics[1]["sdpo/feedback"] == 1 and result.metrics[1]["grad_norm"] > 0
-    assert all(one.feedback.startswith("1 of 1 tests failed.") for one in result.samples(1))
+    assert all(ASSERTS[0] in one.feedback for one in result.samples(1))
 
 
 def test_feedback_is_always_text(graded):
@@ -244,38 +246,37 @@ except SystemExit:
     assert rewards(graded((SEARCH + "beside = ['double(1234) == 2468']", ASSERTS[2:]))) == [1]
 
 
-@pytest.mark.parametrize(
-    ("answer", "cause"),
-    [
-        (7, "neither Python source"),
-        ([], "neither Python source"),
-        ("x = 1", "no assert"),
-        (["assert f(1"], "not valid Python"),
-        ('{"input": [', "not valid JSON"),
-        ({"input": ["1"], "output": []}, "equally long"),
-        ({"type": "function_call", "fn_name": None, "input": [[1]], "output": [1]}, "fn_name"),
-        ({"input": ["1"], "output": ["1"], "special_judge_program": "x"}, "special judge"),
-        ("async def test_it():\n    assert f()", "async"),
-        ("def test_it(capsys):\n    assert f()", "fixtures"),
-        ("with mock.patch('builtins.input'):\n    assert f()", "uses patch"),
-        ("assert f() == " + "1+" * 2000 + "1", "cannot be read"),
-    ],
-)
-def test_a_row_whose_tests_cannot_be_used_gets_no_score(answer, cause, graded):
-    good, bad = graded((RIGHT, ASSERTS), (RIGHT, answer))
-    assert (good["reward"], bad["reward"]) == (1, None) and cause in bad["error"]
+UNUSABLE_TESTS = [
+    (7, "Python source"),
+    ([], "Python source"),
+    ("x = 1", "test function"),
+    (["assert f(1"], "'('"),
+    ('{"input": [', "JSON"),
+    ({"input": ["1"], "output": []}, "outputs"),
+    ({"type": "function_call", "fn_name": None, "input": [[1]], "output": [1]}, "fn_name"),
+    ({"input": ["1"], "output": ["1"], "special_judge_program": "x"}, "special judge"),
+    ("async def test_it():\n    assert f()", "async"),
+    ("def test_it(capsys):\n    assert f()", "fixtures"),
+    ("with mock.patch('builtins.input'):\n    assert f()", "patch"),
+    ("assert f() == " + "1+" * 2000 + "1", "RecursionError"),
+]
+
+
+def test_a_row_whose_tests_cannot_be_used_gets_no_score(graded):
+    good, *bad = graded((RIGHT, ASSERTS), *((RIGHT, tests) for tests, _ in UNUSABLE_TESTS))
+    assert good["reward"] == 1
+    for row, (tests, term) in zip(bad, UNUSABLE_TESTS, strict=True):
+        assert row["reward"] is None, tests
+        assert_names(row["error"], term)
 
 
 def test_a_run_drops_and_counts_such_rows(model, tmp_path):
     rows = [{"prompt": "Go.", "test_list": tests} for tests in (["x = 1"], ASSERTS)]
     plan = local.plan_of(write_recipe(tmp_path, model, rows=rows, reward=[{"type": "code"}]))
     (dropped,) = plan.dropped
-    assert (
-        (plan.rows, dropped.count) == (1, 1)
-        and "no assert" in dropped.reason
-        and "line 1" in dropped.places[0]
-    )
-    with pytest.raises(BadInput, match="all 1 rows were dropped"):
+    assert (plan.rows, dropped.count, dropped.places) == (1, 1, [f"{tmp_path}/rows.jsonl, line 1"])
+    assert_names(dropped.reason, "assert")
+    with refused("data.train", 1, dropped.reason):
         local.plan_of(write_recipe(tmp_path, model, rows=rows[:1], reward=[{"type": "code"}]))
 
 

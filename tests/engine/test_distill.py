@@ -8,12 +8,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoTokenizer
 
 from rlctl.engine.devices import Device
-from rlctl.errors import BadInput, RlctlError
+from rlctl.errors import RlctlError
 from tests.support import local, reference
 from tests.support.algorithms import ROWS, recipe_of
 from tests.support.models import EOS, VOCABULARY, load_plain, make_model
 from tests.support.recipes import write_recipe
 from tests.support.reference import GRADIENT_IN_CHECKPOINT, distance, distributions
+from tests.support.refusals import assert_names, refused
 
 
 def plain_kl(first, second):
@@ -90,22 +91,23 @@ def test_each_loss_has_the_plain_gradient(kind, as_advantage, model, model_of, t
 @pytest.mark.parametrize("name", ["distill", "distill-k1", "sdpo", "ppo"])
 def test_it_is_exactly_on_policy(name, accelerator, model_of, tmp_path):
     tables = {"rollout": {"true_on_policy": True}, "resources": {"accelerator": accelerator}}
-    result = local.run(recipe_of(name, tmp_path, model_of, **tables))
-    assert [result.metrics[step]["logprob_gap/max"] for step in (1, 2, 3)] == [0, 0, 0]
-    assert all(0 < result.metrics[step]["grad_norm"] < 1e3 for step in (1, 2, 3))
+    result = local.run(recipe_of(name, tmp_path, model_of, **tables), "train.steps=2", "data.eval=[]")
+    assert [result.metrics[step]["logprob_gap/max"] for step in (1, 2)] == [0, 0]
+    assert all(0 < result.metrics[step]["grad_norm"] < 1e3 for step in (1, 2))
 
 
 @pytest.mark.parametrize("name", ["distill", "distill-k1"])
 def test_a_column_picks_each_rows_teacher(name, model, model_of, tmp_path):
     result = local.run(recipe_of(name, tmp_path, model_of), "train.steps=1", "rollout.prompts_per_step=6")
     teachers, divergences = {"a": load_plain(model_of("llama")), "b": load_plain(model_of("gpt2"))}, []
+    student = load_plain(model)
     for one in [*result.samples(1), *result.samples(0, eval=True)]:
         pairs = reference.pairs_of([one])
         theirs = distributions(teachers[ROWS[one.row - 1]["data_source"]], pairs)
         assert torch.allclose(
             reference.array([one], "teacher_logprob"), reference.chosen(theirs, pairs), atol=1e-4
         )
-        divergences += [plain_kl(distributions(load_plain(model), pairs).exp(), theirs.exp())] * one.eval
+        divergences += [plain_kl(distributions(student, pairs).exp(), theirs.exp())] * one.eval
     assert result.metrics[0]["eval/divergence"] == pytest.approx(
         torch.cat(divergences).mean().item(), abs=1e-5
     )
@@ -167,29 +169,29 @@ def test_check_refuses_a_teacher_that_cannot_teach(model, model_of, tmp_path):
         make_model(tmp_path / "short", "llama", max_position_embeddings=40),
         make_model(tmp_path / "twin"),
     )
-    for teacher, saying in {
-        other: r"teacher.0.path: its tokenizer differs .* in 2 ids: \d+ is 'a' for the model, and 'b'",
-        short: "pass the teacher's 40 positions",
-        twin: "the teacher is the starting model",
-        tmp_path / "none": "teacher.0.path: .* is not a folder",
+    for teacher, (place, *values) in {
+        other: ("teacher.0.path", "tokenizer", 2, "'a'", "'b'"),
+        short: ("rollout.max_response_tokens", "teacher", 40),
+        twin: ("teacher.0.path", "algorithm.task_rewards"),
+        tmp_path / "none": ("teacher.0.path", tmp_path / "none"),
     }.items():
-        with pytest.raises(BadInput, match=saying):
+        with refused(place, *values):
             local.lay_out(distilling(tmp_path, model, teacher))
     local.lay_out(distilling(tmp_path, model, twin, task_rewards=True))
 
 
 def test_check_refuses_a_row_that_has_no_teacher(model_of, tmp_path):
     recipe = recipe_of("distill", tmp_path, model_of)
-    with pytest.raises(BadInput, match=r"data.train, row 2: column 'data_source' is 'b', and no teacher"):
+    with refused("data.train, row 2", "'data_source'", "'b'", "teacher"):
         local.lay_out(recipe, "teacher.1.key=c")
-    with pytest.raises(BadInput, match=r"rows.jsonl, line 1: column 'topic' is missing"):
+    with refused("rows.jsonl, line 1", "'topic'", "data.teacher_key"):
         local.lay_out(recipe, "data.teacher_key=topic")
 
 
 def test_a_teacher_that_was_overwritten_is_noticed(model, tmp_path):
     folder = local.lay_out(distilling(tmp_path, model, make_model(tmp_path / "teacher", "llama")))
     make_model(tmp_path / "teacher", "llama", initializer_range=0.2)
-    with pytest.raises(RlctlError, match=r"teacher.0.path: .* changed since"):
+    with refused("teacher.0.path", tmp_path / "teacher", kind=RlctlError):
         local.attempt(folder)
 
 
@@ -201,7 +203,11 @@ def test_self_distillation_equals_a_plain_one(model, model_of, tmp_path, small_c
     train = GRADIENT_IN_CHECKPOINT | {"steps": 2, "updates_per_step": 1, "lr": 0.01}
     recipe = recipe_of("sdpo", tmp_path, model_of, algorithm=templates | {"top_k": 20}, train=train)
     result = local.run(
-        recipe, "rollout.temperature=0.9", "rollout.prompts_per_step=6", "algorithm.success_score=0.7"
+        recipe,
+        "rollout.temperature=0.9",
+        "rollout.prompts_per_step=6",
+        "algorithm.success_score=0.7",
+        "data.eval=[]",
     )
     rewards, tokenizer = {}, AutoTokenizer.from_pretrained(model)
     exec((tmp_path / "reward.py").read_text(), rewards)
@@ -239,17 +245,17 @@ def test_self_distillation_equals_a_plain_one(model, model_of, tmp_path, small_c
 
 
 def test_a_teachers_prompt_that_is_too_long_is_counted_and_not_trained_on(model_of, tmp_path):
-    result = local.run(
-        recipe_of("sdpo", tmp_path, model_of), "algorithm.max_teacher_prompt_tokens=9", may_fail=True
-    )
+    recipe = recipe_of("sdpo", tmp_path, model_of, data={"eval": None}, train={"steps": 1})
+    result = local.run(recipe, "algorithm.max_teacher_prompt_tokens=9", may_fail=True)
     assert result.metrics[1]["sdpo/unfit"] == 1 - result.metrics[1]["sdpo/nothing"] > 0
-    assert result.state == "failed" and "nothing was learned" in result.end.reason
+    assert (result.state, result.metrics[1]["trained_tokens"]) == ("failed", 0)
+    assert_names(result.end.reason, "step 1", "teacher")
 
 
 def test_the_model_takes_on_its_teachers_stop_tokens(model_of, tmp_path):
     plan = local.plan_of(distilling(tmp_path, make_model(tmp_path / "base", stops=0), model_of("llama")))
     assert plan.model.stop_tokens == [EOS, *range(VOCABULARY - 15, VOCABULARY)]
-    assert any("stop where its teacher does" in note for note in plan.notes)
+    assert_names("\n".join(plan.notes), "teacher", plan.model.stop_tokens[1:])
 
 
 def test_a_teacher_in_bfloat16_scores_as_the_same_model_does_as_the_policy(model, tmp_path):

@@ -15,6 +15,7 @@ from tests.support import local
 from tests.support.models import make_model
 from tests.support.recipes import write_recipe
 from tests.support.reference import distance
+from tests.support.refusals import assert_names, refused
 
 
 def order(folder, values, at=0):
@@ -54,7 +55,7 @@ def test_an_edit_is_replayed_at_its_step_after_a_crash(model, tmp_path):
 
     order(unbroken, values, at=3)
     assert distance(local.attempt(unbroken).tensors(5), replayed.tensors(5)) == 0
-    unedited = local.run(recipe)
+    unedited = local.attempt(local.lay_out(recipe), pause_after=3)
     assert unedited.samples(2) == replayed.samples(2)
     assert unedited.metrics[3]["entropy"] > replayed.metrics[3]["entropy"]
     assert unedited.metrics[3]["clip_fraction"] < replayed.metrics[3]["clip_fraction"]
@@ -90,7 +91,7 @@ def test_out_of_memory_in_training_lowers_the_budget_from_that_step_until_nothin
         return exhaust() if len(budgets[-1]) == 2 else train(self, *arguments)
 
     monkeypatch.setattr(Trainer, "train", short_of_memory_in_step_2)
-    with pytest.raises(OutOfMemory, match=r"(?s)training: out of memory.*max_response_tokens"):
+    with refused("training", "rollout.max_response_tokens", kind=OutOfMemory):
         for _ in range(9):
             budgets.append([])
             assert local.attempt(folder).end.cause == "out_of_memory"
@@ -105,7 +106,10 @@ def test_out_of_memory_in_sampling_halves_the_batch_and_changes_no_reply(model, 
     monkeypatch.setattr(
         PagedSampler, "step", lambda self: exhaust() if self._tuning.batch_size > 6 else step(self)
     )
-    assert "from step 1 on, rollout.max_batch_size = 6" in local.attempt(folder).end.reason
+    end = local.attempt(folder).end
+    assert end.cause == "out_of_memory"
+    assert_names(end.reason, "step 1", "rollout.max_batch_size", 6)
+    assert Ledger.read(folder.ledger).edits == [Edit(1, {"rollout.max_batch_size": 6}, "rlctl")]
     assert local.attempt(folder).samples(1) == unbroken.samples(1)
 
 
@@ -126,5 +130,5 @@ def test_a_gpu_that_really_runs_out_of_memory_gets_there_with_a_smaller_budget(t
             ends.append(local.attempt(folder).end)
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
-    assert "train.micro_batch_tokens = " in ends[-2].reason
+    assert_names(ends[-2].reason, "train.micro_batch_tokens")
     assert ends[-1].state == "succeeded"

@@ -7,17 +7,23 @@ import torch
 
 from rlctl.engine import devices
 from rlctl.engine.samplers.decoder import Decoder
-from rlctl.errors import BadInput
 from tests.support import local
 from tests.support.cli import without_timings
 from tests.support.local import ACCELERATORS
-from tests.support.models import load_plain, make_tokenizer
+from tests.support.models import load_plain, make_model, make_tokenizer
 from tests.support.plays import environment, function, make_caller, tool_recipe
 from tests.support.recipes import write_rows
 from tests.support.reference import distance
+from tests.support.refusals import refused
 
-WORLD = [environment(turns=5, width=3)]
+WORLD = [environment(turns=4, width=16)]
 EXACT = {"true_on_policy": True, "prompts_per_step": 2, "samples_per_prompt": 3}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """One token in three ends a turn, so most of an episode's length comes from the environment."""
+    return make_model(tmp_path_factory.mktemp("terse"), stops=85)
 
 
 def tokens_of(sample):
@@ -121,14 +127,14 @@ def test_a_primed_run_with_tools_resumes_bit_for_bit(architecture, tmp_path):
         data={"eval": "rows.jsonl"},
         eval={"max_prompts": 1},
     )
-    unbroken = local.run(recipe)
+    folder = local.lay_out(recipe)
+    unbroken = local.attempt(local.copy_of(folder))
     steps = [unbroken.metrics[step] for step in range(1, 5)]
     assert [step["lr"] for step in steps] == [1e-3, 5e-4, 1e-3, 5e-4]
     assert ["eval/reward" in step for step in steps] == [False, True, False, True]
     assert [bool(step.get("tools/calls")) for step in steps] == [False, False, True, True]
     assert {one.finish for one in unbroken.samples(2)} == {"data"}
 
-    folder = local.lay_out(recipe)
     for after in (2, 3):
         local.crash(folder, after)
     resumed = local.attempt(folder)
@@ -149,14 +155,14 @@ def test_sft_learns_with_the_tools_in_its_prompts_and_is_evaluated_with_them(mod
 
 
 @pytest.mark.parametrize(
-    ("change", "message"),
+    ("change", "place", "values"),
     [
-        ("algorithm.type=rft", "tool: the algorithm rft takes no tools"),
-        ("priming={data='rows.jsonl', steps=1}", "priming.steps: it is as long as the run"),
-        ("data.max_prompt_tokens=300", "a prompt of 300 tokens and a reply of 300"),
-        ("tool=[]", "there is no environment to give it"),
+        ("algorithm.type=rft", "tool", ["rft"]),
+        ("priming={data='rows.jsonl', steps=1}", "priming.steps", ["train.steps"]),
+        ("data.max_prompt_tokens=300", "rollout.max_response_tokens", [300, 512, "data.max_prompt_tokens"]),
+        ("tool=[]", "reward", ["[[tool]]", "environment"]),
     ],
 )
-def test_settings_that_cannot_work_are_refused(change, message, model, tmp_path):
-    with pytest.raises(BadInput, match=message):
+def test_settings_that_cannot_work_are_refused(change, place, values, model, tmp_path):
+    with refused(place, *values):
         local.lay_out(tool_recipe(tmp_path, model, WORLD, reward=[{"type": "environment"}]), change)

@@ -7,9 +7,9 @@ import pytest
 
 from rlctl.engine.algorithms.evaluation import majority
 from rlctl.engine.rewards.math_answers import ballot
-from rlctl.errors import BadInput
 from tests.support import local
 from tests.support.recipes import write_recipe
+from tests.support.refusals import refused
 
 VOTING = """
     import zlib
@@ -76,10 +76,10 @@ def test_an_evaluation_gives_its_figures_by_column_and_saves_nothing(model, tmp_
 
 def test_a_column_that_cannot_group_is_refused(model, tmp_path):
     many = [{"question": "Q", "id": n} for n in range(201)]
-    for column, rows, saying in (
-        ("id", many, "201 values"),
-        ("level", ROWS, "is missing"),
-        ("meta", ROWS, "neither"),
+    for column, rows, place, value in (
+        ("id", many, "eval.group_by", 201),
+        ("level", ROWS, "line 1", "missing"),
+        ("meta", ROWS, "line 1", "number"),
     ):
-        with pytest.raises(BadInput, match=saying):
+        with refused(place, repr(column), value):
             local.lay_out(evaluating(tmp_path, model, rows, group_by=column))

@@ -1,13 +1,15 @@
 """A run that only evaluates goes on where its last attempt ended."""
 
+import functools
 import shutil
 
 import pytest
 
-from rlctl.errors import RlctlError
+from rlctl.engine.algorithms.reward_errors import TooManyRewardErrors
 from tests.support import local
 from tests.support.cli import without_timings
 from tests.support.recipes import write_recipe, write_rows
+from tests.support.refusals import refused
 
 REWARD = """
     import pathlib, zlib
@@ -44,11 +46,21 @@ def attempt_counting_rows(folder, **options):
     return local.attempt(folder, before_call=before_call, **options), rows
 
 
+@pytest.fixture(scope="module")
+def unbroken_on(model_of, tmp_path_factory):
+    """The result of an evaluation that was left alone, by architecture."""
+    return functools.cache(
+        lambda architecture: local.run(
+            evaluation_recipe(tmp_path_factory.mktemp("unbroken"), model_of(architecture))
+        )
+    )
+
+
 @pytest.mark.parametrize("architecture", ["qwen3", "gpt2"])
 @pytest.mark.parametrize("ending", ["crash", "pause"])
-def test_a_restart_samples_only_the_rows_that_are_left(ending, architecture, model_of, tmp_path):
+def test_a_restart_samples_only_the_rows_that_are_left(ending, architecture, unbroken_on, model_of, tmp_path):
     recipe = evaluation_recipe(tmp_path, model_of(architecture))
-    unbroken, folder = local.run(recipe), local.lay_out(recipe)
+    unbroken, folder = unbroken_on(architecture), local.lay_out(recipe)
     if ending == "crash":
         local.crash(folder, after=2)
     else:
@@ -60,20 +72,19 @@ def test_a_restart_samples_only_the_rows_that_are_left(ending, architecture, mod
     assert not (folder.root / "evaluation").exists()
 
 
-def test_after_reward_errors_or_new_code_only_the_rewards_are_computed_again(model, tmp_path):
+def test_after_reward_errors_or_new_code_only_the_rewards_are_computed_again(unbroken_on, model, tmp_path):
     recipe = evaluation_recipe(tmp_path, model)
-    unbroken, folder = local.run(recipe), local.lay_out(recipe)
+    unbroken, folder = unbroken_on("qwen3"), local.lay_out(recipe)
     (tmp_path / "broken").touch()
-    with pytest.raises(RlctlError, match="2 of 16"):
+    with refused("reward", 2, 16, kind=TooManyRewardErrors):
         local.attempt(folder)
     (tmp_path / "broken").unlink()
-    shutil.copytree(folder.root, tmp_path / "copy")
+    copy = local.copy_of(folder)
 
     (folder.root / "evaluation" / "3.msgpack").write_bytes(b"damaged")
     resumed, rows = attempt_counting_rows(folder)
     assert rows == {3} and resumed.metrics[0]["eval/reward"] == unbroken.metrics[0]["eval/reward"]
 
-    copy = type(folder)(tmp_path / "copy")
     new_code = shutil.copytree(copy.code, copy.code.with_name("2"))
     next(new_code.rglob("reward.py")).write_text("def compute_score(**_):\n    return 7\n")
     reloaded, rows = attempt_counting_rows(copy)

@@ -15,6 +15,7 @@ from rlctl.plan import Plan, Source
 from tests.support import local
 from tests.support.models import TEMPLATE
 from tests.support.recipes import write_recipe
+from tests.support.refusals import assert_names
 
 ROWS = [{"prompt": "Why?", "response": "Because."}]
 SFT = {"algorithm": {"type": "sft"}, "rollout": None, "reward": None, "train": {"batch_size": 1}}
@@ -61,7 +62,7 @@ def test_the_export_of_a_run_on_plain_text_has_no_chat_template(with_processor, 
     assert not [
         path for path in (tmp_path / "out").iterdir() if b"add_generation_prompt" in path.read_bytes()
     ]
-    assert "plain text" in (tmp_path / "out" / "README.md").read_text()
+    assert_names((tmp_path / "out" / "README.md").read_text(), "plain text")
 
 
 def test_the_tokenizer_and_the_processor_of_an_export_have_the_runs_own_template(with_processor, tmp_path):

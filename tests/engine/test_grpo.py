@@ -3,10 +3,12 @@
 import pytest
 import torch
 
-from rlctl.errors import RlctlError
+from rlctl import events
+from rlctl.engine.algorithms.reward_errors import TooManyRewardErrors
 from tests.support import local, reference
 from tests.support.models import load_plain
 from tests.support.recipes import write_recipe
+from tests.support.refusals import assert_names, refused
 
 # Rows 1 and 4 (answers 0 and 3) always score the same; the others vary.
 SOME_FLAT = """
@@ -111,7 +113,10 @@ def test_a_step_with_nothing_to_learn_from_ends_and_has_no_gap(model, tmp_path):
         "checkpoint.every_steps=1",
         may_fail=True,
     )
-    assert "guard nothing-trained: trained_tokens was below 1" in result.log
+    (fired,) = result.of_kind(events.Fired)
+    assert (fired.step, fired.guard) == (1, "nothing-trained")
+    assert_names(fired.text, "trained_tokens", 1)
+    assert_names(result.log, fired.guard, fired.text)
     assert reference.distance(result.tensors(1), dict(load_plain(model).named_parameters())) == 0
     assert (
         result.metrics[1].items()
@@ -153,20 +158,21 @@ def test_a_failed_reward_is_counted_apart_and_its_group_still_learns(failure, mo
     assert [(one.reward, one.advantage) for one in result.samples(1) if one.error] == [(None, None)]
     assert (result.metrics[1]["reward/errors"], result.metrics[1]["reward/mean"]) == (1, pytest.approx(2 / 3))
     assert 0 < result.metrics[1]["grad_norm"] < float("inf")
-    assert "1 of 4" in result.log
+    (warning,) = (log for log in result.of_kind(events.Log) if log.level == "warning")
+    assert_names(warning.text, 1, 4, *(one.error for one in result.samples(1) if one.error))
 
 
 def test_a_run_that_has_diverged_fails(model, tmp_path):
     code = "import itertools\ncalls = itertools.count()\ncompute_score = lambda **_: next(calls) % 3"
     result = local.run(write_recipe(tmp_path, model, code, train={"steps": 9, "lr": 1e30}))
     assert (result.state, result.end.cause) == ("failed", "guard")
-    assert "guard diverged" in result.end.reason
+    assert_names(result.end.reason, "diverged", "skipped_updates")
     assert all(weight.isfinite().all() for weight in result.tensors(max(result.metrics)).values())
 
 
 def test_a_reward_that_always_raises_stops_the_run(model, tmp_path):
     code = "compute_score = lambda solution_str, ground_truth, **_: 1 / (solution_str == ground_truth)"
-    with pytest.raises(RlctlError, match="12 of 12"):
+    with refused(("reward", "step 1"), 12, "ZeroDivisionError", kind=TooManyRewardErrors):
         local.run(write_recipe(tmp_path, model, code))
 
 

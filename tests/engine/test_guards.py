@@ -5,14 +5,15 @@ import math
 
 import pytest
 
-from rlctl import events, guards, recipe_file
+from rlctl import guards, recipe_file
 from rlctl.checkpoints import CheckpointFolder
-from rlctl.errors import BadInput
 from rlctl.guards import Guard
 from tests.support import local
 from tests.support.recipes import write_recipe
+from tests.support.refusals import assert_names, refused
 
 NAN = math.nan
+CONDITIONS = ["above", "below", "spike_factor", "gain_below"]
 
 
 def firings(guard, values):
@@ -72,21 +73,21 @@ def test_a_built_in_guard_is_changed_or_turned_off_by_its_name(model, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("guard", "saying"),
+    ("guard", "place", "values"),
     [
-        ([{"metric": "entrpy", "below": 1}], "Did you mean entropy"),
-        ([{"metric": "entropy"}], "needs one condition"),
-        ([{"metric": "entropy", "below": 1, "above": 2}], "needs one condition"),
-        ([{"metric": "entropy", "belwo": 1}], "Did you mean guard.0.below"),
-        ([{"metric": "entropy", "below": 1, "action": "halt"}], "guard.0.action"),
-        ([{"metric": "entropy", "below": 1, "steps": 10**6}], "guard.0.steps"),
-        ([{"below": 1}], "guard.0.metric: this is required"),
-        ([{"metric": "loss", "below": 1}, {"metric": "loss", "above": 2}], "same name"),
-        ({"metric": "loss"}, r"\[\[guard\]\]"),
+        ([{"metric": "entrpy", "below": 1}], "entrpy", ["entropy"]),
+        ([{"metric": "entropy"}], "entropy", CONDITIONS),
+        ([{"metric": "entropy", "below": 1, "above": 2}], "entropy", CONDITIONS),
+        ([{"metric": "entropy", "belwo": 1}], "guard.0.belwo", ["guard.0.below"]),
+        ([{"metric": "entropy", "below": 1, "action": "halt"}], "guard.0.action", ["halt"]),
+        ([{"metric": "entropy", "below": 1, "steps": 10**6}], "guard.0.steps", [10**6]),
+        ([{"below": 1}], "guard.0.metric", []),
+        ([{"metric": "loss", "below": 1}, {"metric": "loss", "above": 2}], "guard", ["name"]),
+        ({"metric": "loss"}, "guard", ["[[guard]]"]),
     ],
 )
-def test_a_guard_that_could_not_be_judged_is_refused(guard, saying, model, tmp_path):
-    with pytest.raises(BadInput, match=saying):
+def test_a_guard_that_could_not_be_judged_is_refused(guard, place, values, model, tmp_path):
+    with refused(place, *values):
         recipe_file.load(str(write_recipe(tmp_path, model, guard=guard)))
 
 
@@ -100,9 +101,8 @@ def test_a_guard_counts_across_a_crash_pauses_with_a_checkpoint_and_holds_the_ea
     )
     local.crash(folder, after=3)
     paused = local.attempt(folder)
-    assert paused.end == events.Ended(
-        "paused", "guard mine, at step 4: epoch was above 0.7 for 3 steps, and is 2", cause="guard"
-    )
+    assert (paused.state, paused.end.cause) == ("paused", "guard")
+    assert_names(paused.end.reason, "mine", "step 4", "epoch", 0.7, 3, 2)
     assert CheckpointFolder(folder.checkpoints).steps() == [3, 4]
     resumed = local.attempt(folder)
     assert (resumed.state, list(resumed.metrics)) == ("succeeded", [5, 6, 7])

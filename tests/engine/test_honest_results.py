@@ -15,6 +15,7 @@ from rlctl.errors import RlctlError
 from tests.support import local
 from tests.support.recipes import VARIED_REWARD, write_recipe, write_rows
 from tests.support.reference import distance
+from tests.support.refusals import assert_names, refused
 
 CONSTANT = "def compute_score(**_):\n    return 0.5\n"
 # A held-out row's answer says what its completions get. Training rows get varied rewards.
@@ -40,10 +41,9 @@ def held_out(folder, answers):
     return {"eval": write_rows(folder / "held-out.jsonl", rows).name}
 
 
-def failure_of(folder):
-    with pytest.raises(RlctlError) as raised:
+def assert_fails(folder, place, *values, kind=RlctlError):
+    with refused(place, *values, kind=kind):
         local.attempt(folder)
-    return raised.value
 
 
 def kept_steps(folder):
@@ -66,10 +66,11 @@ def test_an_evaluation_error_counts_as_the_lower_of_0_and_the_lowest_reward(
 
 def test_an_evaluation_with_many_errors_fails_the_run_with_the_traceback_and_a_completion(model, tmp_path):
     data = held_out(tmp_path, ["gets 1"] * 10 + ["error"] * 30)
-    error = failure_of(local.lay_out(write_recipe(tmp_path, model, BY_ANSWER, data=data)))
-    assert error.place == "reward, at step 0"
-    for part in ("30 of 40", "row 11", "reward.py", "ValueError: no answer found", "completion was"):
-        assert part in error.cause
+    result = local.run(write_recipe(tmp_path, model, BY_ANSWER, data=data), may_fail=True)
+    completion = result.samples(0, eval=True)[10].response
+    assert (result.state, result.end.cause) == ("failed", "error")
+    traceback = "reward.py", "ValueError: no answer found"
+    assert_names(result.end.reason, "step 0", 30, 40, "row 11", *traceback, repr(completion))
 
 
 def test_a_run_whose_evaluation_failed_repeats_only_that_evaluation(model, tmp_path):
@@ -78,9 +79,9 @@ def test_a_run_whose_evaluation_failed_repeats_only_that_evaluation(model, tmp_p
     tables = {"train": {"steps": 3}, "eval": {"every_steps": 2}, "checkpoint": {"save": "weights"}}
     recipe = write_recipe(tmp_path, model, BY_ANSWER, data=data, reward=reward, **tables)
     unbroken, folder = local.run(recipe), local.lay_out(recipe)
-    with pytest.raises(TooManyRewardErrors, match="at step 2"):
+    with refused(("reward", "step 2"), kind=TooManyRewardErrors):
         local.attempt(folder, after_step=lambda _: (tmp_path / "broken").touch())
-    assert failure_of(folder).place == "reward, at step 2"
+    assert_fails(folder, ("reward", "step 2"), kind=TooManyRewardErrors)
     (tmp_path / "broken").unlink()
     resumed = local.attempt(folder)
     assert (resumed.state, resumed.metrics[2]["eval/reward"], resumed.samples(2)) == ("succeeded", 1, [])
@@ -91,8 +92,7 @@ def test_many_errors_in_training_fail_the_run_and_a_fixed_reward_lets_it_go_on(m
     rows = [{"question": f"{n}", "answer": "error" if n in (9, 12) else "7"} for n in range(18)]
     tables = {"data": {"shuffle": False}, "train": {"steps": 6}, "checkpoint": {"every_steps": 1}}
     folder = local.lay_out(write_recipe(tmp_path, model, BY_ANSWER, rows, **tables))
-    error = failure_of(folder)
-    assert error.place == "reward, at step 4" and "4 of 36" in error.cause and "row 10" in error.cause
+    assert_fails(folder, ("reward", "step 4"), 4, 36, "row 10", kind=TooManyRewardErrors)
     next(folder.code.rglob("reward.py")).write_text(textwrap.dedent(VARIED_REWARD))
     resumed = local.attempt(folder)
     assert (resumed.state, list(resumed.metrics)) == ("succeeded", [4, 5, 6])
@@ -137,9 +137,9 @@ def test_over_a_tenth_of_three_steps_of_100_samples_is_too_many(errors, failing_
     ids=str,
 )
 def test_a_run_with_a_constant_reward_fails_at_its_end(algorithm, model, tmp_path):
-    folder = local.lay_out(write_recipe(tmp_path, model, CONSTANT, algorithm=algorithm, train={"steps": 2}))
-    error = failure_of(folder)
-    assert error.place == "step 2" and "nothing was learned" in error.cause and "reward 0.5" in error.cause
+    tables = {"train": {"steps": 2}, "rollout": {"max_response_tokens": 4}}
+    folder = local.lay_out(write_recipe(tmp_path, model, CONSTANT, algorithm=algorithm, **tables))
+    assert_fails(folder, "step 2", 0.5, "rlctl samples")
     assert kept_steps(folder) == []
 
 
@@ -150,8 +150,8 @@ def test_a_run_whose_completions_are_all_truncated_fails_after_20_steps_and_can_
     local.crash(folder, after=10)
     failed = local.attempt(folder)
     assert (failed.state, max(failed.metrics)) == ("failed", 20)
-    assert "non-zero advantage" in failed.end.reason and "rollout.max_response_tokens" in failed.end.reason
-    assert failure_of(folder).place == "step 23"
+    assert_names(failed.end.reason, "advantage", "rollout.max_response_tokens")
+    assert_fails(folder, "step 23", "rollout.max_response_tokens")
 
 
 def test_one_step_with_a_signal_is_enough_also_across_a_crash(model, tmp_path):
@@ -168,7 +168,7 @@ def test_one_step_with_a_signal_is_enough_also_across_a_crash(model, tmp_path):
 def test_a_run_with_no_finite_gradient_fails_at_its_end(model, tmp_path):
     (tmp_path / "mine.py").write_text("def huge(rewards):\n    return (rewards * 0 + 3e38)\n")
     recipe = write_recipe(tmp_path, model, plugin={"path": "mine.py", "advantage": "huge"})
-    assert "finite gradient" in failure_of(local.lay_out(recipe)).cause
+    assert_fails(local.lay_out(recipe), "step 1", "gradient", "NaN")
 
 
 def test_dapo_drops_a_group_that_is_all_wrong_although_its_lengths_differ(model, tmp_path):

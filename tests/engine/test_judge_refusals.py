@@ -144,11 +144,11 @@ def test_the_rewards_deadline_does_not_cut_the_wait_short(tmp_path):
     until = []
 
     def answer(path, body):
-        until.append(time.monotonic() + 2.5)
-        return SCORED if time.monotonic() >= until[0] else (429, {}, {"Retry-After": "2.5"})
+        until.append(time.monotonic() + 1.25)
+        return SCORED if time.monotonic() >= until[0] else (429, {}, {"Retry-After": "1.25"})
 
     with serving(answer) as server:
-        reward = {"type": "judge", "url": server.url, "model": "wise", "timeout_seconds": 2, "retries": 0}
+        reward = {"type": "judge", "url": server.url, "model": "wise", "timeout_seconds": 1, "retries": 0}
         file = write_rows(tmp_path / "rows.jsonl", [{"prompt": "2 + 2?", "response": "4", "answer": "4"}])
         (row,) = grade.run({"model": {"path": "none"}, "reward": [reward]}, str(file), False)
     assert (row["reward"], row["timed_out"], len(server.seen)) == (0.7, False, 2)

@@ -12,7 +12,7 @@ from rlctl.checkpoints import CheckpointFolder
 from rlctl.engine.jobs import export
 from rlctl.engine.models.language_model import LanguageModel
 from rlctl.engine.worker import open_worker
-from rlctl.errors import BadInput, RlctlError
+from rlctl.errors import RlctlError
 from rlctl.plan import Plan
 from tests.support import local, reference
 from tests.support.local import ACCELERATORS
@@ -20,6 +20,7 @@ from tests.support.models import ARCHITECTURES, load_plain, make_model
 from tests.support.own_code import make_own_model
 from tests.support.recipes import write_recipe
 from tests.support.reference import GRADIENT_IN_CHECKPOINT, distance
+from tests.support.refusals import assert_names, refused
 
 _EXPERTS = ARCHITECTURES["llama"][1] | {"num_experts_per_tok": 2, "intermediate_size": 16}
 OTHER_MIXTURES = {
@@ -80,14 +81,14 @@ def test_a_tied_weight_that_is_stored_twice_must_be_the_same_twice(model, tmp_pa
     save_file(stored := stored | {"lm_head.weight": stored["model.embed_tokens.weight"].clone()}, path)
     assert_same(weights_of(local.loaded_worker(local.lay_out(recipe)), stored=True), stored)
     save_file(stored | {"lm_head.weight": stored["lm_head.weight"] + 1}, path)
-    with pytest.raises(BadInput, match="tie_word_embeddings"):
+    with refused(path.parent, "lm_head.weight", "tie_word_embeddings"):
         local.run(recipe)
 
 
 def test_a_mixture_that_lacks_an_expert_is_refused(model_of, tmp_path):
     path = shutil.copytree(model_of("qwen3_moe"), tmp_path / "model") / "model.safetensors"
     save_file({name: one for name, one in in_files(path.parent).items() if "3.up_proj" not in name}, path)
-    with pytest.raises(BadInput, match=r"the weights do not make .*experts\.gate_up_proj"):
+    with refused("model.path", "experts.gate_up_proj"):
         local.lay_out(write_recipe(tmp_path, path.parent))
 
 
@@ -110,10 +111,10 @@ def test_with_a_server_the_log_and_the_fingerprint_say_so(model, tmp_path, any_s
         open_worker(local.plan_of(recipe, f"rollout.engine={one}"), "trainer", 0, None, {})
         for one in ("native", "sglang")
     )
-    assert "paged sampling" in native.load_models(native.tune()).lines[0]
+    assert_names(native.load_models(native.tune()).lines[0], "paged")
     lines, exact = served.load_models(served.tune())
-    assert "sampling" not in lines[0] and not exact
-    assert "not exactly on-policy: sglang samples with kernels of its own" in lines
+    assert "paged" not in lines[0] and not exact
+    assert_names("\n".join(lines), "on-policy", "sglang")
     assert native.fingerprint("policy") != served.fingerprint("policy")
 
 
@@ -126,10 +127,10 @@ def test_a_models_own_code_runs_only_if_the_recipe_says_so(own_model, model, tmp
     folder = shutil.copytree(own_model, tmp_path / "model")
     with (folder / "own.py").open("a") as code:
         code.write(f"\nopen({str(tmp_path / 'ran')!r}, 'w').close()\n")
-    with pytest.raises(BadInput, match=r"^model\.trust_remote_code"):
+    with refused("model.trust_remote_code"):
         local.lay_out(write_recipe(tmp_path, folder))
     recipe = write_recipe(tmp_path, model, algorithm={"type": "distill"}, teacher=[{"path": str(folder)}])
-    with pytest.raises(BadInput, match=r"^teacher\.0\.trust_remote_code"):
+    with refused("teacher.0.trust_remote_code"):
         local.lay_out(recipe, "model.trust_remote_code=true")
     assert not (tmp_path / "ran").exists()
     assert local.run(recipe, "teacher.0.trust_remote_code=true").metrics[1]["divergence"] > 0
@@ -162,7 +163,7 @@ def test_a_model_with_its_own_code_trains_and_its_export_loads(own_model, tmp_pa
     export.run(str(result.folder.root), 1, str(tmp_path / "out"), None, {})
     assert_same(load(tmp_path / "out").state_dict(), load(folder).state_dict() | result.tensors(1))
     (folder / "own.py").write_text("")
-    with pytest.raises(RlctlError, match=r"weights or code .* changed since"):
+    with refused("model.path", folder, "code", kind=RlctlError):
         local.attempt(result.folder)
 
 
@@ -174,7 +175,7 @@ def test_code_is_fetched_from_the_hub_only_if_it_is_trusted(own_model, tmp_path,
         return snapshot
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)
-    with pytest.raises(BadInput, match=r"^model\.trust_remote_code"):
+    with refused("model.trust_remote_code"):
         local.lay_out(recipe := write_recipe(tmp_path, "org/own"))
     assert not list(tmp_path.glob("0*/*.py"))
     assert local.run(recipe, "model.trust_remote_code=true").state == "succeeded"
@@ -188,7 +189,7 @@ def test_a_tokenizer_with_its_own_code_needs_the_key_too(model, tmp_path):
     path.write_text(
         json.dumps(json.loads(path.read_text()) | {"tokenizer_class": "OwnTokenizer", "auto_map": own})
     )
-    with pytest.raises(BadInput, match=r"^model\.trust_remote_code"):
+    with refused("model.trust_remote_code"):
         local.lay_out(recipe := write_recipe(tmp_path, folder))
     run = local.lay_out(recipe, "model.trust_remote_code=true")
     tokenizer = transformers.AutoTokenizer.from_pretrained(run.tokenizer, trust_remote_code=True)

@@ -9,13 +9,13 @@ from rlctl import checkpoints
 from rlctl.checkpoints import CheckpointFolder
 from rlctl.engine.jobs import export
 from rlctl.engine.models.language_model import LanguageModel
-from rlctl.errors import BadInput
 from rlctl.plan import Plan
 from tests.support import local, reference
 from tests.support.local import ACCELERATORS
 from tests.support.models import load_plain
 from tests.support.recipes import write_recipe
 from tests.support.reference import GRADIENT_IN_CHECKPOINT, distance
+from tests.support.refusals import assert_names, refused
 
 LORA = {"rank": 4, "alpha": 12}
 EACH_STEP = {"every_steps": 1, "keep": 9}
@@ -70,7 +70,7 @@ def test_the_gradient_and_the_reference_are_pefts(architecture, targets, train, 
     assert result.metrics[1]["kl"] == 0 < 1e-3 < kl
     assert result.metrics[2]["logprob_gap/max"] < 1e-4
     assert result.tensors(2).keys() == gradients.keys()
-    assert f"{sum(map(torch.numel, gradients.values())):,} parameters are trained" in result.log
+    assert_names(result.log, sum(map(torch.numel, gradients.values())))
 
     merged = in_peft(model, exported(result, 2, tmp_path / "second", adapter=True)).merge_and_unload()
     found = load_plain(exported(result, 2, tmp_path / "merged")).state_dict()
@@ -153,23 +153,24 @@ def test_algorithms_that_keep_other_models_resume_bit_for_bit(algorithm, model, 
 
 
 @pytest.mark.parametrize(
-    ("targets", "cause"),
+    ("targets", "values"),
     [
-        (["nothing"], "peft refuses them"),
-        (["q_proj", "v_porj"], "no layer 'v_porj'"),
-        (["lm_head"], "lm_head is no linear layer of the model's body"),
-        (["embed_tokens"], "embed_tokens is no linear layer"),
-        (["input_layernorm"], "peft refuses them"),
+        (["nothing"], ["peft", "nothing"]),
+        (["q_proj", "v_porj"], ["v_porj"]),
+        (["lm_head"], ["lm_head", "linear"]),
+        (["embed_tokens"], ["embed_tokens", "linear"]),
+        (["input_layernorm"], ["peft", "RMSNorm"]),
     ],
 )
-def test_targets_that_cannot_be_adapted_are_refused(targets, cause, model, tmp_path):
-    with pytest.raises(BadInput, match=rf"(?s)lora\.targets.*{cause}.*down_proj, gate_proj, k_proj"):
+def test_targets_that_cannot_be_adapted_are_refused(targets, values, model, tmp_path):
+    with refused("lora.targets", *values, "down_proj", "gate_proj", "k_proj"):
         local.lay_out(write_recipe(tmp_path, model, lora=LORA | {"targets": targets}))
 
 
 def test_keys_with_no_rank_get_a_note_and_leave_no_adapter_to_export(model, tmp_path):
     result = local.run(write_recipe(tmp_path, model, lora={"alpha": 8}))
-    assert "lora.alpha: no effect, since lora.rank is 0" in Plan.read(result.folder.plan).notes
-    with pytest.raises(BadInput, match="has no adapter"):
+    (note,) = Plan.read(result.folder.plan).notes
+    assert_names(note, "lora.alpha", "lora.rank")
+    with refused("--adapter"):
         exported(result, 1, tmp_path / "out", adapter=True)
     assert transformers.AutoModelForCausalLM.from_pretrained(exported(result, 1, tmp_path / "out"))
