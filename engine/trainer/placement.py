@@ -32,10 +32,13 @@ class Placement:
 
     def sharded(self, model: LanguageModel) -> LanguageModel:
         from torch.distributed import fsdp
-        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.device_mesh import DeviceMesh
 
         skeleton.cast(model, self.dtype, self.master_dtype)
-        mesh = init_device_mesh(self.device.type, (dist.get_world_size(),))
+        # On a GPU host, `init_device_mesh` makes a new group for each CPU model. DTensor's caches take all
+        # those meshes for equal, and would hand one model the group of another, which may be gone.
+        assert dist.group.WORLD
+        mesh = DeviceMesh.from_group(dist.group.WORLD, self.device.type)
         precision = fsdp.MixedPrecisionPolicy(
             self.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False
         )
