@@ -34,8 +34,10 @@ def _call(method, *arguments):
 class Ranks:
     def __init__(self, size):
         self.size, self.devices = size, [""] * size
-        context = multiprocessing.get_context("spawn")
-        self._processes = [ProcessPoolExecutor(1, context) for _ in range(size)]
+        # The ranks share one import of torch. Frozen, its objects are left out of every collection.
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["tests.support.kills", "torch.distributed.fsdp", __name__])
+        self._processes = [ProcessPoolExecutor(1, context, gc.freeze) for _ in range(size)]
 
     def open(self, plan):
         meeting_point = Path(tempfile.mkdtemp(dir=Path(plan.model.folder).parent), "ranks")
