@@ -12,12 +12,12 @@ from safetensors.torch import load_file, save_file
 
 from rlctl import recipe_file
 from rlctl.engine.jobs import grade
-from rlctl.errors import BadInput
 from rlctl.plan import shareable
 from tests.support import local
 from tests.support.algorithms import ROWS, recipe_of
 from tests.support.models import make_classifier, make_model, make_tokenizer
 from tests.support.recipes import write_recipe, write_rows
+from tests.support.refusals import assert_names, refused
 
 
 @pytest.fixture(scope="module")
@@ -67,13 +67,14 @@ def test_a_classifier_gives_its_logit_or_a_labels_probability(classifier, model,
     three = make_classifier(tmp_path / "three", model, id2label={0: "bad", 1: "good", 2: "odd"})
     (found,) = graded(tmp_path, reward | {"path": "three", "label": "good"}, "Yes", debug=True)
     assert found["reward"] == pytest.approx(plain_logits(three, text).softmax(0)[1].item(), abs=1e-5)
-    with pytest.raises(BadInput, match=r"reward.0.label: .*\n.*bad, good, odd"):
+    with refused("reward.0.label", "bad", "good", "odd"):
         graded(tmp_path, reward | {"path": "three"}, "Yes")
 
 
 def test_a_reply_that_is_too_long_for_the_model_is_an_error_and_is_not_cut(classifier, tmp_path):
     (found,) = graded(tmp_path, {"type": "classifier", "path": str(classifier)}, "a" * 600)
-    assert found["reward"] is None and "the model reads 1 to 512" in found["error"]
+    assert found["reward"] is None
+    assert_names(found["error"], 512)
 
 
 @pytest.mark.parametrize("reduce", ["min", "last"])
@@ -98,12 +99,12 @@ def test_a_process_model_scores_each_step_at_its_marker(reduce, process_model, t
 
 def test_check_refuses_a_model_of_the_wrong_kind(model, classifier, process_model, tmp_path):
     headless = shutil.copytree(model, tmp_path / "headless")
-    for reward, saying in (
-        ({"type": "classifier", "path": str(model)}, "reward.0.path: this is no sequence classifier"),
-        ({"type": "process", "path": str(classifier)}, "reward.0.marker: '<extra_0>' is not one token"),
-        ({"type": "process", "path": str(headless), "marker": "</s>"}, "no layer `score` with two outputs"),
+    for reward, place, value in (
+        ({"type": "classifier", "path": str(model)}, "reward.0.path", "classifier"),
+        ({"type": "process", "path": str(classifier)}, "reward.0.marker", "<extra_0>"),
+        ({"type": "process", "path": str(headless), "marker": "</s>"}, "reward.0.path", "score"),
     ):
-        with pytest.raises(BadInput, match=saying):
+        with refused(place, value):
             local.lay_out(write_recipe(tmp_path, model, reward=[reward]))
 
 
@@ -147,6 +148,7 @@ def judge(monkeypatch):
         def log_message(self, *_):
             pass
 
+    monkeypatch.setattr("rlctl.web._backoff", lambda tries: 0)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setenv("JUDGE_KEY", "open-sesame")
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
@@ -173,26 +175,27 @@ def test_a_judge_is_asked_again_when_it_is_busy_and_its_last_score_counts(judge,
 
 
 @pytest.mark.parametrize(
-    ("answer", "requests", "saying"),
+    ("answer", "requests", "values"),
     [
-        (500, 3, "500 Internal Server Error, 3 times"),
-        (401, 1, "401"),
-        (302, 1, "302"),
-        ("Fine.", 1, 'no "Score: N"'),
-        ("Score: 11", 1, "from 0 to 10"),
-        (None, 1, "no chat completion"),
+        (500, 3, [500, 3]),
+        (401, 1, [401]),
+        (302, 1, [302]),
+        ("Fine.", 1, ["Score:", "Fine."]),
+        ("Score: 11", 1, [11, 10]),
+        (None, 1, ["chat completion"]),
     ],
 )
-def test_a_judge_that_fails_gives_an_error_and_never_a_score(answer, requests, saying, judge, tmp_path):
+def test_a_judge_that_fails_gives_an_error_and_never_a_score(answer, requests, values, judge, tmp_path):
     judge.answers = [answer]
     (found,) = graded(tmp_path, judge.reward, "A")
-    assert (found["reward"], len(judge.seen)) == (None, requests) and saying in found["error"]
+    assert (found["reward"], len(judge.seen)) == (None, requests)
+    assert_names(found["error"], *values)
 
 
 def test_a_judge_is_tried_by_check_and_its_words_are_feedback(judge, model_of, tmp_path):
     judge.answers = [401, "Say less. Score: 2"]
     recipe = recipe_of("sdpo", tmp_path, model_of, reward=[judge.reward], rollout={"samples_per_prompt": 1})
-    with pytest.raises(BadInput, match=r"reward.0: it failed on the first row.*401"):
+    with refused("reward.0", 401):
         local.lay_out(recipe)
     result = local.run(recipe, "train.steps=1")
     assert (result.metrics[1]["reward/mean"], result.metrics[1]["sdpo/feedback"]) == (pytest.approx(0.2), 1)

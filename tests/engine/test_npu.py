@@ -11,8 +11,10 @@ import torch
 
 from rlctl.engine import devices
 from rlctl.engine.trace import Stretch, Trace
-from rlctl.errors import BadInput
 from tests.support.npus import STAND_IN
+from tests.support.refusals import assert_names, refused
+
+TORCH_RELEASE = ".".join(torch.__version__.split(".")[:2])
 
 
 @pytest.mark.parametrize(
@@ -40,22 +42,26 @@ def test_an_error_of_torch_npu_is_told_by_its_words(text, kind):
 
 
 @pytest.mark.parametrize(
-    ("source", "saying"),
+    ("source", "values"),
     [
-        ("raise ModuleNotFoundError(name='torch_npu')", "is not installed.*Install torch-npu 2"),
-        ("raise ImportError('libhccl.so: cannot open')", r"libhccl\.so.*set_env\.sh"),
-        ("import a_module_of_cann", r"a_module_of_cann.*set_env\.sh"),
+        (
+            "raise ModuleNotFoundError(name='torch_npu')",
+            ["torch-npu", TORCH_RELEASE],
+        ),
+        ("raise ImportError('libhccl.so: cannot open')", ["libhccl.so", "set_env.sh"]),
+        ("import a_module_of_cann", ["a_module_of_cann", "set_env.sh"]),
     ],
 )
-def test_a_torch_npu_that_is_amiss_is_explained(source, saying, tmp_path, monkeypatch):
+def test_a_torch_npu_that_is_amiss_is_explained(source, values, tmp_path, monkeypatch):
     (tmp_path / "torch_npu.py").write_text(source)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "torch_npu", raising=False)
-    with pytest.raises(BadInput, match=f"(?s)resources.accelerator.*{saying}"):
+    with refused("resources.accelerator", *values) as refusal:
         devices.torch_supports("npu")
+    assert ("set_env.sh" in refusal.value.fix) == ("set_env.sh" in values)
 
 
-@pytest.mark.parametrize(("broken", "event"), [("", "aclnnMatmul"), ("1", "torch_npu's profiler failed")])
+@pytest.mark.parametrize(("broken", "event"), [("", "aclnnMatmul"), ("1", "profiler")])
 def test_a_trace_has_the_drivers_phases_also_when_the_profiler_fails(broken, event, tmp_path, monkeypatch):
     monkeypatch.setenv("ASCEND_TEST_NOTES", str(tmp_path / "notes"))
     monkeypatch.setenv("ASCEND_TEST_BROKEN_PROFILER", broken)
@@ -69,4 +75,4 @@ def test_a_trace_has_the_drivers_phases_also_when_the_profiler_fails(broken, eve
     )
     _, phase, own = json.loads(gzip.decompress(path.read_bytes()))
     assert (phase["name"], phase["ts"], phase["dur"]) == ("train", 1, 8)
-    assert own["name"].startswith(event)
+    assert_names(own["name"], event)

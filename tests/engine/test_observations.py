@@ -5,13 +5,14 @@ import textwrap
 
 import pytest
 
+from rlctl.engine.algorithms.reward_errors import TooManyRewardErrors
 from rlctl.engine.tools.observations import NotText, as_text
 from rlctl.engine.tools.verl import Verl
-from rlctl.errors import BadInput, RlctlError
 from rlctl.recipe_tools import VerlTools
 from tests.support import local
 from tests.support.dialogues import Family, chatml, evaluate, evaluation_recipe, make_family_model
 from tests.support.plays import call
+from tests.support.refusals import assert_names, refused
 
 CODE = """
     import numpy as np
@@ -98,18 +99,19 @@ def test_step_may_return_gymnasiums_tuple_and_its_rewards_are_summed(recipe_of, 
 
 
 @pytest.mark.parametrize(
-    ("reset", "step", "message"),
+    ("reset", "step", "values"),
     [
-        ("[said('user', [PICTURE])]", OVER, "in reset: .*'image_url'"),
-        ("(np.zeros((4, 4, 3), np.uint8), {})", OVER, "in reset: .*an image"),
-        ("[said('assistant', 'Hi.')]", OVER, "in reset: .*end with the assistant's"),
-        ("None", "[('Left.', 0.5)]", r"in step: .*not \(observation, done\)"),
-        ("None", "[([said('system', 'New rules.')], 0, False, {})]", "in step: .*'system'"),
+        ("[said('user', [PICTURE])]", OVER, ["reset", "image_url"]),
+        ("(np.zeros((4, 4, 3), np.uint8), {})", OVER, ["reset", "image"]),
+        ("[said('assistant', 'Hi.')]", OVER, ["reset", "assistant"]),
+        ("None", "[('Left.', 0.5)]", ["step", "('Left.', 0.5)"]),
+        ("None", "[([said('system', 'New rules.')], 0, False, {})]", ["step", "'system'"]),
     ],
 )
-def test_an_observation_that_cannot_be_shown_is_refused_at_the_check(reset, step, message, recipe_of):
-    with pytest.raises(BadInput, match=message):
+def test_an_observation_that_cannot_be_shown_is_refused_at_the_check(reset, step, values, recipe_of):
+    with refused("tool.0") as refusal:
         local.lay_out(recipe_of(ENVIRONMENT, [reset], [step]))
+    assert_names(refusal.value.cause, *values)
 
 
 def test_a_tools_content_parts_are_text_and_its_data_is_json(recipe_of, model, monkeypatch):
@@ -127,7 +129,7 @@ def test_a_tools_content_parts_are_text_and_its_data_is_json(recipe_of, model, m
 
 def test_a_tools_image_is_an_error_of_the_episode_and_not_of_the_model(recipe_of, model, monkeypatch):
     recipe = recipe_of(FETCH, results=["[PICTURE]"])
-    with pytest.raises(RlctlError, match=r"the tool fetch: .*'image_url'"):
+    with refused("reward", "fetch", "image_url", kind=TooManyRewardErrors):
         evaluate(recipe, monkeypatch, model[1], [f"{call('fetch', case=0)}</s>", "12</s>"])
 
 

@@ -1,14 +1,16 @@
 """Keeping weights, optimizer state and activations on the host, and master weights in bfloat16."""
 
+import functools
 import gc
+from unittest import mock
 
 import pytest
 import torch
+from torch.distributed.device_mesh import DeviceMesh
 
 from rlctl.engine.losses.policy import PolicyLoss
 from rlctl.engine.trainer import adamw, offload
 from rlctl.engine.trajectory import Key, Trajectory
-from rlctl.errors import BadInput
 from rlctl.events import Segment
 from rlctl.plan import Plan
 from rlctl.recipe_algorithms import Grpo
@@ -17,9 +19,30 @@ from tests.support.local import ACCELERATORS
 from tests.support.models import load_plain, make_model
 from tests.support.recipes import write_recipe
 from tests.support.reference import distance
+from tests.support.refusals import assert_names, refused
 
 ALL = 'train.offload=["parameters", "optimizer", "activations"]'
 EPISODE = Trajectory(Key(1, "train", 1), [Segment("prompt", [5, 6]), Segment("model", [7, 8])], "stop")
+
+
+@pytest.fixture(scope="module")
+def kept_on_device(model_of, tmp_path_factory):
+    """A recipe, and its run with nothing offloaded."""
+
+    @functools.cache
+    def run(architecture, recomputes, accelerator):
+        train = {"steps": 2, "micro_batch_tokens": 150, "max_grad_norm": 0.1, "weight_decay": 0.1}
+        recipe = write_recipe(
+            tmp_path_factory.mktemp("kept"),
+            model_of(architecture),
+            train=train | {"gradient_checkpointing": recomputes, "deterministic": True},
+            algorithm={"kl_coef": 0.1},
+            rollout={"samples_per_prompt": 2, "max_response_tokens": 6},
+            resources={"accelerator": accelerator},
+        )
+        return recipe, local.run(recipe, "model.dtype=bfloat16")
+
+    return run
 
 
 @pytest.mark.parametrize("accelerator", ACCELERATORS)
@@ -34,26 +57,31 @@ EPISODE = Trajectory(Key(1, "train", 1), [Segment("prompt", [5, 6]), Segment("mo
     ],
 )
 def test_offloading_changes_no_bit(
-    architecture, offloaded, recomputes, accelerator, model_of, tmp_path, monkeypatch
+    architecture, offloaded, recomputes, accelerator, kept_on_device, monkeypatch
 ):
+    recipe, kept = kept_on_device(architecture, recomputes, accelerator)
     monkeypatch.setattr(adamw, "_PIECE", 1024)
-    train = {"steps": 2, "micro_batch_tokens": 150, "max_grad_norm": 0.1, "weight_decay": 0.1}
-    recipe = write_recipe(
-        tmp_path,
-        model_of(architecture),
-        train=train | {"gradient_checkpointing": recomputes, "deterministic": True},
-        algorithm={"kl_coef": 0.1},
-        resources={"accelerator": accelerator},
-    )
-    kept, folder = (
-        local.run(recipe, "model.dtype=bfloat16"),
-        local.lay_out(recipe, "model.dtype=bfloat16", offloaded),
-    )
-    assert "kept in host memory" in local.attempt(folder, pause_after=1).log
+    folder = local.lay_out(recipe, "model.dtype=bfloat16", offloaded)
+    log = local.attempt(folder, pause_after=1).log
+    assert_names(log, *Plan.read(folder.plan).recipe["train"]["offload"])
     resumed = local.attempt(folder)
     for kind in ("weight", "exp_avg", "exp_avg_sq"):
         assert distance(resumed.tensors(2, kind), kept.tensors(2, kind)) == 0
     assert resumed.metrics[2]["logprob_gap/max"] == kept.metrics[2]["logprob_gap/max"]
+
+
+def test_on_a_gpu_host_models_on_the_cpu_are_sharded_over_the_default_group(model, tmp_path, monkeypatch):
+    """DTensor's caches outlast a process group, and give a later model the mesh of an earlier model."""
+    build, groups = DeviceMesh.__init__, mock.Mock(wraps=torch.distributed.new_group)
+
+    def build_beside_a_gpu(*arguments, **options):
+        with mock.patch("torch.cuda.is_available", lambda: True):
+            build(*arguments, **options)
+
+    monkeypatch.setattr(DeviceMesh, "__init__", build_beside_a_gpu)
+    monkeypatch.setattr("torch.distributed.device_mesh.new_group", groups)
+    local.loaded_worker(local.lay_out(write_recipe(tmp_path, model), ALL))
+    assert torch.distributed.is_initialized() and not groups.called
 
 
 def test_the_update_is_torchs_adamw_with_clipping(model, tmp_path):
@@ -90,9 +118,9 @@ def test_activations_leave_and_weights_stay(recomputes, model, tmp_path, monkeyp
 
 @pytest.mark.parametrize("accelerator", ACCELERATORS)
 def test_stepping_aside_empties_the_device_and_changes_nothing(accelerator, tmp_path, any_server):
-    model, teacher = (
-        make_model(tmp_path / name, intermediate_size=size) for name, size in (("a", 8192), ("b", 8000))
-    )
+    width = 8000 if accelerator == "gpu" else 100  # only on a GPU is the memory measured
+    model = make_model(tmp_path / "model", intermediate_size=width + 192)
+    teacher = make_model(tmp_path / "teacher", intermediate_size=width)
     tables = {"algorithm": {"type": "distill", "divergence": "jsd"}, "teacher": [{"path": str(teacher)}]}
     recipe = write_recipe(tmp_path, model, resources={"accelerator": accelerator}, **tables)
     calls = []
@@ -101,18 +129,20 @@ def test_stepping_aside_empties_the_device_and_changes_nothing(accelerator, tmp_
         before_call=lambda method, *rest: calls.append(rest) if method == "train" else 0,
     )
     results, in_use = [], []
+    beside_a_server = local.lay_out(recipe, ALL, "rollout.engine=vllm")
     for steps_aside in (False, True):
-        worker = local.loaded_worker(local.lay_out(recipe, ALL, "rollout.engine=vllm"))
+        worker = local.loaded_worker(beside_a_server)
         for _ in range(2):
             update = worker.train(*calls[0])
-            gc.collect()
+            if accelerator == "gpu":
+                gc.collect()
             in_use.append(torch.cuda.memory_allocated())
             worker.step_aside() if steps_aside else None
             in_use.append(torch.cuda.memory_allocated())
         results.append((update.grad_norm, worker.score(calls[0][0], "teacher.0", 1.0)[0].tolist()))
     assert results[0] == results[1]
     if accelerator == "gpu":
-        assert in_use[-2] - in_use[-1] > 2 * 2 * 3 * 8000 * 48  # the teacher's MLPs
+        assert in_use[-2] - in_use[-1] > 2 * 2 * 3 * width * 48  # the teacher's MLPs
 
 
 @pytest.mark.parametrize("accelerator", ACCELERATORS)
@@ -125,12 +155,13 @@ def test_masters_in_bfloat16_are_saved_so_and_come_with_a_note(offloaded, accele
     found, start = local.attempt(folder).tensors(2), load_plain(model).bfloat16().state_dict()
     assert distance(found, unbroken.tensors(2)) == 0
     assert {one.dtype for one in found.values()} == {torch.bfloat16}
-    assert any("weights above about 0.4 hardly move" in note for note in Plan.read(folder.plan).notes)
+    (note,) = (note for note in Plan.read(folder.plan).notes if "train.master_dtype" in note)
+    assert_names(note, 0.4)  # at this rate, the largest weight that an update still moves
     moved = {name: (one != start[name]).float().mean() for name, one in found.items()}
     assert moved["model.norm.weight"] == 0  # these are near 1
     assert moved["model.layers.0.mlp.up_proj.weight"] > 0.5
 
 
 def test_masters_in_bfloat16_are_refused_for_a_model_that_computes_in_float32(model, tmp_path):
-    with pytest.raises(BadInput, match=r"train\.master_dtype.*computes in float32"):
+    with refused("train.master_dtype", "float32", "model.dtype"):
         local.lay_out(write_recipe(tmp_path, model), "train.master_dtype=bfloat16", "model.dtype=float32")

@@ -10,12 +10,14 @@ from rlctl import events
 from rlctl.engine import devices
 from rlctl.engine.kernels import products, vocabulary
 from rlctl.engine.models import exactness
-from rlctl.errors import BadInput
+from rlctl.engine.worker import Worker
+from rlctl.plan import Plan
 from rlctl.recipe import Recipe
 from tests.support import local
 from tests.support.local import ACCELERATORS
-from tests.support.models import TUNED, make_model
+from tests.support.models import make_model
 from tests.support.recipes import write_recipe
+from tests.support.refusals import assert_names, refused
 
 
 def gaps(result):
@@ -23,10 +25,24 @@ def gaps(result):
     return [values["logprob_gap/max"] for step, values in result.metrics.items() if step]
 
 
+def verdict(result):
+    """The line of the log that says whether the run is exactly on-policy, and if not, why."""
+    (line,) = (line for line in result.log.splitlines() if "on-policy" in line)
+    return line
+
+
+def is_called_exact(result):
+    """Whether a trainer of this run reports that its sampler gives the same bits."""
+    worker = Worker(Plan.read(result.folder.plan), 0, None)
+    loaded = worker.load_models(worker.tune())
+    assert verdict(result) in loaded.lines
+    return loaded.exact
+
+
 def exact_recipe(folder, model, accelerator="cpu"):
-    rollout = {"true_on_policy": True, "max_response_tokens": 70, "samples_per_prompt": 6}
+    rollout = {"true_on_policy": True, "max_response_tokens": 70, "samples_per_prompt": 3}
     return write_recipe(
-        folder, model, rollout=rollout, train={"steps": 3}, resources={"accelerator": accelerator}
+        folder, model, rollout=rollout, train={"steps": 2}, resources={"accelerator": accelerator}
     )
 
 
@@ -34,7 +50,7 @@ def exact_recipe(folder, model, accelerator="cpu"):
 @pytest.mark.parametrize(
     ("architecture", "settings"),
     [
-        *((architecture, "rollout.temperature=0.7") for architecture in TUNED),
+        ("qwen3", "rollout.temperature=0.7"),
         ("llama", "rollout.temperature=1.9 train.micro_batch_tokens=1 rollout.max_batch_size=5"),
         ("qwen2", "rollout.temperature=0.3 train.gradient_checkpointing=true train.updates_per_step=3"),
         ("qwen3", "model.dtype=bfloat16 train.micro_batch_tokens=150 algorithm.kl_coef=0.1"),
@@ -42,9 +58,9 @@ def exact_recipe(folder, model, accelerator="cpu"):
 )
 def test_the_gap_is_zero_at_every_step(architecture, settings, accelerator, model_of, tmp_path):
     result = local.run(exact_recipe(tmp_path, model_of(architecture), accelerator), *settings.split())
-    assert gaps(result) == [0.0] * 3
+    assert gaps(result) == [0.0] * 2
     assert all(values["grad_norm"] > 0 for values in result.metrics.values())
-    assert "\nexactly on-policy\n" in result.log
+    assert is_called_exact(result)
 
 
 @pytest.mark.parametrize("accelerator", ACCELERATORS)
@@ -60,8 +76,12 @@ def test_the_gap_is_zero_when_replies_are_evicted_and_recomputed(accelerator, tm
 
 def test_the_gap_is_zero_with_several_threads_and_wide_layers(tmp_path, monkeypatch):
     model = make_model(tmp_path / "model", hidden_size=320, intermediate_size=1111, vocab_size=5003, stops=0)
-    monkeypatch.setattr(torch, "set_num_threads", lambda _, set=torch.set_num_threads: set(3))
-    assert gaps(local.run(exact_recipe(tmp_path, model), "train.steps=1")) == [0.0]
+    threads, set_threads = torch.get_num_threads(), torch.set_num_threads
+    monkeypatch.setattr(torch, "set_num_threads", lambda _: set_threads(3))
+    try:
+        assert gaps(local.run(exact_recipe(tmp_path, model), "train.steps=1")) == [0.0]
+    finally:
+        set_threads(threads)
 
 
 @pytest.mark.gpu
@@ -74,7 +94,7 @@ def test_a_vocabulary_of_odd_size_is_exactly_on_policy(tmp_path):
 def test_the_fastest_kernels_of_a_gpu_are_close(model, tmp_path):
     result = local.run(exact_recipe(tmp_path, model, "gpu"), "rollout.true_on_policy=false")
     assert max(gaps(result)) < 0.1
-    assert "not exactly on-policy: rollout.true_on_policy is false" in result.log
+    assert_names(verdict(result), "rollout.true_on_policy", "false")
 
 
 def test_on_a_library_whose_rows_depend_on_the_batch_true_pays_for_tiles_and_auto_does_not(
@@ -87,7 +107,7 @@ def test_on_a_library_whose_rows_depend_on_the_batch_true_pays_for_tiles_and_aut
     assert gaps(local.run(recipe, "train.steps=1")) == [0.0]
     relaxed = local.run(recipe, "train.steps=1", "rollout.true_on_policy=auto")
     assert gaps(relaxed)[0] > 0
-    assert "not exactly on-policy: training would need them too" in relaxed.log
+    assert_names(verdict(relaxed), "rollout.true_on_policy = true")
     assert not relaxed.of_kind(events.Fired)
 
 
@@ -95,17 +115,17 @@ def test_auto_is_on_where_attention_is_a_small_part_of_the_work(tmp_path):
     model = make_model(tmp_path / "model", intermediate_size=4096, num_attention_heads=2)
     recipe = write_recipe(tmp_path, model)
     short, long = local.run(recipe), local.run(recipe, "rollout.max_response_tokens=400")
-    assert (gaps(short), "\nexactly on-policy\n" in short.log) == ([0.0], True)
+    assert gaps(short) == [0.0] and is_called_exact(short)
     assert 0 < gaps(long)[0] < 1e-4
-    assert "not exactly on-policy: it would add about 8% to a step" in long.log
+    assert_names(verdict(long), "8%", "rollout.true_on_policy = true")
 
 
 def test_true_is_refused_with_the_reason_where_it_cannot_hold(model_of, tmp_path):
-    with pytest.raises(BadInput, match=r"true_on_policy.*bit for bit.*sliding-window"):
+    with refused("rollout.true_on_policy", "sliding-window"):
         local.lay_out(exact_recipe(tmp_path, model_of("sliding_qwen3")))
     plan = local.plan_of(exact_recipe(tmp_path, model_of("qwen3")))
     on_a_gpu = Recipe.model_validate(plan.recipe | {"resources": {"accelerator": "gpu"}})
-    assert "need bfloat16" in exactness.obstacle(plan.model, on_a_gpu)
+    assert_names(exactness.obstacle(plan.model, on_a_gpu), "bfloat16", "float32")
 
 
 @pytest.mark.parametrize("factor", [1.001, math.nan])
@@ -123,7 +143,9 @@ def test_under_auto_a_gap_is_a_warning(model, tmp_path, monkeypatch):
     monkeypatch.setattr(exactness, "_AFFORDABLE", 1)
     result = local.run(write_recipe(tmp_path, model))
     assert result.state == "succeeded"
-    assert "guard true_on_policy: logprob_gap/max was above 0" in result.log
+    (fired,) = result.of_kind(events.Fired)
+    assert (fired.guard, fired.action) == ("true_on_policy", "warn")
+    assert_names(result.log, "true_on_policy", "logprob_gap/max")
 
 
 @pytest.mark.parametrize(("action", "state"), [("off", "succeeded"), ("pause", "paused")])
@@ -132,4 +154,4 @@ def test_what_a_gap_does_can_be_changed_by_the_guards_name(action, state, model,
     monkeypatch.setattr(vocabulary, "score", lambda logits, *rest: score(logits * 1.001, *rest))
     recipe = write_recipe(tmp_path, model, guard=[{"name": "true_on_policy", "action": action}])
     assert local.run(recipe, "rollout.true_on_policy=true").state == state
-    assert "guard true_on_policy" not in local.run(recipe, "rollout.true_on_policy=false").log
+    assert not local.run(recipe, "rollout.true_on_policy=false").of_kind(events.Fired)

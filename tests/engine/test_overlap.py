@@ -16,6 +16,7 @@ from rlctl.engine.worker import Worker
 from tests.support import local
 from tests.support.recipes import write_recipe
 from tests.support.reference import distance
+from tests.support.refusals import refused
 
 
 def note_calls(monkeypatch, calls, owner, name):
@@ -67,8 +68,9 @@ def test_a_failed_write_leaves_no_hole_in_the_journal_and_is_not_called_success(
         record.log(text)
     queued.set()
     for later in (record.sync, lambda: record.log("fourth")):
-        with pytest.raises(OSError, match="No space"):
+        with pytest.raises(OSError) as failure:
             later()
+        assert failure.value.errno == errno.ENOSPC
     record.end(events.Ended("succeeded"))
     first, complaint, end = (entry.event for entry in journal.read(tmp_path / "journal"))
     assert (first.text, complaint.level, end.state, end.cause) == ("first", "error", "paused", "disk_full")
@@ -122,7 +124,7 @@ def test_a_copy_that_finds_no_memory_fails_the_run_and_publishes_nothing(model, 
 
     monkeypatch.setattr(devices.Device, "copier", lambda self: no_room)
     folder = local.lay_out(write_recipe(tmp_path, model, train={"steps": 3}, checkpoint={"every_steps": 1}))
-    with pytest.raises(OutOfMemory, match="saving"):
+    with refused("saving", kind=OutOfMemory):
         local.attempt(folder)
     assert not list(folder.checkpoints.glob("step-*"))
 
@@ -145,6 +147,6 @@ def test_a_host_that_a_checkpoint_or_a_trace_has_filled_does_not_shrink_the_batc
     monkeypatch.setattr(Worker, "begin_trace", lambda self: None)
     monkeypatch.setattr("rlctl.engine.loop._SALVAGE_SECONDS", 0.01)
     recipe = write_recipe(tmp_path, model, train={"steps": 3}, checkpoint={"every_steps": 3})
-    with pytest.raises(OutOfMemory, match=f"{blamed}: Ray ended trainer 0"):
+    with refused(blamed, "trainer 0", kind=OutOfMemory):
         local.run(recipe, setting)
     assert "rollout.max_batch_size" in local.run(recipe).end.reason

@@ -7,14 +7,16 @@ from pathlib import Path
 
 import pytest
 
+from rlctl import recipe_file
+from rlctl.engine.algorithms.reward_errors import TooManyRewardErrors
 from rlctl.engine.faults import Fault
-from rlctl.errors import BadInput, RlctlError
 from rlctl.plan import shareable
 from tests.support import local
 from tests.support.cli import without_timings
 from tests.support.plays import function, make_caller, tool_recipe
 from tests.support.recipes import write_recipe, write_rows
 from tests.support.reference import GRADIENT_IN_CHECKPOINT, distance
+from tests.support.refusals import assert_names, refused
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "plugins.md").read_text()
 EXAMPLES = "\n".join(re.findall(r"```python\n(.*?)```", MANUAL, re.DOTALL))
@@ -154,50 +156,50 @@ def test_a_step_goes_on_past_a_failed_reward_unless_every_reward_failed(model, t
     recipe = plugged(tmp_path, model, code, {"reward_code": FLAKY_REWARD}, step="f", kwargs={"wary": True})
     assert {one.advantage for one in local.run(recipe, may_fail=True).samples(1)} == {None, -0.25, 0.25}
     (tmp_path / "reward.py").write_text("def compute_score(solution_str, **_): return int(solution_str)")
-    with pytest.raises(RlctlError, match="failed to score"):  # and not the step's own TypeError
+    with refused("reward", "ValueError", kind=TooManyRewardErrors):  # and not the step's own TypeError
         local.run(recipe, "plugin.kwargs.wary=false")
 
 
 @pytest.mark.parametrize(
-    ("code", "keys", "words"),
+    ("code", "keys", "place", "values"),
     [
-        ("def g(): ...", {"loss": "f"}, "mine.py has no function 'f'; it has: g"),
-        ("import nothing_of_the_kind", {"step": "f"}, "No module named 'nothing_of_the_kind'"),
-        ("def f(scores): ...", {"advantage": "f"}, "missing a required argument: 'scores'"),
-        ("def f(rewards): return rewards.mean()", {"advantage": "f"}, "not a finite number for each"),
-        ("def f(rewards): return rewards / rewards.std()", {"advantage": "f"}, "it returned [nan, nan"),
-        ("def f(logprobs): return -logprobs.mean()", {"loss": "f"}, "rlctl does the averaging"),
-        ("def f(logprobs): return {'a': logprobs}", {"loss": "f"}, "its 'loss' is no tensor"),
-        ("def f(old_logprobs): return old_logprobs", {"loss": "f"}, "it has no gradient"),
-        ("def f(logprobs): return {'loss': logprobs, '=1': logprobs}", {"loss": "f"}, "no name for a metric"),
-        ("def f(logprobs): return 1 / 0", {"loss": "f"}, 'FOLDER/mine.py", line 1'),
-        ("def f(run): ...", {"step": "f"}, "`async def`"),
-        ("async def f(run, rate=1): ...", {"step": "f", "kwargs": {"rtae": 2}}, "no function takes 'rtae'"),
-        ("async def f(run): ...", {"step": "f", "kwargs": {"run": 2}}, "rlctl gives 'run' itself"),
+        ("def other(): ...", {"loss": "f"}, "plugin.loss", ["mine.py", "'f'", "other"]),
+        ("import no_such_module", {"step": "f"}, "plugin.step", ["ModuleNotFoundError", "no_such_module"]),
+        ("def f(scores): ...", {"advantage": "f"}, "plugin.advantage", ["TypeError", "'scores'"]),
+        ("def f(rewards): return rewards.mean()", {"advantage": "f"}, "plugin.advantage", [0.5]),
+        ("def f(rewards): return rewards / rewards.std()", {"advantage": "f"}, "plugin.advantage", ["[nan"]),
+        ("def f(logprobs): return -logprobs.mean()", {"loss": "f"}, "plugin.loss", ["'loss'", "()"]),
+        ("def f(logprobs): return {'a': logprobs}", {"loss": "f"}, "plugin.loss", ["'loss'", "tensor"]),
+        ("def f(old_logprobs): return old_logprobs", {"loss": "f"}, "plugin.loss", ["gradient"]),
+        ("def f(logprobs): return {'loss': logprobs, '=1': logprobs}", {"loss": "f"}, "plugin.loss", ["=1"]),
+        ("def f(logprobs): return 1 / 0", {"loss": "f"}, "plugin.loss", ['FOLDER/mine.py", line 1']),
+        ("def f(run): ...", {"step": "f"}, "plugin.step", ["async def"]),
+        ("async def f(run, rate=1): ...", {"step": "f", "kwargs": {"rtae": 2}}, "plugin.kwargs", ["'rtae'"]),
+        ("async def f(run): ...", {"step": "f", "kwargs": {"run": 2}}, "plugin.kwargs", ["'run'"]),
     ],
 )
-def test_a_faulty_function_is_refused_before_the_run(code, keys, words, model, tmp_path):
-    with pytest.raises(BadInput) as refusal:
+def test_a_faulty_function_is_refused_before_the_run(code, keys, place, values, model, tmp_path):
+    with refused(place) as refusal:
         local.lay_out(plugged(tmp_path, model, code, **keys))
-    assert words.replace("FOLDER", str(tmp_path)) in str(refusal.value)
+    assert_names(refusal.value.cause.replace(str(tmp_path), "FOLDER"), *values)
 
 
 @pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
 @pytest.mark.parametrize(
-    ("line", "words"),
+    ("line", "value"),
     [
-        ("run.sample([prompt])", "await each such call"),
-        ("reply.advantage = float('nan')", "advantage is nan"),
-        ("reply.advantge = 1", "no attribute 'advantge'"),
-        ("(await run.sample([prompt], greedy=True))[0][0].advantage = 1", "a greedy reply"),
-        ("run.state['seen'] = {1}", "run.state must be JSON"),
-        ("run.state['seen'] = {prompt.row: 1}", "its keys are text"),
-        ("run.state['seen'] = chr(0xD800)", "run.state must be JSON"),
-        ("task = asyncio.create_task(asyncio.sleep(9)); task.cancel(); await task", "it had cancelled"),
-        ("return 0.5", "not a dict of metrics"),
+        ("run.sample([prompt])", "await"),
+        ("reply.advantage = float('nan')", "nan"),
+        ("reply.advantge = 1", "advantge"),
+        ("(await run.sample([prompt], greedy=True))[0][0].advantage = 1", "greedy"),
+        ("run.state['seen'] = {1}", "set"),
+        ("run.state['seen'] = {prompt.row: 1}", "keys"),
+        ("run.state['seen'] = chr(0xD800)", "ud800"),
+        ("task = asyncio.create_task(asyncio.sleep(9)); task.cancel(); await task", "CancelledError"),
+        ("return 0.5", 0.5),
     ],
 )
-def test_a_faulty_step_fails_the_run_with_the_reason(line, words, model, tmp_path):
+def test_a_faulty_step_fails_the_run_with_the_reason(line, value, model, tmp_path):
     code = f"""
         import asyncio
 
@@ -206,26 +208,32 @@ def test_a_faulty_step_fails_the_run_with_the_reason(line, words, model, tmp_pat
             ((reply,),) = await run.sample([prompt], 1)
             {line}
     """
-    with pytest.raises(BadInput, match=re.escape(words)):
+    with refused("plugin.step") as refusal:
         local.run(plugged(tmp_path, model, code, step="f"))
+    assert_names(refusal.value.cause, value, *["run.state"] if "run.state" in line else [])
 
 
 @pytest.mark.parametrize(
-    ("keys", "overrides", "words"),
+    ("keys", "overrides", "place", "values"),
     [
-        ({}, [], "it names no function"),
-        ({"path": None, "loss": "f"}, [], "plugin.path: this is required"),
-        ({"loss": "f"}, ["algorithm.type=ppo"], "the algorithm ppo takes no plug-in"),
-        ({"step": "f", "advantage": "g"}, [], "plugin.advantage: plugin.step does its own sampling"),
-        ({"step": "f"}, ["algorithm.resample_rounds=1"], "algorithm.resample_rounds: plugin.step"),
-        ({"step": "f"}, ["algorithm.kl_coef=0.1", "algorithm.kl_in=reward"], "algorithm.kl_in: plugin.step"),
-        ({"step": "f"}, ["rollout.max_staleness_steps=1"], "rollout.max_staleness_steps: plugin.step"),
-        ({"loss": "f"}, ["rollout.samples_per_prompt=1"], "every advantage would be 0"),
+        ({}, [], "plugin", ["advantage", "loss", "step"]),
+        ({"path": None, "loss": "f"}, [], "plugin.path", ["required"]),
+        ({"loss": "f"}, ["algorithm.type=ppo"], "plugin", ["ppo", "algorithm.type"]),
+        ({"step": "f", "advantage": "g"}, [], "plugin.advantage", ["plugin.step"]),
+        ({"step": "f"}, ["algorithm.resample_rounds=1"], "algorithm.resample_rounds", ["plugin.step"]),
+        (
+            {"step": "f"},
+            ["algorithm.kl_coef=0.1", "algorithm.kl_in=reward"],
+            "algorithm.kl_in",
+            ["plugin.step"],
+        ),
+        ({"step": "f"}, ["rollout.max_staleness_steps=1"], "rollout.max_staleness_steps", ["plugin.step"]),
+        ({"loss": "f"}, ["rollout.samples_per_prompt=1"], "rollout.samples_per_prompt", ["advantage"]),
     ],
 )
-def test_keys_that_a_plugin_could_not_honour_are_refused(keys, overrides, words, model, tmp_path):
-    with pytest.raises(BadInput, match=re.escape(words)):
-        local.lay_out(plugged(tmp_path, model, "", **keys), *overrides)
+def test_keys_that_a_plugin_could_not_honour_are_refused(keys, overrides, place, values, model, tmp_path):
+    with refused(place, *values):
+        recipe_file.load(str(plugged(tmp_path, model, "", **keys)), overrides)
 
 
 def test_a_step_may_sample_once_and_the_keys_that_it_replaces_get_a_note(model, tmp_path):
@@ -233,10 +241,9 @@ def test_a_step_may_sample_once_and_the_keys_that_it_replaces_get_a_note(model, 
     recipe = plugged(
         tmp_path, model, EXAMPLES, tables, step="remax", loss="soft_gate", kwargs={"sharpness": 1}
     )
-    assert {
-        "algorithm.estimator: no effect, since the plug-in gives the advantages",
-        "algorithm.loss: no effect, since the plug-in gives the loss",
-    } <= set(local.plan_of(recipe).notes)
+    notes = dict(note.split(": ", 1) for note in local.plan_of(recipe).notes if ": " in note)
+    assert_names(notes["algorithm.estimator"], "plug-in")
+    assert_names(notes["algorithm.loss"], "plug-in")
 
 
 def test_a_plugins_arguments_are_kept_from_others(model, tmp_path):
@@ -268,7 +275,7 @@ def test_a_plugin_runs_on_two_ranks_and_is_mended_and_replaced_in_a_fork(rlctl, 
     recipe = plugged(tmp_path, model, faulty, tables, **keys)
     run = rlctl.queue(recipe, "resources.devices_per_node=2")
     reason = rlctl.json("wait", run, status=1)["reason"]
-    assert f"plugin.step ({tmp_path / 'mine.py'}): AssertionError" in reason
+    assert_names(reason, "plugin.step", tmp_path / "mine.py", "AssertionError")
     (tmp_path / "mine.py").write_text(EXAMPLES)
     rlctl("resume", run, "--reload-code", "--follow")
     assert [step["plugin/replies_so_far"] for step in rlctl.json("metrics", run)] == [12, 24]

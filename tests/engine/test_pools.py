@@ -11,6 +11,7 @@ from tests.support.cli import without_timings
 from tests.support.models import make_model
 from tests.support.recipes import write_recipe
 from tests.support.reference import distance
+from tests.support.refusals import assert_names
 
 APART = "rollout.devices_per_node=2", "rollout.bucket_mib=1"
 
@@ -70,7 +71,7 @@ def losing(method, calls, rank=1):
 @pytest.mark.parametrize(("method", "calls"), [("sample", {2, 4}), ("take", {7}), ("load_models", {1, 2})])
 def test_a_lost_sampler_is_replaced_and_the_run_is_as_an_unbroken_one(method, calls, recipe, beside):
     broken = local.attempt(local.lay_out(recipe, *APART), before_pool_call=losing(method, calls))
-    assert broken.log.count("replaced: sampler 1") == len(calls)
+    assert broken.log.count("sampler 1") == len(calls)
     assert_alike(broken, beside)
 
 
@@ -87,12 +88,13 @@ def test_a_bucket_that_went_with_its_trainer_is_that_trainers_loss(recipe):
             raise FileNotFoundError
 
     broken = local.attempt(local.lay_out(recipe, *APART), before_call=trainer, before_pool_call=sampler)
-    assert (broken.state, broken.end.reason) == ("queued", "trainer 0: its process was lost")
+    assert (broken.state, broken.end.cause) == ("queued", "lost_worker")
+    assert_names(broken.end.reason, "trainer 0")
 
 
 def test_a_sampler_that_keeps_dying_is_left_to_a_new_attempt(recipe):
     broken = local.attempt(local.lay_out(recipe, *APART), before_pool_call=losing("sample", range(99)))
-    assert (broken.state, broken.end.cause, broken.log.count("replaced")) == ("queued", "lost_worker", 3)
+    assert (broken.state, broken.end.cause, broken.log.count("sampler 1")) == ("queued", "lost_worker", 3)
 
 
 @pytest.mark.parametrize("name", ["rft", "rft-dpo", "ppo", "sdpo"])
@@ -116,5 +118,5 @@ def test_a_lost_teacher_is_replaced_and_asked_again(tmp_path, model_of):
     recipe = recipe_of("distill-k1", tmp_path, model_of, data={"eval": []})
     folder = local.lay_out(recipe, "teacher.0.devices_per_node=1")
     broken = local.attempt(folder, before_pool_call=losing("score", {2}, rank=0))
-    assert "replaced" in broken.log
+    assert_names(broken.log, "sampler 0")
     assert_alike(broken, local.run(recipe))

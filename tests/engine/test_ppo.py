@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from rlctl.errors import BadInput
 from tests.support import local, reference
 from tests.support.models import load_plain
 from tests.support.recipes import write_recipe
 from tests.support.reference import distance, distributions
+from tests.support.refusals import refused
 
 
 def logprobs_of(model, pair):
@@ -86,5 +86,5 @@ def test_in_grpo_the_kl_term_can_be_taken_from_the_reward(model, tmp_path):
 
 def test_a_warm_up_as_long_as_the_epochs_is_refused(model, tmp_path):
     tables = {"algorithm": {"type": "ppo", "critic_warmup_steps": 2}, "train": {"steps": None}}
-    with pytest.raises(BadInput, match="never be trained"):
+    with refused("algorithm.critic_warmup_steps"):
         local.lay_out(write_recipe(tmp_path, model, **tables))

@@ -11,10 +11,10 @@ import time
 import pytest
 
 from rlctl.engine.jobs import grade
-from rlctl.errors import BadInput
 from tests.support import local
 from tests.support.plays import call, script, tool_recipe
 from tests.support.recipes import write_rows
+from tests.support.refusals import assert_names, refused
 
 RIGHT, SQUARE = "def double(x):\n    return 2 * x", "def double(x):\n    return x * x"
 ASSERTS = ["assert double(2) == 4", "assert double(3) == 6"]
@@ -57,7 +57,7 @@ def evaluate(completion, config):
 
 
 @pytest.fixture
-def server():
+def server(monkeypatch):
     """After the first request, which tries it, its `faults` are given in turn: a status, or a body."""
 
     class Handler(http.server.BaseHTTPRequestHandler):
@@ -80,6 +80,7 @@ def server():
         def log_message(self, *_):
             pass
 
+    monkeypatch.setattr("rlctl.web._backoff", lambda tries: 0)
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         vars(server).update(seen=[], faults=[], busy=[], most=0, pause=0)
         server.url = f"http://127.0.0.1:{server.server_port}"
@@ -107,7 +108,8 @@ def test_each_form_of_tests_is_sent_in_the_servers_shape(server, tmp_path, monke
     url = f"{server.url}/common_evaluate_batch"
     found = graded(tmp_path, [*rows, ("forever", streams)], url=url, key_secret="BOX_KEY")
     assert [row["reward"] for row in found] == [1, 0.5, 0, 0.5, 0.5, 0]
-    assert found[4]["feedback"].endswith("expected '6'\n-> got '4\\n'") and found[5]["timed_out"]
+    assert found[5]["timed_out"]
+    assert_names(found[4]["feedback"], "'6'", r"'4\n'")
     assert {key for _, key, _ in server.seen} == {"Bearer k3y"}
 
 
@@ -115,24 +117,22 @@ SANDBOX_ERROR = {"status": "SandboxError", "message": "no room"}
 
 
 @pytest.mark.parametrize(
-    ("faults", "error"),
+    ("faults", "error_names"),
     [
-        ([429], None),
-        ([503, 500], "the server answered 500 Internal Server Error, 2 times"),
-        ([403], "the server answered 403 Forbidden"),
-        (
-            [{"tests": [{"passed": False, "exec_info": SANDBOX_ERROR}]}] * 2,
-            "an error of its own: no room, 2 times",
-        ),
-        ([{"tests": []}], None),
-        ([{"accepted": True}] * 2, "another shape"),
+        ([429], []),
+        ([503, 500], [500, 2]),
+        ([403], [403]),
+        ([{"tests": [{"passed": False, "exec_info": SANDBOX_ERROR}]}] * 2, ["no room", 2]),
+        ([{"tests": []}], []),
+        ([{"accepted": True}] * 2, ["`tests`"]),
     ],
 )
-def test_a_failure_is_tried_again_and_is_never_a_score(faults, error, server, tmp_path):
+def test_a_failure_is_tried_again_and_is_never_a_score(faults, error_names, server, tmp_path):
     server.faults = [*faults]
     (row,) = graded(tmp_path, [(RIGHT, ASSERTS[:1])], url=server.url, retries=1)
-    assert row["reward"] == (None if error else 1) and (error or "") in (row["error"] or "")
-    assert len(server.seen) == 1 + len(faults) + (not error)
+    assert row["reward"] == (None if error_names else 1)
+    assert_names(row["error"], *error_names)
+    assert len(server.seen) == 1 + len(faults) + (not error_names)
 
 
 def test_requests_at_once_are_limited(server, tmp_path):
@@ -144,7 +144,7 @@ def test_requests_at_once_are_limited(server, tmp_path):
 def test_a_server_that_is_not_there_is_found_before_the_run(server, tmp_path):
     server.shutdown()
     server.server_close()
-    with pytest.raises(BadInput, match=r"sandbox\.url: the server gave no answer"):
+    with refused("sandbox.url", "Connection refused"):
         graded(tmp_path, [(RIGHT, ASSERTS)], url=server.url, retries=0)
 
 
@@ -156,7 +156,8 @@ def test_the_interpreter_uses_it_and_an_outage_is_not_the_models_fault(server, m
         tool_recipe(tmp_path, model, [{"type": "code"}], sandbox=sandbox, rollout=rollout), may_fail=True
     )
     broken, *others = sorted(result.samples(1), key=lambda one: not one.error)
-    assert (broken.reward, broken.finish) == (None, "error") and "the sandbox is down" in broken.error
+    assert (broken.reward, broken.finish) == (None, "error")
+    assert_names(broken.error, "sandbox", 500)
     assert [one.response.endswith("[tool]5[assistant]Done.") for one in others] == [True] * 11
     assert result.metrics[1]["reward/errors"] == 1
     assert server.seen[-1][2] == {

@@ -7,10 +7,11 @@ from rlctl import events, journal, recipe_file
 from rlctl.engine.recorder import Recorder
 from rlctl.engine.rewards.graders import Case, Truth
 from rlctl.engine.rewards.pool import RewardPool
-from rlctl.errors import BadInput, RlctlError
+from rlctl.errors import RlctlError
 from rlctl.redaction import Redactor
 from tests.support import local
 from tests.support.recipes import write_recipe
+from tests.support.refusals import assert_names, refused
 
 EVALUATING_REWARD = "def compute_score(solution_str, **_): return eval(solution_str)"
 
@@ -27,9 +28,8 @@ def case(response, **fields):
 
 def test_check_refuses_a_reward_that_returns_200000_keys(model, tmp_path):
     code = "def compute_score(**_): return {'score': 1} | {f'key{n}': n for n in range(200_000)}"
-    with pytest.raises(BadInput, match=r"200,000 .* 256") as refusal:
+    with refused("reward.0", 200_000, 256):
         local.lay_out(write_recipe(tmp_path, model, code))
-    assert refusal.value.place.startswith("reward.0")
 
 
 async def test_a_result_at_a_limit_is_scored_and_one_past_it_is_an_error(tmp_path):
@@ -44,7 +44,8 @@ async def test_a_result_at_a_limit_is_scored_and_one_past_it_is_an_error(tmp_pat
             assert (await pool.score(case(result.format(limit)))).reward == 1
             past = await pool.score(case(result.format(limit + 1)))
             assert past.reward is None
-            assert f"{limit:,}" in past.error and len(past.error) < 500
+            assert len(past.error) < 500
+            assert_names(past.error, limit)
 
 
 def test_a_run_whose_reward_has_new_keys_for_each_completion_fails(model, tmp_path):
@@ -54,10 +55,8 @@ def test_a_run_whose_reward_has_new_keys_for_each_completion_fails(model, tmp_pa
         def compute_score(solution_str, **_):
             return {"score": len(solution_str)} | {uuid.uuid4().hex: 0 for _ in range(100)}
     """
-    with pytest.raises(RlctlError, match="2,000") as refusal:
+    with refused("step 2", 2000, "reward/parts/", kind=RlctlError):  # each step has 12 completions
         local.run(write_recipe(tmp_path, model, code, train={"steps": 3}))
-    assert "step 2" in refusal.value.place  # each step has 12 completions
-    assert "reward/parts/" in refusal.value.cause
 
 
 def test_the_limit_on_metric_names_holds_across_attempts_and_forgets_replaced_steps(tmp_path):
@@ -73,7 +72,7 @@ def test_the_limit_on_metric_names_holds_across_attempts_and_forgets_replaced_st
     first.write(metrics(1, 1000))
     first.write(metrics(2, 1000))
     first.write(events.Metrics(2, {"eval/by/subject/law/reward": 1.0}))
-    with pytest.raises(RlctlError, match="2,001"):
+    with refused("step 3", 2001, kind=RlctlError):
         attempt(2, 3).write(metrics(3, 1))
     third = attempt(3, 2)
     third.write(metrics(3, 1000))

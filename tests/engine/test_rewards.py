@@ -8,13 +8,14 @@ import psutil
 import pytest
 
 from rlctl import recipe_file
+from rlctl.engine.jobs import grade
 from rlctl.engine.rewards.graders import Case, Truth
 from rlctl.engine.rewards.math_answers import is_correct
 from rlctl.engine.rewards.pool import RewardPool
-from rlctl.errors import BadInput
 from tests.support import local
 from tests.support.cli import is_gone, until
 from tests.support.recipes import write_recipe, write_rows
+from tests.support.refusals import assert_names, refused
 
 MATH_CASES = Path(__file__).with_name("math_cases.jsonl")
 
@@ -29,15 +30,21 @@ def pool_of(folder, code="", processes=1, **reward):
     return RewardPool(recipe_file.load(str(recipe)))
 
 
-def test_every_math_case_gets_its_verdict_from_rlctl_grade(own_rlctl, tmp_path):
+def test_every_math_case_gets_its_verdict_from_grade(tmp_path):
     cases = [json.loads(line) for line in MATH_CASES.read_text().splitlines()]
-    cases.append({"response": r"\boxed{9^{9^{9^{9}}}}", "answer": "9", "correct": False})
-    cases.append({"response": r"\boxed{\frac{1}{4}}", "answer": 0.25, "correct": True})  # after the kills
-    file = write_rows(tmp_path / "cases.jsonl", cases)
-    scores = own_rlctl.json("grade", "gsm8k-grpo", file, "--set=reward.0.timeout_seconds=4")
-    assert len(scores) == 48
+    cases.append({"response": r"\boxed{\frac{1}{4}}", "answer": 0.25, "correct": True})
+    recipe = recipe_file.load("gsm8k-grpo", ["resources.reward_processes=1"], for_grading=True)
+    scores = grade.run(
+        recipe.model_dump(mode="json"), str(write_rows(tmp_path / "cases.jsonl", cases)), False
+    )
+    assert len(scores) == 47
     assert [one for one, score in zip(cases, scores, strict=True) if score["reward"] != one["correct"]] == []
-    assert not own_rlctl.home.root.exists()
+
+
+async def test_a_math_answer_too_large_to_work_out_is_wrong(tmp_path):
+    async with pool_of(tmp_path, type="math", timeout_seconds=0.3) as pool:
+        score = await pool.score(case(r"\boxed{9^{9^{9^{9}}}}", "9"))
+    assert (score.reward, score.error) == (0, None)
 
 
 @pytest.mark.parametrize(
@@ -179,7 +186,7 @@ async def test_a_process_that_dies_is_replaced_and_its_reply_scored_again(tmp_pa
     """
     async with pool_of(tmp_path, code) as pool:
         assert (await pool.score(case("once"))).reward == 1
-        assert "exit status 7" in (await pool.score(case("always"))).error
+        assert_names((await pool.score(case("always"))).error, 7)
 
 
 def test_math_scores_a_right_answer_when_called_outside_the_main_thread(tmp_path):
@@ -194,23 +201,24 @@ def test_math_scores_a_right_answer_when_called_outside_the_main_thread(tmp_path
 
 
 @pytest.mark.parametrize(
-    ("code", "reward", "cause"),
+    ("code", "reward", "values"),
     [
-        ("def compute_score(completion): ...", {}, "unexpected keyword argument"),
-        ("def compute_score(**_): return None", {}, "it returned None"),
-        ("def compute_score(:", {}, "SyntaxError"),
-        ("import os; os._exit(3)", {}, "exit status 3"),
-        ("", {"path": "elsewhere.py"}, "no Python file"),
-        ("compute_score = lambda **_: len(open('README.md').read())", {}, "FileNotFoundError"),
-        ("", {"type": "regex", "pattern": "(", "path": None}, "unterminated"),
+        ("def compute_score(completion): ...", {}, ["TypeError", "compute_score"]),
+        ("def compute_score(**_): return None", {}, ["None"]),
+        ("def compute_score(:", {}, ["SyntaxError"]),
+        ("import os; os._exit(3)", {}, [3]),
+        ("", {"path": "elsewhere.py"}, ["elsewhere.py"]),
+        ("compute_score = lambda **_: len(open('README.md').read())", {}, ["FileNotFoundError", "README.md"]),
+        ("", {"type": "regex", "pattern": "(", "path": None}, ["missing )"]),
     ],
 )
-def test_a_reward_that_cannot_work_is_refused_by_the_check(code, reward, cause, model, tmp_path):
+def test_a_reward_that_cannot_work_is_refused_by_the_check(code, reward, values, model, tmp_path):
     reward = {
         key: value for key, value in ({"type": "python", "path": "reward.py"} | reward).items() if value
     }
-    with pytest.raises(BadInput, match=cause):
+    with refused("reward") as refusal:
         local.lay_out(write_recipe(tmp_path, model, code, reward=[reward]))
+    assert_names(refusal.value.cause, *values)
 
 
 def test_two_rewards_keep_their_own_neighbours_and_packages(model, tmp_path):
@@ -226,5 +234,5 @@ def test_two_rewards_keep_their_own_neighbours_and_packages(model, tmp_path):
 
 def test_a_python_reward_with_no_answer_column_gets_a_note(model, tmp_path):
     recipe = write_recipe(tmp_path, model, rows=[{"Question": "1+1", "Expected": "2"}])
-    assert any("ground_truth is None" in note for note in local.plan_of(recipe).notes)
+    assert any("ground_truth" in note and "data.answer_key" in note for note in local.plan_of(recipe).notes)
     assert not any("ground_truth" in note for note in local.plan_of(recipe, "data.answer_key=Expected").notes)

@@ -9,13 +9,14 @@ import torch
 from rlctl import events
 from rlctl.edits import Orders
 from rlctl.engine.algorithms.selection import Candidate, Selector
-from rlctl.errors import BadInput, RlctlError
+from rlctl.errors import RlctlError
 from rlctl.recipe_algorithms import Rft
 from tests.support import local, reference
 from tests.support.algorithms import NO_ROLLOUT, ROWS, recipe_of
 from tests.support.models import load_plain
 from tests.support.recipes import write_recipe
 from tests.support.reference import GRADIENT_IN_CHECKPOINT, distance, distributions
+from tests.support.refusals import assert_names, refused
 
 # Ranks, as 10 x outcome + process after scaling: 5 + 1, 10 + 0.875, 0 + 0.5, 10 + 0.875, 10 + 0.625, 0 + 0.
 GROUP = [("a", 1, 0.9), ("b", 2, 0.8), ("c", 0, 0.5), ("b ", 2, 0.8), ("d", 2, 0.6), ("e", 0, 0.1)]
@@ -185,12 +186,11 @@ def test_a_round_that_selects_nothing_says_why_and_a_new_threshold_samples_nothi
     algorithm = {"process_reward": "steps", "outcome_threshold": 0, "process_threshold": [0.1, 2]}
     recipe = recipe_of("rft", tmp_path, model_of, algorithm=algorithm, reward=rewards)
     expected, folder = local.run(recipe, "algorithm.process_threshold=[0.1, 0.4]"), local.lay_out(recipe)
-    with pytest.raises(RlctlError) as stop:
-        local.attempt(folder)
     scores = sorted(one.rewards["steps"] for one in expected.samples(first_steps(expected)[1]))
-    assert "round 2: nothing was selected. Of 24 replies: 24 doubtful." in str(stop.value)
-    assert f"which must be above 2: least {scores[0]:g}, 25%" in str(stop.value)
-    assert f"most {scores[-1]:g}" in str(stop.value) and "algorithm.process_threshold=" in stop.value.fix
+    with refused("round 2", kind=RlctlError) as stop:
+        local.attempt(folder)
+    assert_names(stop.value.cause, 24, "doubtful", 2, f"{scores[0]:g}", f"{scores[-1]:g}")
+    assert_names(stop.value.fix, "algorithm.process_threshold")
 
     Orders(edits=[events.Edit(0, {"algorithm.process_threshold": [0.4]}, "me", 1)]).write(folder.orders)
     resumed = local.attempt(folder, before_call=(requests := Requests()))
@@ -241,5 +241,5 @@ def test_train_steps_ends_the_rounds_early(model_of, tmp_path):
 
 
 def test_a_cache_that_cannot_be_written_is_refused(model_of, tmp_path):
-    with pytest.raises(BadInput, match="jsonl is no folder"):
+    with refused("algorithm.cache", tmp_path / "rows.jsonl"):
         local.lay_out(recipe_of("rft", tmp_path, model_of, algorithm={"cache": "rows.jsonl/cache"}))

@@ -6,12 +6,14 @@ import re
 import pytest
 
 from rlctl import machine
-from rlctl.errors import BadInput
+from rlctl.text import size
 from tests.support import local
 from tests.support.models import make_tokenizer
 from tests.support.recipes import write_recipe
+from tests.support.refusals import assert_names, refused
 
 GB = 10**9
+SETTING = r'([a-z_.]+) = (\[.*?\]|"\w+"|\d+\.\d+|\w+)'
 _QWEN = {"vocab_size": 151_936, "num_attention_heads": 32, "head_dim": 128, "tie_word_embeddings": False}
 DENSE = _QWEN | {"model_type": "qwen3", "hidden_size": 4096, "intermediate_size": 12288}
 DENSE |= {"num_hidden_layers": 36, "num_key_value_heads": 8}  # 8.19 billion parameters
@@ -35,14 +37,14 @@ def plan_on(tmp_path, monkeypatch, any_server):
 
 
 def advice(plan_on, *arguments, **options):
-    """The cause, the changes that are enough, and those that only help."""
-    with pytest.raises(BadInput) as refusal:
+    """The cause, the changes that are enough, and those that name a size that would still be lacking."""
+    with refused("resources") as refusal:
         plan_on(*arguments, **options)
-    enough, _, partial = refusal.value.fix.partition("These help")
-    changes = (
-        dict(re.findall(r"([a-z_.]+) = (\[.*?\]|\"\w+\"|\d+\.\d+|\w+)", one)) for one in (enough, partial)
-    )
-    return refusal.value.cause, *changes
+    enough, partial = {}, {}
+    for change in refusal.value.fix.replace(". ", "; ").split("; "):
+        shortfall = re.search(r"\(.*\d [kMGT]i?B.*\)", change)
+        (partial if shortfall else enough).update(re.findall(SETTING, change))
+    return refusal.value.cause, enough, partial
 
 
 @pytest.mark.parametrize(
@@ -65,7 +67,7 @@ def test_the_estimate_is_what_the_bytes_of_a_parameter_add_up_to(overrides, devi
 
 def test_each_change_that_is_called_enough_is_and_the_others_are_not(plan_on):
     cause, enough, partial = advice(plan_on, 80, 1000)
-    assert cause.startswith("the run does not fit (GPU memory: ")
+    assert_names(cause, "GPU", "trainer", size(80 * GB))
     assert enough == {
         "lora.rank": "16",
         "train.offload": '["optimizer", "parameters"]',
@@ -85,20 +87,21 @@ def test_bfloat16_masters_are_not_advised_at_a_rate_that_they_would_round_away(p
 def test_offloading_is_neither_advised_nor_allowed_on_a_host_with_no_room(plan_on):
     _, enough, partial = advice(plan_on, 80, 32)
     assert "train.offload" not in enough | partial and "lora.rank" in enough
-    assert "host memory" in advice(plan_on, 80, 32, 'train.offload=["parameters", "optimizer"]')[0]
+    cause, _, _ = advice(plan_on, 80, 32, 'train.offload=["parameters", "optimizer"]')
+    assert_names(cause, "host", size(32 * GB))
     notes = plan_on(80, 150, 'train.offload=["parameters", "optimizer"]').notes
-    assert any("a full checkpoint is first copied to host memory" in note for note in notes)
+    assert any("checkpoint.save" in note and size(150 * GB) in note for note in notes)
 
 
 def test_a_server_needs_its_model_within_its_share_and_its_share_beside_the_trainer(plan_on):
     served = ["rollout.engine=vllm", "lora.rank=8", "resources.devices_per_node=2"]
     cause, enough, partial = advice(plan_on, 80, 1000, *served, config=MIXTURE)
-    assert "within rollout.memory_share" in cause
+    assert_names(cause, "rollout.memory_share", "vllm")
     assert enough == {"rollout.tensor_parallel": "2", "rollout.devices_per_node": "1"}
     assert partial == {"rollout.memory_share": "0.55"}
 
     cause, enough, _ = advice(plan_on, 80, 1000, *served, "rollout.memory_share=0.9", config=MIXTURE)
-    assert "beside a trainer" in cause
+    assert_names(cause, "rollout.memory_share", "trainer")
     assert enough["train.offload"] == '["optimizer", "parameters"]'
 
 
@@ -108,5 +111,5 @@ def test_a_sampler_with_devices_of_its_own_needs_the_whole_model_there(plan_on):
         61, 0.01
     )
     cause, enough, partial = advice(plan_on, 40, 1000, *apart, config=MIXTURE)
-    assert "the whole model of rollout" in cause
+    assert_names(cause, "rollout", size(40 * GB))
     assert (enough, partial) == ({}, {})

@@ -19,7 +19,7 @@ from rlctl.engine.trajectory import Key, Request
 from tests.support.local import ACCELERATORS, LocalGroup, lay_out, loaded_worker, sample_all
 from tests.support.models import ARCHITECTURES, TUNED, VOCABULARY, load_plain, make_model
 from tests.support.recipes import write_recipe
-from tests.support.reference import logprobs_and_entropy
+from tests.support.reference import chosen, distributions, logprobs_and_entropy
 
 STOPS = [1, *range(VOCABULARY - 15, VOCABULARY)]
 
@@ -54,23 +54,20 @@ def as_bits(replies):
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_greedy_replies_and_logprobs_match_transformers(architecture, model_of, folder_of):
     worker, plain = loaded_worker(folder_of(architecture)), load_plain(model_of(architecture))
-    greedy, warm = requests([1, 9, 63, 64, 70], temperature=0.0), requests([5, 60, 129], 3, temperature=0.7)
+    greedy = requests([1, 9, 63, 64, 70], temperature=0.0, max_tokens=16)
+    warm = requests([5, 60, 129], 2, temperature=0.7, max_tokens=16)
     replies = sample_all(worker, greedy + warm)
 
-    for request, reply in zip(greedy, replies, strict=False):
-        prompt = torch.tensor([request.prompt])
-        expected = plain.generate(
-            prompt, attention_mask=torch.ones_like(prompt), do_sample=False, max_new_tokens=40
-        )
-        assert reply.tokens == expected[0, prompt.shape[1] :].tolist()
     for request, reply in zip(greedy + warm, replies, strict=True):
+        pair = [(request.prompt, reply.tokens)]
         with torch.no_grad():
-            logprobs, entropy, _ = logprobs_and_entropy(
-                plain, [(request.prompt, reply.tokens)], request.temperature or 1
-            )
-        np.testing.assert_allclose(reply.logprobs, logprobs[0], atol=1e-4)
-        np.testing.assert_allclose(reply.entropy, entropy[0], atol=1e-4)
+            expected = distributions(plain, pair, request.temperature or 1)
+        if not request.temperature:
+            assert reply.tokens == expected.argmax(1).tolist()
+        np.testing.assert_allclose(reply.logprobs, chosen(expected, pair), atol=1e-4)
+        np.testing.assert_allclose(reply.entropy, -(expected.exp() * expected).sum(1), atol=1e-4)
         assert reply.finish == ("stop" if reply.tokens[-1] in STOPS else "length")
+        assert reply.finish == "stop" or len(reply.tokens) == request.max_tokens
         assert not set(reply.tokens[:-1]) & set(STOPS)
 
 

@@ -150,7 +150,7 @@ def test_memory_is_limited_and_the_limit_stays(sandbox):
     assert sandbox.run("print(len(bytearray(2**28)))").stdout == f"{2**28}\n"
     assert sandbox.run("bytearray(2**29)").trouble == "MemoryError"
     lift = "import resource\nresource.setrlimit(resource.RLIMIT_AS, (-1, -1))"
-    assert sandbox.run(lift).trouble == "ValueError: not allowed to raise maximum limit"
+    assert sandbox.run(lift).trouble.startswith("ValueError")
     assert sandbox.run("import os\nos.memfd_create('more')").trouble.startswith("PermissionError")
 
 

@@ -10,6 +10,7 @@ import pytest
 import rlctl.engine.sandbox
 from rlctl.engine.jobs import grade
 from tests.support.recipes import write_rows
+from tests.support.refusals import assert_names
 from tests.support.web import serving
 
 RIGHT, SQUARE = "def double(x):\n    return 2 * x", "def double(x):\n    return x * x"
@@ -54,16 +55,16 @@ def test_every_form_of_tests_is_graded_and_the_missing_route_is_asked_for_once(g
     with serving(fusion) as server:
         found = graded(server, *rows, ("print(int(input()) * 2)", STREAMS), ("print(4)", STREAMS))
     assert [row["reward"] for row in found] == [1, 0.5, 1, 0.5, 0.5, 1, 0.5]
-    assert found[1]["feedback"].endswith("assert double(3) == 6\n-> got 9")
+    assert_names(found[1]["feedback"], "assert double(3) == 6", 9)
     assert [path for path, _ in server.seen].count("/common_evaluate_batch") == 1
 
 
 @pytest.mark.parametrize(
     ("code", "feedback"),
     [
-        ("import sys\nsys.exit(0)", "ended before the test"),
-        ("import os\nprint('null\\nnull', flush=True)\nos._exit(0)", "ended before the test"),
-        (EQUALS_ALL, "got <solution.Any"),
+        ("import sys\nsys.exit(0)", "ended"),
+        ("import os\nprint('null\\nnull', flush=True)\nos._exit(0)", "ended"),
+        (EQUALS_ALL, "solution.Any"),
         ("def double(x) return x", "SyntaxError"),
     ],
 )

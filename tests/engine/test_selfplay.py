@@ -1,18 +1,22 @@
 """Self-play's rules, with a scripted sampler, and its resuming, with a real one."""
 
+from contextlib import closing
 from statistics import fmean, stdev
 
 import pytest
 
-from rlctl import tasks
+from rlctl import events, tasks
 from rlctl.engine.data.builtin import BUILTIN
-from rlctl.errors import BadInput
+from rlctl.engine.sandbox.service import SandboxService
+from rlctl.engine.selfplay.referee import Invalid, Referee
+from rlctl.recipe_tools import Sandbox
 from tests.support import local
 from tests.support.cli import without_timings
 from tests.support.models import EOS, make_model
 from tests.support.plays import make_player, script, selfplay_recipe
 from tests.support.recipes import write_rows
 from tests.support.reference import distance
+from tests.support.refusals import assert_names, refused
 
 pytestmark = pytest.mark.landlock
 SQUARE = "def f(x):\n    return x * x"
@@ -44,11 +48,13 @@ def play(model, tmp_path, monkeypatch):
         script(monkeypatch, lambda one: lines.get(one.key.purpose.split()[1], lambda key: "?")(one.key))
         if seeds:
             algorithm["seed_tasks"] = str(write_rows(tmp_path / "seeds.jsonl", seeds))
-        rollout, sandbox = {"prompts_per_step": count, "max_response_tokens": 300}, {"timeout_seconds": 2.0}
-        tables = {"rollout": rollout, "sandbox": sandbox, "train": {"steps": steps}, "data": dict(data)}
+        rollout = {"prompts_per_step": count, "max_response_tokens": 300}
+        tables = {"rollout": rollout, "train": {"steps": steps}, "data": dict(data)}
         result = local.run(selfplay_recipe(tmp_path, model, algorithm, **tables), may_fail=True)
         # Some scripts give every completion the same reward, which fails the run after its last step.
-        assert result.state == "succeeded" or "nothing was learned" in str(result.end), result.end
+        if result.state != "succeeded":
+            assert not any(one.advantage for one in result.samples(steps))
+            assert_names(result.end.reason, f"step {steps}", "advantage")
         result.by_role = lambda role, step=1: [
             one for one in result.samples(step) if one.label.endswith(role)
         ]
@@ -58,27 +64,26 @@ def play(model, tmp_path, monkeypatch):
 
 
 INVALID = [
-    ("No blocks.", "it has no python block"),
-    (reply(python=SQUARE), "it has no input block"),
-    ("<think>" + reply(python=SQUARE, input="1"), "it has no python block"),
-    ("." * 270 + reply(python=SQUARE, input="1"), "cut at the token limit"),
+    ("No blocks.", "python"),
+    (reply(python=SQUARE), "input"),
+    ("<think>" + reply(python=SQUARE, input="1"), "python"),
+    ("." * 270 + reply(python=SQUARE, input="1"), "token limit"),
     (reply(python="def f(x:", input="1"), "SyntaxError"),
-    (reply(python=SQUARE + "\ndef g(): pass", input="1"), "one function, f"),
-    (reply(python="import os\n" + SQUARE, input="1"), "may not import os"),
+    (reply(python=SQUARE + "\ndef g(): pass", input="1"), "function"),
+    (reply(python="import socket\n" + SQUARE, input="1"), "socket"),
     (
         reply(python="def f(x):\n    from random import random\n    return x", input="1"),
-        "may not import random",
+        "random",
     ),
-    (reply(python="def f(x):\n    return __import__('time').time()", input="1"), "may not use __import__"),
-    (reply(python="def f(x):\n    while x: pass", input="1"), "time limit"),
+    (reply(python="def f(x):\n    return __import__('time').time()", input="1"), "__import__"),
     (reply(python="def f(x):\n    return 1 / x", input="0"), "ZeroDivisionError"),
-    (reply(python="def f(x):\n    print(x)", input="0"), "returns nothing"),
-    (reply(python="def f(x):\n    return iter(x)", input="[]"), "no Python literal"),
+    (reply(python="def f(x):\n    print(x)", input="0"), "return"),
+    (reply(python="def f(x):\n    return iter(x)", input="[]"), "output"),
     (reply(python="def f(x):\n    exit()", input="1"), "SystemExit"),
-    (reply(python=SQUARE, input="len('ab')"), "not a list of Python literals"),
+    (reply(python=SQUARE, input="len('ab')"), "literal"),
     (
         reply(python="import json\ndef f(x):\n    return json.codecs.sys.modules['os'].getpid()", input="1"),
-        "second time",
+        "second",
     ),
     (reply(python="def f(x):\n    return x * 400", input="'a'"), "data.max_prompt_tokens"),
 ]
@@ -86,9 +91,17 @@ INVALID = [
 
 def test_an_invalid_proposal_gets_minus_one_and_the_reason(play):
     result = play({"proposer": lambda key: INVALID[key.prompt][0]}, len(INVALID), task_types=["abduction"])
-    for sample, (_, reason) in zip(result.by_role("proposer"), INVALID, strict=True):
-        assert sample.reward == -1 and reason in sample.feedback
+    for sample, (_, value) in zip(result.by_role("proposer"), INVALID, strict=True):
+        assert sample.reward == -1
+        assert_names(sample.feedback, value)
     assert result.metrics[1]["selfplay/abduction/valid"] == 0 and len(buffers(result)) == 3
+
+
+async def test_a_proposal_that_never_ends_is_invalid():
+    proposal = reply(python="def f(x):\n    while x: pass", input=1)
+    with closing(SandboxService(Sandbox(timeout_seconds=0.2))) as sandbox, pytest.raises(Invalid) as invalid:
+        await Referee(sandbox.run).proposed("abduction", proposal, [])
+    assert_names(str(invalid.value), "time")
 
 
 @pytest.mark.parametrize(("keep", "kept"), [("all", "0134"), ("not_trivial", "013"), ("learnable", "13")])
@@ -168,11 +181,9 @@ def test_an_induction_proposal_is_inputs_and_a_hint_for_a_stored_function(play):
         lines, 3, [{"program": SQUARE, "input": "3"}], task_types=["induction"], train_proposer=False
     )
     good, twice, few = result.by_role("proposer")
-    assert (
-        SQUARE in good.prompt
-        and "given twice" in twice.feedback
-        and "1 input blocks, and not 2" in few.feedback
-    )
+    assert SQUARE in good.prompt and twice.reward == few.reward == -1
+    assert_names(twice.feedback, "twice")
+    assert_names(few.feedback, 1, 2)
     task = buffers(result)[-1]
     assert (task.type, task.program, task.outputs, task.hint) == ("induction", SQUARE, ["4", "25"], "Areas.")
     assert good.advantage is None
@@ -193,10 +204,9 @@ def test_a_composite_task_calls_each_stored_function_and_redefines_none(play):
     )
     good, lazy, sly = result.by_role("proposer")
     renamed = "def g_0(n):\n    return n * g_0(n - 1) if n else len(f'{n}')"
-    assert renamed in good.prompt and (lazy.feedback, sly.feedback) == (
-        "it never calls g_0",
-        "it redefines g_0",
-    )
+    assert renamed in good.prompt
+    assert_names(lazy.feedback, "g_0", "call")
+    assert_names(sly.feedback, "g_0", "define")
     (task,) = [task for task in buffers(result) if task.composite]
     assert (task.program, task.outputs) == (f"{renamed}\n\ndef f(x):\n    return g_0(x) + 1", ["25"])
 
@@ -227,30 +237,31 @@ def test_seed_tasks_are_run_at_the_check(model, tmp_path):
     recipe = selfplay_recipe(tmp_path, model, {"seed_tasks": "seeds.jsonl"})
     write_rows(tmp_path / "seeds.jsonl", rows)
     plan = local.plan_of(recipe)
-    assert plan.rows == 3 and any(
-        "1 dropped, invalid" in note and "line 3 (it may not import time)" in note for note in plan.notes
-    )
-    for bad, message in (
-        (rows[2:], "it has no valid task"),
-        ([{"program": SQUARE}], "line 1: it is no task"),
-        ([{"program": SQUARE, "input": "2", "type": "induction"}], "does not fit its inputs"),
+    (dropped,) = plan.dropped
+    assert (plan.rows, dropped.count) == (3, 1)
+    (note,) = (note for note in plan.notes if "algorithm.seed_tasks" in note)
+    assert_names(note, 1, "line 3", "time")
+    for bad, place, values in (
+        (rows[2:], "algorithm.seed_tasks", ["line 1", "time"]),
+        ([{"program": SQUARE}], ("seeds.jsonl", "line 1"), ["program", "inputs"]),
+        ([{"program": SQUARE, "input": "2", "type": "induction"}], "line 1", ["induction", "deduction"]),
     ):
         write_rows(tmp_path / "seeds.jsonl", bad)
-        with pytest.raises(BadInput, match=message):
+        with refused(place, *values):
             local.lay_out(recipe)
 
 
 @pytest.mark.parametrize(
-    ("change", "message"),
+    ("change", "place", "values"),
     [
-        ("data.train=rows.jsonl", "Use algorithm.seed_tasks"),
-        ("data.eval=rows.jsonl", "reward: this is required"),
-        ("rollout.prompts_per_step=1", "every advantage would be 0"),
-        ("data.max_prompt_tokens=100", "a proposer's first prompt has"),
+        ("data.train=rows.jsonl", "data.train", ["algorithm.seed_tasks"]),
+        ("data.eval=rows.jsonl", "reward", ["[[reward]]"]),
+        ("rollout.prompts_per_step=1", "rollout.prompts_per_step", ["advantage"]),
+        ("data.max_prompt_tokens=100", "data.max_prompt_tokens", ["proposer"]),
     ],
 )
-def test_settings_that_cannot_work_are_refused(change, message, model, tmp_path):
-    with pytest.raises(BadInput, match=message):
+def test_settings_that_cannot_work_are_refused(change, place, values, model, tmp_path):
+    with refused(place, *values):
         local.lay_out(selfplay_recipe(tmp_path, model), change)
 
 
@@ -274,8 +285,7 @@ def test_the_buffers_are_part_of_a_checkpoint_and_a_run_resumes_bit_for_bit(tmp_
     assert unbroken.metrics[3]["logprob_gap/max"] == 0
     local.crash(folder := local.lay_out(recipe), after=2)
     resumed = local.attempt(folder)
-    assert "checkpoint of step 1" in resumed.log and buffers(resumed) == buffers(unbroken)
-    assert distance(resumed.tensors(3), unbroken.tensors(3)) == 0 and resumed.samples(3) == unbroken.samples(
-        3
-    )
+    assert resumed.of_kind(events.Rewind) == [events.Rewind(2)] and buffers(resumed) == buffers(unbroken)
+    assert distance(resumed.tensors(3), unbroken.tensors(3)) == 0
+    assert resumed.samples(3) == unbroken.samples(3)
     assert without_timings([resumed.metrics[3]]) == without_timings([unbroken.metrics[3]])

@@ -66,7 +66,7 @@ def test_a_checkpoint_of_two_ranks_resumes_on_one_and_back(ranks, model_of, tmp_
         folder = group.lay_out(recipe)
         shutil.copytree(*(CheckpointFolder(each.checkpoints).path(1) for each in (source.folder, folder)))
         resumed = group.attempt(folder)
-        assert "resuming from the checkpoint of step 1" in resumed.log
+        assert list(resumed.metrics) == [2]
         assert_alike(resumed, source)
         assert distance(resumed.tensors(2), source.tensors(2)) < 1e-4
 

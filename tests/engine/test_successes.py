@@ -12,6 +12,7 @@ from rlctl.recipe_algorithms import Rft
 from rlctl.recipe_notes import idle_values
 from tests.support import local
 from tests.support.recipes import write_recipe
+from tests.support.refusals import assert_names, refused
 
 # A third of the completions are right. The others get partial credit.
 ONE_IN_THREE = """
@@ -33,9 +34,9 @@ def selected(result):
 def test_a_format_reward_beside_math_does_not_make_a_wrong_answer_right(model, tmp_path):
     rows = [{"question": f"{number}", "answer": "123456"} for number in range(3)]
     recipe = write_recipe(tmp_path, model, rows=rows, algorithm=RFT, reward=[{"type": "math"}, FORMAT])
-    with pytest.raises(RlctlError, match="nothing was selected") as stop:
+    with refused("round 1", kind=RlctlError) as stop:
         local.run(recipe)
-    assert "math" in stop.value.cause and "at least 1" in stop.value.cause
+    assert_names(stop.value.cause, "math", "wrong", 1)
 
 
 @pytest.mark.parametrize("rewards", [[ANSWER, FORMAT], [FORMAT, ANSWER | {"weight": 0.5}]])
@@ -56,7 +57,7 @@ def test_exactly_the_right_and_finished_completions_are_selected(rewards, model,
 def test_a_round_of_truncated_completions_names_the_limit_and_can_be_kept(model, tmp_path):
     tables = {"algorithm": RFT, "rollout": {"max_response_tokens": 1, "temperature": 0.001}}
     recipe = write_recipe(tmp_path, model, "compute_score = lambda **_: 1", **tables)
-    with pytest.raises(RlctlError, match="24 truncated") as stop:
+    with refused("round 1", 24, "truncated", kind=RlctlError) as stop:
         local.run(recipe)
     assert "rollout.max_response_tokens" in stop.value.fix
     kept = selected(local.run(recipe, "algorithm.keep_truncated=true"))

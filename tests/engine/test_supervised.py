@@ -6,13 +6,13 @@ from transformers import AutoTokenizer
 
 from rlctl.checkpoints import CheckpointFolder, best
 from rlctl.engine.data.prompts import Prompts
-from rlctl.errors import BadInput
 from rlctl.plan import Plan
 from tests.support import local, reference
 from tests.support.algorithms import NO_ROLLOUT, recipe_of
 from tests.support.models import EOS, load_plain, make_model
 from tests.support.recipes import write_recipe, write_rows
 from tests.support.reference import GRADIENT_IN_CHECKPOINT, distance, distributions
+from tests.support.refusals import refused
 
 CHAT = "{% for m in messages %}[{{ m.role }}]CONTENT</s>\n{% endfor %}"
 CHAT += "{% if add_generation_prompt %}[assistant]OPEN{% endif %}"
@@ -89,19 +89,19 @@ def test_a_base_model_learns_to_stop_too(model, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("kind", "row", "saying"),
+    ("kind", "row", "place", "values"),
     [
-        ("sft", {"messages": said("Q")}, "none of the columns response, completion"),
-        ("sft", {"prompt": "Q", "response": " "}, "column 'response' is missing or empty"),
-        ("sft", {"messages": said("", "A")[1:]}, "no prompt before it"),
-        ("dpo", {"prompt": "Q", "chosen": "A"}, "none of the columns rejected"),
-        ("dpo", {"chosen": said("Q", "A"), "rejected": said("R", "B")}, "differs from 'chosen' before"),
-        ("dpo", {"prompt": "Q", "chosen": "A", "rejected": "A"}, "1 with the same reply chosen and rejected"),
-        ("sft", {"prompt": "Q", "response": "A" * 600}, "passes the model's 512 positions"),
+        ("sft", {"messages": said("Q")}, "line 1", ["completion", "data.response_key"]),
+        ("sft", {"prompt": "Q", "response": " "}, "line 1", ["'response'", "empty"]),
+        ("sft", {"messages": said("", "A")[1:]}, "line 1", ["'messages'", "prompt"]),
+        ("dpo", {"prompt": "Q", "chosen": "A"}, "line 1", ["data.rejected_key", "chosen"]),
+        ("dpo", {"chosen": said("Q", "A"), "rejected": said("R", "B")}, "line 1", ["'rejected'", "'chosen'"]),
+        ("dpo", {"prompt": "Q", "chosen": "A", "rejected": "A"}, "data.train", [1, "chosen", "rejected"]),
+        ("sft", {"prompt": "Q", "response": "A" * 600}, "data.max_example_tokens", [512]),
     ],
 )
-def test_a_row_that_cannot_be_learnt_is_refused(kind, row, saying, model, tmp_path):
-    with pytest.raises(BadInput, match=saying):
+def test_a_row_that_cannot_be_learnt_is_refused(kind, row, place, values, model, tmp_path):
+    with refused(place, *values):
         local.lay_out(supervised(tmp_path, model, [row], kind))
 
 

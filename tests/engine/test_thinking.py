@@ -96,7 +96,7 @@ def test_a_completion_learnt_by_heart_earns_the_answer_and_the_format(special, t
         data={"eval": "rows.jsonl"},
         rollout={"prompts_per_step": None, "samples_per_prompt": None, "max_response_tokens": 48},
         reward=[{"type": "math"}, FORMAT],
-        train={"steps": 60, "lr": 1e-2},
+        train={"steps": 60, "batch_size": 1, "lr": 1e-2},
     )
     write_rows(tmp_path / "held-out.jsonl", [row | {"prompt": "4*3?"}])
     assert local.run(teaching).metrics[60]["eval/reward"] == pytest.approx(1.1)

@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from rlctl.errors import BadInput
 from tests.support import dialogues, local
 from tests.support.dialogues import Family, chatml, evaluate, evaluation_recipe, make_family_model
 from tests.support.plays import environment, function
+from tests.support.refusals import assert_names, refused
 
 # Each turn calls `echo(text="07", times=2)`. Text after its stop token would be the model running on.
 EPISODES = {
@@ -89,33 +89,36 @@ def test_an_episode_calls_its_tool_reads_the_result_and_answers(name, tmp_path, 
         answer,
     ]
     assert (sample.finish, sample.reward) == ("stop", 1)
-    assert sample.prompt.startswith('[{"name": "echo"') and "You can call" not in sample.prompt
+    assert sample.prompt.startswith('[{"name": "echo"') and sample.prompt.count("echo") == 1
 
 
 @pytest.mark.parametrize(
-    ("family", "turn", "between"),
+    ("family", "turn", "between", "second_names"),
     [
         (
             dialogues.LLAMA,
             '{"name": "add", "parameters": {"a": 1}}; {"name": "add", "parameters": {"a": 2}}<|eot_id|>',
-            "<s>ipython:1<|eot_id|><s>ipython:2<|eot_id|><s>assistant:",
+            "<s>ipython:1<|eot_id|><s>ipython:{}<|eot_id|><s>assistant:",
+            "2",
         ),
         (
             dialogues.OLDER_MISTRAL,
             '[TOOL_CALLS][{"name": "add", "arguments": {"a": 1}, "id": "1"}][TOOL_CALLS][]</s>',
-            "[TOOL_RESULTS]c00000000=1[/TOOL_RESULTS][TOOL_RESULTS]c00000001="
-            "Error: the call is malformed: it needs a list of calls.[/TOOL_RESULTS]",
+            "[TOOL_RESULTS]c00000000=1[/TOOL_RESULTS][TOOL_RESULTS]c00000001={}[/TOOL_RESULTS]",
+            "malformed",
         ),
     ],
     ids=["a template that takes one call", "a bad id and a malformed call"],
 )
 def test_calls_that_the_template_would_reject_are_still_answered(
-    family, turn, between, tmp_path, monkeypatch
+    family, turn, between, second_names, tmp_path, monkeypatch
 ):
     tokenizer = make_family_model(tmp_path / "model", family)
     recipe = evaluation_recipe(tmp_path, [function("add")])
     (sample,) = evaluate(recipe, monkeypatch, tokenizer, [turn, "12</s>"])
-    assert tokenizer.decode(sample.segments[2].tokens) == between
+    _, second = sample.observations[0].texts
+    assert_names(second, second_names)
+    assert tokenizer.decode(sample.segments[2].tokens) == between.format(second)
 
 
 def test_a_closing_tag_inside_a_json_string_is_part_of_the_argument(tmp_path, monkeypatch):
@@ -140,7 +143,7 @@ def test_a_closing_tag_inside_a_json_string_is_part_of_the_argument(tmp_path, mo
 )
 def test_an_unknown_format_is_refused_unless_no_tool_can_be_called(call, tmp_path):
     make_family_model(tmp_path / "model", Family(chatml(call)))
-    with pytest.raises(BadInput, match=r"(?s)^tool: .*unknown format.*data\.chat_template.*qwen_xml"):
+    with refused("tool", "data.chat_template", "qwen_xml"):
         local.lay_out(evaluation_recipe(tmp_path, [function("add")]))
     assert local.plan_of(evaluation_recipe(tmp_path, [environment()])).tools == []
 
@@ -162,7 +165,7 @@ def test_an_unknown_format_is_refused_unless_no_tool_can_be_called(call, tmp_pat
 def test_tools_are_described_in_the_templates_format_if_it_prints_no_schema(call, example, tmp_path):
     make_family_model(tmp_path / "model", Family(chatml(call, tools="")))
     prompt = local.plan_of(evaluation_recipe(tmp_path, [function("add")])).prompt
-    assert '"name": "add"' in prompt and f"To call one, write {example}." in prompt
+    assert_names(prompt, '"name": "add"', example)
 
 
 def test_a_run_keeps_the_format_that_its_stored_prompts_ask_for(tmp_path, monkeypatch):

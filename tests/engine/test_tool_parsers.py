@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlctl.engine.tools.calls import Call, MalformedCall, Turn, parse_turn
+from rlctl.engine.tools.calls import TOO_DEEP, Call, MalformedCall, Turn, parse_turn
 from rlctl.engine.tools.formats import FORMATS
 
 BY_NAME = {syntax.name: syntax for syntax in FORMATS}
@@ -90,4 +90,4 @@ def test_llamas_answer_in_json_is_no_call():
 def test_gemmas_arguments_may_be_nested_only_so_far():
     turn = "<|tool_call>call:f{a:" + "[" * 5000 + "]" * 5000 + "}<tool_call|>"
     (call,) = parse_turn(turn, BY_NAME["gemma"], {}).calls
-    assert "too deep" in call.cause
+    assert TOO_DEEP in call.cause

@@ -6,10 +6,11 @@ import textwrap
 import psutil
 import pytest
 
-from rlctl.errors import BadInput
+from rlctl.engine.tools.calls import NOT_CLOSED, TOO_DEEP
 from tests.support import local
 from tests.support.models import BOS, EOS, TEMPLATE, make_model, make_tokenizer
 from tests.support.plays import call, environment, function, script, tool_recipe
+from tests.support.refusals import assert_names, refused
 
 CHATML = (
     "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>\n{% endfor %}"
@@ -84,22 +85,21 @@ def test_a_functions_schema_comes_from_its_signature_and_reaches_the_prompt(mode
     assert echo["function"]["parameters"]["properties"]["case"]["enum"] == ["upper", "same"]
     assert plan.tools == ["add", "echo"]
 
-    described = 'You can call these tools:\n<tools>\n{"type": "function"'
     for template, system, start in (
-        (TEMPLATE, ["data.system=Hi."], f"<s>[system]Hi.\n\n{described}"),
-        (CHATML, [], f"<s>system\n{described}"),
-        (STRICT.replace("'tool'", "'system'"), [], f"<s>user\n{described}"),
+        (TEMPLATE, ["data.system=Hi."], "<s>[system]Hi.\n\n"),
+        (CHATML, [], "<s>system\n"),
+        (STRICT.replace("'tool'", "'system'"), [], "<s>user\n"),
     ):
         (tmp_path / "chat.jinja").write_text(template)
-        assert local.plan_of(tmp_path / "recipe.toml", *system).prompt.startswith(start)
+        prompt = local.plan_of(tmp_path / "recipe.toml", *system).prompt
+        before, _ = prompt.split(f"<tools>\n{json.dumps(add)}")
+        assert before.startswith(start) and "</s>" not in before and "[user]" not in before
 
 
 def test_without_a_tool_a_rows_own_schemas_are_shown_whatever_episode_says(model, tmp_path):
     rows = [{"question": "Go.", "answer": "1", "tools": [{"name": "its-own"}]}]
     plan = local.plan_of(tool_recipe(tmp_path, model, [], rows=rows))
-    assert "its-own" in plan.prompt and any(
-        "episode.describe_tools: no effect" in note for note in plan.notes
-    )
+    assert "its-own" in plan.prompt and any(note.startswith("episode.describe_tools") for note in plan.notes)
 
 
 def test_a_template_is_told_the_time_of_the_check_throughout(play, tmp_path):
@@ -124,18 +124,13 @@ def test_calls_are_answered_in_order_and_bad_ones_with_what_is_wrong(play):
     ]
     (good, wrong), metrics = play([function("add"), function("echo"), function("misbehave")], turns, bad)
     assert results(good) == [["3", "éé"], ["a\nb"]]
-    assert results(wrong)[0] == [
-        "Error: there is no tool 'sub'. The tools are: add, echo, misbehave.",
-        "Error: a: Input should be a valid integer, unable to parse string as an integer; "
-        "c: Unexpected keyword argument",
-        "Error: KeyError: 'lost'",
-    ]
-    causes = [text.split(": ")[2].split(". Write <tool_call>")[0] for text in results(wrong)[1]]
-    assert causes == [
-        "it is not valid JSON (Expecting value)",
-        "it needs a name, and an object of arguments",
-        "it is not closed",
-    ]
+    (unknown, mistyped, raised), (not_json, not_a_call, unclosed) = results(wrong)
+    assert_names(unknown, "Error", "'sub'", "add", "echo", "misbehave")
+    assert_names(mistyped, "Error", "a: ", "integer", "c: ")
+    assert_names(raised, "Error", "KeyError", "'lost'")
+    assert_names(not_json, "Error", "JSON", "<tool_call>")
+    assert_names(not_a_call, "Error", "object", "<tool_call>")
+    assert_names(unclosed, "Error", NOT_CLOSED, "<tool_call>")
     counts = {name: metrics[f"tools/{name}"] for name in ("calls", "errors", "malformed")}
     assert (counts, metrics["episode/turns"]) == ({"calls": 6, "errors": 3, "malformed": 3}, 3)
     assert {good.finish, wrong.finish} == {"stop"}
@@ -143,7 +138,7 @@ def test_calls_are_answered_in_order_and_bad_ones_with_what_is_wrong(play):
 
 def test_arguments_may_be_nested_only_so_far(play):
     (sample,), _ = play([function("add")], [call("add", a=json.loads("[" * 70 + "]" * 70))])
-    assert "too deep" in results(sample)[0][0]
+    assert_names(results(sample)[0][0], TOO_DEEP)
 
 
 def test_each_limit_is_counted_when_it_is_hit(play):
@@ -158,7 +153,9 @@ def test_each_limit_is_counted_when_it_is_hit(play):
         reward=[{"type": "length", "finished_only": True}],
     )
     assert (turns.finish, results(turns), turns.reward) == ("turns", [["1"], ["1"]], -1)
-    assert results(calls) == [["1", "1", "Error: only the first 2 calls of a turn are run."]]
+    ((*answered, over_limit),) = results(calls)
+    assert answered == ["1", "1"]
+    assert_names(over_limit, "Error", 2)
     assert results(long) == [["0123456789" * 3 + "\n[cut]\n" + "0123456789" * 3]]
     assert (spent.finish, [one.role for one in spent.segments]) == ("length", ["prompt", "model"])
     names = ("episode/turn_limit", "tools/over_limit", "tools/cut", "truncated_fraction")
@@ -184,17 +181,20 @@ def test_a_result_is_set_in_the_templates_marks_and_cannot_write_any(template, b
 
 def test_a_tool_that_waits_hangs_or_crashes_holds_up_no_other(play, tmp_path):
     gate, pid = str(tmp_path / "gate"), tmp_path / "pid"
-    hang = function("misbehave", timeout_seconds=5.0)
-    (waiter, _, spinner, crasher), metrics = play(
-        [function("add"), hang],
+    impatient = function("misbehave", timeout_seconds=2.0)
+    (waiter, _, hung, crasher), metrics = play(
+        [function("add"), impatient],
         [call("misbehave", how="wait", path=gate)],
         [call("add", a=1), call("add", a=2), call("misbehave", how="touch", path=gate)],
-        [call("misbehave", how="spin", path=str(pid)), call("misbehave", how="well")],
+        [call("misbehave", how="hang", path=str(pid)), call("misbehave", how="well")],
         [call("misbehave", how="crash")],
     )
     assert results(waiter) == [["wait"]]  # only the other episode's third turn lets it go
-    assert results(spinner) == [["Error: no answer within 5 s"], ["well"]]
-    assert results(crasher) == [["Error: its process died"]]
+    (late,), after = results(hung)
+    assert after == ["well"]
+    assert_names(late, "Error", 2)
+    ((crashed,),) = results(crasher)
+    assert_names(crashed, "Error", "process")
     assert metrics["tools/timeouts"] == 1 and not psutil.pid_exists(int(pid.read_text()))
 
 
@@ -204,15 +204,17 @@ def test_the_interpreter_gives_what_a_program_printed(play, tmp_path):
         "print(2**10)",
         "x = 1",
         "print(map)\nprint(iter([]))\n1 / 0",
-        "print(1)\nwhile 1: pass",
+        "import time\nprint(1)\ntime.sleep(600)",
         "open('/etc/passwd')",
     ]
     turns = [[call("run", code=code)] for code in programs] + [[call("run", program="1")]]
     samples, metrics = play([{"type": "code", "name": "run"}], *turns, sandbox={"timeout_seconds": 1.0})
     printed, silent, failed, slow, curious, misnamed = (results(one)[0][0] for one in samples)
-    assert (printed, silent, slow) == ("1024", "(nothing was printed)", "1\nError: it passed the time limit")
+    assert printed == "1024" and silent and "Error" not in silent
+    assert slow.startswith("1\nError") and "time" in slow
     assert "object at 0x...>\nTraceback" in failed and failed.endswith("ZeroDivisionError: division by zero")
-    assert "PermissionError" in curious and misnamed.startswith("Error: code:")
+    assert "PermissionError" in curious
+    assert_names(misnamed, "Error", "code")
     assert (metrics["tools/errors"], metrics["tools/timeouts"]) == (4, 1)
 
 
@@ -232,20 +234,16 @@ def test_an_environment_keeps_its_state_and_gives_the_reward(play, tmp_path):
     assert (results(first), first.reward, first.finish) == ([["heard 1"], ["heard 2"]], 0.4, "stop")
     assert results(mixed) == [["4"], ["heard 1"], ["heard 2"]]
     assert (results(killed), killed.reward) == (results(first), (3 + len(deadly)) / 10)
-    assert (
-        broken.reward is None
-        and "in step: ValueError: no such move" in broken.error
-        and "tools.py" in broken.error
-    )
+    assert broken.reward is None
+    assert_names(broken.error, "step", "ValueError: no such move", "tools.py")
     assert metrics["reward/errors"] == 1 and closed.read_text() == "." * 11  # one is the check's
 
 
 def test_built_in_rewards_read_the_last_turn_and_a_function_the_whole(play):
     rewards = [{"type": "exact"}, {"type": "python", "path": "reward.py"}]
     (sample,), _ = play([function("add")], [call("add", a=1)], reward=rewards, reward_code=SPY)
-    assert sample.rewards == {"exact": 1, "python": len(sample.response)} and sample.response.startswith(
-        "<tool_call>"
-    )
+    assert sample.rewards == {"exact": 1, "python": len(sample.response)}
+    assert sample.response.startswith("<tool_call>")
 
 
 VERL_CLASSES = """
@@ -321,28 +319,28 @@ def test_verls_tool_file_and_classes_run(play, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("tools", "code", "message"),
+    ("tools", "code", "place", "values"),
     [
-        ([function("nope")], "", "tool.0 .*tools.py.*no function 'nope'; it has: add"),
-        ([function("loose")], "def loose(x): pass", "'x' of loose needs a type"),
-        ([function("add")], "1 / 0", "(?s)ZeroDivisionError.*line"),
-        ([function("add"), function("add")], "", "tool.1: two tools are called 'add'"),
-        ([function("add", path="gone.py")], "", "tool.0.path: there is no Python file"),
-        ([environment(size=1)], "", "first row: tool.0, in reset: TypeError"),
-        ([environment()], "Environment.step = lambda self, action: 'hm'", r"not \(observation, done\)"),
-        ([environment()], "Environment.reward = lambda self: float('nan')", "not a finite number"),
-        ([environment()], "del Environment.reward", "has no method 'reward'"),
-        ([environment()] * 2, "", "at most one environment"),
-        ([{"type": "verl", "path": "own.yaml"}], "", 'one of verl\'s own.*type = "code"'),
-        ([{"type": "mcp"}], "", "Use one of: code, python, verl, environment"),
+        ([function("nope")], "", ("tool.0", "tools.py"), ["'nope'", "add"]),
+        ([function("loose")], "def loose(x): pass", "tool.0", ["TypeError", "'x'", "loose"]),
+        ([function("add")], "1 / 0", "tool.0", ["ZeroDivisionError", 'tools.py", line']),
+        ([function("add"), function("add")], "", "tool.1", ["'add'"]),
+        ([function("add", path="gone.py")], "", "tool.0.path", ["gone.py"]),
+        ([environment(size=1)], "", "tool.0", ["reset", "TypeError", "'size'"]),
+        ([environment()], "Environment.step = lambda self, action: 'hm'", "tool.0", ["step", "'hm'"]),
+        ([environment()], "Environment.reward = lambda self: float('nan')", "tool.0", ["nan", "finite"]),
+        ([environment()], "del Environment.reward", "tool.0", ["Environment", "'reward'"]),
+        ([environment()] * 2, "", "tool", ["environment"]),
+        ([{"type": "verl", "path": "own.yaml"}], "", "tool.0", ["SandboxFusionTool", 'type = "code"']),
+        ([{"type": "mcp"}], "", "tool.0.type", ["'mcp'", "code", "python", "verl", "environment"]),
     ],
 )
-def test_a_tool_that_cannot_work_is_refused_at_the_check(tools, code, message, model, tmp_path):
+def test_a_tool_that_cannot_work_is_refused_at_the_check(tools, code, place, values, model, tmp_path):
     recipe = tool_recipe(tmp_path, model, tools)
     (tmp_path / "own.yaml").write_text(
         "tools: [{class_name: verl.tools.sandbox_fusion_tools.SandboxFusionTool}]"
     )
     with (tmp_path / "tools.py").open("a") as file:
         file.write(code)
-    with pytest.raises(BadInput, match=message):
+    with refused(place, *values):
         local.lay_out(recipe)

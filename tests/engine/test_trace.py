@@ -10,6 +10,7 @@ from tests.support import local
 from tests.support.local import ACCELERATORS
 from tests.support.recipes import write_recipe
 from tests.support.reference import distance
+from tests.support.refusals import assert_names
 
 
 def slices(path):
@@ -39,7 +40,7 @@ def test_submit_profile_traces_the_second_step_and_says_where(rlctl, model, tmp_
     rlctl("wait", run)
     (path,) = Path(rlctl.json("show", run)["dir"], "traces").iterdir()
     assert path.name == "step-2-trainer-0.json.gz"
-    assert f"step 2: a trace for Perfetto is in {path}" in rlctl("logs", run).stdout
+    assert_names(rlctl("logs", run).stdout, path)
     assert {"decode", "aten::mm", "optimizer"} <= {one["name"] for one in slices(path)}
 
 

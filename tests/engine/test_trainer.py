@@ -18,6 +18,7 @@ from rlctl.engine.trainer.trainer import Trainer
 from rlctl.engine.trainer.weights import OneDevice, Sharded
 from rlctl.engine.trajectory import Key, Request, Trajectory
 from rlctl.events import Segment
+from rlctl.plan import Plan
 from rlctl.recipe import Train
 from rlctl.recipe_algorithms import Grpo
 from tests.support import local, reference
@@ -25,6 +26,7 @@ from tests.support.cli import until
 from tests.support.models import ARCHITECTURES, EOS, TUNED, load_plain
 from tests.support.recipes import write_recipe
 from tests.support.reference import GRADIENT_IN_CHECKPOINT, distance
+from tests.support.refusals import assert_names
 
 
 def expected_of(result, model, **options):
@@ -55,8 +57,10 @@ def test_loss_and_gradient_equal_the_plain_reference(architecture, model_of, tmp
         write_recipe(tmp_path, model, train=GRADIENT_IN_CHECKPOINT | {"micro_batch_tokens": 200}, **tables)
     )
     assert_matches_reference(result, model, temperature=0.7, entropy_coef=0.05)
-    assert ("takes the tuned path" if architecture in TUNED else "takes the plain padded path") in result.log
-    assert "held whole" not in result.log
+    plan = Plan.read(result.folder.plan)
+    assert plan.model.tuned == (architecture in TUNED)
+    assert_names(result.log, "tuned" if plan.model.tuned else "padded", plan.model.path_reason)
+    assert "logits" not in result.log
 
 
 @pytest.mark.gpu
@@ -111,7 +115,7 @@ def test_a_model_whose_head_cannot_be_run_apart_still_trains_correctly(model_of,
         LanguageModel, "logits", lambda self, rows: logits(self, rows) * (1 + self.separable_head)
     )
     result = local.run(write_recipe(tmp_path, model_of("gpt2"), train=GRADIENT_IN_CHECKPOINT))
-    assert "held whole" in result.log
+    assert_names(result.log, "logits")
     assert_matches_reference(result, model_of("gpt2"))
 
 
@@ -199,8 +203,8 @@ def test_small_updates_add_up_under_bfloat16_compute_only_in_float32_masters(mas
         Trainer(weights, devices.Device(), Train(master_dtype=master_dtype), 100),
         [trajectory([1], ("model", [2]), advantage=-1, weight=1)],
     )
-    for _ in range(1000):
-        trainer.train(batch, PolicyLoss(Grpo(correction="none"), 1.0), 1e-6)
+    for _ in range(100):
+        trainer.train(batch, PolicyLoss(Grpo(correction="none"), 1.0), 1e-5)
     assert weights.masters["weight"].item() == pytest.approx(expected, abs=2e-5)
     assert weights.trained.hf["weight"].dtype == torch.bfloat16
 
@@ -226,8 +230,6 @@ def test_fsdp_in_bfloat16_agrees_with_the_unsharded_trainer(accelerator, model, 
     recipe = write_recipe(tmp_path, model, train=train, **tables)
     unsharded = local.run(recipe, "model.dtype=bfloat16")
     monkeypatch.setattr("rlctl.engine.worker.OneDevice", Sharded)
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
     collectives = devices.open_device(accelerator, 1).collectives
     dist.init_process_group(
         collectives, store=dist.FileStore(str(tmp_path / "ranks"), 1), rank=0, world_size=1

@@ -11,7 +11,7 @@ from tests.support.models import EOS, make_speaker, make_tokenizer
 from tests.support.recipes import write_recipe
 
 TOOLS = '''
-    import os, signal, time
+    import ctypes, os, signal, time
     from pathlib import Path
     from typing import Literal
 
@@ -32,9 +32,9 @@ TOOLS = '''
                 time.sleep(0.01)
         if how == "touch":
             Path(path).touch()
-        if how == "spin":
+        if how == "hang":
             Path(path).write_text(str(os.getpid()))
-            9 ** 9 ** 9 ** 9
+            ctypes.PyDLL(None).pause()  # like a long call into C, this holds the GIL
         if how == "crash":
             os.kill(os.getpid(), signal.SIGSEGV)
         if how == "raise":
