@@ -15,7 +15,7 @@ from rlctl.engine.models import files
 from rlctl.engine.rewards import graders
 from rlctl.engine.rewards.code import grade_code
 from rlctl.engine.rewards.graders import Case, Grade, Score
-from rlctl.engine.rewards.pool import RewardPool, is_forfeit, total, worst_grade
+from rlctl.engine.rewards.pool import RewardPool, is_forfeit, redactor_for, total, worst_grade
 from rlctl.engine.sandbox.service import SandboxService
 from rlctl.errors import BadInput, describe
 from rlctl.events import CUT_SHORT
@@ -158,6 +158,7 @@ def _score_here(recipe: Recipe, cases: list[Case]) -> list[Score]:
     built = [
         (reward, _build(recipe, f"reward.{index}", reward)) for index, reward in enumerate(recipe.reward)
     ]
+    redact = redactor_for(recipe)
     return [
         total(
             recipe,
@@ -165,6 +166,7 @@ def _score_here(recipe: Recipe, cases: list[Case]) -> list[Score]:
                 worst_grade(recipe, reward) if is_forfeit(reward, case) else grader(case)
                 for reward, grader in built
             ],
+            redact,
         )
         for case in cases
     ]

@@ -91,9 +91,11 @@ def answer_text(answer: Any) -> str:
 def build(reward: "Reward", max_response_tokens: int) -> Grader:
     """Import what a reward needs, and return its function. A reward process passes a plain namespace."""
     if reward.type == "math":
+        from rlctl.engine.probes import remembered
         from rlctl.engine.rewards.math_answers import ballot, is_correct
 
-        is_correct(r"\boxed{\frac{1}{2}}", "0.5")  # the parser's first use is slow, and no reply's fault
+        # A parser that cannot be loaded is found here. One that has loaded before waits until it is needed.
+        remembered("math-parser", None, lambda: is_correct(r"\boxed{\frac{1}{2}}", "0.5"))
 
         def judge_math(case: Case) -> tuple[bool, str]:
             said = without_thinking(case)

@@ -15,6 +15,7 @@ import psutil
 
 from rlctl.code import copy_of
 from rlctl.engine.group import together
+from rlctl.engine.rewards import deadline
 from rlctl.engine.rewards.code import grade_code
 from rlctl.engine.rewards.graders import Case, Grade, Score, build
 from rlctl.engine.rewards.judge import Judge
@@ -33,18 +34,18 @@ from rlctl.recipe_rewards import (
     PythonReward,
     Reward,
 )
-from rlctl.redaction import redactor_of, undeclared_secrets
+from rlctl.redaction import Redactor, redactor_of, undeclared_secrets
 
 Models = Callable[[str, Case], Awaitable[Grade]]
 """Has the reward model of this name grade a case."""
 
 
-def total(recipe: Recipe, grades: list[Grade]) -> Score:
+def total(recipe: Recipe, grades: list[Grade], redact: Redactor) -> Score:
     """The weighted sum of each reward's grade, without the run's secrets.
 
     They are taken out here because a score also goes into a teacher's prompts and the sample cache.
     """
-    grades = [_redacted(recipe, grade) for grade in grades]
+    grades = [_redacted(grade, redact) for grade in grades]
     parts: dict[str, float] = {}
     timed_out = any(grade.timed_out for grade in grades)
     for name, grade in zip(recipe.reward_names, grades, strict=True):
@@ -60,9 +61,12 @@ def total(recipe: Recipe, grades: list[Grade]) -> Score:
     )
 
 
-def _redacted(recipe: Recipe, grade: Grade) -> Grade:
+def redactor_for(recipe: Recipe) -> Redactor:
     secrets = {name: os.environ.get(name, "") for name in recipe.secret_names}
-    redact = redactor_of(undeclared_secrets(recipe.env.set) | secrets)
+    return redactor_of(undeclared_secrets(recipe.env.set) | secrets)
+
+
+def _redacted(grade: Grade, redact: Redactor) -> Grade:
     return grade._replace(
         extras={redact(key): value for key, value in grade.extras.items()},
         error=grade.error and redact(grade.error),
@@ -101,10 +105,14 @@ class _Process:
     async def ask(self, message: object, seconds: float) -> Grade:
         """Raises TimeoutError, or ConnectionError if the process died."""
         assert self._child.stdin and self._child.stdout
-        async with asyncio.timeout(seconds):
+        allowed = {deadline.SUSPEND.encode(): LOADING_SECONDS, deadline.RESTART.encode(): seconds}
+        async with asyncio.timeout(seconds) as timeout:
             self._child.stdin.write(json.dumps(message, default=str).encode() + b"\n")
             await self._child.stdin.drain()
             line = await self._child.stdout.readline()
+            while line in allowed:
+                timeout.reschedule(asyncio.get_running_loop().time() + allowed[line])
+                line = await self._child.stdout.readline()
         if not line.endswith(b"\n"):
             raise ConnectionError
         return Grade(*json.loads(line))
@@ -131,6 +139,7 @@ class RewardPool:
     ) -> None:
         """`code` is the run's copy of the reward files; `output` takes what they print."""
         self._recipe, self._output, self._models = recipe, output, models
+        self._redact = redactor_for(recipe)
         # Also in the check, so that a relative path fails there first.
         self._folder = code and code.parents[1]
         self._rewards = [
@@ -173,7 +182,8 @@ class RewardPool:
             threads.shutdown(wait=False, cancel_futures=True)
 
     async def score(self, case: Case) -> Score:
-        return total(self._recipe, [await self._grade(index, case) for index in range(len(self._rewards))])
+        grades = [await self._grade(index, case) for index in range(len(self._rewards))]
+        return total(self._recipe, grades, self._redact)
 
     async def _grade(self, index: int, case: Case) -> Grade:
         if is_forfeit(reward := self._rewards[index], case):
@@ -267,7 +277,7 @@ class RewardPool:
                 raise self.refusal(
                     index, f"it failed on the first row, given {case.response!r:.80}: {grade.error}"
                 )
-        return total(self._recipe, grades)
+        return total(self._recipe, grades, self._redact)
 
     async def _end(self, process: _Process) -> int:
         self._living.discard(process)

@@ -9,6 +9,7 @@ import os
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, cast
 
+from rlctl.engine.rewards import deadline
 from rlctl.engine.rewards.graders import Case, Grade, Truth, build
 from rlctl.engine.stack_dumps import watched
 from rlctl.engine.user_files import blame, die_with_the_parent
@@ -38,6 +39,7 @@ def main() -> None:
         answer(_failure(error))
         return
     answer(Grade(0.0, {}))
+    deadline.listeners.append(answers.write)
     for line in requests:
         response, truth, *rest = json.loads(line)
         try:
