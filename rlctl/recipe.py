@@ -35,6 +35,7 @@ from rlctl.recipe_types import (
     Url,
     Variable,
     Whole,
+    name_pattern,
 )
 from rlctl.recipe_weights import Lora, Offload
 
@@ -225,7 +226,7 @@ class Env(Table):
 
 
 class Recipe(Table):
-    name: Annotated[str, Field(pattern=r"^\w[\w.+-]{0,63}$")] = "run"
+    name: Annotated[str, *name_pattern(r"^\w[\w.+-]{0,63}$")] = "run"
     """Up to 64 letters, digits and `._+-`. The default is the recipe file's name."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 1
     """Keys the order of rows and every sampled token."""

@@ -4,9 +4,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from rlctl.recipe_types import Count, Seconds, Table, Text, Url, Variable
+from rlctl.recipe_types import Count, Seconds, Table, Text, Url, Variable, name_pattern
 
-ToolName = Annotated[str, Field(pattern=r"^[\w.-]{1,64}$")]
+ToolName = Annotated[str, *name_pattern(r"^[\w.-]{1,64}$")]
 
 
 class CodeTool(Table):

@@ -1,9 +1,33 @@
 """What the recipe's tables are made of."""
 
+import re
 from collections.abc import Iterator
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    WithJsonSchema,
+)
+
+
+def name_pattern(pattern: str) -> tuple[AfterValidator, WithJsonSchema]:
+    """As `Field(pattern=...)`, which takes 18 ms to compile 64 Unicode letters in every process.
+
+    Here that is left until a name is wrong, or is not ASCII.
+    """
+
+    def validate(name: str) -> str:
+        if name.isascii() and re.fullmatch(pattern, name):
+            return name
+        return TypeAdapter[str](Annotated[str, Field(pattern=pattern)]).validate_python(name)
+
+    return AfterValidator(validate), WithJsonSchema({"type": "string", "pattern": pattern})
+
 
 Auto = Literal["auto"]
 Count = Annotated[int, Field(ge=1, le=2**31)]
@@ -14,7 +38,7 @@ NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Text = Annotated[str, Field(min_length=1)]
-Name = Annotated[str, Field(pattern=r"^[\w.+-]{1,64}$")]
+Name = Annotated[str, *name_pattern(r"^[\w.+-]{1,64}$")]
 Argument = Annotated[str, Field(pattern=r"^[^\x00]*$")]
 Variable = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
 Seconds = Annotated[float, Field(gt=0, le=86400)]
