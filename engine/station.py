@@ -20,6 +20,7 @@ from rlctl.engine.models.chunks import in_chunks
 from rlctl.engine.models.language_model import LanguageModel
 from rlctl.engine.models.lesson import Head, teacher_logprobs
 from rlctl.engine.models.origin import Origin, starting_overlays
+from rlctl.engine.models.tiling import sizes_to_tile
 from rlctl.engine.phases import phase
 from rlctl.engine.rewards import models as reward_models
 from rlctl.engine.rewards.graders import Case, Grade, Grader
@@ -146,7 +147,7 @@ class Station:
         if not model.tuned:
             model.probe_head(_PROBE_TOKENS)
         probed = model.projections if samples and not (model.triton and self._why_inexact) else []
-        tiled = products.batch_dependent(probed, torch.empty(0, dtype=self._dtype, device=self._device.torch))
+        tiled = sizes_to_tile(probed, torch.empty(0, dtype=self._dtype, device=self._device.torch))
         for projection in model.projections:
             projection.tiled_in_sampling = projection.size in tiled
         return tiled

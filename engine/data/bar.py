@@ -4,9 +4,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate
 
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
-
 from rlctl.engine.data.rows import DataSource
 from rlctl.terminal import terminal
 
@@ -18,6 +15,9 @@ def reading(label: str, sources: Sequence[DataSource]) -> Iterator[Callable[[int
     if not sources or not screen.isatty():
         yield lambda index, rows: None
         return
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
     sizes = [source.path.stat().st_size if source.path else 1 for source in sources]
     before = [0, *accumulate(sizes)]
     counted = TextColumn("{task.fields[rows]:,} rows")

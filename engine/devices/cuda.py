@@ -8,6 +8,7 @@ import torch
 from torch.profiler import ProfilerActivity
 
 from rlctl.engine.devices.streams import Streamed
+from rlctl.engine.devices.triton_cache import choose_triton_cache
 
 T = TypeVar("T")
 
@@ -20,6 +21,7 @@ class Cuda(Streamed):
 
     def __init__(self, exact: bool) -> None:
         super().__init__("cuda")
+        choose_triton_cache()
         # Without split-k, a row of a product was seen not to depend on the batch. `products.py` checks it.
         torch.backends.cuda.preferred_blas_library("cublaslt")
         torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = (not exact, not exact)

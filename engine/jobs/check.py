@@ -1,5 +1,6 @@
 """Every check that comes before a run is queued, cheapest first. What passes is laid out in a run folder."""
 
+import functools
 import math
 import platform
 import shutil
@@ -60,8 +61,8 @@ def check(
 ) -> Plan:
     """`recipe` has been placed, `here` if on this machine, and the folder has its reward code.
 
-    With `origin`, that run's prompts and model are shared. Otherwise they are read, and a hub model's weights
-    are downloaded if `weights`.
+    With `origin`, that run's prompts and model are shared. Otherwise they are read. `weights` is false for a
+    dry run, which downloads no weights, and whose folder is not forced to the disk.
     """
     notes = [*notes]
     if origin:
@@ -83,13 +84,14 @@ def check(
     if isinstance(recipe.algorithm, Rft) and recipe.algorithm.cache:
         require_writable("algorithm.cache", Path(recipe.algorithm.cache))
     _check_groups(recipe, folder)
-    others = scorers.examine(recipe, inputs, folder, weights=False)
+    tokenizer = functools.cache(lambda: files.load_tokenizer(folder.tokenizer, inputs.model.trusted))
+    others = scorers.examine(recipe, inputs, folder, tokenizer, weights=False)
     check_fit(recipe, inputs, others)
     servers = check_servers(recipe, {"policy": model, **others})
     if here:  # else memory is not known
         notes += check_room(recipe, model.shape, others, sequence)
     if weights and any(one.revision for one in others.values()):  # only now that all else has passed
-        others = scorers.examine(recipe, inputs, folder, weights=True)
+        others = scorers.examine(recipe, inputs, folder, tokenizer, weights=True)
     if not origin and not source:
         if weights and model.revision:
             model = files.fetch_weights(recipe.model.path, model)
@@ -102,7 +104,7 @@ def check(
         train = recipe.train.model_copy(update={"steps": steps, "epochs": None})
         require_agreement(recipe.model_copy(update={"train": train}))
     compares = recipe.teacher or (sizing.copies(recipe) and not sizing.has_primed_reference(recipe))
-    tokens = len(files.load_tokenizer(folder.tokenizer, model.trusted)) if compares else 0
+    tokens = len(tokenizer()) if compares else 0
     memory = memory_needed(recipe, shape, others, sequence)
     teachers = [one.shape for name, one in others.items() if name.startswith("teacher.")]
     plan = Plan(
@@ -129,8 +131,9 @@ def check(
     notes[:] = dict.fromkeys(
         [*notes, *_notes(recipe, plan, trial.score, shutil.disk_usage(folder.root).free)]
     )
-    for path in folder.root.rglob("*"):
-        sync(path)
+    if weights:
+        for path in folder.root.rglob("*"):
+            sync(path)
     write_whole(folder.plan, msgspec.json.format(msgspec.json.encode(plan)))
     return plan
 

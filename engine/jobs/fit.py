@@ -1,7 +1,9 @@
 """Whether a run's sequences fit its models, and its wishes its devices."""
 
+import sys
 from collections.abc import Mapping
 
+from rlctl.engine import probes
 from rlctl.errors import BadInput
 from rlctl.plan import Inputs, ModelPlan
 from rlctl.recipe import Recipe
@@ -29,18 +31,32 @@ def _check_positions(recipe: Recipe, inputs: Inputs, role: str, model: ModelPlan
 
 
 def _check_device(recipe: Recipe, model: ModelPlan) -> None:
-    from rlctl.engine.devices import torch_supports
-    from rlctl.engine.models.exactness import obstacle
-
-    if not torch_supports(recipe.resources.accelerator):
+    if not _torch_supports(recipe.resources.accelerator):
         raise BadInput(
             "resources.accelerator",
             "the installed torch has no CUDA",
             'Install a CUDA build, or set it to "cpu".',
         )
-    if recipe.rollout.true_on_policy is True and (reason := obstacle(model, recipe)):
+    if recipe.rollout.true_on_policy is not True:
+        return
+    from rlctl.engine.models.exactness import obstacle
+
+    if reason := obstacle(model, recipe):
         raise BadInput(
             "rollout.true_on_policy",
             f"the sampler cannot equal the trainer bit for bit, since {reason}",
             'Set it to "auto". The metric logprob_gap/max shows how close they are.',
         )
+
+
+def _torch_supports(accelerator: str) -> bool:
+    """torch is not imported only to ask whether it was built with CUDA."""
+
+    def ask() -> bool:
+        from rlctl.engine.devices import torch_supports
+
+        return torch_supports(accelerator)
+
+    if accelerator == "gpu" and "torch" not in sys.modules:
+        return probes.remembered("cuda-build", None, ask)
+    return accelerator == "cpu" or ask()

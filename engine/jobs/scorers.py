@@ -1,6 +1,6 @@
 """The checks of teachers and reward models."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -27,8 +27,13 @@ def speaking_of(name: str, key: str = "") -> Iterator[None]:
         raise BadInput(f"{name}.{key}" if key else place, error.cause, error.fix) from None
 
 
-def examine(recipe: Recipe, inputs: Inputs, folder: RunFolder, *, weights: bool) -> dict[str, ModelPlan]:
-    """`weights` downloads those of hub models. A fork keeps those of its parent's that it has not changed."""
+def examine(
+    recipe: Recipe, inputs: Inputs, folder: RunFolder, tokenizer: Callable[[], Any], *, weights: bool
+) -> dict[str, ModelPlan]:
+    """`tokenizer` loads the policy's, and `weights` downloads the weights of hub models.
+
+    A fork keeps those of its parent's models that it has not changed.
+    """
     _require_a_teacher_for_each_row(recipe, folder)
     before = Recipe.model_validate(inputs.recipe).scorers if isinstance(inputs, Plan) else {}
     found = {}
@@ -37,9 +42,7 @@ def examine(recipe: Recipe, inputs: Inputs, folder: RunFolder, *, weights: bool)
             if isinstance(inputs, Plan) and before.get(name) == settings:
                 found[name] = inputs.scorers[name]
             elif isinstance(settings, Teacher):
-                found[name] = _teacher(
-                    settings, files.load_tokenizer(folder.tokenizer, inputs.model.trusted), weights=weights
-                )
+                found[name] = _teacher(settings, tokenizer(), weights=weights)
             else:
                 from rlctl.engine.rewards import models
 

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import glob
 import hashlib
+import importlib
 import json
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any
 import msgspec
 from safetensors import safe_open
 
+from rlctl.engine import probes
 from rlctl.errors import BadInput, RlctlError, describe
 from rlctl.plan import ModelPlan
 from rlctl.recipe import Model, Teacher
@@ -20,6 +22,8 @@ from rlctl.terminal import terminal
 
 _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken"]
 INDEX = "model.safetensors.index.json"
+VARIABLES = ("TRANSFORMERS_", "USE_")
+"""How the variables begin that change which classes transformers builds."""
 
 
 def locate(model: Model | Teacher | ModelReward) -> tuple[Path, str | None]:
@@ -176,10 +180,7 @@ def load_tokenizer(folder: Path, trusted: bool | None = False) -> Any:
     if settings.get("auto_map") and not hasattr(transformers, str(settings.get("tokenizer_class"))):
         raise untrusted_code(folder)
     try:
-        # Where mistral_common is installed, transformers prefers its tokenizer, which has no chat template.
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
-            folder, trust_remote_code=bool(trusted), mistral_format=False
-        )
+        tokenizer = _auto_tokenizer(folder, trusted=True) if trusted else _library_tokenizer(folder)
         if not tokenizer.chat_template:  # some multimodal models give only their processor a template
             tokenizer.chat_template = read_json(folder / "chat_template.json").get("chat_template")
         if tokenizer.encode("a b 1", add_special_tokens=False):
@@ -190,3 +191,26 @@ def load_tokenizer(folder: Path, trusted: bool | None = False) -> Any:
     raise BadInput(
         "model.path", f"no tokenizer loads from {folder} ({cause})", "Save the model's tokenizer beside it."
     )
+
+
+def _auto_tokenizer(folder: Path, *, trusted: bool) -> Any:
+    from transformers import AutoTokenizer
+
+    # Where mistral_common is installed, transformers prefers its tokenizer, which has no chat template.
+    return AutoTokenizer.from_pretrained(folder, trust_remote_code=trusted, mistral_format=False)
+
+
+def _library_tokenizer(folder: Path) -> Any:
+    """`AutoTokenizer` imports torch only to choose a class, so its choice is cached."""
+    load = functools.cache(lambda: _auto_tokenizer(folder, trusted=False))
+
+    def choose() -> list[str]:
+        return [type(load()).__module__, type(load()).__name__]
+
+    # A few models are known by their path, which transformers takes from their configuration.
+    path = str(folder) if (folder / "config.json").exists() else None
+    causes = [path, probes.contents(folder, "*config*.json", "tokenizer*"), probes.variables(*VARIABLES)]
+    module, name = probes.remembered("tokenizer", causes, choose)
+    if load.cache_info().currsize:
+        return load()
+    return getattr(importlib.import_module(module), name).from_pretrained(folder)

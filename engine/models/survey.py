@@ -1,20 +1,67 @@
-"""What a model is, read from its configuration and with no weights loaded."""
+"""What a model is, read from its configuration and with no weights loaded.
 
+Building a model takes seconds of imports, so what that shows is cached, and this file imports no torch.
+"""
+
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from rlctl.engine.models.files import fingerprint, read_json
+import msgspec
+
+from rlctl.engine import probes
+from rlctl.engine.models import files
 from rlctl.errors import BadInput
 from rlctl.plan import ModelPlan, Shape
 from rlctl.recipe_weights import Lora
 
+T = TypeVar("T")
 _TUNED_TYPES = ("llama", "qwen2", "qwen3")
+
+
+class _Findings(msgspec.Struct):
+    """The part of a `ModelPlan` that takes the model's class to find out."""
+
+    architecture: str
+    shape: Shape
+    positions: int | None
+    eos_token_id: Any
+    tuned: bool
+    path_reason: str
 
 
 def survey(
     folder: Path, revision: str | None, tokenizer: Any, trusted: bool = False, kind: Any = None
 ) -> ModelPlan:
     """What a model is, without reading its weights. `kind` is its auto class, unless it is a causal one."""
+    found = _remembered(
+        "survey", folder, trusted, kind and kind.__name__, lambda: _examine(folder, trusted, kind)
+    )
+    findings = msgspec.convert(found, _Findings)
+    return ModelPlan(
+        folder=str(folder),
+        revision=revision,
+        fingerprint=files.fingerprint(folder, trusted),
+        architecture=findings.architecture,
+        shape=findings.shape,
+        positions=findings.positions,
+        stop_tokens=_stop_tokens(folder, findings, tokenizer),
+        tuned=findings.tuned,
+        path_reason=findings.path_reason,
+        trusted=trusted,
+    )
+
+
+def _remembered(name: str, folder: Path, trusted: bool, causes: object, probe: Callable[[], T]) -> T:
+    """For a probe that builds the model. A model's own code can depend on anything, so it is always run."""
+    if trusted:
+        return probe()
+    configuration = probes.contents(folder, "*config*.json")
+    return probes.remembered(name, [configuration, probes.variables(*files.VARIABLES), causes], probe)
+
+
+def _examine(folder: Path, trusted: bool, kind: Any) -> Any:
+    """Returns `_Findings` as a JSON object."""
     from rlctl.engine.models.skeleton import skeleton
 
     model = skeleton(folder, trusted, kind)
@@ -38,18 +85,15 @@ def survey(
     )
     own_code = not type(model).__module__.startswith("transformers.")
     obstacle = "it comes with code of its own" if own_code else why_not_tuned(config)
-    return ModelPlan(
-        folder=str(folder),
-        revision=revision,
-        fingerprint=fingerprint(folder, trusted),
+    findings = _Findings(
         architecture=type(model).__name__,
         shape=shape,
         positions=getattr(text, "max_position_embeddings", None),
-        stop_tokens=_stop_tokens(folder, text, tokenizer),
+        eos_token_id=getattr(text, "eos_token_id", None),
         tuned=not obstacle,
         path_reason=obstacle or f"{config.model_type} with full attention in every layer",
-        trusted=trusted,
     )
+    return msgspec.to_builtins(findings)
 
 
 def _size(module: Any) -> int:
@@ -81,28 +125,38 @@ def why_not_tuned(config: Any) -> str:
     return ""
 
 
-def _stop_tokens(folder: Path, config: Any, tokenizer: Any) -> list[int]:
+def _stop_tokens(folder: Path, findings: _Findings, tokenizer: Any) -> list[int]:
     """Chat models often list their end-of-turn token in only one of these three places."""
     named = [
-        read_json(folder / "generation_config.json").get("eos_token_id"),
-        getattr(config, "eos_token_id", None),
+        files.read_json(folder / "generation_config.json").get("eos_token_id"),
+        findings.eos_token_id,
         tokenizer.eos_token_id,
     ]
     tokens = {token for entry in named for token in (entry if isinstance(entry, list) else [entry])}
-    return sorted(token for token in tokens if token is not None and token < config.vocab_size)
+    return sorted(token for token in tokens if token is not None and token < findings.shape.vocabulary)
 
 
 def check_tensors(model: ModelPlan) -> None:
     """Whether the files have each of the model's tensors, in its shape."""
-    from rlctl.engine.models.stored import Stored
+    folder = Path(model.folder)
 
-    Stored(Path(model.folder), model.trusted)
+    def compare() -> None:
+        from rlctl.engine.models.stored import Stored
+
+        Stored(folder, model.trusted)
+
+    _remembered("tensors", folder, model.trusted, files.stored_shapes(folder), compare)
 
 
 def adapter_size(model: ModelPlan, lora: Lora) -> int:
     """The parameters of the adapter. This also checks its targets."""
-    from rlctl.engine.models.lora import Adapter
-    from rlctl.engine.models.skeleton import skeleton
+    folder = Path(model.folder)
 
-    adapter = Adapter(skeleton(Path(model.folder), model.trusted), lora)
-    return sum(parameter.numel() for parameter in adapter.parameters().values())
+    def count() -> int:
+        from rlctl.engine.models.lora import Adapter
+        from rlctl.engine.models.skeleton import skeleton
+
+        adapter = Adapter(skeleton(folder, model.trusted), lora)
+        return sum(parameter.numel() for parameter in adapter.parameters().values())
+
+    return _remembered("adapter", folder, model.trusted, lora.model_dump(), count)

@@ -1,0 +1,39 @@
+"""Which of a model's matrix products need fixed tiles, cached where finding that out takes seconds."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from rlctl.engine import probes
+from rlctl.engine.kernels.products import Projection, Size, batch_dependent
+
+_SLOW_WEIGHTS = 2**20  # the probe of a matrix takes about 3,000 operations for each of its weights
+_VARIABLES = ("ATEN_", "DNNL_", "GOMP_", "KMP_", "LD_", "MKL_", "OMP_", "ONEDNN_", "OPENBLAS_", "TORCH_")
+_CPU_INFO = Path("/proc/cpuinfo")
+_CHANGING_LINES = ("cpu mhz", "bogomips")
+
+
+def sizes_to_tile(projections: Sequence[Projection], like: Tensor) -> set[Size]:
+    """`like` has the dtype and the device. An accelerator is always probed, since it needs milliseconds."""
+    sizes = sorted({one.size for one in projections})
+    is_slow = like.is_cpu and any(inputs * outputs >= _SLOW_WEIGHTS for inputs, outputs, _ in sizes)
+    if not is_slow or not os.access(_CPU_INFO, os.R_OK):
+        return batch_dependent(projections, like)
+    causes = [sizes, str(like.dtype), _cpu_arithmetic()]
+    found = probes.remembered("products", causes, lambda: sorted(batch_dependent(projections, like)))
+    return {(inputs, outputs, has_bias) for inputs, outputs, has_bias in found}
+
+
+def _cpu_arithmetic() -> list[object]:
+    """All that the CPU's libraries choose their kernels by."""
+    first_core = _CPU_INFO.read_text().partition("\n\n")[0].lower().splitlines()
+    onednn = torch.backends.mkldnn
+    return [
+        [line for line in first_core if not line.startswith(_CHANGING_LINES)],
+        [os.cpu_count(), len(os.sched_getaffinity(0)), torch.get_num_threads()],
+        [torch.backends.cpu.get_cpu_capability(), onednn.enabled, onednn.matmul.fp32_precision],
+        probes.variables(*_VARIABLES),
+    ]
