@@ -1,5 +1,6 @@
 """How a server is started, and what follows when it misbehaves. Its part is played from recordings."""
 
+import asyncio
 import dataclasses
 import gzip
 import json
@@ -67,17 +68,17 @@ def test_a_killed_server_is_a_fault_of_the_machine_and_takes_its_children_along(
             replica.take(Bucket(tmp_path, []))
 
 
-def test_a_frozen_server_is_a_hang_and_is_ended(own_rlctl, model, tmp_path):
+def test_a_frozen_server_is_a_hang_and_is_ended(rlctl, model, tmp_path):
     python = servers.replaying(servers.RECORDED / "vllm-qwen3.json.gz", tmp_path)
     rollout = {"engine": "vllm", "python": str(python), "engine_args": {"freeze_at": "/v1/completions"}}
     tables = {"algorithm": {"type": "eval"}, "data": {"train": None, "eval": "rows.jsonl"}, "train": None}
     rollout |= {"prompts_per_step": None, "samples_per_prompt": None}
     recovery = {"hang_minutes": 0.1, "retries": 0}
-    run = own_rlctl.submit(write_recipe(tmp_path, model, rollout=rollout, recovery=recovery, **tables))
-    ended = own_rlctl.json("wait", run, status=1)
+    run = rlctl.submit(write_recipe(tmp_path, model, rollout=rollout, recovery=recovery, **tables))
+    ended = rlctl.json("wait", run, status=1)
     assert [attempt["cause"] for attempt in ended["attempts"]] == ["hang"]
     assert_names(ended["reason"], "6s", "sampling")
-    until(lambda: not any("--freeze-at" in " ".join(one.cmdline()) for one in own_rlctl.processes()))
+    until(lambda: not any("--freeze-at" in " ".join(one.cmdline()) for one in rlctl.processes()))
 
 
 def test_a_server_ends_with_the_worker_that_started_it(tmp_path):
@@ -113,6 +114,8 @@ def test_no_telemetry_no_open_port_and_no_key_in_the_command_line(engine, folder
 
 
 def test_a_port_that_was_taken_meanwhile_is_given_up_for_another(folder_for, monkeypatch):
+    timeout = asyncio.timeout  # the program that has the port never answers a request for its health
+    monkeypatch.setattr(asyncio, "timeout", lambda seconds: timeout(seconds and min(seconds, 0.5)))
     with socket.create_server(("127.0.0.1", 0)) as taken:
         ports = iter([taken.getsockname()[1], sglang._free_port()])
         monkeypatch.setattr(sglang, "_free_port", lambda: next(ports))

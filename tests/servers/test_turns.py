@@ -1,6 +1,7 @@
 """A server that shares the trainer's devices takes turns with it. A native sampler plays its part here."""
 
 from itertools import groupby
+from unittest import mock
 
 import pytest
 
@@ -21,11 +22,11 @@ class Understudy(Station):
         self.take_guesses = lambda: (8, 2)
 
 
-@pytest.fixture
-def run(tmp_path, model_of, monkeypatch):
-    monkeypatch.setattr(replica, "Replica", Understudy)
-    python = servers.replaying(servers.RECORDED / "vllm-qwen3.json.gz", tmp_path)
-    recipe = recipe_of("ppo", tmp_path, model_of, data={"eval": []}, checkpoint={"every_steps": 9})
+@pytest.fixture(scope="module")
+def run(tmp_path_factory, model_of):
+    folder = tmp_path_factory.mktemp("turns")
+    python = servers.replaying(servers.RECORDED / "vllm-qwen3.json.gz", folder)
+    recipe = recipe_of("ppo", folder, model_of, data={"eval": []}, checkpoint={"every_steps": 9})
 
     def attempt(*keys, loses=None):
         calls = []
@@ -35,26 +36,33 @@ def run(tmp_path, model_of, monkeypatch):
             if (method, calls.count(method)) == loses:
                 raise Fault("vllm", "its server was lost", "lost_worker")
 
-        folder = local.lay_out(recipe, "rollout.engine=vllm", f"rollout.python={python}", *keys)
-        result = local.attempt(folder, before_call=note, before_pool_call=lambda _, *call: note(*call))
+        checked = local.lay_out(recipe, "rollout.engine=vllm", f"rollout.python={python}", *keys)
+        with mock.patch.object(replica, "Replica", Understudy):
+            result = local.attempt(checked, before_call=note, before_pool_call=lambda _, *call: note(*call))
         return result, [name for name, _ in groupby(calls) if name in (*TURN, "borrow", "load_models")]
 
     return attempt
 
 
-def test_it_starts_after_the_trainer_sleeps_while_that_works_and_wakes_to_new_weights(run):
-    _, calls = run()
+@pytest.fixture(scope="module")
+def unbroken(run):
+    return run()
+
+
+def test_a_server_starts_after_the_trainer_sleeps_while_that_works_and_wakes_to_new_weights(unbroken):
+    _, calls = unbroken
     assert calls == ["load_models", "step_aside", "borrow", "load_models", *TURN * 3]
 
 
 @pytest.mark.parametrize("method", ["open", "close", "wake", "sample", "sleep"])
-def test_one_that_is_lost_at_any_point_is_started_again_and_given_the_weights(method, run):
-    (broken, calls), (unbroken, _) = run(loses=(method, 2)), run()
+def test_a_server_that_is_lost_at_any_point_is_started_again_and_given_the_weights(method, run, unbroken):
+    broken, calls = run(loses=(method, 2))
+    expected, _ = unbroken
     assert calls.count("borrow") == 2
-    assert distance(broken.tensors(3), unbroken.tensors(3)) == 0
+    assert distance(broken.tensors(3), expected.tensors(3)) == 0
 
 
-def test_one_that_died_during_training_is_started_again_only_once_the_trainer_has_made_room(run):
+def test_a_server_that_died_during_training_is_started_again_only_once_the_trainer_has_made_room(run):
     result, calls = run("rollout.speculation=ngram", loses=("take_guesses", 1))
     assert calls[calls.index("train") :][:4] == ["train", "step_aside", "borrow", "load_models"]
     assert result.metrics[3]["speculation/acceptance"] == 0.25

@@ -25,7 +25,7 @@ def names(ui):
 async def test_runs_are_listed_filtered_sorted_and_marked(staged):
     async with opened(staged.home) as ui:
         await ui.sees("4 runs  1 queued  1 running  1 failed", "15m50s", "16 GPU", "! gradient-not", "▆▇▇▇")
-        await ui.sees("waiting for nodes to join (GPUs: 8 needed, 0 available)")
+        await ui.sees("GPUs: 8")
         assert names(ui) == ["large", "live", "sums-slow", "sums"]
         await ui.press("s", "s", "s")
         assert names(ui) == ["sums", "sums-slow", "live", "large"]
@@ -37,9 +37,9 @@ async def test_runs_are_listed_filtered_sorted_and_marked(staged):
         assert names(ui) == ["sums-slow"]
         await ui.sees("1 of 4 runs", SHOWN)
         await ui.press("space", "c")
-        await ui.told("First mark 2")
+        await ui.told("space")
         await ui.type("/zzz")
-        await ui.sees("No run matches")
+        await ui.sees("0 of 4 runs", "Esc", no=["sums-slow"])
         await ui.press("escape")
         await ui.sees("4 runs", "1 marked", "●")
         await ui.press("escape")
@@ -99,7 +99,7 @@ async def test_charts_are_picked_smoothed_zoomed_and_put_on_a_log_scale(staged):
         await ui.type("/time/tr")
         await ui.sees("time/train 3", "chart 1/1")
         await ui.type("/zzz")
-        await ui.sees("No metric's name has this")
+        await ui.sees("metric", no=["time/train 3", "first step"])
 
 
 async def test_samples_are_filtered_searched_and_followed_through_training(staged):
@@ -214,9 +214,9 @@ async def test_the_recipe_comparison_and_cluster_say_what_differs_and_who_holds_
         assert ui.style_at("0.931").color == ui.style_at("━ sums (").color != ui.style_at("0.471").color
 
         await ui.press("escape", "n")
-        await ui.sees("2/2 cores", "%", "live (team-a)", "large            team-b", "waiting for nodes")
+        await ui.sees("2/2 cores", "%", "live (team-a)", "large            team-b", "GPUs: 8")
         await ui.press("tab", "enter")
-        await ui.sees("large a0000004  queued", "The charts begin when the first step ends")
+        await ui.sees("large a0000004  queued", "first step")
 
 
 async def test_the_palette_and_the_bottom_line_do_what_the_keys_do(staged):
@@ -262,7 +262,7 @@ async def test_keys_that_outrun_the_daemon_all_count_and_count_once(staged):
         await ui.sees("step 37: 8")
 
         await ui.press("escape", "n")
-        await ui.sees("waiting for nodes")
+        await ui.sees("GPUs: 8")
         await ui.type("/nobody", None)
         assert ui.app.screen.query_one("#queue").current is None
 

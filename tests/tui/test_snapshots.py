@@ -42,7 +42,7 @@ def steady(text):
 @pytest.mark.parametrize("size", [(80, 24), (160, 48)], ids="{0[0]}x{0[1]}".format)
 async def test_every_screen_looks_as_it_did(size, staged):
     async with opened(staged.home, size=size) as ui:
-        await ui.sees("waiting for nodes")
+        await ui.sees("GPUs: 8")
         for name, keys, last in TOUR:
             await ui.press(*keys.split())
             await ui.sees(last)

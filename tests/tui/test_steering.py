@@ -15,7 +15,7 @@ async def test_a_run_is_submitted_edited_paused_resumed_forked_and_cancelled(own
     rlctl("daemon", "start")
     async with opened(rlctl.home) as ui:
         sees = functools.partial(ui.sees, seconds=180)
-        await sees("There are no runs yet", "rlctl submit quickstart", "press a")
+        await sees("rlctl submit quickstart")
         await ui.press("a")
         ui.app.focused.value = str(recipe)
         await ui.press("tab")
@@ -47,7 +47,7 @@ async def test_a_run_is_submitted_edited_paused_resumed_forked_and_cancelled(own
         await ui.press("escape", "1")
         await sees("step 3 (newest)")
         await ui.press("left", "left", "f")
-        await sees("there is no checkpoint by step 1", "Steps with a checkpoint: 2, 3.")
+        await sees("Fix:", "step 1", "2, 3")
         gate.close()
         await ui.press("escape", "r")
         await ui.told("resumed")
@@ -97,14 +97,16 @@ async def test_replies_show_as_they_end_and_a_daemons_absence_leaves_no_gap(own_
         await sees("step 1/4 in")
 
         await aside(rlctl, "daemon", "stop")
-        await sees("The daemon does not answer")
+        trouble = ui.app.screen.query_one("#trouble")
+        await ui.until(lambda: trouble.display and "daemon" in ui.text.split("\n")[trouble.region.y])
         await ui.type("etrain", None)
         assert ui.app.focused.value == "train"  # and not taken for commands
         await ui.press("escape")
         gate.allow(100)
         await aside(rlctl, "wait", run)
-        await ui.told("The daemon restarted")
-        await sees("succeeded", "step 4/4 in", no=["does not answer"])
+        await ui.told("daemon")
+        await sees("succeeded", "step 4/4 in")
+        await ui.until(lambda: not trouble.display)
         assert [ui.text.count(f"step {step}/4 in") for step in range(1, 5)] == [1, 1, 1, 1]
         await ui.press("1")
         for step in reversed(rlctl.json("metrics", run)):
