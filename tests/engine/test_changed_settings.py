@@ -8,15 +8,16 @@ from rlctl.edits import Ledger
 from rlctl.events import Edit
 from tests.engine.test_evaluation_restarts import attempt_counting_rows, evaluation_recipe
 from tests.support import local
+from tests.support.pure_rewards import pure
 from tests.support.recipes import write_recipe
 from tests.support.refusals import assert_names
 
-REWARD = """
+REWARD = pure("""
     import zlib
 
     def compute_score(solution_str, ground_truth, scale, **_):
         return scale * (ground_truth == "varied") * (zlib.crc32(solution_str.encode()) % 100)
-"""
+""")
 
 
 @pytest.mark.parametrize("batch_size", [2, 6])

@@ -17,7 +17,7 @@ from rlctl.engine.worker import Worker
 from rlctl.errors import RlctlError
 from tests.support import local
 from tests.support.models import make_model
-from tests.support.recipes import write_recipe
+from tests.support.recipes import SHORT, write_recipe
 from tests.support.reference import distance
 from tests.support.refusals import assert_names, refused
 
@@ -29,7 +29,7 @@ def kept(folder):
 @pytest.fixture(scope="module")
 def five_steps(model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("five-steps")
-    return write_recipe(folder, model, train={"steps": 5}, checkpoint={"every_steps": 2})
+    return write_recipe(folder, model, rollout=SHORT, train={"steps": 5}, checkpoint={"every_steps": 2})
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +55,7 @@ def test_resuming_at_the_end_of_an_epoch_with_a_kl_term_changes_nothing(
         "resources": {"accelerator": accelerator},
     }
     train = {"steps": 4, "schedule": "cosine", "deterministic": True, "updates_per_step": 2}
-    recipe = write_recipe(tmp_path, model_of(architecture), train=train, **tables)
+    recipe = write_recipe(tmp_path, model_of(architecture), rollout=SHORT, train=train, **tables)
     unbroken, folder = local.run(recipe), local.lay_out(recipe)
     assert local.attempt(folder, pause_after=2).state == "paused"
     resumed = local.attempt(folder)
@@ -90,7 +90,9 @@ def test_a_damaged_checkpoint_is_passed_over_and_the_log_says_so(name, damage, p
 
 
 def test_a_save_that_fails_leaves_the_one_before_it_and_says_why(model, tmp_path, monkeypatch):
-    folder = local.lay_out(write_recipe(tmp_path, model, train={"steps": 2}, checkpoint={"keep": 1}))
+    folder = local.lay_out(
+        write_recipe(tmp_path, model, rollout=SHORT, train={"steps": 2}, checkpoint={"keep": 1})
+    )
     local.attempt(folder, pause_after=1)
     write = shards.write
 
@@ -114,13 +116,15 @@ def test_a_save_that_fails_leaves_the_one_before_it_and_says_why(model, tmp_path
 
 def test_the_timer_also_saves(model, tmp_path):
     result = local.run(
-        write_recipe(tmp_path, model, train={"steps": 3}, checkpoint={"every_minutes": 1e-9, "keep": 9})
+        write_recipe(
+            tmp_path, model, rollout=SHORT, train={"steps": 3}, checkpoint={"every_minutes": 1e-9, "keep": 9}
+        )
     )
     assert len(kept(result.folder)) == 3
 
 
 def test_auto_values_are_not_decided_again_on_a_resume(model, tmp_path, monkeypatch):
-    folder = local.lay_out(write_recipe(tmp_path, model, train={"steps": 2}))
+    folder = local.lay_out(write_recipe(tmp_path, model, rollout=SHORT, train={"steps": 2}))
     fresh, tunings = local.copy_of(folder), []
 
     def note_the_tuning(method, *arguments):
@@ -144,7 +148,7 @@ def test_a_starting_model_that_was_overwritten_is_noticed(tmp_path):
 def test_training_goes_on_while_a_checkpoint_is_written_and_does_not_reach_into_it(
     model, tmp_path, monkeypatch
 ):
-    recipe = write_recipe(tmp_path, model, train={"steps": 3}, checkpoint={"every_steps": 2})
+    recipe = write_recipe(tmp_path, model, rollout=SHORT, train={"steps": 3}, checkpoint={"every_steps": 2})
     expected = local.run(recipe, "train.steps=2").tensors(2)
     write, train, updates, trained_on = shards.write, Worker.train, [], threading.Event()
 
@@ -174,7 +178,9 @@ def test_the_newest_the_best_milestones_and_pinned_steps_are_kept(model, tmp_pat
     """
     tables = {"data": {"eval": "rows.jsonl"}, "eval": {"every_steps": 1}, "train": {"steps": 7}}
     checkpoint = {"every_steps": 6, "keep": 1, "keep_every_steps": 5}
-    folder = local.lay_out(write_recipe(tmp_path, model, code, checkpoint=checkpoint, **tables))
+    folder = local.lay_out(
+        write_recipe(tmp_path, model, code, rollout=SHORT, checkpoint=checkpoint, **tables)
+    )
     Orders(pinned=[3], needed={"child": "4"}).write(folder.orders)
     local.attempt(folder)
     checkpoints = CheckpointFolder(folder.checkpoints)
@@ -194,7 +200,9 @@ def test_without_full_checkpoints_a_pause_still_loses_nothing(save, left, five_s
 
 def test_with_weights_only_a_crash_starts_over_and_keeps_them_until_they_are_replaced(model, tmp_path):
     checkpoint = {"save": "weights", "every_steps": 2}
-    folder = local.lay_out(write_recipe(tmp_path, model, train={"steps": 5}, checkpoint=checkpoint))
+    folder = local.lay_out(
+        write_recipe(tmp_path, model, rollout=SHORT, train={"steps": 5}, checkpoint=checkpoint)
+    )
     local.crash(folder, after=3)
     before = local.read_checkpoint(folder.root, 2)
     assert local.crash(folder, after=1).of_kind(events.Rewind) == [events.Rewind(0)]

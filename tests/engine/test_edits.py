@@ -13,7 +13,7 @@ from rlctl.engine.trainer.trainer import Trainer
 from rlctl.events import Edit
 from tests.support import local
 from tests.support.models import make_model
-from tests.support.recipes import write_recipe
+from tests.support.recipes import SHORT, write_recipe
 from tests.support.reference import distance
 from tests.support.refusals import assert_names, refused
 
@@ -62,7 +62,7 @@ def test_an_edit_is_replayed_at_its_step_after_a_crash(model, tmp_path):
 
 
 def test_an_edit_made_after_a_rewind_is_not_undone_by_the_replay_of_an_older_one(model, tmp_path):
-    folder = local.lay_out(write_recipe(tmp_path, model, train={"steps": 4}))
+    folder = local.lay_out(write_recipe(tmp_path, model, rollout=SHORT, train={"steps": 4}))
     order(folder, {"train.lr": 0.5}, at=3)
     local.crash(folder, after=3)
     order(folder, {"train.lr": 0.25})
@@ -70,7 +70,9 @@ def test_an_edit_made_after_a_rewind_is_not_undone_by_the_replay_of_an_older_one
 
 
 def test_a_run_that_is_cut_short_still_ends_with_an_evaluation_and_a_checkpoint(model, tmp_path):
-    folder = local.lay_out(write_recipe(tmp_path, model, train={"steps": 9}, data={"eval": "rows.jsonl"}))
+    folder = local.lay_out(
+        write_recipe(tmp_path, model, rollout=SHORT, train={"steps": 9}, data={"eval": "rows.jsonl"})
+    )
     result = local.attempt(folder, after_step=lambda step: step == 2 and order(folder, {"train.steps": 2}))
     assert (result.state, result.of_kind(events.Checkpoints)[-1].steps) == ("succeeded", [2])
     assert [step for step, score in column(result, "eval/reward").items() if score] == [0, 2]

@@ -8,16 +8,17 @@ import pytest
 from rlctl.engine.algorithms.evaluation import majority
 from rlctl.engine.rewards.math_answers import ballot
 from tests.support import local
+from tests.support.pure_rewards import pure
 from tests.support.recipes import write_recipe
 from tests.support.refusals import refused
 
-VOTING = """
+VOTING = pure("""
     import zlib
 
     def compute_score(solution_str, ground_truth, **_):
         answer = zlib.crc32(solution_str.encode()) % 4
         return {"score": answer == ground_truth, "pred": answer if answer < 3 else None}
-"""
+""")
 ROWS = [{"question": f"Q{n}", "answer": n % 3, "meta": {"level": n % 2}, "topic": "=[/b]"} for n in range(10)]
 
 

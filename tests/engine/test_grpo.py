@@ -7,16 +7,17 @@ from rlctl import events
 from rlctl.engine.algorithms.reward_errors import TooManyRewardErrors
 from tests.support import local, reference
 from tests.support.models import load_plain
-from tests.support.recipes import write_recipe
+from tests.support.pure_rewards import pure
+from tests.support.recipes import SHORT, write_recipe
 from tests.support.refusals import assert_names, refused
 
 # Rows 1 and 4 (answers 0 and 3) always score the same; the others vary.
-SOME_FLAT = """
+SOME_FLAT = pure("""
     import zlib
 
     def compute_score(data_source, solution_str, ground_truth, extra_info):
         return 1.0 if int(ground_truth) % 3 == 0 else zlib.crc32(solution_str.encode()) / 2**32
-"""
+""")
 
 
 def plain_surrogate(kind, logprobs, old, advantage, mask):
@@ -92,7 +93,7 @@ def test_one_sample_per_prompt_learns_with_an_estimator_that_needs_no_group(esti
 
 def test_resampling_replaces_groups_of_equal_reward(model, tmp_path):
     tables = {"algorithm": {"resample_rounds": 5}, "data": {"shuffle": False}, "train": {"steps": 2}}
-    result = local.run(write_recipe(tmp_path, model, SOME_FLAT, **tables))
+    result = local.run(write_recipe(tmp_path, model, SOME_FLAT, rollout=SHORT, **tables))
     assert [one.row for one in result.samples(1)[::4]] == [1, 2, 3, 4, 5, 6]
     assert [one.row for one in result.samples(1)[::4] if one.advantage is not None] == [2, 3, 5]
     assert result.metrics[2].items() >= {"groups/sampled": 6, "groups/kept": 3, "epoch": 2}.items()
@@ -164,7 +165,7 @@ def test_a_failed_reward_is_counted_apart_and_its_group_still_learns(failure, mo
 
 def test_a_run_that_has_diverged_fails(model, tmp_path):
     code = "import itertools\ncalls = itertools.count()\ncompute_score = lambda **_: next(calls) % 3"
-    result = local.run(write_recipe(tmp_path, model, code, train={"steps": 9, "lr": 1e30}))
+    result = local.run(write_recipe(tmp_path, model, code, rollout=SHORT, train={"steps": 9, "lr": 1e30}))
     assert (result.state, result.end.cause) == ("failed", "guard")
     assert_names(result.end.reason, "diverged", "skipped_updates")
     assert all(weight.isfinite().all() for weight in result.tensors(max(result.metrics)).values())
@@ -177,7 +178,7 @@ def test_a_reward_that_always_raises_stops_the_run(model, tmp_path):
 
 
 def test_evaluation_gives_pass_at_k_and_does_not_disturb_training(model, tmp_path):
-    recipe = write_recipe(tmp_path, model, train={"steps": 3}, data={"eval": "rows.jsonl"})
+    recipe = write_recipe(tmp_path, model, rollout=SHORT, train={"steps": 3}, data={"eval": "rows.jsonl"})
     settings = "eval.every_steps=2", "eval.samples_per_prompt=3", "eval.pass_score=0.8", "eval.max_prompts=5"
     result, without = local.run(recipe, *settings), local.run(recipe, "data.eval=[]")
     assert [step for step, values in result.metrics.items() if "eval/reward" in values] == [0, 2, 3]
@@ -203,7 +204,9 @@ def test_greedy_evaluation_gives_the_same_reply_each_time(model, tmp_path):
 
 def test_each_epoch_has_every_row_once_in_a_new_order(model, tmp_path):
     result = local.run(
-        write_recipe(tmp_path, model, train={"steps": None, "epochs": 2}, rollout={"prompts_per_step": 4})
+        write_recipe(
+            tmp_path, model, train={"steps": None, "epochs": 2}, rollout=SHORT | {"prompts_per_step": 4}
+        )
     )
     rows = [one.row for step in (1, 2, 3) for one in result.samples(step)[::4]]
     assert list(result.metrics) == [1, 2, 3]

@@ -9,7 +9,7 @@ from rlctl import guards, recipe_file
 from rlctl.checkpoints import CheckpointFolder
 from rlctl.guards import Guard
 from tests.support import local
-from tests.support.recipes import write_recipe
+from tests.support.recipes import SHORT, write_recipe
 from tests.support.refusals import assert_names, refused
 
 NAN = math.nan
@@ -97,7 +97,7 @@ def test_a_guard_counts_across_a_crash_pauses_with_a_checkpoint_and_holds_the_ea
     ]  # from step 2 on
     checkpoint = {"every_steps": 1, "keep": 1}
     folder = local.lay_out(
-        write_recipe(tmp_path, model, train={"steps": 7}, guard=guard, checkpoint=checkpoint)
+        write_recipe(tmp_path, model, rollout=SHORT, train={"steps": 7}, guard=guard, checkpoint=checkpoint)
     )
     local.crash(folder, after=3)
     paused = local.attempt(folder)

@@ -13,11 +13,12 @@ from rlctl.engine.rewards.graders import Score, Truth
 from rlctl.engine.trajectory import Key, Trajectory
 from rlctl.errors import RlctlError
 from tests.support import local
-from tests.support.recipes import VARIED_REWARD, write_recipe, write_rows
+from tests.support.pure_rewards import pure
+from tests.support.recipes import SHORT, VARIED_REWARD, write_recipe, write_rows
 from tests.support.reference import distance
 from tests.support.refusals import assert_names, refused
 
-CONSTANT = "def compute_score(**_):\n    return 0.5\n"
+CONSTANT = pure("def compute_score(**_):\n    return 0.5\n")
 # A held-out row's answer says what its completions get. Training rows get varied rewards.
 BY_ANSWER = """
     import pathlib, zlib
@@ -55,7 +56,9 @@ def test_an_evaluation_error_counts_as_the_lower_of_0_and_the_lowest_reward(
     lowest, counted_as, model, tmp_path
 ):
     data = held_out(tmp_path, [f"gets {lowest}", "error", *["gets 1"] * 8])
-    result = local.run(write_recipe(tmp_path, model, BY_ANSWER, data=data, eval={"group_by": "half"}))
+    result = local.run(
+        write_recipe(tmp_path, model, BY_ANSWER, data=data, rollout=SHORT, eval={"group_by": "half"})
+    )
     metrics = result.metrics[1]
     assert (result.state, metrics["eval/reward/errors"]) == ("succeeded", 1)
     assert metrics["eval/reward"] == pytest.approx((8 + lowest + counted_as) / 10)
@@ -77,7 +80,7 @@ def test_a_run_whose_evaluation_failed_repeats_only_that_evaluation(model, tmp_p
     reward = [{"type": "python", "path": "reward.py", "kwargs": {"broken": str(tmp_path / "broken")}}]
     data = held_out(tmp_path, ["gets 1", "error"])
     tables = {"train": {"steps": 3}, "eval": {"every_steps": 2}, "checkpoint": {"save": "weights"}}
-    recipe = write_recipe(tmp_path, model, BY_ANSWER, data=data, reward=reward, **tables)
+    recipe = write_recipe(tmp_path, model, BY_ANSWER, data=data, reward=reward, rollout=SHORT, **tables)
     unbroken, folder = local.run(recipe), local.lay_out(recipe)
     with refused(("reward", "step 2"), kind=TooManyRewardErrors):
         local.attempt(folder, after_step=lambda _: (tmp_path / "broken").touch())
@@ -91,7 +94,7 @@ def test_a_run_whose_evaluation_failed_repeats_only_that_evaluation(model, tmp_p
 def test_many_errors_in_training_fail_the_run_and_a_fixed_reward_lets_it_go_on(model, tmp_path):
     rows = [{"question": f"{n}", "answer": "error" if n in (9, 12) else "7"} for n in range(18)]
     tables = {"data": {"shuffle": False}, "train": {"steps": 6}, "checkpoint": {"every_steps": 1}}
-    folder = local.lay_out(write_recipe(tmp_path, model, BY_ANSWER, rows, **tables))
+    folder = local.lay_out(write_recipe(tmp_path, model, BY_ANSWER, rows, rollout=SHORT, **tables))
     assert_fails(folder, ("reward", "step 4"), 4, 36, "row 10", kind=TooManyRewardErrors)
     next(folder.code.rglob("reward.py")).write_text(textwrap.dedent(VARIED_REWARD))
     resumed = local.attempt(folder)
@@ -137,7 +140,7 @@ def test_over_a_tenth_of_three_steps_of_100_samples_is_too_many(errors, failing_
     ids=str,
 )
 def test_a_run_with_a_constant_reward_fails_at_its_end(algorithm, model, tmp_path):
-    tables = {"train": {"steps": 2}, "rollout": {"max_response_tokens": 4}}
+    tables = {"train": {"steps": 2}, "rollout": SHORT}
     folder = local.lay_out(write_recipe(tmp_path, model, CONSTANT, algorithm=algorithm, **tables))
     assert_fails(folder, "step 2", 0.5, "rlctl samples")
     assert kept_steps(folder) == []
@@ -157,7 +160,8 @@ def test_a_run_whose_completions_are_all_truncated_fails_after_20_steps_and_can_
 def test_one_step_with_a_signal_is_enough_also_across_a_crash(model, tmp_path):
     rows = [{"question": f"{n}", "answer": "gets 1" if n else "7"} for n in range(9)]
     tables = {"data": {"shuffle": False}, "train": {"steps": 3}, "checkpoint": {"every_steps": 1}}
-    local.crash(folder := local.lay_out(write_recipe(tmp_path, model, BY_ANSWER, rows, **tables)), after=2)
+    folder = local.lay_out(write_recipe(tmp_path, model, BY_ANSWER, rows, rollout=SHORT, **tables))
+    local.crash(folder, after=2)
     resumed = local.attempt(folder)
     assert (resumed.state, [step["trained_tokens"] for step in resumed.metrics.values()]) == (
         "succeeded",
@@ -194,7 +198,7 @@ def test_the_starting_model_competes_for_the_best_checkpoint(later, best_step, k
     """
     tables = {"train": {"steps": 2}, "checkpoint": {"keep": 1, "keep_every_steps": 2}}
     folder = local.lay_out(
-        write_recipe(tmp_path, model, code, data=held_out(tmp_path, ["held out"]), **tables)
+        write_recipe(tmp_path, model, code, data=held_out(tmp_path, ["held out"]), rollout=SHORT, **tables)
     )
     local.crash(folder, after=1)
     checkpoints = CheckpointFolder(folder.checkpoints)

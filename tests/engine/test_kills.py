@@ -50,7 +50,8 @@ def assert_ends_as(unbroken, folder, phase):
 
 @pytest.mark.parametrize("name", PHASES)
 def test_a_kill_in_any_phase_changes_nothing(name, model_of, tmp_path):
-    unbroken, remains = attempt_with_remains(local.lay_out(recipe_of(name, tmp_path, model_of)))
+    recipe = recipe_of(name, tmp_path, model_of, rollout={"max_response_tokens": 6})
+    unbroken, remains = attempt_with_remains(local.lay_out(recipe))
     assert set(remains) - set(_SETTING_UP) == set(PHASES[name])
     # A copy must not be able to make up for a missing file with the original's.
     unbroken.folder = RunFolder(unbroken.folder.root.rename(tmp_path / "unbroken"))

@@ -13,7 +13,7 @@ from rlctl.plan import Plan
 from tests.support import local, reference
 from tests.support.local import ACCELERATORS
 from tests.support.models import load_plain
-from tests.support.recipes import write_recipe
+from tests.support.recipes import SHORT, write_recipe
 from tests.support.reference import GRADIENT_IN_CHECKPOINT, distance
 from tests.support.refusals import assert_names, refused
 
@@ -88,7 +88,7 @@ def test_in_bfloat16_there_is_no_gap_and_a_resume_is_bit_for_bit(accelerator, of
         tmp_path,
         model,
         train={"steps": 3, "offload": offload, "deterministic": True},
-        rollout={"true_on_policy": True},
+        rollout=SHORT | {"true_on_policy": True},
         resources={"accelerator": accelerator},
     )
     unbroken, folder = (
@@ -110,14 +110,14 @@ def test_the_model_is_held_once_and_in_the_compute_dtype(model, tmp_path, monkey
     monkeypatch.setattr(
         LanguageModel, "__init__", lambda self, *a, **k: built.append(self) or build(self, *a, **k)
     )
-    result = local.run(two_steps(tmp_path, model), "model.dtype=bfloat16")
+    result = local.run(two_steps(tmp_path, model, rollout=SHORT), "model.dtype=bfloat16")
     assert result.metrics[2]["kl"] > 0
     assert [{one.dtype for one in each.parameters()} for each in built] == [{torch.bfloat16}]
     assert {one.dtype for one in result.tensors(2).values()} == {torch.float32}
 
 
 def test_the_adapter_starts_as_the_seed_says(model, tmp_path):
-    recipe = write_recipe(tmp_path, model, lora=LORA, train={"lr": 0.0})
+    recipe = write_recipe(tmp_path, model, lora=LORA, rollout=SHORT, train={"lr": 0.0})
     first, again, other = (local.run(recipe, f"seed={seed}").tensors(1) for seed in (1, 1, 2))
     assert distance(first, again) == 0 < 1 < distance(first, other)
     query, key = (first[f"model.layers.0.self_attn.{name}_proj.lora_A.default.weight"] for name in "qk")

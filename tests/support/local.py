@@ -29,9 +29,13 @@ from rlctl.paths import RunFolder
 from rlctl.plan import Plan
 from rlctl.recipe import Recipe
 from rlctl.recipe_notes import idle_values
+from tests.support import pure_rewards
+from tests.support.algorithms import FEEDBACK_REWARD
 
 ACCELERATORS = ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)]
 _numbers = itertools.count()
+_SAVE_SECONDS = 0.01  # about what a tiny checkpoint takes
+pure_rewards.pure(FEEDBACK_REWARD)
 
 
 def lay_out(recipe_path, *overrides, into=None):
@@ -41,13 +45,14 @@ def lay_out(recipe_path, *overrides, into=None):
     folder = RunFolder(into or recipe_path.parent / f"run-{next(_numbers)}")
     folder.root.mkdir()
     code.unpack(code.collect([recipe.model_dump()]), recipe.model_dump(), folder.code)
-    check(recipe, demand, folder, idle_values(loaded))
+    with pure_rewards.in_this_process():
+        check(recipe, demand, folder, idle_values(loaded))
     return folder
 
 
-def copy_of(folder, parent=None):
-    """Another run folder with the same plan and checkpoints, in `parent` or else beside the first."""
-    return RunFolder(shutil.copytree(folder.root, (parent or folder.root.parent) / f"run-{next(_numbers)}"))
+def copy_of(folder):
+    """Another run folder with the same plan and checkpoints, beside the first."""
+    return RunFolder(shutil.copytree(folder.root, folder.root.parent / f"run-{next(_numbers)}"))
 
 
 def plan_of(recipe_path, *overrides):
@@ -176,7 +181,7 @@ def attempt(
             return await loop.run(pause_wanted)
 
     try:
-        with mock.patch("rlctl.engine.saver._POLL_SECONDS", 0.01):  # a tiny checkpoint takes no longer
+        with pure_rewards.in_this_process(), mock.patch("rlctl.engine.saver._POLL_SECONDS", _SAVE_SECONDS):
             end = asyncio.run(drive())
     except (Crash, faults.Fault) as error:
         end = faults.ending(error)

@@ -5,12 +5,16 @@ import textwrap
 
 import tomlkit
 
-VARIED_REWARD = """
+from tests.support.pure_rewards import pure
+
+VARIED_REWARD = pure("""
     import zlib
 
     def compute_score(data_source, solution_str, ground_truth, extra_info):
         return zlib.crc32(solution_str.encode()) % 100 / 100
-"""
+""")
+SHORT = {"max_response_tokens": 4}
+"""The `[rollout]` table for a test in which the length of a reply does not matter."""
 
 
 def write_rows(path, rows):
