@@ -15,6 +15,8 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast, Qwen3Config, Qwen3ForCausalLM
 
+WORDS = tuple(f"w{index}" for index in range(61))
+
 
 def rlctl(*arguments: str, check: bool = True) -> str:
     command = [sys.executable, "-m", "rlctl", *arguments]
@@ -66,14 +68,13 @@ def word_tokenizer(words: list[str], **special: str) -> PreTrainedTokenizerFast:
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, **special)
 
 
-def tiny_model(folder: Path) -> list[str]:
-    """Save a random model of two layers. Returns its vocabulary, of which the first two words are special."""
-    words = ["<unk>", "<end>", *(f"w{index}" for index in range(61))]
+def tiny_model(folder: Path, words: Iterable[str] = WORDS, seed: int = 0) -> None:
+    """Save a random model of two layers, whose tokens are `<unk>`, `<end>` and the words."""
+    words = ["<unk>", "<end>", *words]
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "head_dim": 32}
     config = Qwen3Config(
         vocab_size=len(words), num_attention_heads=2, num_key_value_heads=1, eos_token_id=1, **sizes
     )
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     Qwen3ForCausalLM(config).save_pretrained(folder)
     word_tokenizer(words, eos_token="<end>").save_pretrained(folder)
-    return words

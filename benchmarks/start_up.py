@@ -45,8 +45,8 @@ class Bench:
     def __init__(self, folder: Path, python: str) -> None:
         self._python, self._folder = python, folder
         self._variables = os.environ | {"RLCTL_HOME": f"{folder}/home", "XDG_CACHE_HOME": f"{folder}/cache"}
-        words = tiny_model(folder / "model")
-        rows = ({"question": f"{words[2 + n % 50]} {words[2 + n // 50]}", "answer": "1"} for n in range(100))
+        tiny_model(folder / "model")
+        rows = ({"question": f"w{n % 50} w{n // 50}", "answer": "1"} for n in range(100))
         write_rows(folder / "rows.jsonl", rows)
         (folder / "reward.py").write_text(REWARD.format(mark=str(folder / "rewarded")))
         (folder / "recipe.toml").write_text(RECIPE)

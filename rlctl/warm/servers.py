@@ -12,6 +12,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
+
+from rlctl import processes
 from rlctl.environment import WARM, Environment
 from rlctl.warm.child import SERVER_TAG
 
@@ -118,10 +121,12 @@ def _tag(sockets: Path) -> str:
     return str(sockets).ljust(_TAG_BYTES)
 
 
+def running(sockets: Path) -> list[psutil.Process]:
+    return processes.tagged(SERVER_TAG, _tag(sockets), descendants=False)
+
+
 def stop(sockets: Path) -> None:
     """End a home's servers. A check that was forked from one of them goes on."""
-    from rlctl import processes
-
     for path in (sockets / "warm").glob("*.*"):
         path.unlink(missing_ok=True)
     processes.end_tagged(SERVER_TAG, _tag(sockets), descendants=False)
