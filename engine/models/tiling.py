@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,7 +31,7 @@ def sizes_to_tile(projections: Sequence[Projection], like: Tensor) -> set[Size]:
 def _cpu_arithmetic() -> list[object]:
     """All that the CPU's libraries choose their kernels by."""
     first_core = _CPU_INFO.read_text().partition("\n\n")[0].lower().splitlines()
-    onednn = torch.backends.mkldnn
+    onednn: Any = torch.backends.mkldnn
     return [
         [line for line in first_core if not line.startswith(_CHANGING_LINES)],
         [os.cpu_count(), len(os.sched_getaffinity(0)), torch.get_num_threads()],
