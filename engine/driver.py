@@ -26,11 +26,16 @@ from rlctl.journal import Journal
 from rlctl.paths import RunFolder, is_disk_full
 from rlctl.plan import Plan
 from rlctl.processes import DISK_FULL, LOCK_DESCRIPTOR
+from rlctl.recipe import Recipe
 
 
 async def drive(folder: RunFolder, attempt: int, record: Recorder) -> events.Ended:
     plan = Plan.read(folder.plan)
-    recipe = edits.recipe_with(plan, edits.Orders.read(folder.orders).edits)
+
+    def with_all_edits() -> Recipe:
+        return edits.recipe_with(plan, edits.Orders.read(folder.orders).edits)
+
+    recipe = with_all_edits()
     pulse = Pulse(folder.pulse(attempt), recipe.recovery.hang_minutes)
     pulse.beat()
     for note in plan.notes:
@@ -60,7 +65,7 @@ async def drive(folder: RunFolder, attempt: int, record: Recorder) -> events.End
         Toolbox(recipe, folder.code, rewards.sandbox, folder.output(attempt, "tool"), record.redact) as tools,
     ):
         terminated, loss = asyncio.Event(), ""
-        replacement = TrainerReplacement(workers, folder.checkpoints, recipe.recovery)
+        replacement = TrainerReplacement(workers, folder.checkpoints)
         while True:
             loop = Loop(folder, plan, workers, rewards, tools, record, pulse.beat)
             await loop.prepare(asyncio.ensure_future(workers.started()), loss)
@@ -70,7 +75,7 @@ async def drive(folder: RunFolder, attempt: int, record: Recorder) -> events.End
                 end = await loop.run(lambda: terminated.is_set() or folder.pause_request(attempt).exists())
                 break
             except faults.WorkerDied as death:
-                if not replacement.is_possible():
+                if loop.guard_has_halted or not replacement.is_possible(with_all_edits().recovery):
                     raise
                 record.log(f"{death}; the trainers are being replaced", "warning")
                 loss = str(death)

@@ -8,6 +8,12 @@ from rlctl.environment import Environment
 from rlctl.paths import RunFolder
 from rlctl.warm.proxy import run_warm
 
-folder, arguments = RunFolder(Path(sys.argv[1])), sys.argv[2:]
-run_warm(Environment.read(folder.environment), arguments, os.environ)
-os.execv(sys.executable, [sys.executable, *arguments])
+_PATIENCE_SECONDS = 8.0  # Ray kills a worker that has not registered within 15 s
+_READ_AT_START = ("PYTHON", "GLIBC_", "MALLOC_")
+
+environment, arguments = Environment.read(RunFolder(Path(sys.argv[1])).environment), sys.argv[2:]
+run_warm(environment, arguments, os.environ, patience_seconds=_PATIENCE_SECONDS)
+# A fork server starts with these too. The search path is Ray's, which has the run's copy of rlctl in front.
+early = {name: value for name, value in environment.variables.items() if name.startswith(_READ_AT_START)}
+early.pop("PYTHONPATH", None)
+os.execve(sys.executable, [sys.executable, *arguments], os.environ | early)

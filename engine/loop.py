@@ -85,6 +85,8 @@ class Loop:
         """Of this step's evaluation."""
         self._unevaluated: dict[str, str] | None = None
         """The metrics of a step whose evaluation failed, and is to be done again. JSON has no NaN."""
+        self.guard_has_halted = False
+        """The daemon then has the guard's verdict, which stands whatever else goes wrong."""
 
     async def prepare(self, workers_started: Awaitable[object], loss: str = "") -> None:
         """Load the models, and the newest whole checkpoint if there is one. `loss` is as in `Rewind`."""
@@ -292,6 +294,7 @@ class Loop:
             self._record.write(one)
             self._record.log(f"step {one.step}: guard {one.guard}: {one.text}", "warning")
             halt = one.ending() or halt
+            self.guard_has_halted = halt is not None
         return halt
 
     async def _save(self, *, to_resume: bool, wait: bool) -> None:

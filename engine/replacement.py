@@ -10,10 +10,9 @@ from rlctl.recipe import Recovery
 
 
 class TrainerReplacement:
-    def __init__(self, trainers: RayGroup, checkpoints: Path, settings: Recovery) -> None:
+    def __init__(self, trainers: RayGroup, checkpoints: Path) -> None:
         """Every task and thread that starts from now on belongs to the present trainers."""
         self._trainers, self._checkpoints = trainers, CheckpointFolder(checkpoints)
-        self._is_wanted = settings.retries > 0
         self._replaced_at: int | None = None
         self._lasting_tasks = asyncio.all_tasks()
         self._threads = self._new_threads()
@@ -26,10 +25,10 @@ class TrainerReplacement:
     def _newest_checkpoint(self) -> int:
         return max(self._checkpoints.steps(), default=0)
 
-    def is_possible(self) -> bool:
+    def is_possible(self, settings: Recovery) -> bool:
         """A second death with no new checkpoint is left to the daemon, which counts retries and backs off."""
         made_progress = self._replaced_at is None or self._newest_checkpoint() > self._replaced_at
-        return self._is_wanted and made_progress and self._trainers.is_replaceable
+        return settings.retries > 0 and made_progress and self._trainers.is_replaceable
 
     async def carry_out(self) -> None:
         """End the other ranks and all that waits for them, and start new trainers."""

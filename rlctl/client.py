@@ -172,7 +172,7 @@ def ensure_daemon(home: Home, arguments: Sequence[str] = ()) -> None:
         return
     import subprocess
 
-    from rlctl.environment import SYSTEM, inherited, python, toolkit_settings
+    from rlctl.environment import SYSTEM, WARM, inherited, python, toolkit_settings
 
     with Client(home) as client, private_file(home.log).open("ab") as log:
         daemon = subprocess.Popen(
@@ -184,6 +184,8 @@ def ensure_daemon(home: Home, arguments: Sequence[str] = ()) -> None:
             env=inherited(
                 *SYSTEM,
                 "HOME",
+                "XDG_CACHE_HOME",
+                WARM,
                 *VISIBLE.values(),
                 "RAY_*",
                 "HF_HOME",

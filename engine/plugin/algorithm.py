@@ -12,7 +12,7 @@ from rlctl.engine.algorithms.credit import assign
 from rlctl.engine.algorithms.grpo import Grpo
 from rlctl.engine.algorithms.rollouts import outcome_of
 from rlctl.engine.algorithms.verbs import Groups, Outcome, Rollout, Verbs
-from rlctl.engine.plugin.parts import OwnSurrogate, Part, advantages_by, parts
+from rlctl.engine.plugin.parts import OwnSurrogate, Part, advantages_by, forget_modules, parts
 from rlctl.engine.plugin.run import Run, is_sampling, own_failures_first, sampled_in
 from rlctl.engine.user_files import blame, finite
 from rlctl.paths import RunFolder
@@ -25,6 +25,7 @@ _MOST_STATE = 2**24
 class Plugged(Grpo):
     def __init__(self, folder: RunFolder, settings: Plugin) -> None:
         super().__init__(folder)
+        forget_modules()  # after a trainer was replaced, the plug-in starts as in a new attempt
         named = parts(settings, folder.code)
         self._own_step, self._own_advantage = named.get("step"), named.get("advantage")
         if "loss" in named:

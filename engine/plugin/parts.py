@@ -26,6 +26,7 @@ OFFERED = {
 """What each kind of function may take, besides `plugin.kwargs`."""
 
 _module = cache(user_files.load)  # once in each process, however many functions come from it
+forget_modules = _module.cache_clear
 
 
 @dataclass(frozen=True)

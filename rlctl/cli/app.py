@@ -1,5 +1,6 @@
 """The `rlctl` command: which commands there are, and how errors become exit statuses."""
 
+import gc
 import importlib
 import io
 import os
@@ -108,6 +109,7 @@ def run(arguments: list[str]) -> int:
 
 
 def main() -> None:
+    gc.set_threshold(50_000)  # at the default of 700, collecting takes much of the time of the imports
     if isinstance(sys.stdout, io.TextIOWrapper):  # a prompt may have letters that the locale has not
         sys.stdout.reconfigure(errors="backslashreplace")
     sys.exit(run(sys.argv[1:]))

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import fcntl
 import importlib
+import io
 import json
 import os
 import resource
@@ -40,8 +41,11 @@ class Request(NamedTuple):
 def become(connection: socket.socket) -> None:
     """Only the child reads the request, so that no secret is ever in the server's memory."""
     os.setsid()
-    _, descriptors, _, _ = socket.recv_fds(connection, 1, _MOST_DESCRIPTORS)
-    if not descriptors:  # the connection only started the server
+    descriptors: list[int] = []
+    with contextlib.suppress(ConnectionError):
+        connection.sendall(b"ready\n")
+        _, descriptors, _, _ = socket.recv_fds(connection, 1, _MOST_DESCRIPTORS)
+    if not descriptors:  # the connection only started the server, or the proxy gave up
         os._exit(0)
     with connection.makefile("rb") as stream:
         request = Request(*json.loads(stream.readline()))
@@ -58,6 +62,7 @@ def become(connection: socket.socket) -> None:
     for number, descriptor in enumerate(streams):
         os.dup2(descriptor, number)
         os.close(descriptor)
+    _reopen_streams()
     _run(request.arguments)
 
 
@@ -99,6 +104,16 @@ def _take_variables(variables: dict[str, str]) -> None:
     path = variables.get("PYTHONPATH", "").split(os.pathsep)
     sys.path[:0] = [entry for entry in path if entry and entry not in sys.path]
     importlib.invalidate_caches()
+
+
+def _reopen_streams() -> None:
+    """The server's stream objects remember /dev/null, which can seek."""
+    for number, name in enumerate(("stdin", "stdout", "stderr")):
+        old, file = getattr(sys, name), io.FileIO(number, "w" if number else "r", closefd=False)
+        buffer = file if number else io.BufferedReader(file)
+        new = io.TextIOWrapper(buffer, old.encoding, old.errors, write_through=True)
+        setattr(sys, name, new)
+        setattr(sys, f"__{name}__", new)
 
 
 def set_title(words: list[str]) -> None:

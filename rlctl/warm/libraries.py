@@ -1,18 +1,29 @@
 """The libraries that a fork server imports, and whether a child may still inherit them."""
 
+import atexit
 import contextlib
 import gc
 import importlib
 import os
 import sys
 import threading
+from collections.abc import Callable
 from pathlib import Path
 
 # Ray is missing because it reads its variables at import, and each worker has other values.
 # peft is missing because it imports any installed quantization library, and some of those open a GPU.
 MODULES = (
-    *("asyncio", "msgspec", "psutil", "pydantic.main", "pydantic.type_adapter", "yaml"),
-    *("numpy.random", "pyarrow", "pyarrow.ipc", "jinja2.sandbox", "safetensors.torch"),
+    *(
+        "asyncio",
+        "msgspec",
+        "psutil",
+        "pydantic.main",
+        "pydantic.type_adapter",
+        "pydantic.fields",
+        "pydantic.types",
+    ),
+    *("annotated_types", "msgpack", "yaml", "platformdirs", "requests"),
+    *("numpy.random", "numpy.typing", "pyarrow", "pyarrow.ipc", "jinja2.sandbox", "safetensors.torch"),
     *("torch", "torch.distributed.fsdp", "torch.distributed.tensor", "torch.profiler"),
     "transformers.generation.utils",
     "transformers.modeling_layers",
@@ -31,6 +42,7 @@ def preload() -> None:
         importlib.import_module(name)
     gc.freeze()
     gc.enable()
+    atexit.register(gc.unfreeze)  # or Triton's bindings report every frozen object as a leak
 
 
 def obstacle() -> str:
@@ -50,17 +62,31 @@ def obstacle() -> str:
 
 
 class Snapshot:
-    """The files that were imported, and the packages that were installed, when this object was made."""
+    """The packages that were installed before the imports began, and the files that were imported."""
 
     def __init__(self) -> None:
+        self._folders = [Path(folder) for folder in sys.path]
+        self._packages = self._list(lambda entry: entry.suffix in _INSTALLATIONS)
+
+    def note_imports(self) -> None:
+        """A folder that a library adds to the path is left out, since it may hold generated modules."""
+        added = tuple(f"{folder}/" for folder in sys.path if Path(folder) not in self._folders)
         modules = [*sys.modules.values()]
         files = (getattr(module, "__dict__", {}).get("__file__") for module in modules)
-        self._files = [file for file in files if isinstance(file, str)]
+        self._files = [file for file in files if isinstance(file, str) and not file.startswith(added)]
         self._names = {name.partition(".")[0] for name in sys.modules}
         self._state = self._read()
 
     def is_current(self) -> bool:
-        return self._read() == self._state
+        packages = self._list(lambda entry: entry.suffix in _INSTALLATIONS)
+        return packages == self._packages and self._read() == self._state
+
+    def _list(self, is_wanted: Callable[[Path], bool]) -> list[Path]:
+        found: list[Path] = []
+        for folder in self._folders:
+            with contextlib.suppress(OSError):
+                found += sorted(filter(is_wanted, folder.iterdir()))
+        return found
 
     def _read(self) -> list[object]:
         state: list[object] = []
@@ -68,13 +94,8 @@ class Snapshot:
             with contextlib.suppress(OSError):
                 status = os.stat(file)  # noqa: PTH116 (pathlib triples the time for these thousands of files)
                 state.append((file, status.st_mtime_ns, status.st_size))
-        for folder in sys.path:
-            with contextlib.suppress(OSError):
-                state += sorted(entry for entry in Path(folder).iterdir() if self._affects_imports(entry))
-        return state
-
-    def _affects_imports(self, entry: Path) -> bool:
-        return entry.suffix in _INSTALLATIONS or entry.name.partition(".")[0] in self._names
+        # A new file may hide a module that was imported.
+        return [*state, *self._list(lambda entry: entry.name.partition(".")[0] in self._names)]
 
 
 def reseed() -> None:

@@ -14,7 +14,8 @@ from rlctl.environment import Environment
 from rlctl.warm import servers
 from rlctl.warm.child import OOM_SCORE, Request
 
-_IMPORT_SECONDS = 300.0
+_IMPORT_SECONDS = 120.0
+"""A server that takes longer to answer counts as stuck."""
 _FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 
 
@@ -23,6 +24,7 @@ def run_warm(
     arguments: Sequence[str],
     variables: Mapping[str, str],
     descriptors: Sequence[str] = (),
+    patience_seconds: float = _IMPORT_SECONDS,
 ) -> None:
     """Run `python -P ARGUMENTS` in a warm process, and exit as that process does.
 
@@ -35,10 +37,12 @@ def run_warm(
         return
     for _ in range(2):  # a server whose libraries were upgraded hangs up, and the second try starts another
         with contextlib.suppress(OSError), servers.connect(Path(sockets), environment) as connection:
+            connection.settimeout(patience_seconds)
             try:
                 _delegate(connection, _request(arguments, variables, descriptors))
             except TimeoutError:
-                servers.socket_path(Path(sockets), environment).unlink()
+                if patience_seconds >= _IMPORT_SECONDS:
+                    servers.socket_path(Path(sockets), environment).unlink()
                 return
 
 
@@ -61,13 +65,17 @@ def _delegate(connection: socket.socket, request: Request) -> None:
     theirs, ours = os.pipe()  # the child is killed when this process's end closes
     try:
         named = [int(request.variables[name]) for name in request.named]
-        connection.settimeout(_IMPORT_SECONDS)
-        socket.send_fds(connection, [b"\n"], [theirs, 0, 1, 2, *named])
-        connection.sendall(json.dumps(request).encode() + b"\n")
         with connection.makefile("rb") as replies:
+            # A descriptor that is sent any earlier would stay open for as long as a stuck server lives.
+            if replies.readline() != b"ready\n":
+                return
+            socket.send_fds(connection, [b"\n"], [theirs, 0, 1, 2, *named])
+            connection.sendall(json.dumps(request).encode() + b"\n")
             word, _, pid = replies.readline().partition(b" ")
             if word == b"started":
                 connection.settimeout(None)
+                for descriptor in named:  # a driver's lock must end with the driver
+                    os.close(descriptor)
                 _follow(int(pid), replies)
     finally:
         os.close(theirs)

@@ -7,6 +7,7 @@ import signal
 import socket
 import sys
 import time
+import traceback
 from pathlib import Path
 
 from rlctl.warm import child, libraries
@@ -21,9 +22,9 @@ class Server:
         self._inode = path.stat().st_ino
         self._children: dict[int, socket.socket] = {}
 
-    def serve(self) -> socket.socket | None:
+    def serve(self, snapshot: libraries.Snapshot) -> socket.socket | None:
         """Returns a connection in each new child, and None in the server once its work is done."""
-        snapshot, used_at = libraries.Snapshot(), time.monotonic()
+        used_at = time.monotonic()
         exits, on_signal = socket.socketpair()
         on_signal.setblocking(False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -88,9 +89,15 @@ def main(descriptor: int, path: str, idle_seconds: float) -> None:
     # Each child imports rlctl for itself, from its run's copy.
     for name in [name for name in sys.modules if name.partition(".")[0] == "rlctl"]:
         del sys.modules[name]
-    libraries.preload()
-    if obstacle := libraries.obstacle():
+    snapshot = libraries.Snapshot()
+    try:
+        libraries.preload()
+        snapshot.note_imports()
+        obstacle = libraries.obstacle()
+    except Exception:
+        obstacle = traceback.format_exc()
+    if obstacle:
         Path(path).with_suffix(".cold").write_text(f"{obstacle}\n")
-    elif connection := server.serve():
+    elif connection := server.serve(snapshot):
         return child.become(connection)
     os._exit(0)

@@ -1,7 +1,6 @@
 """A home's fork servers: which one a run may use, and how they are started and stopped."""
 
 import contextlib
-import fcntl
 import hashlib
 import importlib.util
 import json
@@ -10,11 +9,13 @@ import resource
 import socket
 import subprocess
 import sys
+import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
-from rlctl import processes
+from rlctl import locks, processes
 from rlctl.environment import WARM, Environment
 from rlctl.warm.child import SERVER_TAG
 
@@ -22,6 +23,7 @@ FOLDER_VARIABLE = "RLCTL_SOCKETS"
 """Gives a driver or a Ray worker the folder of sockets of its machine's home."""
 IDLE_SECONDS = 1800.0
 MOST_SERVERS = 4
+_LOCK_SECONDS = 3.0
 _TAG_BYTES, _TITLE_BYTES = 2**14, 2**10
 _HERE = Path(__file__).parent
 LIMITS = sorted({value for name, value in vars(resource).items() if name.startswith("RLIMIT_")})
@@ -69,15 +71,34 @@ def connect(sockets: Path, environment: Environment) -> socket.socket:
     path = socket_path(sockets, environment)
     path.parent.mkdir(mode=0o700, exist_ok=True)
     connection = socket.socket(socket.AF_UNIX)
-    with (path.parent / "lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with _locked(path.parent / "lock"):
         if connection.connect_ex(str(path)) != 0:
-            if not path.with_suffix(".cold").exists():
+            if not _was_found_unfit(path):
                 _make_room(path)
                 _start(sockets, path, environment)
             connection.connect(str(path))
         os.utime(path)
     return connection
+
+
+@contextlib.contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    """A command that was suspended while it held the lock must not hold up every run."""
+    deadline = time.monotonic() + _LOCK_SECONDS
+    while (lock := locks.try_lock(path)) is None:
+        if time.monotonic() > deadline:
+            raise BlockingIOError(f"{path} is locked")
+        time.sleep(0.01)
+    try:
+        yield
+    finally:
+        os.close(lock)
+
+
+def _was_found_unfit(path: Path) -> bool:
+    """The verdict expires, since the library at fault may have been removed."""
+    verdict = path.with_suffix(".cold")
+    return verdict.exists() and time.time() - verdict.stat().st_mtime < IDLE_SECONDS
 
 
 def warm_up(sockets: Path, environment: Environment) -> None:

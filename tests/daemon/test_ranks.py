@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from tests.support import local, reference
-from tests.support.cli import GATED_REWARD, Cli, Gate
+from tests.support.cli import GATED_REWARD, Gate
 from tests.support.recipes import write_recipe
 from tests.support.reference import GRADIENT_IN_CHECKPOINT, distance
 
@@ -29,8 +29,9 @@ def connections(process):
         return []
 
 
-def test_two_ranks_train_as_one_does_and_stay_on_loopback(rlctl, model, tmp_path):
-    gate = Gate(tmp_path / "gate")
+@pytest.mark.parametrize("architecture", ["qwen3", "qwen3_moe"])
+def test_two_ranks_train_as_one_does_and_stay_on_loopback(architecture, rlctl, model_of, tmp_path):
+    model, gate = model_of(architecture), Gate(tmp_path / "gate")
     # The ranks get different numbers of micro-batches, and the second step needs refreshed samplers.
     train = GRADIENT_IN_CHECKPOINT | {
         "steps": 2,
@@ -39,11 +40,11 @@ def test_two_ranks_train_as_one_does_and_stay_on_loopback(rlctl, model, tmp_path
         "eps": 1e-3,
     }
     tables = {"algorithm": {"kl_coef": 0.5}, "checkpoint": {"every_steps": 1}, "reward": gate.reward}
-    tables["rollout"] = {"true_on_policy": True}
+    tables["rollout"] = {"true_on_policy": architecture == "qwen3"}
     recipe = write_recipe(tmp_path, model, GATED_REWARD, train=train, **tables)
-    run = rlctl.queue(recipe, "resources.devices_per_node=2")
+    run = rlctl.submit(recipe, "resources.devices_per_node=2")
     gate.wait_until_held_at(1)
-    shown = rlctl.reach(run, state="running")
+    shown = rlctl.json("show", run)
     assert [worker["role"] for worker in shown["workers"]] == ["driver", "trainer", "trainer"]
     assert len({worker["pid"] for worker in shown["workers"]}) == 3
     assert_on_loopback_only(rlctl)
@@ -66,7 +67,7 @@ def test_two_ranks_train_as_one_does_and_stay_on_loopback(rlctl, model, tmp_path
     for name in ("loss", "grad_norm", "kl"):
         assert steps[1][name] == pytest.approx(alone.metrics[2][name], rel=1e-3)
     assert steps[1]["kl"] > 0
-    assert max(step["logprob_gap/max"] for step in steps) == 0
+    assert max(step["logprob_gap/max"] for step in steps) <= (0 if architecture == "qwen3" else 1e-4)
 
 
 def test_no_process_of_ray_or_of_a_run_reaches_beyond_this_machine(rlctl, finished):
@@ -77,16 +78,15 @@ def test_no_process_of_ray_or_of_a_run_reaches_beyond_this_machine(rlctl, finish
         "ray.scripts",
         "dashboard.py",
         "agent.py",
-        "rlctl.warm.server",  # drivers and workers are forked from it, with the watchdog
-        "rlctl.engine.launch_worker",
+        "rlctl.engine.driver",
+        "default_worker.py",
     ):
         assert watched in notes
     assert [line for line in notes.splitlines() if line.startswith("BLOCKED")] == []
 
 
-def test_the_watchdog_notices_an_outside_address(tmp_path):
-    rlctl = Cli(tmp_path)
+def test_the_watchdog_notices_an_outside_address(own_rlctl):
     # Only the audit event is raised: no socket is opened.
     code = "import sys; sys.audit('socket.getaddrinfo', 'example.invalid', 80, 0, 0, 0)"
-    subprocess.run([sys.executable, "-c", code], env=rlctl.environment, capture_output=True)
-    assert "BLOCKED example.invalid" in rlctl.notes.read_text()
+    subprocess.run([sys.executable, "-c", code], env=own_rlctl.environment, capture_output=True)
+    assert "BLOCKED example.invalid" in own_rlctl.notes.read_text()

@@ -11,7 +11,6 @@ from rlctl.errors import Refused
 from rlctl.keys import Key
 from tests.support.cli import free_port, running_daemon, until
 from tests.support.recipes import write_recipe
-from tests.support.refusals import refused
 
 pytestmark = pytest.mark.daemon
 HELD_REWARD = """
@@ -28,7 +27,7 @@ HELD_REWARD = """
 @pytest.fixture(scope="module")
 def host(tmp_path_factory):
     with running_daemon(
-        tmp_path_factory.mktemp("host"), "--cpus=1", f"--listen=127.0.0.1:{free_port()}", warm=False
+        tmp_path_factory.mktemp("host"), "--cpus=1", f"--listen=127.0.0.1:{free_port()}"
     ) as cli:
         yield cli
 
@@ -57,7 +56,7 @@ def test_a_removed_or_replaced_key_hears_no_more_events_and_the_others_go_on(adm
                 assert new.listen(30) is not None and other.listen(30) is not None
                 assert old.listen(0) is None
             assert new.ask(protocol.GetStatus()).role == "viewer"
-        with refused("access", "key", kind=Refused):
+        with pytest.raises(Refused, match="removed"):
             old.ask(protocol.GetStatus())
 
 
@@ -79,7 +78,7 @@ def test_a_submit_that_is_being_checked_is_refused_and_queues_nothing(host, admi
         until(gate.exists)
         admin.ask(protocol.RemoveKey("sender"))
         gate.unlink()
-        with refused("access", "key", kind=Refused):
+        with pytest.raises(Refused, match="removed"):
             answer.result()
     until(lambda: not (host.home.runs / "a0000001").exists() or admin.ask(protocol.ListRuns()))
     assert admin.ask(protocol.ListRuns()) == []

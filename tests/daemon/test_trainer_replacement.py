@@ -86,9 +86,33 @@ def test_a_second_death_before_a_new_checkpoint_ends_the_attempt(rlctl, model, t
     assert rlctl.causes(run) == ["lost_worker", ""]
 
 
-def test_with_no_retries_a_trainer_is_not_replaced(rlctl, model, tmp_path):
+def test_a_trainer_is_not_replaced_once_an_edit_allows_no_retries(rlctl, model, tmp_path):
     (tmp_path / "hold").touch()
-    run = rlctl.submit(held_recipe(tmp_path, model, recovery={"retries": 0}))
+    run = rlctl.submit(held_recipe(tmp_path, model, train={"steps": 3}))
+    until((tmp_path / "held").exists)
+    rlctl("set", run, "recovery.retries=0")
     kill_a_trainer_while_held(rlctl, run, tmp_path, then_hold=False)
     rlctl.reach(run, state="failed")
     assert rlctl.causes(run) == ["lost_worker"]
+
+
+# The loss runs in the trainer, and makes the first save there fatal.
+FATAL_SAVE = """
+import os, signal
+
+def loss(logprobs, advantages):
+    from rlctl.engine.worker import Worker
+
+    Worker.begin_save = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+    return -logprobs * advantages
+"""
+
+
+def test_a_guard_stops_the_run_although_a_trainer_dies_in_the_last_save(rlctl, model, tmp_path):
+    (tmp_path / "plugin.py").write_text(FATAL_SAVE)
+    guard = {"metric": "grad_norm", "above": 0.0, "action": "stop"}
+    tables = {"train": {"steps": 3}, "guard": [guard], "plugin": {"path": "plugin.py", "loss": "loss"}}
+    run = rlctl.submit(write_recipe(tmp_path, model, **tables))
+    rlctl.reach(run, state="failed")
+    assert rlctl.causes(run) == ["guard"]
+    assert [event["kind"] for event in rlctl.json("events", run)].count("started") == 1

@@ -13,10 +13,11 @@ from pathlib import Path
 import psutil
 import pytest
 
-from rlctl import processes
+from rlctl import locks, processes
 from rlctl.environment import Environment
 from rlctl.warm import servers
 from tests.support.cli import is_gone, until
+from tests.support.refusals import assert_names
 
 # Stand-ins for the libraries make a server start at once. The daemon's tests use the real libraries.
 SITE = """
@@ -28,7 +29,7 @@ if "-c" in sys.orig_argv:
     sys.modules["torch"] = types.SimpleNamespace(default_generator=types.SimpleNamespace(seed=int))
     sys.modules["numpy"] = types.SimpleNamespace(random=types.SimpleNamespace(seed=int))
 """
-LIBRARY = "import os\nIMPORTED_IN, SEEN, state = os.getpid(), dict(os.environ), []\n"
+LIBRARY = "import os, signal\nIMPORTED_IN, SEEN, state = os.getpid(), dict(os.environ), []\n"
 PROXY = """
 import os, sys
 from pathlib import Path
@@ -36,7 +37,8 @@ from rlctl.environment import Environment
 from rlctl.warm import proxy, servers
 
 servers.IDLE_SECONDS = float(os.environ.get("IDLE", 60))
-proxy.run_warm(Environment.read(Path(sys.argv[1])), sys.argv[2:], os.environ, ["EXTRA_FD"])
+servers._LOCK_SECONDS = proxy._IMPORT_SECONDS = patience = float(os.environ.get("PATIENCE", 120))
+proxy.run_warm(Environment.read(Path(sys.argv[1])), sys.argv[2:], os.environ, ["EXTRA_FD"], patience)
 os.execv(sys.executable, [sys.executable, *sys.argv[2:]])
 """
 PRELUDE = """
@@ -225,18 +227,48 @@ def test_an_upgrade_or_a_new_package_replaces_the_server(machine, change):
     until(lambda: len(servers.running(machine.folder)) == 1)
 
 
+def test_a_package_that_is_installed_during_the_imports_replaces_the_server(machine):
+    install = "os.makedirs(os.path.dirname(__file__) + '/other-1.0.dist-info', exist_ok=True)"
+    note = f"print(os.getpid(), file=open({str(machine.folder / 'servers')!r}, 'a'), flush=True)"
+    (machine.site / "library.py").write_text(f"{LIBRARY}{install}\n{note}")
+    facts = machine.run()
+    _, second = map(int, (machine.folder / "servers").read_text().split())
+    assert is_warm(facts) and facts["server"] == second
+
+
+def test_a_process_can_reconfigure_its_output(machine):
+    assert is_warm(machine.run("print(end=' '); sys.stdout.reconfigure(encoding='ascii'); tell()"))
+
+
+def test_a_server_that_does_not_answer_and_a_lock_that_is_kept_hold_up_no_process(machine):
+    server = machine.run()["server"]
+    os.kill(server, signal.SIGSTOP)
+    assert not is_warm(machine.run(own={"PATIENCE": "0.1"}))
+    assert machine.run()["server"] != server
+    lock = locks.try_lock(machine.folder / "warm" / "lock")
+    assert not is_warm(machine.run(own={"PATIENCE": "0.1"}))
+    os.close(lock)
+
+
 @pytest.mark.parametrize(
-    "at_import",
+    ("at_import", "named"),
     [
-        "device = open('/dev/zero')",  # as initializing CUDA keeps /dev/nvidiactl open
-        "import threading, time; threading.Thread(target=time.sleep, args=[600], daemon=True).start()",
-        "import sys; assert 'torch' not in sys.modules",
+        ("device = open('/dev/zero')", "/dev/zero"),  # as initializing CUDA keeps /dev/nvidiactl open
+        ("import threading; threading.Thread(None, signal.pause, 'probe', daemon=True).start()", "probe"),
+        ("import sys; assert 'torch' not in sys.modules", "AssertionError"),
     ],
 )
-def test_libraries_that_cannot_be_forked_are_imported_by_each_process(machine, at_import):
+def test_libraries_that_cannot_be_forked_are_imported_by_each_process(machine, at_import, named):
     (machine.site / "library.py").write_text(LIBRARY + at_import)
     assert not is_warm(machine.run()) and not is_warm(machine.run())
     until(lambda: not servers.running(machine.folder))
+    (verdict,) = machine.folder.glob("warm/*.cold")
+    assert_names(verdict.read_text(), named)
+
+    (machine.site / "library.py").write_text(LIBRARY)
+    assert not is_warm(machine.run())
+    os.utime(verdict, (0, 0))
+    assert is_warm(machine.run())
 
 
 @pytest.mark.parametrize(

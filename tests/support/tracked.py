@@ -8,7 +8,6 @@ import psutil
 import pytest
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
-from rlctl import protocol
 from rlctl.environment import Environment
 from rlctl.recipe_tracking import Tracking
 from tests.support.wandb_server import KEY
@@ -52,7 +51,7 @@ def same(steps, others):
 
 
 def warnings(rlctl, id):
-    return [record.event.text for record in rlctl.ask(protocol.FindLogs(id, level="warning")).records]
+    return [line["text"] for line in rlctl.json("logs", id) if line["level"] == "warning"]
 
 
 def tracker_processes(rlctl):

@@ -167,7 +167,7 @@ class Samples(Pane):
         """What the page depends on. A step that has ended changes only if it is done again."""
         pinned = self._wanted.step is not None and self._wanted.row is None
         ended = pinned and self._page.total and not self._page.under_way
-        return (run.step, len(run.attempts)) if ended else run.seq
+        return (run.step, len(run.attempts), run.workers) if ended else run.seq
 
     @property
     def _has_selections(self) -> bool:

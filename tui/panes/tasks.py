@@ -61,7 +61,7 @@ class Tasks(Pane):
 
     async def reload(self, link: Link, run: RunDetail) -> None:
         wanted = protocol.FindTasks(run.id, self._type, self.search)
-        if self._fetched != (fetched := (wanted, run.step, run.state, len(run.attempts))):
+        if self._fetched != (fetched := (wanted, run.step, run.state, len(run.attempts), run.workers)):
             page = await link.ask(wanted)
             empty = "No task matches." if page.counts else "The buffers are filled when the run starts."
             self._rows.show(page.tasks, empty=empty, from_the_top=self._fetched[:1] != fetched[:1])
