@@ -9,7 +9,7 @@ from rlctl.events import Edit
 from tests.engine.test_evaluation_restarts import attempt_counting_rows, evaluation_recipe
 from tests.support import local
 from tests.support.pure_rewards import pure
-from tests.support.recipes import write_recipe
+from tests.support.recipes import SHORT, write_recipe
 from tests.support.refusals import assert_names
 
 REWARD = pure("""
@@ -39,7 +39,7 @@ def test_a_fork_with_another_reward_needs_a_learning_signal_of_its_own(scale, st
     def lay_out(scale):
         reward = [{"type": "python", "path": "reward.py", "kwargs": {"scale": scale}}]
         tables = {"data": {"shuffle": False}, "train": {"steps": 2}, "reward": reward}
-        return local.lay_out(write_recipe(tmp_path, model, REWARD, rows, **tables))
+        return local.lay_out(write_recipe(tmp_path, model, REWARD, rows, rollout=SHORT, **tables))
 
     parent, fork = lay_out(1), lay_out(scale)
     local.attempt(parent, pause_after=1)

@@ -16,10 +16,15 @@ from rlctl.engine.trainer import shards
 from rlctl.engine.worker import Worker
 from rlctl.errors import RlctlError
 from tests.support import local
-from tests.support.models import make_model
+from tests.support.models import make_model, make_shallow
 from tests.support.recipes import SHORT, write_recipe
 from tests.support.reference import distance
 from tests.support.refusals import assert_names, refused
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return make_shallow(tmp_path_factory.mktemp("shallow"))
 
 
 def kept(folder):

@@ -12,7 +12,7 @@ from rlctl.errors import RlctlError
 from tests.support import local, reference
 from tests.support.algorithms import ROWS, recipe_of
 from tests.support.models import EOS, VOCABULARY, load_plain, make_model
-from tests.support.recipes import write_recipe
+from tests.support.recipes import SHORT, write_recipe
 from tests.support.reference import GRADIENT_IN_CHECKPOINT, distance, distributions
 from tests.support.refusals import assert_names, refused
 
@@ -90,7 +90,7 @@ def test_each_loss_has_the_plain_gradient(kind, as_advantage, model, model_of, t
 @pytest.mark.parametrize("accelerator", local.ACCELERATORS)
 @pytest.mark.parametrize("name", ["distill", "distill-k1", "sdpo", "ppo"])
 def test_it_is_exactly_on_policy(name, accelerator, model_of, tmp_path):
-    tables = {"rollout": {"true_on_policy": True}, "resources": {"accelerator": accelerator}}
+    tables = {"rollout": SHORT | {"true_on_policy": True}, "resources": {"accelerator": accelerator}}
     result = local.run(recipe_of(name, tmp_path, model_of, **tables), "train.steps=2", "data.eval=[]")
     assert [result.metrics[step]["logprob_gap/max"] for step in (1, 2)] == [0, 0]
     assert all(0 < result.metrics[step]["grad_norm"] < 1e3 for step in (1, 2))
@@ -98,7 +98,8 @@ def test_it_is_exactly_on_policy(name, accelerator, model_of, tmp_path):
 
 @pytest.mark.parametrize("name", ["distill", "distill-k1"])
 def test_a_column_picks_each_rows_teacher(name, model, model_of, tmp_path):
-    result = local.run(recipe_of(name, tmp_path, model_of), "train.steps=1", "rollout.prompts_per_step=6")
+    recipe = recipe_of(name, tmp_path, model_of, rollout=SHORT)
+    result = local.run(recipe, "train.steps=1", "rollout.prompts_per_step=6")
     teachers, divergences = {"a": load_plain(model_of("llama")), "b": load_plain(model_of("gpt2"))}, []
     student = load_plain(model)
     for one in [*result.samples(1), *result.samples(0, eval=True)]:
@@ -115,7 +116,7 @@ def test_a_column_picks_each_rows_teacher(name, model, model_of, tmp_path):
 
 def test_with_no_reward_and_one_sample_the_divergence_falls(model, model_of, tmp_path):
     tables = {"algorithm": {"type": "distill"}, "teacher": [{"path": str(model_of("llama"))}], "reward": None}
-    tables |= {"rollout": {"samples_per_prompt": 1}, "train": {"steps": 20, "lr": 1e-2}}
+    tables |= {"rollout": SHORT | {"samples_per_prompt": 1}, "train": {"steps": 20, "lr": 1e-2}}
     result = local.run(write_recipe(tmp_path, model, data={"eval": "rows.jsonl"}, **tables))
     assert result.metrics[20]["eval/divergence"] < 0.7 * result.metrics[0]["eval/divergence"]
     assert [name for name in result.metrics[20] if "reward/" in name or name == "eval/reward"] == []

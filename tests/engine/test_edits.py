@@ -30,7 +30,11 @@ def column(result, name):
 
 def test_an_edit_is_replayed_at_its_step_after_a_crash(model, tmp_path):
     recipe = write_recipe(
-        tmp_path, model, train={"steps": 5, "updates_per_step": 2}, checkpoint={"every_steps": 1000}
+        tmp_path,
+        model,
+        rollout=SHORT,
+        train={"steps": 5, "updates_per_step": 2},
+        checkpoint={"every_steps": 1000},
     )
     values = {
         "train.lr": 0.02,
@@ -38,7 +42,8 @@ def test_an_edit_is_replayed_at_its_step_after_a_crash(model, tmp_path):
         "rollout.temperature": 0.5,
         "algorithm.clip_high": 0.01,
     }
-    broken, unbroken = local.lay_out(recipe), local.lay_out(recipe)
+    broken = local.lay_out(recipe)
+    unbroken, untouched = local.copy_of(broken), local.copy_of(broken)
 
     def after_step(step):
         if step == 2:
@@ -55,7 +60,7 @@ def test_an_edit_is_replayed_at_its_step_after_a_crash(model, tmp_path):
 
     order(unbroken, values, at=3)
     assert distance(local.attempt(unbroken).tensors(5), replayed.tensors(5)) == 0
-    unedited = local.attempt(local.lay_out(recipe), pause_after=3)
+    unedited = local.attempt(untouched, pause_after=3)
     assert unedited.samples(2) == replayed.samples(2)
     assert unedited.metrics[3]["entropy"] > replayed.metrics[3]["entropy"]
     assert unedited.metrics[3]["clip_fraction"] < replayed.metrics[3]["clip_fraction"]

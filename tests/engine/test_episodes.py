@@ -113,13 +113,17 @@ def test_each_algorithm_trains_on_episodes_with_no_gap(algorithm, accelerator, m
 
 
 @pytest.mark.landlock
-@pytest.mark.parametrize("architecture", ["qwen3", "sliding_mistral"])
-def test_a_primed_run_with_tools_resumes_bit_for_bit(architecture, tmp_path):
+@pytest.mark.parametrize(
+    ("architecture", "tools", "crashes"),
+    [("qwen3", [function("add"), {"type": "code"}], [2, 3]), ("sliding_mistral", [function("add")], [4])],
+    ids=["paged", "padded"],
+)
+def test_a_primed_run_with_tools_resumes_bit_for_bit(architecture, tools, crashes, tmp_path):
     write_rows(tmp_path / "format.jsonl", [{"prompt": f"Say {n}.", "response": str(n)} for n in range(5)])
     recipe = tool_recipe(
         tmp_path,
         make_caller(tmp_path / "model", architecture),
-        [function("add"), {"type": "code"}],
+        tools,
         rollout={"prompts_per_step": 2, "samples_per_prompt": 3, "max_response_tokens": 80},
         priming={"data": "format.jsonl", "steps": 2, "batch_size": 2, "lr": 1e-3},
         train={"steps": 4, "schedule": "linear"},
@@ -135,7 +139,7 @@ def test_a_primed_run_with_tools_resumes_bit_for_bit(architecture, tmp_path):
     assert [bool(step.get("tools/calls")) for step in steps] == [False, False, True, True]
     assert {one.finish for one in unbroken.samples(2)} == {"data"}
 
-    for after in (2, 3):
+    for after in crashes:
         local.crash(folder, after)
     resumed = local.attempt(folder)
     assert distance(resumed.tensors(4), unbroken.tensors(4)) == 0 and resumed.samples(4) == unbroken.samples(

@@ -8,7 +8,7 @@ import pytest
 from rlctl.engine.algorithms.reward_errors import TooManyRewardErrors
 from tests.support import local
 from tests.support.cli import without_timings
-from tests.support.recipes import write_recipe, write_rows
+from tests.support.recipes import SHORT, write_recipe, write_rows
 from tests.support.refusals import refused
 
 REWARD = """
@@ -30,7 +30,7 @@ def evaluation_recipe(folder, model):
         data={"train": None, "eval": "held-out.jsonl"},
         algorithm={"type": "eval"},
         reward=[{"type": "python", "path": "reward.py", "kwargs": {"broken": str(folder / "broken")}}],
-        rollout={"prompts_per_step": None, "samples_per_prompt": None, "max_batch_size": 4},
+        rollout=SHORT | {"prompts_per_step": None, "samples_per_prompt": None, "max_batch_size": 4},
         eval={"samples_per_prompt": 2},
         train=None,
     )

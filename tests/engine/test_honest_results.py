@@ -13,6 +13,7 @@ from rlctl.engine.rewards.graders import Score, Truth
 from rlctl.engine.trajectory import Key, Trajectory
 from rlctl.errors import RlctlError
 from tests.support import local
+from tests.support.models import make_shallow
 from tests.support.pure_rewards import pure
 from tests.support.recipes import SHORT, VARIED_REWARD, write_recipe, write_rows
 from tests.support.reference import distance
@@ -31,6 +32,11 @@ BY_ANSWER = """
             return {"score": float(value or 1), "acc": 1.0}
         return zlib.crc32(solution_str.encode()) % 100 / 100
 """
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return make_shallow(tmp_path_factory.mktemp("shallow"))
 
 
 def held_out(folder, answers):

@@ -1,5 +1,6 @@
 """Each algorithm resumes from what a SIGKILL leaves in each phase, and ends as an unbroken run does."""
 
+import functools
 import multiprocessing
 import signal
 
@@ -12,6 +13,7 @@ from tests.support import local
 from tests.support.algorithms import recipe_of
 from tests.support.cli import without_timings
 from tests.support.kills import attempt_with_remains, die_in
+from tests.support.models import make_shallow
 from tests.support.reference import distance
 
 SAVING, ON_POLICY = ["begin_save", "saved"], ["sample", "reward", "score policy", "train policy"]
@@ -36,6 +38,11 @@ def last_state(folder):
     return {f"{file.name} {name}": tensor for file in files for name, tensor in load_file(file).items()}
 
 
+@pytest.fixture(scope="module")
+def shallow_of(tmp_path_factory):
+    return functools.cache(lambda name: make_shallow(tmp_path_factory.mktemp(name), name))
+
+
 def assert_ends_as(unbroken, folder, phase):
     resumed = local.attempt(folder)
     assert distance(last_state(folder), last_state(unbroken.folder)) == 0, phase
@@ -49,8 +56,8 @@ def assert_ends_as(unbroken, folder, phase):
 
 
 @pytest.mark.parametrize("name", PHASES)
-def test_a_kill_in_any_phase_changes_nothing(name, model_of, tmp_path):
-    recipe = recipe_of(name, tmp_path, model_of, rollout={"max_response_tokens": 6})
+def test_a_kill_in_any_phase_changes_nothing(name, shallow_of, tmp_path):
+    recipe = recipe_of(name, tmp_path, shallow_of, rollout={"max_response_tokens": 6})
     unbroken, remains = attempt_with_remains(local.lay_out(recipe))
     assert set(remains) - set(_SETTING_UP) == set(PHASES[name])
     # A copy must not be able to make up for a missing file with the original's.
@@ -58,16 +65,14 @@ def test_a_kill_in_any_phase_changes_nothing(name, model_of, tmp_path):
 
     resumed = []
     for phase in PHASES[name]:
-        # Two thirds into the run. How often the sampler and the saver are asked depends on the clock.
-        calls = len(remains["begin_save" if phase == "saved" else phase])
-        folder = remains[phase][1 if phase.startswith("sample") else 2 * calls // 3]
+        folder = remains[phase][2 * len(remains[phase]) // 3]
         if folder not in resumed:
             resumed.append(folder)
             assert_ends_as(unbroken, folder, phase)
 
 
-def test_a_process_that_gets_sigkill_while_it_saves_loses_nothing(model_of, tmp_path):
-    folder = local.lay_out(recipe_of("rft", tmp_path, model_of))
+def test_a_process_that_gets_sigkill_while_it_saves_loses_nothing(shallow_of, tmp_path):
+    folder = local.lay_out(recipe_of("rft", tmp_path, shallow_of))
     unbroken = local.attempt(local.copy_of(folder))
     forks = multiprocessing.get_context("forkserver")
     forks.set_forkserver_preload(["tests.support.kills"])

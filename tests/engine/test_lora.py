@@ -141,7 +141,8 @@ def test_a_sampler_with_a_device_of_its_own_gets_the_trainers_bits(model, tmp_pa
     ids=lambda algorithm: algorithm["type"],
 )
 def test_algorithms_that_keep_other_models_resume_bit_for_bit(algorithm, model, tmp_path):
-    recipe = write_recipe(tmp_path, model, lora=LORA, algorithm=algorithm, train={"steps": 2, "lr": 1e-2})
+    tables = {"train": {"steps": 2, "lr": 1e-2}, "rollout": {"max_response_tokens": 8}}
+    recipe = write_recipe(tmp_path, model, lora=LORA, algorithm=algorithm, **tables)
     overrides = ["algorithm.success_score=0.5"] * (algorithm["type"] == "sdpo")
     unbroken, folder = local.run(recipe, *overrides), local.lay_out(recipe, *overrides)
     local.attempt(folder, pause_after=1)

@@ -81,6 +81,13 @@ def make_model(folder, architecture="qwen3", template=TEMPLATE, stops=15, **chan
     return folder
 
 
+def make_shallow(folder, architecture="qwen3"):
+    """A model of one layer, for tests of the training loop in which the model does not matter."""
+    return make_model(
+        folder, architecture, **{"n_layer" if architecture == "gpt2" else "num_hidden_layers": 1}
+    )
+
+
 def make_seer(folder, **changes):
     """A model that also takes images, laid out as Qwen3.5's own files are."""
     text = transformers.AutoConfig.from_pretrained(make_model(folder, "qwen3_5", **changes))
