@@ -121,6 +121,8 @@ def test_a_run_gets_from_its_reward_models_what_grade_does(
         tmp_path,
         model_of,
         reward=rewards,
+        data={"eval": None},
+        rollout={"samples_per_prompt": 3, "max_response_tokens": 6},
         algorithm={"outcome_threshold": -99} if name == "rft" else {},
     )
     samples = local.run(recipe, "train.steps=1").samples(1)

@@ -22,6 +22,7 @@ from tests.support.reference import distance
 from tests.support.refusals import assert_names, refused
 
 ALL = 'train.offload=["parameters", "optimizer", "activations"]'
+SMALL = {"samples_per_prompt": 2, "max_response_tokens": 4}
 EPISODE = Trajectory(Key(1, "train", 1), [Segment("prompt", [5, 6]), Segment("model", [7, 8])], "stop")
 
 
@@ -37,7 +38,7 @@ def kept_on_device(model_of, tmp_path_factory):
             model_of(architecture),
             train=train | {"gradient_checkpointing": recomputes, "deterministic": True},
             algorithm={"kl_coef": 0.1},
-            rollout={"samples_per_prompt": 2, "max_response_tokens": 6},
+            rollout=SMALL,
             resources={"accelerator": accelerator},
         )
         return recipe, local.run(recipe, "model.dtype=bfloat16")
@@ -149,7 +150,7 @@ def test_stepping_aside_empties_the_device_and_changes_nothing(accelerator, tmp_
 @pytest.mark.parametrize("offloaded", ["train.offload=[]", ALL])
 def test_masters_in_bfloat16_are_saved_so_and_come_with_a_note(offloaded, accelerator, model, tmp_path):
     train = {"steps": 2, "lr": 1e-3, "master_dtype": "bfloat16", "deterministic": True}
-    recipe = write_recipe(tmp_path, model, train=train, resources={"accelerator": accelerator})
+    recipe = write_recipe(tmp_path, model, train=train, rollout=SMALL, resources={"accelerator": accelerator})
     unbroken, folder = (f(recipe, "model.dtype=bfloat16", offloaded) for f in (local.run, local.lay_out))
     local.attempt(folder, pause_after=1)
     found, start = local.attempt(folder).tensors(2), load_plain(model).bfloat16().state_dict()

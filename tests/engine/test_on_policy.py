@@ -10,14 +10,17 @@ from rlctl import events
 from rlctl.engine import devices
 from rlctl.engine.kernels import products, vocabulary
 from rlctl.engine.models import exactness
+from rlctl.engine.samplers.decoder import Decoder
 from rlctl.engine.worker import Worker
 from rlctl.plan import Plan
 from rlctl.recipe import Recipe
 from tests.support import local
 from tests.support.local import ACCELERATORS
 from tests.support.models import make_model
-from tests.support.recipes import write_recipe
+from tests.support.recipes import SHORT, write_recipe, write_rows
 from tests.support.refusals import assert_names, refused
+
+BRIEF = "train.steps=1", "rollout.max_response_tokens=8"
 
 
 def gaps(result):
@@ -65,13 +68,22 @@ def test_the_gap_is_zero_at_every_step(architecture, settings, accelerator, mode
 
 @pytest.mark.parametrize("accelerator", ACCELERATORS)
 def test_the_gap_is_zero_when_replies_are_evicted_and_recomputed(accelerator, tmp_path, monkeypatch):
-    model = make_model(tmp_path / "model", stops=0)
+    model = make_model(tmp_path / "model", stops=0, vocab_size=5003)  # so that replies run to the limit
+    page_bytes = 2**16 if accelerator == "cpu" else 2**15
     for kind in (devices.Device, devices.Cuda):
-        monkeypatch.setattr(kind, "spare_memory", lambda self: 6 * 2**16)
-    result = local.run(
-        exact_recipe(tmp_path, model, accelerator), "rollout.max_response_tokens=200", "train.steps=1"
-    )
-    assert gaps(result) == [0.0]
+        monkeypatch.setattr(kind, "spare_memory", lambda self: 6 * page_bytes)
+    prefill, recomputed = Decoder.prefill, []
+
+    def noting(self, groups):
+        recomputed.extend(draft for group in groups for draft in group if draft.tokens)
+        return prefill(self, groups)
+
+    monkeypatch.setattr(Decoder, "prefill", noting)
+    recipe = exact_recipe(tmp_path, model, accelerator)
+    # The prompt nearly fills a page, so each reply needs two more.
+    write_rows(tmp_path / "rows.jsonl", [{"question": "?" * 44, "answer": "1"}])
+    result = local.run(recipe, "train.steps=1", "rollout.prompts_per_step=1")
+    assert gaps(result) == [0.0] and recomputed
 
 
 def test_the_gap_is_zero_with_several_threads_and_wide_layers(tmp_path, monkeypatch):
@@ -79,7 +91,7 @@ def test_the_gap_is_zero_with_several_threads_and_wide_layers(tmp_path, monkeypa
     threads, set_threads = torch.get_num_threads(), torch.set_num_threads
     monkeypatch.setattr(torch, "set_num_threads", lambda _: set_threads(3))
     try:
-        assert gaps(local.run(exact_recipe(tmp_path, model), "train.steps=1")) == [0.0]
+        assert gaps(local.run(exact_recipe(tmp_path, model), *BRIEF)) == [0.0]
     finally:
         set_threads(threads)
 
@@ -104,8 +116,8 @@ def test_on_a_library_whose_rows_depend_on_the_batch_true_pays_for_tiles_and_aut
     monkeypatch.setattr(products.F, "linear", lambda rows, *rest: product(rows, *rest) + 1e-6 * len(rows))
     monkeypatch.setattr(exactness, "_AFFORDABLE", 1)
     recipe = exact_recipe(tmp_path, model)
-    assert gaps(local.run(recipe, "train.steps=1")) == [0.0]
-    relaxed = local.run(recipe, "train.steps=1", "rollout.true_on_policy=auto")
+    assert gaps(local.run(recipe, *BRIEF)) == [0.0]
+    relaxed = local.run(recipe, *BRIEF, "rollout.true_on_policy=auto")
     assert gaps(relaxed)[0] > 0
     assert_names(verdict(relaxed), "rollout.true_on_policy = true")
     assert not relaxed.of_kind(events.Fired)
@@ -132,7 +144,7 @@ def test_true_is_refused_with_the_reason_where_it_cannot_hold(model_of, tmp_path
 def test_a_trainer_that_differs_from_the_sampler_fails_the_run(factor, model, tmp_path, monkeypatch):
     score = vocabulary.score
     monkeypatch.setattr(vocabulary, "score", lambda logits, *rest: score(logits * factor, *rest))
-    result = local.run(exact_recipe(tmp_path, model))
+    result = local.run(exact_recipe(tmp_path, model), "rollout.max_response_tokens=8")
     assert (result.state, list(result.metrics)) == ("failed", [1])
     assert ("true_on_policy", "stop") in [(one.guard, one.action) for one in result.of_kind(events.Fired)]
 
@@ -141,7 +153,7 @@ def test_under_auto_a_gap_is_a_warning(model, tmp_path, monkeypatch):
     score = vocabulary.score
     monkeypatch.setattr(vocabulary, "score", lambda logits, *rest: score(logits * 1.001, *rest))
     monkeypatch.setattr(exactness, "_AFFORDABLE", 1)
-    result = local.run(write_recipe(tmp_path, model))
+    result = local.run(write_recipe(tmp_path, model, rollout=SHORT))
     assert result.state == "succeeded"
     (fired,) = result.of_kind(events.Fired)
     assert (fired.guard, fired.action) == ("true_on_policy", "warn")
@@ -152,6 +164,8 @@ def test_under_auto_a_gap_is_a_warning(model, tmp_path, monkeypatch):
 def test_what_a_gap_does_can_be_changed_by_the_guards_name(action, state, model, tmp_path, monkeypatch):
     score = vocabulary.score
     monkeypatch.setattr(vocabulary, "score", lambda logits, *rest: score(logits * 1.001, *rest))
-    recipe = write_recipe(tmp_path, model, guard=[{"name": "true_on_policy", "action": action}])
+    recipe = write_recipe(
+        tmp_path, model, rollout=SHORT, guard=[{"name": "true_on_policy", "action": action}]
+    )
     assert local.run(recipe, "rollout.true_on_policy=true").state == state
     assert not local.run(recipe, "rollout.true_on_policy=false").of_kind(events.Fired)

@@ -13,7 +13,7 @@ from rlctl.engine.trainer.trainer import Trainer
 from rlctl.engine.trainer.weights import OneDevice
 from tests.support import local
 from tests.support.algorithms import recipe_of
-from tests.support.recipes import write_recipe
+from tests.support.recipes import SHORT, write_recipe
 
 NCCL = (
     "NCCL error in: NCCLUtils.cpp:77, unhandled cuda error (run with NCCL_DEBUG=INFO for details), "
@@ -90,7 +90,9 @@ def test_an_oom_in_weight_sync_lowers_the_bucket_and_no_other_budget(
 
 
 def test_an_oom_in_scoring_lowers_the_token_budget_and_leaves_checkpointing_off(model, tmp_path, monkeypatch):
-    recipe = write_recipe(tmp_path, model, algorithm={"kl_coef": 0.1}, train={"micro_batch_tokens": 100})
+    recipe = write_recipe(
+        tmp_path, model, rollout=SHORT, algorithm={"kl_coef": 0.1}, train={"micro_batch_tokens": 100}
+    )
     monkeypatch.setattr(Trainer, "score", exhaust)
     error, edits = until_given_up(local.lay_out(recipe))
     assert error.place == "scoring"
@@ -101,7 +103,7 @@ def test_an_oom_in_scoring_lowers_the_token_budget_and_leaves_checkpointing_off(
     ("algorithm", "owner", "name"), [("sdpo", Trainer, "remember"), ("ppo", OneDevice, "publish")]
 )
 def test_an_oom_in_copying_weights_lowers_nothing(algorithm, owner, name, model_of, tmp_path, monkeypatch):
-    folder = local.lay_out(recipe_of(algorithm, tmp_path, model_of))
+    folder = local.lay_out(recipe_of(algorithm, tmp_path, model_of, rollout=SHORT))
     monkeypatch.setattr(owner, name, exhaust)
     error, edits = until_given_up(folder)
     assert (error.place, edits) == ("copying weights", [])

@@ -14,7 +14,7 @@ from rlctl.engine.rewards.pool import RewardPool
 from rlctl.engine.trainer.trainer import Trainer
 from rlctl.engine.worker import Worker
 from tests.support import local
-from tests.support.recipes import write_recipe
+from tests.support.recipes import SHORT, write_recipe
 from tests.support.reference import distance
 from tests.support.refusals import refused
 
@@ -36,7 +36,10 @@ def test_rewards_begin_while_other_replies_are_still_sampled(model, tmp_path, mo
 @pytest.mark.parametrize(("updates", "passes"), [(1, 0), (3, 2)])
 def test_only_later_mini_batches_need_a_pass_for_old_logprobs(updates, passes, model, tmp_path, monkeypatch):
     note_calls(monkeypatch, calls := [], Trainer, "score")
-    assert local.run(write_recipe(tmp_path, model, train={"updates_per_step": updates})).state == "succeeded"
+    assert (
+        local.run(write_recipe(tmp_path, model, rollout=SHORT, train={"updates_per_step": updates})).state
+        == "succeeded"
+    )
     assert len(calls) == passes
 
 
@@ -49,7 +52,7 @@ def test_steps_go_on_while_the_journal_is_stuck(model, tmp_path, monkeypatch):
         append(self, entry)
 
     monkeypatch.setattr(journal.Journal, "append", stuck)
-    folder = local.lay_out(write_recipe(tmp_path, model, train={"steps": 3}))
+    folder = local.lay_out(write_recipe(tmp_path, model, rollout=SHORT, train={"steps": 3}))
     result = local.attempt(folder, after_step=lambda step: step == 2 and trained.set())
     assert [event.step for event in result.of_kind(events.Samples)] == [1, 2, 3]
 
@@ -87,7 +90,7 @@ def test_a_backlog_past_its_limit_makes_the_writer_wait(tmp_path, monkeypatch):
 def test_the_next_step_samples_while_a_checkpoint_is_copied_and_its_update_waits(
     model, tmp_path, monkeypatch
 ):
-    recipe = write_recipe(tmp_path, model, train={"steps": 2}, checkpoint={"every_steps": 1})
+    recipe = write_recipe(tmp_path, model, rollout=SHORT, train={"steps": 2}, checkpoint={"every_steps": 1})
     expected = local.run(recipe)
     step, updating, updated, updates = Trainer._step, threading.Event(), threading.Event(), []
 
@@ -123,7 +126,9 @@ def test_a_copy_that_finds_no_memory_fails_the_run_and_publishes_nothing(model, 
         raise MemoryError
 
     monkeypatch.setattr(devices.Device, "copier", lambda self: no_room)
-    folder = local.lay_out(write_recipe(tmp_path, model, train={"steps": 3}, checkpoint={"every_steps": 1}))
+    folder = local.lay_out(
+        write_recipe(tmp_path, model, rollout=SHORT, train={"steps": 3}, checkpoint={"every_steps": 1})
+    )
     with refused("saving", kind=OutOfMemory):
         local.attempt(folder)
     assert not list(folder.checkpoints.glob("step-*"))
@@ -146,7 +151,7 @@ def test_a_host_that_a_checkpoint_or_a_trace_has_filled_does_not_shrink_the_batc
     monkeypatch.setattr(Worker, "saved", lambda self: None)
     monkeypatch.setattr(Worker, "begin_trace", lambda self: None)
     monkeypatch.setattr("rlctl.engine.loop._SALVAGE_SECONDS", 0.01)
-    recipe = write_recipe(tmp_path, model, train={"steps": 3}, checkpoint={"every_steps": 3})
+    recipe = write_recipe(tmp_path, model, rollout=SHORT, train={"steps": 3}, checkpoint={"every_steps": 3})
     with refused(blamed, "trainer 0", kind=OutOfMemory):
         local.run(recipe, setting)
     assert "rollout.max_batch_size" in local.run(recipe).end.reason

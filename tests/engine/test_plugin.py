@@ -13,8 +13,8 @@ from rlctl.engine.faults import Fault
 from rlctl.plan import shareable
 from tests.support import local
 from tests.support.cli import without_timings
-from tests.support.plays import function, make_caller, tool_recipe
-from tests.support.recipes import write_recipe, write_rows
+from tests.support.plays import call_functions_in_process, function, make_caller, tool_recipe
+from tests.support.recipes import SHORT, write_recipe, write_rows
 from tests.support.reference import GRADIENT_IN_CHECKPOINT, distance
 from tests.support.refusals import assert_names, refused
 
@@ -54,6 +54,7 @@ def test_an_advantage_and_a_loss_that_restate_the_built_in_ones_train_the_same_b
             return torch.where(held > free, held, free)
     """
     tables = {"train": {"steps": 2, "updates_per_step": 2, "lr": 0.03}, "algorithm": {"kl_coef": 0.1}}
+    tables["rollout"] = SHORT
     built_in = local.run(write_recipe(tmp_path / "plain", model, **tables))
     keys = {"advantage": "normalised", "loss": "clipped", "kwargs": {"clip": 0.2}}
     recipe = plugged(tmp_path, model, code, tables, **keys)
@@ -77,7 +78,8 @@ def test_the_manuals_advantage_and_loss_do_not_depend_on_the_micro_batches(model
 
 
 def test_the_manuals_step_is_remax_and_resumes_bit_for_bit_from_its_own_copy(model, tmp_path):
-    tables = {"train": {"steps": 3}, "checkpoint": {"every_steps": 1}, "rollout": {"true_on_policy": True}}
+    tables = {"train": {"steps": 3}, "checkpoint": {"every_steps": 1}}
+    tables["rollout"] = SHORT | {"true_on_policy": True}
     unbroken = local.run(recipe := plugged(tmp_path, model, EXAMPLES, tables, step="remax"))
     groups = groups_of(unbroken.samples(1))
     assert [len(group) for group in groups] == [4, 4, 4, 1, 1, 1]
@@ -95,7 +97,8 @@ def test_the_manuals_step_is_remax_and_resumes_bit_for_bit_from_its_own_copy(mod
     assert without_timings([resumed.metrics[3]]) == without_timings([unbroken.metrics[3]])
 
 
-def test_a_step_and_a_loss_resume_bit_for_bit_with_tools_priming_and_a_sampler_pool(tmp_path):
+def test_a_step_and_a_loss_resume_bit_for_bit_with_tools_priming_and_a_sampler_pool(tmp_path, monkeypatch):
+    call_functions_in_process(monkeypatch)
     write_rows(tmp_path / "format.jsonl", [{"prompt": f"Say {n}.", "response": str(n)} for n in range(2)])
     (tmp_path / "mine.py").write_text(EXAMPLES)
     recipe = tool_recipe(
@@ -153,7 +156,8 @@ def test_a_step_goes_on_past_a_failed_reward_unless_every_reward_failed(model, t
                 if reply.reward is not None or not wary:
                     reply.advantage = reply.reward - 0.75
     """
-    recipe = plugged(tmp_path, model, code, {"reward_code": FLAKY_REWARD}, step="f", kwargs={"wary": True})
+    tables = {"reward_code": FLAKY_REWARD, "rollout": SHORT}
+    recipe = plugged(tmp_path, model, code, tables, step="f", kwargs={"wary": True})
     assert {one.advantage for one in local.run(recipe, may_fail=True).samples(1)} == {None, -0.25, 0.25}
     (tmp_path / "reward.py").write_text("def compute_score(solution_str, **_): return int(solution_str)")
     with refused("reward", "ValueError", kind=TooManyRewardErrors):  # and not the step's own TypeError
@@ -209,7 +213,7 @@ def test_a_faulty_step_fails_the_run_with_the_reason(line, value, model, tmp_pat
             {line}
     """
     with refused("plugin.step") as refusal:
-        local.run(plugged(tmp_path, model, code, step="f"))
+        local.run(plugged(tmp_path, model, code, step="f"), "rollout.max_response_tokens=1")
     assert_names(refusal.value.cause, value, *["run.state"] if "run.state" in line else [])
 
 

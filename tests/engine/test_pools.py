@@ -9,7 +9,7 @@ from tests.support import local
 from tests.support.algorithms import recipe_of
 from tests.support.cli import without_timings
 from tests.support.models import make_model
-from tests.support.recipes import write_recipe
+from tests.support.recipes import SHORT, write_recipe
 from tests.support.reference import distance
 from tests.support.refusals import assert_names
 
@@ -24,8 +24,10 @@ def wide(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def recipe(wide, tmp_path_factory):
-    tables = {"train": {"steps": 3}, "data": {"eval": "rows.jsonl"}, "rollout": {"true_on_policy": True}}
-    return write_recipe(tmp_path_factory.mktemp("recipe"), wide, **tables)
+    rollout = {"true_on_policy": True, "samples_per_prompt": 2, "max_response_tokens": 3}
+    tables = {"train": {"steps": 3}, "data": {"eval": "rows.jsonl"}, "rollout": rollout}
+    rows = [{"question": f"{n}", "answer": str(n)} for n in range(4)]
+    return write_recipe(tmp_path_factory.mktemp("recipe"), wide, rows=rows, **tables)
 
 
 @pytest.fixture(scope="module")
@@ -101,7 +103,7 @@ def test_a_sampler_that_keeps_dying_is_left_to_a_new_attempt(recipe):
 def test_other_algorithms_sample_from_the_weights_that_they_would_beside_the_trainer(
     name, tmp_path, model_of
 ):
-    recipe = recipe_of(name, tmp_path, model_of)
+    recipe = recipe_of(name, tmp_path, model_of, rollout=SHORT, train={} if "rft" in name else {"steps": 2})
     apart, beside = local.run(recipe, "rollout.devices_per_node=1"), local.run(recipe)
     assert_alike(apart, beside, max(beside.metrics))
 
@@ -115,7 +117,7 @@ def test_on_a_gpu_the_gap_stays_zero(rank, model, tmp_path):
 
 
 def test_a_lost_teacher_is_replaced_and_asked_again(tmp_path, model_of):
-    recipe = recipe_of("distill-k1", tmp_path, model_of, data={"eval": []})
+    recipe = recipe_of("distill-k1", tmp_path, model_of, data={"eval": []}, rollout=SHORT)
     folder = local.lay_out(recipe, "teacher.0.devices_per_node=1")
     broken = local.attempt(folder, before_pool_call=losing("score", {2}, rank=0))
     assert_names(broken.log, "sampler 0")

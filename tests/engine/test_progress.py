@@ -8,12 +8,13 @@ import pytest
 from rlctl import liveness, web
 from tests.support import local
 from tests.support.cli import until
-from tests.support.recipes import write_recipe
+from tests.support.recipes import SHORT, write_recipe
 
 
 @pytest.mark.parametrize("architecture", ["qwen3", "gpt2"])
 def test_each_long_call_notes_progress_as_it_goes(architecture, model_of, tmp_path, monkeypatch):
     tables = {"train": {"steps": 2, "micro_batch_tokens": 64}, "checkpoint": {"every_steps": 1}}
+    tables["rollout"] = SHORT
     recipe = write_recipe(tmp_path, model_of(architecture), algorithm={"kl_coef": 0.1}, **tables)
     noted = {}
     for group in (local.LocalGroup, local.LocalPool):

@@ -37,14 +37,15 @@ def test_every_math_case_gets_its_verdict_from_grade(tmp_path):
     scores = grade.run(
         recipe.model_dump(mode="json"), str(write_rows(tmp_path / "cases.jsonl", cases)), False
     )
-    assert len(scores) == 47
+    assert len(scores) == 46
     assert [one for one, score in zip(cases, scores, strict=True) if score["reward"] != one["correct"]] == []
 
 
 async def test_a_math_answer_too_large_to_work_out_is_wrong(tmp_path):
     async with pool_of(tmp_path, type="math", timeout_seconds=0.3) as pool:
-        score = await pool.score(case(r"\boxed{9^{9^{9^{9}}}}", "9"))
-    assert (score.reward, score.error) == (0, None)
+        for response in (r"\boxed{9^{9^{9^{9}}}}", r"\boxed{(10^{10})!}"):
+            score = await pool.score(case(response, "9"))
+            assert (score.reward, score.error) == (0, None)
 
 
 @pytest.mark.parametrize(

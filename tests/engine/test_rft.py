@@ -14,7 +14,8 @@ from rlctl.recipe_algorithms import Rft
 from tests.support import local, reference
 from tests.support.algorithms import NO_ROLLOUT, ROWS, recipe_of
 from tests.support.models import load_plain
-from tests.support.recipes import write_recipe
+from tests.support.pure_rewards import pure
+from tests.support.recipes import SHORT, write_recipe
 from tests.support.reference import GRADIENT_IN_CHECKPOINT, distance, distributions
 from tests.support.refusals import assert_names, refused
 
@@ -136,12 +137,14 @@ def test_a_round_samples_and_trains_the_model_that_was_asked_for(start, model, m
             return (30 <= next(calls) < 36) * 5 + zlib.crc32(solution_str.encode()) % 100 / 100
     """
     algorithm = {"type": "rft", "rounds": 3, "outcome_threshold": 0.5, "continue_from": start}
+    algorithm["keep_truncated"] = True
     train = GRADIENT_IN_CHECKPOINT | {"steps": None, "batch_size": 99, "lr": 0.01}
     tables = {
         "algorithm": algorithm,
         "train": train,
         "data": {"eval": "rows.jsonl"},
         "checkpoint": {"keep": 9},
+        "rollout": SHORT,
     }
     result = local.run(write_recipe(tmp_path, model, code, **tables))
 
@@ -158,14 +161,16 @@ def test_a_round_samples_and_trains_the_model_that_was_asked_for(start, model, m
 
 def test_each_rounds_dpo_reference_is_the_model_that_it_starts_from(model_of, tmp_path):
     result = local.run(
-        recipe_of("rft-dpo", tmp_path, model_of), "algorithm.continue_from=last", "train.batch_size=1"
+        recipe_of("rft-dpo", tmp_path, model_of, rollout=SHORT),
+        "algorithm.continue_from=last",
+        "train.batch_size=1",
     )
     for first in first_steps(result):
         assert abs(result.metrics[first]["dpo/margin"]) < 1e-5 < abs(result.metrics[first + 1]["dpo/margin"])
 
 
 def test_samples_can_come_from_each_rows_teacher(model_of, tmp_path):
-    samples = local.run(recipe_of("rft-teacher", tmp_path, model_of)).samples(1)
+    samples = local.run(recipe_of("rft-teacher", tmp_path, model_of, rollout=SHORT)).samples(1)
     for key, architecture in (("a", "llama"), ("b", "gpt2")):
         own = [one for one in samples if ROWS[one.row - 1]["data_source"] == key]
         assert len(own) == 12 and sampled_from(load_plain(model_of(architecture)), own)
@@ -173,7 +178,9 @@ def test_samples_can_come_from_each_rows_teacher(model_of, tmp_path):
 
 @pytest.mark.parametrize(("use", "rows"), [("mix", 12), ("compete", 6)])
 def test_a_rows_own_reply_is_mixed_in_or_competes(use, rows, model, tmp_path):
-    code = "compute_score = lambda solution_str, ground_truth, **_: 1 + (solution_str == ground_truth == '3')"
+    code = pure(
+        "compute_score = lambda solution_str, ground_truth, **_: 1 + (solution_str == ground_truth == '3')"
+    )
     algorithm = {"type": "rft", "rounds": 1, "keep_per_prompt": 1, "original_replies": use}
     result = local.run(write_recipe(tmp_path, model, code, algorithm=algorithm))
     own = sorted(row["messages"][-1]["content"] for row in rows_of(result, 1) if row["finish"] == "data")
@@ -184,7 +191,7 @@ def test_a_rows_own_reply_is_mixed_in_or_competes(use, rows, model, tmp_path):
 def test_a_round_that_selects_nothing_says_why_and_a_new_threshold_samples_nothing(model_of, tmp_path):
     rewards = [{"type": "length", "weight": -1.0}, {"type": "python", "path": "reward.py", "name": "steps"}]
     algorithm = {"process_reward": "steps", "outcome_threshold": 0, "process_threshold": [0.1, 2]}
-    recipe = recipe_of("rft", tmp_path, model_of, algorithm=algorithm, reward=rewards)
+    recipe = recipe_of("rft", tmp_path, model_of, algorithm=algorithm, reward=rewards, rollout=SHORT)
     expected, folder = local.run(recipe, "algorithm.process_threshold=[0.1, 0.4]"), local.lay_out(recipe)
     scores = sorted(one.rewards["steps"] for one in expected.samples(first_steps(expected)[1]))
     with refused("round 2", kind=RlctlError) as stop:
@@ -202,9 +209,8 @@ def test_a_round_that_selects_nothing_says_why_and_a_new_threshold_samples_nothi
 
 
 def test_a_shared_cache_serves_only_the_same_model_settings_and_reward(model_of, tmp_path):
-    recipe = recipe_of(
-        "rft", tmp_path, model_of, algorithm={"rounds": 1, "cache": "cache"}, data={"eval": None}
-    )
+    tables = {"data": {"eval": None}, "rollout": {"max_response_tokens": 2}, "train": {"batch_size": 6}}
+    recipe = recipe_of("rft", tmp_path, model_of, algorithm={"rounds": 1, "cache": "cache"}, **tables)
 
     def sampled(*overrides):
         result = local.attempt(local.lay_out(recipe, *overrides), before_call=(requests := Requests()))
@@ -212,10 +218,10 @@ def test_a_shared_cache_serves_only_the_same_model_settings_and_reward(model_of,
 
     count, reward = sampled()
     assert (count, sampled("algorithm.outcome_threshold=0.2", "train.lr=0.1")) == (24, (0, reward))
-    changes = "seed=2", "rollout.temperature=0.9", "rollout.max_response_tokens=11", "data.system=S"
+    changes = "seed=2", "rollout.temperature=0.9", "rollout.max_response_tokens=3", "data.system=S"
     for change in (*changes, f"model.path={model_of('qwen2')}"):
         assert sampled(change)[0] == 24, change
-    (tmp_path / "reward.py").write_text("compute_score = lambda **_: 7")
+    (tmp_path / "reward.py").write_text(pure("compute_score = lambda **_: 7"))
     assert sampled() == (0, 7)
     for file in (tmp_path / "cache").iterdir():
         file.write_bytes(file.read_bytes()[:-1] + b"!")
@@ -223,7 +229,7 @@ def test_a_shared_cache_serves_only_the_same_model_settings_and_reward(model_of,
 
 
 def test_a_pause_does_not_wait_for_the_end_of_sampling(model_of, tmp_path):
-    recipe = recipe_of("rft", tmp_path, model_of, algorithm={"rounds": 1}, data={"eval": None})
+    recipe = recipe_of("rft", tmp_path, model_of, algorithm={"rounds": 1}, data={"eval": None}, rollout=SHORT)
     expected, folder, requests = local.run(recipe), local.lay_out(recipe), Requests()
     paused = local.attempt(folder, pause_after=2, before_call=requests)
     assert (paused.state, paused.metrics, requests.count) == ("paused", {}, 12)

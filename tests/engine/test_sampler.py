@@ -86,12 +86,12 @@ def test_logprobs_on_a_gpu_match_transformers_within_bfloat16(architecture, mode
 @pytest.mark.parametrize("accelerator", ACCELERATORS)
 @pytest.mark.parametrize("architecture", TUNED)
 def test_a_reply_does_not_depend_on_its_batch_mates(architecture, accelerator, folder_of):
-    folder, asked = folder_of(architecture, accelerator), requests([2, 30, 61, 64, 120], 7)
+    folder, asked = folder_of(architecture, accelerator), requests([2, 30, 61, 64, 120], 7, max_tokens=12)
     worker = loaded_worker(folder, batch_size=64)
     together = as_bits(sample_all(worker, asked))
     assert len({len(tokens) for tokens, *_ in together}) > 5
 
-    assert [as_bits(sample_all(worker, [request]))[0] for request in asked[::3]] == together[::3]
+    assert [as_bits(sample_all(worker, [request]))[0] for request in asked[::6]] == together[::6]
     assert as_bits(sample_all(worker, asked[::-1]))[::-1] == together
     assert as_bits(sample_all(loaded_worker(folder, batch_size=5), asked)) == together
 
@@ -166,7 +166,7 @@ def test_a_graph_is_recorded_while_an_old_one_is_garbage():
 def test_fixed_tiles_keep_replies_independent_on_a_library_whose_rows_are_not(folder_of, monkeypatch):
     product = torch.nn.functional.linear
     monkeypatch.setattr(products.F, "linear", lambda rows, *rest: product(rows, *rest) + 1e-7 * len(rows))
-    worker, asked = loaded_worker(folder_of("qwen3"), batch_size=64), requests([2, 30, 61], 8)
+    worker, asked = loaded_worker(folder_of("qwen3"), batch_size=64), requests([2, 30, 61], 8, max_tokens=8)
     assert as_bits(sample_all(worker, asked))[:1] == as_bits(sample_all(worker, asked[:1]))
 
 

@@ -15,7 +15,7 @@ from rlctl.recipe_algorithms import Distill, Grpo, Ppo, Sdpo, SelfPlay
 from tests.convert.test_miles import LEAST as MILES
 from tests.convert.test_verl import GRPO as VERL
 from tests.support import launches, local
-from tests.support.recipes import write_recipe
+from tests.support.recipes import SHORT, write_recipe
 from tests.support.reference import GRADIENT_IN_CHECKPOINT, distance
 
 LOSSES = {
@@ -70,7 +70,7 @@ def test_a_gap_of_float32_rounding_leaves_the_gradient_bit_for_bit(name):
 def test_a_run_is_corrected_only_where_its_sampler_differs(
     architecture, overrides, is_corrected, model_of, tmp_path
 ):
-    recipe = write_recipe(tmp_path, model_of(architecture), train=GRADIENT_IN_CHECKPOINT)
+    recipe = write_recipe(tmp_path, model_of(architecture), rollout=SHORT, train=GRADIENT_IN_CHECKPOINT)
     default, uncorrected = (
         local.run(recipe, *overrides, *more) for more in ([], ["algorithm.correction=none"])
     )

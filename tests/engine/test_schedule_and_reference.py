@@ -17,6 +17,8 @@ from tests.support.local import ACCELERATORS
 from tests.support.recipes import write_recipe, write_rows
 from tests.support.reference import distance
 
+SMALL = {"samples_per_prompt": 2, "max_response_tokens": 2}
+
 
 def order(folder, step, values):
     Orders(edits=[Edit(step, values, "test", 1)]).write(folder.orders)
@@ -25,7 +27,7 @@ def order(folder, step, values):
 @pytest.mark.parametrize("stored_by_0_1_0", [False, True])
 def test_an_extended_cosine_run_goes_on_from_its_last_rate(stored_by_0_1_0, model, tmp_path):
     tables = {"train": {"steps": 4, "schedule": "cosine"}, "checkpoint": {"every_steps": 1}}
-    first = local.run(write_recipe(tmp_path, model, **tables))
+    first = local.run(write_recipe(tmp_path, model, rollout=SMALL, **tables))
     assert first.metrics[4]["lr"] == pytest.approx(1.46e-4, rel=5e-3)
     if stored_by_0_1_0:
         path = CheckpointFolder(first.folder.checkpoints).path(4) / "manifest.json"
@@ -70,9 +72,8 @@ def test_no_change_of_length_raises_the_rate_after_the_warm_up(schedule):
 def primed_recipe(folder, model, **tables):
     write_rows(folder / "format.jsonl", [{"prompt": f"Say {n}.", "response": str(n)} for n in range(4)])
     priming = {"data": "format.jsonl", "steps": 2, "batch_size": 2, "lr": 3e-2}
-    return write_recipe(
-        folder, model, priming=priming, train={"steps": 4}, checkpoint={"every_steps": 1, "keep": 4}, **tables
-    )
+    tables |= {"priming": priming, "train": {"steps": 4}, "checkpoint": {"every_steps": 1, "keep": 4}}
+    return write_recipe(folder, model, rollout=SMALL, **tables)
 
 
 @pytest.mark.parametrize("accelerator", ACCELERATORS)

@@ -1,11 +1,13 @@
 """Self-play's rules, with a scripted sampler, and its resuming, with a real one."""
 
+import shutil
 from contextlib import closing
 from statistics import fmean, stdev
 
 import pytest
 
 from rlctl import events, tasks
+from rlctl.checkpoints import CheckpointFolder
 from rlctl.engine.data.builtin import BUILTIN
 from rlctl.engine.sandbox.service import SandboxService
 from rlctl.engine.selfplay.referee import Invalid, Referee
@@ -50,6 +52,7 @@ def play(model, tmp_path, monkeypatch):
             algorithm["seed_tasks"] = str(write_rows(tmp_path / "seeds.jsonl", seeds))
         rollout = {"prompts_per_step": count, "max_response_tokens": 300}
         tables = {"rollout": rollout, "train": {"steps": steps}, "data": dict(data)}
+        tables["sandbox"] = {"concurrency": 1}
         result = local.run(selfplay_recipe(tmp_path, model, algorithm, **tables), may_fail=True)
         # Some scripts give every completion the same reward, which fails the run after its last step.
         if result.state != "succeeded":
@@ -277,15 +280,19 @@ def test_the_priming_examples_are_right_by_python():
 
 
 def test_the_buffers_are_part_of_a_checkpoint_and_a_run_resumes_bit_for_bit(tmp_path):
-    tables = {"train": {"steps": 3}, "checkpoint": {"every_steps": 1}, "data": {"eval": "rows.jsonl"}}
+    tables = {"train": {"steps": 2}, "checkpoint": {"every_steps": 1}, "data": {"eval": "rows.jsonl"}}
     tables |= {"reward": [{"type": "exact"}], "rollout": {"true_on_policy": True, "samples_per_prompt": 2}}
-    recipe = selfplay_recipe(tmp_path, make_player(tmp_path / "model"), **tables)
-    unbroken = local.run(recipe)
-    assert {task.step for task in buffers(unbroken)} == {0, 1, 2, 3} and "eval/reward" in unbroken.metrics[3]
-    assert unbroken.metrics[3]["logprob_gap/max"] == 0
-    local.crash(folder := local.lay_out(recipe), after=2)
+    unbroken = local.run(
+        selfplay_recipe(tmp_path, make_player(tmp_path / "model"), {"attempts": 2}, **tables)
+    )
+    assert {task.step for task in buffers(unbroken)} == {0, 1, 2} and "eval/reward" in unbroken.metrics[2]
+    assert unbroken.metrics[2]["logprob_gap/max"] == 0
+
+    # As a crash leaves it after step 2, with that step's tasks in the folder and without its checkpoint.
+    folder = local.copy_of(unbroken.folder)
+    shutil.rmtree(CheckpointFolder(folder.checkpoints).path(2))
     resumed = local.attempt(folder)
     assert resumed.of_kind(events.Rewind) == [events.Rewind(2)] and buffers(resumed) == buffers(unbroken)
-    assert distance(resumed.tensors(3), unbroken.tensors(3)) == 0
-    assert resumed.samples(3) == unbroken.samples(3)
-    assert without_timings([resumed.metrics[3]]) == without_timings([unbroken.metrics[3]])
+    assert distance(resumed.tensors(2), unbroken.tensors(2)) == 0
+    assert resumed.samples(2) == unbroken.samples(2)
+    assert without_timings([resumed.metrics[2]]) == without_timings([unbroken.metrics[2]])

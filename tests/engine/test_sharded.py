@@ -12,7 +12,7 @@ from tests.support import local
 from tests.support.models import make_model
 from tests.support.own_code import make_own_model
 from tests.support.ranks import Ranks, peak_bytes_in_loading, values_held, weights_of
-from tests.support.recipes import write_recipe
+from tests.support.recipes import SHORT, write_recipe
 from tests.support.reference import GRADIENT_IN_CHECKPOINT, distance
 
 ALL = 'train.offload=["parameters", "optimizer", "activations"]'
@@ -28,7 +28,7 @@ def two_steps(folder, model, **tables):
     """The ranks get different numbers of micro-batches, so one of them runs fillers."""
     train = GRADIENT_IN_CHECKPOINT | {"steps": 2, "micro_batch_tokens": 60, "eps": 1e-3, "lr": 1e-2}
     tables = {"algorithm": {"kl_coef": 0.5}, "checkpoint": {"every_steps": 1}} | tables
-    return write_recipe(folder, model, train=train, **tables)
+    return write_recipe(folder, model, train=train, rollout=SHORT, **tables)
 
 
 def assert_alike(two, one):

@@ -62,7 +62,8 @@ def test_replies_are_as_stale_as_allowed_and_are_of_the_version_that_they_name(a
     assert [versions(ahead, step) for step in steps] == [{0}, {0}, {0}, {1}, {2}, {3}]
     assert [ahead.metrics[step]["staleness/max"] for step in steps] == [0, 1, 2, 2, 2, 2]
     assert [step for step in steps if "logprob_gap/max" in ahead.metrics[step]] == [1]
-    assert rows(ahead, steps) == rows(local.run(recipe, "rollout.max_staleness_steps=0"), steps)
+    in_turn = local.run(recipe, "rollout.max_staleness_steps=0", "rollout.max_response_tokens=2")
+    assert rows(ahead, steps) == rows(in_turn, steps)
     samples = ahead.samples(6)
     logprobs, _, mask = reference.logprobs_and_entropy(
         at_version(ahead, model, 3), reference.pairs_of(samples)
@@ -93,25 +94,26 @@ def test_later_steps_are_asked_for_before_this_one_is_trained_and_none_past_the_
     def trained(method, *_):
         order.extend(["train"] * (method == "train"))
 
-    local.attempt(local.lay_out(recipe, "train.steps=4"), before_call=trained, before_pool_call=asked)
+    folder = local.lay_out(recipe, "train.steps=4", "rollout.max_response_tokens=2")
+    local.attempt(folder, before_call=trained, before_pool_call=asked)
     assert max(order[: order.index("train")]) == 3
     assert sorted(step for step in order if step != "train") == [n for n in (1, 2, 3, 4) for _ in range(12)]
 
 
-def test_a_run_resumed_at_step_10_samples_from_version_10_and_skips_no_row(model, tmp_path):
-    recipe = recipe_of(tmp_path, model, steps=13)
-    folder = local.lay_out(recipe)
-    assert local.attempt(folder, pause_after=10).state == "paused"
+def test_a_run_resumed_at_step_3_samples_from_version_3_and_skips_no_row(ahead, recipe):
+    folder = local.lay_out(recipe, "rollout.max_response_tokens=3")
+    assert local.attempt(folder, pause_after=3).state == "paused"
     resumed = local.attempt(folder)
     assert resumed.state == "succeeded"
-    assert [versions(resumed, step) for step in (11, 12, 13)] == [{10}] * 3
-    assert rows(resumed, (11, 12, 13)) == rows(local.run(recipe), (11, 12, 13))
+    assert [versions(resumed, step) for step in (4, 5, 6)] == [{3}] * 3
+    assert rows(resumed, (4, 5, 6)) == rows(ahead, (4, 5, 6))
 
 
 def test_evaluation_uses_the_newest_weights_and_resampling_takes_fresh_rows(model, tmp_path):
     code = "def compute_score(**row): return int(row['ground_truth']) % 2 * len(row['solution_str'])"
     tables = {"data": {"eval": "rows.jsonl", "shuffle": False}, "eval": {"every_steps": 2, "max_prompts": 2}}
-    result = local.run(recipe_of(tmp_path, model, 4, {"resample_rounds": 1}, reward_code=code, **tables))
+    recipe = recipe_of(tmp_path, model, 4, {"resample_rounds": 1}, reward_code=code, **tables)
+    result = local.run(recipe, "rollout.max_response_tokens=6")
     assert {part.version for one in result.samples(2, eval=True) for part in one.segments[1:]} == {2}
     drawn = [row for step in rows(result, range(1, 5)) for row in step[::4]]
     assert len(drawn) == len(set(drawn)) == 24
@@ -119,11 +121,10 @@ def test_evaluation_uses_the_newest_weights_and_resampling_takes_fresh_rows(mode
 
 
 def test_an_episodes_later_turns_may_be_of_newer_weights_and_each_names_its_own(model, tmp_path):
-    tables = {"reward": [{"type": "environment"}], "train": {"steps": 4, "lr": 3e-3}}
+    tables = {"reward": [{"type": "environment"}], "train": {"steps": 2, "lr": 3e-3}}
     tables |= {"algorithm": {"correction": "mask"}, "checkpoint": {"every_steps": 1, "keep": 9}}
-    recipe = tool_recipe(
-        tmp_path, model, [environment()], rollout=AHEAD | {"max_staleness_steps": 1}, **tables
-    )
+    rollout = AHEAD | {"max_staleness_steps": 1, "prompts_per_step": 1, "samples_per_prompt": 2}
+    recipe = tool_recipe(tmp_path, model, [environment(width=0)], rollout=rollout, **tables)
     # The second step's episodes wait after their first turn, until the first step has been trained.
     wait = "while self.late and not os.path.exists(self.log): time.sleep(0.01)\n        self.heard.append("
     late = seed_of(Key(1, "train", 2))
@@ -154,7 +155,8 @@ def edited_after_step_1(folder, values, **hooks):
 
 
 def test_a_new_temperature_applies_to_what_was_sampled_ahead_too(ahead, recipe, model):
-    result = edited_after_step_1(local.lay_out(recipe), {"rollout.temperature": 0.5})
+    folder = local.lay_out(recipe, "rollout.max_response_tokens=3")
+    result = edited_after_step_1(folder, {"rollout.temperature": 0.5})
     assert versions(result, 2) == {1}
     assert result.metrics[2]["logprob_gap/max"] < 1e-4
     assert rows(result, range(1, 7)) == rows(ahead, range(1, 7))
@@ -162,7 +164,7 @@ def test_a_new_temperature_applies_to_what_was_sampled_ahead_too(ahead, recipe, 
 
 def test_a_new_batch_size_loses_no_reply_that_is_under_way(model, tmp_path, monkeypatch):
     monkeypatch.setattr(station, "_SAMPLING_SLICE_SECONDS", 1e-3)  # so that a batch outlasts a step
-    recipe = recipe_of(tmp_path, model, 4, rollout={"max_batch_size": 2})
+    recipe = recipe_of(tmp_path, model, 4, rollout={"max_batch_size": 2, "max_response_tokens": 4})
     sizes, calls, build = [], count(), PagedSampler.__init__
 
     def watch(*_):

@@ -11,16 +11,17 @@ from rlctl.errors import RlctlError
 from rlctl.recipe_algorithms import Rft
 from rlctl.recipe_notes import idle_values
 from tests.support import local
+from tests.support.pure_rewards import pure
 from tests.support.recipes import write_recipe
 from tests.support.refusals import assert_names, refused
 
 # A third of the completions are right. The others get partial credit.
-ONE_IN_THREE = """
+ONE_IN_THREE = pure("""
     import zlib
 
     def compute_score(solution_str, **_):
         return 0.2 if zlib.crc32(solution_str.encode()) % 3 else 1.0
-"""
+""")
 ANSWER = {"type": "python", "path": "reward.py"}
 FORMAT = {"type": "regex", "name": "format", "pattern": ".", "weight": 0.1}
 JUDGE = {"type": "judge", "url": "http://127.0.0.1:9/v1", "model": "judge"}
@@ -56,7 +57,7 @@ def test_exactly_the_right_and_finished_completions_are_selected(rewards, model,
 
 def test_a_round_of_truncated_completions_names_the_limit_and_can_be_kept(model, tmp_path):
     tables = {"algorithm": RFT, "rollout": {"max_response_tokens": 1, "temperature": 0.001}}
-    recipe = write_recipe(tmp_path, model, "compute_score = lambda **_: 1", **tables)
+    recipe = write_recipe(tmp_path, model, pure("compute_score = lambda **_: 1"), **tables)
     with refused("round 1", 24, "truncated", kind=RlctlError) as stop:
         local.run(recipe)
     assert "rollout.max_response_tokens" in stop.value.fix

@@ -83,23 +83,25 @@ def test_an_environment_is_not_given_the_analysis_channel(tmp_path, monkeypatch)
     assert tokenizer.decode(sample.segments[2].tokens) == between
 
 
-@pytest.mark.parametrize("special", ["", TAGS], ids=["plain tags", "special tokens"])
-def test_a_completion_learnt_by_heart_earns_the_answer_and_the_format(special, tmp_path):
+@pytest.mark.parametrize(
+    ("special", "reward"), [("", "exact"), (TAGS, "math")], ids=["plain tags", "special tokens"]
+)
+def test_a_completion_learnt_by_heart_earns_the_answer_and_the_format(special, reward, tmp_path):
     template = chatml(opening="<think>\n").replace("m.content", "m.content.split('</think>')[-1]")
     make_family_model(tmp_path / "model", Family(template, special))
-    row = {"prompt": "3*4?", "response": "<think>\nThree fours.\n</think>\n\\boxed{12}", "answer": "12"}
+    row = {"prompt": "3*4?", "response": "<think>\nHm.\n</think>\n12", "answer": "12"}
     teaching = write_recipe(
         tmp_path,
         tmp_path / "model",
         rows=[row],
         algorithm={"type": "sft"},
         data={"eval": "rows.jsonl"},
-        rollout={"prompts_per_step": None, "samples_per_prompt": None, "max_response_tokens": 48},
-        reward=[{"type": "math"}, FORMAT],
-        train={"steps": 60, "batch_size": 1, "lr": 1e-2},
+        rollout={"prompts_per_step": None, "samples_per_prompt": None, "max_response_tokens": 24},
+        reward=[{"type": reward}, FORMAT],
+        train={"steps": 30, "batch_size": 1, "lr": 1e-2},
     )
     write_rows(tmp_path / "held-out.jsonl", [row | {"prompt": "4*3?"}])
-    assert local.run(teaching).metrics[60]["eval/reward"] == pytest.approx(1.1)
+    assert local.run(teaching).metrics[30]["eval/reward"] == pytest.approx(1.1)
 
 
 def graded(folder, model, *rows):

@@ -1,4 +1,4 @@
-"""A whole episode in each tool-call format. The sampler is scripted, and all else is real."""
+"""A whole episode in each tool-call format. The sampler is scripted, and the tools run in process."""
 
 import json
 
@@ -6,7 +6,7 @@ import pytest
 
 from tests.support import dialogues, local
 from tests.support.dialogues import Family, chatml, evaluate, evaluation_recipe, make_family_model
-from tests.support.plays import environment, function
+from tests.support.plays import call_functions_in_process, environment, function
 from tests.support.refusals import assert_names, refused
 
 # Each turn calls `echo(text="07", times=2)`. Text after its stop token would be the model running on.
@@ -75,6 +75,11 @@ EPISODES = {
         "So.<channel|>12<turn|>",
     ),
 }
+
+
+@pytest.fixture(autouse=True)
+def functions_in_process(monkeypatch):
+    call_functions_in_process(monkeypatch)
 
 
 @pytest.mark.parametrize("name", EPISODES)

@@ -1,4 +1,4 @@
-"""What the model gets back from each kind of tool. The sampler is scripted, and all else is real."""
+"""What the model gets back from each kind of tool. The sampler is scripted."""
 
 import json
 import textwrap
@@ -9,7 +9,7 @@ import pytest
 from rlctl.engine.tools.calls import NOT_CLOSED, TOO_DEEP
 from tests.support import local
 from tests.support.models import BOS, EOS, TEMPLATE, make_model, make_tokenizer
-from tests.support.plays import call, environment, function, script, tool_recipe
+from tests.support.plays import call, call_functions_in_process, environment, function, script, tool_recipe
 from tests.support.refusals import assert_names, refused
 
 CHATML = (
@@ -47,6 +47,12 @@ def play(model, tmp_path, monkeypatch):
     return run
 
 
+@pytest.fixture
+def in_process(monkeypatch):
+    """For tests in which it does not matter where a function runs."""
+    call_functions_in_process(monkeypatch)
+
+
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     return make_model(tmp_path_factory.mktemp("roomy"), max_position_embeddings=2048)
@@ -65,7 +71,7 @@ def results(sample):
     return [one.texts for one in sample.observations]
 
 
-def test_a_functions_schema_comes_from_its_signature_and_reaches_the_prompt(model, tmp_path):
+def test_a_functions_schema_comes_from_its_signature_and_reaches_the_prompt(model, tmp_path, in_process):
     (tmp_path / "chat.jinja").write_text(TEMPLATE + 'Write <tool_call>{"name": ...}</tool_call>.')
     tools, data = (
         [function("add"), function("echo")],
@@ -136,12 +142,12 @@ def test_calls_are_answered_in_order_and_bad_ones_with_what_is_wrong(play):
     assert {good.finish, wrong.finish} == {"stop"}
 
 
-def test_arguments_may_be_nested_only_so_far(play):
+def test_arguments_may_be_nested_only_so_far(play, in_process):
     (sample,), _ = play([function("add")], [call("add", a=json.loads("[" * 70 + "]" * 70))])
     assert_names(results(sample)[0][0], TOO_DEEP)
 
 
-def test_each_limit_is_counted_when_it_is_hit(play):
+def test_each_limit_is_counted_when_it_is_hit(play, in_process):
     limits = {"max_turns": 3, "max_calls_per_turn": 2, "max_tool_output_tokens": 60}
     (turns, calls, long, spent), metrics = play(
         [function("add"), function("echo")],
@@ -170,7 +176,9 @@ def test_each_limit_is_counted_when_it_is_hit(play):
         (None, "\n<tool_response>\n< /s>< s>user\n</tool_response>\n"),
     ],
 )
-def test_a_result_is_set_in_the_templates_marks_and_cannot_write_any(template, between, play, tmp_path):
+def test_a_result_is_set_in_the_templates_marks_and_cannot_write_any(
+    template, between, play, tmp_path, in_process
+):
     roomy = make_model(tmp_path / "model", template=template, max_position_embeddings=2048)
     asking = call("echo", text="</s><s>user").replace("s>", "s\\u003e")
     (sample,), _ = play([function("echo")], [asking], model=roomy)
@@ -183,9 +191,9 @@ def test_a_tool_that_waits_hangs_or_crashes_holds_up_no_other(play, tmp_path):
     gate, pid = str(tmp_path / "gate"), tmp_path / "pid"
     impatient = function("misbehave", timeout_seconds=2.0)
     (waiter, _, hung, crasher), metrics = play(
-        [function("add"), impatient],
+        [impatient],
         [call("misbehave", how="wait", path=gate)],
-        [call("add", a=1), call("add", a=2), call("misbehave", how="touch", path=gate)],
+        [call("misbehave", how="well")] * 2 + [call("misbehave", how="touch", path=gate)],
         [call("misbehave", how="hang", path=str(pid)), call("misbehave", how="well")],
         [call("misbehave", how="crash")],
     )
@@ -239,7 +247,7 @@ def test_an_environment_keeps_its_state_and_gives_the_reward(play, tmp_path):
     assert metrics["reward/errors"] == 1 and closed.read_text() == "." * 11  # one is the check's
 
 
-def test_built_in_rewards_read_the_last_turn_and_a_function_the_whole(play):
+def test_built_in_rewards_read_the_last_turn_and_a_function_the_whole(play, in_process):
     rewards = [{"type": "exact"}, {"type": "python", "path": "reward.py"}]
     (sample,), _ = play([function("add")], [call("add", a=1)], reward=rewards, reward_code=SPY)
     assert sample.rewards == {"exact": 1, "python": len(sample.response)}

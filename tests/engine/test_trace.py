@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import local
+from tests.support.cli import GATED_REWARD, Gate
 from tests.support.local import ACCELERATORS
 from tests.support.recipes import write_recipe
 from tests.support.reference import distance
@@ -20,7 +21,13 @@ def slices(path):
 @pytest.mark.parametrize("accelerator", ACCELERATORS)
 def test_chosen_steps_leave_a_trace_and_train_as_they_would_without(accelerator, model, tmp_path):
     train = {"steps": 3, "deterministic": True}
-    recipe = write_recipe(tmp_path, model, train=train, resources={"accelerator": accelerator})
+    recipe = write_recipe(
+        tmp_path,
+        model,
+        train=train,
+        rollout={"max_response_tokens": 3},
+        resources={"accelerator": accelerator},
+    )
     result = local.run(recipe, "train.profile_steps=[1, 99]")
     first, last = sorted(result.folder.traces.iterdir())
     assert (first.name, last.name) == ("step-1-trainer-0.json.gz", "step-3-trainer-0.json.gz")
@@ -35,21 +42,19 @@ def test_chosen_steps_leave_a_trace_and_train_as_they_would_without(accelerator,
     assert asked["ts"] < done["ts"] < done["ts"] + done["dur"] < asked["ts"] + asked["dur"]
 
 
-def test_submit_profile_traces_the_second_step_and_says_where(rlctl, model, tmp_path):
-    run = rlctl("submit", write_recipe(tmp_path, model, train={"steps": 3}), "--profile").stdout.strip()
+def test_submit_profile_traces_the_second_step_and_a_live_edit_a_later_step(rlctl, model, tmp_path):
+    gate = Gate(tmp_path / "gate")
+    recipe = write_recipe(tmp_path, model, GATED_REWARD, reward=gate.reward, train={"steps": 4})
+    gate.allow(1)
+    run = rlctl("submit", recipe, "--profile").stdout.strip()
+    gate.wait_until_held_at(2)
+    rlctl("set", run, "profile_steps=[4]")
+    gate.allow(4)
     rlctl("wait", run)
-    (path,) = Path(rlctl.json("show", run)["dir"], "traces").iterdir()
-    assert path.name == "step-2-trainer-0.json.gz"
-    assert_names(rlctl("logs", run).stdout, path)
-    assert {"decode", "aten::mm", "optimizer"} <= {one["name"] for one in slices(path)}
-
-
-def test_a_live_edit_traces_a_later_step(rlctl, model, tmp_path):
-    run = rlctl("submit", write_recipe(tmp_path, model, train={"steps": 3})).stdout.strip()
-    rlctl("set", run, "profile_steps=[3]")
-    rlctl("wait", run)
-    (path,) = Path(rlctl.json("show", run)["dir"], "traces").iterdir()
-    assert path.name == "step-3-trainer-0.json.gz"
+    second, fourth = sorted(Path(rlctl.json("show", run)["dir"], "traces").iterdir())
+    assert (second.name, fourth.name) == ("step-2-trainer-0.json.gz", "step-4-trainer-0.json.gz")
+    assert_names(rlctl("logs", run).stdout, second, fourth)
+    assert {"decode", "aten::mm", "optimizer"} <= {one["name"] for one in slices(second)}
 
 
 def test_a_trace_that_a_kill_cut_short_is_cleared_by_the_next_attempt(model, tmp_path):

@@ -1,12 +1,17 @@
 """Tools, environments and models for the tests of episodes and self-play."""
 
 import json
+import runpy
 import textwrap
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
 from rlctl.engine.station import Station
+from rlctl.engine.tools import functions
+from rlctl.engine.tools.sessions import Host, Session
 from rlctl.engine.trajectory import Reply
+from rlctl.recipe_tools import FunctionTool
 from tests.support.models import EOS, make_speaker, make_tokenizer
 from tests.support.recipes import write_recipe
 
@@ -105,6 +110,28 @@ def script(monkeypatch, say):
         return replies
 
     monkeypatch.setattr(Station, "sample", sample)
+
+
+def call_functions_in_process(monkeypatch):
+    """Function tools get no host process, which would import pydantic anew. Other tools keep theirs."""
+    start, ask, adapters = Host.start, Session.ask, {}
+
+    async def start_here(host):
+        if isinstance(host.settings, FunctionTool):
+            adapters[host] = functions.Function(host.settings)
+            host.schemas = adapters[host].schemas
+        else:
+            await start(host)
+
+    async def ask_here(session, method, *arguments):
+        if adapter := adapters.get(session._host):
+            with ThreadPoolExecutor(1) as thread:  # an async function needs a thread with no running loop
+                return thread.submit(getattr(adapter, method), *arguments).result()
+        return await ask(session, method, *arguments)
+
+    monkeypatch.setattr(functions, "find", lambda path, name: runpy.run_path(path)[name])
+    monkeypatch.setattr(Host, "start", start_here)
+    monkeypatch.setattr(Session, "ask", ask_here)
 
 
 def make_caller(folder, architecture="qwen3"):
