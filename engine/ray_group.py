@@ -137,7 +137,7 @@ class RayGroup:
         self._start()
 
     def _start(self) -> None:
-        self._actors = self._create_actors()
+        self._actors: list[Any] = self._create_actors()
         self._processes: list[list[events.Worker]] = [[] for _ in self._actors]
         self._starting = [actor.call.remote("start", self._teachers) for actor in self._actors]
 
