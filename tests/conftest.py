@@ -1,4 +1,6 @@
+import atexit
 import functools
+import gc
 import os
 import signal
 import sys
@@ -38,10 +40,18 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 pytest_plugins = ["tests.support.markers"]
 
 
+def pytest_collection_finish():
+    gc.freeze()  # each full collection would otherwise walk all of torch and transformers
+    atexit.register(gc.unfreeze)
+
+
 @pytest.fixture(autouse=True)
-def no_ranks_left():
-    """A worker that offloads its parameters makes a group of one rank, which lasts as long as its process."""
+def no_worker_settings_left():
+    """A worker sets these for as long as its process lasts. With offloading, it makes a group of one rank."""
     yield
+    torch.set_num_threads(1)
+    if torch.are_deterministic_algorithms_enabled():
+        torch.use_deterministic_algorithms(False)
     if torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()
 
