@@ -1,1 +1,1 @@
-from tests.support.cli import no_runs_left  # noqa: F401
+from tests.support.cli import cold_rlctl, no_runs_left  # noqa: F401

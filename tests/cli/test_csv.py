@@ -7,6 +7,7 @@ import math
 import pytest
 
 from rlctl.spreadsheet import to_csv
+from tests.support.cli import Cli
 
 
 def read(text):
@@ -35,8 +36,9 @@ def test_samples_are_utf8_in_any_locale(rlctl, finished):
 
 
 @pytest.mark.parametrize("arguments", [("metrics", "--json"), ("samples", "--json"), ("samples", "--tokens")])
-def test_what_a_table_cannot_be_is_refused(rlctl, finished, arguments):
-    assert rlctl(*arguments, finished.id, "--csv", status=2).stdout == ""
+def test_what_a_table_cannot_be_is_refused(arguments, tmp_path):
+    result = Cli(tmp_path)(*arguments, "any-run", "--csv", status=2)
+    assert result.stdout == "" and arguments[1] in result.stderr
 
 
 @pytest.mark.parametrize(

@@ -1,33 +1,41 @@
-"""`doctor`, on a machine with each kind of fault. The sandbox's own are in tests/daemon/test_episodes.py."""
+"""`doctor`, on a machine with each kind of fault."""
 
 import json
 import os
+import re
 import signal
+import sys
+import warnings
 from types import SimpleNamespace
+from unittest import mock
 
 import psutil
 import pytest
+import torch
 
 import rlctl as package
-from rlctl.cli import app
 from rlctl.client import is_running
+from rlctl.doctor import compute, service, storage
 from tests.support import npus
-from tests.support.cli import Cli, free_port
+from tests.support.cli import Cli, free_port, run_job_here
+from tests.support.recipes import write_rows
+from tests.support.refusals import assert_names
 
 TWO_GPUS = 'case "$1" in *=index) printf "0\\n1\\n" ;; *=memory.total) printf "81920\\n81920\\n" ;; esac'
 NO_TORCH = "raise ImportError('libtorch_cpu.so: cannot open shared object file')"
-# torch, as a build for the given accelerator answers where CUDA is or is not at hand.
-TORCH_BUILD = """
-import sys, warnings
-if "rlctl.engine.jobs" in sys.orig_argv and "torch" in open(sys.orig_argv[-1] + "/request.json").read():
-    import torch
-    torch.backends.cuda.is_built = lambda: {built}
-    torch.cuda.is_available = lambda: {starts} or bool(warnings.warn("The NVIDIA driver is too old"))
+# It runs a command where some system calls fail, as they do in a container or on an older kernel.
+WITHOUT = """
+import errno, os, sys, pyseccomp
+rules = pyseccomp.SyscallFilter(pyseccomp.ALLOW)
+for name in sys.argv[1].split():
+    rules.add_rule(pyseccomp.ERRNO(errno.ENOSYS), name)
+rules.load()
+os.execv(sys.argv[2], sys.argv[2:])
 """
 
 
 class Machine:
-    """Its programs and packages come before the real ones. Unless a test says so, torch is broken."""
+    """Its programs and packages come before the real ones. In a new process, its torch is broken."""
 
     def __init__(self, folder):
         self.folder = folder / "machine"
@@ -52,13 +60,14 @@ class Machine:
             "PATH": f"{self.folder}:{os.environ['PATH']}",
             "PYTHONPATH": f"{self.folder}:{cli.environment['PYTHONPATH']}",
         } | variables
-        for name in ("CUDA_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES"):
-            cli.environment.pop(name, None)
-        process = cli.start("doctor", "--json", env=variables)
-        findings = json.loads(process.communicate(timeout=300)[0])
-        faults = [one["finding"] for one in findings if not one["ok"]]
-        assert process.returncode == bool(faults)
-        assert is_sound == all(" is free, and " in one for one in faults)  # the real disks may be full
+        with mock.patch.dict(cli.environment, variables):
+            for name in ("CUDA_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES"):
+                cli.environment.pop(name, None)
+            done = cli("doctor", "--json", status=None)
+        findings = json.loads(done.stdout)
+        faults = [one["fix"] for one in findings if not one["ok"]]
+        assert done.returncode == bool(faults)
+        assert is_sound == all("rlctl prune" in one for one in faults)  # the real disks may be full
         assert all(list(one) == ["check", "ok", "finding", "fix"] for one in findings)
         assert all(one["ok"] != bool(one["fix"]) for one in findings)
         return findings
@@ -69,71 +78,106 @@ def machine(tmp_path):
     return Machine(tmp_path)
 
 
+@pytest.fixture
+def quick(machine, monkeypatch):
+    """The machine, on which the doctor looks at the test's own torch and packages, and tries no sandbox."""
+    monkeypatch.setattr(compute, "run_job", run_job_here)
+    monkeypatch.setattr(compute, "sandbox", lambda: "not tried")
+    monkeypatch.syspath_prepend(machine.folder)
+    return machine
+
+
+def without(system_calls, folder):
+    return Cli(folder, prefix=[sys.executable, "-c", WITHOUT, system_calls])
+
+
 def said(findings, check, ok):
     return "\n".join(
         f"{one['finding']} {one['fix']}" for one in findings if (one["check"], one["ok"]) == (check, ok)
     )
 
 
+@pytest.mark.landlock
 def test_a_sound_machine_passes_with_no_daemon_started_and_nothing_contacted(machine, tmp_path):
     machine.use_the_real_torch()
     (deep := tmp_path / ("deep" * 25)).mkdir()
-    findings = machine.examine(cli := Cli(deep), is_sound=True)
+    cli = without("unshare setns mount pivot_root chroot ptrace", deep)  # the sandbox needs no namespaces
+    findings = machine.examine(cli, is_sound=True)
     assert {one["check"] for one in findings} == {"devices", "engines", "sandbox", "disk", "daemon"}
-    assert "no GPU or NPU" in said(findings, "devices", True)
-    assert "since the home's path is too long" in said(findings, "disk", True)
-    assert "none is running" in said(findings, "daemon", True)
+    assert_names(said(findings, "devices", True), "CPU", torch.__version__)
+    assert "Landlock" in said(findings, "sandbox", True)
+    assert cli.home.root not in cli.home.sockets().parents
+    assert_names(said(findings, "disk", True), cli.home.sockets())
+    assert said(findings, "daemon", True) and "pid" not in said(findings, "daemon", True)
     assert not is_running(cli.home) and cli.processes() == []
     assert "BLOCKED" not in cli.notes.read_text()
 
 
-@pytest.mark.parametrize(
-    ("torch", "saying"), [(NO_TORCH, "libtorch_cpu.so"), ("import os; os.kill(os.getpid(), 9)", "status -9")]
-)
-def test_a_broken_torch_is_one_finding_and_the_others_are_still_made(torch, saying, machine, tmp_path):
-    machine.add("torch.py", torch)
+@pytest.mark.landlock
+def test_a_broken_torch_and_no_landlock_are_two_findings_and_the_others_are_still_made(machine, tmp_path):
     machine.install("vllm", "0.9.2")
     machine.install("sglang", "1.0rc1")
-    findings = machine.examine(Cli(tmp_path))
-    assert saying in said(findings, "devices", False)
-    assert "vllm: it is 0.9.2, and rlctl needs 0.33" in said(findings, "engines", False)
+    findings = machine.examine(without("landlock_create_ruleset", tmp_path))
+    assert "libtorch_cpu.so" in said(findings, "devices", False)
+    assert_names(said(findings, "engines", False), "vllm", "0.9.2", "0.33")
     assert "sglang 1.0rc1" in said(findings, "engines", True)
-    assert "Landlock" in said(findings, "sandbox", True)
+    assert_names(said(findings, "sandbox", False), "Landlock", "sandbox.isolation = false")
+
+
+@pytest.mark.landlock
+def test_without_landlock_code_is_graded_only_with_the_fix_that_the_doctor_names(tmp_path):
+    rlctl = without("landlock_create_ruleset", tmp_path)
+    (recipe := tmp_path / "code.toml").write_text('reward = [{ type = "code" }]')
+    rows = write_rows(
+        tmp_path / "rows.jsonl", [{"response": "def f(): return 1", "tests": ["assert f() == 1"]}]
+    )
+    rlctl.refuses("grade", recipe, rows, at="sandbox", naming=["sandbox.isolation = false"])
+    (row,) = rlctl.json("grade", recipe, rows, "--set=sandbox.isolation=false")
+    assert row["reward"] == 1
+
+
+def test_a_torch_that_kills_its_process_is_a_finding(machine, tmp_path, monkeypatch):
+    monkeypatch.setattr(compute, "sandbox", lambda: "not tried")
+    machine.add("torch.py", "import os; os.kill(os.getpid(), 9)")
+    assert_names(said(machine.examine(Cli(tmp_path)), "devices", False), "torch", -9)
 
 
 @pytest.mark.parametrize(
-    ("built", "starts", "saying"),
+    ("built", "starts", "values"),
     [
-        (False, False, "this build has no CUDA Install a CUDA build"),
-        (True, False, "CUDA does not start (The NVIDIA driver is too old) Upgrade the driver"),
-        (True, True, "2 GPUs of up to 80.0 GiB"),
+        (False, False, ["CUDA build"]),
+        (True, False, ["The NVIDIA driver is too old", "nvidia-smi"]),
+        (True, True, ["2 GPUs", "80.0 GiB"]),
     ],
 )
-def test_gpus_need_a_torch_that_can_use_them(built, starts, saying, machine, tmp_path):
-    machine.use_the_real_torch()
-    machine.add("nvidia-smi", f"#!/bin/sh\n{TWO_GPUS}")
-    machine.add("sitecustomize.py", TORCH_BUILD.format(built=built, starts=starts))
-    cli = Cli(tmp_path)
-    cli.environment["PYTHONPATH"] = os.environ.get("PYTHONPATH", "")
-    assert saying in said(machine.examine(cli, is_sound=starts), "devices", starts)
+def test_gpus_need_a_torch_that_can_use_them(built, starts, values, quick, tmp_path, monkeypatch):
+    def is_available():
+        if not starts:
+            warnings.warn("The NVIDIA driver is too old", stacklevel=1)
+        return starts
+
+    quick.add("nvidia-smi", f"#!/bin/sh\n{TWO_GPUS}")
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: built)
+    monkeypatch.setattr(torch.cuda, "is_available", is_available)
+    monkeypatch.setattr(storage, "_LEAST_SHARED_MEMORY", 0)
+    assert_names(said(quick.examine(Cli(tmp_path), is_sound=starts), "devices", starts), *values)
 
 
-def test_a_driver_that_fails_is_not_taken_for_no_gpu(machine, tmp_path):
-    machine.use_the_real_torch()
-    machine.add("nvidia-smi", "#!/bin/sh\necho 'Driver/library version mismatch'; exit 18")
-    assert "version mismatch Mend the driver" in said(machine.examine(Cli(tmp_path)), "devices", False)
+def test_a_driver_that_fails_is_not_taken_for_no_gpu(quick, tmp_path):
+    quick.add("nvidia-smi", "#!/bin/sh\necho 'Driver/library version mismatch'; exit 18")
+    assert_names(said(quick.examine(Cli(tmp_path)), "devices", False), "nvidia-smi", 18, "version mismatch")
 
 
-def test_npus_need_torch_npu_and_vllm_ascend(machine, tmp_path):
-    machine.use_the_real_torch()
-    machine.install("vllm", "0.33.0")
+def test_npus_need_torch_npu_and_vllm_ascend(quick, tmp_path, monkeypatch):
+    quick.install("vllm", "0.33.0")
+    monkeypatch.setitem(sys.modules, "torch_npu", None)
     cli, found = Cli(tmp_path), npus.machine_with(npus.ONE_CHIP_CARDS, tmp_path)
-    findings = machine.examine(cli, **found)
-    assert "torch_npu, which is not installed" in said(findings, "devices", False)
-    assert "needs vllm-ascend" in said(findings, "engines", False)
-    machine.install("vllm-ascend", "0.35.0")
-    cli.environment["PYTHONPATH"] += f":{npus.STAND_IN}"
-    assert "2 NPUs of up to 64.0 GiB" in said(machine.examine(cli, is_sound=True, **found), "devices", True)
+    findings = quick.examine(cli, **found)
+    assert "torch_npu" in said(findings, "devices", False)
+    assert "vllm-ascend" in said(findings, "engines", False)
+    quick.install("vllm-ascend", "0.35.0")
+    monkeypatch.setitem(sys.modules, "torch_npu", SimpleNamespace())
+    assert_names(said(quick.examine(cli, is_sound=True, **found), "devices", True), "2 NPUs", "64.0 GiB")
 
 
 @pytest.mark.namespaces
@@ -144,16 +188,15 @@ def test_a_small_or_read_only_disk_and_small_shared_memory_are_found(machine, tm
     mounts = {tmp_path / "home": "size=3m", runs: "ro", "/dev/shm": "size=64m"}
     script = "".join(f"mount -t tmpfs -o {options} none {place}; " for place, options in mounts.items())
     cli = Cli(tmp_path, prefix=["unshare", "-Urm", "sh", "-ec", f'{script}exec "$@"', "-"])
-    faults = said(machine.examine(cli, RLCTL_RUNS=str(runs / "new")), "disk", False)
-    assert f"home {cli.home.root}: only 3 MiB is free" in faults
-    assert f"{runs} is no folder that you can write to" in faults
-    assert "/dev/shm: only 64 MiB is free" in faults
+    findings = machine.examine(cli, RLCTL_RUNS=str(runs / "new"))
+    home, folder, shared_memory = said(findings, "disk", False).splitlines()
+    assert_names(home, cli.home.root, "3 MiB")
+    assert_names(folder, runs, "write", "RLCTL_RUNS")
+    assert_names(shared_memory, "/dev/shm", "64 MiB")
 
 
-def test_a_home_on_nfs_damaged_settings_and_an_open_socket_folder_are_found(
-    machine, tmp_path, monkeypatch, capsys
-):
-    home = Cli(tmp_path).home
+def test_a_home_on_nfs_damaged_settings_and_an_open_socket_folder_are_found(quick, tmp_path, monkeypatch):
+    home = (cli := Cli(tmp_path)).home
     (sockets := home.sockets()).chmod(0o755)
     home.settings.write_text('{"runs": ')
     mounts = [
@@ -161,40 +204,41 @@ def test_a_home_on_nfs_damaged_settings_and_an_open_socket_folder_are_found(
         SimpleNamespace(mountpoint=str(tmp_path), fstype="nfs4"),
     ]
     monkeypatch.setattr(psutil, "disk_partitions", lambda all: mounts)
-    monkeypatch.setenv("RLCTL_HOME", str(home.root))
-    monkeypatch.setenv("PYTHONPATH", str(machine.folder), prepend=":")
-    monkeypatch.delenv("RLCTL_RUNS", raising=False)
-    assert app.run(["doctor"]) == 1
+    shown = cli("doctor", status=1).stdout
     sockets.rmdir()
-    shown = capsys.readouterr().out
-    assert f"disk         FAULT: home {home.root}: it is on a network file system (nfs4)" in shown
-    assert "\n  fix        Set RLCTL_HOME to a folder on a local disk." in shown
-    assert "settings.json: it is damaged" in shown
-    assert f"{sockets}: is not a private folder" in shown
+    faults = re.findall(r"^disk +FAULT: (.*)\n  fix +(.*)", shown, re.MULTILINE)
+    on_nfs, damaged, not_private = map(" ".join, faults)
+    assert_names(on_nfs, home.root, "nfs4", "RLCTL_HOME")
+    assert_names(damaged, home.settings, "rlctl daemon start")
+    assert_names(not_private, sockets, "private")
 
 
-def test_a_daemon_that_answers_is_frozen_or_is_of_another_version(own_rlctl, machine):
-    pid = own_rlctl.json("daemon", "start")["pid"]
-    assert f"rlctl {package.__version__}, pid {pid}" in said(machine.examine(own_rlctl), "daemon", True)
+def test_a_daemon_that_answers_is_frozen_or_is_of_another_version(cold_rlctl, quick, monkeypatch):
+    def finding(ok):
+        return said(quick.examine(cold_rlctl, is_sound=ok), "daemon", ok)
+
+    pid, version = cold_rlctl.json("daemon", "start")["pid"], package.__version__
+    assert_names(finding(True), version, pid)
     os.kill(pid, signal.SIGSTOP)
     try:
-        assert "running, but gives no answer" in said(machine.examine(own_rlctl), "daemon", False)
+        with mock.patch.object(service, "_PATIENCE_SECONDS", 0.2):
+            assert_names(finding(False), 0.2, cold_rlctl.home.log, cold_rlctl.home.lock)
     finally:
         os.kill(pid, signal.SIGCONT)
-    machine.add(
-        "sitecustomize.py", "import sys; sys.path.append(''); import rlctl; rlctl.__version__ = '99.0'"
-    )
-    assert "this is 99.0 Run `rlctl daemon stop`" in said(machine.examine(own_rlctl), "daemon", False)
+    monkeypatch.setattr(package, "__version__", "99.0")
+    assert_names(finding(False), version, "99.0", "rlctl daemon stop")
 
 
-def test_with_a_key_it_is_that_daemon_that_is_asked(own_rlctl, machine, tmp_path):
+def test_with_a_key_it_is_that_daemon_that_is_asked(cold_rlctl, quick, tmp_path):
+    def finding(ok):
+        return said(quick.examine(cold_rlctl, is_sound=ok, RLCTL_KEY=str(key)), "daemon", ok)
+
     address, key = f"127.0.0.1:{free_port()}", tmp_path / "guest.key"
-    own_rlctl("daemon", "start", "--listen", address)
-    own_rlctl("keys", "add", "guest", "--file", key)
+    cold_rlctl("daemon", "start", "--listen", address)
+    cold_rlctl("keys", "add", "guest", "--file", key)
     assert json.loads(key.read_text())["address"] == address
-    findings = machine.examine(own_rlctl, RLCTL_KEY=str(key))
-    assert f"at {address}, where you are guest (viewer)" in said(findings, "daemon", True)
-    own_rlctl("keys", "rm", "guest")
-    assert "Ask an admin" in said(machine.examine(own_rlctl, RLCTL_KEY=str(key)), "daemon", False)
+    assert_names(finding(True), address, "guest", "viewer")
+    cold_rlctl("keys", "rm", "guest")
+    assert_names(finding(False), address, "rlctl keys add")
     key.write_text("half a key")
-    assert "no key file" in said(machine.examine(own_rlctl, RLCTL_KEY=str(key)), "daemon", False)
+    assert_names(finding(False), "RLCTL_KEY", key)

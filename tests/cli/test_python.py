@@ -1,10 +1,11 @@
 """The Python client, as docs/python.md describes it. test_tracking.py streams across a rewind."""
 
 import math
+import os
 import re
+import socket
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy
 import pytest
@@ -12,11 +13,11 @@ import pytest
 import rlctl as package
 from benchmarks.stage import Stage
 from rlctl.events import Ended, Metrics
-from rlctl.paths import RunFolder
-from rlctl.plan import Plan
 from tests.support.cli import free_port, until
+from tests.support.local import plan_of
 from tests.support.manual import ROOT
 from tests.support.recipes import write_recipe
+from tests.support.refusals import refused
 from tests.support.tracked import Board, tracker_processes, warnings
 from tests.support.wandb_server import KEY, WandbServer
 
@@ -55,7 +56,7 @@ def test_the_manuals_example_trains_though_one_of_its_trackers_is_down(rlctl, mo
     )
     board = Board(tmp_path / "boards" / f"my-{shown['id']}")
     until(lambda: board.shows(steps))
-    assert "401" in until(lambda: [text for text in warnings(rlctl, "my") if "wandb failed" in text])[0]
+    assert "401" in until(lambda: [text for text in warnings(rlctl, "my") if "wandb" in text])[0]
     assert server.keys == {f"api:{KEY}"}
     assert KEY not in "".join(rlctl(command, "my", "--json").stdout for command in ("show", "logs", "events"))
     rlctl("rm", "my")
@@ -77,38 +78,39 @@ def test_a_run_reads_as_the_commands_print_it(rlctl, finished, shared_home):
 
 
 @pytest.mark.parametrize(
-    ("call", "words"),
+    ("call", "place", "value"),
     [
-        (lambda made: package.Run("no-such-run"), "there is no run"),
-        (lambda made: package.Run(made.id).samples(-1), "step"),
-        (lambda made: package.Run(made.id).samples(limit=0), "limit"),
-        (lambda made: package.submit(made.recipe, priority=5000), "priority"),
-        (lambda made: package.submit(made.recipe, set={"train.lr": None}), "cannot hold None"),
-        (lambda made: package.submit(made.recipe, set={"train.lr": math.nan}), "train.lr"),
-        (lambda made: package.submit(made.recipe, set={"train.steps": "3"}), "train.steps"),
+        (lambda made: package.Run("no-such-run"), "no-such-run", "rlctl ls"),
+        (lambda made: package.Run(made.id).samples(-1), "samples", "step"),
+        (lambda made: package.Run(made.id).samples(limit=0), "samples", "limit"),
+        (lambda made: package.submit(made.recipe, priority=5000), "submit", "priority"),
+        (lambda made: package.submit(made.recipe, set={"train.lr": None}), "train.lr", "None"),
+        (lambda made: package.submit(made.recipe, set={"train.lr": math.nan}), "train.lr", "finite"),
+        (lambda made: package.submit(made.recipe, set={"train.steps": "3"}), "train.steps", "'3'"),
     ],
 )
-def test_bad_arguments_raise_bad_input(finished, shared_home, call, words):
-    with pytest.raises(package.BadInput, match=words):
+def test_bad_arguments_raise_bad_input(finished, shared_home, call, place, value):
+    with refused(place, value):
         call(finished)
 
 
-def test_with_a_key_it_uses_a_remote_daemon(own_rlctl, finished, rlctl, model, tmp_path, monkeypatch):
-    stage = Stage(own_rlctl.home, Plan.read(RunFolder(Path(rlctl.json("show", finished.id)["dir"])).plan))
+def test_with_a_key_it_uses_a_remote_daemon(cold_rlctl, model, tmp_path, monkeypatch):
+    stage = Stage(cold_rlctl.home, plan_of(write_recipe(tmp_path, model)))
     stage.queue("a0000001")
     stage.attempt(
         "a0000001",
         (Metrics(step, {"loss": step / 2}) for step in range(1, 2501)),
         Ended("failed", "no luck", cause="error"),
     )
-    own_rlctl("daemon", "start", "--cpus=2", f"--listen=127.0.0.1:{free_port()}")
-    own_rlctl("keys", "add", "team-a", "--role=user", cwd=tmp_path)
+    cold_rlctl("daemon", "start", "--cpus=2", f"--listen=127.0.0.1:{free_port()}")
+    cold_rlctl("nodes", "drain", socket.gethostname())  # so that the run below stays queued
+    cold_rlctl("keys", "add", "team-a", "--role=user", f"--file={tmp_path / 'team-a.key'}")
     monkeypatch.setenv("RLCTL_KEY", str(tmp_path / "team-a.key"))
     monkeypatch.setenv("RLCTL_HOME", str(tmp_path / "unused"))
 
     failed = package.Run("a0000001")
     assert list(failed.metrics(follow=True)) == [{"step": step, "loss": step / 2} for step in range(1, 2501)]
-    with pytest.raises(package.RlctlError, match="the run failed: no luck"):
+    with refused("a0000001", "failed", "no luck", kind=package.RlctlError):
         failed.wait()
 
     text = 'a "b"\n\\ \x7f 漢 🙂'
@@ -123,14 +125,14 @@ def test_with_a_key_it_uses_a_remote_daemon(own_rlctl, finished, rlctl, model, t
     assert recipe["data"]["eval"] == [str(tmp_path / "rows.jsonl")]
     assert not (tmp_path / "unused").exists()
 
-    own_rlctl("keys", "rm", "team-a")
+    cold_rlctl("keys", "rm", "team-a")
     with pytest.raises(package.Unreachable):
         failed.show()
 
 
-def test_importing_it_is_light(rlctl):
+def test_importing_it_is_light():
     loaded = "print(*sorted({name.partition('.')[0] for name in sys.modules}))"
     code = f"import sys, rlctl; {loaded}; rlctl.submit; {loaded}; import rlctl.daemon.service; {loaded}"
-    bare, client, daemon = (set(line.split()) for line in python(code, rlctl.environment).splitlines())
+    bare, client, daemon = (set(line.split()) for line in python(code, os.environ).splitlines())
     assert "zmq" in client - bare and "pydantic" in daemon - client
     assert not daemon & {"torch", "ray", "transformers", "wandb", "tensorboard"}

@@ -5,11 +5,11 @@ from pathlib import Path
 import pytest
 
 from rlctl import sweeps
-from rlctl.errors import BadInput
 from tests.support import local
 from tests.support.cli import GATED_REWARD, Gate, until, without_timings
 from tests.support.recipes import write_recipe
 from tests.support.reference import distance
+from tests.support.refusals import assert_names, refused
 
 
 def weights(shown, step):
@@ -23,20 +23,18 @@ def test_a_raised_priority_preempts_by_checkpoint_and_edits_and_more_steps_are_t
     )
     high = rlctl("submit", write_recipe(tmp_path / "high", model), "--priority=-3").stdout.strip()
     gate.wait_until_held_at(1)
-    assert (
-        rlctl.json("show", high).items()
-        >= {"priority": -3, "reason": "waiting for CPU cores: 2 needed, 1 available"}.items()
-    )
+    rlctl.reach(low, state="running")
+    assert_names(rlctl.reach(high, priority=-3)["reason"], "CPU", 2, 1)
 
-    for values, saying in [
-        (["seed=2"], "cannot change in a run"),
-        (["lr=-1"], "train.lr"),
-        (["lr=0.5", "min_lr=0.6"], "above train.lr"),
-        (["priority=high"], "whole number"),
-        (["lr=0.5", "--at=4"], "from 2 to 3"),
-        ([], "nothing to set"),
+    for values, place, naming in [
+        (["seed=2"], "seed", ["rlctl fork"]),
+        (["lr=-1"], "train.lr", []),
+        (["lr=0.5", "min_lr=0.6"], "train.min_lr", ["train.lr", 0.5]),
+        (["priority=high"], "priority", ["high", 1000]),
+        (["lr=0.5", "--at=4"], "--at", [2, 3]),
+        ([], "set", [f"rlctl set {low}"]),
     ]:
-        assert saying in rlctl("set", low, *values, status=2).stderr
+        rlctl.refuses("set", low, *values, at=place, naming=naming)
     assert rlctl.json("set", low, "lr=0.002")["pending_edits"][0]["values"] == {"train.lr": 0.002}
     rlctl("set", low, "train.lr=0.003", "--at=3")
     rlctl("pin", f"{low}@2")
@@ -50,7 +48,7 @@ def test_a_raised_priority_preempts_by_checkpoint_and_edits_and_more_steps_are_t
     assert shown["attempts"][0]["ended_at"] <= preempting["started_at"]
     assert (shown["seconds"]["redone"], [edit["step"] for edit in shown["edits"]]) == (0, [2, 3])
 
-    assert "--steps" in rlctl("resume", low, status=2).stderr
+    rlctl.refuses("resume", low, at=low, naming=["--steps"])
     rlctl("resume", low, "--steps=5", "--set=checkpoint.keep=1", "--follow")
     assert [step["lr"] for step in rlctl.json("metrics", low)] == [0.001, 0.002, 0.003, 0.003, 0.003]
     assert rlctl.json("show", low).items() >= {"step": 5, "steps": 5, "checkpoints": [2, 5]}.items()
@@ -68,30 +66,33 @@ def test_a_chain_is_queued_at_once_and_each_run_starts_from_its_parents_weights(
     parent = rlctl.queue(recipe, "name=parent")
     rlctl("cancel", parent)
     recipe = write_recipe(tmp_path / "b", "run:parent@best", train={"lr": 0.0}, algorithm={"kl_coef": 1.0})
-    assert "--after" in rlctl("submit", recipe, status=2).stderr
+    rlctl.refuses("submit", recipe, at="model.path", naming=[f"--after {parent}"])
     child = rlctl("submit", recipe, "--after=parent").stdout.strip()
-    assert rlctl.json("show", child)["reason"] == f"held, since parent ({parent}) was cancelled"
-    assert child in rlctl("rm", parent, status=2).stderr
+    assert_names(rlctl.show(child)["reason"], "parent", parent, "cancelled")
+    rlctl.refuses("rm", parent, at=parent, naming=[child])
 
     rlctl("resume", parent)
-    assert rlctl.json("show", child)["reason"] == f"waiting for parent ({parent}) to succeed"
+    reason = rlctl.show(child)["reason"]
+    assert parent in reason and "cancelled" not in reason
     gate.allow(100)
     shown = rlctl.json("wait", child)
     _, best = max((step["eval/reward"], step["step"]) for step in rlctl.json("metrics", parent)[1:])
     assert rlctl.json("show", parent)["checkpoints"] == [best]
     assert distance(weights(shown, 1), weights(rlctl.json("show", parent), best)) == 0
     assert rlctl.json("metrics", child)[0]["kl"] == pytest.approx(0, abs=1e-9)  # they are its reference too
-    assert "weights only" in rlctl("fork", parent, status=2).stderr
+    rlctl.refuses("fork", parent, at=parent, naming=[f"run:{parent}@{best}"])
     rlctl("rm", parent)
     assert Path(shown["dir"], "start", "weights-0.safetensors").exists()
 
 
 def test_a_failed_parent_holds_a_whole_sweep_with_the_reason(rlctl, model, tmp_path):
     parent = rlctl.queue(write_recipe(tmp_path / "a", model), "env.set.PYTHONHOME=/nowhere")
-    assert "the driver did not start" in rlctl.json("wait", parent, status=1)["reason"]
+    failure = rlctl.json("wait", parent, status=1)["reason"]
+    assert rlctl.causes(parent) == ["error"]
+    assert_names(failure, "driver", "status 1")
     recipe, before = write_recipe(tmp_path / "b", model, name="s"), len(rlctl.json("ls"))
-    assert "--set train.lr" in rlctl("submit", recipe, "--sweep=train.lr=0.1,-1", status=2).stderr
-    assert "never start" in rlctl("submit", recipe, "--sweep=resources.nodes=9,1", status=2).stderr
+    rlctl.refuses("submit", recipe, "--sweep=train.lr=0.1,-1", at="--set train.lr")
+    rlctl.refuses("submit", recipe, "--sweep=resources.nodes=9,1", at="resources", naming=["nodes", 9, 1])
     assert len(rlctl.json("ls")) == before
 
     runs = rlctl.json("submit", recipe, f"--after={parent}", "--sweep=train.lr=0.1,0.2")
@@ -101,8 +102,8 @@ def test_a_failed_parent_holds_a_whole_sweep_with_the_reason(rlctl, model, tmp_p
     ]
     for run in runs:
         assert run["state"] == "queued"
-        assert "failed: the driver did not start" in run["reason"]
-        assert "End it first" in rlctl("rm", run["id"], status=2).stderr
+        assert_names(run["reason"], parent, "failed", failure)
+        rlctl.refuses("rm", run["id"], at=run["id"], naming=["rlctl cancel"])
         rlctl("cancel", run["id"])
     rlctl("rm", parent, *(run["id"] for run in runs))
     assert len(rlctl.json("ls")) == before - 1
@@ -119,19 +120,23 @@ def test_sweeps_multiply_and_split_only_at_their_own_commas(model, tmp_path):
     ]
     assert [one.name for one in found] == [f"s-{number}" for number in range(1, 7)]
     for bad in (["seed"], ["seed=1,"], ["seed=1", "seed=2"], [f"{key}=1,2,3,4,5,6,7" for key in "abc"]):
-        with pytest.raises(BadInput, match="--sweep"):
+        with refused("--sweep"):
             sweeps.load(recipe, [], bad)
 
 
 def test_a_fork_goes_on_as_its_parent_did_and_can_be_pruned_and_removed_alone(rlctl, finished):
     parent = rlctl.json("show", finished.id)
-    for arguments, saying in [
-        ([f"{finished.id}@7"], "Steps with a checkpoint: "),
-        ([finished.id], "no step is left"),
-        ([f"{finished.id}@15", "--set=data.system=other"], f"run:{finished.id}@15"),
-        ([f"{finished.id}@15", "--set=rollout.max_response_tokens=999999"], "positions"),
+    for arguments, place, naming in [
+        ([f"{finished.id}@7"], f"{finished.id}@7", ["15, 20"]),
+        ([finished.id], "train.steps", [20, "train.steps=40"]),
+        ([f"{finished.id}@15", "--set=data.system=other"], "--set data", [f"run:{finished.id}@15"]),
+        (
+            [f"{finished.id}@15", "--set=rollout.max_response_tokens=999999"],
+            "rollout.max_response_tokens",
+            [999999],
+        ),
     ]:
-        assert saying in rlctl("fork", *arguments, status=2).stderr
+        rlctl.refuses("fork", *arguments, at=place, naming=naming)
     fork = rlctl(
         "fork", f"{finished.id}@15", "--set=checkpoint.every_steps=1", "--set=checkpoint.keep=9", "--follow"
     ).stdout.strip()

@@ -6,6 +6,7 @@ import threading
 
 import pytest
 
+from tests.support.cli import Cli
 from tests.support.recipes import write_recipe, write_rows
 
 KEY = "sk-Zq81mXv0TTb4hJw7Lr2N"
@@ -23,18 +24,27 @@ TALKATIVE_REWARD = """
 ROW = {"question": "1+1", "answer": "2\x1b]0;title\x07\x1b[2J", "response": "2"}
 
 
-@pytest.mark.parametrize("command", [["check"], ["grade"], ["grade", "--debug"]], ids=" ".join)
-def test_what_a_reward_prints_and_returns_is_redacted_and_escaped(command, own_rlctl, model, tmp_path):
-    recipe = write_recipe(tmp_path, model, TALKATIVE_REWARD, [ROW] * 3, env={"secrets": ["MY_KEY"]})
-    graded = [write_rows(tmp_path / "graded.jsonl", [ROW])] if "grade" in command else []
-    result = own_rlctl(*command, recipe, *graded, "--json", env={"MY_KEY": KEY + "\r"})
+def assert_redacted_and_escaped(rlctl, *arguments):
+    result = rlctl(*arguments, "--json", env={"MY_KEY": KEY + "\r"})
     assert "key: <MY_KEY>\n" in result.stderr
     assert "row: 2\\x1b]0;title\\x07\\x1b[2J\n" in result.stderr
     assert KEY[:9] not in result.stdout + result.stderr
     assert KEY[9:] not in result.stdout + result.stderr
 
 
-def test_a_key_from_a_windows_file_is_sent_and_a_judge_that_repeats_it_is_redacted(own_rlctl, tmp_path):
+def test_what_a_reward_prints_and_returns_in_a_check_is_redacted_and_escaped(rlctl, model, tmp_path):
+    recipe = write_recipe(tmp_path, model, TALKATIVE_REWARD, [ROW] * 3, env={"secrets": ["MY_KEY"]})
+    assert_redacted_and_escaped(rlctl, "check", recipe)
+
+
+@pytest.mark.parametrize("options", [[], ["--debug"]], ids=["in processes", "debug"])
+def test_what_a_reward_prints_and_returns_in_grading_is_redacted_and_escaped(options, tmp_path):
+    recipe = write_recipe(tmp_path, "org/model", TALKATIVE_REWARD, env={"secrets": ["MY_KEY"]})
+    graded = write_rows(tmp_path / "graded.jsonl", [ROW])
+    assert_redacted_and_escaped(Cli(tmp_path), "grade", recipe, graded, *options)
+
+
+def test_a_key_from_a_windows_file_is_sent_and_a_judge_that_repeats_it_is_redacted(tmp_path):
     received = []
 
     class Judge(http.server.BaseHTTPRequestHandler):
@@ -51,14 +61,14 @@ def test_a_key_from_a_windows_file_is_sent_and_a_judge_that_repeats_it_is_redact
         judge = {"type": "judge", "url": url, "model": "judge", "key_secret": "JUDGE_KEY", "retries": 0}
         recipe = write_recipe(tmp_path, "org/model", reward=[judge])
         graded = write_rows(tmp_path / "graded.jsonl", [ROW])
-        (row,) = own_rlctl.json("grade", recipe, graded, env={"JUDGE_KEY": KEY + "\r"})
+        (row,) = Cli(tmp_path).json("grade", recipe, graded, env={"JUDGE_KEY": KEY + "\r"})
         server.shutdown()
     assert received == [f"Bearer {KEY}"]
     assert "Bearer <JUDGE_KEY> has no credit" in row["error"]
 
 
-def test_the_debuggers_prompt_shows_before_anything_is_typed(own_rlctl, tmp_path):
+def test_the_debuggers_prompt_shows_before_anything_is_typed(tmp_path):
     code = "def compute_score(**_):\n    breakpoint()\n    return 0.625"
     graded = write_rows(tmp_path / "graded.jsonl", [ROW])
     arguments = ("grade", write_recipe(tmp_path, "org/model", code), graded, "--debug")
-    assert "0.625" in own_rlctl.in_terminal(*arguments, until_shown="(Pdb) ", then_type="c\n")
+    assert "0.625" in Cli(tmp_path).in_terminal(*arguments, until_shown="(Pdb) ", then_type="c\n")

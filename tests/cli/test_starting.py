@@ -1,12 +1,14 @@
 """`init`, `recipes` and `schema`."""
 
+import errno
 import json
+import os
 import tomllib
 
 import jsonschema
 import pytest
 
-from rlctl import recipe_file
+from rlctl import recipe_file, recipe_schema
 from rlctl.cli import app
 from rlctl.errors import BadInput
 from rlctl.recipe_messages import ALGORITHM_TYPES
@@ -14,6 +16,7 @@ from rlctl.recipe_notes import idle_values
 from tests.support import local
 from tests.support.manual import ROOT
 from tests.support.recipes import write_rows
+from tests.support.refusals import assert_names
 
 SHIPPED = {path.stem: path for path in sorted((ROOT / "recipes").glob("*.toml"))}
 SMALLEST = 'model.path = "org/model"\ndata.train = "rows.jsonl"\nreward = [{ type = "math" }]\n'
@@ -29,10 +32,10 @@ def command(capsys, tmp_path, monkeypatch):
     return command
 
 
-@pytest.fixture
-def editor(command):
+@pytest.fixture(scope="module")
+def editor():
     """What an editor that has the schema would mark in a text."""
-    schema = json.loads(command("schema").out)
+    schema = recipe_schema.schema()
     validator = jsonschema.validators.validator_for(schema, default=None)(schema)
     return lambda text: [error.message for error in validator.iter_errors(tomllib.loads(text))]
 
@@ -61,9 +64,11 @@ def test_init_writes_a_short_commented_recipe_that_passes_the_checks(
 def test_init_never_overwrites(command, tmp_path):
     (tmp_path / "grpo.toml").write_text("mine")
     (tmp_path / "link.toml").symlink_to("nowhere.toml")
-    assert "grpo.toml: it exists" in command("init", status=2).err
-    assert "link.toml: it exists" in command("init", "sft", "link.toml", status=2).err
-    assert "No such file or directory" in command("init", "sft", "no/folder.toml", status=2).err
+    assert_names(command("init", status=2).err, "grpo.toml: ", "rlctl init grpo")
+    assert_names(command("init", "sft", "link.toml", status=2).err, "link.toml: ", "rlctl init sft")
+    assert_names(
+        command("init", "sft", "no/folder.toml", status=2).err, "no/folder.toml: ", os.strerror(errno.ENOENT)
+    )
     assert "selfplay" in command("init", "kto", status=2).err
     command("init", "grpo", "other one.toml")
     assert (tmp_path / "grpo.toml").read_text() == "mine"
@@ -89,9 +94,7 @@ def test_recipes_lists_every_shipped_one(command):
     }
     header, *rows = command("recipes").out.splitlines()
     assert header.split() == ["name", "algorithm", "laptop", "summary"]
-    assert "math-rft rft no Rejection sampling on competition mathematics, for eight GPUs." in [
-        " ".join(row.split()) for row in rows
-    ]
+    assert f"math-rft rft no {listed['math-rft']['summary']}" in [" ".join(row.split()) for row in rows]
     assert "quickstart" in command("recipes", "../pyproject", status=2).err
 
 
@@ -140,12 +143,12 @@ def test_a_shipped_recipe_is_printed_whole_and_is_valid(name, command, editor, t
 )
 def test_the_schema_and_rlctl_agree(text, is_valid, editor, tmp_path):
     assert (editor(text) == []) == is_valid
-    (tmp_path / "my.toml").write_text(text)
+    (path := tmp_path / "my.toml").write_text(text)
     if is_valid:
-        recipe_file.load("my.toml")
+        recipe_file.load(str(path))
     else:
         with pytest.raises(BadInput):
-            recipe_file.load("my.toml")
+            recipe_file.load(str(path))
 
 
 def test_the_schema_is_well_formed_and_describes_every_key(command):

@@ -7,11 +7,11 @@ from typing import Any, Literal, get_args, get_origin
 import pytest
 from pydantic import BaseModel
 
-import rlctl
+import rlctl as package
 from rlctl import recipe_file
 from rlctl.cli import app
-from rlctl.errors import BadInput
 from rlctl.recipe import Recipe
+from tests.support.refusals import assert_names, refused
 
 URL = "s3://bucket/x"
 RECIPE = '[model]\npath = "org/model"\n[data]\ntrain = "builtin:copy"\n[[reward]]\ntype = "exact"\n'
@@ -90,12 +90,12 @@ def test_the_walks_find_the_paths():
 @pytest.mark.parametrize(("line", "name"), list(path_arguments(app.build())))
 def test_every_path_argument_refuses_a_url(line, name, capsys):
     assert app.run(line) == 2
-    assert f"{name.lower()}: this is a url (s3://)" in capsys.readouterr().err.lower()
+    assert_names(capsys.readouterr().err.lower(), f"{name.lower()}: ", "url", "s3://")
 
 
 @pytest.mark.parametrize(("override", "place"), list(path_keys()))
 def test_every_path_key_refuses_a_url(override, place):
-    with pytest.raises(BadInput, match="s3://") as caught:
+    with refused(place, "s3://") as caught:
         recipe_file.load("r.toml", [override])
     assert caught.value.place == f"--set {place}"
 
@@ -106,25 +106,22 @@ def test_every_path_key_refuses_a_url(override, place):
 def test_an_inherited_url_is_refused_at_its_file_unless_it_is_replaced(folder, url):
     (folder / "base.toml").write_text(RECIPE.replace("builtin:copy", url))
     (folder / "own.toml").write_text('extends = "base.toml"\n')
-    with pytest.raises(BadInput, match="URL") as caught:
+    with refused("base.toml: data.train", "URL"):
         recipe_file.load("own.toml")
-    assert caught.value.place == "base.toml: data.train"
     assert recipe_file.load("own.toml", ["data.train=rows.jsonl"]).data.train == [str(folder / "rows.jsonl")]
 
 
 def test_extends_refuses_a_url_without_repeating_its_token(folder):
     (folder / "own.toml").write_text('extends = "https://example.invalid/base.toml?token=hush"\n')
-    with pytest.raises(BadInput, match="https://") as caught:
+    with refused("own.toml: extends", "https://") as caught:
         recipe_file.load("own.toml")
-    assert caught.value.place == "own.toml: extends"
     assert "hush" not in str(caught.value)
 
 
-@pytest.mark.parametrize("override", ["tracking.tensorboard=hf:org/logs", "data.train=run:first"])
-def test_rlctls_own_prefixes_are_refused_where_they_mean_nothing(override):
-    with pytest.raises(BadInput, match="does not support") as caught:
-        recipe_file.load("r.toml", [override])
-    assert caught.value.place == f"--set {override.partition('=')[0]}"
+@pytest.mark.parametrize(("key", "prefix"), [("tracking.tensorboard", "hf:"), ("data.train", "run:")])
+def test_rlctls_own_prefixes_are_refused_where_they_mean_nothing(key, prefix):
+    with refused(f"--set {key}", prefix):
+        recipe_file.load("r.toml", [f"{key}={prefix}org/name"])
 
 
 def test_a_local_name_with_a_colon_is_a_path(folder):
@@ -135,22 +132,23 @@ def test_a_local_name_with_a_colon_is_a_path(folder):
 
 @pytest.mark.parametrize("url", [URL, Path(URL)])
 def test_the_python_client_refuses_a_url(url):
-    with pytest.raises(BadInput, match="s3://"):
-        rlctl.submit(url)
-    with pytest.raises(BadInput, match=r"tracking\.tensorboard.*s3://"):
-        rlctl.submit("r.toml", set={"tracking.tensorboard": url})
+    with refused((), "s3://"):
+        package.submit(url)
+    with refused("tracking.tensorboard", "s3://"):
+        package.submit("r.toml", set={"tracking.tensorboard": url})
 
 
 @pytest.mark.parametrize("variable", ["RLCTL_HOME", "RLCTL_KEY"])
 def test_a_variable_that_names_a_path_refuses_a_url(variable, monkeypatch, capsys):
     monkeypatch.setenv(variable, URL)
     assert app.run(["daemon", "status"]) == 2
-    assert f"{variable}: this is a URL (s3://)" in capsys.readouterr().err
+    assert_names(capsys.readouterr().err, f"{variable}: ", "URL", "s3://")
 
 
-def test_the_folder_for_runs_refuses_a_url(own_rlctl, folder):
-    result = own_rlctl("submit", folder / "r.toml", env={"RLCTL_RUNS": URL}, status=2)
-    assert "RLCTL_RUNS: this is a URL (s3://)" in result.stderr
+def test_the_folder_for_runs_refuses_a_url(rlctl, folder):
+    rlctl.refuses(
+        "submit", folder / "r.toml", at="RLCTL_RUNS", naming=["URL", "s3://"], env={"RLCTL_RUNS": URL}
+    )
 
 
 @pytest.mark.parametrize(

@@ -14,11 +14,12 @@ from tests.support.cli import GATED_REWARD, Gate, pid_of
 from tests.support.models import make_classifier, make_model
 from tests.support.recipes import write_recipe
 from tests.support.reference import distance
+from tests.support.refusals import assert_names
 from tests.support.screens import opened
 
 
 def weights(rlctl, run):
-    shown = rlctl.json("show", run)
+    shown = rlctl.show(run)
     return local.read_checkpoint(Path(shown["dir"]), shown["step"])
 
 
@@ -30,7 +31,7 @@ def test_two_ranks_train_as_one_does(name, rlctl, model, model_of, tmp_path):
         # would decide between tokens.
         wide = make_model(tmp_path / "wide", vocab_size=2**19, hidden_size=8)
         changes = [f"model.path={wide}", "train.steps=1", "data.eval=[]"]
-    run = rlctl.submit(recipe, *changes, "resources.devices_per_node=2")
+    run = rlctl.queue(recipe, *changes, "resources.devices_per_node=2")
     alone = local.run(recipe, *changes)
     rlctl("wait", run)
     steps = rlctl.json("metrics", run)
@@ -91,23 +92,20 @@ async def test_rounds_are_mended_forked_shown_and_evaluated(rlctl, model, model_
         recipe, "algorithm.outcome_threshold=[0.5, 1]", "reward.1.devices_per_node=1", "checkpoint.keep=9"
     )
     rlctl("wait", run, status=1)
-    assert "nothing was selected. Of 24 replies: 24 wrong" in rlctl.json("show", run)["reason"]
+    assert_names(rlctl.show(run)["reason"], 24, "wrong", "outcome_threshold")
     assert {one["selection"] for one in rlctl.json("samples", run)} == {"wrong"}
-    assert (
-        "round 2/2, training"
-        in rlctl("resume", run, "--set=algorithm.outcome_threshold=0.5", "--follow").stderr
-    )
+    assert "round 2/2" in rlctl("resume", run, "--set=algorithm.outcome_threshold=0.5", "--follow").stderr
     assert rlctl.json("show", run).items() >= {"step": last, "steps": last}.items()
     assert rlctl.json("metrics", run)[second]["selection/cached"] == 24
     assert distance(weights(rlctl, run), expected.tensors(last)) == 0
 
-    assert "algorithm" in rlctl("fork", run, "--set=algorithm.method=dpo", status=2).stderr
+    rlctl.refuses("fork", run, "--set=algorithm.method=dpo", at="algorithm.method")
     changes = "--set=reward.1.devices_per_node=0", "--set=algorithm.outcome_threshold=0.5"
     fork = rlctl("fork", f"{run}@1", *changes, "--follow").stdout.strip()
     assert [step.get("selection/cached") for step in rlctl.json("metrics", fork)[second:][:1]] == [24]
 
     for command in ("fork", run), ("resume", run, "--steps=99"):
-        assert "Also set algorithm.rounds=3" in rlctl(*command, status=2).stderr
+        rlctl.refuses(*command, at="algorithm.rounds", naming=["algorithm.rounds=3"])
     rlctl("resume", fork, "--set=rounds=3", "--follow")
     # Had it begun with these settings, it would have ended before the step that it starts from.
     late = rlctl("fork", fork, "--set=algorithm.rounds=4", "--set=train.batch_size=64", "--follow").stdout
@@ -138,6 +136,9 @@ def test_a_run_with_no_reward_has_no_errored_samples(rlctl, model_of, tmp_path):
     recipe = recipe_of("sft", tmp_path, model_of)
     assert "learns" in rlctl("check", recipe).stdout
     result = rlctl("submit", recipe, "--follow")
-    assert "step 3/3  loss" in result.stderr and "Loss on held-out prompts went from" in result.stderr
     run = result.stdout.strip()
+    first, *_, last = rlctl.json("metrics", run)
+    assert_names(result.stderr, "3/3", f"loss {last['loss']:.3f}")
+    summary = result.stderr.partition("succeeded")[2]
+    assert_names(summary, *(f"{step['eval/loss']:.2f}" for step in (first, last)))
     assert (len(rlctl.json("samples", run)), rlctl.json("samples", run, "--errored")) == (3, [])

@@ -9,6 +9,7 @@ import rlctl as package
 from tests.support.cli import GATED_REWARD, Gate, pid_of
 from tests.support.installs import append, install
 from tests.support.recipes import write_recipe
+from tests.support.refusals import assert_names
 
 SHORT_OF_MEMORY = """
 _train = Trainer.train
@@ -27,7 +28,7 @@ def test_out_of_memory_is_retried_smaller_and_a_hang_is_dumped_and_retried(rlctl
     append(installed / "rlctl/engine/trainer/trainer.py", SHORT_OF_MEMORY)
     tables = {
         "train": {"steps": 2, "micro_batch_tokens": 300},
-        "recovery": {"hang_minutes": 0.12, "retries": 1},
+        "recovery": {"hang_minutes": 0.1, "retries": 1},
     }
     gate.allow(1)
     run = rlctl.submit(
@@ -37,11 +38,12 @@ def test_out_of_memory_is_retried_smaller_and_a_hang_is_dumped_and_retried(rlctl
     gate.allow(2)
     cramped, hung, _ = rlctl.json("wait", run)["attempts"]
     assert rlctl.causes(run) == ["out_of_memory", "hang", ""]
-    assert "from step 1 on, train.micro_batch_tokens = 150" in cramped["reason"]
-    assert hung["reason"] == "no progress for 7s, while rewarding"
+    assert_names(cramped["reason"], "step 1", "train.micro_batch_tokens", 150)
+    assert_names(hung["reason"], "6s", "rewarding")
     assert "in compute_score" in hung["traceback"]
     assert "in compute_score" in rlctl("logs", run).stdout
-    assert "step 1: train.micro_batch_tokens = 150 (by rlctl)" in rlctl("show", run).stdout
+    edits = rlctl("show", run).stdout.partition("\nedits")[2].splitlines()[0]
+    assert_names(edits, "step 1", "train.micro_batch_tokens", 150, "rlctl")
 
 
 def test_an_upgrade_reaches_a_run_only_with_its_next_attempt(own_rlctl, model, tmp_path):
@@ -82,7 +84,8 @@ def test_a_second_fault_in_a_row_waits_and_says_so(rlctl, model, tmp_path):
     """
     run = rlctl.queue(write_recipe(tmp_path, model, suicidal, recovery={"backoff_seconds": 3600}))
     shown = rlctl.reach(run, state="queued", attempts=2)
-    assert shown["reason"] == "the driver was killed by signal 9 (Killed); retry 2 of 5, after 1h00m"
+    assert rlctl.causes(run) == ["lost_driver"] * 2
+    assert_names(shown["reason"], "signal 9", 2, 5, "1h00m")
     assert rlctl.json("cancel", run)["state"] == "cancelled"
 
 
@@ -92,4 +95,4 @@ def test_storage_that_fails_for_a_moment_costs_one_attempt(rlctl, model, tmp_pat
     run = rlctl.submit(write_recipe(tmp_path, model), cwd=installed)
     first, _ = rlctl.json("wait", run)["attempts"]
     assert first["cause"] == "lost_storage"
-    assert "Stale file handle, in the checkpoint of step 1" in first["reason"]
+    assert_names(first["reason"], "Stale file handle", "checkpoint", "step 1")

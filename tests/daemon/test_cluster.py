@@ -1,10 +1,10 @@
 """Several nodes, someone else's Ray, a reboot and a full disk."""
 
 import asyncio
+import errno
+import os
 import signal
 import socket
-import subprocess
-import sys
 import time
 from pathlib import Path
 from types import SimpleNamespace
@@ -14,7 +14,6 @@ import psutil
 import pytest
 
 from rlctl import protocol
-from rlctl.client import Client
 from rlctl.daemon.cluster import named
 from rlctl.daemon.nodes import Nodes
 from rlctl.daemon.recovery import sequel
@@ -31,6 +30,7 @@ from tests.support.cli import GATED_REWARD, Cli, Gate, free_port, pid_of, until,
 from tests.support.hosts import Network
 from tests.support.recipes import write_recipe
 from tests.support.reference import GRADIENT_IN_CHECKPOINT, distance
+from tests.support.refusals import assert_names
 
 # Ray takes about a minute to give up on a silent node.
 IMPATIENT = {
@@ -38,15 +38,15 @@ IMPATIENT = {
     "RAY_health_check_period_ms": "1000",
     "RAY_health_check_failure_threshold": "3",
 }
-LOADS = """
-from rlctl import client, protocol
-assert all(node.loads[0].memory_used for node in client.connect().ask(protocol.ListNodes(loads=True)))
-"""
 
 
 def command_line(host, folder):
     folder.mkdir()
     return Cli(folder, host.prefix)
+
+
+def nodes_of(head, loads=False):
+    return head.ask(protocol.ListNodes(loads))
 
 
 @pytest.mark.daemon
@@ -60,29 +60,26 @@ def test_a_run_on_two_nodes_loses_one_and_ends_on_its_replacement_as_an_unbroken
         first, second, third = (network.host(name) for name in "abc")
         head = command_line(first, tmp_path / "a")
         head("daemon", "start", "--cpus=1", f"--head={first.address}", f"--runs={shared}", env=IMPATIENT)
-        assert (
-            "nodes: 2 needed, 1 available"
-            in head("submit", recipe, "--set=resources.nodes=2", status=2).stderr
-        )
+        head.refuses("submit", recipe, "--set=resources.nodes=2", at="resources", naming=["nodes", 2, 1])
         waiting = ["--set=resources.nodes=2", "--set=resources.accelerator=auto", "--wait-for-nodes"]
         submitted = head("submit", recipe, *waiting)
-        assert "no present node has a GPU" in submitted.stderr
+        assert_names(submitted.stderr, "resources.accelerator", "CPU")
         run = submitted.stdout.strip()
-        assert "waiting for nodes to join" in head.json("show", run)["reason"]
+        assert_names(head.reach(run, state="queued")["reason"], "join", 2, 1)
 
         def join(host):
             cli = command_line(host, tmp_path / host.name)
             token = f"--token-file={head.home.ray / 'token'}"
             joined = cli.start("join", first.address, "--cpus=1", token)
-            assert "Joined" in joined.stderr.readline()
+            assert_names(joined.stderr.readline(), first.address, host.name, host.address)
             return cli, joined
 
         def nodes():
-            return {node["name"]: (node["state"], node["used"]["cpus"]) for node in head.json("nodes")}
+            return {node.name: (node.state, node.used.cpus) for node in nodes_of(head)}
 
         second.sh(f"mount -t tmpfs none {shared}")
         lost = join(second)
-        assert f"node {second.name}: it shares no storage" in head.json("wait", run, status=1)["reason"]
+        assert_names(head.reach(run, state="failed")["reason"], second.name, "storage", "--runs")
         second.sh(f"umount {shared}")
         gate.allow(3)
         head("resume", run)
@@ -91,18 +88,17 @@ def test_a_run_on_two_nodes_loses_one_and_ends_on_its_replacement_as_an_unbroken
         assert [worker["node"] for worker in shown["workers"]] == [first.name, first.name, second.name]
         assert nodes() == {first.name: ("ready", 1), second.name: ("ready", 1)}
 
-        with_loads = [*head.prefix, sys.executable, "-c", LOADS]
-        until(lambda: subprocess.run(with_loads, env=head.environment).returncode == 0)
+        until(lambda: all(node.loads and node.loads[0].memory_used for node in nodes_of(head, loads=True)))
 
         second.cut_off()
         gate.allow(100)
-        head.reach(run, state="queued", reason="waiting for nodes to join (nodes: 2 needed, 1 available)")
+        assert_names(head.reach(run, state="queued")["reason"], "join", 2, 1)
         assert nodes() == {first.name: ("ready", 0), second.name: ("lost", 0)}
         replacement = join(third)
-        head("wait", run)
+        head.reach(run, state="succeeded")
         assert head.causes(run) == ["error", "lost_node", ""]
-        assert head.json("show", run)["attempts"][-1]["nodes"] == [first.name, third.name]
-        metrics = head.json("metrics", run)
+        assert head.show(run)["attempts"][-1]["nodes"] == [first.name, third.name]
+        metrics = head.ask(protocol.GetMetrics(run))
 
         for cli, joined in (lost, replacement):
             psutil.Process(joined.pid).children()[0].send_signal(signal.SIGTERM)
@@ -135,20 +131,20 @@ def test_two_nodes_train_one_model_with_samplers_of_their_own_and_one_node_goes_
         head, other = command_line(first, tmp_path / "a"), command_line(second, tmp_path / "b")
         head("daemon", "start", "--cpus=2", f"--head={first.address}", f"--runs={runs}")
         other.start("join", first.address, "--cpus=2", f"--token-file={head.home.ray / 'token'}")
-        until(lambda: len(head.json("nodes")) == 2)
+        until(lambda: len(nodes_of(head)) == 2)
         run = head.submit(recipe, "resources.nodes=2", "rollout.devices_per_node=1")
         gate.allow(1)
         gate.wait_until_held_at(2)
-        places = [(worker["role"], worker["node"]) for worker in head.json("show", run)["workers"][1:]]
+        _, *workers = head.reach(run, state="running")["workers"]
+        places = [(worker["role"], worker["node"]) for worker in workers]
         assert places == [(role, host.name) for role in ("trainer", "sampler") for host in (first, second)]
-        pausing = head.start("pause", run)
+        head.ask(protocol.Steer(run, "pause"))
         until((runs / run / "attempts" / "1" / "pause").exists)
         gate.allow(9)
-        pausing.communicate()
         head.reach(run, state="paused", step=2)
         fork = head("fork", run, "--set=resources.nodes=1").stdout.strip()
-        assert [len(one["nodes"]) for one in head.json("wait", fork)["attempts"]] == [1]
-        gaps = [step["logprob_gap/max"] for step in head.json("metrics", fork)]
+        assert [len(one["nodes"]) for one in head.reach(fork, state="succeeded")["attempts"]] == [1]
+        gaps = [step["logprob_gap/max"] for step in head.ask(protocol.GetMetrics(fork))]
         head.close()
 
     alone = local.run(recipe)
@@ -179,7 +175,7 @@ def test_a_full_disk_pauses_a_run_and_after_a_reboot_it_goes_on_by_itself(model,
         shown = rlctl.json("wait", run, status=1)
         assert (shown["state"], shown["checkpoints"], rlctl.causes(run)) == ("paused", [1], ["disk_full"])
         # The checkpoint fills the disk in the background, so it or the journal may be the first to find out.
-        assert "No space left on device" in shown["reason"] and "rlctl prune" in shown["reason"]
+        assert_names(shown["reason"], os.strerror(errno.ENOSPC), "rlctl prune")
 
         machine.sh(f"rm {disk}/filler")
         gate.close()
@@ -198,9 +194,9 @@ def test_a_full_disk_pauses_a_run_and_after_a_reboot_it_goes_on_by_itself(model,
 
 
 def test_someone_elses_ray_with_npus_is_used_drained_and_left_running(
-    own_rlctl, model, tmp_path, monkeypatch
+    cold_rlctl, model, tmp_path, monkeypatch
 ):
-    rlctl, gate, token, port = own_rlctl, Gate(tmp_path / "gate"), tmp_path / "token", free_port()
+    rlctl, gate, token, port = cold_rlctl, Gate(tmp_path / "gate"), tmp_path / "token", free_port()
     token.write_text("a-token-of-theirs")
     monkeypatch.setenv("PYTHONPATH", rlctl.environment["PYTHONPATH"])
     theirs = RayNode(Home(tmp_path / "theirs"), head=True)
@@ -216,20 +212,21 @@ def test_someone_elses_ray_with_npus_is_used_drained_and_left_running(
         )
         plan = msgspec.structs.replace(Plan.read(folder.plan), demand=Demand(Slots(1, 0, 1)))
         folder.plan.write_bytes(msgspec.json.encode(plan))
-        Environment.capture({}, ()).write(folder.environment)
-        with Client(rlctl.home) as client:
-            (run,) = client.ask(protocol.Submit([str(folder.root)]))
+        with rlctl.shell():
+            Environment.capture({}, ()).write(folder.environment)
+        (run,) = rlctl.ask(protocol.Submit([str(folder.root)]))
         gate.wait_until_held_at(1)
         trainer = psutil.Process(pid_of(rlctl.reach(run.id, state="running"), "trainer"))
         assert trainer.ppid() in [process.pid for process in rlctl.processes() if process.name() == "raylet"]
         assert rlctl("nodes").stdout.split()[-7:] == ["127.0.0.1", "ready", "1/2", "-", "1/2", "0", run.id]
 
-        assert "no node of this name" in rlctl("nodes", "drain", "nowhere", status=2).stderr
+        rlctl.refuses("nodes", "drain", "nowhere", at="nowhere", naming=["rlctl nodes"])
         rlctl("nodes", "drain", node["name"])
         until(folder.pause_request(1).exists)
         gate.allow(100)
         shown = rlctl.reach(run.id, state="queued", checkpoints=[1])
-        assert "is being drained" in shown["attempts"][0]["reason"]
+        assert rlctl.causes(run.id) == ["preempted"]
+        assert_names(shown["attempts"][0]["reason"], node["name"], "drain")
         assert rlctl.json("nodes")[0]["state"] == "drained"
         rlctl("nodes", "undrain", node["name"])
         assert rlctl.json("show", run.id)["state"] == "starting"
@@ -239,9 +236,9 @@ def test_someone_elses_ray_with_npus_is_used_drained_and_left_running(
         theirs.stop()
 
 
-def test_a_node_is_avoided_after_three_faults_in_a_day_until_it_is_forgiven(model, tmp_path):
+def test_a_node_is_avoided_after_three_faults_in_a_day_until_it_is_forgiven(plan, tmp_path):
     store, present = Store(open_database(tmp_path / "db")), [Node("bad", Slots(1)), Node("good", Slots(1))]
-    store.add_run(tmp_path / "run", local.plan_of(write_recipe(tmp_path, model)), "owner")
+    store.add_run(tmp_path / "run", plan, "owner")
     nodes, avoided = Nodes(store.db, SimpleNamespace(nodes=present, loads={}, single_machine=False)), []
     for age in (90_000, 30, 20, 10):
         fault = sequel(Ended("queued", cause="lost_worker", node="bad"), None, 0, Recovery())
@@ -260,17 +257,18 @@ def test_a_node_keeps_its_name_when_another_joins_under_it():
 
 
 @pytest.mark.parametrize(
-    ("arguments", "saying"),
+    ("arguments", "place", "values"),
     [
-        (["daemon", "start", "--head=127.0.0.1:10005"], "10002 to 19999"),
-        (["daemon", "start", "--head=0.0.0.0"], "Ray cannot use"),
-        (["daemon", "start", "--head=127.0.0.1", "--ray=127.0.0.1"], "Keep one"),
-        (["daemon", "start", "--ray=127.0.0.1", "--cpus=1"], "that Ray decides"),
-        (["daemon", "start", "--listen=tcp://x"], "is no address"),
-        (["join", "127.0.0.1", "--token-file=/no/such"], "no token can be read"),
-        (["join", "127.0.0.1", "--token-file=/no/such", "--name=a,b=c"], "no name for a node"),
+        (["daemon", "start", "--head=127.0.0.1:10005"], "--head", ["127.0.0.1:10005", 10002, 19999]),
+        (["daemon", "start", "--head=0.0.0.0"], "--head", ["0.0.0.0", "Ray"]),
+        (["daemon", "start", "--head=127.0.0.1", "--ray=127.0.0.1"], "--ray", ["--head"]),
+        (["daemon", "start", "--ray=127.0.0.1", "--cpus=1"], "--ray", ["--cpus"]),
+        (["daemon", "start", "--listen=tcp://x"], "--listen", ["tcp://x", "HOST:PORT"]),
+        (["join", "127.0.0.1", "--token-file=/no/such"], "--token-file", ["/no/such"]),
+        (["join", "127.0.0.1", "--token-file=/no/such", "--name=a,b=c"], "--name", ["a,b=c"]),
     ],
 )
-def test_a_cluster_that_cannot_work_is_refused_before_anything_starts(arguments, saying, own_rlctl):
-    assert saying in own_rlctl(*arguments, status=2).stderr
-    assert own_rlctl.processes() == []
+def test_a_cluster_that_cannot_work_is_refused_before_anything_starts(arguments, place, values, tmp_path):
+    rlctl = Cli(tmp_path)
+    rlctl.refuses(*arguments, at=place, naming=values)
+    assert rlctl.processes() == []

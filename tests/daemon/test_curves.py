@@ -10,12 +10,10 @@ from benchmarks.stage import Stage
 from rlctl import events
 from rlctl.daemon import curves
 from rlctl.paths import Home
-from tests.support.local import plan_of
-from tests.support.recipes import write_recipe
 
 
-def test_blocks_agree_with_the_points_after_a_rewind_and_in_a_fork(model, tmp_path):
-    chance, stage = random.Random(1), Stage(Home(tmp_path / "home"), plan_of(write_recipe(tmp_path, model)))
+def test_blocks_agree_with_the_points_after_a_rewind_and_in_a_fork(plan, tmp_path):
+    chance, stage = random.Random(1), Stage(Home(tmp_path / "home"), plan)
     points = {}
 
     def steps(first, last):

@@ -6,12 +6,19 @@ from rlctl.paths import RunFolder
 from tests.support.cli import GATED_REWARD, Gate, until
 from tests.support.installs import append, install
 from tests.support.recipes import write_recipe
+from tests.support.refusals import assert_names
+from tests.support.tracked import warnings
 
 FAILING_JOURNAL = """
-def read(folder, offset=0, read=read):
-    if (folder.parents[2] / "outage").exists():
-        raise OSError(116, "Stale file handle")
-    return read(folder, offset)
+    from rlctl import journal
+    from rlctl.daemon import attempt
+
+    def read(folder, offset=0, read=journal.read):
+        if (folder.parents[2] / "outage").exists():
+            raise OSError(116, "Stale file handle")
+        return read(folder, offset)
+
+    journal.read, attempt._OUTAGE_SECONDS = read, 3
 """
 STUCK_ON_RANK_1 = """
 def write(path, tensors, write=write):
@@ -22,13 +29,13 @@ def write(path, tensors, write=write):
 
 
 def test_steps_that_the_daemon_could_not_read_are_taken_in_later(own_rlctl, model, tmp_path):
-    rlctl, gate, installed = own_rlctl, Gate(tmp_path / "gate"), install(tmp_path / "installed")
-    append(installed / "rlctl/journal.py", FAILING_JOURNAL)
-    append(installed / "rlctl/daemon/attempt.py", "_OUTAGE_SECONDS = 5\n")
-    rlctl("daemon", "start", cwd=installed)
+    rlctl, gate = own_rlctl, Gate(tmp_path / "gate")
+    rlctl.patch_daemon(FAILING_JOURNAL)
+    rlctl("daemon", "start")
     tables = {"train": {"steps": 3}, "checkpoint": {"every_steps": 1}, "recovery": {"backoff_seconds": 3600}}
     run = rlctl.queue(write_recipe(tmp_path, model, GATED_REWARD, reward=gate.reward, **tables))
     folder = Path(rlctl.reach(run, state="running")["dir"])
+    gate.wait_until_held_at(1)
     (folder / "outage").touch()
     gate.allow(2)
     shown = rlctl.reach(run, state="queued", attempts=2)
@@ -47,7 +54,8 @@ def test_one_rank_that_cannot_write_its_checkpoint_is_a_hang(rlctl, model, tmp_p
     append(installed / "rlctl/engine/trainer/shards.py", STUCK_ON_RANK_1)
     tables = {"resources": {"devices_per_node": 2}, "recovery": {"hang_minutes": 0.1, "retries": 0}}
     run = rlctl.submit(write_recipe(tmp_path, model, **tables), cwd=installed)
-    assert "no progress for 6s, while saving" in rlctl.json("wait", run, status=1)["reason"]
+    assert_names(rlctl.json("wait", run, status=1)["reason"], "6s", "saving")
+    assert rlctl.causes(run) == ["hang"]
 
 
 def test_a_run_with_damaged_files_ends_and_can_be_removed(rlctl, model, tmp_path):
@@ -58,6 +66,6 @@ def test_a_run_with_damaged_files_ends_and_can_be_removed(rlctl, model, tmp_path
     for path in (folder.plan, folder.orders, folder.environment):
         path.write_text("[]")
     assert rlctl.json("cancel", run)["state"] == "cancelled"
-    until(lambda: "notify.command failed" in rlctl("logs", run).stdout)
+    until(lambda: any("notify.command" in text for text in warnings(rlctl, run)))
     rlctl("rm", run)
     assert not folder.root.exists()

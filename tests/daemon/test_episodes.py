@@ -4,7 +4,6 @@ import asyncio
 import json
 import os
 import signal
-import sys
 from pathlib import Path
 
 import psutil
@@ -12,7 +11,7 @@ import pytest
 
 from rlctl.guards import Guard
 from tests.support import local
-from tests.support.cli import GATED_REWARD, Cli, Gate, is_gone, pid_of, without_timings
+from tests.support.cli import GATED_REWARD, Gate, is_gone, pid_of, without_timings
 from tests.support.plays import (
     environment,
     function,
@@ -21,21 +20,12 @@ from tests.support.plays import (
     selfplay_recipe,
     tool_recipe,
 )
-from tests.support.recipes import write_rows
 from tests.support.reference import distance
+from tests.support.refusals import assert_names
 from tests.support.screens import opened
 
 pytestmark = pytest.mark.landlock
 MANUAL = (Path(__file__).parents[2] / "docs" / "metrics.md").read_text()
-# It runs a command where some system calls fail, as they do in a container or on an older kernel.
-WITHOUT = """
-import errno, os, sys, pyseccomp
-rules = pyseccomp.SyscallFilter(pyseccomp.ALLOW)
-for name in sys.argv[1].split():
-    rules.add_rule(pyseccomp.ERRNO(errno.ENOSYS), name)
-rules.load()
-os.execv(sys.argv[2], sys.argv[2:])
-"""
 
 
 async def assert_as_unbroken(rlctl, run, recipe, last):
@@ -72,7 +62,7 @@ async def test_a_run_with_tools_survives_kills_and_shows_its_turns(rlctl, tmp_pa
     os.kill(driver.pid, signal.SIGKILL)
     gate.wait_until_held_at(1)
     assert all(map(is_gone, helpers))
-    driver = psutil.Process(pid_of(rlctl.json("show", run), "driver"))
+    driver = psutil.Process(pid_of(rlctl.reach(run, state="running", attempts=2), "driver"))
     hosts = [one for one in driver.children() if one.cmdline()[3].endswith(("tools.host", "sandbox.warden"))]
     assert len(hosts) >= 2
     for host in hosts:
@@ -102,7 +92,7 @@ def test_an_environment_is_mended_on_two_ranks_and_its_secret_stays_out(rlctl, m
     file.write_text(good.replace("self.heard = []", "self.heard = []; assert seed == 0, 'unmended'"))
     run = rlctl.submit(recipe, "rollout.true_on_policy=true", env={"WORLD_KEY": "open-sesame"})
     rlctl("wait", run, status=1)
-    assert "in reset: AssertionError: unmended" in rlctl.json("show", run)["reason"]
+    assert_names(rlctl.show(run)["reason"], "reset", "AssertionError: unmended")
     file.write_text(good)
     rlctl("resume", run, "--reload-code", "--follow")
     printed = rlctl("samples", run, "--json").stdout
@@ -123,7 +113,7 @@ async def test_self_play_survives_a_kill_and_its_tasks_are_shown_and_reused(rlct
     os.kill(pid_of(rlctl.reach(run, checkpoints=[0, 2]), "trainer"), signal.SIGKILL)
     gate.allow(9)
     rlctl("wait", run)
-    assert rlctl.causes(run) == ["lost_worker", ""]
+    assert [event["step"] for event in rlctl.json("events", run) if event["kind"] == "rewind"] == [0, 3]
     unbroken = await assert_as_unbroken(rlctl, run, recipe, 6)
 
     listed = rlctl("tasks", run, "--json").stdout
@@ -152,25 +142,4 @@ async def test_self_play_survives_a_kill_and_its_tasks_are_shown_and_reused(rlct
         await ui.press("o", "end")
         await ui.sees("seed", "f(7) == 7", no=[" abduction  "])
         await ui.type("/no such text")
-        await ui.sees("No task matches")
-
-
-@pytest.mark.parametrize(
-    "missing", ["unshare setns mount pivot_root chroot ptrace", "landlock_create_ruleset"]
-)
-def test_it_needs_no_namespaces_and_without_landlock_refuses_unless_told(missing, tmp_path):
-    rlctl, works = Cli(tmp_path, prefix=[sys.executable, "-c", WITHOUT, missing]), "landlock" not in missing
-    findings = json.loads(rlctl.start("doctor", "--json").communicate()[0])  # its status is of all findings
-    (finding,) = (one for one in findings if one["check"] == "sandbox")
-    assert (
-        finding["ok"] == works
-        and ("Landlock (version" if works else "cannot be isolated") in finding["finding"]
-    )
-    (recipe := tmp_path / "code.toml").write_text('reward = [{ type = "code" }]')
-    rows = write_rows(
-        tmp_path / "rows.jsonl", [{"response": "def f(): return 1", "tests": ["assert f() == 1"]}]
-    )
-    if not works:
-        assert "sandbox.isolation = false" in rlctl("grade", recipe, rows, status=2).stderr
-    (row,) = rlctl.json("grade", recipe, rows, f"--set=sandbox.isolation={works}")
-    assert row["reward"] == 1
+        await ui.sees(no=["f(7) == 7"])

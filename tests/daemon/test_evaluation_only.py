@@ -1,6 +1,7 @@
 """An evaluation-only run through the daemon: too many reward errors fail it, and it can be resumed."""
 
 from tests.support.recipes import write_recipe
+from tests.support.refusals import assert_names
 
 PARSES_A_QUARTER = """
     def compute_score(solution_str, ground_truth, **_):
@@ -22,7 +23,8 @@ def test_an_evaluation_that_mostly_errors_fails_and_resumes_with_a_fixed_reward(
     run = rlctl.queue(recipe)
     rlctl("wait", run, status=1)
     shown = rlctl.json("show", run)
-    assert shown["state"] == "failed" and "30 of 40" in shown["reason"] and "reward.py" in shown["reason"]
+    assert shown["state"] == "failed"
+    assert_names(shown["reason"], 30, 40, "reward.py")
     assert rlctl.json("metrics", run)[0]["eval/reward"] == 0.25
     completions = [sample["response"] for sample in rlctl.json("samples", run, "--eval")]
 

@@ -10,16 +10,15 @@ from rlctl.errors import RlctlError
 from rlctl.paths import Home
 from tests.support.cli import Cli
 from tests.support.hosts import Network
-from tests.support.local import plan_of
-from tests.support.recipes import write_recipe
+from tests.support.refusals import assert_names, refused
 from tests.support.standins import Daemon, start_driver
 
 pytestmark = [pytest.mark.daemon, pytest.mark.namespaces]
 
 
 @pytest.fixture
-def stage(model, tmp_path):
-    return Stage(Home(tmp_path / "staged"), plan_of(write_recipe(tmp_path, model)))
+def stage(plan, tmp_path):
+    return Stage(Home(tmp_path / "staged"), plan)
 
 
 class Disk:
@@ -67,7 +66,7 @@ def test_runs_end_on_a_full_disk_and_all_of_them_is_recorded_once_there_is_room(
             for event in steps(3, 30):
                 finishing.write(event)
             shown = daemon.reach("a0000001", lambda run: run.step == 30)
-            assert shown.state == "running" and "the disk is full" in shown.reason
+            assert shown.state == "running" and str(disk.cli.home.database) in shown.reason
 
             disk.fill()
             finishing.end()
@@ -100,13 +99,14 @@ def test_a_full_disk_starts_no_run_and_lets_runs_be_pruned_and_removed(stage, tm
         daemon.ask(protocol.GetStatus())
         disk.fill()
         daemon.ask(protocol.Steer("a0000002", "resume"))
-        assert "no room" in daemon.reach("a0000002", lambda run: run.reason).reason
+        held = daemon.reach("a0000002", lambda run: run.reason)
+        assert held.state == "queued"
+        assert_names(held.reason, disk.cli.home.database, "rlctl prune")
         daemon.ask(protocol.Steer("a0000002", "pause"))
         (unqueued := tmp_path / "a0000003").mkdir()
         (unqueued / "plan.json").write_bytes(paused.plan.read_bytes())
-        with pytest.raises(RlctlError, match="disk is full") as refusal:
+        with refused(disk.cli.home.database, "rlctl prune", kind=RlctlError):
             daemon.ask(protocol.Submit([str(unqueued)]))
-        assert refusal.value.place == str(disk.cli.home.database)
 
         disk.fill()
         daemon.ask(protocol.Prune(["a0000001"], keep=1))

@@ -9,22 +9,26 @@ import pytest
 
 from benchmarks.stage import Stage
 from rlctl import edits, events, protocol
+from rlctl.daemon import folders
 from rlctl.errors import RlctlError
 from rlctl.paths import RunFolder
 from tests.support.cli import Cli, until
-from tests.support.local import plan_of
-from tests.support.recipes import write_recipe
+from tests.support.refusals import refused
 from tests.support.standins import Daemon, start_driver
+
+IMPATIENT = "from rlctl.daemon import folders; folders.TIMEOUT_SECONDS, folders.BRIEF_SECONDS = 3, 2"
 
 
 @pytest.fixture
 def cli(tmp_path):
-    return Cli(tmp_path)
+    cli = Cli(tmp_path)
+    cli.patch_daemon(IMPATIENT)
+    return cli
 
 
 @pytest.fixture
-def stage(cli, model, tmp_path):
-    return Stage(cli.home, plan_of(write_recipe(tmp_path, model)))
+def stage(cli, plan):
+    return Stage(cli.home, plan)
 
 
 def hang(path):
@@ -50,8 +54,7 @@ def test_a_run_whose_folder_hangs_holds_up_nothing_else_and_loses_nothing(cli, s
     folder = RunFolder(cli.home.runs / "a0000001")
     hang(folder.pulse(1))
     with Daemon(cli, adopting=True) as daemon:
-        shown = daemon.reach("a0000001", lambda run: "does not answer" in run.reason)
-        assert shown.state == "running" and str(folder.root) in shown.reason
+        assert daemon.reach("a0000001", lambda run: str(folder.root) in run.reason).state == "running"
         stuck.write(step(1))
         healthy.write(step(1))
         healthy.end()
@@ -75,9 +78,8 @@ def test_a_run_whose_folder_hangs_holds_up_nothing_else_and_loses_nothing(cli, s
             protocol.Fork("a0000003", "a0000001", "", [], "/", {}, {}, protocol.Queueing()),
             protocol.Submit([str(folder.root)]),
         ]:
-            with pytest.raises(RlctlError, match="does not answer") as refusal:
+            with refused(folder.root, "mount", kind=RlctlError):
                 daemon.ask(request)
-            assert refusal.value.place == str(folder.root)
         assert psutil.Process(daemon.process.pid).num_threads() < threads + 5
 
         assert daemon.steps("a0000001") == []
@@ -92,7 +94,7 @@ def test_a_queued_run_waits_for_its_folder_and_the_daemon_stops_meanwhile(cli, s
     folder = stage.queue("a0000001")
     hang(folder.plan)
     with Daemon(cli, adopting=False) as daemon:
-        daemon.reach("a0000001", lambda run: run.reason == f"held until {folder.root} answers")
+        daemon.reach("a0000001", lambda run: run.state == "queued" and str(folder.root) in run.reason)
         (attempt,) = daemon.ask(protocol.GetRun("a0000001")).attempts
         assert attempt.cause == "lost_storage"
         daemon.stop(all=True)
@@ -101,8 +103,6 @@ def test_a_queued_run_waits_for_its_folder_and_the_daemon_stops_meanwhile(cli, s
 def test_a_change_that_ends_after_its_timeout_is_recorded_and_the_one_behind_it_is_dropped(
     tmp_path, monkeypatch
 ):
-    from rlctl.daemon import folders
-
     monkeypatch.setattr(folders, "TIMEOUT_SECONDS", 0.2)
     mount_is_back, recorded = threading.Event(), []
 
@@ -110,7 +110,11 @@ def test_a_change_that_ends_after_its_timeout_is_recorded_and_the_one_behind_it_
         first = folders.change(tmp_path, lambda: mount_is_back.wait() and "first", recorded.append)
         second = folders.change(tmp_path, lambda: recorded.append("second"), recorded.append)
         errors = await asyncio.gather(first, second, return_exceptions=True)
-        assert ["takes effect" in error.fix for error in errors] == [True, False]
+        usual = folders.FolderHangs(tmp_path)
+        assert [(type(error), error.fix == usual.fix) for error in errors] == [
+            (folders.FolderHangs, False),  # it says more: that the change may still be made
+            (folders.FolderHangs, True),
+        ]
         mount_is_back.set()
         await asyncio.to_thread(until, lambda: recorded and not folders.busy_seconds(tmp_path))
 

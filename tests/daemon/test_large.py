@@ -12,14 +12,14 @@ from tests.support.reference import distance
 
 def test_an_adapter_goes_from_two_ranks_to_one_to_peft_and_into_another_run(rlctl, model, tmp_path):
     def weights(run, step):
-        return local.read_checkpoint(Path(rlctl.json("show", run)["dir"]), step)
+        return local.read_checkpoint(Path(rlctl.show(run)["dir"]), step)
 
     train = {"steps": 2, "lr": 1e-2, "eps": 1e-3, "offload": ["optimizer"]}
     recipe = write_recipe(tmp_path, model, lora={"rank": 4}, train=train, checkpoint={"every_steps": 1})
-    rlctl("wait", run := rlctl.submit(recipe, "resources.devices_per_node=2"))
-    assert "--set lora" in rlctl("fork", f"{run}@1", "--set=lora.rank=8", status=2).stderr
+    rlctl("wait", run := rlctl.queue(recipe, "resources.devices_per_node=2"))
+    rlctl.refuses("fork", f"{run}@1", "--set=lora.rank=8", at="--set lora")
     fork = rlctl("fork", f"{run}@1", "--set=resources.devices_per_node=1", "--follow").stdout.strip()
-    assert "\n1 x CPU" in rlctl("logs", fork).stdout.replace("  ", "\n")
+    assert len([*Path(rlctl.show(fork)["dir"]).glob("checkpoints/step-000002/weights-*")]) == 1
     assert (
         distance(weights(fork, 2), weights(run, 2)) < 1e-4 < 1e-2 < distance(weights(run, 1), weights(run, 2))
     )
@@ -29,4 +29,4 @@ def test_an_adapter_goes_from_two_ranks_to_one_to_peft_and_into_another_run(rlct
     rlctl("wait", child := rlctl.submit(recipe, f"model.path=run:{run}", "train.lr=0.0", "train.steps=1"))
     rlctl("export", child, tmp_path / "merged")
     assert distance(load_plain(tmp_path / "merged").state_dict(), merged.state_dict()) < 1e-6
-    assert "rlctl export" in rlctl("submit", recipe, f"--set=model.path=run:{child}", status=2).stderr
+    rlctl.refuses("submit", recipe, f"--set=model.path=run:{child}", at="model.path", naming=["rlctl export"])

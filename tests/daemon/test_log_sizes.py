@@ -4,30 +4,33 @@ import os
 import subprocess
 
 from tests.support.cli import until
-from tests.support.installs import append, install
+from tests.support.recipes import write_recipe
 
 FLOOD = """
-def stop(self, how, stop=Service.stop):
-    for number in range(20):
-        __import__("logging").info("%d %s", number, "x" * 2**20)
-    os.write(2, b"last words\\n")
-    stop(self, how)
-Service.stop = stop
+    import logging, os
+    from rlctl.daemon.service import Service
+
+    def stop(self, how, stop=Service.stop):
+        for number in range(20):
+            logging.info("%d %s", number, "x" * 2**20)
+        os.write(2, b"last words\\n")
+        stop(self, how)
+
+    Service.stop = stop
 """
 
 
-def test_the_daemons_log_is_rotated_with_all_that_the_daemon_prints(own_rlctl, tmp_path):
-    installed = install(tmp_path / "installed")
-    append(installed / "rlctl/daemon/service.py", FLOOD)
-    own_rlctl("daemon", "start", cwd=installed)
-    own_rlctl("daemon", "stop")
-    logs = sorted(own_rlctl.home.root.glob("daemon.log*"))
+def test_the_daemons_log_is_rotated_with_all_that_the_daemon_prints(cold_rlctl):
+    cold_rlctl.patch_daemon(FLOOD)
+    cold_rlctl("daemon", "start")
+    cold_rlctl("daemon", "stop")
+    logs = sorted(cold_rlctl.home.root.glob("daemon.log*"))
     assert [log.name for log in logs] == ["daemon.log", "daemon.log.1"]
     assert all(log.stat().st_size <= 2**23 and log.stat().st_mode & 0o777 == 0o600 for log in logs)
     assert "INFO 19 x" in logs[0].read_text() and "last words" in logs[0].read_text()
 
 
-def test_an_attempt_deletes_the_oldest_logs_of_rays_dead_processes(rlctl, finished):
+def test_an_attempt_deletes_the_oldest_logs_of_rays_dead_processes(rlctl, finished, model, tmp_path):
     logs = rlctl.home.sockets() / "ray/session_latest/logs"
     (ended := subprocess.Popen(["true"])).wait()
     old = [logs / f"worker-{number:056x}-01000000-{ended.pid}.out" for number in range(600)]
@@ -35,7 +38,7 @@ def test_an_attempt_deletes_the_oldest_logs_of_rays_dead_processes(rlctl, finish
     for age, path in enumerate([living, *old]):
         path.touch()
         os.utime(path, (age, age))
-    run = rlctl.queue(finished.recipe)
+    old[-1].touch()  # so it is the newest, however many logs the other tests have left
+    rlctl.queue(write_recipe(tmp_path, model))
     until(lambda: not old[99].exists())
-    rlctl("cancel", run)
     assert not old[0].exists() and old[-1].exists() and living.exists() and (logs / "raylet.out").exists()

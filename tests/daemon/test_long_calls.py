@@ -3,10 +3,10 @@
 from tests.support.installs import append, install
 from tests.support.recipes import write_recipe
 
-# Each micro-batch takes 1.5 s. In step 2, the sixth never ends.
+# Each micro-batch takes 0.6 s. In step 2, the second never ends.
 SLOW_THEN_STUCK = """
 def collate(*arguments, collate=collate, calls=__import__("itertools").count(1), **options):
-    __import__("time").sleep(3600 if next(calls) == 12 + 6 else 1.5)
+    __import__("time").sleep(3600 if next(calls) == 12 + 2 else 0.6)
     return collate(*arguments, **options)
 """
 
@@ -18,11 +18,11 @@ def test_a_long_update_is_no_hang_until_it_stops_making_progress(rlctl, model, t
         installed / "rlctl/engine/trainer/trainer.py",
         "cut = lambda rows, *_, **__: [[row] for row in rows]\n",
     )
-    recipe = write_recipe(tmp_path, model, train={"steps": 2}, recovery={"hang_minutes": 0.15, "retries": 0})
+    recipe = write_recipe(tmp_path, model, train={"steps": 2}, recovery={"hang_minutes": 0.1, "retries": 0})
     run = rlctl.submit(recipe, cwd=installed)
     shown = rlctl.json("wait", run, status=1)
     assert (shown["step"], rlctl.causes(run)) == (1, ["hang"])
-    assert rlctl.json("metrics", run)[0]["time/train"] > 9
-    assert "while training" in shown["reason"] and "in collate" in shown["attempts"][0]["traceback"]
+    assert rlctl.json("metrics", run)[0]["time/train"] > 6
+    assert "training" in shown["reason"] and "in collate" in shown["attempts"][0]["traceback"]
     printed = [line["role"] for line in rlctl.json("logs", run) if line["text"].startswith("Timeout (")]
     assert printed.count("trainer-0") == 1  # and not in step 1 too

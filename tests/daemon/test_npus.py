@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import sys
 import threading
 from pathlib import Path
 from types import SimpleNamespace
@@ -20,10 +21,11 @@ from rlctl.events import Worker
 from rlctl.paths import Home
 from rlctl.resources import Load, Node, Slots
 from rlctl.settings import Settings
-from tests.support import local, npus, servers
-from tests.support.cli import Cli, until
+from tests.support import npus, servers
+from tests.support.cli import Cli, run_job_here, until
 from tests.support.hosts import Network
 from tests.support.recipes import write_recipe
+from tests.support.refusals import assert_names
 
 TELLING_REWARD = """
     import os, zlib
@@ -34,17 +36,21 @@ TELLING_REWARD = """
 """
 
 
+def on_ascend(cli, folder):
+    """Put the command line on a machine with two cards of two chips."""
+    cli.environment |= npus.machine_with(npus.TWO_CHIP_CARDS, folder)
+    cli.environment.pop("ASCEND_RT_VISIBLE_DEVICES", None)
+    return cli
+
+
 @pytest.fixture
-def ascend(own_rlctl, tmp_path):
-    """The command line, on a machine with two cards of two chips."""
-    own_rlctl.environment |= npus.machine_with(npus.TWO_CHIP_CARDS, tmp_path)
-    own_rlctl.environment.pop("ASCEND_RT_VISIBLE_DEVICES", None)
-    return own_rlctl
+def ascend(cold_rlctl, tmp_path):
+    return on_ascend(cold_rlctl, tmp_path)
 
 
 def test_each_trainer_gets_its_own_of_the_chosen_npus_and_the_toolkits_variables(ascend, model, tmp_path):
     ascend("daemon", "start", "--cpus=2", "--devices=3,1")
-    assert "NPUs         2 of 2 free" in ascend("daemon", "status").stdout
+    assert_names(ascend("daemon", "status").stdout.partition("NPUs")[2], "2 of 2")
     train = {"deterministic": True}
     resources = {"accelerator": "auto", "devices_per_node": 2}
     recipe = write_recipe(tmp_path, model, TELLING_REWARD, train=train, resources=resources)
@@ -55,7 +61,7 @@ def test_each_trainer_gets_its_own_of_the_chosen_npus_and_the_toolkits_variables
         "ATB_HOME_PATH": "/opt/atb",
     }
     run = ascend.submit(recipe, env=shell)
-    until(lambda: ascend("nodes").stdout.split()[-5:] == ["2/2", "-", "2/2", "0", run])
+    assert ascend("nodes").stdout.split()[-5:] == ["2/2", "-", "2/2", "0", run]
     assert ascend.json("wait", run)["checkpoints"] == [1]
 
     trainers = {}
@@ -90,7 +96,7 @@ def test_a_split_server_sees_the_npus_of_the_trainers_that_it_borrows_or_its_own
     }
     ascend("daemon", "start", "--cpus=4")
     run = ascend.submit(write_recipe(tmp_path, model, rollout=split, **tables), env=shell)
-    assert "it was not recorded" in ascend.json("wait", run, status=1)["reason"]  # its first request
+    assert "it was not recorded" in ascend.json("wait", run, status=1)["reason"]  # says the replay's server
 
     noted = [json.loads(line)[1:] for line in notes.read_text().splitlines()]
     trainers = {value["ASCEND_RT_VISIBLE_DEVICES"] for call, value in noted if call == "environment"}
@@ -102,18 +108,21 @@ def test_a_split_server_sees_the_npus_of_the_trainers_that_it_borrows_or_its_own
     assert len(trainers) == 2 and all('--additional-config={"weight_nz_mode":' in words for words in starts)
 
 
-def test_check_finds_the_npus_with_no_daemon_and_asks_for_torch_npu(ascend, model, tmp_path):
+def test_check_finds_the_npus_with_no_daemon_and_asks_for_torch_npu(model, tmp_path, monkeypatch):
+    monkeypatch.setattr("rlctl.layout.run_job", run_job_here)
+    monkeypatch.setitem(sys.modules, "torch_npu", None)
+    rlctl = on_ascend(Cli(tmp_path), tmp_path)
     recipe = write_recipe(tmp_path, model, resources={"accelerator": "npu"})
-    too_many = ascend("check", recipe, "--set=resources.devices_per_node=5", status=2)
-    assert "NPUs: 5 needed, 4 available" in too_many.stderr
-    assert "resources.accelerator: an NPU needs torch_npu" in ascend("check", recipe, status=2).stderr
+    rlctl.refuses(
+        "check", recipe, "--set=resources.devices_per_node=5", at="resources", naming=["NPUs", 5, 4]
+    )
+    rlctl.refuses("check", recipe, at="resources.accelerator", naming=["torch_npu"])
 
 
 @pytest.mark.daemon
 @pytest.mark.namespaces
 def test_nodes_offer_ray_only_the_npus_that_they_were_given(tmp_path):
-    rlctl = Cli(tmp_path)
-    rlctl.environment |= npus.machine_with(npus.TWO_CHIP_CARDS, tmp_path)
+    rlctl = on_ascend(Cli(tmp_path), tmp_path)
     # Ray's own count asks this module of CANN's.
     Path(rlctl.mark, "acl.py").write_text(
         "class rt: get_device_count = lambda: (4, 0)\nget_soc_name = lambda: 'Ascend910_9391'\n"
@@ -124,10 +133,8 @@ def test_nodes_offer_ray_only_the_npus_that_they_were_given(tmp_path):
         rlctl("daemon", "start", f"--head={head.address}", "--cpus=1", "--devices=")
         assert [node["total"]["npus"] for node in rlctl.json("nodes")] == [0]
         rlctl.prefix, token = other.prefix, f"--token-file={rlctl.home.ray / 'token'}"
-        assert (
-            "Joined"
-            in rlctl.start("join", head.address, token, "--cpus=1", "--devices=2,3").stderr.readline()
-        )
+        joined = rlctl.start("join", head.address, token, "--cpus=1", "--devices=2,3")
+        assert_names(joined.stderr.readline(), other.name, other.address)
 
         (lent,) = until(lambda: [one for one in client.ask(protocol.ListNodes(loads=True))[1:] if one.loads])
         assert lent.total == Slots(1, 0, 2)
@@ -154,6 +161,7 @@ def test_settings_that_name_no_npus_leave_them_out_only_if_devices_were_chosen(
 
 async def test_loads_that_come_late_are_kept_for_the_next_look(tmp_path, monkeypatch):
     answered, loads = threading.Event(), [Load("npu:0", "", 1, 1, 2)]
+    monkeypatch.setattr("rlctl.daemon.cluster._MEASURE_SECONDS", 0.01)
     monkeypatch.setattr(machine, "measure_loads", lambda: answered.wait(60) and loads)
     cluster = Cluster(Home(tmp_path), Settings(gpus=[]))
     await cluster.measure()
@@ -162,9 +170,9 @@ async def test_loads_that_come_late_are_kept_for_the_next_look(tmp_path, monkeyp
     await asyncio.to_thread(until, lambda: cluster.loads == {"": loads}, 60)
 
 
-def test_an_npus_holder_is_reported_under_the_name_of_its_load(model, tmp_path):
+def test_an_npus_holder_is_reported_under_the_name_of_its_load(plan, tmp_path):
     store, present = Store(open_database(tmp_path / "db")), [Node("n", Slots(2, 0, 4))]
-    store.add_run(tmp_path / "run", local.plan_of(write_recipe(tmp_path, model)), "owner")
+    store.add_run(tmp_path / "run", plan, "owner")
     store.begin_attempt("run", present)
     workers = [Worker("driver", "n", 1), Worker("trainer", "n", 2, 0, "3")]
     store.db.execute("update runs set state = 'running', npus = 1")

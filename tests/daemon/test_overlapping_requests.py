@@ -12,20 +12,17 @@ from rlctl.daemon import folders
 from rlctl.daemon.access import Caller
 from rlctl.daemon.service import Service
 from rlctl.daemon.store import Store
-from rlctl.errors import BadInput
-from rlctl.paths import RunFolder
+from rlctl.paths import Home, RunFolder
 from rlctl.settings import Settings
-from tests.support.cli import Cli
-from tests.support.local import plan_of
-from tests.support.recipes import write_recipe
+from tests.support.refusals import refused
 
 OWNER, RUN = Caller("owner", "admin", local=True), "a0000001"
 
 
 @pytest.fixture
-def stage(model, tmp_path):
+def stage(plan, tmp_path):
     """It has a cancelled run with a full checkpoint of step 1."""
-    stage = Stage(Cli(tmp_path).home, plan_of(write_recipe(tmp_path, model)))
+    stage = Stage(Home(tmp_path / "home"), plan)
     kept = checkpoints.CheckpointFolder(stage.queue(RUN).checkpoints)
     (partial := kept.root / "partial").mkdir(parents=True)
     (partial / "optimizer-0.safetensors").touch()
@@ -72,7 +69,7 @@ def test_no_run_is_queued_after_a_run_that_is_being_removed(stage, monkeypatch):
         service = serve(stage)
 
         async def submit_meanwhile(store, run):
-            with pytest.raises(BadInput, match=f"{RUN}: .*being removed"):
+            with refused(RUN, "removed"):
                 await service.answer(OWNER, submit)
             await delete_history(store, run)
 

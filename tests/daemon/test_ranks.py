@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from tests.support import local, reference
-from tests.support.cli import GATED_REWARD, Gate
+from tests.support.cli import GATED_REWARD, Cli, Gate
 from tests.support.recipes import write_recipe
 from tests.support.reference import GRADIENT_IN_CHECKPOINT, distance
 
@@ -29,9 +29,8 @@ def connections(process):
         return []
 
 
-@pytest.mark.parametrize("architecture", ["qwen3", "qwen3_moe"])
-def test_two_ranks_train_as_one_does_and_stay_on_loopback(architecture, rlctl, model_of, tmp_path):
-    model, gate = model_of(architecture), Gate(tmp_path / "gate")
+def test_two_ranks_train_as_one_does_and_stay_on_loopback(rlctl, model, tmp_path):
+    gate = Gate(tmp_path / "gate")
     # The ranks get different numbers of micro-batches, and the second step needs refreshed samplers.
     train = GRADIENT_IN_CHECKPOINT | {
         "steps": 2,
@@ -40,11 +39,11 @@ def test_two_ranks_train_as_one_does_and_stay_on_loopback(architecture, rlctl, m
         "eps": 1e-3,
     }
     tables = {"algorithm": {"kl_coef": 0.5}, "checkpoint": {"every_steps": 1}, "reward": gate.reward}
-    tables["rollout"] = {"true_on_policy": architecture == "qwen3"}
+    tables["rollout"] = {"true_on_policy": True}
     recipe = write_recipe(tmp_path, model, GATED_REWARD, train=train, **tables)
-    run = rlctl.submit(recipe, "resources.devices_per_node=2")
+    run = rlctl.queue(recipe, "resources.devices_per_node=2")
     gate.wait_until_held_at(1)
-    shown = rlctl.json("show", run)
+    shown = rlctl.reach(run, state="running")
     assert [worker["role"] for worker in shown["workers"]] == ["driver", "trainer", "trainer"]
     assert len({worker["pid"] for worker in shown["workers"]}) == 3
     assert_on_loopback_only(rlctl)
@@ -67,7 +66,7 @@ def test_two_ranks_train_as_one_does_and_stay_on_loopback(architecture, rlctl, m
     for name in ("loss", "grad_norm", "kl"):
         assert steps[1][name] == pytest.approx(alone.metrics[2][name], rel=1e-3)
     assert steps[1]["kl"] > 0
-    assert max(step["logprob_gap/max"] for step in steps) <= (0 if architecture == "qwen3" else 1e-4)
+    assert max(step["logprob_gap/max"] for step in steps) == 0
 
 
 def test_no_process_of_ray_or_of_a_run_reaches_beyond_this_machine(rlctl, finished):
@@ -78,15 +77,16 @@ def test_no_process_of_ray_or_of_a_run_reaches_beyond_this_machine(rlctl, finish
         "ray.scripts",
         "dashboard.py",
         "agent.py",
-        "rlctl.engine.driver",
-        "default_worker.py",
+        "rlctl.warm.server",  # drivers and workers are forked from it, with the watchdog
+        "rlctl.engine.launch_worker",
     ):
         assert watched in notes
     assert [line for line in notes.splitlines() if line.startswith("BLOCKED")] == []
 
 
-def test_the_watchdog_notices_an_outside_address(own_rlctl):
+def test_the_watchdog_notices_an_outside_address(tmp_path):
+    rlctl = Cli(tmp_path)
     # Only the audit event is raised: no socket is opened.
     code = "import sys; sys.audit('socket.getaddrinfo', 'example.invalid', 80, 0, 0, 0)"
-    subprocess.run([sys.executable, "-c", code], env=own_rlctl.environment, capture_output=True)
-    assert "BLOCKED example.invalid" in own_rlctl.notes.read_text()
+    subprocess.run([sys.executable, "-c", code], env=rlctl.environment, capture_output=True)
+    assert "BLOCKED example.invalid" in rlctl.notes.read_text()

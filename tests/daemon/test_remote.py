@@ -12,10 +12,11 @@ import zmq
 
 from rlctl import code, protocol, recipe_file
 from rlctl.client import Client
-from rlctl.errors import BadInput, Refused, Unreachable
+from rlctl.errors import Refused, Unreachable
 from rlctl.keys import Key
 from tests.support.cli import Cli, free_port, running_daemon, until
 from tests.support.recipes import write_recipe
+from tests.support.refusals import assert_names, refused
 
 pytestmark = pytest.mark.daemon
 ROLES = {
@@ -24,6 +25,14 @@ ROLES = {
     "two": ["--role=user"],
     "guest": [],
 }
+HELD_REWARD = """
+    import os, time
+
+    def compute_score(hold, **_):
+        while os.path.exists(hold):
+            time.sleep(0.02)
+        return 1
+"""
 
 
 @pytest.fixture(scope="module")
@@ -40,10 +49,16 @@ def people(host, tmp_path_factory):
     found = {}
     for name, options in ROLES.items():
         found[name] = cli = Cli(folder := tmp_path_factory.mktemp(name))
-        host("keys", "add", name, *options, cwd=folder)
+        host("keys", "add", name, *options, f"--file={folder / name}.key")
         cli.environment["RLCTL_KEY"] = str(folder / f"{name}.key")
     yield found
     assert not any(cli.home.database.exists() for cli in found.values())
+
+
+@pytest.fixture(autouse=True)
+def no_runs_left_on_the_host(host):
+    yield
+    host.cancel_active_runs()
 
 
 def key_of(cli):
@@ -83,14 +98,12 @@ def test_a_wrong_key_can_neither_command_nor_subscribe(people, tmp_path):
                 assert known.listen(30) is not None
         assert not plain.poll(0) and not asker.poll(0)
     (tmp_path / "wrong.key").write_bytes(msgspec.json.encode(wrong))
+    guest = Cli(tmp_path)
+    guest.environment["RLCTL_KEY"] = str(tmp_path / "wrong.key")
     for command in (["ls"], ["wait", "anything"], ["daemon", "stop"]):
-        refusal = people["guest"](*command, env={"RLCTL_KEY": str(tmp_path / "wrong.key")}, status=3)
-        assert "does not accept this key" in refusal.stderr
+        guest.refuses(*command, at=right.address, naming=["rlctl keys add"], status=3)
     (tmp_path / "wrong.key").write_text("{}")
-    assert (
-        "no key file"
-        in people["guest"]("ls", env={"RLCTL_KEY": str(tmp_path / "wrong.key")}, status=2).stderr
-    )
+    guest.refuses("ls", at="RLCTL_KEY", naming=["wrong.key"])
 
 
 def test_every_request_that_changes_something_is_refused_to_a_viewer(people):
@@ -133,18 +146,17 @@ def test_every_request_that_changes_something_is_refused_to_a_viewer(people):
     }
     with Client(key_of(people["guest"])) as client:
         for request in requests:
-            with pytest.raises(Refused, match="has the role viewer"):
+            with refused("access", "guest", "viewer", kind=Refused):
                 client.ask(request)
-    with Client(key_of(people["boss"])) as client, pytest.raises(Refused, match="only a local client"):
+    with Client(key_of(people["boss"])) as client, refused("access", "rlctl submit", kind=Refused):
         client.ask(protocol.Submit([]))
 
 
-def test_keys_are_an_admins_and_one_that_is_removed_stops_at_once(host, people, rlctl, tmp_path):
-    assert (
-        "this takes admin" in people["one"]("keys", "add", "x", "--role=admin", cwd=tmp_path, status=3).stderr
-    )
-    assert "already" in host("keys", "add", "one", cwd=tmp_path, status=2).stderr
-    assert "--listen" in rlctl("keys", "add", "x", cwd=tmp_path, status=2).stderr
+def test_keys_are_an_admins_and_one_that_is_removed_stops_at_once(host, people, rlctl, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    people["one"].refuses("keys", "add", "x", "--role=admin", at="access", naming=["user", "admin"], status=3)
+    host.refuses("keys", "add", "one", at="one")
+    rlctl.refuses("keys", "add", "x", at="keys", naming=["--listen"])
     assert list(tmp_path.iterdir()) == []
     people["boss"]("keys", "add", "brief", f"--file={tmp_path / 'k'}")
     assert (tmp_path / "k").stat().st_mode & 0o777 == 0o600
@@ -155,7 +167,7 @@ def test_keys_are_an_admins_and_one_that_is_removed_stops_at_once(host, people, 
     with Client(msgspec.json.decode((tmp_path / "k").read_bytes(), type=Key)) as client:
         assert client.ask(protocol.GetStatus()).you == "brief"
         people["boss"]("keys", "rm", "brief")
-        with pytest.raises(Refused, match="removed"):
+        with refused("access", "key", kind=Refused):
             client.ask(protocol.GetStatus())
 
 
@@ -188,15 +200,13 @@ def test_a_remote_run_has_its_code_an_owner_and_hooks_and_keeps_its_secrets(
         {"MY_KEY": "open-sesame", "HOOK": url},
     )
     (tmp_path / "a" / "helper.py").write_text(f"HOSTILE = {hostile!r}")
-    assert "holds no URL" in owner("submit", recipe, status=2).stderr
-    assert (
-        "one may hold 1"
-        in owner("submit", recipe, "--set=resources.devices_per_node=2", env=secrets, status=2).stderr
-    )
+    owner.refuses("submit", recipe, at="notify.webhook_secret", naming=["HOOK"])
+    too_many = "--set=resources.devices_per_node=2"
+    owner.refuses("submit", recipe, too_many, at="resources", naming=[2, 1, "cap"], env=secrets)
     run = owner.submit(recipe, env=secrets)
     for command in (["pause"], ["cancel"], ["set", "lr=0"], ["rm"], ["prune"], ["pin"]):
-        assert "belongs to one" in people["two"](command[0], run, *command[1:], status=3).stderr
-    assert "has the role viewer" in people["guest"]("cancel", run, status=3).stderr
+        people["two"].refuses(command[0], run, *command[1:], at=run, naming=["one", "owner"], status=3)
+    people["guest"].refuses("cancel", run, at="access", naming=["viewer"], status=3)
     shown = people["guest"].json("wait", run, status=1)
     assert (shown["owner"], shown["state"], shown["checkpoints"]) == ("one", "failed", [1])
     assert "notify" not in shown["recipe"] and "notify" in owner.json("show", run)["recipe"]
@@ -210,9 +220,10 @@ def test_a_remote_run_has_its_code_an_owner_and_hooks_and_keeps_its_secrets(
         ("failed", run, 1),
     ]
     assert hostile + "<MY_KEY>" in notices[1]["reason"]
-    assert notices[1]["text"] == f"rlctl: recipe ({run}) failed at step 1"
+    assert_names(notices[1]["text"], "recipe", run, "failed", 1)
+    assert "<!channel>" not in notices[1]["text"]
     assert not (tmp_path / "ran").exists()
-    assert "notify.webhook failed (status 1: HTTP 503)" in owner("logs", run).stdout
+    assert_names(owner("logs", run).stdout, "notify.webhook", "HTTP 503")
 
     host("export", run, tmp_path / "export")
     files = [
@@ -224,37 +235,40 @@ def test_a_remote_run_has_its_code_an_owner_and_hooks_and_keeps_its_secrets(
         assert [path.name for path in files if path.is_file() and secret in path.read_bytes()] == [
             "environment.json"
         ]
-    assert "KeyError: 'MY_KEY'" in people["two"]("fork", run, env=secrets, status=2).stderr
+    people["two"].refuses("fork", run, at="reward.0", naming=["KeyError: 'MY_KEY'"], env=secrets)
     people["boss"]("rm", run)
 
 
 def test_a_submit_that_is_sent_again_while_it_is_checked_or_later_queues_one_run(
     host, people, model, tmp_path
 ):
-    table = recipe_file.load(str(write_recipe(tmp_path, model, resources={"nodes": 9}))).model_dump(
-        mode="json"
-    )
+    (hold := tmp_path / "hold").touch()
+    reward = {"type": "python", "path": "reward.py", "timeout_seconds": 600, "kwargs": {"hold": str(hold)}}
+    recipe = write_recipe(tmp_path, model, HELD_REWARD, reward=[reward], resources={"nodes": 9})
+    table = recipe_file.load(str(recipe)).model_dump(mode="json")
     carried, queueing = code.collect([table]), protocol.Queueing(wait_for_nodes=True)
     (tmp_path / "reward.py").unlink()
     request = protocol.Send({"a1234567": table}, carried, {}, queueing)
     with Client(key_of(people["two"])) as client:
-        with pytest.raises(Unreachable, match="no answer"):
-            client.ask(request, timeout=0.5)
+        for _ in range(2):
+            with refused(client.where.address, 0.5, kind=Unreachable):
+                client.ask(request, timeout=0.5)
+        hold.unlink()
         first = client.insist(request)
         host("daemon", "stop")
         host("daemon", "start")
         assert client.insist(request) == first
         assert [run.id for run in client.ask(protocol.ListRuns()) if run.owner == "two"] == ["a1234567"]
 
-        with Client(key_of(people["one"])) as other, pytest.raises(BadInput, match="is taken"):
+        with Client(key_of(people["one"])) as other, refused("submit", "ids"):
             other.ask(request)
 
         for name in ("../../escaped.py", f"{tmp_path}/escaped.py"):
             hostile = {path: files | {name: b""} for path, files in carried.items()}
-            with pytest.raises(BadInput, match="no Python file beside it"):
+            with refused("reward.0.path", name[:40]):
                 client.ask(protocol.Send({f"b{len(name):07}": table}, hostile, {}, queueing))
-        with pytest.raises(BadInput, match="malformed"):
+        with refused("request", "$.recipes"):
             client.ask(protocol.Send({"../a1234": table}, carried, {}))
-        with pytest.raises(BadInput, match="limit of 8 MiB"):
+        with refused("request", "8 MiB"):
             client.ask(protocol.Send({"c1234567": table}, {"": {"": bytes(2**23)}}, {}))
     assert list(host.home.runs.glob("b000*")) == []

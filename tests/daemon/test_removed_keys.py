@@ -11,6 +11,7 @@ from rlctl.errors import Refused
 from rlctl.keys import Key
 from tests.support.cli import free_port, running_daemon, until
 from tests.support.recipes import write_recipe
+from tests.support.refusals import refused
 
 pytestmark = pytest.mark.daemon
 HELD_REWARD = """
@@ -27,7 +28,7 @@ HELD_REWARD = """
 @pytest.fixture(scope="module")
 def host(tmp_path_factory):
     with running_daemon(
-        tmp_path_factory.mktemp("host"), "--cpus=1", f"--listen=127.0.0.1:{free_port()}"
+        tmp_path_factory.mktemp("host"), "--cpus=1", f"--listen=127.0.0.1:{free_port()}", warm=False
     ) as cli:
         yield cli
 
@@ -56,7 +57,7 @@ def test_a_removed_or_replaced_key_hears_no_more_events_and_the_others_go_on(adm
                 assert new.listen(30) is not None and other.listen(30) is not None
                 assert old.listen(0) is None
             assert new.ask(protocol.GetStatus()).role == "viewer"
-        with pytest.raises(Refused, match="removed"):
+        with refused("access", "key", kind=Refused):
             old.ask(protocol.GetStatus())
 
 
@@ -78,7 +79,7 @@ def test_a_submit_that_is_being_checked_is_refused_and_queues_nothing(host, admi
         until(gate.exists)
         admin.ask(protocol.RemoveKey("sender"))
         gate.unlink()
-        with pytest.raises(Refused, match="removed"):
+        with refused("access", "key", kind=Refused):
             answer.result()
     until(lambda: not (host.home.runs / "a0000001").exists() or admin.ask(protocol.ListRuns()))
     assert admin.ask(protocol.ListRuns()) == []

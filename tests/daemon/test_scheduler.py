@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from rlctl.daemon.scheduler import Job, Machine, schedule
 from rlctl.resources import Demand, Slots
+from tests.support.refusals import assert_names
 
 GPU, OTHER_GPU = Machine("gpu", Slots(16, 4)), Machine("other", Slots(16, 4))
 CPU, NPU = Machine("cpu", Slots(16)), Machine("npu", Slots(16, 0, 8))
@@ -26,14 +27,14 @@ def test_each_kind_of_run_goes_to_its_kind_of_node_and_a_cpu_run_leaves_accelera
 def test_small_runs_are_packed_and_a_run_gets_all_its_nodes_or_none():
     decision = schedule([job("a", 1, 1), job("b", 1, 2), job("wide", 4, 3, count=2)], [GPU, OTHER_GPU], {})
     assert decision.start == {"a": ["gpu"], "b": ["gpu"]}
-    assert decision.waiting == {"wide": "waiting for nodes: 2 needed, 1 available"}
+    assert_names(decision.waiting["wide"], "nodes", 2, 1)
 
 
 def test_a_small_run_fills_a_gap_and_leaves_it_when_the_large_one_can_start():
     old, large, small = job("old", 3, 1, nodes=["gpu"]), job("large", 4, 2), job("small", 1, 3)
     first = schedule([old, large, small], [GPU], {})
     assert (first.start, first.preempt) == ({"small": ["gpu"]}, {})
-    assert first.waiting == {"large": "waiting for GPUs: 4 needed, 1 available"}
+    assert_names(first.waiting["large"], "GPUs", 4, 1)
 
     second = schedule([large, dataclasses.replace(small, nodes=["gpu"]), job("late", 1, 4)], [GPU], {})
     assert (second.start, list(second.preempt)) == ({}, ["small"])
@@ -60,9 +61,9 @@ def test_nobody_else_is_preempted_for_room_that_is_already_being_made():
 
 def test_a_run_that_the_nodes_could_never_hold_says_so_and_holds_up_no_other():
     decision = schedule([job("huge", 8, 1), job("small", 1, 2)], [GPU], {})
-    assert decision.waiting == {"huge": "waiting for nodes to join (GPUs: 8 needed, 4 available)"}
+    assert_names(decision.waiting["huge"], "join", "GPUs", 8, 4)
     assert list(decision.start) == ["small"]
-    assert "0 available" in schedule([job("small", 1, 2)], [], {}).waiting["small"]
+    assert_names(schedule([job("small", 1, 2)], [], {}).waiting["small"], "join", "GPUs", 1, 0)
 
 
 def test_a_failing_node_is_used_only_by_a_run_that_cannot_do_without_it():
@@ -75,7 +76,8 @@ def test_a_drained_node_loses_its_runs_and_gets_none():
     decision = schedule(
         [job("a", 1, 1, nodes=["gpu"]), job("b", 1, 2)], [dataclasses.replace(GPU, drained=True)], {}
     )
-    assert (decision.start, decision.preempt) == ({}, {"a": "node gpu is being drained"})
+    assert (decision.start, list(decision.preempt)) == ({}, ["a"])
+    assert_names(decision.preempt["a"], "gpu", "drain")
 
 
 def test_room_is_kept_for_a_run_that_backs_off():
@@ -86,7 +88,7 @@ def test_an_owners_small_runs_do_not_keep_their_large_one_from_the_cap():
     own = [job("a", 1, 1, nodes=["gpu"], owner="x"), job("b", 2, 2, owner="x"), job("c", 1, 3, owner="x")]
     decision = schedule([*own, job("d", 1, 4, owner="y")], [GPU], {"x": 2})
     assert list(decision.start) == ["d"]
-    assert "the cap is 2 devices" in decision.waiting["c"]
+    assert_names(decision.waiting["c"], "cap", 2)
 
 
 def random_demand(chance):

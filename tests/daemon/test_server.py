@@ -10,33 +10,34 @@ import zmq
 from rlctl import protocol
 from rlctl.client import Client
 from tests.support.cli import Cli, until
+from tests.support.refusals import assert_names
+
+
+def framed(request):
+    return [protocol.VERSION, b"1", msgspec.msgpack.encode(request)]
 
 
 @pytest.mark.parametrize(
-    ("frames", "cause"),
+    ("frames", "place", "value"),
     [
-        ([b"hello"], "speaks rlctl/1"),
-        ([b"rlctl/99", b"1", msgspec.msgpack.encode(protocol.GetStatus())], "speaks rlctl/1"),
-        ([protocol.VERSION, b"1", b"\xc1\xff"], "malformed"),
-        ([protocol.VERSION, b"1", msgspec.msgpack.encode({"request": "Dance"})], "malformed"),
-        ([protocol.VERSION, b"1", msgspec.msgpack.encode({"request": "GetRun", "run": 7})], "malformed"),
-        ([protocol.VERSION, b"1", bytes(2**23 + 1)], "limit of 8 MiB"),
-        (
-            [protocol.VERSION, b"1", msgspec.msgpack.encode(protocol.Submit(["/nowhere"]))],
-            "no checked run folder",
-        ),
-        ([protocol.VERSION, b"1", msgspec.msgpack.encode(protocol.GetRun("' or 1=1 --"))], "no run"),
+        pytest.param([b"hello"], "request", "rlctl/1", id="one frame"),
+        pytest.param([b"rlctl/99", *framed(protocol.GetStatus())[1:]], "request", "rlctl/1", id="version"),
+        pytest.param([protocol.VERSION, b"1", b"\xc1\xff"], "request", "MessagePack", id="encoding"),
+        pytest.param(framed({"request": "Dance"}), "request", "Dance", id="kind"),
+        pytest.param(framed({"request": "GetRun", "run": 7}), "request", "$.run", id="type"),
+        pytest.param([protocol.VERSION, b"1", bytes(2**23 + 1)], "request", "8 MiB", id="size"),
+        pytest.param(framed(protocol.Submit(["/nowhere"])), "/nowhere", "rlctl submit", id="folder"),
+        pytest.param(framed(protocol.GetRun("' or 1=1 --")), "' or 1=1 --", "rlctl ls", id="SQL"),
     ],
-    ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_bad_request_gets_an_error_and_the_daemon_goes_on(frames, cause, rlctl):
+def test_a_bad_request_gets_an_error_and_the_daemon_goes_on(frames, place, value, rlctl):
     with zmq.Context() as context, context.socket(zmq.DEALER) as socket, Client(rlctl.home) as client:
         socket.rcvtimeo, socket.linger = 30_000, 0
         socket.connect(rlctl.home.endpoint("requests"))
         socket.send_multipart(frames)
         failure = msgspec.msgpack.decode(socket.recv_multipart()[-1], type=protocol.Reply).failure
-        assert failure.status == 2
-        assert cause in failure.cause
+        assert (failure.status, failure.place) == (2, place)
+        assert_names(f"{failure.cause} {failure.fix}", value)
         assert client.ask(protocol.GetStatus()).capacity.cpus == 2
 
 
@@ -50,9 +51,8 @@ def test_a_repeated_submit_queues_nothing(rlctl, finished):
 
 def test_the_heartbeat_carries_the_newest_number_and_any_gap_can_be_fetched(rlctl, finished):
     with Client(rlctl.home) as client:
-        newest = client.listen(30)
-        whole = client.ask(protocol.GetEvents(limit=10_000)).records
-        assert whole[-1].seq == newest
+        until(lambda: client.listen(30) == client.ask(protocol.GetEvents(limit=1, last=True)).records[0].seq)
+        whole = client.ask(protocol.GetEvents(limit=20, last=True)).records
         page = client.ask(protocol.GetEvents(after=whole[9].seq, limit=5))
         assert (page.records, page.reached, page.more) == (whole[10:15], whole[14].seq, True)
 
@@ -71,32 +71,32 @@ def test_commands_that_start_at_once_get_one_daemon_also_in_a_long_home(rlctl, t
         assert [command.communicate(timeout=120)[0] for command in commands] == ["[]\n"] * 3
         until(lambda: len(other.processes()) == 1)
         assert other.json("daemon", "status")["pid"] != rlctl.json("daemon", "status")["pid"]
-        assert "already running" in other("daemon", "start", "--cpus=1", status=2).stderr
+        other.refuses("daemon", "start", "--cpus=1", at="daemon", naming=["rlctl daemon stop"])
     finally:
         other.close()
     assert other.processes() == []
 
 
-def test_a_foreground_daemon_ends_cleanly_on_sigterm(own_rlctl):
-    assert "no GPU 99" in own_rlctl("daemon", "start", "--devices=99", status=2).stderr
-    daemon = own_rlctl.start("daemon", "start", "--foreground", "--cpus=1", "--devices=")
-    assert "serving" in daemon.stderr.readline()
-    status = own_rlctl.json("daemon", "status")
+def test_a_foreground_daemon_ends_cleanly_on_sigterm(cold_rlctl):
+    cold_rlctl.refuses("daemon", "start", "--devices=99", at="--devices", naming=[99])
+    daemon = cold_rlctl.start("daemon", "start", "--foreground", "--cpus=1", "--devices=")
+    assert_names(daemon.stderr.readline(), cold_rlctl.home.root)
+    status = cold_rlctl.json("daemon", "status")
     assert (status["pid"], status["capacity"]) == (daemon.pid, {"cpus": 1, "gpus": 0, "npus": 0})
     daemon.send_signal(signal.SIGTERM)
     assert daemon.wait(60) == 0
-    own_rlctl("ls")  # the daemon that this starts keeps to the choice
-    assert own_rlctl.json("daemon", "status")["capacity"] == status["capacity"]
+    cold_rlctl("ls")  # the daemon that this starts keeps to the choice
+    assert cold_rlctl.json("daemon", "status")["capacity"] == status["capacity"]
 
 
-def test_a_database_of_a_newer_release_is_refused_and_left_alone(own_rlctl):
-    own_rlctl("ls")
-    own_rlctl("daemon", "stop")
-    with sqlite3.connect(own_rlctl.home.database) as db:
+def test_a_database_of_a_newer_release_is_refused_and_left_alone(cold_rlctl):
+    cold_rlctl("ls")
+    cold_rlctl("daemon", "stop")
+    with sqlite3.connect(cold_rlctl.home.database) as db:
         db.execute(
             "insert into _sqlite_migrations (migration_set, name, applied_at) values ('rlctl', 'later', '')"
         )
-    assert "newer rlctl" in own_rlctl("ls", status=3).stderr
+    cold_rlctl.refuses("ls", at="daemon", naming=[cold_rlctl.home.database, "newer"], status=3)
     with db:
         assert db.execute("delete from _sqlite_migrations where name = 'later'").rowcount == 1
     db.close()

@@ -17,15 +17,14 @@ from rlctl.daemon.store import Store, open_database
 from rlctl.errors import RlctlError
 from rlctl.settings import Settings
 from rlctl.text import to_json
-from tests.support.local import plan_of
-from tests.support.recipes import write_recipe
+from tests.support.refusals import assert_names, refused
 
 
 @pytest.fixture
-def record(model, tmp_path):
+def record(plan, tmp_path):
     db = open_database(tmp_path / "db")
     store = Store(db)
-    store.add_run(tmp_path / "abc", plan_of(write_recipe(tmp_path, model)), "owner")
+    store.add_run(tmp_path / "abc", plan, "owner")
     store.begin_attempt("abc", [])
     return store, Queries(db)
 
@@ -53,7 +52,7 @@ def test_a_journal_cut_anywhere_gives_its_whole_entries_and_no_others(tmp_path):
 
 def test_a_journal_of_another_version_is_refused(tmp_path):
     (tmp_path / "0").write_bytes(b"rlctl journal 2\n")
-    with pytest.raises(RlctlError, match="Upgrade"):
+    with refused(tmp_path, "Upgrade", kind=RlctlError):
         list(journal.read(tmp_path))
 
 
@@ -127,7 +126,9 @@ def test_a_guards_pause_stands_though_the_attempt_is_then_lost(record, tmp_path)
     store, _ = record
     entries = events.Fired(3, "mine", "pause", "why"), events.Ended("queued", "lost", cause="lost_worker")
     Ingest(store, "abc", 1).take(journal.read(write(tmp_path / "journal", *entries)))
-    assert store.last_word("abc", 1) == events.Ended("paused", "guard mine, at step 3: why", cause="guard")
+    word = store.last_word("abc", 1)
+    assert (word.state, word.cause) == ("paused", "guard")
+    assert_names(word.reason, "mine", 3, "why")
 
 
 def test_samples_and_logs_go_by_age_and_by_size_oldest_first_and_metrics_stay(record, tmp_path):

@@ -17,6 +17,7 @@ from rlctl.events import Edit
 from tests.support import local
 from tests.support.cli import GATED_REWARD, Gate, is_gone, pid_of, until, without_timings
 from tests.support.recipes import write_recipe
+from tests.support.refusals import assert_names
 
 
 def another_python(folder):
@@ -43,11 +44,12 @@ def test_detaching_queueing_cancelling_and_a_runs_own_copy_of_its_files(rlctl, m
     gate.wait_until_held_at(1)
 
     os.killpg(follower.pid, signal.SIGINT)  # as a terminal sends Ctrl-C
-    assert "Detached" in follower.communicate(timeout=60)[1]
+    assert f"rlctl wait {first} --follow" in follower.communicate(timeout=60)[1]
     assert follower.returncode == 0
-    assert rlctl.json("show", first)["state"] == "running"
-    waiting = rlctl.json("show", second)
-    assert (waiting["state"], waiting["reason"]) == ("queued", "waiting for CPU cores: 2 needed, 0 available")
+    rlctl.reach(first, state="running")
+    waiting = rlctl.show(second)
+    assert waiting["state"] == "queued"
+    assert_names(waiting["reason"], "CPU", 2, 0)
     assert rlctl.json("pause", second)["state"] == "paused"
     assert rlctl.json("resume", second)["state"] == "queued"
 
@@ -64,16 +66,15 @@ def test_detaching_queueing_cancelling_and_a_runs_own_copy_of_its_files(rlctl, m
     rlctl("wait", first, status=1)
 
     assert rlctl.json("wait", second, status=1)["state"] == "failed"
-    printed = rlctl("show", second).stdout
-    assert "12 of 12 completions" in printed
-    assert "ZeroDivisionError" in printed
-    assert "1 / (solution_str == ground_truth)" in printed
+    assert_names(rlctl("show", second).stdout, 12, "ZeroDivisionError", "1 / (solution_str == ground_truth)")
     assert rlctl.causes(second) == ["error"]
 
     # Mended code is used only when asked for, is tried first, and goes on the record.
-    assert "no Python file" in rlctl("resume", second, "--reload-code", status=2).stderr
+    rlctl.refuses(
+        "resume", second, "--reload-code", at="reward.0.path", naming=[tmp_path / "b" / "reward.py"]
+    )
     (tmp_path / "b" / "reward.py").write_text("def compute_score(**_):\n    return undefined\n")
-    assert "NameError" in rlctl("resume", second, "--reload-code", status=2).stderr
+    rlctl.refuses("resume", second, "--reload-code", at="reward.0", naming=["NameError"])
     assert rlctl.json("show", second)["state"] == "failed"
     alternating = "import itertools\nscores = itertools.cycle([0, 0.5])\n"
     (tmp_path / "b" / "reward.py").write_text(alternating + "compute_score = lambda **_: next(scores)\n")
@@ -81,7 +82,7 @@ def test_detaching_queueing_cancelling_and_a_runs_own_copy_of_its_files(rlctl, m
     assert rlctl.json("metrics", second)[0]["reward/mean"] == 0.25
     steered = [event["action"] for event in rlctl.json("events", second) if event["kind"] == "steered"]
     assert steered == ["pause", "resume", "reload-code", "resume"]
-    assert "new code" in rlctl("events", second).stdout
+    assert_names(rlctl("events", second).stdout, Path(rlctl.show(second)["dir"], "code", "2"))
 
 
 def test_a_run_outlives_daemons_and_after_kills_ends_as_an_unbroken_one(own_rlctl, model, tmp_path):
@@ -91,13 +92,14 @@ def test_a_run_outlives_daemons_and_after_kills_ends_as_an_unbroken_one(own_rlct
         "checkpoint": {"every_steps": 2, "keep": 1},
         "algorithm": {"kl_coef": 0.1},
         "recovery": {"retries": 1},
+        "rollout": {"devices_per_node": 1},  # with a pool, a trainer's death ends the attempt
     }
-    recipe = write_recipe(tmp_path, model, GATED_REWARD, reward=gate.reward, resources={"cpus": 1}, **tables)
+    recipe = write_recipe(tmp_path, model, GATED_REWARD, reward=gate.reward, resources={"cpus": 2}, **tables)
     run = rlctl.submit(recipe, env={"RLCTL_RUNS": str(tmp_path / "elsewhere")})  # this starts the daemon
     rlctl("daemon", "stop")  # while it is still starting Ray
     rlctl("daemon", "start")
     gate.wait_until_held_at(1)
-    before = rlctl.json("show", run)
+    before = rlctl.reach(run, state="running")
     assert Path(before["dir"]).parent == tmp_path / "elsewhere"
 
     # Training goes on while the daemon is dead, and the next one takes in what it missed.
@@ -106,8 +108,8 @@ def test_a_run_outlives_daemons_and_after_kills_ends_as_an_unbroken_one(own_rlct
     until(lambda: is_gone(daemon))
     gate.allow(3)
     gate.wait_until_held_at(4)
-    rlctl.reach(run, step=3, checkpoints=[2])
-    assert rlctl.json("show", run)["workers"] == before["workers"]
+    rlctl("ls")  # this starts the daemon
+    assert rlctl.reach(run, step=3, checkpoints=[2])["workers"] == before["workers"]
 
     # A lost trainer: step 3 is past the checkpoint, and will be replaced. The run is retried by itself.
     rlctl("set", run, "lr=0.002")  # it was made after step 3, which must not get it when it is done again
@@ -119,12 +121,11 @@ def test_a_run_outlives_daemons_and_after_kills_ends_as_an_unbroken_one(own_rlct
     # A lost driver, with its reward process in the middle of a call. That is one fault too many.
     gate.wait_until_held_at(1)
     shown = rlctl.reach(run, state="running")
-    assert "trainer 0: its process on" in shown["attempts"][0]["reason"]
+    assert "trainer 0" in shown["attempts"][0]["reason"]
     driver = psutil.Process(pid_of(shown, "driver"))
     own = [psutil.Process(pid_of(shown, "trainer")), *driver.children()]
     driver.kill()
-    reason = rlctl.json("wait", run, status=1)["reason"]
-    assert "killed by signal 9" in reason and "given up after 1 retries" in reason
+    assert_names(rlctl.json("wait", run, status=1)["reason"], "signal 9", 1, "rlctl resume")
     assert all(map(is_gone, own))
 
     # `stop` leaves the run going; `stop --all` pauses it at the end of its step, and leaves no process.
@@ -162,11 +163,12 @@ def test_a_locked_database_delays_the_record_and_does_not_end_the_run(rlctl, mod
     gate = Gate(tmp_path / "gate")
     run = rlctl.queue(write_recipe(tmp_path, model, GATED_REWARD, reward=gate.reward))
     gate.wait_until_held_at(1)
-    until(lambda: rlctl.json("show", run)["state"] == "running")
+    rlctl.reach(run, state="running")
+    logged = len(rlctl.home.log.read_text())
     with contextlib.closing(sqlite3.connect(rlctl.home.database, isolation_level=None)) as db:
         db.execute("begin immediate")
         gate.allow(1)
-        until(lambda: "the database cannot be written" in rlctl.home.log.read_text())
+        until(lambda: "database is locked" in rlctl.home.log.read_text()[logged:])
         db.execute("rollback")
     rlctl("wait", run)
     assert [step["step"] for step in rlctl.json("metrics", run)] == [1]
@@ -180,8 +182,8 @@ def test_a_run_whose_folder_is_deleted_fails_and_leaves_no_process(rlctl, model,
     assert "starting" in waiting.stderr.readline()
     waiting.send_signal(signal.SIGINT)
     assert waiting.wait(60) == 130  # unlike `submit`, it has not done what was asked
-    shown = rlctl.json("show", run)
+    shown = rlctl.reach(run, state="running")
     workers = [psutil.Process(worker["pid"]) for worker in shown["workers"]]
     shutil.rmtree(shown["dir"])
-    assert "folder was deleted" in rlctl.json("wait", run, status=1)["reason"]
+    assert_names(rlctl.json("wait", run, status=1)["reason"], shown["dir"], "deleted")
     assert len(workers) == 2 and all(map(is_gone, workers))

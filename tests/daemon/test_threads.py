@@ -1,22 +1,40 @@
-"""How long a worker's threads spin when they wait, as the OpenMP library in the worker reports it."""
+"""How long a worker's threads spin when they wait, as torch's OpenMP library reports it."""
 
 import re
+import subprocess
+import sys
 from pathlib import Path
 
+import psutil
 import pytest
 
+from rlctl.environment import Environment
 from tests.support.recipes import write_recipe
+
+
+def spin_counts(printed):
+    return set(re.findall(r"GOMP_SPINCOUNT = '(\d+)'", printed))
 
 
 @pytest.mark.parametrize(
     ("shell", "spins"),
     [({}, "1000"), ({"OMP_WAIT_POLICY": "ACTIVE"}, "30000000000")],  # as libgomp's manual gives it
 )
-def test_a_workers_threads_soon_stop_spinning_unless_the_shell_says_otherwise(
-    rlctl, model, tmp_path, shell, spins
-):
-    recipe = write_recipe(tmp_path, model)
-    run = rlctl.submit(recipe, "train.steps=1", "env.set.OMP_DISPLAY_ENV=VERBOSE", env=shell)
-    rlctl("wait", run)
-    printed = Path(rlctl.json("show", run)["dir"], "attempts/1/trainer-0.out").read_text()
-    assert set(re.findall(r"GOMP_SPINCOUNT = '(\d+)'", printed)) == {spins}
+def test_a_runs_threads_soon_stop_spinning_unless_the_shell_says_otherwise(shell, spins, monkeypatch):
+    for name in ("GOMP_SPINCOUNT", "OMP_WAIT_POLICY"):
+        monkeypatch.delenv(name, raising=False)
+    for name, value in shell.items():
+        monkeypatch.setenv(name, value)
+    library = next(area.path for area in psutil.Process().memory_maps() if "libgomp" in area.path)
+    variables = Environment.capture({"OMP_DISPLAY_ENV": "VERBOSE"}, ()).whole()
+    load = [sys.executable, "-c", f"import ctypes; ctypes.CDLL({library!r})"]
+    assert spin_counts(subprocess.run(load, env=variables, capture_output=True, text=True).stderr) == {spins}
+
+
+def test_a_worker_loads_torch_with_the_runs_variables(rlctl, model, tmp_path):
+    """The library reports as it is loaded, which a forked worker does not do again."""
+    run = rlctl.queue(
+        write_recipe(tmp_path, model, env={"set": {"OMP_DISPLAY_ENV": "VERBOSE", "RLCTL_WARM": "0"}})
+    )
+    folder = Path(rlctl.json("wait", run)["dir"])
+    assert spin_counts((folder / "attempts/1/trainer-0.out").read_text()) == {"1000"}

@@ -1,9 +1,9 @@
 """Metrics reach TensorBoard and Weights & Biases: each step once, whatever is killed or down."""
 
 import asyncio
+import contextlib
 import math
 import os
-import signal
 import subprocess
 import sys
 import threading
@@ -12,20 +12,21 @@ import psutil
 import pytest
 
 import rlctl as package
-from benchmarks.stage import Stage
+from benchmarks.stage import Driver, Stage
 from rlctl import recipe_file, submission
 from rlctl.daemon import tracking
 from rlctl.daemon.queries import Queries
-from rlctl.errors import BadInput
 from rlctl.events import Ended, Metrics, Progress, Rewind, Started
 from rlctl.paths import Home
 from rlctl.protocol import GetEvents, Queueing
 from rlctl.recipe_notes import idle_values
 from rlctl.recipe_tracking import Tracking
 from rlctl.trackers.to_tensorboard import EventFiles
-from tests.support import local, tracked
+from tests.support import tracked
 from tests.support.cli import is_gone, until
 from tests.support.recipes import write_recipe
+from tests.support.refusals import assert_names, refused
+from tests.support.standins import Daemon
 from tests.support.tracked import Board, same, tracker_processes, warnings
 from tests.support.wandb_server import KEY, WandbServer
 
@@ -43,9 +44,10 @@ def told(steps):
     return [Metrics(step["step"], {name: step[name]}) for step in steps for name in step if name != "step"]
 
 
-@pytest.fixture(scope="module")
-def plan(model, tmp_path_factory):
-    return local.plan_of(write_recipe(tmp_path_factory.mktemp("plan"), model))
+@pytest.fixture
+def daemons():
+    with contextlib.ExitStack() as stack:
+        yield stack
 
 
 @pytest.fixture
@@ -55,13 +57,14 @@ def server():
 
 
 def test_trackers_and_a_stream_keep_up_through_kills_and_a_rewind(
-    own_rlctl, plan, server, tmp_path, monkeypatch
+    cold_rlctl, daemons, plan, server, tmp_path, monkeypatch
 ):
-    rlctl, id, stage = own_rlctl, "a0000001", Stage(own_rlctl.home, plan)
+    rlctl, id, stage = cold_rlctl, "a0000001", Stage(cold_rlctl.home, plan)
     settings = {"wandb_project": "sums", "wandb_entity": "team-a", "wandb_url": server.url}
     path = rlctl.environment["PYTHONPATH"]
     folder = tracked.queue(stage, plan, id, path, tensorboard=str(tmp_path / "boards"), **settings)
-    driver = stage.leave_running(id, [*BEGIN, *told(STEPS[:2]), Metrics(2, {"loss": math.nan})], cpus=2)
+    so_far = [*BEGIN, *told(STEPS[:2]), Metrics(2, {"loss": math.nan})]
+    driver = Driver(folder, stage.attempt(id, so_far, end=None))
     stage.store.db.close()
     board, streamed = Board(tmp_path / "boards" / f"tracked-{id}"), []
 
@@ -69,7 +72,8 @@ def test_trackers_and_a_stream_keep_up_through_kills_and_a_rewind(
         for event in events:
             driver.write(event)
 
-    pid = rlctl.json("daemon", "start", "--cpus=2")["pid"]
+    daemon = daemons.enter_context(Daemon(rlctl, adopting=True))
+    daemon.listed(id)
     monkeypatch.setenv("RLCTL_HOME", str(rlctl.home.root))
     monkeypatch.delenv("RLCTL_KEY", raising=False)
     stream = package.Run("tracked").metrics(follow=True)
@@ -82,18 +86,16 @@ def test_trackers_and_a_stream_keep_up_through_kills_and_a_rewind(
             process.kill()
     write(*told(STEPS[2:3]), Progress(3, False, "sample", 1, 0))
     until(lambda: board.shows(STEPS[:3]) and same(streamed, STEPS[:3]))
-    assert "tracking: tensorboard failed (it was killed by signal 9); it will be tried again" in warnings(
-        rlctl, id
-    )
+    assert_names(next(text for text in warnings(rlctl, id) if "tensorboard" in text), "signal 9")
     write(*told(STEPS[3:]), Metrics(4, {"loss": 4.0}))
     until(lambda: board.shows(STEPS) and same(streamed, STEPS))
 
-    os.kill(pid, signal.SIGKILL)
-    until(lambda: not tracker_processes(rlctl))
+    daemon.process.kill()
+    until(lambda: not tracker_processes(rlctl), pause=0.3)
     again = [{"step": 1, "loss": 7.0, "time/step": 3.0}]
     write(Rewind(1), *told(again))
     driver.end()
-    rlctl("daemon", "start")
+    daemons.enter_context(Daemon(rlctl, adopting=True))
     reader.join(120)
     assert not reader.is_alive() and same(streamed, STEPS + again)
 
@@ -106,26 +108,26 @@ def test_trackers_and_a_stream_keep_up_through_kills_and_a_rewind(
     assert (second["displayName"], second["entity"], second["project"]) == ("tracked", "team-a", "sums")
     assert '"prompts_per_step":3' in second["config"] and server.url not in second["config"]
     assert server.keys - {""} == {f"api:{KEY}"}
-    until(lambda: not tracker_processes(rlctl))
+    until(lambda: not tracker_processes(rlctl), pause=0.3)
     files = [file for file in rlctl.home.root.rglob("*") if file.is_file()]
     assert [file.name for file in files if KEY.encode() in file.read_bytes()] == ["environment.json"]
     assert "BLOCKED" not in rlctl.notes.read_text()
 
 
 def test_trackers_that_were_down_catch_up_and_a_resumed_run_goes_on_in_them(
-    own_rlctl, plan, server, tmp_path
+    cold_rlctl, plan, server, tmp_path
 ):
-    rlctl, id, stage = own_rlctl, "a0000001", Stage(own_rlctl.home, plan)
+    rlctl, id, stage = cold_rlctl, "a0000001", Stage(cold_rlctl.home, plan)
     (boards := tmp_path / "boards").write_text("a file is in the way")
     settings = {"tensorboard": str(boards), "wandb_project": "sums", "wandb_url": server.url}
     tracked.queue(stage, plan, id, rlctl.environment["PYTHONPATH"], **settings)
     stage.attempt(id, [*BEGIN, *told(STEPS[:3])], Ended("paused", cause="requested"))
     server.stream_status = 403
     rlctl("daemon", "start")
-    until(lambda: len(warnings(rlctl, id)) == 2, pause=0.5)
-    not_written, refused = sorted(warnings(rlctl, id))
-    assert "tensorboard failed (NotADirectoryError" in not_written
-    assert "wandb failed (ConnectionError: the server refused the metrics)" in refused
+    until(lambda: len(warnings(rlctl, id)) == 2)
+    not_written, not_taken = sorted(warnings(rlctl, id))
+    assert_names(not_written, "tensorboard", "NotADirectoryError")
+    assert_names(not_taken, "wandb", "ConnectionError")
 
     server.stream_status = 200
     boards.unlink()
@@ -141,8 +143,8 @@ def test_trackers_that_were_down_catch_up_and_a_resumed_run_goes_on_in_them(
     assert {name: run["exitcode"] for name, run in server.runs.items()} == {id: 1}
 
 
-def test_offline_files_sync_later_and_rm_ends_a_tracker_that_waits(own_rlctl, plan, server, tmp_path):
-    rlctl, stage, silent = own_rlctl, Stage(own_rlctl.home, plan), WandbServer()
+def test_offline_files_sync_later_and_rm_ends_a_tracker_that_waits(cold_rlctl, plan, server, tmp_path):
+    rlctl, stage, silent = cold_rlctl, Stage(cold_rlctl.home, plan), WandbServer()
     path, silent.status = rlctl.environment["PYTHONPATH"], 503
     offline = tracked.queue(
         stage, plan, "a0000001", path, wandb_project="sums", wandb_url=server.url, wandb_offline=True
@@ -166,14 +168,14 @@ def test_offline_files_sync_later_and_rm_ends_a_tracker_that_waits(own_rlctl, pl
     assert same(server.history("a0000001"), STEPS)
 
 
-def test_a_fork_has_a_board_of_its_own_that_begins_with_its_parents_steps(own_rlctl, plan, tmp_path):
-    stage, own = Stage(own_rlctl.home, plan), [{"step": 2, "loss": 7.0}]
+def test_a_fork_has_a_board_of_its_own_that_begins_with_its_parents_steps(cold_rlctl, plan, tmp_path):
+    stage, own = Stage(cold_rlctl.home, plan), [{"step": 2, "loss": 7.0}]
     for id in ("a0000001", "a0000002"):  # of one name, as runs of one recipe are
-        tracked.queue(stage, plan, id, own_rlctl.environment["PYTHONPATH"], tensorboard=str(tmp_path))
+        tracked.queue(stage, plan, id, cold_rlctl.environment["PYTHONPATH"], tensorboard=str(tmp_path))
     stage.attempt("a0000001", [*BEGIN, *told(STEPS)])
     stage.store.inherit("a0000002", "a0000001", 1)
     stage.attempt("a0000002", [Started([]), Rewind(2), *told(own)])
-    own_rlctl("daemon", "start")
+    cold_rlctl("daemon", "start")
     until(lambda: not stage.store.one("select sum(behind) from trackers"))
     assert Board(tmp_path / "tracked-a0000001").shows(STEPS)
     assert Board(tmp_path / "tracked-a0000002").shows(STEPS[:2] + own)
@@ -199,9 +201,14 @@ async def test_a_tracker_that_hangs_is_ended_with_its_children_and_at_last_given
                 await asyncio.sleep(0.05)
         return records[-1].event.text
 
-    assert await logged(1) == "tracking: tensorboard failed (it hung for 1s); it will be tried again"
+    def is_behind():
+        return stage.store.one("select behind from trackers")
+
+    assert_names(await logged(1), "tensorboard", "1s")
+    assert is_behind()
     monkeypatch.setattr(tracking, "GIVE_UP_SECONDS", 0)
-    assert await logged(2) == "tracking: tensorboard failed (it hung for 1s); given up"
+    assert_names(await logged(2), "tensorboard", "1s")
+    assert not is_behind()
     chore.cancel()
     await asyncio.wait([chore])
     children = list(map(int, (tmp_path / "children").read_text().split()))
@@ -232,7 +239,7 @@ ONLINE = ["tracking.wandb_project=sums", "tracking.wandb_url=http://127.0.0.1:0"
 
 
 @pytest.mark.parametrize(
-    ("overrides", "shell", "place", "words"),
+    ("overrides", "shell", "place", "value"),
     [
         (
             ["tracking.tensorboard=boards", "env.set.PYTHONPATH={}"],
@@ -241,33 +248,31 @@ ONLINE = ["tracking.wandb_project=sums", "tracking.wandb_url=http://127.0.0.1:0"
             "pip install tensorboard",
         ),
         ([*ONLINE, "env.set.PYTHONPATH={}"], {"WANDB_API_KEY": KEY}, "wandb_project", "pip install wandb"),
-        (ONLINE, {}, "wandb_project", "WANDB_API_KEY is not set"),
-        (["tracking.tensorboard={}/recipe.toml/boards"], {}, "tensorboard", "no folder that can be written"),
-        (ONLINE[:1], {"WANDB_BASE_URL": "http://127.0.0.1:0"}, "wandb_url", "WANDB_BASE_URL is set"),
-        ([*ONLINE, "env.set.WANDB_ENTITY=team-a"], {}, "wandb_entity", "WANDB_ENTITY is set"),
-        (ONLINE, {"WANDB_MODE": "offline"}, "wandb_offline", "WANDB_MODE is offline"),
-        (["tracking.wandb_project=team/sums"], {}, "wandb_project", ""),
-        (["tracking.wandb_url=http://me:word@127.0.0.1:0"], {}, "wandb_url", ""),
+        (ONLINE, {}, "wandb_project", "WANDB_API_KEY"),
+        (["tracking.tensorboard={}/recipe.toml/boards"], {}, "tensorboard", "recipe.toml"),
+        (ONLINE[:1], {"WANDB_BASE_URL": "http://127.0.0.1:0"}, "wandb_url", "WANDB_BASE_URL"),
+        ([*ONLINE, "env.set.WANDB_ENTITY=team-a"], {}, "wandb_entity", "WANDB_ENTITY"),
+        (ONLINE, {"WANDB_MODE": "offline"}, "wandb_offline", "WANDB_MODE"),
+        (["tracking.wandb_project=team/sums"], {}, "wandb_project", "team/sums"),
+        (["tracking.wandb_url=http://me:word@127.0.0.1:0"], {}, "wandb_url", "https?://"),
     ],
 )
 def test_what_a_tracker_lacks_is_refused_by_the_check(
-    model, tmp_path, monkeypatch, overrides, shell, place, words
+    model, tmp_path, monkeypatch, overrides, shell, place, value
 ):
     recipe = write_recipe(tmp_path, model)
     (tmp_path / "sitecustomize.py").write_text(HIDDEN)
     for name in [name for name in os.environ if name.startswith(("WANDB_", "RLCTL_"))]:
         monkeypatch.delenv(name)
-    for name, value in (shell | {"RLCTL_HOME": str(tmp_path / "home")}).items():
-        monkeypatch.setenv(name, value)
-    with pytest.raises(BadInput) as refusal:
+    for name, setting in (shell | {"RLCTL_HOME": str(tmp_path / "home")}).items():
+        monkeypatch.setenv(name, setting)
+    with refused(f"tracking.{place}", value):
         submission.check(
             recipe_file.load(str(recipe), [one.format(tmp_path) for one in overrides]), Queueing()
         )
-    assert refusal.value.place.endswith(f"tracking.{place}") and words in str(refusal.value)
 
 
 def test_a_setting_of_a_tracker_that_is_off_gets_a_note(model, tmp_path):
     recipe = recipe_file.load(str(write_recipe(tmp_path, model, tracking={"wandb_entity": "team-a"})))
-    assert idle_values(recipe) == [
-        "tracking.wandb_entity: no effect, since tracking.wandb_project is not set"
-    ]
+    (note,) = idle_values(recipe)
+    assert_names(note, "tracking.wandb_entity", "tracking.wandb_project")

@@ -58,7 +58,7 @@ def test_a_releases_state_folder_opens_and_its_run_resumes(archive, own_rlctl, t
     rlctl("wait", "cut")
     logs = [(line["attempt"], line["text"]) for line in rlctl.json("logs", "cut")]
     assert any(attempt == 1 and text.startswith("step 3/5") for attempt, text in logs)  # from the journal
-    assert (2, "resuming from the checkpoint of step 2") in logs
+    assert [event["step"] for event in rlctl.json("events", "cut") if event["kind"] == "rewind"][-1] == 3
     # Another processor rounds otherwise. Without the optimizer's state, step 4 would be far off.
     for found, unbroken in zip(without_timings(rlctl.json("metrics", "cut")), expected["cut"], strict=True):
         assert {name: found[name] for name in unbroken} == pytest.approx(unbroken, rel=1e-4, abs=1e-5)

@@ -1,6 +1,7 @@
 """A home of its own, used through the real command line."""
 
 import contextlib
+import importlib
 import io
 import json
 import os
@@ -17,13 +18,14 @@ import time
 from pathlib import Path
 from unittest import mock
 
+import msgspec
 import psutil
 import pytest
 
 from rlctl import protocol
 from rlctl.cli import app
 from rlctl.client import Client
-from rlctl.environment import Environment
+from rlctl.environment import WARM, Environment
 from rlctl.errors import BadInput
 from rlctl.layout import new_id
 from rlctl.paths import Home
@@ -107,6 +109,12 @@ def is_gone(process):
         return True
 
 
+def run_job_here(name, environment, *, quiet=False, **request):
+    """In place of `run_job`, for a test that has no daemon, and so no process with torch imported."""
+    job = importlib.import_module(f"rlctl.engine.jobs.{name}")
+    return msgspec.to_builtins(job.run(**json.loads(msgspec.json.encode(request))))
+
+
 @contextlib.contextmanager
 def _time_limit(seconds):
     before = signal.signal(signal.SIGALRM, lambda *_: pytest.fail(f"the command took over {seconds} s"))
@@ -151,13 +159,15 @@ class Cli:
     def __call__(self, *arguments, status=0, **options):
         """Run a command to its end, in the test's own process where that is possible.
 
+        With `status=None`, any exit status is accepted.
+
         A command gets a process of its own if it has a prefix or options of `start`, or is run by a thread.
         """
         if options or self.prefix or threading.current_thread() is not threading.main_thread():
             done = self._run_apart(arguments, options)
         else:
             done = self._run_here(arguments)
-        assert done.returncode == status, done.stdout + done.stderr
+        assert status in (None, done.returncode), done.stdout + done.stderr
         return done
 
     def _run_apart(self, arguments, options):
@@ -270,14 +280,23 @@ class Cli:
 
 
 @contextlib.contextmanager
-def running_daemon(folder, *options):
+def running_daemon(folder, *options, warm=True):
     """A home whose daemon runs, with these options of `daemon start`, until the block ends."""
     cli = Cli(folder)
+    if not warm:
+        cli.environment[WARM] = "0"
     cli("daemon", "start", *options)
     try:
         yield cli
     finally:
         cli.close()
+
+
+@pytest.fixture
+def cold_rlctl(own_rlctl):
+    """A home of its own with no fork server, for tests that would fork little or nothing from it."""
+    own_rlctl.environment[WARM] = "0"
+    return own_rlctl
 
 
 @pytest.fixture(autouse=True)

@@ -51,7 +51,8 @@ class Network(_Place):
 
 class Host(_Place):
     def __init__(self, network, name, number):
-        self.name, self.address = f"test-host-{name}", f"192.0.2.{number}"
+        # `rlctl join` keeps its lock in /tmp under the node's name, so two test processes need two names.
+        self.name, self.address = f"test-host-{name}-{os.getpid()}", f"192.0.2.{number}"
         self._network, self._port = network, f"port{number}"
         own = ["unshare", "--net", "--uts", "--pid", "--fork", "--mount-proc", "--kill-child"]
         self._holder = _hold([*network.prefix, *own, "bash", "-c", _IDLE])

@@ -8,6 +8,7 @@ import psutil
 import pytest
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
+from rlctl import protocol
 from rlctl.environment import Environment
 from rlctl.recipe_tracking import Tracking
 from tests.support.wandb_server import KEY
@@ -51,7 +52,7 @@ def same(steps, others):
 
 
 def warnings(rlctl, id):
-    return [line["text"] for line in rlctl.json("logs", id) if line["level"] == "warning"]
+    return [record.event.text for record in rlctl.ask(protocol.FindLogs(id, level="warning")).records]
 
 
 def tracker_processes(rlctl):
