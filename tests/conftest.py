@@ -27,6 +27,7 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
+from rlctl.environment import WARM
 from rlctl.guards import BUILT_IN
 from tests.support.cli import Cli, running_daemon
 from tests.support.models import make_model
@@ -88,6 +89,22 @@ def own_rlctl(tmp_path):
     cli = Cli(tmp_path)
     yield cli
     cli.close()
+
+
+@pytest.fixture
+def cold_rlctl(own_rlctl):
+    """A home of its own with no fork server, for tests that would fork little or nothing from it."""
+    own_rlctl.environment[WARM] = "0"
+    return own_rlctl
+
+
+@pytest.fixture(autouse=True)
+def no_runs_left(request):
+    """A run that a test leaves active, as a failed test may, would keep the shared daemon's cores."""
+    shared = request.getfixturevalue("rlctl") if "rlctl" in request.fixturenames else None
+    yield
+    if shared:
+        shared.cancel_active_runs()
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,5 @@
 import pytest
 
-from tests.support.cli import cold_rlctl, no_runs_left  # noqa: F401
 from tests.support.local import plan_of
 from tests.support.recipes import write_recipe
 

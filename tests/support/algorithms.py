@@ -1,14 +1,15 @@
 """A small recipe for each algorithm, with all the state that it can have."""
 
+from tests.support.pure_rewards import pure
 from tests.support.recipes import write_recipe
 
-FEEDBACK_REWARD = """
+FEEDBACK_REWARD = pure("""
     import zlib
 
     def compute_score(data_source, solution_str, ground_truth, extra_info):
         number = zlib.crc32(solution_str.encode())
         return {"score": number % 100 / 100, "feedback": f"{{prompt}} not {number % 7}" * (number % 3 > 0)}
-"""
+""")
 ROWS = [
     {
         "question": f"{n}" + " and" * (n * 5 % 17),

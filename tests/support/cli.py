@@ -290,19 +290,3 @@ def running_daemon(folder, *options, warm=True):
         yield cli
     finally:
         cli.close()
-
-
-@pytest.fixture
-def cold_rlctl(own_rlctl):
-    """A home of its own with no fork server, for tests that would fork little or nothing from it."""
-    own_rlctl.environment[WARM] = "0"
-    return own_rlctl
-
-
-@pytest.fixture(autouse=True)
-def no_runs_left(request):
-    """A run that a test leaves active, as a failed test may, would keep the shared daemon's cores."""
-    shared = request.getfixturevalue("rlctl") if "rlctl" in request.fixturenames else None
-    yield
-    if shared:
-        shared.cancel_active_runs()

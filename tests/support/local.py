@@ -30,12 +30,10 @@ from rlctl.plan import Plan
 from rlctl.recipe import Recipe
 from rlctl.recipe_notes import idle_values
 from tests.support import pure_rewards
-from tests.support.algorithms import FEEDBACK_REWARD
 
 ACCELERATORS = ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)]
 _numbers = itertools.count()
 _SAVE_SECONDS = 0.01  # about what a tiny checkpoint takes
-pure_rewards.pure(FEEDBACK_REWARD)
 
 
 def lay_out(recipe_path, *overrides, into=None):
