@@ -7,6 +7,7 @@ import torch
 import transformers
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.overrides import TorchFunctionMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from rlctl.engine.models.files import read_json, untrusted_code
@@ -14,12 +15,22 @@ from rlctl.errors import BadInput, describe
 from rlctl.plan import ModelPlan
 
 
+class _SkipMetaInit(TorchFunctionMode):
+    """Skip the random initialisation of meta tensors, which stores nothing and takes half of a build."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (nn.init.normal_, nn.init.kaiming_uniform_) and kwargs["tensor"].is_meta:
+            return kwargs["tensor"]
+        return func(*args, **kwargs or {})
+
+
 def _build(folder: Path, trusted: bool, kind: Any) -> Any:
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=trusted)
-        return (kind or AutoModelForCausalLM).from_config(
-            config, trust_remote_code=trusted, dtype=torch.float32
-        )
+        with _SkipMetaInit():
+            return (kind or AutoModelForCausalLM).from_config(
+                config, trust_remote_code=trusted, dtype=torch.float32
+            )
     except Exception as error:
         if not kind and not trusted and "trust_remote_code" in str(error):
             raise untrusted_code(folder) from None
