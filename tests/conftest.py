@@ -7,6 +7,8 @@ import sys
 import tempfile
 from types import SimpleNamespace
 
+gc.disable()  # until the imports are done
+
 # Before torch and Triton are imported.
 os.environ.setdefault("MKL_CBWR", "AUTO,STRICT")
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
@@ -34,6 +36,7 @@ from tests.support.models import make_model
 from tests.support.recipes import write_recipe
 
 torch.set_num_threads(1)  # pytest-xdist gives each core a process
+os.fsync = os.fstat  # no test cuts the power, and a descriptor is still checked
 
 # A shell's background job ignores Ctrl-C, and so would the commands that tests start.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -41,9 +44,13 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 pytest_plugins = ["tests.support.markers"]
 
 
-def pytest_collection_finish():
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    result = yield
     gc.freeze()  # each full collection would otherwise walk all of torch and transformers
     atexit.register(gc.unfreeze)
+    gc.enable()
+    return result
 
 
 @pytest.fixture(autouse=True)

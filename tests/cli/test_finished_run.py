@@ -30,7 +30,7 @@ def test_follow_shows_reward_and_time_left_and_says_what_to_type_next(rlctl, fin
 
 def test_in_a_terminal_follow_draws_a_bar_and_the_ui_opens_a_run(rlctl, finished):
     assert "━" * 10 in rlctl.in_terminal("wait", finished.id, "--follow", until_shown="20/20")
-    assert finished.id in rlctl.in_terminal("tui", "letters", until_shown="Smooth", then_type="q")
+    assert "Smooth" in rlctl.in_terminal("tui", "letters", until_shown=finished.id, then_type="q")
 
 
 def test_a_run_is_found_by_id_by_its_start_and_by_name(rlctl, finished):

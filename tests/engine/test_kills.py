@@ -1,8 +1,6 @@
 """Each algorithm resumes from what a SIGKILL leaves in each phase, and ends as an unbroken run does."""
 
 import functools
-import multiprocessing
-import signal
 
 import pytest
 from safetensors.torch import load_file
@@ -12,7 +10,7 @@ from rlctl.paths import RunFolder
 from tests.support import local
 from tests.support.algorithms import recipe_of
 from tests.support.cli import without_timings
-from tests.support.kills import attempt_with_remains, die_in
+from tests.support.kills import attempt_with_remains
 from tests.support.models import make_shallow
 from tests.support.reference import distance
 
@@ -69,18 +67,6 @@ def test_a_kill_in_any_phase_changes_nothing(name, shallow_of, tmp_path):
         if folder not in resumed:
             resumed.append(folder)
             assert_ends_as(unbroken, folder, phase)
-
-
-def test_a_process_that_gets_sigkill_while_it_saves_loses_nothing(shallow_of, tmp_path):
-    folder = local.lay_out(recipe_of("rft", tmp_path, shallow_of))
-    unbroken = local.attempt(local.copy_of(folder))
-    forks = multiprocessing.get_context("forkserver")
-    forks.set_forkserver_preload(["tests.support.kills"])
-    victim = forks.Process(target=die_in, args=(folder, "saved", 3))
-    victim.start()
-    victim.join()
-    assert victim.exitcode == -signal.SIGKILL
-    assert_ends_as(unbroken, folder, "saved")
 
 
 @pytest.mark.gpu

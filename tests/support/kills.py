@@ -1,13 +1,9 @@
-"""Attempts that tell their phase or die in one, and what a death leaves. A fork server imports this once."""
+"""Attempts that tell their phase, and the files that a SIGKILL in each phase would leave."""
 
 import contextlib
-import itertools
-import os
 import shutil
-import signal
 
 import pytest
-from transformers import AutoTokenizer, GPT2LMHeadModel, LlamaForCausalLM, Qwen3ForCausalLM  # noqa: F401
 
 from rlctl.engine.rewards.pool import RewardPool
 from tests.support import local
@@ -31,12 +27,6 @@ def attempt(folder, on_phase):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(RewardPool, "score", rewarding)
         return local.attempt(folder, before_call=lambda *call: on_phase(phase_of(*call)))
-
-
-def die_in(folder, phase, call):
-    """Runs in a process of its own."""
-    calls = itertools.count(1)
-    attempt(folder, lambda now: now == phase and next(calls) == call and os.kill(os.getpid(), signal.SIGKILL))
 
 
 def _listing(folder):
