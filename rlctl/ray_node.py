@@ -68,6 +68,7 @@ class RayNode:
         self.stop()
         for session in self._temporary.glob("session_2*"):
             shutil.rmtree(session, ignore_errors=True)
+        (self._temporary / "session_latest").unlink(missing_ok=True)  # Ray never replaces a dangling link
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         # Ray asks the cloud providers' metadata addresses where it runs, unless $HOME has this file.
         (self._folder / "ray_bootstrap_config.yaml").write_text("{}\n")

@@ -3,7 +3,8 @@
 import os
 import subprocess
 
-from tests.support.cli import until
+from rlctl import ray_logs
+from tests.support.cli import free_port, until
 from tests.support.recipes import write_recipe
 
 FLOOD = """
@@ -28,6 +29,21 @@ def test_the_daemons_log_is_rotated_with_all_that_the_daemon_prints(cold_rlctl):
     assert [log.name for log in logs] == ["daemon.log", "daemon.log.1"]
     assert all(log.stat().st_size <= 2**23 and log.stat().st_mode & 0o777 == 0o600 for log in logs)
     assert "INFO 19 x" in logs[0].read_text() and "last words" in logs[0].read_text()
+
+
+def test_a_restarted_rays_logs_are_pruned_too(cold_rlctl):
+    """A daemon with `--head` starts Ray at once."""
+    cold_rlctl("daemon", "start", f"--head=127.0.0.1:{free_port()}", "--cpus=1")
+    cold_rlctl("nodes")
+    cold_rlctl("daemon", "stop", "--all")
+    cold_rlctl("daemon", "start")
+    cold_rlctl("nodes")
+    (logs,) = cold_rlctl.home.sockets().glob("ray/session_2*/logs")
+    for number in range(ray_logs.KEPT_FILES + 1):
+        (logs / f"runtime_env_setup-{number}.log").touch()
+    os.utime(oldest := logs / "runtime_env_setup-0.log", (0, 0))
+    ray_logs.prune(cold_rlctl.home.sockets())
+    assert not oldest.exists()
 
 
 def test_an_attempt_deletes_the_oldest_logs_of_rays_dead_processes(rlctl, finished, model, tmp_path):
