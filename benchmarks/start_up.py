@@ -1,6 +1,6 @@
 """How long a check, a submit and a recovery take, on a tiny model.
 
-    python -m benchmarks.start_up [--repeats 5] [--python INTERPRETER]
+    python -m benchmarks.start_up [--repeats 5] [--python INTERPRETER] [--gpu]
 
 Only the command line is used, so `--python` may be the interpreter of another release of rlctl.
 """
@@ -28,7 +28,6 @@ reward = [{ type = "python", path = "reward.py" }]
 train = { steps = 1, lr = 1e-3 }
 checkpoint.every_steps = 3
 recovery = { retries = 100, backoff_seconds = 0 }
-resources.accelerator = "cpu"
 """
 # A call's time marks that the run has sampled again.
 REWARD = """
@@ -42,14 +41,14 @@ _SETTLING_SECONDS = 10.0  # a person takes at least this long between `daemon st
 
 
 class Bench:
-    def __init__(self, folder: Path, python: str) -> None:
+    def __init__(self, folder: Path, python: str, accelerator: str) -> None:
         self._python, self._folder = python, folder
         self._variables = os.environ | {"RLCTL_HOME": f"{folder}/home", "XDG_CACHE_HOME": f"{folder}/cache"}
         tiny_model(folder / "model")
         rows = ({"question": f"w{n % 50} w{n // 50}", "answer": "1"} for n in range(100))
         write_rows(folder / "rows.jsonl", rows)
         (folder / "reward.py").write_text(REWARD.format(mark=str(folder / "rewarded")))
-        (folder / "recipe.toml").write_text(RECIPE)
+        (folder / "recipe.toml").write_text(f'{RECIPE}resources.accelerator = "{accelerator}"\n')
 
     def rlctl(self, *arguments: str) -> str:
         command = [self._python, "-P", "-m", "rlctl", *arguments]
@@ -110,13 +109,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--python", default=sys.executable)
+    parser.add_argument("--gpu", action="store_true", help="train on a GPU, in place of the CPU")
     options = parser.parse_args()
 
     def repeat(measure: Callable[[], float]) -> list[float]:
         return [measure() for _ in range(options.repeats)]
 
     with tempfile.TemporaryDirectory(prefix="bench-") as folder:
-        bench = Bench(Path(folder), options.python)
+        bench = Bench(Path(folder), options.python, "gpu" if options.gpu else "cpu")
         report("check, no daemon, empty cache", [bench.check()])
         report("check, no daemon", repeat(bench.check))
         try:

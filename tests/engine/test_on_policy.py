@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from benchmarks import chaos
+from benchmarks.chaos import workloads
 from rlctl import events
 from rlctl.engine import devices
 from rlctl.engine.kernels import products, vocabulary
@@ -98,8 +98,8 @@ def test_the_gap_is_zero_with_several_threads_and_wide_layers(tmp_path, monkeypa
 
 @pytest.mark.gpu
 def test_a_vocabulary_of_odd_size_is_exactly_on_policy(tmp_path):
-    one_gpu = ["resources.accelerator=gpu", "resources.devices_per_node=1"]
-    assert set(gaps(local.run(chaos.make_workload(tmp_path), "train.steps=30", *one_gpu))) == {0.0}
+    workload = workloads.make("grpo", tmp_path / "run", steps=30, workers=1)  # its model has 63 tokens
+    assert set(gaps(local.run(workload.recipe, "resources.accelerator=gpu"))) == {0.0}
 
 
 @pytest.mark.gpu
