@@ -1,6 +1,6 @@
 """rlctl post-trains language models. This folder holds what the daemon, the engine and the UI share.
 
-The names in `__all__` are the Python client, which docs/python.md describes. All else is internal.
+The names in `__all__` are the Python client, which docs/reference/python.md describes. All else is internal.
 """
 
 from typing import TYPE_CHECKING

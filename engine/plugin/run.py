@@ -1,4 +1,4 @@
-"""What the user's own step is given. Its three classes are public: see docs/plugins.md."""
+"""What the user's own step is given. Its three classes are public: see docs/guides/plugins.md."""
 
 import copy
 import operator

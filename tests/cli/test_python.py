@@ -1,4 +1,4 @@
-"""The Python client, as docs/python.md describes it. test_tracking.py streams across a rewind."""
+"""The Python client, as docs/reference/python.md describes it. test_tracking.py streams across a rewind."""
 
 import math
 import os

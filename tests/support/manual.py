@@ -1,4 +1,4 @@
-"""Writes docs/recipe.md from the recipe's schema: `make docs`."""
+"""Writes docs/reference/recipe.md from the recipe's schema: `make docs`."""
 
 import json
 from pathlib import Path
@@ -18,7 +18,7 @@ INTRODUCTION = """\
 A recipe is a TOML file of at most 1 MiB. It needs `model.path`, and for GRPO, `data.train` and one
 `[[reward]]`. A key that is unknown, or foreign to the algorithm, is refused. A value that has no effect gets
 a note. With `extends = "base.toml"` at its top, it
-[starts from another](writing-recipes.md#extending-a-recipe).
+[starts from another](../guides/recipes.md#extending-a-recipe).
 
 Relative paths start at the recipe's folder. For a shipped recipe, and with `--set`, they start at the current
 folder. `--set` takes TOML values, and text as it is typed; rewards and teachers are counted from 0:
@@ -66,17 +66,19 @@ def recipe_page():
         "Its `type` is `grpo` unless given. `grpo`, `ppo`, `distill` and `selfplay` take these keys."
     )
     sections += [table("`[algorithm]`", policy, introduction), *variants(ALGORITHM_TYPES, policy)]
-    sections.append(table("`[[teacher]]`", Teacher.model_fields, "See [Teachers](distillation.md#teachers)."))
+    sections.append(
+        table("`[[teacher]]`", Teacher.model_fields, "See [Teachers](../guides/distillation.md#teachers).")
+    )
     common = {key: REWARD_TYPES["math"].model_fields[key] for key in ("name", "weight", "finished_only")}
     sections.append(table("`[[reward]]`", common, "Each has a `type`. All types take these keys."))
     sections += variants(REWARD_TYPES, common)
     sections += [
-        table("`[[tool]]`", {}, "Each has a `type`. See [Tools](tools.md)."),
+        table("`[[tool]]`", {}, "Each has a `type`. See [Tools](../guides/tools.md)."),
         *variants(TOOL_TYPES, {}),
     ]
-    sections.append(table("`[[guard]]`", Guard.model_fields, "See [Guards](steering.md#guards)."))
+    sections.append(table("`[[guard]]`", Guard.model_fields, "See [Guards](../guides/steering.md#guards)."))
     return "\n".join([INTRODUCTION, *sections])
 
 
 if __name__ == "__main__":
-    (ROOT / "docs" / "recipe.md").write_text(recipe_page())
+    (ROOT / "docs" / "reference" / "recipe.md").write_text(recipe_page())
