@@ -13,7 +13,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.harness import rlctl, workspace
-from rlctl import recipe_file
+from rlctl.config.load import recipe_file
 from rlctl.engine.data.builtin import BUILTIN
 
 

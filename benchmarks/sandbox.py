@@ -17,9 +17,9 @@ from pathlib import Path
 from statistics import fmean, median
 
 from benchmarks.harness import rlctl, write_rows
-from rlctl import machine
+from rlctl.config.schema.tool import Sandbox
 from rlctl.engine.sandbox.service import SandboxService
-from rlctl.recipe_tools import Sandbox
+from rlctl.system import machine
 
 PROGRAM, COUNT = "n = int(input())\nprint(sum(i * i for i in range(n)))", 500
 ANYTHING = "type('Any', (), {'__eq__': lambda self, other: True, '__bool__': lambda self: False})()"

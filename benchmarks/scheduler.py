@@ -6,8 +6,8 @@ import random
 import time
 from statistics import median
 
-from rlctl.daemon.scheduler import Job, Machine, schedule
-from rlctl.resources import Demand, Slots
+from rlctl.daemon.scheduling.scheduler import Job, Machine, schedule
+from rlctl.system.resources import Demand, Slots
 
 
 def queue(chance: random.Random, prefix: str, priority: int, *, small: bool) -> list[Job]:

@@ -11,10 +11,10 @@ import time
 from pathlib import Path
 
 from benchmarks.harness import rlctl, workspace
-from rlctl import protocol
-from rlctl.client import Client
-from rlctl.paths import Home
-from rlctl.reports import RunDetail
+from rlctl.client.connection import Client
+from rlctl.rpc import protocol
+from rlctl.rpc.reports import RunDetail
+from rlctl.system.paths import Home
 from rlctl.tui.app import Dashboard
 
 PICTURE = Path(__file__).parent.parent / "docs" / "tui.svg"

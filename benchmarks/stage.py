@@ -6,16 +6,18 @@ from collections.abc import Iterable
 
 import msgspec
 
-from rlctl import events, journal, locks
-from rlctl.daemon.cluster import Cluster
-from rlctl.daemon.ingest import Ingest
-from rlctl.daemon.recovery import sequel
-from rlctl.daemon.store import Store, open_database
-from rlctl.paths import Home, RunFolder
-from rlctl.plan import Plan
-from rlctl.recipe import Recovery
-from rlctl.resources import Node, Slots
-from rlctl.settings import Settings
+from rlctl.config.schema.recovery import Recovery
+from rlctl.daemon.scheduling.cluster import Cluster
+from rlctl.daemon.scheduling.recovery import next_transition
+from rlctl.daemon.store.ingest import Ingest
+from rlctl.daemon.store.writer import Store, open_database
+from rlctl.run import events, journal
+from rlctl.run.folder import RunFolder
+from rlctl.run.plan import Plan
+from rlctl.system import locks
+from rlctl.system.daemon_settings import Settings
+from rlctl.system.paths import Home
+from rlctl.system.resources import Node, Slots
 
 SUCCEEDED = events.Ended("succeeded")
 
@@ -57,7 +59,7 @@ class Stage:
         while Ingest(self.store, id, number).take(entries):
             pass
         if end:
-            self.store.end_attempt(id, number, sequel(end, None, 0, Recovery()), time.time())
+            self.store.end_attempt(id, number, next_transition(end, None, 0, Recovery()), time.time())
         return number
 
     def leave_running(self, id: str, story: Iterable[events.Event], cpus: int | None = None) -> Driver:

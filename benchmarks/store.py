@@ -20,10 +20,11 @@ import zmq
 from benchmarks.chaos import make_workload
 from benchmarks.harness import rlctl, workspace
 from benchmarks.stage import Driver, Stage
-from rlctl import events, protocol
-from rlctl.client import Client
-from rlctl.paths import Home
-from rlctl.plan import Plan
+from rlctl.client.connection import Client
+from rlctl.rpc import protocol
+from rlctl.run import events
+from rlctl.run.plan import Plan
+from rlctl.system.paths import Home
 
 NAMES = ["reward/mean", "time/step", *(f"metric/number_{index}" for index in range(38))]
 LIVE = "b0000000"

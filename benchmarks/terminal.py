@@ -28,10 +28,11 @@ import psutil
 from benchmarks.chaos import make_workload
 from benchmarks.harness import rlctl, workspace
 from benchmarks.stage import Driver, Stage
-from rlctl import events, protocol
-from rlctl.client import Client
-from rlctl.paths import Home
-from rlctl.plan import Plan
+from rlctl.client.connection import Client
+from rlctl.rpc import protocol
+from rlctl.run import events
+from rlctl.run.plan import Plan
+from rlctl.system.paths import Home
 
 RUNS, STEPS, LIVE = 1000, 100_000, "b0000000"
 NAMES = (

@@ -14,7 +14,7 @@ import torch
 from transformers import Qwen3Config, Qwen3ForCausalLM
 
 from benchmarks.harness import word_tokenizer, write_rows
-from rlctl.environment import inherited
+from rlctl.system.environment import inherited
 
 HEAD_DIM = 128
 REWARD = """

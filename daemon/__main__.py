@@ -11,14 +11,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 
-from rlctl import locks, protocol
-from rlctl.client import ALREADY_RUNNING
-from rlctl.daemon.logs import start_logging
-from rlctl.daemon.server import Server
-from rlctl.daemon.service import Service
+from rlctl.client.connection import ALREADY_RUNNING
+from rlctl.daemon.api.server import Server
+from rlctl.daemon.api.service import Service
+from rlctl.daemon.files.logs import start_logging
 from rlctl.errors import RlctlError
-from rlctl.paths import Home
-from rlctl.settings import Settings
+from rlctl.rpc import protocol
+from rlctl.system import locks
+from rlctl.system.daemon_settings import Settings
+from rlctl.system.paths import Home
 
 
 async def serve(home: Home, settings: Settings, draining: bool) -> None:

@@ -5,14 +5,14 @@ import sys
 import urllib.error
 import urllib.request
 
-from rlctl import web
+from rlctl.system import http_client
 
 
 def main() -> None:
     try:
         headers = {"Content-Type": "application/json", "User-Agent": "rlctl"}
         request = urllib.request.Request(os.environ["RLCTL_WEBHOOK"], sys.stdin.buffer.read(), headers)
-        web.opener().open(request, timeout=20).close()
+        http_client.opener().open(request, timeout=20).close()
     except urllib.error.HTTPError as error:
         sys.exit(f"HTTP {error.code}")
     except urllib.error.URLError as error:

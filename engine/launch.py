@@ -12,22 +12,17 @@ import shutil
 import sys
 from pathlib import Path
 
-from rlctl.environment import Environment, python
-from rlctl.paths import RunFolder, is_disk_full, sync
-from rlctl.processes import DISK_FULL, LOCK_DESCRIPTOR
-from rlctl.warm.proxy import run_warm
-
-_PACKAGE = Path(__file__).parents[1]
-
-
-def _sources(package: Path) -> list[Path]:
-    found = [*package.glob("*.py"), *(package / "warm").glob("*.py"), *(package / "engine").rglob("*.py")]
-    return sorted(path.relative_to(package) for path in found)
+from rlctl.run.folder import RunFolder
+from rlctl.system.environment import Environment, python
+from rlctl.system.files import is_disk_full, sync
+from rlctl.system.paths import PACKAGE, engine_sources
+from rlctl.system.processes import DISK_FULL, LOCK_DESCRIPTOR
+from rlctl.system.warm.proxy import run_warm
 
 
 def _digest(package: Path) -> str:
     digest = hashlib.sha256()
-    for name in _sources(package):
+    for name in engine_sources(package):
         digest.update(bytes(name) + hashlib.sha256((package / name).read_bytes()).digest())
     return digest.hexdigest()[:12]
 
@@ -46,17 +41,17 @@ def _copy_bytecode(source: Path, copy: Path) -> None:
 def freeze(library: Path) -> Path:
     """The folder to import this version from. A copy that is not whole, or met an upgrade, is made again."""
     while True:
-        digest = _digest(_PACKAGE)
+        digest = _digest(PACKAGE)
         copy = library / digest / "rlctl"
         if _digest(copy) != digest:
             shutil.rmtree(copy.parent, ignore_errors=True)
-            for name in _sources(_PACKAGE):
+            for name in engine_sources(PACKAGE):
                 (copy / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(_PACKAGE / name, copy / name)
+                shutil.copyfile(PACKAGE / name, copy / name)
             sync(copy.parent)
-        for name in _sources(copy):
-            _copy_bytecode(_PACKAGE / name, copy / name)
-        if _digest(copy) == _digest(_PACKAGE) == digest:
+        for name in engine_sources(copy):
+            _copy_bytecode(PACKAGE / name, copy / name)
+        if _digest(copy) == _digest(PACKAGE) == digest:
             return copy.parent
         shutil.rmtree(copy.parent, ignore_errors=True)
 
@@ -72,7 +67,7 @@ def main() -> None:
         raise
     path = os.pathsep.join(filter(None, [str(frozen), os.environ.get("PYTHONPATH")]))
     variables = os.environ | {"PYTHONPATH": path, LOCK_DESCRIPTOR: lock}
-    driver = "rlctl.engine.driver", root, attempt
+    driver = "rlctl.engine.driver.main", root, attempt
     run_warm(Environment.read(folder.environment), ["-m", *driver], variables, [LOCK_DESCRIPTOR])
     os.execve(sys.executable, python(*driver), variables)
 

@@ -11,13 +11,13 @@ __all__ = ["BadInput", "RlctlError", "Run", "Unreachable", "submit"]
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from rlctl.api import Run, submit
+    from rlctl.client.api import Run, submit
 else:
 
     def __getattr__(name: str) -> object:
         """Every process of rlctl imports this file, and few need the client."""
         if name not in __all__:
             raise AttributeError(f"module 'rlctl' has no attribute {name!r}")
-        from rlctl import api
+        from rlctl.client import api
 
         return getattr(api, name)

@@ -29,8 +29,8 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
-from rlctl.environment import WARM
-from rlctl.guards import BUILT_IN
+from rlctl.config.schema.guard import BUILT_IN
+from rlctl.system.environment import WARM
 from tests.support.cli import Cli, running_daemon
 from tests.support.models import make_model
 from tests.support.recipes import write_recipe

@@ -13,8 +13,8 @@ from textual.markup import escape
 from textual.screen import Screen
 
 from rlctl.errors import RlctlError
-from rlctl.keys import Key
-from rlctl.paths import Home
+from rlctl.rpc.keys import Key
+from rlctl.system.paths import Home
 from rlctl.tui import look
 from rlctl.tui.keys import Help, shortcuts
 from rlctl.tui.link import Link

@@ -12,7 +12,7 @@ from textual.suggester import SuggestFromList
 from textual.widgets import Button, Input, Static
 
 from rlctl.errors import RlctlError
-from rlctl.text import one_line, plain
+from rlctl.text.display import one_line, plain
 from rlctl.tui.widgets.rows import Column, Rows
 
 T = TypeVar("T")

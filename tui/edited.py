@@ -2,8 +2,8 @@
 
 import json
 
-from rlctl.reports import RunDetail
-from rlctl.text import one_line
+from rlctl.rpc.reports import RunDetail
+from rlctl.text.display import one_line
 
 
 def _shown(value: object) -> str:

@@ -6,13 +6,13 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from rlctl import protocol
-from rlctl.client import Client
-from rlctl.environment import inherited, python
+from rlctl.client.connection import Client
 from rlctl.errors import RlctlError, Unreachable
-from rlctl.keys import Key
-from rlctl.paths import Home
-from rlctl.reports import Status
+from rlctl.rpc import protocol
+from rlctl.rpc.keys import Key
+from rlctl.rpc.reports import Status
+from rlctl.system.environment import inherited, python
+from rlctl.system.paths import Home
 
 T = TypeVar("T")
 _PATIENCE = 3 * protocol.HEARTBEAT_SECONDS

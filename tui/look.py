@@ -6,9 +6,9 @@ from rich.color import parse_rgb_hex
 from rich.terminal_theme import TerminalTheme
 from rich.text import Text
 
-from rlctl.events import State
-from rlctl.reports import Run
-from rlctl.text import one_line
+from rlctl.rpc.reports import Run
+from rlctl.run.events import State
+from rlctl.text.display import one_line
 
 STATES: dict[State, str] = {
     "queued": "yellow",

@@ -10,7 +10,7 @@ from benchmarks.chaos import workloads
 from benchmarks.chaos.campaign import campaign
 from benchmarks.chaos.kills import shuffled_kinds
 from benchmarks.harness import rlctl, workspace
-from rlctl import processes
+from rlctl.system import processes
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--kills", type=int, default=1000)

@@ -14,9 +14,11 @@ from benchmarks.chaos import workloads
 from benchmarks.chaos.kills import SURVIVED, Kill, Victim
 from benchmarks.chaos.workloads import Workload
 from benchmarks.harness import require_success, rlctl
-from rlctl import events, processes, protocol
-from rlctl.client import Client, connect
-from rlctl.paths import RunFolder
+from rlctl.client.connection import Client, connect
+from rlctl.rpc import protocol
+from rlctl.run import events
+from rlctl.run.folder import RunFolder
+from rlctl.system import processes
 
 # Timings, and counts of the work that a cache saved.
 _MEASURED = ("time/", "memory/", "tokens_per_s", "prefill_tokens", "eval/prefill_tokens", "selection/cached")

@@ -10,10 +10,12 @@ from pathlib import Path
 import psutil
 
 from benchmarks.harness import rlctl
-from rlctl import processes, protocol, reports
-from rlctl.client import Client
-from rlctl.paths import Home, RunFolder
-from rlctl.warm import servers
+from rlctl.client.connection import Client
+from rlctl.rpc import protocol, reports
+from rlctl.run.folder import RunFolder
+from rlctl.system import processes
+from rlctl.system.paths import Home
+from rlctl.system.warm import servers
 
 SHARES = {
     **dict.fromkeys(("sampler", "trainer", "reward or tool", "driver", "checkpoint"), 4),
@@ -126,7 +128,7 @@ class Victim:
             return [one for one in ray if _command(one).partition(" ")[0].endswith(names)]
         own = sorted(processes.tagged(processes.ATTEMPT_TAG, run.dir), key=lambda one: one.pid)
         if kind == "reward or tool":
-            modules = "rlctl.engine.rewards.process", "rlctl.engine.tools.host"
+            modules = "rlctl.engine.rewards.process", "rlctl.engine.rollout.tools.host"
             own = [one for one in own if any(module in _command(one) for module in modules)]
         elif kind == "proxy":
             own = [one for one in own if "rlctl.engine.launch" in _command(one)]
@@ -139,5 +141,5 @@ class Victim:
         if kind == "checkpoint":
             return any(self._folder.checkpoints.glob("partial-*/*"))
         if phases := {"sampler": ("sample",), "trainer": ("train", "score")}.get(kind):
-            return self._folder.pulse(attempt).read_text().startswith(phases)
+            return self._folder.heartbeat(attempt).read_text().startswith(phases)
         return True

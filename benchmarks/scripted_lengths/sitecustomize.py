@@ -10,7 +10,7 @@ import json
 import os
 from pathlib import Path
 
-from rlctl.engine.trajectory import Key
+from rlctl.engine.common.trajectory import Key
 
 _plain_uniforms = Key.uniforms
 

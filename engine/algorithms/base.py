@@ -5,14 +5,14 @@ from collections.abc import Coroutine, Sequence
 from pathlib import Path
 from typing import Any
 
+from rlctl.config.recipe import Recipe
+from rlctl.engine.algorithms.context import Groups, StepOutput, TrainingContext
 from rlctl.engine.algorithms.evaluation import evaluate
 from rlctl.engine.algorithms.rollouts import roll_out
 from rlctl.engine.algorithms.schedule import Decay
-from rlctl.engine.algorithms.verbs import Groups, Outcome, Verbs
+from rlctl.engine.common.trajectory import Key
 from rlctl.engine.data.prompts import Prompt, Prompts
-from rlctl.engine.trajectory import Key
-from rlctl.paths import RunFolder
-from rlctl.recipe import Recipe
+from rlctl.run.folder import RunFolder
 
 
 class Algorithm:
@@ -31,11 +31,13 @@ class Algorithm:
     def restore(self, checkpoint: Path | None) -> None:
         """Take those back. With no checkpoint, the run begins."""
 
-    async def step(self, verbs: Verbs, recipe: Recipe, step: int) -> Outcome:
+    async def step(self, context: TrainingContext, recipe: Recipe, step: int) -> StepOutput:
         raise NotImplementedError
 
-    async def evaluate(self, verbs: Verbs, recipe: Recipe, prompts: Sequence[Prompt], step: int) -> Outcome:
-        return await evaluate(verbs, recipe, prompts, step)
+    async def evaluate(
+        self, context: TrainingContext, recipe: Recipe, prompts: Sequence[Prompt], step: int
+    ) -> StepOutput:
+        return await evaluate(context, recipe, prompts, step)
 
     @property
     def at_milestone(self) -> bool:
@@ -47,12 +49,12 @@ class Algorithm:
 
     def follow_schedule(self, recipe: Recipe, step: int) -> None:
         """Note the run's length and schedule before a step, so that a change makes no jump in the rate."""
-        step, steps = step - recipe.primed_steps, recipe.steps - recipe.primed_steps
+        step, steps = step - recipe.sft_warmup_steps, recipe.steps - recipe.sft_warmup_steps
         decay = Decay(*self.state.get("decay", (recipe.train.schedule, steps)))
         self.state["decay"] = list(decay.continued(recipe.train, step, steps))
 
     def learning_rate(self, recipe: Recipe, step: int) -> float:
-        return Decay(*self.state["decay"]).learning_rate(recipe.train, step - recipe.primed_steps)
+        return Decay(*self.state["decay"]).learning_rate(recipe.train, step - recipe.sft_warmup_steps)
 
     def clean_up(self) -> None:
         """Delete what was stored only for resuming. The run has succeeded, and its record is on the disk."""
@@ -76,7 +78,7 @@ class Algorithm:
         self.state["prompts_drawn"] += count
         return int(self.state["prompts_drawn"] - count)
 
-    async def sample(self, verbs: Verbs, recipe: Recipe, step: int, round: int = 0) -> Groups:
+    async def sample(self, context: TrainingContext, recipe: Recipe, step: int, round: int = 0) -> Groups:
         """Rewarded replies to the next rows. Later steps' are begun too, as far as they may be stale.
 
         Only their rows are in the state, so a resumed run samples them again, from its own weights.
@@ -86,11 +88,11 @@ class Algorithm:
         def batch(step: int, start: int | None) -> Coroutine[Any, Any, Groups]:
             key, limit = Key(recipe.seed, "train", step, round), rollout.max_response_tokens
             prompts = self.draw(recipe, count, start)
-            return roll_out(verbs, prompts, key, rollout.samples_per_prompt, limit, rollout.temperature)
+            return roll_out(context, prompts, key, rollout.samples_per_prompt, limit, rollout.temperature)
 
         if round or not (rollout.max_staleness_steps or self.state.get("rows_ahead")):
             return await batch(step, None)
-        await verbs.catch_up()  # now, since in a moment the trainers are busy
+        await context.sync_weights()  # now, since in a moment the trainers are busy
         starts = self.state.setdefault("rows_ahead", {})
         for later in range(step, min(step + rollout.max_staleness_steps, recipe.steps) + 1):
             if str(later) not in starts:

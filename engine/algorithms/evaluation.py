@@ -6,11 +6,11 @@ from dataclasses import replace
 from math import comb
 from statistics import fmean
 
+from rlctl.config.recipe import Recipe
+from rlctl.engine.algorithms.context import Groups, Rollout, StepOutput, TrainingContext
 from rlctl.engine.algorithms.rollouts import Tally, flat, sample_groups
-from rlctl.engine.algorithms.verbs import Groups, Outcome, Rollout, Verbs
+from rlctl.engine.common.trajectory import Key
 from rlctl.engine.data.prompts import Prompt
-from rlctl.engine.trajectory import Key
-from rlctl.recipe import Recipe
 
 
 def pass_at(k: int, samples: int, passed: int) -> float:
@@ -26,14 +26,16 @@ def majority(ballots: Sequence[tuple[str, bool]]) -> float:
     return fmean(passes[answer] / votes[answer] for answer in winners) if winners else 0.0
 
 
-async def evaluate(verbs: Verbs, recipe: Recipe, prompts: Sequence[Prompt], step: int) -> Outcome:
+async def evaluate(
+    context: TrainingContext, recipe: Recipe, prompts: Sequence[Prompt], step: int
+) -> StepOutput:
     key, samples = Key(recipe.seed, "evaluate", step), recipe.eval.samples_per_prompt
     limit = recipe.rollout.max_response_tokens
-    groups = await sample_groups(verbs, prompts, key, samples, limit, recipe.eval_temperature)
+    groups = await sample_groups(context, prompts, key, samples, limit, recipe.eval_temperature)
     return summarise(groups, recipe)
 
 
-def summarise(groups: Groups, recipe: Recipe) -> Outcome:
+def summarise(groups: Groups, recipe: Recipe) -> StepOutput:
     """The evaluation's metrics. A completion whose reward had an error never makes a score look better."""
     counted = _with_errors_at_the_floor(groups)
     tally = Tally().add(counted)
@@ -49,7 +51,7 @@ def summarise(groups: Groups, recipe: Recipe) -> Outcome:
             results = _results(part, recipe) | {"prompts": len(part)}
             metrics |= {f"{prefix}/{name}": value for name, value in results.items()}
     named = {f"eval/{name}": value for name, value in metrics.items()}
-    return Outcome(named, groups, errors=tally.errors, score=metrics.get("reward"))
+    return StepOutput(named, groups, errors=tally.errors, score=metrics.get("reward"))
 
 
 def _with_errors_at_the_floor(groups: Groups) -> Groups:

@@ -1,14 +1,14 @@
 """GRPO and its relatives: sample groups, compare the replies in each, and move towards the better ones."""
 
-from rlctl import recipe_algorithms
+from rlctl.config.algorithms.grpo import GrpoSettings
+from rlctl.config.recipe import Recipe
+from rlctl.engine.algorithms.advantages import Estimate, assign_group_advantages
 from rlctl.engine.algorithms.base import Algorithm
-from rlctl.engine.algorithms.credit import Estimate, compare_replies
-from rlctl.engine.algorithms.rollouts import flat, outcome_of, varies
-from rlctl.engine.algorithms.updates import improve
-from rlctl.engine.algorithms.verbs import Groups, Outcome, Rollout, Verbs
+from rlctl.engine.algorithms.context import Groups, Rollout, StepOutput, TrainingContext
+from rlctl.engine.algorithms.rollouts import flat, step_output, varies
+from rlctl.engine.algorithms.updates import update_policy
 from rlctl.engine.losses.advantages import overlong_penalty
 from rlctl.engine.losses.policy import PolicyLoss, Surrogate
-from rlctl.recipe import Recipe
 
 
 class Grpo(Algorithm):
@@ -16,13 +16,13 @@ class Grpo(Algorithm):
     estimate: Estimate | None = None
     surrogate: Surrogate | None = None
 
-    async def step(self, verbs: Verbs, recipe: Recipe, step: int) -> Outcome:
+    async def step(self, context: TrainingContext, recipe: Recipe, step: int) -> StepOutput:
         settings, wanted = recipe.algorithm, recipe.rollout.prompts_per_step
-        assert isinstance(settings, recipe_algorithms.Grpo)
+        assert isinstance(settings, GrpoSettings)
         sampled: Groups = []
         kept: Groups = []
         for round in range(1 + settings.resample_rounds):
-            groups = await self.sample(verbs, recipe, step, round)
+            groups = await self.sample(context, recipe, step, round)
             sampled += groups
             # The filter comes before the penalty, which would make a group that is all wrong vary by length.
             kept += [group for group in groups if varies(group) or not settings.resample_rounds]
@@ -33,18 +33,20 @@ class Grpo(Algorithm):
             if len(kept := kept[:wanted]) == wanted:
                 break
 
-        rollouts, metrics = await compare_replies(verbs, recipe, self.estimate or settings.estimator, kept)
-        metrics |= await self.learn(verbs, recipe, step, rollouts)
+        rollouts, metrics = await assign_group_advantages(
+            context, recipe, self.estimate or settings.estimator, kept
+        )
+        metrics |= await self.learn(context, recipe, step, rollouts)
         if settings.resample_rounds:
             metrics |= {"groups/sampled": len(sampled), "groups/kept": len(kept)}
-        return outcome_of(sampled, metrics | self.epoch)
+        return step_output(sampled, metrics | self.epoch)
 
     async def learn(
-        self, verbs: Verbs, recipe: Recipe, step: int, rollouts: list[Rollout]
+        self, context: TrainingContext, recipe: Recipe, step: int, rollouts: list[Rollout]
     ) -> dict[str, float]:
         """From replies that have their advantages."""
         settings = recipe.algorithm
-        assert isinstance(settings, recipe_algorithms.Grpo)
+        assert isinstance(settings, GrpoSettings)
         all_count = self.surrogate or settings.entropy_coef or (settings.kl_coef and settings.kl_in == "loss")
 
         def adds_to_the_gradient(one: Rollout) -> bool:
@@ -52,7 +54,7 @@ class Grpo(Algorithm):
 
         loss = PolicyLoss(settings, recipe.rollout.temperature, self.surrogate)
         lr = self.learning_rate(recipe, step)
-        return await improve(verbs, recipe, step, rollouts, loss, adds_to_the_gradient, lr=lr)
+        return await update_policy(context, recipe, step, rollouts, loss, adds_to_the_gradient, lr=lr)
 
 
 def _penalise_overlong(groups: Groups, limit: int, buffer: int) -> None:

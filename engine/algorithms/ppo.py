@@ -4,27 +4,27 @@ from statistics import fmean
 
 import torch
 
-from rlctl import recipe_algorithms
+from rlctl.config.algorithms.ppo import PpoSettings
+from rlctl.config.recipe import Recipe
+from rlctl.engine.algorithms.advantages import assign, token_rewards
 from rlctl.engine.algorithms.base import Algorithm
-from rlctl.engine.algorithms.credit import assign, token_rewards
-from rlctl.engine.algorithms.rollouts import flat, outcome_of
-from rlctl.engine.algorithms.updates import add_scores, improve, mini_batches, summarise_updates
-from rlctl.engine.algorithms.verbs import Outcome, Verbs
+from rlctl.engine.algorithms.context import StepOutput, TrainingContext
+from rlctl.engine.algorithms.rollouts import flat, step_output
+from rlctl.engine.algorithms.updates import add_scores, mini_batches, summarise_updates, update_policy
 from rlctl.engine.losses.advantages import gae, whitened
 from rlctl.engine.losses.policy import PolicyLoss
 from rlctl.engine.losses.supervised import ValueLoss
-from rlctl.recipe import Recipe
 
 
 class Ppo(Algorithm):
-    async def step(self, verbs: Verbs, recipe: Recipe, step: int) -> Outcome:
+    async def step(self, context: TrainingContext, recipe: Recipe, step: int) -> StepOutput:
         settings = recipe.algorithm
-        assert isinstance(settings, recipe_algorithms.Ppo)
-        groups = await self.sample(verbs, recipe, step)
+        assert isinstance(settings, PpoSettings)
+        groups = await self.sample(context, recipe, step)
         rollouts = [one for one in flat(groups) if not one.score.error]
-        rewards, metrics = await token_rewards(verbs, recipe, rollouts)
+        rewards, metrics = await token_rewards(context, recipe, rollouts)
 
-        await add_scores(verbs, "critic", "value", rollouts, 1.0)
+        await add_scores(context, "critic", "value", rollouts, 1.0)
         values = [torch.tensor(one.trajectory.arrays["value"]).double() for one in rollouts]
         gains = [
             gae(*pair, settings.gamma, settings.gae_lambda) for pair in zip(rewards, values, strict=True)
@@ -34,7 +34,7 @@ class Ppo(Algorithm):
             one.trajectory = one.trajectory.with_arrays(**{"return": (value + gain).numpy()})
 
         updates = [
-            await verbs.train(
+            await context.train(
                 [one.trajectory for one in batch],
                 ValueLoss(settings.value_clip),
                 settings.critic_lr,
@@ -47,8 +47,8 @@ class Ppo(Algorithm):
         metrics["critic/value"] = fmean(guesses.tolist())
         if spread := (guesses + errors).var(correction=0).item():
             metrics["critic/explained_variance"] = 1 - errors.var(correction=0).item() / spread
-        if step - recipe.primed_steps > settings.critic_warmup_steps:
+        if step - recipe.sft_warmup_steps > settings.critic_warmup_steps:
             loss, lr = PolicyLoss(settings, recipe.rollout.temperature), self.learning_rate(recipe, step)
-            metrics |= await improve(verbs, recipe, step, rollouts, loss, lr=lr)
+            metrics |= await update_policy(context, recipe, step, rollouts, loss, lr=lr)
         metrics["skipped_updates"] = metrics.get("skipped_updates", 0) + critic["skipped_updates"]
-        return outcome_of(groups, metrics | self.epoch)
+        return step_output(groups, metrics | self.epoch)

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from rlctl.errors import RlctlError
-from rlctl.text import whole_words
+from rlctl.text.display import whole_words
 
 if TYPE_CHECKING:
-    from rlctl.engine.algorithms.verbs import Rollout
+    from rlctl.engine.algorithms.context import Rollout
 
 _TOLERATED_SHARE = 0.1
 _WINDOW_STEPS = 3

@@ -6,24 +6,34 @@ from statistics import fmean, pstdev
 
 import numpy as np
 
+from rlctl.engine.algorithms.context import Groups, Rollout, StepOutput, TrainingContext
 from rlctl.engine.algorithms.reward_errors import RewardErrors
-from rlctl.engine.algorithms.verbs import Groups, Outcome, Rollout, Verbs
+from rlctl.engine.common.concurrency import gather_or_cancel
+from rlctl.engine.common.trajectory import Key, Request
 from rlctl.engine.data.prompts import Prompt
-from rlctl.engine.group import together
-from rlctl.engine.trajectory import Key, Request
 
 
 async def roll_out(
-    verbs: Verbs, prompts: Sequence[Prompt], key: Key, samples: int, max_tokens: int, temperature: float
+    context: TrainingContext,
+    prompts: Sequence[Prompt],
+    key: Key,
+    samples: int,
+    max_tokens: int,
+    temperature: float,
 ) -> Groups:
     """Like `sample_groups`, but it is an error if no reply could be scored."""
-    groups = await sample_groups(verbs, prompts, key, samples, max_tokens, temperature)
+    groups = await sample_groups(context, prompts, key, samples, max_tokens, temperature)
     require_a_score(flat(groups), key.step)
     return groups
 
 
 async def sample_groups(
-    verbs: Verbs, prompts: Sequence[Prompt], key: Key, samples: int, max_tokens: int, temperature: float
+    context: TrainingContext,
+    prompts: Sequence[Prompt],
+    key: Key,
+    samples: int,
+    max_tokens: int,
+    temperature: float,
 ) -> Groups:
     """A group for each prompt, numbered from `key.prompt`. A completion is rewarded as soon as it ends."""
 
@@ -31,10 +41,10 @@ async def sample_groups(
         prompt = prompts[place]
         own_key = key._replace(prompt=key.prompt + place, sample=sample)
         request = Request(own_key, prompt.tokens, max_tokens, temperature)
-        prompt, trajectory = await verbs.play(prompt, request)
-        return Rollout(prompt, trajectory, await verbs.reward(prompt, trajectory))
+        prompt, trajectory = await context.play(prompt, request)
+        return Rollout(prompt, trajectory, await context.reward(prompt, trajectory))
 
-    rollouts = await together(
+    rollouts = await gather_or_cancel(
         one(place, sample) for place in range(len(prompts)) for sample in range(samples)
     )
     return [rollouts[start : start + samples] for start in range(0, len(rollouts), samples)]
@@ -96,6 +106,6 @@ class Tally:
         }
 
 
-def outcome_of(groups: Groups, metrics: dict[str, float]) -> Outcome:
+def step_output(groups: Groups, metrics: dict[str, float]) -> StepOutput:
     tally = Tally().add(groups)
-    return Outcome(tally.metrics | metrics, groups, errors=tally.errors)
+    return StepOutput(tally.metrics | metrics, groups, errors=tally.errors)

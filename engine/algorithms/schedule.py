@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from rlctl.recipe import Train
+from rlctl.config.schema.train import Train
 
 
 class Decay(NamedTuple):

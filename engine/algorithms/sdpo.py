@@ -4,18 +4,18 @@ import math
 from collections import Counter
 from dataclasses import replace
 
-from rlctl import recipe_algorithms
+from rlctl.config.algorithms.sdpo import SdpoSettings
+from rlctl.config.recipe import Recipe
 from rlctl.engine.algorithms.base import Algorithm
-from rlctl.engine.algorithms.rollouts import outcome_of
+from rlctl.engine.algorithms.context import Rollout, StepOutput, TrainingContext
+from rlctl.engine.algorithms.rollouts import step_output
 from rlctl.engine.algorithms.success import PassMark, strict_pass_mark
-from rlctl.engine.algorithms.updates import improve
-from rlctl.engine.algorithms.verbs import Outcome, Rollout, Verbs
+from rlctl.engine.algorithms.updates import update_policy
 from rlctl.engine.losses.distillation import SdpoLoss
-from rlctl.engine.rewards.graders import filled, without_thinking
-from rlctl.events import CUT_SHORT
-from rlctl.paths import RunFolder
-from rlctl.plan import Plan
-from rlctl.recipe import Recipe
+from rlctl.rewards.types import fill_template, without_thinking
+from rlctl.run.events import CUT_SHORT
+from rlctl.run.folder import RunFolder
+from rlctl.run.plan import Plan
 
 
 class Sdpo(Algorithm):
@@ -23,15 +23,15 @@ class Sdpo(Algorithm):
         super().__init__(folder)
         self._positions = Plan.read(folder.plan).model.positions or math.inf
 
-    async def step(self, verbs: Verbs, recipe: Recipe, step: int) -> Outcome:
+    async def step(self, context: TrainingContext, recipe: Recipe, step: int) -> StepOutput:
         settings = recipe.algorithm
-        assert isinstance(settings, recipe_algorithms.Sdpo)
-        groups, taught, kinds = await self.sample(verbs, recipe, step), list[Rollout](), Counter[str]()
+        assert isinstance(settings, SdpoSettings)
+        groups, taught, kinds = await self.sample(context, recipe, step), list[Rollout](), Counter[str]()
         mark = strict_pass_mark(recipe)
         for group in groups:
             successes = [rollout for rollout in group if _succeeded(settings, mark, rollout)]
             for one in group:
-                kind, prompt = _teachers_prompt(verbs, settings, one, successes)
+                kind, prompt = _teachers_prompt(context, settings, one, successes)
                 room = min(
                     settings.max_teacher_prompt_tokens, self._positions - one.trajectory.response_length
                 )
@@ -42,14 +42,16 @@ class Sdpo(Algorithm):
                     one.trajectory = replace(one.trajectory, teacher="average", teacher_prompt=prompt)
                     taught.append(one)
         loss = SdpoLoss(settings, recipe.rollout.temperature)
-        metrics = await improve(verbs, recipe, step, taught, loss, lr=self.learning_rate(recipe, step))
-        await verbs.remember("average", settings.teacher_rate)
+        metrics = await update_policy(
+            context, recipe, step, taught, loss, lr=self.learning_rate(recipe, step)
+        )
+        await context.update_ema("average", settings.teacher_rate)
         for kind in ("solution", "feedback", "nothing", "unfit"):
             metrics[f"sdpo/{kind}"] = kinds[kind] / kinds.total()
-        return outcome_of(groups, metrics | self.epoch)
+        return step_output(groups, metrics | self.epoch)
 
 
-def _succeeded(settings: recipe_algorithms.Sdpo, mark: PassMark, rollout: Rollout) -> bool:
+def _succeeded(settings: SdpoSettings, mark: PassMark, rollout: Rollout) -> bool:
     score = rollout.score
     if score.reward is None or rollout.trajectory.finish in CUT_SHORT:
         return False
@@ -59,14 +61,14 @@ def _succeeded(settings: recipe_algorithms.Sdpo, mark: PassMark, rollout: Rollou
 
 
 def _teachers_prompt(
-    verbs: Verbs, settings: recipe_algorithms.Sdpo, one: Rollout, successes: list[Rollout]
+    context: TrainingContext, settings: SdpoSettings, one: Rollout, successes: list[Rollout]
 ) -> tuple[str, list[int] | None]:
     """What the teacher is shown, and its prompt if it is shown anything. Of several successes, the best."""
     solutions = [
         (other.score.reward or 0.0, text)
         for other in successes
         if other is not one
-        if (text := without_thinking(verbs.case(other.prompt, other.trajectory)).strip())
+        if (text := without_thinking(context.case(other.prompt, other.trajectory)).strip())
     ]
     kind, hint = (
         ("solution", max(solutions, key=lambda pair: pair[0])[1])
@@ -78,6 +80,8 @@ def _teachers_prompt(
     messages = [*one.prompt.messages]
     last = max((index for index, message in enumerate(messages) if message["role"] == "user"), default=-1)
     template = settings.solution_template if solutions else settings.feedback_template
-    content = filled(template, prompt=messages[last].get("content") or "", **{kind: verbs.inert(hint)})
+    content = fill_template(
+        template, prompt=messages[last].get("content") or "", **{kind: context.escape_special_tokens(hint)}
+    )
     messages[last] = messages[last] | {"content": content}
-    return kind, verbs.render(messages, one.prompt)
+    return kind, context.render(messages, one.prompt)

@@ -5,8 +5,12 @@ The total cannot say so: a format bonus lifts a wrong completion, and a length p
 
 from typing import NamedTuple
 
-from rlctl.recipe import Eval, Recipe
-from rlctl.recipe_rewards import ClassifierReward, RegexReward, Reward
+from rlctl.config.algorithms.rft import RftSettings
+from rlctl.config.recipe import Recipe
+from rlctl.config.schema.eval import Eval
+from rlctl.rewards.model import ClassifierReward
+from rlctl.rewards.regex import RegexReward
+from rlctl.rewards.registry import Reward
 
 _FULL_MARKS = Eval().pass_score
 
@@ -54,7 +58,9 @@ def pass_mark(recipe: Recipe) -> PassMark | None:
 
 def _outcome_rewards(recipe: Recipe) -> dict[str, Reward]:
     named = zip(recipe.reward_names, recipe.reward, strict=True)
-    return {name: reward for name, reward in named if name != recipe.process_reward}
+    settings = recipe.algorithm
+    process_reward = settings.process_reward_name(recipe) if isinstance(settings, RftSettings) else None
+    return {name: reward for name, reward in named if name != process_reward}
 
 
 def _precedence(reward: Reward) -> int:

@@ -7,15 +7,16 @@ from statistics import fmean
 
 import numpy as np
 
-from rlctl.engine.algorithms.verbs import Loss, Rollout, Update, Verbs
+from rlctl.config.algorithms.policy_gradient import PolicyGradientSettings
+from rlctl.config.recipe import Recipe
+from rlctl.engine.algorithms.context import Rollout, TrainingContext
+from rlctl.engine.common.trajectory import Floats, Trajectory
 from rlctl.engine.losses.advantages import token_weights
-from rlctl.engine.trajectory import Floats, Trajectory
-from rlctl.recipe import Recipe
-from rlctl.recipe_algorithms import PolicyGradient
+from rlctl.engine.losses.base import Loss, Update
 
 
-async def improve(
-    verbs: Verbs,
+async def update_policy(
+    context: TrainingContext,
     recipe: Recipe,
     step: int,
     rollouts: list[Rollout],
@@ -30,12 +31,12 @@ async def improve(
         return summarise_updates([Update(0.0, {}, [])]) | {"lr": lr}
     batches = [list(filter(is_needed, batch)) for batch in mini_batches(recipe, rollouts)]
     first, later = batches[0], [one for batch in batches[1:] for one in batch]
-    if isinstance(settings, PolicyGradient) and settings.kl_coef and settings.kl_in == "loss":
+    if isinstance(settings, PolicyGradientSettings) and settings.kl_coef and settings.kl_in == "loss":
         for batch in batches:
-            await add_scores(verbs, "reference", "reference_logprob", batch, temperature)
+            await add_scores(context, "reference", "reference_logprob", batch, temperature)
     for batch in batches[1:]:  # the first update's own forward pass is at the sampling weights
-        await add_scores(verbs, "policy", "old_logprob", batch, temperature)
-    updates = [await verbs.train([one.trajectory for one in batch], loss, lr) for batch in batches]
+        await add_scores(context, "policy", "old_logprob", batch, temperature)
+    updates = [await context.train([one.trajectory for one in batch], loss, lr) for batch in batches]
 
     for batch, update in zip(batches, updates, strict=True):
         keep_arrays(batch, update)
@@ -52,7 +53,7 @@ async def improve(
 def mini_batches(recipe: Recipe, rollouts: list[Rollout]) -> list[list[Rollout]]:
     """Runs of neighbours. Each token is given its `weight` in its mini-batch's loss."""
     count, settings = min(recipe.train.updates_per_step, len(rollouts)), recipe.algorithm
-    aggregation = settings.aggregation if isinstance(settings, PolicyGradient) else "token_mean"
+    aggregation = settings.aggregation if isinstance(settings, PolicyGradientSettings) else "token_mean"
     batches = [
         rollouts[a:b] for a, b in pairwise(len(rollouts) * index // count for index in range(count + 1))
     ]
@@ -65,9 +66,9 @@ def mini_batches(recipe: Recipe, rollouts: list[Rollout]) -> list[list[Rollout]]
 
 
 async def add_scores(
-    verbs: Verbs, model: str, name: str, rollouts: Sequence[Rollout], temperature: float
+    context: TrainingContext, model: str, name: str, rollouts: Sequence[Rollout], temperature: float
 ) -> None:
-    scores = await verbs.score(model, [one.trajectory for one in rollouts], temperature)
+    scores = await context.score(model, [one.trajectory for one in rollouts], temperature)
     for one, score in zip(rollouts, scores, strict=True):
         one.trajectory = one.trajectory.with_arrays(**{name: score})
 

@@ -4,8 +4,8 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from rlctl.engine.selfplay.lessons import lessons
-from rlctl.engine.trajectory import keyed_bits
+from rlctl.engine.common.trajectory import keyed_bits
+from rlctl.engine.data.selfplay.examples import examples
 
 _PLACES = ("shop", "school", "farm", "ship", "house", "club")
 _THINGS = ("books", "cups", "chairs", "keys", "hats", "lamps", "boxes", "coins")
@@ -51,5 +51,5 @@ BUILTIN: dict[str, Callable[[], list[dict[str, Any]]]] = {
     "builtin:products": lambda: _products(False, 512),
     "builtin:products-eval": lambda: _products(True, 48),
     "builtin:tool-format": lambda: _tool_format(192),
-    "builtin:selfplay-format": lambda: lessons(384),
+    "builtin:selfplay-format": lambda: examples(384),
 }

@@ -5,10 +5,10 @@ import re
 from collections.abc import Collection
 from typing import Any
 
+from rlctl.engine.common.trajectory import Messages
 from rlctl.engine.data.cells import structure
 from rlctl.engine.data.media import is_blank
-from rlctl.engine.data.prompts import Messages
-from rlctl.engine.data.rows import Row, folded
+from rlctl.engine.data.readers.rows import Row, folded
 from rlctl.engine.data.turns import ROLES
 from rlctl.errors import BadInput
 

@@ -8,9 +8,9 @@ from typing import Any, Literal, NamedTuple
 
 from rlctl.engine.data.cells import structure
 from rlctl.engine.data.media import is_blank
-from rlctl.engine.data.rows import Row, folded, trimmed
-from rlctl.engine.rewards.graders import answer_text
+from rlctl.engine.data.readers.rows import Row, folded, trimmed
 from rlctl.errors import BadInput
+from rlctl.rewards.types import answer_text
 
 Reading = Literal["label", "text", "index from 0", "index from 1"]
 """How an answer names an option."""

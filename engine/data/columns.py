@@ -4,13 +4,14 @@ import json
 import math
 from typing import Any, NamedTuple
 
+from rlctl.config.schema.data import Data
+from rlctl.engine.chat.messages import PREFILL, Message
+from rlctl.engine.common.trajectory import Messages
 from rlctl.engine.data import chats, turns
 from rlctl.engine.data.cells import structure
-from rlctl.engine.data.prompts import Messages
-from rlctl.engine.data.rows import ABSENT, Row, folded
-from rlctl.engine.rewards.graders import Truth
+from rlctl.engine.data.readers.rows import ABSENT, Row, folded
 from rlctl.errors import BadInput
-from rlctl.recipe_data import Data
+from rlctl.rewards.types import Truth
 
 PROMPT_KEYS = ("messages", "prompt", "question", "problem", "query", chats.SHAREGPT, chats.ALPACA)
 ANSWER_KEYS = ("reward_model.ground_truth", "label", "answer", "ground_truth", "solution", "answer_key")
@@ -100,10 +101,10 @@ def messages_of(row: Row, key: str) -> Messages:
     *earlier, last = messages = _messages(row, key, "prompt_key", "user")
     if last["role"] != "assistant":
         return messages
-    if not earlier or "tool_calls" in last or not (may_have_prefill(key) or last.get(turns.PREFILL)):
+    if not earlier or "tool_calls" in last or not (may_have_prefill(key) or last.get(PREFILL)):
         cause = f"column {key!r} ends with the assistant's reply, which the model would be shown"
         raise BadInput(row.place, cause, 'Remove that message. If it is a prefill, give it "prefix": true.')
-    return [*earlier, last | {turns.PREFILL: True}]
+    return [*earlier, last | {PREFILL: True}]
 
 
 def conversations_of(row: Row, keys: Keys) -> list[Messages]:
@@ -140,12 +141,12 @@ def _opening(row: Row, keys: Keys, prompt: Messages, replies: list[Messages]) ->
     if last["role"] == "assistant" and any(_replaces_last_turn(reply, prompt) for reply in replies):
         prompt = earlier
     elif last["role"] == replies[0][0]["role"] == "assistant" and "tool_calls" not in last:
-        if not (may_have_prefill(keys.prompt) or last.get(turns.PREFILL)):
+        if not (may_have_prefill(keys.prompt) or last.get(PREFILL)):
             cause = f"column {keys.prompt!r} ends with the assistant's turn, as {keys.replies[0]!r} does"
             raise BadInput(
                 row.place, cause, 'Remove that message. If it is a prefill, give it "prefix": true.'
             )
-        prompt = [*earlier, last | {turns.PREFILL: True}]
+        prompt = [*earlier, last | {PREFILL: True}]
     if may_have_prefill(keys.prompt):  # as in TRL, only the completion is trained on
         prompt = [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in prompt]
     return prompt
@@ -179,7 +180,7 @@ def _joined(opening: Messages, reply: Messages) -> Messages | None:
     return systems[:1] + opening + reply if follows else None
 
 
-def _is_within(part: turns.Message, whole: turns.Message) -> bool:
+def _is_within(part: Message, whole: Message) -> bool:
     words, all_words = (f" {' '.join(message['content'].split())} " for message in (part, whole))
     return words in all_words and all(part.get(key) == whole.get(key) for key in ("role", "tool_calls"))
 

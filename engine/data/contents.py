@@ -5,16 +5,18 @@ from functools import cached_property
 from string import ascii_uppercase
 from typing import Any, NamedTuple
 
-from rlctl.engine.data import chats, choices, columns, media, readers, turns
+from rlctl.config.recipe import Recipe
+from rlctl.engine.chat.messages import PREFILL
+from rlctl.engine.common.trajectory import Messages
+from rlctl.engine.data import chats, choices, columns, media
 from rlctl.engine.data.detection import Detector
 from rlctl.engine.data.drops import Unfit
-from rlctl.engine.data.prompts import Messages
-from rlctl.engine.data.rows import DataSource, Row
-from rlctl.engine.rewards.graders import Truth, answer_text
+from rlctl.engine.data.readers import reader
+from rlctl.engine.data.readers.rows import DataSource, Row
 from rlctl.engine.sandbox import suites
 from rlctl.engine.sandbox.statements import BadTests
 from rlctl.errors import BadInput
-from rlctl.recipe import Recipe
+from rlctl.rewards.types import Truth, answer_text
 
 
 class Content(NamedTuple):
@@ -68,7 +70,7 @@ class ContentReader:
         media.require_text_only(row, own, self._read)
         _require_text(row, [*own, *endings])
         self._require_template_kwargs(row)
-        if not whole and own[-1].get(turns.PREFILL):
+        if not whole and own[-1].get(PREFILL):
             _require_no_answer(row, keys.prompt, own[-1]["content"], truth.ground_truth)
         messages = columns.with_system(own, self._recipe.data.system)
         kept = {key: columns.text_of(row, key, setting) for key, setting in self._kept.items()}
@@ -136,7 +138,7 @@ class ContentReader:
             options = choices.of(row, answer, self._read)
             return options.readings(answer) if options and options.labels else {}
 
-        rows = readers.read(self._source, columns.looked_for(self._recipe.data))
+        rows = reader.read(self._source, columns.looked_for(self._recipe.data))
         return choices.common_readings(map(readings, rows))
 
     def _require_template_kwargs(self, row: Row) -> None:

@@ -2,20 +2,22 @@
 
 from collections.abc import Sequence
 
+from rlctl.config.recipe import Recipe
 from rlctl.engine.data import columns
 from rlctl.engine.data.columns import Keys
-from rlctl.engine.data.rows import Row
-from rlctl.engine.rewards.graders import needs_answer, needs_tests
-from rlctl.recipe import Recipe
+from rlctl.engine.data.readers.rows import Row
+from rlctl.rewards.registry import needs_answer, needs_tests
 
 
 class Detector:
     def __init__(self, split: str, recipe: Recipe) -> None:
         self._trains, self._recipe = split == "train", recipe
-        rewarded = not self._trains or not recipe.is_supervised
+        rewarded = not self._trains or not recipe.algorithm.is_supervised
         self.needs_answer = rewarded and any(map(needs_answer, recipe.reward))
         self.needs_tests = rewarded and needs_tests(recipe.reward)
-        self._replies = recipe.replies_read if self._trains or recipe.is_supervised else 0
+        self._replies = (
+            recipe.algorithm.completions_per_row if self._trains or recipe.algorithm.is_supervised else 0
+        )
         self.notes: list[str] = []
 
     def keys(self, row: Row, learnt: Sequence[Keys]) -> Keys:
@@ -47,7 +49,13 @@ class Detector:
         given = getattr(self._recipe.data, setting)
         # In sft and dpo, a column that is named may be meant for the other split.
         spare = ("answer_key",) if self._trains else ("response_key", "rejected_key")
-        if given and not required and self._recipe.is_supervised and self._recipe.reward and setting in spare:
+        if (
+            given
+            and not required
+            and self._recipe.algorithm.is_supervised
+            and self._recipe.reward
+            and setting in spare
+        ):
             usual, given = (given,), None
         found = columns.detect(row, f"data.{setting}", given, usual, required=required)
         if len(found) > 1:

@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from rlctl.engine.chat.messages import Unprinted
 from rlctl.errors import BadInput, describe
-from rlctl.plan import Dropped
+from rlctl.run.plan import Dropped
 
 HELD_OUT = "with a prompt that is also in data.eval"
 _PLACES_SHOWN = 5
@@ -14,13 +15,6 @@ _REASONS_SHOWN = 10
 
 class Unfit(Exception):
     """Why a row is dropped."""
-
-
-class Unprinted(Exception):
-    """Why a row is refused: the chat template would leave a part of it out."""
-
-    def __init__(self, cause: str, fix: str) -> None:
-        self.cause, self.fix = cause, fix
 
 
 @contextmanager

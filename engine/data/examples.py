@@ -2,10 +2,12 @@
 
 from typing import Any
 
-from rlctl.engine.data import transcripts, turns
-from rlctl.engine.data.prompts import Episode, Messages
-from rlctl.engine.data.rendering import Renderer
-from rlctl.events import Segment
+from rlctl.engine.chat import transcripts
+from rlctl.engine.chat.renderer import Renderer
+from rlctl.engine.common.trajectory import Messages
+from rlctl.engine.data import turns
+from rlctl.engine.data.prompts import Episode
+from rlctl.run.events import Segment
 
 
 def episodes(

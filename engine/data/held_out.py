@@ -7,9 +7,8 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
-from rlctl.engine.data.prompts import Messages
-from rlctl.engine.rewards.graders import Truth
-from rlctl.engine.trajectory import keyed_bits
+from rlctl.engine.common.trajectory import Messages, keyed_bits
+from rlctl.rewards.types import Truth
 
 _WORD_OR_SIGN = re.compile(r"\w+|\S")
 

@@ -5,8 +5,8 @@ import re
 from functools import lru_cache
 from typing import Any
 
-from rlctl.engine.data.prompts import Messages
-from rlctl.engine.data.rows import Row, folded
+from rlctl.engine.common.trajectory import Messages
+from rlctl.engine.data.readers.rows import Row, folded
 from rlctl.errors import BadInput
 
 _KINDS = {"image": "an image", "img": "an image", "video": "a video", "audio": "audio", "file": "a file"}

@@ -5,16 +5,19 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
-from rlctl.engine.data import bar, columns, examples, held_out, readers, sources, transcripts, turns
+from rlctl.config.recipe import Recipe
+from rlctl.engine.chat import transcripts
+from rlctl.engine.chat.renderer import Renderer
+from rlctl.engine.data import columns, examples, held_out, progress_bar, turns
 from rlctl.engine.data.contents import Content, ContentReader
 from rlctl.engine.data.detection import Detector
 from rlctl.engine.data.drops import HELD_OUT, Drops, Unfit, templating
 from rlctl.engine.data.prompts import Episode, Prompt
-from rlctl.engine.data.rendering import Renderer
-from rlctl.engine.data.rows import Row
-from rlctl.engine.rewards.graders import Case
+from rlctl.engine.data.readers import reader
+from rlctl.engine.data.readers.rows import Row
+from rlctl.engine.data.sources import resolve
 from rlctl.errors import BadInput
-from rlctl.recipe import Recipe
+from rlctl.rewards.types import RewardInput
 
 _BATCH = 128
 _LONGEST_TOKEN = 256  # in characters. A text of over `_LONG_TEXT` that could never fit is not tokenised
@@ -28,12 +31,14 @@ class Split:
         """`key` names the entries, if not the usual one."""
         self.name, self._key, self.drops = name, key or f"data.{name}", Drops(key or name)
         self._entries = entries
-        self.sources = sources.expand(self._key, entries)
+        self.sources = resolve.expand(self._key, entries)
         self._recipe, self._settings, self._detector = recipe, recipe.data, Detector(name, recipe)
         self._columns = dict.fromkeys(recipe.eval.group_by if name == "eval" else [], "eval.group_by")
-        if any(one.key for one in recipe.teacher) and (name == "train" or recipe.algorithm.type == "distill"):
+        if any(one.key for one in recipe.teacher) and (
+            name == "train" or recipe.algorithm.evaluates_with_teachers
+        ):
             self._columns[recipe.data.teacher_key] = "data.teacher_key"
-        self._limit = "max_example_tokens" if recipe.is_supervised else "max_prompt_tokens"
+        self._limit = "max_example_tokens" if recipe.algorithm.is_supervised else "max_prompt_tokens"
         self._names = columns.looked_for(recipe.data)
         self.keys: list[columns.Keys] = []
         self._usable_files: set[int] = set()
@@ -55,19 +60,19 @@ class Split:
     def check_first_rows(self, learnt: Sequence[columns.Keys] = ()) -> None:
         """Detect each file's columns. This is quick, so it comes before a model is downloaded."""
         for source in self.sources:
-            row = next(readers.read(source, self._names), None)
+            row = next(reader.read(source, self._names), None)
             if row is None:
                 raise BadInput(source.name, "it has no rows", f"Give {self._key} a file with rows.")
             self.keys.append(self._detector.keys(row, learnt))
 
-    def first_case(self) -> Case | None:
+    def first_case(self) -> RewardInput | None:
         """The first row that can be used, for trying the rewards. It has no response yet."""
         for index, source in enumerate(self.sources):
             read = self._reader(index)
-            for row in readers.read(source, self._names):
+            for row in reader.read(source, self._names):
                 with suppress(Unfit):
                     content = read(row)
-                    return Case("", content.truth, messages=content.messages)
+                    return RewardInput("", content.truth, messages=content.messages)
         return None
 
     def prompts(self, render: Renderer, schemas: list[Any], most: int | None) -> Iterator[Prompt]:
@@ -102,10 +107,10 @@ class Split:
     ) -> Iterator[tuple[int, Content, Prompt]]:
         """The rows, or those with the `chosen` numbers, that are not dropped, each after its file's index."""
         count, fitter = 0, transcripts.Fitter(render)
-        with bar.reading(self._key, self.sources) as advance:
+        with progress_bar.reading(self._key, self.sources) as advance:
             for index, source in enumerate(self.sources):
                 read = self._reader(index)
-                numbered = enumerate(readers.read(source, self._names), count + 1)
+                numbered = enumerate(reader.read(source, self._names), count + 1)
                 while batch := dict(islice(numbered, _BATCH)):
                     count += len(batch)
                     wanted = {
@@ -126,7 +131,7 @@ class Split:
 
     def _count(self, prompt: Prompt) -> None:
         self.kept_by_entry[prompt.entry] += 1
-        if self.name == "eval" or not self._recipe.is_supervised:  # it may be sampled from
+        if self.name == "eval" or not self._recipe.algorithm.is_supervised:  # it may be sampled from
             self.longest = max(self.longest, len(prompt.tokens))
         sequences = _sequences(prompt.episodes)
         self.longest_example = max([self.longest_example, *map(len, sequences)])

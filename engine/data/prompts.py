@@ -13,9 +13,10 @@ import msgspec
 import numpy as np
 import pyarrow
 
-from rlctl.engine.data import mixture
-from rlctl.engine.rewards.graders import Truth
-from rlctl.events import Segment
+from rlctl.engine.common.trajectory import Messages
+from rlctl.engine.data import sampling_order
+from rlctl.rewards.types import Truth
+from rlctl.run.events import Segment
 
 _TEXT = pyarrow.large_string()
 _SCHEMA = pyarrow.schema(
@@ -26,7 +27,6 @@ _SCHEMA = pyarrow.schema(
 _ABSENT = {"chat": "[[], null]", "columns": "{}", "episodes": msgspec.msgpack.encode([])}  # from older files
 _JSON = json.JSONEncoder(default=str)
 
-Messages = list[dict[str, Any]]
 Episode = list[Segment]
 
 
@@ -98,12 +98,16 @@ class Prompts:
 
     def draw(self, start: int, count: int, seed: int | None) -> list[Prompt]:
         """Part of an endless stream. With no seed, each entry's rows come in file order."""
-        rows = self._mixture.rows(start, seed) if self._mixture else mixture.evenly(len(self), start, seed)
+        rows = (
+            self._mixture.rows(start, seed)
+            if self._mixture
+            else sampling_order.evenly(len(self), start, seed)
+        )
         return [self[index] for index in islice(rows, count)]
 
     @cached_property
-    def _mixture(self) -> mixture.Mixture | None:
+    def _mixture(self) -> sampling_order.SamplingOrder | None:
         weights = json.loads(self._table.schema.metadata.get(b"weights", "[]"))
         if len(weights) < 2:
             return None
-        return mixture.Mixture(np.bincount(self._table["entry"].to_numpy()).tolist(), weights)
+        return sampling_order.SamplingOrder(np.bincount(self._table["entry"].to_numpy()).tolist(), weights)

@@ -4,18 +4,13 @@ import json
 import unicodedata
 from typing import Any
 
+from rlctl.engine.chat.messages import PREFILL, REASONING_KEYS, Message
+from rlctl.engine.common.trajectory import Messages
 from rlctl.engine.data import media
 from rlctl.engine.data.cells import structure
-from rlctl.engine.data.prompts import Messages
-from rlctl.engine.data.rows import Row
+from rlctl.engine.data.readers.rows import Row
 from rlctl.errors import BadInput
 
-Message = dict[str, Any]
-
-REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
-"""Each template reads one of these, so a message has its reasoning under all of them."""
-PREFILL = "prefix"
-"""True in an assistant's message that the completion continues, as in Mistral's and DeepSeek's APIs."""
 _CALL = "tool_call"
 ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"human": "user"}
 ROLES |= dict.fromkeys(("gpt", "chatgpt", "model", "bot"), "assistant")
@@ -175,15 +170,3 @@ def require_whole_turns(row: Row, key: str, messages: Messages) -> None:
             cause = f"column {key!r} has a turn of role {message['role']!r:.40} with {mark}"
             fix = "Only an assistant's turn is trained on: whole, or with a weight of 0 not at all."
             raise BadInput(row.place, cause, fix)
-
-
-def with_prefills_joined(messages: Messages) -> Messages:
-    """A prefill and the completion that continues it are one turn."""
-    joined: Messages = []
-    for message in messages:
-        if joined and joined[-1].get(PREFILL) and message["role"] == "assistant":
-            prefill = {name: value for name, value in joined.pop().items() if name != PREFILL}
-            joined.append(prefill | message | {"content": prefill["content"] + (message["content"] or "")})
-        else:
-            joined.append(message)
-    return joined

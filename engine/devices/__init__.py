@@ -2,9 +2,9 @@
 
 import torch
 
+from rlctl.engine.common.device_errors import is_device_fault, is_lost_peer, is_out_of_memory
 from rlctl.engine.devices.base import Device
 from rlctl.engine.devices.cuda import Cuda
-from rlctl.engine.devices.failures import is_device_fault, is_lost_peer, is_out_of_memory
 from rlctl.engine.devices.npu import Npu, import_torch_npu
 from rlctl.engine.devices.streams import copy_through, upload
 

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import psutil
 
-from rlctl import terminal
 from rlctl.engine.jobs import execute
-from rlctl.engine.user_files import die_with_the_parent
-from rlctl.environment import Environment
-from rlctl.warm.proxy import run_warm
+from rlctl.system import terminal
+from rlctl.system.environment import Environment
+from rlctl.system.user_code import die_with_the_parent
+from rlctl.system.warm.proxy import run_warm
 
 name, parent, folder = sys.argv[1], int(sys.argv[2]), Path(sys.argv[3])
 die_with_the_parent()

@@ -1,7 +1,6 @@
 """Every check that comes before a run is queued, cheapest first. What passes is laid out in a run folder."""
 
 import functools
-import math
 import platform
 import shutil
 from collections.abc import Iterator
@@ -12,24 +11,25 @@ from typing import Any
 import msgspec
 
 import rlctl
+from rlctl.config.algorithms.rft import RftSettings
+from rlctl.config.recipe import Recipe
+from rlctl.config.validate.rules import check_recipe
 from rlctl.engine.data import prompts
 from rlctl.engine.jobs import scorers
 from rlctl.engine.jobs.fit import check_fit
 from rlctl.engine.jobs.inputs import open_splits, prepare, share
-from rlctl.engine.jobs.room import check_room, memory_needed
+from rlctl.engine.jobs.memory_plan import check_memory, memory_needed
 from rlctl.engine.jobs.servers import check_servers, locate_draft
 from rlctl.engine.jobs.trial import first_stored_case, rewarded_split, try_code
-from rlctl.engine.models import files, sizing
-from rlctl.engine.models.survey import adapter_size, check_tensors
-from rlctl.engine.rewards.graders import Score
+from rlctl.engine.models import files, memory_estimate
+from rlctl.engine.models.model_info import adapter_size, check_tensors
 from rlctl.errors import BadInput
-from rlctl.paths import RunFolder, require_writable, sync, write_whole
-from rlctl.plan import Inputs, Plan, Shape, Source
-from rlctl.recipe import Recipe
-from rlctl.recipe_algorithms import Rft
-from rlctl.recipe_rules import require_agreement
-from rlctl.resources import Demand
-from rlctl.text import size
+from rlctl.rewards.types import Score
+from rlctl.run.folder import RunFolder
+from rlctl.run.plan import Inputs, Plan, Shape, Source
+from rlctl.system.files import require_writable, sync, write_atomically
+from rlctl.system.resources import Demand
+from rlctl.text.display import size
 
 _MOST_GROUPS = 200
 _UNTRIED = ("classifier", "process", "code", "environment")  # a row's own answer says nothing of these
@@ -38,8 +38,10 @@ _UNTRIED = ("classifier", "process", "code", "environment")  # a row's own answe
 def run(
     recipe: dict[str, Any], demand: object, folder: str, source: object, origin: str | None, **options: Any
 ) -> Plan:
+    placed = Recipe.model_validate(recipe)
+    check_recipe(placed)  # again, now that the values that were `auto` are known
     return check(
-        Recipe.model_validate(recipe),
+        placed,
         msgspec.convert(demand, Demand),
         RunFolder(Path(folder)),
         source=msgspec.convert(source, Source | None),
@@ -78,10 +80,10 @@ def check(
     model = msgspec.structs.replace(
         inputs.model, shape=msgspec.structs.replace(inputs.model.shape, adapter=adapter)
     )
-    sampled = (inputs.longest_prompt_tokens + recipe.rollout.max_response_tokens) * recipe.samples
+    sampled = (inputs.longest_prompt_tokens + recipe.rollout.max_response_tokens) * recipe.generates
     sequence = max(sampled, inputs.longest_example_tokens)
     _check_command(recipe)
-    if isinstance(recipe.algorithm, Rft) and recipe.algorithm.cache:
+    if isinstance(recipe.algorithm, RftSettings) and recipe.algorithm.cache:
         require_writable("algorithm.cache", Path(recipe.algorithm.cache))
     _check_groups(recipe, folder)
     tokenizer = functools.cache(lambda: files.load_tokenizer(folder.tokenizer, inputs.model.trusted))
@@ -89,7 +91,7 @@ def check(
     check_fit(recipe, inputs, others)
     servers = check_servers(recipe, {"policy": model, **others})
     if here:  # else memory is not known
-        notes += check_room(recipe, model.shape, others, sequence)
+        notes += check_memory(recipe, model.shape, others, sequence)
     if weights and any(one.revision for one in others.values()):  # only now that all else has passed
         others = scorers.examine(recipe, inputs, folder, tokenizer, weights=True)
     if not origin and not source:
@@ -99,11 +101,13 @@ def check(
             check_tensors(model)
 
     model = scorers.with_teachers_stop_tokens(model, others, notes)
-    shape, (steps, replies) = model.shape, _length(recipe, inputs)
-    if recipe.is_on_policy:  # some rules need the length
+    shape, (steps, replies) = model.shape, recipe.algorithm.run_length(recipe, inputs.rows, inputs.eval_rows)
+    if recipe.algorithm.is_on_policy:  # some rules need the length
         train = recipe.train.model_copy(update={"steps": steps, "epochs": None})
-        require_agreement(recipe.model_copy(update={"train": train}))
-    compares = recipe.teacher or (sizing.copies(recipe) and not sizing.has_primed_reference(recipe))
+        check_recipe(recipe.model_copy(update={"train": train}))
+    compares = recipe.teacher or (
+        memory_estimate.copies(recipe) and not memory_estimate.has_warmup_reference(recipe)
+    )
     tokens = len(tokenizer()) if compares else 0
     memory = memory_needed(recipe, shape, others, sequence)
     teachers = [one.shape for name, one in others.items() if name.startswith("teacher.")]
@@ -114,9 +118,9 @@ def check(
         real_tokens=min(tokens, *(one.vocabulary for one in (shape, *teachers))),
         name=recipe.name,
         steps=steps,
-        replies_per_step=replies,
+        completions_per_step=replies,
         max_tokens_per_step=replies * sequence,
-        updates_per_step=recipe.train.updates_per_step * recipe.trains,
+        updates_per_step=recipe.train.updates_per_step * recipe.algorithm.trains,
         trial_reward=None if any(one.type in _UNTRIED for one in recipe.reward) else trial.score.reward,
         sandbox=trial.sandbox,
         demand=demand,
@@ -126,7 +130,7 @@ def check(
         notes=notes,
         versions=_versions(recipe) | servers,
         draft_model=locate_draft(recipe, weights=weights),
-        recipe=recipe.model_dump(mode="json"),
+        recipe_table=recipe.model_dump(mode="json"),
     )
     notes[:] = dict.fromkeys(
         [*notes, *_notes(recipe, plan, trial.score, shutil.disk_usage(folder.root).free)]
@@ -134,7 +138,7 @@ def check(
     if weights:
         for path in folder.root.rglob("*"):
             sync(path)
-    write_whole(folder.plan, msgspec.json.format(msgspec.json.encode(plan)))
+    write_atomically(folder.plan, msgspec.json.format(msgspec.json.encode(plan)))
     return plan
 
 
@@ -143,27 +147,6 @@ def _versions(recipe: Recipe) -> dict[str, str]:
     return {"rlctl": rlctl.__version__, "python": platform.python_version()} | {
         name: version(name) for name in names
     }
-
-
-def _length(recipe: Recipe, inputs: Inputs) -> tuple[int, int]:
-    """The most steps, and the most replies that are handled at once."""
-    algorithm, train, rollout = recipe.algorithm, recipe.train, recipe.rollout
-
-    def steps(rows: float, at_once: int) -> int:
-        return max(1, math.ceil(round(rows / at_once, 9)))
-
-    if not recipe.trains:
-        return 0, inputs.eval_rows * recipe.eval.samples_per_prompt
-    rows, replies = (train.epochs or 1) * inputs.rows, recipe.replies_at_once
-    if recipe.is_supervised:
-        return train.steps or steps(rows, train.batch_size), train.batch_size * recipe.replies_read
-    if isinstance(algorithm, Rft):
-        each = min(algorithm.keep_per_prompt, rollout.samples_per_prompt) + recipe.replies_read
-        examples = algorithm.epochs_per_round * (algorithm.prompts_per_round or inputs.rows) * each
-        most = min(2**31, algorithm.rounds * steps(examples, train.batch_size))
-        return min(most, train.steps or most), max(replies, 2 * train.batch_size)
-    primed = recipe.priming.batch_size * bool(recipe.primed_steps)
-    return train.steps or recipe.primed_steps + steps(rows, rollout.prompts_per_step), max(replies, primed)
 
 
 def _disk_bytes(recipe: Recipe, shape: Shape, steps: int) -> int:
@@ -175,7 +158,7 @@ def _disk_bytes(recipe: Recipe, shape: Shape, steps: int) -> int:
         + rules.keep_best * bool(recipe.data.eval)
         + steps // (rules.keep_every_steps or steps + 1)
     )
-    each = sizing.checkpoint_bytes(shape, recipe, full=rules.save == "full")
+    each = memory_estimate.checkpoint_bytes(shape, recipe, full=rules.save == "full")
     return 0 if rules.save == "off" else each * min(count, steps)
 
 
@@ -187,7 +170,7 @@ def _notes(recipe: Recipe, plan: Plan, trial: Score, free: int) -> Iterator[str]
         if reward.type == "math" and not trial.parts.get(name, 1):
             yield f"reward {name!r} scores the first row's own answer 0: is data.answer_key right?"
     has_python = any(reward.type == "python" for reward in recipe.reward)
-    if has_python and plan.prompt_key and not plan.answer_key and not recipe.is_supervised:
+    if has_python and plan.prompt_key and not plan.answer_key and not recipe.algorithm.is_supervised:
         yield "no answer column was found, so a reward's ground_truth is None: data.answer_key names one"
     if not plan.model.stop_tokens:
         yield "the model has no end-of-sequence token, so every reply will run to the limit"

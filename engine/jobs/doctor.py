@@ -11,8 +11,8 @@ def run(part: str, accelerator: str) -> str:
 
 
 def _try_sandbox() -> str:
+    from rlctl.config.schema.tool import Sandbox
     from rlctl.engine.sandbox.service import SandboxService
-    from rlctl.recipe_tools import Sandbox
 
     with closing(SandboxService(Sandbox())) as sandbox:
         return sandbox.require()

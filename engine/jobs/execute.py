@@ -10,8 +10,8 @@ from pathlib import Path
 
 import msgspec
 
-from rlctl import terminal
 from rlctl.errors import RlctlError, explaining_files
+from rlctl.system import terminal
 
 # Imports make about a million objects that all stay, and collecting every 700 takes a quarter of their time.
 _OBJECTS_PER_COLLECTION = 200_000

@@ -7,20 +7,19 @@ from pathlib import Path
 import torch
 from transformers import GenerationConfig
 
-from rlctl import edits
-from rlctl.checkpoints import WEIGHTS, CheckpointFolder, verify
 from rlctl.engine.models import model_folder
 from rlctl.engine.models.chat_template import trained_tokenizer
 from rlctl.engine.models.files import read_json, require_unchanged
 from rlctl.engine.models.lora import Adapter
-from rlctl.engine.models.origin import Origin, Overlay, starting_overlays
-from rlctl.engine.models.skeleton import decoder_prefixes, skeleton
+from rlctl.engine.models.meta_model import decoder_prefixes, meta_model
+from rlctl.engine.models.weight_source import Overlay, WeightSource, starting_overlays
 from rlctl.errors import BadInput, RlctlError
-from rlctl.events import Edit
-from rlctl.paths import RunFolder
-from rlctl.plan import Plan, shareable
-from rlctl.recipe_weights import Lora
-from rlctl.text import number
+from rlctl.run import edits
+from rlctl.run.checkpoints import WEIGHTS, CheckpointFolder, verify
+from rlctl.run.events import Edit
+from rlctl.run.folder import RunFolder
+from rlctl.run.plan import Plan, shareable
+from rlctl.text.display import number
 
 
 def run(
@@ -39,12 +38,12 @@ def run(
     plan = Plan.read(source.plan)
     overlays = _overlays(source, plan, step, adapter)
     require_unchanged(plan.model)
-    taken = edits.Ledger.read(source.ledger).until(step)
+    taken = edits.AppliedEdits.read(source.applied_edits).until(step)
     destination.mkdir(exist_ok=True)
     if adapter:
         _write_adapter(plan, overlays[-1], getattr(torch, dtype or "float32"), destination)
     else:
-        _write_model(plan, overlays, getattr(torch, dtype or plan.recipe["model"]["dtype"]), destination)
+        _write_model(plan, overlays, getattr(torch, dtype or plan.recipe.model.dtype), destination)
         _generation_config(plan, taken).save_pretrained(destination)
     tokenizer = trained_tokenizer(source.tokenizer, plan, plan.model.trusted)
     tokenizer.save_pretrained(destination)
@@ -59,7 +58,7 @@ def run(
 
 def _overlays(source: RunFolder, plan: Plan, step: int, adapter: bool) -> list[Overlay]:
     """The checkpoints that the export is made of, verified. Step 0 is the starting model, and needs none."""
-    lora = Lora.model_validate(plan.recipe.get("lora", {}))
+    lora = plan.recipe.lora
     own = Overlay(CheckpointFolder(source.checkpoints).path(step), lora)
     if adapter and not lora.rank:
         raise BadInput("--adapter", "the run trains all weights, and has no adapter", "Leave it out.")
@@ -83,7 +82,7 @@ def _overlays(source: RunFolder, plan: Plan, step: int, adapter: bool) -> list[O
 
 def _write_model(plan: Plan, overlays: list[Overlay], dtype: torch.dtype, folder: Path) -> None:
     original = Path(plan.model.folder)
-    model_folder.write_weights(Origin(plan.model, overlays), original, dtype, folder)
+    model_folder.write_weights(WeightSource(plan.model, overlays), original, dtype, folder)
     model_folder.write_config(original, dtype, folder)
     for path in original.glob("*.py") if plan.model.trusted else ():
         shutil.copyfile(path, folder / path.name)
@@ -106,16 +105,16 @@ def _generation_config(plan: Plan, taken: list[Edit]) -> GenerationConfig:
 
 def _write_adapter(plan: Plan, checkpoint: Overlay, dtype: torch.dtype, folder: Path) -> None:
     original = Path(plan.model.folder)
-    model = skeleton(original, plan.model.trusted)
+    model = meta_model(original, plan.model.trusted)
     prefixes = decoder_prefixes(model, original)
     adapter = Adapter(model, checkpoint.lora)
     factors = {name: factor.to(dtype) for name, factor in adapter.read(checkpoint.folder).items()}
     revision = None if plan.source else plan.model.revision
-    adapter.save(factors, folder, plan.recipe["model"]["path"], revision, prefixes)
+    adapter.save(factors, folder, plan.recipe.model.path, revision, prefixes)
 
 
 def _summary(plan: Plan, step: int) -> str:
-    base = f"`{plan.recipe['model']['path']}` (revision `{plan.model.revision or plan.model.fingerprint}`)"
+    base = f"`{plan.recipe.model.path}` (revision `{plan.model.revision or plan.model.fingerprint}`)"
     if plan.source:
         base = f"The weights of run `{plan.source.run}`, which descend from revision "
         base += f"`{plan.model.revision or plan.model.fingerprint}`"
@@ -130,7 +129,7 @@ def _prompting(plan: Plan, templated: bool) -> str:
             "The chat template is the run's, with the run's system prompt and template arguments as defaults."
         )
     text = "It has no chat template. The run's prompts were plain text: the messages, joined by line breaks."
-    if plan.recipe["data"]["system"] is not None:
+    if plan.recipe.data.system is not None:
         text += " A prompt with no system message began with `data.system` of the recipe below."
     return text
 
@@ -143,7 +142,7 @@ def _card(
     adapter: bool,
     templated: bool,
 ) -> str:
-    base = plan.recipe["model"]["path"]
+    base = plan.recipe.model.path
     wanted = ("reward/mean", "eval/reward", "eval/loss", "eval/divergence", "eval/pass@", "eval/majority@")
     names = sorted(
         {
@@ -157,7 +156,7 @@ def _card(
         "---",
         f"library_name: {'peft' if adapter else 'transformers'}",
         *([f"base_model: {json.dumps(base)}"] if plan.model.revision and not plan.source else []),
-        f"tags: [rlctl, {plan.recipe['algorithm']['type']}]",
+        f"tags: [rlctl, {plan.recipe.algorithm.type}]",
         "---",
         f"# {plan.name}",
         "",
@@ -176,7 +175,7 @@ def _card(
     ]
     for title, value in (
         ("Data (SHA-256)", plan.data_sha256),
-        ("Recipe", shareable(plan.recipe)),
+        ("Recipe", shareable(plan.recipe_table)),
         *([("Live edits", [{"step": edit.step} | edit.values for edit in taken])] if taken else []),
         ("Versions", plan.versions),
     ):

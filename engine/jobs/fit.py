@@ -3,13 +3,13 @@
 import sys
 from collections.abc import Mapping
 
-from rlctl.engine import probes
+from rlctl.config.recipe import Recipe
 from rlctl.errors import BadInput
-from rlctl.plan import Inputs, ModelPlan
-from rlctl.recipe import Recipe
+from rlctl.run.plan import Inputs, ModelInfo
+from rlctl.system import probe_cache
 
 
-def check_fit(recipe: Recipe, inputs: Inputs, scorers: Mapping[str, ModelPlan]) -> None:
+def check_fit(recipe: Recipe, inputs: Inputs, scorers: Mapping[str, ModelInfo]) -> None:
     _check_positions(recipe, inputs, "model", inputs.model)
     for name in scorers:
         if name.startswith("teacher."):
@@ -17,12 +17,12 @@ def check_fit(recipe: Recipe, inputs: Inputs, scorers: Mapping[str, ModelPlan]) 
     _check_device(recipe, inputs.model)
 
 
-def _check_positions(recipe: Recipe, inputs: Inputs, role: str, model: ModelPlan) -> None:
+def _check_positions(recipe: Recipe, inputs: Inputs, role: str, model: ModelInfo) -> None:
     if not (positions := model.positions):
         return
     longest, reply = inputs.longest_prompt_tokens, recipe.rollout.max_response_tokens
     limit = f"the {role}'s {positions} positions"
-    if recipe.samples and longest + reply > positions:
+    if recipe.generates and longest + reply > positions:
         cause = f"a prompt of {longest} tokens and a reply of {reply} pass {limit}"
         raise BadInput("rollout.max_response_tokens", cause, "Lower it, or data.max_prompt_tokens.")
     if role == "model" and inputs.longest_example_tokens > positions:
@@ -30,7 +30,7 @@ def _check_positions(recipe: Recipe, inputs: Inputs, role: str, model: ModelPlan
         raise BadInput("data.max_example_tokens", cause, f"Set it to {positions}, to drop such rows.")
 
 
-def _check_device(recipe: Recipe, model: ModelPlan) -> None:
+def _check_device(recipe: Recipe, model: ModelInfo) -> None:
     if not _torch_supports(recipe.resources.accelerator):
         raise BadInput(
             "resources.accelerator",
@@ -58,5 +58,5 @@ def _torch_supports(accelerator: str) -> bool:
         return torch_supports(accelerator)
 
     if accelerator == "gpu" and "torch" not in sys.modules:
-        return probes.remembered("cuda-build", None, ask)
+        return probe_cache.cached_probe("cuda-build", None, ask)
     return accelerator == "cpu" or ask()

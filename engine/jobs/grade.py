@@ -6,27 +6,34 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from rlctl.engine import thinking
-from rlctl.engine.data import columns, readers, sources
-from rlctl.engine.data.rendering import Renderer, adopt_template
-from rlctl.engine.group import together
+from rlctl.config.load.recipe_file import NOT_GIVEN
+from rlctl.config.recipe import Recipe
+from rlctl.engine.chat.renderer import Renderer, adopt_template
+from rlctl.engine.common.concurrency import gather_or_cancel
+from rlctl.engine.data import columns
+from rlctl.engine.data.readers import reader
+from rlctl.engine.data.sources import resolve
 from rlctl.engine.jobs.scorers import speaking_of
 from rlctl.engine.models import files
-from rlctl.engine.rewards import graders
 from rlctl.engine.rewards.code import grade_code
-from rlctl.engine.rewards.graders import Case, Grade, Score
 from rlctl.engine.rewards.pool import RewardPool, is_forfeit, redactor_for, total, worst_grade
 from rlctl.engine.sandbox.service import SandboxService
 from rlctl.errors import BadInput, describe
-from rlctl.events import CUT_SHORT
-from rlctl.recipe import Recipe
-from rlctl.recipe_file import NOT_GIVEN
-from rlctl.recipe_rewards import CodeReward, JudgeReward, LengthReward, ModelReward, PythonReward, Reward
-from rlctl.text import plain
+from rlctl.rewards import types
+from rlctl.rewards.code import CodeReward
+from rlctl.rewards.judge import JudgeReward
+from rlctl.rewards.length import LengthReward
+from rlctl.rewards.model import ModelReward
+from rlctl.rewards.python import PythonReward
+from rlctl.rewards.registry import Reward, build, needs_answer, needs_tests
+from rlctl.rewards.types import RewardInput, RewardOutput, Score
+from rlctl.run.events import CUT_SHORT
+from rlctl.text import thinking
+from rlctl.text.display import plain
 
 
 def run(recipe: dict[str, Any], file: str, debug: bool) -> list[dict[str, Any]]:
-    settings = Recipe.model_validate(recipe, context={"unchecked": True})
+    settings = Recipe.model_validate(recipe)
     if not settings.reward:
         raise BadInput(
             "reward", "the recipe has none", 'Add a [[reward]] table, for example with type = "math".'
@@ -87,17 +94,17 @@ class _Thinking:
         return thinking.with_tags(opening + response if may_be_open else response, styles)
 
 
-def _read(recipe: Recipe, file: str) -> list[Case]:
-    needs_answer, tokenizer = any(map(graders.needs_answer, recipe.reward)), None
+def _read(recipe: Recipe, file: str) -> list[RewardInput]:
+    is_labelled, tokenizer = any(map(needs_answer, recipe.reward)), None
     if any(isinstance(reward, LengthReward) for reward in recipe.reward):
         if recipe.model.path == NOT_GIVEN:
             raise BadInput("model.path", "a length reward counts tokens, so it needs a tokenizer", "Set it.")
         tokenizer = files.load_tokenizer(files.locate(recipe.model)[0], recipe.model.trust_remote_code)
     marks = _Thinking(recipe)
-    tested = graders.needs_tests(recipe.reward)
+    tested = needs_tests(recipe.reward)
     cases, reads_prompts = [], any(isinstance(reward, ModelReward | JudgeReward) for reward in recipe.reward)
-    graded, names = sources.expand("FILE", [file]), columns.looked_for(recipe.data)
-    for row in (row for source in graded for row in readers.read(source, names)):
+    graded, names = resolve.expand("FILE", [file]), columns.looked_for(recipe.data)
+    for row in (row for source in graded for row in reader.read(source, names)):
         if not isinstance(response := row.get("response"), str):
             raise BadInput(row.place, "it has no text in a column 'response'", "Add the reply to be graded.")
         prompt_keys = columns.detect(
@@ -106,17 +113,17 @@ def _read(recipe: Recipe, file: str) -> list[Case]:
         usual = columns.answer_keys("".join(prompt_keys[:1]), tests=tested)
         usual = (*filter(None, [recipe.data.answer_key]), *usual)
         answer_key = next(
-            iter(columns.detect(row, "data.answer_key", None, usual, required=needs_answer or tested)), None
+            iter(columns.detect(row, "data.answer_key", None, usual, required=is_labelled or tested)), None
         )
         others = ("response", *prompt_keys[:1])
-        truth = columns.truth_of(row, answer_key, others, needs_text=needs_answer, tests=tested)
+        truth = columns.truth_of(row, answer_key, others, needs_text=is_labelled, tests=tested)
         finished = row.label("finish") not in CUT_SHORT
         # In a run, a finished reply's length counts its stop token.
         tokens = len(tokenizer.encode(response, add_special_tokens=False)) + finished if tokenizer else 0
         messages = columns.messages_of(row, prompt_keys[0]) if prompt_keys and reads_prompts else []
         response = marks.tagged(response, finished)
         cases.append(
-            Case(
+            RewardInput(
                 response, truth, tokens, finished, messages=columns.with_system(messages, recipe.data.system)
             )
         )
@@ -127,33 +134,33 @@ def _read(recipe: Recipe, file: str) -> list[Case]:
     return cases
 
 
-def _build(recipe: Recipe, name: str, reward: Reward | ModelReward) -> graders.Grader:
+def _build(recipe: Recipe, name: str, reward: Reward | ModelReward) -> types.RewardFunction:
     if isinstance(reward, CodeReward):
         (sandbox := SandboxService(recipe.sandbox)).require()
         return partial(grade_code, sandbox.blocking, reward)
     if not isinstance(reward, ModelReward):
-        return graders.build(reward, recipe.rollout.max_response_tokens)
+        return build(reward, recipe.rollout.max_response_tokens)
     from rlctl.engine.rewards.models import load_here
 
     with speaking_of(name):
         return load_here(reward)
 
 
-async def _score_in_processes(recipe: Recipe, cases: list[Case]) -> list[Score]:
+async def _score_in_processes(recipe: Recipe, cases: list[RewardInput]) -> list[Score]:
     loaded = {
         name: _build(recipe, name, one)
         for name, one in recipe.scorers.items()
         if isinstance(one, ModelReward)
     }
 
-    async def grade(name: str, case: Case) -> Grade:
+    async def grade(name: str, case: RewardInput) -> RewardOutput:
         return loaded[name](case)
 
     async with RewardPool(recipe, models=grade) as pool:
-        return await together(map(pool.score, cases))
+        return await gather_or_cancel(map(pool.score, cases))
 
 
-def _score_here(recipe: Recipe, cases: list[Case]) -> list[Score]:
+def _score_here(recipe: Recipe, cases: list[RewardInput]) -> list[Score]:
     """No deadline and no catching, so that `breakpoint()` and tracebacks work."""
     built = [
         (reward, _build(recipe, f"reward.{index}", reward)) for index, reward in enumerate(recipe.reward)

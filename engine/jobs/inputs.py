@@ -7,24 +7,28 @@ from typing import Any
 
 import msgspec
 
-from rlctl import tasks
-from rlctl.checkpoints import link_or_copy
-from rlctl.engine.data import prompts, readers, sources
+from rlctl.config.algorithms.selfplay import SelfPlaySettings
+from rlctl.config.algorithms.sft import SftSettings
+from rlctl.config.recipe import Recipe
+from rlctl.config.schema.data import Data
+from rlctl.engine.algorithms.selfplay import seeds
+from rlctl.engine.chat.renderer import Renderer, adopt_template
+from rlctl.engine.common.trajectory import Messages
+from rlctl.engine.data import prompts
 from rlctl.engine.data.columns import Keys, with_system
 from rlctl.engine.data.prepare import Split
-from rlctl.engine.data.rendering import Renderer, adopt_template
-from rlctl.engine.data.rows import DataSource
+from rlctl.engine.data.readers import reader
+from rlctl.engine.data.readers.rows import DataSource
+from rlctl.engine.data.selfplay.prompts import to_propose, to_solve
+from rlctl.engine.data.sources import resolve
 from rlctl.engine.models import files
 from rlctl.engine.models.chat_template import trained_tokenizer
-from rlctl.engine.models.survey import survey
-from rlctl.engine.selfplay import seeds
-from rlctl.engine.selfplay.prompts import to_propose, to_solve
+from rlctl.engine.models.model_info import read_model_info
 from rlctl.errors import BadInput, describe
-from rlctl.paths import RunFolder
-from rlctl.plan import Dropped, Inputs, Plan, Source, Span
-from rlctl.recipe import Recipe
-from rlctl.recipe_algorithms import SelfPlay, Sft
-from rlctl.recipe_data import Data
+from rlctl.run import tasks
+from rlctl.run.checkpoints import link_or_copy
+from rlctl.run.folder import RunFolder
+from rlctl.run.plan import Dropped, Inputs, Plan, Source, Span
 
 _SPLITS = ("train", "eval", "priming")
 
@@ -32,7 +36,7 @@ _SPLITS = ("train", "eval", "priming")
 def open_splits(recipe: Recipe) -> dict[str, Split]:
     """With their columns found. Priming's rows are read as those of `sft`, whatever the others are called."""
     shared = recipe.data.model_dump(include={"system", "chat_template", "template_kwargs"})
-    as_sft = {"algorithm": Sft(type="sft"), "data": Data(**shared), "reward": [], "teacher": []}
+    as_sft = {"algorithm": SftSettings(type="sft"), "data": Data(**shared), "reward": [], "teacher": []}
     splits = {name: Split(name, getattr(recipe.data, name), recipe) for name in _SPLITS[:2]}
     splits["priming"] = Split("train", recipe.priming.data, recipe.model_copy(update=as_sft), "priming.data")
     for name, split in splits.items():
@@ -70,7 +74,11 @@ def prepare(
         model_folder, revision = files.locate(recipe.model)
         tokenizer = files.load_tokenizer(model_folder, trusted)
     adopt_template(tokenizer, recipe.data)
-    model = Plan.read(parent.plan).model if source else survey(model_folder, revision, tokenizer, trusted)
+    model = (
+        Plan.read(parent.plan).model
+        if source
+        else read_model_info(model_folder, revision, tokenizer, trusted)
+    )
     now, parts = datetime.now().isoformat(timespec="seconds"), splits.values()
     render = Renderer(tokenizer, recipe, model.stop_tokens, now)
     if recipe.tool:
@@ -90,13 +98,13 @@ def prepare(
     dropped = [one for split in parts for one in split.drops.account]
     read = [one for split in parts for one in split.sources]
     sequences: list[list[Span]] = []
-    if isinstance(recipe.algorithm, SelfPlay):
-        seeded = sources.expand(seeds.KEY, [*filter(None, [recipe.algorithm.seed_tasks])])
+    if isinstance(recipe.algorithm, SelfPlaySettings):
+        seeded = resolve.expand(seeds.KEY, [*filter(None, [recipe.algorithm.seed_tasks])])
         keys, (tokens, rows, invalid) = Keys("", None, []), _seed(recipe, folder, render, seeded)
         dropped += invalid
         read += seeded
     else:
-        main = splits["train" if recipe.trains else "eval"]
+        main = splits["train" if recipe.algorithm.trains else "eval"]
         keys, first, rows = main.keys[0], prompts.Prompts(folder.prompts(main.name))[0], splits["train"].kept
         tokens = first.tokens
         sequences = [
@@ -106,22 +114,24 @@ def prepare(
     notes += [*render.notes(), *(note for split in parts for note in split.notes)]
     notes += [note for one in read for note in one.notes]
     longest = max(one.longest for one in parts)
-    open_ended = recipe.plays_itself or recipe.has_environment  # its prompts are made as it runs
+    open_ended = (
+        recipe.algorithm.makes_own_prompts or recipe.has_environment
+    )  # its prompts are made as it runs
     return Inputs(
         rows=rows,
         eval_rows=splits["eval"].kept,
         dropped=dropped,
         prompt_key=keys.prompt,
         answer_key=keys.answer,
-        reply_keys=keys.replies,
+        completion_keys=keys.replies,
         prompt=tokenizer.decode(tokens),
-        replies=[span.text for sequence in sequences for span in sequence if span.trained],
+        completions=[span.text for sequence in sequences for span in sequence if span.trained],
         sequences=sequences,
         longest_example_tokens=max(split.longest_example for split in parts),
         longest_prompt_tokens=max(longest, recipe.data.max_prompt_tokens * open_ended),
         model=model,
         source=source,
-        data_sha256={one.name: readers.sha256(one) for one in read},
+        data_sha256={one.name: reader.sha256(one) for one in read},
         rendered_at=now,
         tools=[schema["function"]["name"] for schema in schemas],
         tool_format=render.tool_template.format.name,
@@ -145,7 +155,7 @@ def _seed(
 ) -> tuple[list[int], int, list[Dropped]]:
     """Returns a proposer's prompt, the number of tasks, and the rows that gave none."""
 
-    def tokens(messages: prompts.Messages) -> list[int]:
+    def tokens(messages: Messages) -> list[int]:
         try:
             return render(with_system(messages, recipe.data.system), None)
         except Exception as error:  # a template can raise anything

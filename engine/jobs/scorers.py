@@ -7,14 +7,15 @@ from typing import Any
 
 import msgspec
 
+from rlctl.config.algorithms.distill import DistillSettings
+from rlctl.config.recipe import Recipe
+from rlctl.config.schema.teacher import Teacher
 from rlctl.engine.data.prompts import Prompts
 from rlctl.engine.models import files
-from rlctl.engine.models.survey import check_tensors, survey
+from rlctl.engine.models.model_info import check_tensors, read_model_info
 from rlctl.errors import BadInput
-from rlctl.paths import RunFolder
-from rlctl.plan import Inputs, ModelPlan, Plan
-from rlctl.recipe import Recipe, Teacher
-from rlctl.recipe_algorithms import Distill
+from rlctl.run.folder import RunFolder
+from rlctl.run.plan import Inputs, ModelInfo, Plan
 
 
 @contextmanager
@@ -29,13 +30,13 @@ def speaking_of(name: str, key: str = "") -> Iterator[None]:
 
 def examine(
     recipe: Recipe, inputs: Inputs, folder: RunFolder, tokenizer: Callable[[], Any], *, weights: bool
-) -> dict[str, ModelPlan]:
+) -> dict[str, ModelInfo]:
     """`tokenizer` loads the policy's, and `weights` downloads the weights of hub models.
 
     A fork keeps those of its parent's models that it has not changed.
     """
     _require_a_teacher_for_each_row(recipe, folder)
-    before = Recipe.model_validate(inputs.recipe).scorers if isinstance(inputs, Plan) else {}
+    before = inputs.recipe.scorers if isinstance(inputs, Plan) else {}
     found = {}
     for name, settings in recipe.scorers.items():
         with speaking_of(name):
@@ -51,7 +52,7 @@ def examine(
     return found
 
 
-def with_teachers_stop_tokens(model: ModelPlan, scorers: dict[str, ModelPlan], notes: list[str]) -> ModelPlan:
+def with_teachers_stop_tokens(model: ModelInfo, scorers: dict[str, ModelInfo], notes: list[str]) -> ModelInfo:
     """A base model learns to end its replies as its teacher does, and would otherwise run on past that."""
     theirs = {id for name, one in scorers.items() if name.startswith("teacher.") for id in one.stop_tokens}
     if more := sorted(theirs - set(model.stop_tokens)):
@@ -59,11 +60,11 @@ def with_teachers_stop_tokens(model: ModelPlan, scorers: dict[str, ModelPlan], n
     return msgspec.structs.replace(model, stop_tokens=model.stop_tokens + more)
 
 
-def _teacher(settings: Teacher, own_tokenizer: Any, *, weights: bool) -> ModelPlan:
+def _teacher(settings: Teacher, own_tokenizer: Any, *, weights: bool) -> ModelInfo:
     folder, revision = files.locate(settings)
     tokenizer = files.load_tokenizer(folder, settings.trust_remote_code)
     _require_the_same_tokens(own_tokenizer, tokenizer)
-    model = survey(folder, revision, tokenizer, settings.trust_remote_code)
+    model = read_model_info(folder, revision, tokenizer, settings.trust_remote_code)
     if weights and revision:
         model = files.fetch_weights(settings.path, model)
     if weights or not revision:
@@ -86,7 +87,7 @@ def _require_the_same_tokens(own: Any, theirs: Any) -> None:
 
 def _require_a_teacher_for_each_row(recipe: Recipe, folder: RunFolder) -> None:
     column, known = recipe.data.teacher_key, [key for teacher in recipe.teacher for key in teacher.key]
-    for split in ("train", "eval")[: 1 + isinstance(recipe.algorithm, Distill)] if known else ():
+    for split in ("train", "eval")[: 1 + recipe.algorithm.evaluates_with_teachers] if known else ():
         for value, row in Prompts(folder.prompts(split)).values(column).items():
             if value not in known:
                 raise BadInput(
@@ -96,14 +97,14 @@ def _require_a_teacher_for_each_row(recipe: Recipe, folder: RunFolder) -> None:
                 )
 
 
-def _require_something_to_learn(recipe: Recipe, inputs: Inputs, teachers: list[ModelPlan]) -> None:
+def _require_something_to_learn(recipe: Recipe, inputs: Inputs, teachers: list[ModelInfo]) -> None:
     own, algorithm = inputs.model, recipe.algorithm
 
-    def is_the_student(one: ModelPlan) -> bool:  # a hub model's weights may not be here yet
+    def is_the_student(one: ModelInfo) -> bool:  # a hub model's weights may not be here yet
         on_disk = any(Path(own.folder).glob("model*.safetensors"))
         return one.folder == own.folder or (on_disk and one.fingerprint == own.fingerprint)
 
-    alone = isinstance(algorithm, Distill) and not algorithm.task_rewards and not inputs.source
+    alone = isinstance(algorithm, DistillSettings) and not algorithm.task_rewards and not inputs.source
     if alone and recipe.rollout.temperature == 1 and all(map(is_the_student, teachers)):
         raise BadInput(
             "teacher.0.path",

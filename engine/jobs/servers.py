@@ -7,19 +7,20 @@ from pathlib import Path
 
 from packaging.version import Version
 
+from rlctl.config.recipe import Recipe
+from rlctl.config.schema.engine import Engine
+from rlctl.config.schema.rollout import Rollout
 from rlctl.engine.jobs.scorers import speaking_of
 from rlctl.engine.models import files
-from rlctl.engine_versions import OLDEST, is_too_old
 from rlctl.errors import BadInput, describe
-from rlctl.plan import ModelPlan
-from rlctl.recipe import Recipe, Rollout
-from rlctl.recipe_engines import Engine
+from rlctl.run.plan import ModelInfo
+from rlctl.system.engine_versions import OLDEST, is_too_old
 
 _ASK = "import importlib.metadata as m, sys; print(*(d.version for d in m.distributions(name=sys.argv[1])))"
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
-def check_servers(recipe: Recipe, models: Mapping[str, ModelPlan]) -> dict[str, str]:
+def check_servers(recipe: Recipe, models: Mapping[str, ModelInfo]) -> dict[str, str]:
     """`models` are by the names of `Recipe.pools`. Returns the servers' versions."""
     versions: dict[str, str] = {}
     for pool, engine in recipe.pools.items():
@@ -42,7 +43,9 @@ def check_servers(recipe: Recipe, models: Mapping[str, ModelPlan]) -> dict[str, 
 def locate_draft(recipe: Recipe, *, weights: bool) -> str | None:
     """Its folder. A server may not reach the hub itself. Many draft models have no safetensors files."""
     rollout = recipe.rollout
-    if not (recipe.samples and rollout.is_server and rollout.speculation == "eagle3" and rollout.draft_model):
+    if not (
+        recipe.generates and rollout.is_server and rollout.speculation == "eagle3" and rollout.draft_model
+    ):
         return None
     folder = Path(rollout.draft_model)
     if not folder.is_absolute():
@@ -88,7 +91,7 @@ def _check_sglangs_device(rollout: Rollout, accelerator: str) -> None:
         raise BadInput("rollout.deterministic", "SGLang has no such attention on a CPU", "Remove it.")
 
 
-def _check_split(place: str, engine: Engine, model: ModelPlan) -> None:
+def _check_split(place: str, engine: Engine, model: ModelInfo) -> None:
     width, heads, keys = engine.tensor_parallel, model.shape.heads, model.shape.kv_heads
     if heads % width or (keys % width and width % keys):
         cause = f"the model's {heads} query heads and {keys} key heads cannot be split over {width} devices"

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rlctl.engine.kernels.products import joined, product
+from rlctl.engine.kernels.matmul import joined, matmul
 
 
 class LowRank(NamedTuple):
@@ -28,7 +28,7 @@ class _Adapted(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(rows, *parameters)
         ctx.scales = scales
-        return product(rows, *merged)
+        return matmul(rows, *merged)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:

@@ -14,7 +14,7 @@ from rlctl.engine.kernels.packing import Packing
 class Kernels:
     """`rowwise.py` and `attention.py` say what each does."""
 
-    add_norm: Callable[[Tensor, Tensor, Tensor, float], tuple[Tensor, Tensor]]
+    fused_add_rms_norm: Callable[[Tensor, Tensor, Tensor, float], tuple[Tensor, Tensor]]
     rotate: Callable[[Tensor, int, Tensor, Tensor, list[Tensor], float], Tensor]
     gate: Callable[[Tensor], Tensor]
     store: Callable[[Tensor, int, Tensor, Tensor, Tensor], None]
@@ -27,7 +27,7 @@ class Kernels:
 def torch_kernels(*, exact: bool) -> Kernels:
     """Prefill always has the bits of decoding, so that a reply is the same if it had to be recomputed."""
     return Kernels(
-        rowwise.add_norm,
+        rowwise.fused_add_rms_norm,
         rowwise.rotate,
         rowwise.gate,
         attention.store,
@@ -39,11 +39,11 @@ def torch_kernels(*, exact: bool) -> Kernels:
 
 
 def triton_kernels(*, exact: bool) -> Kernels:
-    from rlctl.engine.kernels import triton_attention, triton_rotary, triton_rowwise
+    from rlctl.engine.kernels import triton_attention, triton_rope, triton_rowwise
 
     return Kernels(
-        triton_rowwise.add_norm,
-        triton_rotary.rotate,
+        triton_rowwise.fused_add_rms_norm,
+        triton_rope.rotate,
         triton_rowwise.gate,
         triton_attention.store,
         decode=partial(triton_attention.paged, exact=exact),

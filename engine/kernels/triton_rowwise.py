@@ -90,7 +90,7 @@ class _AddNorm(torch.autograd.Function):
         return by_x, by_x, sums.sum(0).to(weight.dtype), None
 
 
-def add_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+def fused_add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     return _AddNorm.apply(x, residual, weight, eps)  # type: ignore[no-untyped-call, no-any-return]
 
 

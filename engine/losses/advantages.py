@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rlctl.recipe_algorithms import Aggregation, Estimator
+from rlctl.config.algorithms.policy_gradient import Aggregation, Estimator
 
 
 def advantages(estimator: Estimator, groups: list[list[Tensor]]) -> list[Tensor]:

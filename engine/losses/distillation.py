@@ -5,16 +5,17 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from rlctl.config.algorithms.distill import DistillSettings
+from rlctl.config.algorithms.sdpo import SdpoSettings
 from rlctl.engine.losses.divergences import Comparison, Jsd, TopKl
 from rlctl.engine.losses.policy import PolicyLoss, beyond_rounding, bounded, kl
-from rlctl.recipe_algorithms import Distill, Sdpo
 
 
 @dataclass(frozen=True)
 class DistillLoss:
     """Reads what the policy loss does, and `divergence`, or with no comparison, `teacher_logprob`."""
 
-    settings: Distill
+    settings: DistillSettings
     temperature: float
 
     @property
@@ -48,7 +49,7 @@ class DistillLoss:
 class SdpoLoss:
     """Reads `divergence`, `weight` and `sampler_logprob`, and `old_logprob` after a step's first update."""
 
-    settings: Sdpo
+    settings: SdpoSettings
     temperature: float
 
     @property

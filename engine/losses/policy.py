@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rlctl.recipe_algorithms import KlEstimator, PolicyGradient
+from rlctl.config.algorithms.policy_gradient import KlEstimator, PolicyGradientSettings
 
 _LARGEST_LOG_RATIO = 20.0
 # Kernels in float32 differ by about 1e-5 in a log-probability, and kernels in bfloat16 by about 1e-2.
@@ -21,7 +21,7 @@ class PolicyLoss:
     """Reads the arrays `advantage`, `weight` and `sampler_logprob`, and if present `old_logprob` and
     `reference_logprob`. Without `old_logprob`, the weights have not changed since sampling."""
 
-    settings: PolicyGradient
+    settings: PolicyGradientSettings
     temperature: float
     surrogate: Surrogate | None = None
     """In place of `settings.loss`. If it has a true `corrects_for_the_sampler`, `auto` adds no correction."""
@@ -62,7 +62,7 @@ def kl(estimator: KlEstimator, difference: Tensor) -> Tensor:
 
 
 def _surrogate(
-    settings: PolicyGradient, logprobs: Tensor, old: Tensor, advantage: Tensor, sequence: Tensor
+    settings: PolicyGradientSettings, logprobs: Tensor, old: Tensor, advantage: Tensor, sequence: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Each token's loss, and whether a clip acted on it."""
     log_ratio = logprobs - old
@@ -83,7 +83,7 @@ def _surrogate(
     return losses, losses != free
 
 
-def _correction(settings: PolicyGradient, log_ratio: Tensor, sequence: Tensor) -> Tensor:
+def _correction(settings: PolicyGradientSettings, log_ratio: Tensor, sequence: Tensor) -> Tensor:
     if settings.correction == "auto":
         log_ratio = beyond_rounding(log_ratio)
     if settings.correction_level == "sequence":

@@ -13,12 +13,13 @@ from typing import Any
 import msgspec
 from safetensors import safe_open
 
-from rlctl.engine import probes
+from rlctl.config.schema.model import Model
+from rlctl.config.schema.teacher import Teacher
 from rlctl.errors import BadInput, RlctlError, describe
-from rlctl.plan import ModelPlan
-from rlctl.recipe import Model, Teacher
-from rlctl.recipe_rewards import ModelReward
-from rlctl.terminal import terminal
+from rlctl.rewards.model import ModelReward
+from rlctl.run.plan import ModelInfo
+from rlctl.system import probe_cache
+from rlctl.system.terminal import terminal
 
 _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken"]
 INDEX = "model.safetensors.index.json"
@@ -40,7 +41,7 @@ def locate(model: Model | Teacher | ModelReward) -> tuple[Path, str | None]:
     return folder, None if local else folder.name
 
 
-def fetch_weights(name: str, model: ModelPlan) -> ModelPlan:
+def fetch_weights(name: str, model: ModelInfo) -> ModelInfo:
     """Download a hub model's weights, unless they are here already."""
     folder = Path(model.folder)
     try:
@@ -144,7 +145,7 @@ def fingerprint(folder: Path, trusted: bool) -> str:
     return digest.hexdigest()[:32]
 
 
-def require_unchanged(model: ModelPlan, name: str = "model") -> None:
+def require_unchanged(model: ModelInfo, name: str = "model") -> None:
     if fingerprint(Path(model.folder), model.trusted) != model.fingerprint:
         what = "the weights or code" if model.trusted else "the weights"
         raise RlctlError(
@@ -209,8 +210,12 @@ def _library_tokenizer(folder: Path) -> Any:
 
     # A few models are known by their path, which transformers takes from their configuration.
     path = str(folder) if (folder / "config.json").exists() else None
-    causes = [path, probes.contents(folder, "*config*.json", "tokenizer*"), probes.variables(*VARIABLES)]
-    module, name = probes.remembered("tokenizer", causes, choose)
+    causes = [
+        path,
+        probe_cache.contents(folder, "*config*.json", "tokenizer*"),
+        probe_cache.variables(*VARIABLES),
+    ]
+    module, name = probe_cache.cached_probe("tokenizer", causes, choose)
     if load.cache_info().currsize:
         return load()
     return getattr(importlib.import_module(module), name).from_pretrained(folder)

@@ -8,35 +8,35 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import GenerationConfig
 
+from rlctl.config.schema.lora import Lora
 from rlctl.engine.devices import Device, runs_triton
 from rlctl.engine.kernels import vocabulary
+from rlctl.engine.kernels.matmul import Projection
 from rlctl.engine.kernels.packing import Packing
-from rlctl.engine.kernels.products import Projection
 from rlctl.engine.kernels.suites import torch_kernels, triton_kernels
+from rlctl.engine.models.batches import MicroBatch, Padded
 from rlctl.engine.models.chunks import in_chunks
 from rlctl.engine.models.layer import Attend, Layer, Pass
-from rlctl.engine.models.lesson import Head, Lesson, rescaled, rescaling
 from rlctl.engine.models.lora import AdaptedProjection, Adapter, plain_name
-from rlctl.engine.models.skeleton import hollow
-from rlctl.engine.trainer.batches import MicroBatch, Padded
+from rlctl.engine.models.meta_model import hollow
+from rlctl.engine.models.teacher_outputs import LmHead, TeacherOutputs, rescaled, rescaling
 from rlctl.errors import RlctlError
-from rlctl.plan import ModelPlan
-from rlctl.recipe_weights import Lora
+from rlctl.run.plan import ModelInfo
 
 _COMPARING_COST = 4  # a divergence holds several float32 copies of its logits
 
 
 class LanguageModel(nn.Module):
     def __init__(
-        self, plan: ModelPlan, device: Device, dtype: str, *, exact: bool, lora: Lora | None = None
+        self, plan: ModelInfo, device: Device, dtype: str, *, exact: bool, lora: Lora | None = None
     ) -> None:
         """Its parameters have no memory until a `Placement` gives them some. It will compute in `dtype`."""
         super().__init__()
         self.hf = hollow(plan)
         self.adapter = Adapter(self.hf, lora) if lora and lora.rank else None
         self.hf.generation_config = GenerationConfig()  # its top-k or penalties would be off-policy
-        self.tuned = plan.tuned
-        self.triton = plan.tuned and runs_triton(device.accelerator, dtype, plan.shape.head_dim)
+        self.is_native = plan.is_native
+        self.triton = plan.is_native and runs_triton(device.accelerator, dtype, plan.shape.head_dim)
         self.kernels = (triton_kernels if self.triton else torch_kernels)(exact=exact)
         self.separable_head, self._config = True, rescaling(self.hf.config.get_text_config())
         self.real_tokens: int | None = None
@@ -44,7 +44,7 @@ class LanguageModel(nn.Module):
         self.projections: list[Projection] = []
         self._keeps_logits, self._key_heads = self.triton, plan.shape.kv_heads
         self.chunk_rows = max(16, device.logits_per_chunk // plan.shape.vocabulary // 16 * 16)
-        if self.tuned:
+        if self.is_native:
             kind = AdaptedProjection if self.adapter else Projection
             layers = [Layer(original, self.kernels, kind) for original in self.hf.model.layers]
             self.hf.model.layers = nn.ModuleList(layers)
@@ -77,7 +77,7 @@ class LanguageModel(nn.Module):
         self._keeps_logits = False
 
     def layers(self) -> list[nn.Module]:
-        kinds = (Layer.__name__,) if self.tuned else self.hf._no_split_modules or ()
+        kinds = (Layer.__name__,) if self.is_native else self.hf._no_split_modules or ()
         return [module for module in self.hf.modules() if type(module).__name__.removeprefix("FSDP") in kinds]
 
     def recompute_activations(self) -> None:
@@ -90,7 +90,7 @@ class LanguageModel(nn.Module):
                 layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
 
     def forward(
-        self, batch: MicroBatch, temperature: float, lesson: Lesson | None = None
+        self, batch: MicroBatch, temperature: float, lesson: TeacherOutputs | None = None
     ) -> tuple[Tensor, ...]:
         """The log-probability and entropy at each of the batch's sampled tokens. With a lesson, also the
         divergence from the teacher, and the teacher's log-probability."""
@@ -119,12 +119,14 @@ class LanguageModel(nn.Module):
             hidden = self._padded_hidden(inputs)
         return hidden.index_select(0, batch.predictors)
 
-    def head(self) -> Head:
+    def head(self) -> LmHead:
         """Of a model that is not sharded."""
         if not self.separable_head:
-            return Head(None, None, None)
+            return LmHead(None, None, None)
         layer = self.hf.get_output_embeddings()
-        return Head(layer.weight.detach(), None if layer.bias is None else layer.bias.detach(), self._config)
+        return LmHead(
+            layer.weight.detach(), None if layer.bias is None else layer.bias.detach(), self._config
+        )
 
     def hidden(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         """The tuned path: one row of tokens, with `attend` deciding what each of them sees."""
@@ -134,13 +136,13 @@ class LanguageModel(nn.Module):
         residual, shared = torch.zeros_like(x), Pass(cos[0].contiguous(), sin[0].contiguous(), attend)
         for layer in body.layers:
             x, residual = layer(x, residual, shared)
-        return self.kernels.add_norm(x, residual, body.norm.weight, body.norm.variance_epsilon)[0]
+        return self.kernels.fused_add_rms_norm(x, residual, body.norm.weight, body.norm.variance_epsilon)[0]
 
     def within(self, packing: Packing, kernel: Callable[[Tensor, int, Packing], Tensor]) -> Attend:
         return lambda layer, qkv: kernel(qkv, self._key_heads, packing)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        if self.tuned:
+        if self.is_native:
             logits = self._head(hidden)
         else:
             logits = (
@@ -170,7 +172,7 @@ class LanguageModel(nn.Module):
     def probe_head(self, length: int) -> bool:
         """Find out whether `logits` gives what the model itself does. If not, its own logits are used.
         On a GPU, torch 2.11's FSDP fails on a method that it wraps if that is given no argument."""
-        if not self.tuned:
+        if not self.is_native:
             tokens = torch.arange(1, length + 1, device=self.hf.device)[None]
             own = self.hf(input_ids=tokens, use_cache=False).logits[0].float()
             try:
@@ -195,7 +197,7 @@ class Critic(LanguageModel):
         yield from ((one, torch.zeros(one.shape)) for one in self.hf.value_head.parameters())
 
     def forward(
-        self, batch: MicroBatch, temperature: float, lesson: Lesson | None = None
+        self, batch: MicroBatch, temperature: float, lesson: TeacherOutputs | None = None
     ) -> tuple[Tensor, ...]:
         """The value before each sampled token, in place of its log-probability."""
         head = self.hf.value_head

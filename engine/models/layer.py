@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from rlctl.engine.kernels.products import Projection
+from rlctl.engine.kernels.matmul import Projection
 from rlctl.engine.kernels.suites import Kernels
 
 Attend = Callable[[int, Tensor], Tensor]
@@ -58,10 +58,10 @@ class Layer(nn.Module):
             self.self_attn,
             self.projections,
         )
-        x, residual = kernels.add_norm(x, residual, self.input_layernorm.weight, self._eps)
+        x, residual = kernels.fused_add_rms_norm(x, residual, self.input_layernorm.weight, self._eps)
         qkv = to_qkv(x).unflatten(1, (-1, attention.head_dim))
         key_heads, norms = attention.config.num_key_value_heads, [norm.weight for norm in self._head_norms]
         qkv = kernels.rotate(qkv, key_heads, shared.cos, shared.sin, norms, self._eps)
         x = from_heads(shared.attend(attention.layer_idx, qkv).flatten(1))
-        x, residual = kernels.add_norm(x, residual, self.post_attention_layernorm.weight, self._eps)
+        x, residual = kernels.fused_add_rms_norm(x, residual, self.post_attention_layernorm.weight, self._eps)
         return narrow(kernels.gate(widen(x))), residual

@@ -11,12 +11,12 @@ import torch
 from safetensors.torch import load, save_file
 from torch import Tensor, nn
 
-from rlctl.checkpoints import WEIGHTS
+from rlctl.config.schema.lora import Lora
 from rlctl.engine.kernels.low_rank import LowRank, adapted_product
-from rlctl.engine.kernels.products import Projection
-from rlctl.engine.trainer import shards
+from rlctl.engine.kernels.matmul import Projection
+from rlctl.engine.models import shards
 from rlctl.errors import BadInput, describe
-from rlctl.recipe_weights import Lora
+from rlctl.run.checkpoints import WEIGHTS
 
 _NAME = "default"
 

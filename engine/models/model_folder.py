@@ -18,7 +18,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from rlctl.engine.models import files
-from rlctl.engine.models.origin import Origin
+from rlctl.engine.models.weight_source import WeightSource
 from rlctl.errors import RlctlError
 
 _PROCESSOR_CONFIGS = (
@@ -29,7 +29,7 @@ _PROCESSOR_CONFIGS = (
 )
 
 
-def write_weights(origin: Origin, original: Path, dtype: torch.dtype, folder: Path) -> None:
+def write_weights(origin: WeightSource, original: Path, dtype: torch.dtype, folder: Path) -> None:
     """Each tensor gets its original name and file. A file is written as soon as its tensors are at hand."""
     homes = files.homes(original)
     parameters = ((name, weight.to(dtype)) for name, weight in origin.parameters())

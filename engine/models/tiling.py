@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlctl.engine import probes
-from rlctl.engine.kernels.products import Projection, Size, batch_dependent
+from rlctl.engine.kernels.matmul import Projection, Size, batch_dependent
+from rlctl.system import probe_cache
 
 _SLOW_WEIGHTS = 2**20  # the probe of a matrix takes about 3,000 operations for each of its weights
 _VARIABLES = ("ATEN_", "DNNL_", "GOMP_", "KMP_", "LD_", "MKL_", "OMP_", "ONEDNN_", "OPENBLAS_", "TORCH_")
@@ -24,7 +24,7 @@ def sizes_to_tile(projections: Sequence[Projection], like: Tensor) -> set[Size]:
     if not is_slow or not os.access(_CPU_INFO, os.R_OK):
         return batch_dependent(projections, like)
     causes = [sizes, str(like.dtype), _cpu_arithmetic()]
-    found = probes.remembered("products", causes, lambda: sorted(batch_dependent(projections, like)))
+    found = probe_cache.cached_probe("products", causes, lambda: sorted(batch_dependent(projections, like)))
     return {(inputs, outputs, has_bias) for inputs, outputs, has_bias in found}
 
 
@@ -36,5 +36,5 @@ def _cpu_arithmetic() -> list[object]:
         [line for line in first_core if not line.startswith(_CHANGING_LINES)],
         [os.cpu_count(), len(os.sched_getaffinity(0)), torch.get_num_threads()],
         [torch.backends.cpu.get_cpu_capability(), onednn.enabled, onednn.matmul.fp32_precision],
-        probes.variables(*_VARIABLES),
+        probe_cache.variables(*_VARIABLES),
     ]

@@ -3,12 +3,12 @@
 import re
 import textwrap
 
-from rlctl.engine.rewards.graders import Case, Grade, Truth, without_thinking
 from rlctl.engine.sandbox import suites
 from rlctl.engine.sandbox.results import SandboxDown
 from rlctl.engine.sandbox.service import Blocking
 from rlctl.engine.sandbox.statements import BadTests
-from rlctl.recipe_rewards import CodeReward
+from rlctl.rewards.code import CodeReward
+from rlctl.rewards.types import RewardInput, RewardOutput, Truth, without_thinking
 
 _FENCE = re.compile(r"(?sm)```[ \t]*([^\s`]*)[ \t]*\r?\n(.*?)(?:^[ \t]*```|```[ \t]*(?=\r?$|</)|\Z)")
 _DEFINITION = re.compile(r"(?m)^(?:def|class) (\w+)")
@@ -34,19 +34,19 @@ def program_in(text: str, truth: Truth) -> str:
     )
 
 
-def grade_code(sandbox: Blocking, reward: CodeReward, case: Case) -> Grade:
+def grade_code(sandbox: Blocking, reward: CodeReward, case: RewardInput) -> RewardOutput:
     try:
         code = program_in(without_thinking(case), case.truth)
         verdicts = sandbox.test(code, suites.read(case.truth.ground_truth, case.truth.extra_info, code))
     except BadTests as error:
-        return Grade(0.0, {}, f"the row's answer {error}")
+        return RewardOutput(0.0, {}, f"the row's answer {error}")
     except SandboxDown as error:
-        return Grade(0.0, {}, f"the sandbox is down: {error}")
+        return RewardOutput(0.0, {}, f"the sandbox is down: {error}")
     failed = [one for one in verdicts if one.failure]
     share = 1 - len(failed) / len(verdicts)
     lines = [f"{len(failed)} of {len(verdicts)} tests failed."]
     lines += [f"{one.test}\n-> {one.failure}" for one in failed[:_FAILURES_SHOWN]]
-    return Grade(
+    return RewardOutput(
         float(not failed) if reward.all_or_nothing else share,
         {"passed": share},
         timed_out=any(one.timed_out for one in verdicts),

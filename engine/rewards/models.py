@@ -15,16 +15,16 @@ from torch import nn
 from transformers import AutoModel, AutoModelForSequenceClassification
 from transformers.utils import logging
 
-from rlctl.engine.data.rendering import special_tokens
-from rlctl.engine.data.turns import PREFILL, with_prefills_joined
+from rlctl.engine.chat.messages import PREFILL, with_prefills_joined
+from rlctl.engine.chat.renderer import special_tokens
 from rlctl.engine.models import files
-from rlctl.engine.models.survey import survey
-from rlctl.engine.rewards.graders import Case, Grade, Grader
-from rlctl.engine.thinking import CLOSE, OPEN, TAGS
+from rlctl.engine.models.model_info import read_model_info
 from rlctl.errors import BadInput, RlctlError, describe
-from rlctl.plan import ModelPlan
-from rlctl.recipe_rewards import ClassifierReward, ModelReward, ProcessReward
-from rlctl.text import broken_up
+from rlctl.rewards.model import ClassifierReward, ModelReward, ProcessReward
+from rlctl.rewards.types import RewardFunction, RewardInput, RewardOutput
+from rlctl.run.plan import ModelInfo
+from rlctl.text.display import broken_up
+from rlctl.text.thinking import CLOSE, OPEN, TAGS
 
 _REDUCE: dict[str, Any] = {"min": min, "mean": fmean, "product": math.prod, "last": lambda scores: scores[-1]}
 
@@ -33,11 +33,11 @@ class _Unreadable(Exception):
     """Why a reward model cannot be given a case."""
 
 
-def examine(reward: ModelReward, *, weights: bool) -> ModelPlan:
+def examine(reward: ModelReward, *, weights: bool) -> ModelInfo:
     """Find a reward model, and check it without loading it. `weights` downloads a hub model's."""
     folder, revision = files.locate(reward)
     tokenizer = files.load_tokenizer(folder, None)
-    model = survey(folder, revision, tokenizer, kind=AutoModel)
+    model = read_model_info(folder, revision, tokenizer, kind=AutoModel)
     if weights and revision:
         model = files.fetch_weights(reward.path, model)
     shapes = files.stored_shapes(folder) if weights or not revision else None
@@ -56,11 +56,11 @@ def examine(reward: ModelReward, *, weights: bool) -> ModelPlan:
     return model
 
 
-def load_here(reward: ModelReward) -> Grader:
+def load_here(reward: ModelReward) -> RewardFunction:
     return load(reward, examine(reward, weights=True), torch.device("cpu"), torch.float32)
 
 
-def load(reward: ModelReward, model: ModelPlan, device: torch.device, dtype: torch.dtype) -> Grader:
+def load(reward: ModelReward, model: ModelInfo, device: torch.device, dtype: torch.dtype) -> RewardFunction:
     reader = _Reader(model, device)
     with _quietly():
         if isinstance(reward, ClassifierReward):
@@ -70,12 +70,16 @@ def load(reward: ModelReward, model: ModelPlan, device: torch.device, dtype: tor
             judge = _process_model(reward, model.folder, reader, dtype)
 
     @torch.no_grad()
-    def grade(case: Case) -> Grade:
+    def grade(case: RewardInput) -> RewardOutput:
         try:
             verdict = judge(case)
         except _Unreadable as reason:
-            return Grade(0.0, {}, str(reason))
-        return verdict if math.isfinite(verdict.value) else Grade(0.0, {}, f"the model gave {verdict.value}")
+            return RewardOutput(0.0, {}, str(reason))
+        return (
+            verdict
+            if math.isfinite(verdict.value)
+            else RewardOutput(0.0, {}, f"the model gave {verdict.value}")
+        )
 
     return grade
 
@@ -105,7 +109,7 @@ def _quietly() -> Iterator[None]:
 class _Reader:
     """From a conversation to a reward model's own tokens."""
 
-    def __init__(self, model: ModelPlan, device: torch.device) -> None:
+    def __init__(self, model: ModelInfo, device: torch.device) -> None:
         self.tokenizer, self.device = files.load_tokenizer(Path(model.folder), None), device
         self._limit = model.positions or math.inf
         if not self.tokenizer.chat_template:  # an encoder's positions can include some that it keeps
@@ -116,7 +120,7 @@ class _Reader:
         """A reply that spells a special token must not end its own turn, or mark its own steps."""
         return broken_up([*self._special, *more])(text)
 
-    def __call__(self, case: Case, reply: str) -> dict[str, Any]:
+    def __call__(self, case: RewardInput, reply: str) -> dict[str, Any]:
         tokenizer, options = self.tokenizer, {"return_tensors": "pt", "verbose": False}
         prefill = case.messages[-1]["content"] if case.messages and case.messages[-1].get(PREFILL) else ""
         if prefill.rfind(OPEN) > prefill.rfind(CLOSE):
@@ -147,15 +151,15 @@ def _label_index(reward: ClassifierReward, config: Any) -> int | None:
     return labels.index(reward.label)
 
 
-def _classifier(reward: ClassifierReward, folder: str, read: _Reader, dtype: torch.dtype) -> Grader:
+def _classifier(reward: ClassifierReward, folder: str, read: _Reader, dtype: torch.dtype) -> RewardFunction:
     model = _load_pretrained(folder, AutoModelForSequenceClassification, dtype).to(read.device).eval()
     label, config = _label_index(reward, model.config), model.config
     exclusive = config.num_labels > 1 and config.problem_type != "multi_label_classification"
 
-    def grade(case: Case) -> Grade:
+    def grade(case: RewardInput) -> RewardOutput:
         logits = model(**read(case, read.defused(case.response))).logits[0].float()
         values = logits if label is None else logits.softmax(0) if exclusive else logits.sigmoid()
-        return Grade(values[label or 0].item(), {})
+        return RewardOutput(values[label or 0].item(), {})
 
     return grade
 
@@ -167,16 +171,16 @@ def _marker_id(reward: ProcessReward, tokenizer: Any) -> int:
     return int(ids[0])
 
 
-def _process_model(reward: ProcessReward, folder: str, read: _Reader, dtype: torch.dtype) -> Grader:
+def _process_model(reward: ProcessReward, folder: str, read: _Reader, dtype: torch.dtype) -> RewardFunction:
     """The head is read from the weights, so that the code which comes with the model is never run."""
     body = _load_pretrained(folder, AutoModel, dtype).to(read.device).eval()
     stored = {name: one.to(read.device).float() for name, one in files.read_tensors(Path(folder), "score.")}
     layers = ["score"] if "score.weight" in stored else ["score.0", "score.2"]
     marker = _marker_id(reward, read.tokenizer)
 
-    def grade(case: Case) -> Grade:
+    def grade(case: RewardInput) -> RewardOutput:
         if not (steps := [step for step in case.response.split(reward.separator) if step.strip()]):
-            return Grade(0.0, {"steps": 0})
+            return RewardOutput(0.0, {"steps": 0})
         inputs = read(case, "".join(read.defused(step, reward.marker) + reward.marker for step in steps))
         states = body(**inputs, use_cache=False).last_hidden_state[inputs["input_ids"] == marker]
         if len(states) < len(steps):
@@ -188,6 +192,6 @@ def _process_model(reward: ProcessReward, folder: str, read: _Reader, dtype: tor
             )
         scores = states.softmax(1)[:, 1]
         value = _REDUCE[reward.reduce](scores.tolist()) if scores.isfinite().all() else math.nan
-        return Grade(value, {"steps": len(steps)})
+        return RewardOutput(value, {"steps": len(steps)})
 
     return grade

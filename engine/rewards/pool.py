@@ -13,34 +13,31 @@ from typing import Self
 
 import psutil
 
-from rlctl.code import copy_of
-from rlctl.engine.group import together
-from rlctl.engine.rewards import deadline
+from rlctl.config.recipe import Recipe
+from rlctl.engine.common.concurrency import gather_or_cancel
+from rlctl.engine.common.user_processes import LOADING_SECONDS, kill_group, start
 from rlctl.engine.rewards.code import grade_code
-from rlctl.engine.rewards.graders import Case, Grade, Score, build
-from rlctl.engine.rewards.judge import Judge
 from rlctl.engine.sandbox.service import SandboxService
-from rlctl.engine.user_processes import LOADING_SECONDS, kill_group, start
-from rlctl.environment import python
 from rlctl.errors import BadInput
-from rlctl.recipe import Recipe
-from rlctl.recipe_rewards import (
-    CodeReward,
-    EnvironmentReward,
-    FunctionReward,
-    JudgeReward,
-    LengthReward,
-    ModelReward,
-    PythonReward,
-    Reward,
-)
-from rlctl.redaction import Redactor, redactor_of, undeclared_secrets
+from rlctl.rewards import deadline
+from rlctl.rewards.base import FunctionReward
+from rlctl.rewards.code import CodeReward
+from rlctl.rewards.environment import EnvironmentReward
+from rlctl.rewards.judge import Judge, JudgeReward
+from rlctl.rewards.length import LengthReward
+from rlctl.rewards.model import ModelReward
+from rlctl.rewards.python import PythonReward
+from rlctl.rewards.registry import Reward, build
+from rlctl.rewards.types import RewardInput, RewardOutput, Score
+from rlctl.run.code import copy_of
+from rlctl.system.environment import python
+from rlctl.text.redaction import Redactor, redactor_of, undeclared_secrets
 
-Models = Callable[[str, Case], Awaitable[Grade]]
+Models = Callable[[str, RewardInput], Awaitable[RewardOutput]]
 """Has the reward model of this name grade a case."""
 
 
-def total(recipe: Recipe, grades: list[Grade], redact: Redactor) -> Score:
+def total(recipe: Recipe, grades: list[RewardOutput], redact: Redactor) -> Score:
     """The weighted sum of each reward's grade, without the run's secrets.
 
     They are taken out here because a score also goes into a teacher's prompts and the sample cache.
@@ -66,7 +63,7 @@ def redactor_for(recipe: Recipe) -> Redactor:
     return redactor_of(undeclared_secrets(recipe.env.set) | secrets)
 
 
-def _redacted(grade: Grade, redact: Redactor) -> Grade:
+def _redacted(grade: RewardOutput, redact: Redactor) -> RewardOutput:
     return grade._replace(
         extras={redact(key): value for key, value in grade.extras.items()},
         error=grade.error and redact(grade.error),
@@ -75,7 +72,7 @@ def _redacted(grade: Grade, redact: Redactor) -> Grade:
     )
 
 
-def worst_grade(recipe: Recipe, reward: Reward) -> Grade:
+def worst_grade(recipe: Recipe, reward: Reward) -> RewardOutput:
     """The grade that adds least to the weighted sum, for a completion that was not graded.
 
     Where the reward's range is not known, it is 0.
@@ -86,10 +83,10 @@ def worst_grade(recipe: Recipe, reward: Reward) -> Grade:
         lowest = -max(reward.target_tokens, longest - reward.target_tokens) / longest
     elif reward.type in ("math", "exact", "regex", "code", "judge"):
         highest = 1.0
-    return Grade(highest if reward.weight < 0 else lowest, {})
+    return RewardOutput(highest if reward.weight < 0 else lowest, {})
 
 
-def is_forfeit(reward: Reward, case: Case) -> bool:
+def is_forfeit(reward: Reward, case: RewardInput) -> bool:
     return reward.finished_only and not case.finished
 
 
@@ -102,7 +99,7 @@ class _Process:
     def __init__(self, child: asyncio.subprocess.Process) -> None:
         self._child = child
 
-    async def ask(self, message: object, seconds: float) -> Grade:
+    async def ask(self, message: object, seconds: float) -> RewardOutput:
         """Raises TimeoutError, or ConnectionError if the process died."""
         assert self._child.stdin and self._child.stdout
         allowed = {deadline.SUSPEND.encode(): LOADING_SECONDS, deadline.RESTART.encode(): seconds}
@@ -115,7 +112,7 @@ class _Process:
                 line = await self._child.stdout.readline()
         if not line.endswith(b"\n"):
             raise ConnectionError
-        return Grade(*json.loads(line))
+        return RewardOutput(*json.loads(line))
 
     async def kill(self) -> int:
         """With whatever it started. Returns its exit status."""
@@ -164,9 +161,9 @@ class RewardPool:
         """Load every reward once, so that one that cannot be loaded is found now."""
         own = [index for index, reward in enumerate(self._rewards) if isinstance(reward, FunctionReward)]
         try:
-            if self._recipe.runs_code:
+            if self._recipe.needs_sandbox:
                 await asyncio.to_thread(self.sandbox.require)
-            for index, first in zip(own, await together(map(self._start, own)), strict=True):
+            for index, first in zip(own, await gather_or_cancel(map(self._start, own)), strict=True):
                 self._idle[index].append(first)
         except BaseException:
             await self.__aexit__()
@@ -181,11 +178,11 @@ class RewardPool:
             judge.closed.set()
             threads.shutdown(wait=False, cancel_futures=True)
 
-    async def score(self, case: Case) -> Score:
+    async def score(self, case: RewardInput) -> Score:
         grades = [await self._grade(index, case) for index in range(len(self._rewards))]
         return total(self._recipe, grades, self._redact)
 
-    async def _grade(self, index: int, case: Case) -> Grade:
+    async def _grade(self, index: int, case: RewardInput) -> RewardOutput:
         if is_forfeit(reward := self._rewards[index], case):
             return worst_grade(self._recipe, reward)
         if isinstance(reward, ModelReward):
@@ -201,7 +198,7 @@ class RewardPool:
         async with self._turns:
             return await self._ask_a_process(index, reward, case._replace(messages=()))
 
-    async def _ask_a_process(self, index: int, reward: FunctionReward, case: Case) -> Grade:
+    async def _ask_a_process(self, index: int, reward: FunctionReward, case: RewardInput) -> RewardOutput:
         idle = self._idle[index]
         statuses: list[int] = []
         while _deserves_another_try(statuses):
@@ -212,7 +209,7 @@ class RewardPool:
                 await self._end(process)
                 if isinstance(reward, PythonReward):
                     late = f"no answer within timeout_seconds ({reward.timeout_seconds:g})"
-                    return Grade(0.0, {}, late, timed_out=True)
+                    return RewardOutput(0.0, {}, late, timed_out=True)
                 # A built-in reward hangs only on an absurd answer, which must not beat a wrong one.
                 return worst_grade(self._recipe, self._rewards[index])._replace(timed_out=True)
             except ConnectionError:
@@ -223,7 +220,7 @@ class RewardPool:
             else:
                 idle.append(process)
                 return grade
-        return Grade(
+        return RewardOutput(
             0.0, {}, f"its process died {len(statuses)} times on this reply, with exit status {statuses[-1]}"
         )
 
@@ -269,7 +266,7 @@ class RewardPool:
             f"{original.function}(data_source, solution_str, ground_truth, extra_info) by keyword.",
         )
 
-    async def try_on(self, case: Case) -> Score:
+    async def try_on(self, case: RewardInput) -> Score:
         """Score one case, and refuse a reward that fails on it."""
         grades = [await self._grade(index, case) for index in range(len(self._rewards))]
         for index, grade in enumerate(grades):

@@ -9,17 +9,18 @@ import os
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, cast
 
-from rlctl.engine.rewards import deadline
-from rlctl.engine.rewards.graders import Case, Grade, Truth, build
-from rlctl.engine.stack_dumps import watched
-from rlctl.engine.user_files import blame, die_with_the_parent
+from rlctl.engine.common.stack_dumps import watched
+from rlctl.rewards import deadline
+from rlctl.rewards.registry import build
+from rlctl.rewards.types import RewardInput, RewardOutput, Truth
+from rlctl.system.user_code import blame, die_with_the_parent
 
 if TYPE_CHECKING:
-    from rlctl.recipe_rewards import Reward
+    from rlctl.rewards.registry import Reward
 
 
-def _failure(error: BaseException) -> Grade:
-    return Grade(0.0, {}, blame(error))
+def _failure(error: BaseException) -> RewardOutput:
+    return RewardOutput(0.0, {}, blame(error))
 
 
 def main() -> None:
@@ -29,7 +30,7 @@ def main() -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
 
-    def answer(grade: Grade) -> None:
+    def answer(grade: RewardOutput) -> None:
         answers.write(json.dumps(grade) + "\n")
 
     settings, max_response_tokens, hang_minutes = json.loads(requests.readline())
@@ -38,13 +39,13 @@ def main() -> None:
     except BaseException as error:
         answer(_failure(error))
         return
-    answer(Grade(0.0, {}))
+    answer(RewardOutput(0.0, {}))
     deadline.listeners.append(answers.write)
     for line in requests:
         response, truth, *rest = json.loads(line)
         try:
             with watched(hang_minutes) if hang_minutes else contextlib.nullcontext():
-                grade = grader(Case(response, Truth(*truth), *rest))
+                grade = grader(RewardInput(response, Truth(*truth), *rest))
             answer(grade)
         except BaseException as error:  # `sys.exit` in a reward is its error too
             answer(_failure(error))

@@ -10,12 +10,12 @@ import sys
 from collections.abc import Iterator
 from typing import IO, Any
 
+from rlctl.config.schema.tool import Sandbox
 from rlctl.engine.sandbox import verdicts
 from rlctl.engine.sandbox.program import VARIABLES
 from rlctl.engine.sandbox.results import Result, SandboxDown, Verdict
 from rlctl.engine.sandbox.suites import Statements, Streams, Suite
-from rlctl.environment import matching, python
-from rlctl.recipe_tools import Sandbox
+from rlctl.system.environment import matching, python
 
 _TRIES = 3
 _PATIENCE_SECONDS = 60.0
@@ -29,7 +29,7 @@ class _Warden:
         limits, path = settings.model_dump_json(include=_LIMITS), os.pathsep.join(filter(None, sys.path))
         with theirs:
             self._process = subprocess.Popen(
-                python("rlctl.engine.sandbox.warden", str(theirs.fileno()), limits),
+                python("rlctl.engine.sandbox.fork_server", str(theirs.fileno()), limits),
                 stdin=(nothing := _memory_file("")),  # like a program's streams, these can seek
                 stdout=nothing,
                 stderr=nothing,

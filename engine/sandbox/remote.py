@@ -8,12 +8,12 @@ from typing import Any, Literal, TypeVar
 
 import msgspec
 
-from rlctl import web
+from rlctl.config.schema.tool import Sandbox
 from rlctl.engine.sandbox import remote_runner, verdicts
 from rlctl.engine.sandbox.results import Result, SandboxDown, Verdict, excerpt, steady
 from rlctl.engine.sandbox.suites import Statements, Streams, Suite
-from rlctl.recipe_tools import Sandbox
-from rlctl.text import whole_words
+from rlctl.system import http_client
+from rlctl.text.display import whole_words
 
 T = TypeVar("T")
 _RUN_CODE, _BATCH = "/run_code", "/common_evaluate_batch"
@@ -39,7 +39,7 @@ class _Run(msgspec.Struct):
             return Result("", "", 1, "time")
         last = self.run_result or self.compile_result
         if self.status == "SandboxError" or (last and last.status == "Error"):
-            raise web.NoAnswer(f"had an error of its own: {whole_words(self.message or '', 300)}")
+            raise http_client.NoAnswer(f"had an error of its own: {whole_words(self.message or '', 300)}")
         last = last or _Command("Finished")
         status = last.return_code or int(self.status == "Failed")
         limit: Literal["", "time"] = "time" if last.status == "TimeLimitExceeded" else ""
@@ -65,7 +65,7 @@ class RemoteSandbox:
     name = "a remote sandbox"
 
     def __init__(self, settings: Sandbox) -> None:
-        self._settings, self._poster = settings, web.Poster(settings.key_secret, settings.retries)
+        self._settings, self._poster = settings, http_client.Poster(settings.key_secret, settings.retries)
         self._base = (settings.url or "").rstrip("/").removesuffix(_RUN_CODE).removesuffix(_BATCH)
         seconds = settings.timeout_seconds
         self._common = {"language": "python", "compile_timeout": seconds, "run_timeout": seconds}
@@ -133,7 +133,7 @@ class RemoteSandbox:
     def _evaluate(self, code: str, cases: dict[str, Any], names: list[str]) -> list[Verdict]:
         def read(evaluation: _Evaluation) -> list[Verdict]:
             if not evaluation.tests:
-                raise web.NoAnswer("ran no test")
+                raise http_client.NoAnswer("ran no test")
             found = [_verdict(*pair) for pair in zip(names, evaluation.tests, strict=False)]
             return found + [Verdict(name, "it was not run") for name in names[len(found) :]]
 
@@ -150,11 +150,11 @@ class RemoteSandbox:
             try:
                 return read(msgspec.json.decode(data, type=shape))
             except msgspec.DecodeError as error:
-                raise web.NoAnswer(f"gave an answer of another shape ({error})") from None
+                raise http_client.NoAnswer(f"gave an answer of another shape ({error})") from None
 
         try:
             return self._poster.post(self._base + route, body, seconds + _PATIENCE_SECONDS, parse)
-        except web.NoAnswer as error:
+        except http_client.NoAnswer as error:
             failure = _NoRoute if error.status in (404, 405) else SandboxDown
             raise failure(f"the server {error}") from None
 

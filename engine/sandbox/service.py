@@ -5,12 +5,12 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from rlctl import machine
+from rlctl.config.schema.tool import Sandbox
 from rlctl.engine.sandbox.local import LocalSandbox
 from rlctl.engine.sandbox.remote import RemoteSandbox
 from rlctl.engine.sandbox.results import Result, SandboxDown
 from rlctl.errors import BadInput
-from rlctl.recipe_tools import Sandbox
+from rlctl.system import machine
 
 T = TypeVar("T")
 Blocking = LocalSandbox | RemoteSandbox

@@ -9,10 +9,10 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim.adamw import adamw
 
+from rlctl.config.schema.train import Train
+from rlctl.engine.models.shards import Share, share
 from rlctl.engine.trainer import offload
-from rlctl.engine.trainer.shards import Share, share
-from rlctl.liveness import note_progress
-from rlctl.recipe import Train
+from rlctl.system.liveness import note_progress
 
 _PIECE = 2**25  # values that are brought to the device at a time
 

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from rlctl.engine.models import skeleton
+from rlctl.engine.models import meta_model
 from rlctl.engine.models.language_model import LanguageModel
 
 
@@ -21,8 +21,8 @@ class Placement:
     """Whether shards stay in host memory, from where each layer is fetched for its turn."""
 
     def whole(self, model: LanguageModel) -> LanguageModel:
-        skeleton.cast(model, self.dtype, self.master_dtype)
-        skeleton.allocate(model, self.device)
+        meta_model.cast(model, self.dtype, self.master_dtype)
+        meta_model.allocate(model, self.device)
         return model
 
     def frozen(self, model: LanguageModel) -> LanguageModel:
@@ -34,7 +34,7 @@ class Placement:
         from torch.distributed import fsdp
         from torch.distributed.device_mesh import DeviceMesh
 
-        skeleton.cast(model, self.dtype, self.master_dtype)
+        meta_model.cast(model, self.dtype, self.master_dtype)
         # On a GPU host, `init_device_mesh` makes a new group for each CPU model. DTensor's caches take all
         # those meshes for equal, and would hand one model the group of another, which may be gone.
         assert dist.group.WORLD
@@ -43,7 +43,7 @@ class Placement:
             self.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False
         )
         home = fsdp.CPUOffloadPolicy(self.device.type != "cpu") if self.on_host else fsdp.OffloadPolicy()
-        for layer in () if model.tuned else model.layers():
+        for layer in () if model.is_native else model.layers():
             layer.register_forward_hook(_reach_every_parameter)
         for module in [*reversed(model.layers()), model]:
             sharded = fsdp.fully_shard(

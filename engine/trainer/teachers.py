@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
+from rlctl.engine.common.trajectory import Trajectory
 from rlctl.engine.losses.divergences import Comparison
-from rlctl.engine.models.lesson import Head, Lesson
-from rlctl.engine.trajectory import Trajectory
+from rlctl.engine.models.teacher_outputs import LmHead, TeacherOutputs
 
 Line = Callable[..., Callable[[], Any]]
 """Begins a call of a method of a `Station`, and returns a function that waits for the result."""
@@ -19,9 +19,9 @@ class Teachers:
         """`lines` go to the stations that hold each teacher, which take turns in that order."""
         self._lines = {name: itertools.cycle(own) for name, own in lines.items()}
         self._device, self._real_tokens = device, real_tokens
-        self._heads: dict[str, Head] = {}
+        self._heads: dict[str, LmHead] = {}
 
-    def lessons(self, parts: list[list[Trajectory]], comparison: Comparison) -> Iterator[Lesson]:
+    def lessons(self, parts: list[list[Trajectory]], comparison: Comparison) -> Iterator[TeacherOutputs]:
         """A teacher on another device works on the next micro-batch while this one is trained."""
         asked = map(self._ask, [*parts, []])
         coming = next(asked)
@@ -34,7 +34,7 @@ class Teachers:
                 (self._head(name), torch.cat([next(states[name]) for _ in members]))
                 for name, members in itertools.groupby(part, key=lambda one: one.teacher)
             ]
-            yield Lesson(runs, comparison, self._real_tokens)
+            yield TeacherOutputs(runs, comparison, self._real_tokens)
 
     def forget_heads(self) -> None:
         """Give back their memory. They are fetched again when needed."""
@@ -48,7 +48,7 @@ class Teachers:
             if share
         }
 
-    def _head(self, name: str) -> Head:
+    def _head(self, name: str) -> LmHead:
         if name not in self._heads:
             self._heads[name] = next(self._lines[name])("head", name)().to(self._device)
         return self._heads[name]

@@ -12,21 +12,21 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.profiler import record_function
 
-from rlctl.checkpoints import OPTIMIZER, WEIGHTS
-from rlctl.engine.algorithms.verbs import Loss, Update
+from rlctl.config.schema.train import Train
+from rlctl.engine.common.trajectory import Floats, Key, Trajectory
 from rlctl.engine.devices import Device
+from rlctl.engine.losses.base import Loss, Update
+from rlctl.engine.models.batches import MicroBatch, collate, cut, per_trajectory
 from rlctl.engine.models.language_model import LanguageModel
-from rlctl.engine.phases import phase
+from rlctl.engine.models.shards import Share, share
+from rlctl.engine.profiling.phases import phase
 from rlctl.engine.trainer import offload
 from rlctl.engine.trainer.adamw import AdamW
-from rlctl.engine.trainer.batches import MicroBatch, collate, cut, per_trajectory
-from rlctl.engine.trainer.shards import Share, share
 from rlctl.engine.trainer.teachers import Teachers
 from rlctl.engine.trainer.weights import Values, Weights
-from rlctl.engine.trajectory import Floats, Key, Trajectory
-from rlctl.events import Segment
-from rlctl.liveness import note_progress
-from rlctl.recipe import Train
+from rlctl.run.checkpoints import OPTIMIZER, WEIGHTS
+from rlctl.run.events import Segment
+from rlctl.system.liveness import note_progress
 
 _FILLER = Trajectory(Key(0, "train", 0), [Segment("prompt", [0, 0]), Segment("model", [0])], "length")
 
@@ -96,11 +96,11 @@ class Trainer:
         return size
 
     def _cut(self, trajectories: Sequence[Trajectory]) -> list[list[Trajectory]]:
-        return cut(trajectories, self.token_budget, packed=self._weights.trained.tuned)
+        return cut(trajectories, self.token_budget, packed=self._weights.trained.is_native)
 
     def _micro_batches(self, parts: list[list[Trajectory]]) -> Iterator[tuple[MicroBatch, bool]]:
         """Each pass is a collective, so a rank with less to do makes up the number with fillers."""
-        packed = self._weights.trained.tuned
+        packed = self._weights.trained.is_native
         count = torch.tensor(len(parts))
         if dist.is_initialized():
             dist.all_reduce(count, dist.ReduceOp.MAX)
@@ -125,7 +125,7 @@ class Trainer:
             self._followers[name] = model
             self._weights.fill(model, self._copies[name])
 
-    def remember(self, name: str, part: float) -> None:
+    def update_ema(self, name: str, part: float) -> None:
         """Move a copy this part of the way to the weights."""
         wait(self.readers)
         for key, master in self._weights.masters.items():

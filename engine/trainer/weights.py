@@ -7,8 +7,9 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from rlctl.engine.models import shards
 from rlctl.engine.models.language_model import LanguageModel
-from rlctl.engine.trainer import offload, shards
+from rlctl.engine.trainer import offload
 from rlctl.engine.trainer.placement import Placement
 
 Load = Callable[[LanguageModel], None]

@@ -13,7 +13,7 @@ from cyclopts import App, ArgumentCollection, CycloptsError, Group, Parameter
 import rlctl
 from rlctl.cli.output import tell
 from rlctl.errors import RlctlError, explaining_files
-from rlctl.urls import require_local
+from rlctl.text.urls import require_local
 
 # Each is imported when it is used, which keeps `rlctl ls` quick.
 _COMMANDS = {

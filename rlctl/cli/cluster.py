@@ -11,14 +11,16 @@ from typing import Annotated
 
 from cyclopts import App, Parameter
 
-from rlctl import locks, machine, protocol, settings
 from rlctl.cli.options import Cpus, Devices, address, devices_named, token_in
 from rlctl.cli.output import Json, say, say_json, say_table, tell
-from rlctl.client import connect
+from rlctl.client.connection import connect
 from rlctl.errors import BadInput, RlctlError
-from rlctl.paths import Home, private_folder
-from rlctl.ray_node import NAME_LABEL, RayNode
-from rlctl.warm import servers
+from rlctl.rpc import protocol
+from rlctl.system import daemon_settings, locks, machine
+from rlctl.system.files import private_folder
+from rlctl.system.paths import Home
+from rlctl.system.ray_node import NAME_LABEL, RayNode
+from rlctl.system.warm import servers
 
 nodes = App(name="nodes", help="Show the nodes with their devices, use and health, or drain one.")
 NodeName = Annotated[str, Parameter(help="As `rlctl nodes` shows it.")]
@@ -73,7 +75,10 @@ def join(
     devices: Devices = None,
 ) -> None:
     """Make this machine a node until Ctrl-C or SIGTERM. If the head is lost, join again when it is back."""
-    head, name = address("join", head, settings.RAY_PORT), name or socket.gethostname()[:63].strip(".-_")
+    head, name = (
+        address("join", head, daemon_settings.RAY_PORT),
+        name or socket.gethostname()[:63].strip(".-_"),
+    )
     if not re.fullmatch(r"[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?", name, re.ASCII):
         raise BadInput(
             "--name", f"{name!r:.80} is no name for a node", "Use up to 63 letters, digits and ._-"
@@ -117,7 +122,7 @@ def _wait_for(head: str, leaving: threading.Event) -> str:
     told = False
     while not leaving.is_set():
         try:
-            with socket.create_connection(settings.split(head), timeout=3) as probe:
+            with socket.create_connection(daemon_settings.split(head), timeout=3) as probe:
                 return str(probe.getsockname()[0])
         except OSError as error:
             if not told:

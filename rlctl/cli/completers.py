@@ -12,7 +12,7 @@ _PATIENCE_SECONDS = 2.0
 
 def recipe_names(context: "CompletionContext") -> list[str]:
     """A shell would end the word after a folder's name, so the recipes in it are offered instead."""
-    from rlctl import shipped
+    from rlctl.config.load import shipped
 
     typed = context.incomplete
     start = os.path.expanduser(typed) if "/" in typed else typed  # noqa: PTH111 (it never raises)
@@ -22,9 +22,9 @@ def recipe_names(context: "CompletionContext") -> list[str]:
 
 def run_names(_: "CompletionContext") -> list[str]:
     """A Tab starts no daemon."""
-    from rlctl import protocol
-    from rlctl.client import Client, destination, is_running
-    from rlctl.paths import Home
+    from rlctl.client.connection import Client, destination, is_running
+    from rlctl.rpc import protocol
+    from rlctl.system.paths import Home
 
     where = destination()
     if isinstance(where, Home) and not is_running(where):

@@ -5,10 +5,10 @@ from typing import Annotated
 from cyclopts import App, Parameter
 
 from rlctl.cli.output import say, tell
-from rlctl.convert import miles as from_miles
-from rlctl.convert import verl as from_verl
 from rlctl.convert.draft import Converted
-from rlctl.text import one_line
+from rlctl.convert.miles import recipe as from_miles
+from rlctl.convert.verl import recipe as from_verl
+from rlctl.text.display import one_line
 
 Word = Annotated[str, Parameter(allow_leading_hyphen=True, help="As the other trainer gets them.")]
 

@@ -12,15 +12,16 @@ from typing import Annotated
 import msgspec
 from cyclopts import App, Parameter, validators
 
-from rlctl import protocol, settings
 from rlctl.cli.options import Cpus, Devices, address, devices_named, token_in
 from rlctl.cli.output import Json, say, say_fields, say_json, tell
-from rlctl.client import Client, destination, ensure_daemon, is_running
-from rlctl.environment import Environment, inherited, python
+from rlctl.client.connection import Client, destination, ensure_daemon, is_running
 from rlctl.errors import BadInput, Unreachable
-from rlctl.keys import Key
-from rlctl.paths import Home
-from rlctl.warm.servers import warm_up
+from rlctl.rpc import protocol
+from rlctl.rpc.keys import Key
+from rlctl.system import daemon_settings
+from rlctl.system.environment import Environment, inherited, python
+from rlctl.system.paths import Home
+from rlctl.system.warm.servers import warm_up
 
 daemon = App(name="daemon", help="Start, stop or ask after the daemon. Other commands start it on demand.")
 
@@ -68,17 +69,17 @@ def start(
     choices = {
         "cpus": cpus,
         **({} if devices is None else msgspec.structs.asdict(devices_named(devices))),
-        "head": head and _own_head(address("--head", head, settings.RAY_PORT)),
-        "ray": ray and address("--ray", ray, settings.RAY_PORT),
+        "head": head and _own_head(address("--head", head, daemon_settings.RAY_PORT)),
+        "ray": ray and address("--ray", ray, daemon_settings.RAY_PORT),
         "token_file": str(token_in(token_file)) if token_file else None if ray is None else "",
-        "listen": listen and address("--listen", listen, settings.CLIENT_PORT),
+        "listen": listen and address("--listen", listen, daemon_settings.CLIENT_PORT),
         "runs": runs and str(Path(runs).expanduser().resolve()),
         "keep_days": keep_days,
         "keep_gib": keep_gib,
     }
     home, arguments = Home.current(), []
     if given := {name: value for name, value in choices.items() if value is not None}:
-        chosen = msgspec.structs.replace(settings.Settings.read(home.settings), **given)
+        chosen = msgspec.structs.replace(daemon_settings.Settings.read(home.settings), **given)
         if chosen.ray and (cpus is not None or devices is not None):
             raise BadInput(
                 "--ray", "that Ray decides what its nodes offer", "Leave out --cpus and --devices."
@@ -97,7 +98,7 @@ def start(
 
 def _own_head(given: str) -> str:
     """Ray wants an address of this machine, as a number."""
-    host, port = settings.split(given)
+    host, port = daemon_settings.split(given)
     try:
         with socket.socket() as probe:
             probe.bind((host := socket.gethostbyname(host), 0))
@@ -105,7 +106,7 @@ def _own_head(given: str) -> str:
         raise BadInput(
             "--head", f"{host} is not this machine's ({error})", "Give an address of its own."
         ) from None
-    if host == "0.0.0.0" or port in settings.RAY_WORKER_PORTS:
+    if host == "0.0.0.0" or port in daemon_settings.RAY_WORKER_PORTS:
         raise BadInput(
             "--head", f"Ray cannot use {given}", "Give one address, and no port from 10002 to 19999."
         )
@@ -141,7 +142,7 @@ def stop(
 
     import psutil
 
-    from rlctl.processes import is_alive
+    from rlctl.system.processes import is_alive
 
     with contextlib.suppress(psutil.NoSuchProcess):
         process = psutil.Process(pid)

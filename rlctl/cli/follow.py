@@ -2,11 +2,12 @@
 
 import fnmatch
 
-from rlctl import events, protocol
 from rlctl.cli.output import tell
-from rlctl.client import Client
-from rlctl.reports import Run, RunDetail
-from rlctl.text import duration, number, one_line, plain
+from rlctl.client.connection import Client
+from rlctl.rpc import protocol
+from rlctl.rpc.reports import Run, RunDetail
+from rlctl.run import events
+from rlctl.text.display import duration, number, one_line, plain
 
 _DETACHED = 130
 _HELD_OUT = {"eval/reward": "reward", "eval/divergence": "divergence", "eval/loss": "loss"}

@@ -8,12 +8,13 @@ import msgspec
 import zmq
 from cyclopts import App, Parameter, validators
 
-from rlctl import protocol, reports, settings
 from rlctl.cli import options
 from rlctl.cli.output import Json, say, say_json, say_table, tell
-from rlctl.client import connect
+from rlctl.client.connection import connect
 from rlctl.errors import BadInput
-from rlctl.keys import Key
+from rlctl.rpc import protocol, reports
+from rlctl.rpc.keys import Key
+from rlctl.system import daemon_settings
 
 keys = App(name="keys", help="List, add or remove the keys of remote clients.")
 
@@ -54,7 +55,7 @@ def add(
             name[:80], "this name, or cap, is not allowed", "Use up to 64 letters, digits and ._@+-"
         ) from None
     file = file or Path(f"{name}.key")
-    address = address and options.address("--address", address, settings.CLIENT_PORT)
+    address = address and options.address("--address", address, daemon_settings.CLIENT_PORT)
     file.touch(mode=0o600, exist_ok=False)
     try:
         with connect() as client:

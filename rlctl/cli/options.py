@@ -7,9 +7,9 @@ from typing import Annotated
 
 from cyclopts import Parameter, validators
 
-from rlctl import machine
 from rlctl.errors import BadInput
-from rlctl.resources import DeviceNames
+from rlctl.system import machine
+from rlctl.system.resources import DeviceNames
 
 Cpus = Annotated[
     int | None,

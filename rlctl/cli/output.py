@@ -8,8 +8,8 @@ from cyclopts import Parameter
 
 from rlctl.cli.completers import recipe_names, run_names
 from rlctl.errors import BadInput
-from rlctl.reports import Run
-from rlctl.text import plain, to_json
+from rlctl.rpc.reports import Run
+from rlctl.text.display import plain, to_json
 
 Json = Annotated[bool, Parameter(name="--json", help="Print JSON.")]
 Csv = Annotated[bool, Parameter(name="--csv", help="Print CSV, for a spreadsheet.")]
@@ -40,7 +40,7 @@ def say_json(value: Any) -> None:
 
 
 def say_csv(header: Sequence[str], rows: Iterable[Sequence[str | float | None]]) -> None:
-    from rlctl.spreadsheet import to_csv
+    from rlctl.text.spreadsheet import to_csv
 
     sys.stdout.buffer.write(to_csv(header, rows))  # as bytes, whatever the locale
     sys.stdout.buffer.flush()

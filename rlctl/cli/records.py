@@ -7,7 +7,6 @@ from typing import Annotated
 import msgspec
 from cyclopts import Parameter, validators
 
-from rlctl import events, protocol, reading, reports
 from rlctl.cli.output import (
     Csv,
     Json,
@@ -20,10 +19,15 @@ from rlctl.cli.output import (
     say_table,
     tell,
 )
-from rlctl.client import connect
+from rlctl.client import paging
+from rlctl.client.connection import connect
+from rlctl.config.schema.task_types import TaskType
 from rlctl.errors import BadInput
-from rlctl.tasks import Task, TaskType
-from rlctl.text import log_line, number, one_line
+from rlctl.rpc import protocol, reports
+from rlctl.run import events
+from rlctl.run.events import log_line
+from rlctl.run.tasks import Task
+from rlctl.text.display import number, one_line
 
 _USUAL = (
     *("round", "reward/mean", "eval/reward", "divergence", "eval/divergence", "loss", "eval/loss"),
@@ -164,9 +168,9 @@ def samples(
     with connect() as client:
         detail = client.ask(protocol.GetRun(run))
         request = protocol.GetSamples(detail.id, step, eval, errored, worst, tokens)
-        found = reading.samples(client, request, limit)
+        found = paging.samples(client, request, limit)
     if json:
-        say_json([reading.as_object(sample, tokens) for sample in found])
+        say_json([paging.as_object(sample, tokens) for sample in found])
         return
     if not found and (step or 0) > detail.step:
         tell(f"The run is at step {detail.step}.")

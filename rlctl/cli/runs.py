@@ -6,11 +6,11 @@ from typing import Annotated
 import msgspec
 from cyclopts import Parameter
 
-from rlctl import protocol
 from rlctl.cli.follow import exit_status, follow_run, until_still
 from rlctl.cli.output import Follow, Json, RunName, say_fields, say_json, say_state, say_table, tell
-from rlctl.client import connect
-from rlctl.text import duration, number, one_line, size
+from rlctl.client.connection import connect
+from rlctl.rpc import protocol
+from rlctl.text.display import duration, number, one_line, size
 
 _ENDED_SHOWN = 100
 

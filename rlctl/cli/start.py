@@ -7,22 +7,35 @@ from typing import Annotated, Literal
 import msgspec
 from cyclopts import Parameter
 
-from rlctl import shipped
 from rlctl.cli.output import Json, say, say_fields, say_json, say_table, tell
+from rlctl.config.load import shipped
 from rlctl.errors import BadInput
 
-# Written out, since the recipe's schema takes longer to import than `rlctl --help` takes in all.
-AlgorithmType = Literal["grpo", "ppo", "distill", "sdpo", "selfplay", "sft", "dpo", "rft", "eval"]
+
+def _algorithm_types() -> list[str]:
+    """The registry is imported on demand, because it takes longer to load than all of `rlctl --help`."""
+    from rlctl.config.algorithms.registry import ALGORITHM_TYPES
+
+    return list(ALGORITHM_TYPES)
 
 
 def init(
-    algorithm: Annotated[AlgorithmType, Parameter(help="What the recipe does.")] = "grpo",
+    algorithm: Annotated[
+        str,
+        Parameter(
+            help="An `algorithm.type`, such as grpo, distill, rft or sft.",
+            completer=lambda _: _algorithm_types(),
+        ),
+    ] = "grpo",
     file: Annotated[Path | None, Parameter(help="A new file. By default, ALGORITHM.toml.")] = None,
     /,
 ) -> None:
     """Write a short, commented recipe to start from."""
-    from rlctl.recipe_starters import MARK, starter
+    from rlctl.config.templates import MARK, starter
 
+    if algorithm not in _algorithm_types():
+        fix = f"Use one of: {', '.join(_algorithm_types())}."
+        raise BadInput("ALGORITHM", f"{algorithm!r:.80} is no algorithm type", fix)
     path, text = file or Path(f"{algorithm}.toml"), starter(algorithm)
     try:
         with path.open("x", encoding="utf-8") as new:
@@ -57,9 +70,9 @@ def recipes(
 
 def schema() -> None:
     """Print the JSON schema of recipes, for an editor."""
-    from rlctl import recipe_schema
+    from rlctl.config import json_schema
 
-    say_json(recipe_schema.schema())
+    say_json(json_schema.schema())
 
 
 def doctor(*, json: Json = False) -> int:

@@ -4,13 +4,14 @@ from typing import Annotated, Literal
 
 from cyclopts import Parameter, validators
 
-from rlctl import code, protocol
 from rlctl.cli.follow import follow_run, until_still
 from rlctl.cli.output import Follow, Json, Overrides, RunName, say, say_json, say_state, say_table, tell
-from rlctl.client import connect
+from rlctl.client.connection import connect
 from rlctl.errors import BadInput
-from rlctl.events import Steered
-from rlctl.text import size
+from rlctl.rpc import protocol
+from rlctl.run import code
+from rlctl.run.events import Steered
+from rlctl.text.display import size
 
 Step = Annotated[int | None, Parameter(validator=validators.Number(gte=1, lte=2**31))]
 
@@ -57,7 +58,7 @@ def resume(
                 raise BadInput(
                     "--reload-code", "the run has no Python reward, tool or plug-in", "Leave it out."
                 )
-            tell(f"The code is now {client.ask(protocol.Mend(found.id, mended), timeout=600)}.")
+            tell(f"The code is now {client.ask(protocol.ReplaceCode(found.id, mended), timeout=600)}.")
         if changes and not found.active:
             client.ask(protocol.Change(found.id, changes))
         say_state(client.ask(protocol.Steer(found.id, "resume")), json)

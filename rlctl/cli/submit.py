@@ -4,12 +4,14 @@ from typing import Annotated
 
 from cyclopts import Parameter, validators
 
-from rlctl import protocol, submission, sweeps
 from rlctl.cli.follow import follow_runs
 from rlctl.cli.output import Follow, Json, Overrides, RecipeName, say, say_fields, say_json, tell
-from rlctl.client import Client, connect
-from rlctl.plan import Plan
-from rlctl.text import number, size
+from rlctl.client import submission
+from rlctl.client.connection import Client, connect
+from rlctl.config.load import sweeps
+from rlctl.rpc import protocol
+from rlctl.run.plan import Plan
+from rlctl.text.display import number, size
 
 Priority = Annotated[
     int,
@@ -93,12 +95,12 @@ def _show_plan(plan: Plan) -> None:
         [
             ("recipe", f"{plan.name} is ready to submit"),
             ("model", f"{model.architecture}, {model.shape.parameters:,} parameters"),
-            ("path", f"{'tuned' if model.tuned else 'plain padded'}: {model.path_reason}"),
+            ("path", f"{'tuned' if model.is_native else 'plain padded'}: {model.path_reason}"),
             ("rows", f"{rows}, {plan.eval_rows:,} held out, {dropped:,} dropped"),
             (
                 "columns",
                 f"prompt: {plan.prompt_key}, answer: {plan.answer_key or '(none)'}" * bool(plan.prompt_key)
-                + "".join(f", reply: {key}" for key in plan.reply_keys),
+                + "".join(f", reply: {key}" for key in plan.completion_keys),
             ),
             *_first_row(plan),
             (
@@ -111,10 +113,10 @@ def _show_plan(plan: Plan) -> None:
             ),
             ("tools", ", ".join(plan.tools)),
             ("sandbox", plan.sandbox),
-            ("steps", "at most " * (plan.recipe["algorithm"]["type"] == "rft") + f"{plan.steps:,}"),
+            ("steps", "at most " * (plan.recipe_table["algorithm"]["type"] == "rft") + f"{plan.steps:,}"),
             (
                 "each step",
-                f"replies: {plan.replies_per_step:,}, tokens: at most {plan.max_tokens_per_step:,}, "
+                f"replies: {plan.completions_per_step:,}, tokens: at most {plan.max_tokens_per_step:,}, "
                 f"updates: {plan.updates_per_step}",
             ),
             ("takes", demand),
@@ -133,9 +135,9 @@ def _first_row(plan: Plan) -> list[tuple[str, str]]:
     """The prompt, or every sequence that the row trains on, in which the trained text is told apart."""
     if not plan.sequences:
         return [("prompt", plan.prompt.rstrip("\n"))]
-    algorithm = plan.recipe["algorithm"]
-    if "dpo" in (algorithm["type"], algorithm.get("method")) and len(plan.replies) == 2:
-        chosen, rejected = plan.replies
+    algorithm = plan.recipe_table["algorithm"]
+    if "dpo" in (algorithm["type"], algorithm.get("method")) and len(plan.completions) == 2:
+        chosen, rejected = plan.completions
         return [("prompt", plan.prompt.rstrip("\n")), ("learns", chosen), ("rejects", rejected)]
     fields = []
     for prompt, *later in plan.sequences:

@@ -8,17 +8,18 @@ from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
-from rlctl import export_folder, protocol
-from rlctl.checkpoint_history import CheckpointHistory
-from rlctl.checkpoints import CheckpointFolder
 from rlctl.cli.completers import run_names
 from rlctl.cli.output import Json, Overrides, RecipeName, say, say_json, say_table, tell
-from rlctl.client import connect
-from rlctl.environment import Environment
+from rlctl.client.checkpoint_history import CheckpointHistory
+from rlctl.client.connection import connect
+from rlctl.client.jobs import run_job
 from rlctl.errors import BadInput
-from rlctl.jobs import run_job
-from rlctl.paths import RunFolder
-from rlctl.text import number, one_line
+from rlctl.rpc import protocol
+from rlctl.run import export_folder
+from rlctl.run.checkpoints import CheckpointFolder
+from rlctl.run.folder import RunFolder
+from rlctl.system.environment import Environment
+from rlctl.text.display import number, one_line
 
 
 def grade(
@@ -31,7 +32,7 @@ def grade(
     json: Json = False,
 ) -> None:
     """Score a file of replies with a recipe's rewards. Needs no policy model and no daemon."""
-    from rlctl import recipe_file
+    from rlctl.config.load import recipe_file
 
     loaded = recipe_file.load(recipe, overrides or (), for_grading=True)
     environment = Environment.capture(loaded.env.set, loaded.secret_names)

@@ -4,10 +4,9 @@ import math
 import re
 from collections.abc import Iterable, Mapping
 
+from rlctl.config.validate.engine_rules import is_managed_argument
 from rlctl.convert.draft import Draft
 from rlctl.convert.flags import Flags
-from rlctl.recipe import Recipe, Rollout
-from rlctl.recipe_engine_rules import engine_rules
 
 NEVER = 1_000_000
 """For a limit or an interval that the other trainer does not have, and a recipe must."""
@@ -56,8 +55,7 @@ def pool(draft: Draft, table: str, devices: int, *sources: str) -> None:
 
 def leaves_out(flags: Flags, argument: str, *sources: str) -> bool:
     """Whether the recipe's rules keep this argument of a server out of `engine_args`. If so, say why."""
-    rollout = Rollout.model_construct(engine="vllm", engine_args={argument: True})
-    if not any(broken for broken, *_ in engine_rules(Recipe.model_construct(rollout=rollout))):
+    if not is_managed_argument(argument):
         return False
     flags.skip("rlctl sets it itself", *sources)
     if argument in _CHANGE_REPLIES:

@@ -7,11 +7,11 @@ import tomllib
 from dataclasses import dataclass
 from typing import Any
 
-from rlctl import recipe_file
+from rlctl.config.load import recipe_file
+from rlctl.config.recipe import Recipe
 from rlctl.convert.flags import Flags
 from rlctl.errors import BadInput
-from rlctl.recipe import Recipe
-from rlctl.text import one_line
+from rlctl.text.display import one_line
 
 _DEEPEST = 20
 

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 
 import msgspec
 
-from rlctl import machine
 from rlctl.doctor import compute, service, storage
 from rlctl.errors import RlctlError, explaining_files
+from rlctl.system import machine
 
 
 class Finding(msgspec.Struct, frozen=True):

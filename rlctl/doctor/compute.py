@@ -3,12 +3,12 @@
 import sys
 from importlib import metadata
 
-from rlctl import engine_versions, machine
-from rlctl.environment import Environment, matching
+from rlctl.client.jobs import run_job
 from rlctl.errors import BadInput, RlctlError
-from rlctl.jobs import run_job
-from rlctl.resources import VISIBLE, DeviceNames
-from rlctl.text import size
+from rlctl.system import engine_versions, machine
+from rlctl.system.environment import Environment, matching
+from rlctl.system.resources import VISIBLE, DeviceNames
+from rlctl.text.display import size
 
 
 def devices(found: DeviceNames) -> str:

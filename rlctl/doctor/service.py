@@ -1,11 +1,11 @@
 """The doctor's check of the daemon: this home's, or the one that `RLCTL_KEY` names."""
 
 import rlctl
-from rlctl import protocol
-from rlctl.client import Client, is_running
+from rlctl.client.connection import Client, is_running
 from rlctl.errors import RlctlError, Unreachable
-from rlctl.keys import Key
-from rlctl.paths import Home
+from rlctl.rpc import protocol
+from rlctl.rpc.keys import Key
+from rlctl.system.paths import Home
 
 _PATIENCE_SECONDS = 5.0
 

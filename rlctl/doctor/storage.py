@@ -9,11 +9,11 @@ import msgspec
 import psutil
 
 from rlctl.errors import RlctlError
-from rlctl.paths import Home
-from rlctl.resources import DeviceNames
-from rlctl.settings import Settings
-from rlctl.text import size
-from rlctl.urls import require_local
+from rlctl.system.daemon_settings import Settings
+from rlctl.system.paths import Home
+from rlctl.system.resources import DeviceNames
+from rlctl.text.display import size
+from rlctl.text.urls import require_local
 
 _LEAST_FOR_THE_HOME = 2**30
 _LEAST_FOR_RUNS = 5 * 2**30  # three checkpoints of the quickstart's model

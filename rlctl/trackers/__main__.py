@@ -8,12 +8,12 @@ import sys
 import threading
 from pathlib import Path
 
-from rlctl import protocol
-from rlctl.client import Client
+from rlctl.client.connection import Client
+from rlctl.config.schema.tracking import Tracking
 from rlctl.errors import describe
-from rlctl.paths import Home
-from rlctl.recipe_tracking import Tracking
-from rlctl.reports import RunDetail
+from rlctl.rpc import protocol
+from rlctl.rpc.reports import RunDetail
+from rlctl.system.paths import Home
 from rlctl.trackers.copying import Tracker, copy
 
 

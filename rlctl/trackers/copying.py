@@ -11,12 +11,12 @@ from typing import Protocol, Self
 
 import msgspec
 
-from rlctl import protocol
-from rlctl.client import Client
+from rlctl.client.connection import Client
 from rlctl.errors import too_new
-from rlctl.events import ACTIVE, State
-from rlctl.paths import write_whole
-from rlctl.reports import Step
+from rlctl.rpc import protocol
+from rlctl.rpc.reports import Step
+from rlctl.run.events import ACTIVE, State
+from rlctl.system.files import write_atomically
 
 _POLL_SECONDS = 1.0
 
@@ -62,13 +62,13 @@ def copy(client: Client, run: str, tracker: Tracker, path: Path, beat: Callable[
             tracker.withdraw()
             beat(news.seq)
             cursor = Cursor(edition=cursor.edition + 1)
-            write_whole(path, msgspec.json.encode(cursor))
+            write_atomically(path, msgspec.json.encode(cursor))
             first = tracker.open(cursor.edition)
             continue
         first, cursor.seq = news.next, news.seq
         if news.steps:  # noted first, or a crash could leave steps in the tracker that nobody knows of
             cursor.end = max(cursor.end, first)
-            write_whole(path, msgspec.json.encode(cursor))
+            write_atomically(path, msgspec.json.encode(cursor))
         tracker.add(news.steps)
         if not news.more:
             if news.state not in ACTIVE:

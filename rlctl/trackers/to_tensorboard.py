@@ -7,9 +7,9 @@ from typing import BinaryIO
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog  # type: ignore[import-untyped]
 from tensorboard.summary.writer.record_writer import RecordWriter  # type: ignore[import-untyped]
 
-from rlctl.events import SPENT, State
-from rlctl.recipe_tracking import Tracking
-from rlctl.reports import Run, Step
+from rlctl.config.schema.tracking import Tracking
+from rlctl.rpc.reports import Run, Step
+from rlctl.run.events import SPENT, State
 
 _HEAD = struct.Struct("<QI")  # of a record: its length, and a checksum of that
 _TAIL_BYTES = 4

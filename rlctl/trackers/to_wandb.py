@@ -4,10 +4,10 @@ import os
 import shutil
 from pathlib import Path
 
-from rlctl.events import State
-from rlctl.plan import shareable
-from rlctl.recipe_tracking import WANDB_KEY, Tracking
-from rlctl.reports import RunDetail, Step
+from rlctl.config.schema.tracking import WANDB_KEY, Tracking
+from rlctl.rpc.reports import RunDetail, Step
+from rlctl.run.events import State
+from rlctl.run.plan import shareable
 
 _PUBLIC_SERVER = "https://api.wandb.ai"
 _NOWHERE = "http://127.0.0.1:0"

@@ -79,7 +79,7 @@ def test_bad_arguments_get_status_2_and_a_fix(arguments, rlctl):
 
 
 def test_check_prints_a_plan_and_starts_no_daemon(model, tmp_path, monkeypatch):
-    monkeypatch.setattr("rlctl.layout.run_job", run_job_here)
+    monkeypatch.setattr("rlctl.client.staging.run_job", run_job_here)
     rlctl = Cli(tmp_path)
     rows = [{"question": "short", "answer": "7"}, {"question": "long " * 50, "answer": "8"}]
     recipe = write_recipe(

@@ -6,7 +6,7 @@ import math
 
 import pytest
 
-from rlctl.spreadsheet import to_csv
+from rlctl.text.spreadsheet import to_csv
 from tests.support.cli import Cli
 
 

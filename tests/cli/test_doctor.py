@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import rlctl as package
-from rlctl.client import is_running
+from rlctl.client.connection import is_running
 from rlctl.doctor import compute, service, storage
 from tests.support import npus
 from tests.support.cli import Cli, free_port, run_job_here

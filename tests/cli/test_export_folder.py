@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from rlctl import export_folder
+from rlctl.run import export_folder
 from tests.support import local
 from tests.support.cli import is_gone, until
 from tests.support.models import load_plain

@@ -8,9 +8,10 @@ import msgspec
 import pytest
 import torch
 
-from rlctl import events, protocol
-from rlctl.paths import RunFolder
-from rlctl.plan import Plan
+from rlctl.rpc import protocol
+from rlctl.run import events
+from rlctl.run.folder import RunFolder
+from rlctl.run.plan import Plan
 from tests.support import local
 from tests.support.models import load_plain
 from tests.support.recipes import write_recipe, write_rows
@@ -181,7 +182,7 @@ def test_step_0_can_be_shown_pinned_forked_and_started_from(rlctl, ask, collapse
     # The number of threads can change a gradient's last bits, so the fork gets its parent's CPUs back.
     folder, parent = RunFolder(Path(fork.dir)), Plan.read(collapsed.folder.plan)
     plan = Plan.read(folder.plan)
-    plan.recipe["resources"] = parent.recipe["resources"]
+    plan.recipe_table["resources"] = parent.recipe_table["resources"]
     folder.plan.write_bytes(msgspec.json.encode(msgspec.structs.replace(plan, demand=parent.demand)))
     torch.testing.assert_close(local.attempt(folder).tensors(4), collapsed.tensors(4), atol=0, rtol=0)
 

@@ -12,7 +12,7 @@ import pytest
 
 import rlctl as package
 from benchmarks.stage import Stage
-from rlctl.events import Ended, Metrics
+from rlctl.run.events import Ended, Metrics
 from tests.support.cli import free_port, until
 from tests.support.local import plan_of
 from tests.support.manual import ROOT
@@ -37,7 +37,9 @@ def python(code, environment, **options):
 
 
 def test_the_manuals_example_trains_though_one_of_its_trackers_is_down(rlctl, model, tmp_path):
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "python.md").read_text(), re.DOTALL)
+    (example,) = re.findall(
+        r"```python\n(.*?)```", (ROOT / "docs/reference/python.md").read_text(), re.DOTALL
+    )
     server = WandbServer()
     server.status = 401
     tracking = {"tensorboard": "boards", "wandb_project": "sums", "wandb_url": server.url}
@@ -132,7 +134,7 @@ def test_with_a_key_it_uses_a_remote_daemon(cold_rlctl, model, tmp_path, monkeyp
 
 def test_importing_it_is_light():
     loaded = "print(*sorted({name.partition('.')[0] for name in sys.modules}))"
-    code = f"import sys, rlctl; {loaded}; rlctl.submit; {loaded}; import rlctl.daemon.service; {loaded}"
+    code = f"import sys, rlctl; {loaded}; rlctl.submit; {loaded}; import rlctl.daemon.api.service; {loaded}"
     bare, client, daemon = (set(line.split()) for line in python(code, os.environ).splitlines())
     assert "zmq" in client - bare and "pydantic" in daemon - client
     assert not daemon & {"torch", "ray", "transformers", "wandb", "tensorboard"}

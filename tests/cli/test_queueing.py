@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from rlctl import sweeps
+from rlctl.config.load import sweeps
 from tests.support import local
 from tests.support.cli import GATED_REWARD, Gate, until, without_timings
 from tests.support.recipes import write_recipe

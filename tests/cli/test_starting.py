@@ -8,11 +8,12 @@ import tomllib
 import jsonschema
 import pytest
 
-from rlctl import recipe_file, recipe_schema
 from rlctl.cli import app
+from rlctl.config import json_schema
+from rlctl.config.load import recipe_file
+from rlctl.config.load.messages import ALGORITHM_TYPES
+from rlctl.config.validate.notes import recipe_notes
 from rlctl.errors import BadInput
-from rlctl.recipe_messages import ALGORITHM_TYPES
-from rlctl.recipe_notes import idle_values
 from tests.support import local
 from tests.support.manual import ROOT
 from tests.support.recipes import write_rows
@@ -35,7 +36,7 @@ def command(capsys, tmp_path, monkeypatch):
 @pytest.fixture(scope="module")
 def editor():
     """What an editor that has the schema would mark in a text."""
-    schema = recipe_schema.schema()
+    schema = json_schema.schema()
     validator = jsonschema.validators.validator_for(schema, default=None)(schema)
     return lambda text: [error.message for error in validator.iter_errors(tomllib.loads(text))]
 
@@ -49,7 +50,7 @@ def test_init_writes_a_short_commented_recipe_that_passes_the_checks(
     assert len(lines) < 60
     assert all(lines[n - 1].startswith("# ") for n, line in enumerate(lines) if line[:1].isalpha())
     assert editor(text) == []
-    assert idle_values(recipe_file.load(str(path))) == []
+    assert recipe_notes(recipe_file.load(str(path))) == []
 
     write_rows(
         tmp_path / "pairs.jsonl", [{"prompt": f"{n}?", "chosen": "a", "rejected": "b"} for n in range(8)]
@@ -58,7 +59,7 @@ def test_init_writes_a_short_commented_recipe_that_passes_the_checks(
         f"model.path={model_of('qwen3')}",
         *[f"teacher.0.path={model_of('llama')}"] * (algorithm == "distill"),
     ]
-    assert local.plan_of(path, *models).recipe["algorithm"]["type"] == algorithm
+    assert local.plan_of(path, *models).recipe.algorithm.type == algorithm
 
 
 def test_init_never_overwrites(command, tmp_path):
@@ -79,7 +80,7 @@ def test_convert_gets_the_other_tools_arguments_as_they_are(command, monkeypatch
     def refuse(words):
         raise BadInput("given", json.dumps(words))
 
-    monkeypatch.setattr("rlctl.convert.miles.convert", refuse)
+    monkeypatch.setattr("rlctl.convert.miles.recipe.convert", refuse)
     words = ["--lr", "-1", "-h", "--version", "--", "--help", "--args=[1]", "", '["a"]', "+a.b=c d"]
     assert json.dumps(words) in command("convert", "miles", *words, status=2).err
     assert json.dumps(words) in command("convert", "miles", "--", *words, status=2).err

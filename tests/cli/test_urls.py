@@ -8,16 +8,16 @@ import pytest
 from pydantic import BaseModel
 
 import rlctl as package
-from rlctl import recipe_file
 from rlctl.cli import app
-from rlctl.recipe import Recipe
+from rlctl.config.load import recipe_file
+from rlctl.config.recipe import Recipe
 from tests.support.refusals import assert_names, refused
 
 URL = "s3://bucket/x"
 RECIPE = '[model]\npath = "org/model"\n[data]\ntrain = "builtin:copy"\n[[reward]]\ntype = "exact"\n'
 # Text that names no file. A new argument or key must be listed here, or else refuse a URL.
 OTHER_ARGUMENTS = """RUN RUNS MORE NAME NAMES NODE HEAD ARGS VALUES
-    --set --sweep --after --devices --head --ray --listen --name --address"""
+    --set --sweep --after --devices --head --ray --listen --name --address ALGORITHM"""
 OTHER_KEYS = """name revision .*_key key system .*kwargs engine_args solution_template feedback_template
     process_reward advantage loss step pattern function label separator marker .*url model .*_secret prompt
     options targets group_by class_name metric webhook wandb_.* set secrets"""
@@ -84,7 +84,9 @@ def test_the_walks_find_the_paths():
     assert {"export DIR", "keys add --file", "daemon start --runs", "submit RECIPE"} <= {
         case.id for case in path_arguments(app.build())
     }
-    assert {"Tracking.tensorboard", "Rft.cache", "PythonReward.path"} <= {case.id for case in path_keys()}
+    assert {"Tracking.tensorboard", "RftSettings.cache", "PythonReward.path"} <= {
+        case.id for case in path_keys()
+    }
 
 
 @pytest.mark.parametrize(("line", "name"), list(path_arguments(app.build())))

@@ -11,9 +11,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rlctl import recipe_file
+from rlctl.config.algorithms.registry import ALGORITHM_TYPES
+from rlctl.config.load import recipe_file
+from rlctl.config.load.messages import REWARD_TYPES, TABLES, TOOL_TYPES
 from rlctl.errors import BadInput
-from rlctl.recipe_messages import ALGORITHM_TYPES, REWARD_TYPES, TABLES, TOOL_TYPES
 from tests.convert.test_miles import LEAST
 from tests.convert.test_verl import GRPO, among, converted
 from tests.support import launches
@@ -236,7 +237,7 @@ def test_the_keys_in_the_manuals_page_exist():
         tables[name] = types.values()
     known = {f"{name}.{key}" for name in tables for table in tables[name] for key in table.model_fields}
     known |= {f"teacher.{key}" for key in recipe_file.load("agent-distill").teacher[0].model_dump()}
-    page = (ROOT / "docs" / "moving.md").read_text()
+    page = (ROOT / "docs/guides/migrating.md").read_text()
     # A table's second column is the recipe's. The first is the other trainer's, and has look-alikes.
     ours = re.sub(r"(?m)^\|[^|]*", "", page)
     named = {re.sub(r"\.\d\.", ".", key) for key in re.findall(r"(?:`|--set )([a-z]+\.[\w.]+)[` =]", ours)}
@@ -244,6 +245,6 @@ def test_the_keys_in_the_manuals_page_exist():
 
 
 def test_the_commands_in_the_manuals_page_convert():
-    block = re.search(r"(?s)```bash\n(.*?)```", (ROOT / "docs" / "moving.md").read_text())[1]
+    block = re.search(r"(?s)```bash\n(.*?)```", (ROOT / "docs/guides/migrating.md").read_text())[1]
     commands = [shlex.split(line)[2:-2] for line in block.replace("\\\n", "").splitlines()]
     assert [launches.converted(*words).keys["rollout.samples_per_prompt"] for words in commands] == [8, 8]

@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.engine.test_remote_sandbox import server  # noqa: F401 (a fixture)
+from tests.engine.sandbox.test_remote_sandbox import server  # noqa: F401 (a fixture)
 from tests.support import launches, local
 from tests.support.models import make_speaker
 from tests.support.plays import call

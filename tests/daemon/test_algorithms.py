@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from rlctl.guards import Guard
+from rlctl.config.schema.guard import Guard
 from tests.support import local
 from tests.support.algorithms import ROWS, recipe_of
 from tests.support.cli import GATED_REWARD, Gate, pid_of
@@ -40,7 +40,7 @@ def test_two_ranks_train_as_one_does(name, rlctl, model, model_of, tmp_path):
     ]
     assert distance(weights(rlctl, run), alone.tensors(steps[-1]["step"])) < 1e-6
     names = {name for step in steps for name in step} - {"step", "time/checkpoint"}
-    page = (Path(__file__).parents[2] / "docs" / "metrics.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/metrics.md").read_text()
     general = {
         name.removeprefix("eval/") for name in names if "reward/parts/" not in name and "@" not in name
     }

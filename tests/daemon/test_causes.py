@@ -57,9 +57,7 @@ def test_an_upgrade_reaches_a_run_only_with_its_next_attempt(own_rlctl, model, t
 
     rlctl("daemon", "stop")
     append(installed / "rlctl/__init__.py", '__version__ = "99"\n')
-    append(
-        installed / "rlctl/engine/rewards/user_code.py", 'import sys; print("upgraded", file=sys.stderr)\n'
-    )
+    append(installed / "rlctl/rewards/python.py", 'import sys; print("upgraded", file=sys.stderr)\n')
     assert rlctl.json("daemon", "start", cwd=installed)["version"] == "99"
     gate.close()
     (reward,) = driver.children()
@@ -91,7 +89,7 @@ def test_a_second_fault_in_a_row_waits_and_says_so(rlctl, model, tmp_path):
 
 def test_storage_that_fails_for_a_moment_costs_one_attempt(rlctl, model, tmp_path):
     installed = install(tmp_path / "installed")
-    append(installed / "rlctl/engine/trainer/shards.py", STALE_ONCE)
+    append(installed / "rlctl/engine/models/shards.py", STALE_ONCE)
     run = rlctl.submit(write_recipe(tmp_path, model), cwd=installed)
     first, _ = rlctl.json("wait", run)["attempts"]
     assert first["cause"] == "lost_storage"

@@ -13,18 +13,18 @@ import msgspec
 import psutil
 import pytest
 
-from rlctl import protocol
-from rlctl.daemon.cluster import named
-from rlctl.daemon.nodes import Nodes
-from rlctl.daemon.recovery import sequel
-from rlctl.daemon.store import Store, open_database
-from rlctl.environment import Environment
-from rlctl.events import Ended
-from rlctl.paths import Home
-from rlctl.plan import Plan
-from rlctl.ray_node import RayNode
-from rlctl.recipe import Recovery
-from rlctl.resources import Demand, DeviceNames, Node, Slots
+from rlctl.config.schema.recovery import Recovery
+from rlctl.daemon.scheduling.cluster import named
+from rlctl.daemon.scheduling.nodes import Nodes
+from rlctl.daemon.scheduling.recovery import next_transition
+from rlctl.daemon.store.writer import Store, open_database
+from rlctl.rpc import protocol
+from rlctl.run.events import Ended
+from rlctl.run.plan import Plan
+from rlctl.system.environment import Environment
+from rlctl.system.paths import Home
+from rlctl.system.ray_node import RayNode
+from rlctl.system.resources import Demand, DeviceNames, Node, Slots
 from tests.support import local
 from tests.support.cli import GATED_REWARD, Cli, Gate, free_port, pid_of, until, without_timings
 from tests.support.hosts import Network
@@ -241,7 +241,7 @@ def test_a_node_is_avoided_after_three_faults_in_a_day_until_it_is_forgiven(plan
     store.add_run(tmp_path / "run", plan, "owner")
     nodes, avoided = Nodes(store.db, SimpleNamespace(nodes=present, loads={}, single_machine=False)), []
     for age in (90_000, 30, 20, 10):
-        fault = sequel(Ended("queued", cause="lost_worker", node="bad"), None, 0, Recovery())
+        fault = next_transition(Ended("queued", cause="lost_worker", node="bad"), None, 0, Recovery())
         store.end_attempt("run", store.begin_attempt("run", present), fault, time.time() - age)
         avoided.append([machine.name for machine in nodes.machines() if machine.avoided])
     assert avoided == [[], [], [], ["bad"]]

@@ -7,9 +7,9 @@ from statistics import fmean
 import pytest
 
 from benchmarks.stage import Stage
-from rlctl import events
-from rlctl.daemon import curves
-from rlctl.paths import Home
+from rlctl.daemon.store import curves
+from rlctl.run import events
+from rlctl.system.paths import Home
 
 
 def test_blocks_agree_with_the_points_after_a_rewind_and_in_a_fork(plan, tmp_path):

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from rlctl.paths import RunFolder
+from rlctl.run.folder import RunFolder
 from tests.support.cli import GATED_REWARD, Gate, until
 from tests.support.installs import append, install
 from tests.support.recipes import write_recipe
@@ -10,8 +10,8 @@ from tests.support.refusals import assert_names
 from tests.support.tracked import warnings
 
 FAILING_JOURNAL = """
-    from rlctl import journal
-    from rlctl.daemon import attempt
+    from rlctl.run import journal
+    from rlctl.daemon.scheduling import attempt
 
     def read(folder, offset=0, read=journal.read):
         if (folder.parents[2] / "outage").exists():
@@ -51,7 +51,7 @@ def test_steps_that_the_daemon_could_not_read_are_taken_in_later(own_rlctl, mode
 
 def test_one_rank_that_cannot_write_its_checkpoint_is_a_hang(rlctl, model, tmp_path):
     installed = install(tmp_path / "installed")
-    append(installed / "rlctl/engine/trainer/shards.py", STUCK_ON_RANK_1)
+    append(installed / "rlctl/engine/models/shards.py", STUCK_ON_RANK_1)
     tables = {"resources": {"devices_per_node": 2}, "recovery": {"hang_minutes": 0.1, "retries": 0}}
     run = rlctl.submit(write_recipe(tmp_path, model, **tables), cwd=installed)
     assert_names(rlctl.json("wait", run, status=1)["reason"], "6s", "saving")
@@ -63,7 +63,7 @@ def test_a_run_with_damaged_files_ends_and_can_be_removed(rlctl, model, tmp_path
     recipe = write_recipe(tmp_path, model, GATED_REWARD, reward=gate.reward, notify={"command": ["true"]})
     run = rlctl.queue(recipe)
     folder = RunFolder(Path(rlctl.reach(run, state="running")["dir"]))
-    for path in (folder.plan, folder.orders, folder.environment):
+    for path in (folder.plan, folder.requested_edits, folder.environment):
         path.write_text("[]")
     assert rlctl.json("cancel", run)["state"] == "cancelled"
     until(lambda: any("notify.command" in text for text in warnings(rlctl, run)))

@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from rlctl.guards import Guard
+from rlctl.config.schema.guard import Guard
 from tests.support import local
 from tests.support.cli import GATED_REWARD, Gate, is_gone, pid_of, without_timings
 from tests.support.plays import (
@@ -25,7 +25,7 @@ from tests.support.refusals import assert_names
 from tests.support.screens import opened
 
 pytestmark = pytest.mark.landlock
-MANUAL = (Path(__file__).parents[2] / "docs" / "metrics.md").read_text()
+MANUAL = (Path(__file__).parents[2] / "docs/reference/metrics.md").read_text()
 
 
 async def assert_as_unbroken(rlctl, run, recipe, last):
@@ -63,7 +63,9 @@ async def test_a_run_with_tools_survives_kills_and_shows_its_turns(rlctl, tmp_pa
     gate.wait_until_held_at(1)
     assert all(map(is_gone, helpers))
     driver = psutil.Process(pid_of(rlctl.reach(run, state="running", attempts=2), "driver"))
-    hosts = [one for one in driver.children() if one.cmdline()[3].endswith(("tools.host", "sandbox.warden"))]
+    hosts = [
+        one for one in driver.children() if one.cmdline()[3].endswith(("tools.host", "sandbox.fork_server"))
+    ]
     assert len(hosts) >= 2
     for host in hosts:
         host.kill()

@@ -5,9 +5,10 @@ import contextlib
 import pytest
 
 from benchmarks.stage import Stage
-from rlctl import checkpoints, events, protocol
 from rlctl.errors import RlctlError
-from rlctl.paths import Home
+from rlctl.rpc import protocol
+from rlctl.run import checkpoints, events
+from rlctl.system.paths import Home
 from tests.support.cli import Cli
 from tests.support.hosts import Network
 from tests.support.refusals import assert_names, refused

@@ -8,10 +8,11 @@ import psutil
 import pytest
 
 from benchmarks.stage import Stage
-from rlctl import edits, events, protocol
-from rlctl.daemon import folders
+from rlctl.daemon.files import folders
 from rlctl.errors import RlctlError
-from rlctl.paths import RunFolder
+from rlctl.rpc import protocol
+from rlctl.run import edits, events
+from rlctl.run.folder import RunFolder
 from tests.support.cli import Cli, until
 from tests.support.refusals import refused
 from tests.support.standins import Daemon, start_driver
@@ -52,7 +53,7 @@ def step(number):
 def test_a_run_whose_folder_hangs_holds_up_nothing_else_and_loses_nothing(cli, stage):
     stuck, healthy = start_driver(stage, "a0000001"), start_driver(stage, "a0000002")
     folder = RunFolder(cli.home.runs / "a0000001")
-    hang(folder.pulse(1))
+    hang(folder.heartbeat(1))
     with Daemon(cli, adopting=True) as daemon:
         assert daemon.reach("a0000001", lambda run: str(folder.root) in run.reason).state == "running"
         stuck.write(step(1))
@@ -69,7 +70,7 @@ def test_a_run_whose_folder_hangs_holds_up_nothing_else_and_loses_nothing(cli, s
             protocol.Change("a0000001", ["lr=0.5"]),
             protocol.Pin("a0000001", "1"),
             protocol.Steer("a0000001", "resume"),
-            protocol.Mend("a0000001", {}),
+            protocol.ReplaceCode("a0000001", {}),
             protocol.Remove("a0000001"),
             protocol.Prune(["a0000001"]),
             protocol.GetDiskUse(["a0000001"]),
@@ -83,10 +84,10 @@ def test_a_run_whose_folder_hangs_holds_up_nothing_else_and_loses_nothing(cli, s
         assert psutil.Process(daemon.process.pid).num_threads() < threads + 5
 
         assert daemon.steps("a0000001") == []
-        recover(folder.pulse(1), b"train 1")
+        recover(folder.heartbeat(1), b"train 1")
         assert daemon.reach("a0000001", lambda run: not run.reason).state == "cancelled"
         assert daemon.steps("a0000001") == [1]
-        assert not edits.Orders.read(folder.orders).edits
+        assert not edits.RequestedEdits.read(folder.requested_edits).edits
 
 
 @pytest.mark.daemon

@@ -3,13 +3,13 @@
 import os
 import subprocess
 
-from rlctl import ray_logs
+from rlctl.system import ray_logs
 from tests.support.cli import free_port, until
 from tests.support.recipes import write_recipe
 
 FLOOD = """
     import logging, os
-    from rlctl.daemon.service import Service
+    from rlctl.daemon.api.service import Service
 
     def stop(self, how, stop=Service.stop):
         for number in range(20):

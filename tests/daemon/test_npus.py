@@ -12,15 +12,16 @@ import msgspec
 import psutil
 import pytest
 
-from rlctl import machine, protocol
-from rlctl.client import Client
-from rlctl.daemon.cluster import Cluster
-from rlctl.daemon.nodes import Nodes
-from rlctl.daemon.store import Store, open_database
-from rlctl.events import Worker
-from rlctl.paths import Home
-from rlctl.resources import Load, Node, Slots
-from rlctl.settings import Settings
+from rlctl.client.connection import Client
+from rlctl.daemon.scheduling.cluster import Cluster
+from rlctl.daemon.scheduling.nodes import Nodes
+from rlctl.daemon.store.writer import Store, open_database
+from rlctl.rpc import protocol
+from rlctl.run.events import Worker
+from rlctl.system import machine
+from rlctl.system.daemon_settings import Settings
+from rlctl.system.paths import Home
+from rlctl.system.resources import Load, Node, Slots
 from tests.support import npus, servers
 from tests.support.cli import Cli, run_job_here, until
 from tests.support.hosts import Network
@@ -109,7 +110,7 @@ def test_a_split_server_sees_the_npus_of_the_trainers_that_it_borrows_or_its_own
 
 
 def test_check_finds_the_npus_with_no_daemon_and_asks_for_torch_npu(model, tmp_path, monkeypatch):
-    monkeypatch.setattr("rlctl.layout.run_job", run_job_here)
+    monkeypatch.setattr("rlctl.client.staging.run_job", run_job_here)
     monkeypatch.setitem(sys.modules, "torch_npu", None)
     rlctl = on_ascend(Cli(tmp_path), tmp_path)
     recipe = write_recipe(tmp_path, model, resources={"accelerator": "npu"})
@@ -161,7 +162,7 @@ def test_settings_that_name_no_npus_leave_them_out_only_if_devices_were_chosen(
 
 async def test_loads_that_come_late_are_kept_for_the_next_look(tmp_path, monkeypatch):
     answered, loads = threading.Event(), [Load("npu:0", "", 1, 1, 2)]
-    monkeypatch.setattr("rlctl.daemon.cluster._MEASURE_SECONDS", 0.01)
+    monkeypatch.setattr("rlctl.daemon.scheduling.cluster._MEASURE_SECONDS", 0.01)
     monkeypatch.setattr(machine, "measure_loads", lambda: answered.wait(60) and loads)
     cluster = Cluster(Home(tmp_path), Settings(gpus=[]))
     await cluster.measure()

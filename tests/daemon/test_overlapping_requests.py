@@ -7,13 +7,15 @@ import zlib
 import pytest
 
 from benchmarks.stage import Stage
-from rlctl import checkpoints, events, protocol
-from rlctl.daemon import folders
-from rlctl.daemon.access import Caller
-from rlctl.daemon.service import Service
-from rlctl.daemon.store import Store
-from rlctl.paths import Home, RunFolder
-from rlctl.settings import Settings
+from rlctl.daemon.api.service import Service
+from rlctl.daemon.files import folders
+from rlctl.daemon.store.access import Caller
+from rlctl.daemon.store.writer import Store
+from rlctl.rpc import protocol
+from rlctl.run import checkpoints, events
+from rlctl.run.folder import RunFolder
+from rlctl.system.daemon_settings import Settings
+from rlctl.system.paths import Home
 from tests.support.refusals import refused
 
 OWNER, RUN = Caller("owner", "admin", local=True), "a0000001"

@@ -5,8 +5,9 @@ import stat
 
 import pytest
 
-from rlctl import layout
-from rlctl.paths import Home, write_whole
+from rlctl.client import staging
+from rlctl.system.files import write_atomically
+from rlctl.system.paths import Home
 
 STATE = {"rlctl.db", "rlctl.db-wal", "rlctl.db-shm", "settings.json", "daemon.log"}
 
@@ -51,8 +52,8 @@ def test_files_that_an_earlier_release_left_readable_become_private(tmp_path):
 
 def test_a_run_folder_and_a_cache_file_are_private_in_a_folder_that_is_not(tmp_path):
     (shared := tmp_path / "shared").mkdir()
-    with layout.new_folders(shared, ["a0000001"]) as (folder,):
+    with staging.new_folders(shared, ["a0000001"]) as (folder,):
         folder.plan.write_text("{}")
-    write_whole(shared / "scores-0123", b"cached")
+    write_atomically(shared / "scores-0123", b"cached")
     assert readable_by_others(shared) == []
     assert mode(shared) == 0o755

@@ -77,8 +77,8 @@ def test_no_process_of_ray_or_of_a_run_reaches_beyond_this_machine(rlctl, finish
         "ray.scripts",
         "dashboard.py",
         "agent.py",
-        "rlctl.warm.server",  # drivers and workers are forked from it, with the watchdog
-        "rlctl.engine.launch_worker",
+        "rlctl.system.warm.server",  # drivers and workers are forked from it, with the watchdog
+        "rlctl.engine.workers.launch",
     ):
         assert watched in notes
     assert [line for line in notes.splitlines() if line.startswith("BLOCKED")] == []

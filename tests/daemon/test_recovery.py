@@ -2,9 +2,10 @@
 
 import pytest
 
-from rlctl.daemon.recovery import Wish, sequel
-from rlctl.events import Ended
-from rlctl.recipe import Recovery
+from rlctl.config.schema.recovery import Recovery
+from rlctl.daemon.scheduling.recovery import next_transition
+from rlctl.daemon.store.transitions import RequestedAction
+from rlctl.run.events import Ended
 
 LOST = Ended("queued", "lost", cause="lost_node")
 PAUSED = Ended("paused", cause="requested")
@@ -12,7 +13,9 @@ PAUSED = Ended("paused", cause="requested")
 
 def test_the_wait_doubles_up_to_a_limit_and_the_budget_ends():
     failures, delays = 0, []
-    while (after := sequel(LOST, None, failures, Recovery(retries=9, backoff_seconds=1))).state == "queued":
+    while (
+        after := next_transition(LOST, None, failures, Recovery(retries=9, backoff_seconds=1))
+    ).state == "queued":
         failures, delays = after.failures, [*delays, after.delay]
     assert delays == [0, 1, 2, 4, 8, 16, 32, 32, 32]
     assert (after.state, after.attempt.cause) == ("failed", "lost_node")
@@ -33,5 +36,5 @@ def test_the_wait_doubles_up_to_a_limit_and_the_budget_ends():
     ],
 )
 def test_with_no_retries_left(end, wish, state, cause):
-    after = sequel(end, wish and Wish(wish), 0, Recovery(retries=0))
+    after = next_transition(end, wish and RequestedAction(wish), 0, Recovery(retries=0))
     assert (after.state, after.attempt.cause) == (state, cause)

@@ -10,10 +10,12 @@ import msgspec
 import pytest
 import zmq
 
-from rlctl import code, protocol, recipe_file
-from rlctl.client import Client
+from rlctl.client.connection import Client
+from rlctl.config.load import recipe_file
 from rlctl.errors import Refused, Unreachable
-from rlctl.keys import Key
+from rlctl.rpc import protocol
+from rlctl.rpc.keys import Key
+from rlctl.run import code
 from tests.support.cli import Cli, free_port, running_daemon, until
 from tests.support.recipes import write_recipe
 from tests.support.refusals import assert_names, refused
@@ -109,7 +111,7 @@ def test_a_wrong_key_can_neither_command_nor_subscribe(people, tmp_path):
 def test_every_request_that_changes_something_is_refused_to_a_viewer(people):
     reading = {
         "GetStatus",
-        "GetVenue",
+        "GetRunEnvironment",
         "GetSource",
         "ListRuns",
         "GetRun",
@@ -129,7 +131,7 @@ def test_every_request_that_changes_something_is_refused_to_a_viewer(people):
         *(
             protocol.Steer("", "cancel"),
             protocol.Change("", ["lr=1"]),
-            protocol.Mend("", {}),
+            protocol.ReplaceCode("", {}),
             protocol.Pin("", ""),
         ),
         *(

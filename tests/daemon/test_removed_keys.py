@@ -5,10 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import zmq
 
-from rlctl import code, protocol, recipe_file
-from rlctl.client import Client
+from rlctl.client.connection import Client
+from rlctl.config.load import recipe_file
 from rlctl.errors import Refused
-from rlctl.keys import Key
+from rlctl.rpc import protocol
+from rlctl.rpc.keys import Key
+from rlctl.run import code
 from tests.support.cli import free_port, running_daemon, until
 from tests.support.recipes import write_recipe
 from tests.support.refusals import refused

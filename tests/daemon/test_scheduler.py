@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rlctl.daemon.scheduler import Job, Machine, schedule
-from rlctl.resources import Demand, Slots
+from rlctl.daemon.scheduling.scheduler import Job, Machine, schedule
+from rlctl.system.resources import Demand, Slots
 from tests.support.refusals import assert_names
 
 GPU, OTHER_GPU = Machine("gpu", Slots(16, 4)), Machine("other", Slots(16, 4))

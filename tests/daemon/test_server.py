@@ -7,8 +7,8 @@ import msgspec
 import pytest
 import zmq
 
-from rlctl import protocol
-from rlctl.client import Client
+from rlctl.client.connection import Client
+from rlctl.rpc import protocol
 from tests.support.cli import Cli, until
 from tests.support.refusals import assert_names
 
@@ -35,7 +35,7 @@ def test_a_bad_request_gets_an_error_and_the_daemon_goes_on(frames, place, value
         socket.rcvtimeo, socket.linger = 30_000, 0
         socket.connect(rlctl.home.endpoint("requests"))
         socket.send_multipart(frames)
-        failure = msgspec.msgpack.decode(socket.recv_multipart()[-1], type=protocol.Reply).failure
+        failure = msgspec.msgpack.decode(socket.recv_multipart()[-1], type=protocol.Response).failure
         assert (failure.status, failure.place) == (2, place)
         assert_names(f"{failure.cause} {failure.fix}", value)
         assert client.ask(protocol.GetStatus()).capacity.cpus == 2

@@ -8,15 +8,16 @@ import msgspec
 import pytest
 from sqlite_utils import Database
 
-from rlctl import events, journal, protocol
-from rlctl.daemon.ingest import Ingest
-from rlctl.daemon.migrations import migrations
-from rlctl.daemon.queries import Queries
-from rlctl.daemon.retention import expire
-from rlctl.daemon.store import Store, open_database
+from rlctl.daemon.store.ingest import Ingest
+from rlctl.daemon.store.migrations import migrations
+from rlctl.daemon.store.queries import Queries
+from rlctl.daemon.store.retention import expire
+from rlctl.daemon.store.writer import Store, open_database
 from rlctl.errors import RlctlError
-from rlctl.settings import Settings
-from rlctl.text import to_json
+from rlctl.rpc import protocol
+from rlctl.run import events, journal
+from rlctl.system.daemon_settings import Settings
+from rlctl.text.display import to_json
 from tests.support.refusals import assert_names, refused
 
 

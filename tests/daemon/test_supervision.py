@@ -12,8 +12,8 @@ from pathlib import Path
 import psutil
 import torch
 
-from rlctl.edits import Orders
-from rlctl.events import Edit
+from rlctl.run.edits import RequestedEdits
+from rlctl.run.events import Edit
 from tests.support import local
 from tests.support.cli import GATED_REWARD, Gate, is_gone, pid_of, until, without_timings
 from tests.support.recipes import write_recipe
@@ -144,7 +144,7 @@ def test_a_run_outlives_daemons_and_after_kills_ends_as_an_unbroken_one(own_rlct
 
     rlctl("resume", run, "--follow")
     twin = local.lay_out(recipe)
-    Orders(edits=[Edit(4, {"train.lr": 0.002}, "tester", 1)]).write(twin.orders)
+    RequestedEdits(edits=[Edit(4, {"train.lr": 0.002}, "tester", 1)]).write(twin.requested_edits)
     unbroken = local.attempt(twin)
     outcomes = [attempt["outcome"] for attempt in rlctl.json("show", run)["attempts"]]
     assert outcomes == ["failed", "failed", "paused", "succeeded"]

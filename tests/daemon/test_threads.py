@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from rlctl.environment import Environment
+from rlctl.system.environment import Environment
 from tests.support.recipes import write_recipe
 
 

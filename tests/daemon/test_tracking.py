@@ -13,14 +13,15 @@ import pytest
 
 import rlctl as package
 from benchmarks.stage import Driver, Stage
-from rlctl import recipe_file, submission
-from rlctl.daemon import tracking
-from rlctl.daemon.queries import Queries
-from rlctl.events import Ended, Metrics, Progress, Rewind, Started
-from rlctl.paths import Home
-from rlctl.protocol import GetEvents, Queueing
-from rlctl.recipe_notes import idle_values
-from rlctl.recipe_tracking import Tracking
+from rlctl.client import submission
+from rlctl.config.load import recipe_file
+from rlctl.config.schema.tracking import Tracking
+from rlctl.config.validate.notes import recipe_notes
+from rlctl.daemon.hooks import trackers
+from rlctl.daemon.store.queries import Queries
+from rlctl.rpc.protocol import GetEvents, Queueing
+from rlctl.run.events import Ended, Metrics, Progress, Rewind, Started
+from rlctl.system.paths import Home
 from rlctl.trackers.to_tensorboard import EventFiles
 from tests.support import tracked
 from tests.support.cli import is_gone, until
@@ -191,9 +192,9 @@ async def test_a_tracker_that_hangs_is_ended_with_its_children_and_at_last_given
     stage = Stage(home := Home(tmp_path / "home"), plan)
     tracked.queue(stage, plan, "a0000001", interpreter=stuck, tensorboard="unused", timeout_seconds=1.0)
     stage.attempt("a0000001", BEGIN)
-    monkeypatch.setattr(tracking, "SPARE_SECONDS", 0)
+    monkeypatch.setattr(trackers, "SPARE_SECONDS", 0)
     queries = Queries(stage.store.db)
-    chore = asyncio.create_task(tracking.Tracking(stage.store, queries, home).keep_up())
+    chore = asyncio.create_task(trackers.Tracking(stage.store, queries, home).keep_up())
 
     async def logged(count):
         async with asyncio.timeout(60):
@@ -206,7 +207,7 @@ async def test_a_tracker_that_hangs_is_ended_with_its_children_and_at_last_given
 
     assert_names(await logged(1), "tensorboard", "1s")
     assert is_behind()
-    monkeypatch.setattr(tracking, "GIVE_UP_SECONDS", 0)
+    monkeypatch.setattr(trackers, "GIVE_UP_SECONDS", 0)
     assert_names(await logged(2), "tensorboard", "1s")
     assert not is_behind()
     chore.cancel()
@@ -274,5 +275,5 @@ def test_what_a_tracker_lacks_is_refused_by_the_check(
 
 def test_a_setting_of_a_tracker_that_is_off_gets_a_note(model, tmp_path):
     recipe = recipe_file.load(str(write_recipe(tmp_path, model, tracking={"wandb_entity": "team-a"})))
-    (note,) = idle_values(recipe)
+    (note,) = recipe_notes(recipe)
     assert_names(note, "tracking.wandb_entity", "tracking.wandb_project")

@@ -4,7 +4,7 @@ import os
 import signal
 from pathlib import Path
 
-from rlctl.guards import BUILT_IN
+from rlctl.config.schema.guard import BUILT_IN
 from tests.support import local
 from tests.support.cli import pid_of, until, without_timings
 from tests.support.recipes import write_recipe
@@ -101,9 +101,9 @@ FATAL_SAVE = """
 import os, signal
 
 def loss(logprobs, advantages):
-    from rlctl.engine.worker import Worker
+    from rlctl.engine.workers.train_worker import TrainWorker
 
-    Worker.begin_save = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+    TrainWorker.begin_save = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
     return -logprobs * advantages
 """
 

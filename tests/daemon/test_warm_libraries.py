@@ -6,7 +6,7 @@ import sys
 import psutil
 import pytest
 
-from rlctl.warm import servers
+from rlctl.system.warm import servers
 from tests.support.cli import GATED_REWARD, Gate, pid_of
 from tests.support.local import ACCELERATORS
 from tests.support.recipes import write_recipe
@@ -14,7 +14,7 @@ from tests.support.recipes import write_recipe
 # Without a GPU these calls do nothing, and with a GPU they would leave a forked worker with no CUDA context.
 ASKING_FOR_CUDA = """
 import os, torch
-from rlctl.warm import libraries
+from rlctl.system.warm import libraries
 
 def refuse(*_):
     __import__("traceback").print_stack()

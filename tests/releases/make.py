@@ -13,9 +13,9 @@ from contextlib import closing
 from pathlib import Path
 
 import rlctl as package
-from rlctl import journal
-from rlctl.events import Metrics
-from rlctl.paths import RunFolder
+from rlctl.run import journal
+from rlctl.run.events import Metrics
+from rlctl.run.folder import RunFolder
 from tests.support import local
 from tests.support.cli import GATED_REWARD, Cli, Gate, is_gone, until, without_timings
 from tests.support.models import make_model

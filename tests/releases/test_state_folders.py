@@ -10,7 +10,7 @@ import pytest
 import transformers
 
 import rlctl as package
-from rlctl.environment import Environment
+from rlctl.system.environment import Environment
 from tests.releases.make import MADE_IN
 from tests.support.cli import without_timings
 

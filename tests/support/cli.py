@@ -22,15 +22,15 @@ import msgspec
 import psutil
 import pytest
 
-from rlctl import protocol
 from rlctl.cli import app
-from rlctl.client import Client
-from rlctl.environment import WARM, Environment
+from rlctl.client.connection import Client
+from rlctl.client.staging import new_id
 from rlctl.errors import BadInput
-from rlctl.layout import new_id
-from rlctl.paths import Home
-from rlctl.plan import Plan
-from rlctl.text import to_json
+from rlctl.rpc import protocol
+from rlctl.run.plan import Plan
+from rlctl.system.environment import WARM, Environment
+from rlctl.system.paths import Home
+from rlctl.text.display import to_json
 from tests.support.refusals import assert_names
 
 _CHECKOUT = Path(__file__).parents[2]
@@ -239,7 +239,9 @@ class Cli:
 
         folder = local.lay_out(recipe, *overrides, into=recipe.parent / new_id())
         with self.shell():
-            Environment.capture(Plan.read(folder.plan).recipe["env"]["set"], ()).write(folder.environment)
+            Environment.capture(Plan.read(folder.plan).recipe_table["env"]["set"], ()).write(
+                folder.environment
+            )
         return self.ask(protocol.Submit([str(folder.root)], protocol.Queueing(priority)))[0].id
 
     def reach(self, run, **fields):

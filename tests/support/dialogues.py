@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 import transformers
 
-from rlctl.engine.station import Station
-from rlctl.engine.trajectory import Reply
-from rlctl.plan import Plan
+from rlctl.engine.common.trajectory import Completion
+from rlctl.engine.workers.inference_worker import InferenceWorker
+from rlctl.run.plan import Plan
 from tests.support import local
 from tests.support.models import make_model, make_tokenizer
 from tests.support.plays import tool_recipe
@@ -142,10 +142,12 @@ def evaluate(recipe, monkeypatch, tokenizer, *episodes):
         ends = [place + 1 for place, token in enumerate(tokens) if token in stop_tokens]
         tokens = tokens[: min(ends, default=None)]
         values = np.full(len(tokens), -5.5, np.float32)
-        return Reply(tokens, values, -values, "stop" if ends else "length")
+        return Completion(tokens, values, -values, "stop" if ends else "length")
 
     monkeypatch.setattr(
-        Station, "sample", lambda self, requests, *_: {id: say(request) for id, request in requests.items()}
+        InferenceWorker,
+        "sample",
+        lambda self, requests, *_: {id: say(request) for id, request in requests.items()},
     )
     result = local.attempt(folder)
     assert result.state == "succeeded", result.end

@@ -12,23 +12,25 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from rlctl import code, events, journal, recipe_file, resources
-from rlctl.checkpoints import CheckpointFolder
-from rlctl.engine import faults
-from rlctl.engine.group import grading
+from rlctl.config.load import recipe_file
+from rlctl.config.placement import place
+from rlctl.config.validate.notes import recipe_notes
+from rlctl.engine.common import faults
+from rlctl.engine.driver.loop import Loop
+from rlctl.engine.driver.recorder import Recorder
 from rlctl.engine.jobs.check import check
-from rlctl.engine.loop import Loop
-from rlctl.engine.pools import Pool
-from rlctl.engine.recorder import Recorder
 from rlctl.engine.rewards.pool import RewardPool
-from rlctl.engine.roles import open_role
-from rlctl.engine.tools.toolbox import Toolbox
-from rlctl.engine.worker import Worker, open_worker
+from rlctl.engine.rollout.tools.toolbox import Toolbox
+from rlctl.engine.workers.group import grading
+from rlctl.engine.workers.pools import Pool
+from rlctl.engine.workers.roles import open_role
+from rlctl.engine.workers.train_worker import TrainWorker, open_worker
 from rlctl.errors import RlctlError
-from rlctl.paths import RunFolder
-from rlctl.plan import Plan
-from rlctl.recipe import Recipe
-from rlctl.recipe_notes import idle_values
+from rlctl.run import code, events, journal
+from rlctl.run.checkpoints import CheckpointFolder
+from rlctl.run.folder import RunFolder
+from rlctl.run.plan import Plan
+from rlctl.system import resources
 from tests.support import pure_rewards
 
 ACCELERATORS = ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)]
@@ -39,12 +41,12 @@ _SAVE_SECONDS = 0.01  # about what a tiny checkpoint takes
 def lay_out(recipe_path, *overrides, into=None):
     """Check a recipe as `submit` does, and return its run folder."""
     loaded = recipe_file.load(str(recipe_path), overrides)
-    recipe, demand = resources.place(loaded, [resources.Slots(cpus=1, gpus=torch.cuda.device_count())])
+    recipe, demand = place(loaded, [resources.Slots(cpus=1, gpus=torch.cuda.device_count())])
     folder = RunFolder(into or recipe_path.parent / f"run-{next(_numbers)}")
     folder.root.mkdir()
     code.unpack(code.collect([recipe.model_dump()]), recipe.model_dump(), folder.code)
     with pure_rewards.in_this_process():
-        check(recipe, demand, folder, idle_values(loaded))
+        check(recipe, demand, folder, recipe_notes(loaded))
     return folder
 
 
@@ -58,7 +60,7 @@ def plan_of(recipe_path, *overrides):
 
 
 def loaded_worker(folder, **tuning):
-    worker = Worker(Plan.read(folder.plan), 0, None)
+    worker = TrainWorker(Plan.read(folder.plan), 0, None)
     worker.load_models(msgspec.structs.replace(worker.tune(), **tuning))
     return worker
 
@@ -165,7 +167,7 @@ def attempt(
 
     async def drive():
         workers = LocalGroup(open_worker(plan, "trainer", 0, None, {}), before_call)
-        recipe = Recipe.model_validate(plan.recipe)
+        recipe = plan.recipe
         for name, one in recipe.pools.items():
             open_one = partial(open_role, plan, name, folder=folder, attempt=1, lines={})
             pool = LocalPool(open_one, one.devices_per_node or 1, before_pool_call)
@@ -179,7 +181,10 @@ def attempt(
             return await loop.run(pause_wanted)
 
     try:
-        with pure_rewards.in_this_process(), mock.patch("rlctl.engine.saver._POLL_SECONDS", _SAVE_SECONDS):
+        with (
+            pure_rewards.in_this_process(),
+            mock.patch("rlctl.engine.driver.checkpoint_manager._POLL_SECONDS", _SAVE_SECONDS),
+        ):
             end = asyncio.run(drive())
     except (Crash, faults.Fault) as error:
         end = faults.ending(error)

@@ -7,11 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from rlctl.engine.station import Station
-from rlctl.engine.tools import functions
-from rlctl.engine.tools.sessions import Host, Session
-from rlctl.engine.trajectory import Reply
-from rlctl.recipe_tools import FunctionTool
+from rlctl.config.schema.tool import FunctionTool
+from rlctl.engine.common.trajectory import Completion
+from rlctl.engine.rollout.tools import functions
+from rlctl.engine.rollout.tools.sessions import Host, Session
+from rlctl.engine.workers.inference_worker import InferenceWorker
 from tests.support.models import EOS, make_speaker, make_tokenizer
 from tests.support.recipes import write_recipe
 
@@ -106,10 +106,10 @@ def script(monkeypatch, say):
         for id, request in requests.items():
             tokens = [*tokenizer.encode(say(request), add_special_tokens=False), EOS][: request.max_tokens]
             values = np.full(len(tokens), -5.5, np.float32)
-            replies[id] = Reply(tokens, values, -values, "stop" if tokens[-1] == EOS else "length")
+            replies[id] = Completion(tokens, values, -values, "stop" if tokens[-1] == EOS else "length")
         return replies
 
-    monkeypatch.setattr(Station, "sample", sample)
+    monkeypatch.setattr(InferenceWorker, "sample", sample)
 
 
 def call_functions_in_process(monkeypatch):

@@ -6,9 +6,10 @@ import textwrap
 from pathlib import Path
 from unittest import mock
 
-from rlctl.engine.rewards import user_code
-from rlctl.engine.rewards.graders import Case, Grade, Truth, build
 from rlctl.engine.rewards.pool import RewardPool
+from rlctl.rewards import python
+from rlctl.rewards.registry import build
+from rlctl.rewards.types import RewardInput, RewardOutput, Truth
 
 _sources = set()
 _start_a_process = RewardPool._start
@@ -34,12 +35,12 @@ class _InThisProcess:
     """Answers as a reward process does, but leaves `sys.path` and `sys.modules` alone."""
 
     def __init__(self, reward, max_response_tokens):
-        with mock.patch.object(user_code, "find", lambda path, name: runpy.run_path(str(path))[name]):
+        with mock.patch.object(python, "find", lambda path, name: runpy.run_path(str(path))[name]):
             self._grader = build(reward, max_response_tokens)
 
     async def ask(self, case, seconds):
         response, truth, *rest = _through_json(case)
-        return Grade(*_through_json(self._grader(Case(response, Truth(*truth), *rest))))
+        return RewardOutput(*_through_json(self._grader(RewardInput(response, Truth(*truth), *rest))))
 
 
 async def _start(pool, index):

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from rlctl.engine.models.language_model import LanguageModel
-from rlctl.engine.worker import Worker
+from rlctl.engine.workers.train_worker import TrainWorker
 from tests.support import local
 
 _here = {}
@@ -22,7 +22,7 @@ _here = {}
 def _open(plan, rank, meeting_point):
     if dist.is_initialized():
         dist.destroy_process_group()
-    _here["worker"] = Worker(plan, rank, meeting_point)
+    _here["worker"] = TrainWorker(plan, rank, meeting_point)
 
 
 def _call(method, *arguments):

@@ -6,15 +6,15 @@ from contextlib import closing
 
 import msgspec
 
-from rlctl import journal
-from rlctl.checkpoints import CheckpointFolder
-from rlctl.daemon.ingest import Ingest
-from rlctl.daemon.store import Store, open_database
-from rlctl.environment import Environment
-from rlctl.layout import new_id
-from rlctl.paths import RunFolder
-from rlctl.plan import Plan
-from rlctl.resources import Slots
+from rlctl.client.staging import new_id
+from rlctl.daemon.store.ingest import Ingest
+from rlctl.daemon.store.writer import Store, open_database
+from rlctl.run import journal
+from rlctl.run.checkpoints import CheckpointFolder
+from rlctl.run.folder import RunFolder
+from rlctl.run.plan import Plan
+from rlctl.system.environment import Environment
+from rlctl.system.resources import Slots
 
 TOO_MANY_CPUS = 999
 """A run that asks for these stays queued."""

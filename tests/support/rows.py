@@ -10,9 +10,9 @@ import openpyxl
 import pyarrow
 import pyarrow.parquet
 
-from rlctl.engine.data.rendering import Renderer
+from rlctl.config.recipe import Recipe
+from rlctl.engine.chat.renderer import Renderer
 from rlctl.engine.jobs.inputs import open_splits
-from rlctl.recipe import Recipe
 from tests.support.models import EOS, make_tokenizer
 from tests.support.refusals import assert_names, refused
 

@@ -10,10 +10,10 @@ from unittest import mock
 from transformers import AutoTokenizer
 
 from benchmarks.stage import Stage
-from rlctl import edits, events
-from rlctl.checkpoints import CheckpointFolder
-from rlctl.plan import Plan
-from rlctl.resources import Demand, Slots
+from rlctl.run import edits, events
+from rlctl.run.checkpoints import CheckpointFolder
+from rlctl.run.plan import Plan
+from rlctl.system.resources import Demand, Slots
 from tests.support import local
 from tests.support.recipes import write_recipe
 
@@ -109,7 +109,7 @@ def set_up(home, model, folder):
     """Returns the driver of the run that is left running."""
     checked = local.lay_out(write_recipe(folder, model, resources={"devices_per_node": 2}))
     plan, tokenizer = Plan.read(checked.plan), AutoTokenizer.from_pretrained(model)
-    recipe = plan.recipe | {
+    recipe = plan.recipe_table | {
         "model": {"path": "tiny"},
         "data": {"train": "sums.jsonl"},
         "reward": [{"type": "math"}],
@@ -118,14 +118,14 @@ def set_up(home, model, folder):
 
     def queue(id, name, owner="team-a", lr=0.001, **fields):
         own = recipe | {"name": name, "train": recipe["train"] | {"lr": lr}}
-        return stage.queue(id, owner, name=name, recipe=own, **{"steps": 40} | fields)
+        return stage.queue(id, owner, name=name, recipe_table=own, **{"steps": 40} | fields)
 
     with mock.patch("time.time", return_value=1_700_000_000.0) as clock:
         first = queue("a0000001", "sums")
         shutil.copytree(checked.tokenizer, first.tokenizer)
         for step in (10, 20, 40):
             CheckpointFolder(first.checkpoints).path(step).mkdir(parents=True)
-        edits.Ledger(edits=[EDIT]).write(first.ledger)
+        edits.AppliedEdits(edits=[EDIT]).write(first.applied_edits)
         lost = events.Ended("queued", "trainer 1: its process on node-1 was lost", cause="lost_worker")
         stage.attempt("a0000001", story(tokenizer, 1, 24, clock), lost)
         stage.attempt("a0000001", story(tokenizer, 21, 40, clock))

@@ -14,14 +14,14 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from rlctl.engine.models.sizing import Tuning
-from rlctl.engine.servers.replica import Replica
-from rlctl.engine.servers.server import Server
-from rlctl.plan import Plan
+from rlctl.engine.inference.servers.server import Server
+from rlctl.engine.models.memory_estimate import MemorySettings
+from rlctl.engine.workers.server_worker import ServerWorker
+from rlctl.run.plan import Plan
 from tests.support.models import load_plain, make_model
 
 ENGINES = ["vllm", "sglang"]
-RECORDED = Path(__file__).parents[1] / "servers" / "recorded"
+RECORDED = Path(__file__).parents[1] / "engine/inference/servers/recorded"
 
 
 def real(engine):
@@ -69,8 +69,8 @@ def replica_of(folder, pool="policy", record_to=None):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Server, "_send", recording)
-        replica = Replica(plan, pool, folder.root / "server.out")
-        replica.load_models(Tuning(256, False, 8))
+        replica = ServerWorker(plan, pool, folder.root / "server.out")
+        replica.load_models(MemorySettings(256, False, 8))
         try:
             yield replica
         finally:

@@ -6,10 +6,11 @@ import sys
 import msgspec
 
 from benchmarks.stage import Driver
-from rlctl import events, protocol
-from rlctl.client import Client
-from rlctl.paths import RunFolder
-from rlctl.settings import Settings
+from rlctl.client.connection import Client
+from rlctl.rpc import protocol
+from rlctl.run import events
+from rlctl.run.folder import RunFolder
+from rlctl.system.daemon_settings import Settings
 from tests.support.cli import until
 
 

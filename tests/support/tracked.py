@@ -8,16 +8,16 @@ import psutil
 import pytest
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
-from rlctl import protocol
-from rlctl.environment import Environment
-from rlctl.recipe_tracking import Tracking
+from rlctl.config.schema.tracking import Tracking
+from rlctl.rpc import protocol
+from rlctl.system.environment import Environment
 from tests.support.wandb_server import KEY
 
 
 def queue(stage, plan, id, python_path="", interpreter=sys.executable, **tracking):
     """Every run's W&B server is on loopback: by default, at a port that nothing can listen on."""
     table = Tracking(**{"wandb_url": "http://127.0.0.1:0"} | tracking).model_dump()
-    folder = stage.queue(id, name="tracked", recipe=plan.recipe | {"tracking": table})
+    folder = stage.queue(id, name="tracked", recipe_table=plan.recipe_table | {"tracking": table})
     environment = Environment.capture({"PYTHONPATH": python_path}, ["WANDB_API_KEY"], {"WANDB_API_KEY": KEY})
     msgspec.structs.replace(environment, interpreter=str(interpreter)).write(folder.environment)
     return folder

@@ -3,7 +3,7 @@
 import pytest
 
 from benchmarks.stage import Stage
-from rlctl import events
+from rlctl.run import events
 from tests.support import local, scene
 from tests.support.cli import Cli
 from tests.support.recipes import write_recipe
@@ -19,7 +19,9 @@ def sweep(model, tmp_path_factory):
     plan = local.plan_of(write_recipe(folder / "recipe", model, train={"steps": 40}))
     stage = Stage(cli.home, plan)
     for id, name, lr in (("a0000001", "high", 3e-2), ("a0000002", "low", 1e-2), ("a0000003", "same", 1e-2)):
-        stage.queue(id, name=name, recipe=plan.recipe | {"train": plan.recipe["train"] | {"lr": lr}})
+        stage.queue(
+            id, name=name, recipe_table=plan.recipe_table | {"train": plan.recipe_table["train"] | {"lr": lr}}
+        )
         stage.attempt(id, map(scene.metrics, range(1, 6)), events.Ended("paused", cause="requested"))
     stage.store.db.close()
     cli("set", "high", "lr=1e-2", "--at", "15")

@@ -8,7 +8,7 @@ import pytest
 from textual.events import AppBlur, AppFocus
 from textual.widgets import Input
 
-from rlctl.keys import Key
+from rlctl.rpc.keys import Key
 from rlctl.tui.link import Link
 from tests.support.screens import opened
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from rlctl.edits import LIVE_KEYS
+from rlctl.config.recipe import LIVE_KEYS
 from tests.support.screens import opened
 
 SNAPSHOTS = Path(__file__).parent / "snapshots"

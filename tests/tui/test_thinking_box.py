@@ -5,8 +5,8 @@ import array
 import pytest
 from rich.style import Style
 
-from rlctl.events import Sample, Segment
-from rlctl.reports import Reading
+from rlctl.rpc.reports import Reading
+from rlctl.run.events import Sample, Segment
 from rlctl.tui.panes.conversation import paragraphs
 
 CHATML = "<|im_start|>user\n3*4?<|im_end|>\n<|im_start|>assistant\n"

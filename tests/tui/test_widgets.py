@@ -5,9 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from rich.cells import cell_len
 
-from rlctl.events import Sample
-from rlctl.reports import Curve, NodeReport, Reading
-from rlctl.resources import Demand, Load, Slots
+from rlctl.rpc.reports import Curve, NodeReport, Reading
+from rlctl.run.events import Sample
+from rlctl.system.resources import Demand, Load, Slots
 from rlctl.tui.panes.conversation import paragraphs
 from rlctl.tui.screens.cluster import devices
 from rlctl.tui.widgets.drawing import Line, Picture, draw

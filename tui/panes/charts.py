@@ -11,9 +11,9 @@ from textual.containers import Grid
 from textual.message import Message
 from textual.widgets import Static
 
-from rlctl import protocol
-from rlctl.reports import Curve, RunDetail
-from rlctl.text import number
+from rlctl.rpc import protocol
+from rlctl.rpc.reports import Curve, RunDetail
+from rlctl.text.display import number
 from rlctl.tui import look
 from rlctl.tui.dialogs import Pick
 from rlctl.tui.link import Link

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator, Sequence
 from rich.style import Style
 from rich.text import Span, Text
 
-from rlctl.events import Observation, Sample
-from rlctl.reports import Reading
-from rlctl.text import number, plain
+from rlctl.rpc.reports import Reading
+from rlctl.run.events import Observation, Sample
+from rlctl.text.display import number, plain
 from rlctl.tui.widgets.pager import Paragraph
 
 # How ChatML, Llama 3 and Gemma begin and end a turn.

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 
 from textual.app import ComposeResult
 
-from rlctl import events, protocol
-from rlctl.reports import Record, RunDetail
-from rlctl.text import duration, one_line
+from rlctl.rpc import protocol
+from rlctl.rpc.reports import Record, RunDetail
+from rlctl.run import events
+from rlctl.text.display import duration, one_line
 from rlctl.tui import look
 from rlctl.tui.link import Link
 from rlctl.tui.panes.conversation import safe

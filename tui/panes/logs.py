@@ -10,10 +10,10 @@ from rich.text import Text
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 
-from rlctl import protocol
-from rlctl.events import LEVELS, Log
-from rlctl.reports import Record, RunDetail
-from rlctl.text import one_line
+from rlctl.rpc import protocol
+from rlctl.rpc.reports import Record, RunDetail
+from rlctl.run.events import LEVELS, Log
+from rlctl.text.display import one_line
 from rlctl.tui.link import Link
 from rlctl.tui.panes.conversation import safe
 from rlctl.tui.panes.pane import Pane

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from rich.text import Text
 
-from rlctl import events
-from rlctl.reports import Record, RunDetail
-from rlctl.text import one_line
+from rlctl.rpc.reports import Record, RunDetail
+from rlctl.run import events
+from rlctl.text.display import one_line
 
 KINDS = ["rewind", "round", "edit", "fired"]
 # Of several at one place, the last is the one that is drawn.

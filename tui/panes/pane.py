@@ -3,7 +3,7 @@
 from textual.containers import Vertical
 from textual.message import Message
 
-from rlctl.reports import RunDetail
+from rlctl.rpc.reports import RunDetail
 from rlctl.tui.link import Link
 
 

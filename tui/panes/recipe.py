@@ -6,8 +6,8 @@ from typing import Any
 
 from textual.app import ComposeResult
 
-from rlctl.reports import RunDetail
-from rlctl.text import one_line
+from rlctl.rpc.reports import RunDetail
+from rlctl.text.display import one_line
 from rlctl.tui import edited
 from rlctl.tui.link import Link
 from rlctl.tui.panes.pane import Pane

@@ -10,11 +10,11 @@ from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.color import Color
 
-from rlctl import protocol
 from rlctl.errors import BadInput
-from rlctl.events import CUT_SHORT
-from rlctl.reports import Reading, RunDetail, SamplePage, SampleRow
-from rlctl.text import number, one_line
+from rlctl.rpc import protocol
+from rlctl.rpc.reports import Reading, RunDetail, SamplePage, SampleRow
+from rlctl.run.events import CUT_SHORT
+from rlctl.text.display import number, one_line
 from rlctl.tui import look
 from rlctl.tui.link import Link
 from rlctl.tui.panes import conversation

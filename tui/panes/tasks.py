@@ -7,10 +7,11 @@ from rich.text import Text
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 
-from rlctl import protocol
-from rlctl.reports import RunDetail
-from rlctl.tasks import Task, TaskType
-from rlctl.text import number, one_line
+from rlctl.config.schema.task_types import TaskType
+from rlctl.rpc import protocol
+from rlctl.rpc.reports import RunDetail
+from rlctl.run.tasks import Task
+from rlctl.text.display import number, one_line
 from rlctl.tui.link import Link
 from rlctl.tui.panes.conversation import safe
 from rlctl.tui.panes.pane import Pane

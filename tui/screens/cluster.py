@@ -7,10 +7,10 @@ from rich.text import Text
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 
-from rlctl import protocol
-from rlctl.reports import NodeReport, Run
-from rlctl.resources import NPU_PREFIX, Load
-from rlctl.text import one_line
+from rlctl.rpc import protocol
+from rlctl.rpc.reports import NodeReport, Run
+from rlctl.system.resources import NPU_PREFIX, Load
+from rlctl.text.display import one_line
 from rlctl.tui import look
 from rlctl.tui.link import Link
 from rlctl.tui.screens.steering import SteeringScreen

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from rich.text import Text
 from textual.app import ComposeResult
 
-from rlctl import protocol
-from rlctl.reports import RunDetail
+from rlctl.rpc import protocol
+from rlctl.rpc.reports import RunDetail
 from rlctl.tui import edited, look
 from rlctl.tui.link import Link
 from rlctl.tui.panes.charts import Charts

@@ -12,7 +12,7 @@ from textual.widget import Widget
 from textual.widgets import Input
 
 from rlctl.errors import RlctlError, Unreachable
-from rlctl.text import one_line
+from rlctl.text.display import one_line
 from rlctl.tui.keys import Hints
 from rlctl.tui.link import Link
 from rlctl.tui.widgets.bar import Bar

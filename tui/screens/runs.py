@@ -8,9 +8,9 @@ from rich.text import Text
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 
-from rlctl import protocol
-from rlctl.reports import Run
-from rlctl.text import duration, number, one_line
+from rlctl.rpc import protocol
+from rlctl.rpc.reports import Run
+from rlctl.text.display import duration, number, one_line
 from rlctl.tui import look
 from rlctl.tui.link import Link
 from rlctl.tui.ring import following

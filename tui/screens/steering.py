@@ -9,12 +9,11 @@ from typing import ClassVar, Literal
 from rich.text import Text
 from textual.binding import Binding, BindingType
 
-from rlctl import protocol
-from rlctl.edits import LIVE_KEYS
 from rlctl.errors import BadInput, RlctlError
-from rlctl.paths import SHIPPED
-from rlctl.reports import Run
-from rlctl.text import one_line, plain
+from rlctl.rpc import protocol
+from rlctl.rpc.reports import Run
+from rlctl.system.paths import SHIPPED
+from rlctl.text.display import one_line, plain
 from rlctl.tui import look
 from rlctl.tui.dialogs import Confirm, Form
 from rlctl.tui.panes.recipe import flat
@@ -35,6 +34,13 @@ def _words(text: str) -> list[str]:
 
 def _names(runs: Sequence[Run]) -> str:
     return look.title(runs[0]) if len(runs) == 1 else f"{len(runs)} runs"
+
+
+def _live_keys() -> tuple[str, ...]:
+    """The recipe's schema is imported on demand, because it would delay the first screen."""
+    from rlctl.config.recipe import LIVE_KEYS
+
+    return LIVE_KEYS
 
 
 class SteeringScreen(LiveScreen):
@@ -118,7 +124,7 @@ class SteeringScreen(LiveScreen):
             recipe = run.recipe
             own = [f"algorithm.{key}" for key in recipe.get("algorithm", ())]
             now = flat(recipe)
-            keys = [key for key in LIVE_KEYS if key in own or not key.startswith("algorithm.")]
+            keys = [key for key in _live_keys() if key in own or not key.startswith("algorithm.")]
             width = max(map(len, keys)) + 1
             cells = [
                 Text.assemble(
@@ -133,7 +139,7 @@ class SteeringScreen(LiveScreen):
                 lines.append(Text(one_line(f"Pending: {pending}", 70), "magenta"))
             return Text("\n").join(lines)
 
-        fields = {"KEY=VALUE, from the next step on": [f"{key}=" for key in LIVE_KEYS]}
+        fields = {"KEY=VALUE, from the next step on": [f"{key}=" for key in _live_keys()]}
         self.app.push_screen(
             Form(f"Edit {_names(runs)}", values, fields, lambda to: self._change(runs, _words(to)))
         )
@@ -157,7 +163,7 @@ class SteeringScreen(LiveScreen):
             options = (f"--set={word}" for word in _words(changes))
             return "Queued " + await self.link.command("fork", f"{run.id}@{offered[0]}", *options)
 
-        fields = {_OVERRIDES: [f"{key}=" for key in LIVE_KEYS]}
+        fields = {_OVERRIDES: [f"{key}=" for key in _live_keys()]}
         self.app.push_screen(Form(f"Fork {look.title(run)}", offer, fields, fork))
 
     def action_submit(self) -> None:

@@ -18,7 +18,7 @@ from textual_hires_canvas import Canvas
 from textual_plot import AxisFormatter, HiResMode, PlotWidget
 from textual_plot.plot_widget import Legend
 
-from rlctl.text import one_line
+from rlctl.text.display import one_line
 from rlctl.tui.widgets.drawing import Drawing, Picture, draw, snap
 from rlctl.tui.widgets.rows import strip_of
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from rlctl.reports import Curve
-from rlctl.text import number
+from rlctl.rpc.reports import Curve
+from rlctl.text.display import number
 from rlctl.tui.widgets.scales import Scale, round_numbers, short, smoothed
 
 Point = tuple[float, float]

@@ -1,0 +1,1 @@
+"""The daemon's server, its access control, and the handlers of requests."""

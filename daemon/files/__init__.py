@@ -1,0 +1,1 @@
+"""The daemon's access to run folders and log files."""

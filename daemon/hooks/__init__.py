@@ -1,0 +1,1 @@
+"""Sends what runs do to the outside: notifications and trackers."""

@@ -1,0 +1,1 @@
+"""Scheduling runs on nodes, and supervising their attempts."""

@@ -1,0 +1,1 @@
+"""The SQLite database: schema, writes, queries and ingestion of journals."""

@@ -1,0 +1,97 @@
+"""Who may do what. The local socket is the daemon's own user; everyone else needs a key on the list."""
+
+import getpass
+import os
+import sqlite3
+from dataclasses import dataclass
+from typing import get_args
+
+import zmq
+from sqlite_utils import Database
+
+from rlctl.errors import BadInput, Refused
+from rlctl.rpc.protocol import Member
+from rlctl.rpc.reports import Role, Run
+from rlctl.system.files import write_atomically
+from rlctl.system.paths import Home
+
+
+@dataclass(frozen=True)
+class Caller:
+    name: str
+    role: Role
+    local: bool = False
+    public: str = ""
+    """The public key of a remote caller."""
+
+    def require(self, role: Role) -> None:
+        if get_args(Role).index(self.role) < get_args(Role).index(role):
+            raise Refused(
+                "access", f"{self.name} has the role {self.role}, and this takes {role}", "Ask an admin."
+            )
+
+    def may_steer(self, run: Run) -> bool:
+        return self.role == "admin" or (self.role == "user" and run.owner == self.name)
+
+    def require_own(self, run: Run) -> None:
+        if not self.may_steer(run):
+            raise Refused(run.id, f"the run belongs to {run.owner}", "Only its owner or an admin steers it.")
+
+
+def key_removed() -> Refused:
+    return Refused("access", "this key has been removed", "Ask an admin for a new one.")
+
+
+class Access:
+    def __init__(self, db: Database, home: Home) -> None:
+        self._db, self._home = db, home
+        try:
+            name = getpass.getuser()
+        except (KeyError, OSError):  # as in a container, under a number with no name
+            name = str(os.getuid())
+        self.local = Caller(name, "admin", local=True)
+
+    def server_secret(self) -> bytes:
+        if not self._home.server_key.exists():
+            write_atomically(self._home.server_key, zmq.curve_keypair()[1])
+        return self._home.server_key.read_bytes()
+
+    def callback(self, domain: str, key: bytes) -> bool:
+        """Asked by ZeroMQ's authenticator when a client connects."""
+        return self._db.execute("select 1 from keys where public = ?", [key.decode()]).fetchone() is not None
+
+    def identify(self, public: str) -> Caller:
+        """Asked at every request, so that a key that was removed stops working at once."""
+        row = self._db.execute("select name, role from keys where public = ?", [public]).fetchone()
+        if not row:
+            raise key_removed()
+        name, role = row
+        return Caller(name, role, public=public)
+
+    def confirm(self, caller: Caller) -> None:
+        """Refuse a caller whose key was removed, or given another name or role, since the request began."""
+        if not caller.local and self.identify(caller.public) != caller:
+            raise key_removed()
+
+    def caps(self) -> dict[str, int]:
+        return dict(
+            self._db.execute("select name, max_devices from keys where max_devices not null").fetchall()
+        )
+
+    def members(self) -> list[Member]:
+        return [Member(**row) for row in self._db.query("select * from keys order by name")]
+
+    def add(self, member: Member) -> None:
+        try:
+            values = (member.name, member.role, member.public, member.max_devices)
+            self._db.execute("insert into keys values (?, ?, ?, ?)", values)
+        except sqlite3.IntegrityError:
+            raise BadInput(
+                member.name,
+                "there is a key of this name already",
+                "Remove it first. Its runs keep their owner.",
+            ) from None
+
+    def remove(self, name: str) -> None:
+        if not self._db.execute("delete from keys where name = ?", [name]).rowcount:
+            raise BadInput(name, "there is no key of this name", "`rlctl keys ls` lists them.")

@@ -1,0 +1,1 @@
+"""The tool-call formats, with a file for each."""

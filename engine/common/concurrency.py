@@ -1,0 +1,23 @@
+"""Awaiting many coroutines at once."""
+
+import asyncio
+from collections.abc import Coroutine, Iterable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+if TYPE_CHECKING:
+    pass
+
+
+T = TypeVar("T")
+
+
+async def gather_or_cancel(calls: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """Results in the order of the calls. The first failure cancels the others, and is raised as it is."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(call) for call in calls]
+    except ExceptionGroup as failures:
+        error = failures.exceptions[0]
+    else:
+        return [task.result() for task in tasks]
+    raise error

@@ -1,0 +1,135 @@
+"""What passes between the driver and its workers: keys, requests and trajectories."""
+
+import hashlib
+import json
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rlctl.run.events import Observation, Segment
+
+Floats = NDArray[np.float32]
+
+
+def keyed_bits(count: int, *key: object) -> NDArray[np.uint64]:
+    """Random bits that are a function of the key alone. NumPy keeps a bit generator's stream stable."""
+    digest = hashlib.blake2b(json.dumps(key).encode(), digest_size=16).digest()
+    return np.random.Philox(key=int.from_bytes(digest, "little")).random_raw(count)
+
+
+class Key(NamedTuple):
+    """Names one reply, and decides its randomness."""
+
+    seed: int
+    purpose: str
+    """`train` or `evaluate`; in self-play, a task type and role."""
+    step: int
+    round: int = 0
+    prompt: int = 0
+    """The prompt's place in its round."""
+    sample: int = 0
+    turn: int = 0
+
+    @property
+    def episode(self) -> "Key":
+        """The same for all its turns."""
+        return self._replace(turn=0)
+
+    def uniforms(self, count: int) -> Floats:
+        """A number in [0, 1) for each position of the reply."""
+        return (keyed_bits(count, *self) >> np.uint64(40)).astype(np.float32) / np.float32(2**24)
+
+
+@dataclass(frozen=True)
+class Request:
+    key: Key
+    prompt: list[int]
+    max_tokens: int
+    temperature: float
+    """0 is greedy, with log-probabilities at temperature 1."""
+    model: str = "policy"
+    goes_on: bool = False
+    """Another turn may follow, whose prompt begins with this one and its reply."""
+    alone: bool = False
+    """When it is asked for depends on the clock. So it shares no batch where that would change it."""
+
+
+@dataclass(frozen=True)
+class Completion:
+    tokens: list[int]
+    """With the stop token, if there was one."""
+    logprobs: Floats
+    entropy: Floats
+    finish: Literal["stop", "length"]
+    prefilled: int = 0
+    """Tokens that were computed for it before decoding. A prompt that a group shares counts for one."""
+    version: int | None = None
+    """The steps that the policy had been trained when it wrote this. The driver fills it in."""
+
+
+@dataclass(frozen=True)
+class Trajectory:
+    """An episode as token ids: a prompt, then what followed. Only the model's own tokens are trained on."""
+
+    key: Key
+    segments: list[Segment]
+    finish: str
+    arrays: dict[str, Floats] = field(default_factory=dict)
+    """Named values, one for each of the model's tokens."""
+    text: str = ""
+    """The response as rewards see it."""
+    teacher: str = ""
+    """The model that a loss compares the policy with."""
+    teacher_prompt: list[int] | None = None
+    """What that model reads in place of the prompt."""
+    tied: bool = False
+    """Whether a loss needs it in one micro-batch with the trajectory before it."""
+    counts: dict[str, int] = field(default_factory=dict)
+    """What happened in an episode with tools, by the names of metrics."""
+    observations: list[Observation] = field(default_factory=list)
+    earned: float = 0.0
+    """What its environment and tools gave it."""
+    tool_rewards: list[float] = field(default_factory=list)
+    error: str | None = None
+    """Why it cannot be rewarded, through no fault of the model's."""
+
+    @property
+    def prompt(self) -> list[int]:
+        return self.segments[0].tokens
+
+    @property
+    def response(self) -> list[int]:
+        """Everything after the prompt."""
+        return [token for segment in self.segments[1:] for token in segment.tokens]
+
+    @property
+    def sampled(self) -> NDArray[np.bool_]:
+        """Which tokens of the response are the model's."""
+        rest = self.segments[1:]
+        return np.repeat([part.role == "model" for part in rest], [len(part.tokens) for part in rest])
+
+    @property
+    def sampled_count(self) -> int:
+        return sum(len(segment.tokens) for segment in self.segments if segment.role == "model")
+
+    @property
+    def oldest_version(self) -> int:
+        return min((part.version for part in self.segments if part.version is not None), default=0)
+
+    @property
+    def response_length(self) -> int:
+        return sum(len(segment.tokens) for segment in self.segments[1:])
+
+    @property
+    def packed_arrays(self) -> dict[str, bytes]:
+        return {name: values.astype("<f4").tobytes() for name, values in self.arrays.items()}
+
+    def with_arrays(self, **arrays: Floats | float) -> "Trajectory":
+        """A copy with more arrays. A single number stands for every token."""
+        full = {name: np.full(self.sampled_count, value, np.float32) for name, value in arrays.items()}
+        return replace(self, arrays=self.arrays | full)
+
+
+Messages = list[dict[str, Any]]

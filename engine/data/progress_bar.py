@@ -1,0 +1,38 @@
+"""A progress bar for reading rows, if the user is at a terminal."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import accumulate
+
+from rlctl.engine.data.readers.rows import DataSource
+from rlctl.system.terminal import terminal
+
+
+@contextmanager
+def reading(label: str, sources: Sequence[DataSource]) -> Iterator[Callable[[int, int], None]]:
+    """Gives a function to call with the place of the source that is being read, and the rows so far."""
+    screen = terminal()
+    if not sources or not screen.isatty():
+        yield lambda index, rows: None
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+    sizes = [source.path.stat().st_size if source.path else 1 for source in sources]
+    before = [0, *accumulate(sizes)]
+    counted = TextColumn("{task.fields[rows]:,} rows")
+    columns = (TextColumn(f"checking {label}"), BarColumn(), TaskProgressColumn(), counted)
+    with Progress(
+        *columns,
+        TimeRemainingColumn(),
+        console=Console(file=screen),
+        transient=True,
+        redirect_stdout=False,
+        redirect_stderr=False,
+    ) as bar:
+        task = bar.add_task(label, total=before[-1], rows=0)
+
+        def advance(index: int, rows: int) -> None:
+            bar.update(task, completed=before[index] + sizes[index] * sources[index].done, rows=rows)
+
+        yield advance

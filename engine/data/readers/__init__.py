@@ -1,0 +1,1 @@
+"""Reads rows from files, with a module for each format."""

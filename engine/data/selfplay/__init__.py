@@ -1,0 +1,1 @@
+"""Self-play's prompts, and generated examples of its format."""

@@ -1,0 +1,49 @@
+"""Generated examples of each role and task type, which teach a small model the format of self-play."""
+
+import operator
+from collections.abc import Callable
+from typing import Any, get_args
+
+from rlctl.config.schema.task_types import TaskType
+from rlctl.engine.common.trajectory import keyed_bits
+from rlctl.engine.data.selfplay import prompts
+from rlctl.engine.data.selfplay.prompts import block
+from rlctl.run.tasks import Task
+
+_FORMS: list[tuple[str, str, Callable[[int, int], int]]] = [
+    ("x + {}", "It adds.", operator.add),
+    ("x - {}", "It subtracts.", operator.sub),
+    ("x * {}", "It multiplies.", operator.mul),
+    ("max(x, {})", "It takes the larger.", max),
+    ("min(x, {})", "It takes the smaller.", min),
+]
+
+
+def _task(type: TaskType, *key: object) -> Task:
+    form, constant, first, step = keyed_bits(4, "lesson", *key).tolist()
+    (body, hint, function), constant = _FORMS[form % len(_FORMS)], 1 + constant % 4
+    inputs = [1 + first % 6, 2 + first % 6 + step % 3][: 1 + (type == "induction")]
+    return Task(
+        type=type,
+        program=f"def f(x):\n    return {body.format(constant)}",
+        inputs=[*map(str, inputs)],
+        outputs=[str(function(one, constant)) for one in inputs],
+        hint=hint,
+    )
+
+
+def examples(count: int) -> list[dict[str, Any]]:
+    """A proposer is shown one earlier task, and induction has two inputs."""
+    rows = []
+    for index in range(count):
+        task = _task(type := get_args(TaskType)[index % 3], index)
+        program, inputs = block("python", task.program), [block("input", one) for one in task.inputs]
+        if index % 2:
+            answers = {"deduction": block("output", task.outputs[0]), "abduction": inputs[0]}
+            messages, reply = prompts.to_solve(task), [answers.get(type, program)]
+        elif type == "induction":
+            messages, reply = prompts.to_propose_inputs(task.program, 2), [*inputs, block("hint", task.hint)]
+        else:
+            messages, reply = prompts.to_propose(type, [_task(type, index, "earlier")]), [program, *inputs]
+        rows.append({"messages": messages, "response": "\n".join(reply)})
+    return rows

@@ -1,0 +1,1 @@
+"""The driver: one process for each attempt, which runs the training loop."""

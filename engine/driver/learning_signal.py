@@ -1,0 +1,128 @@
+"""Whether a run has ever had anything to learn from. A run that has not must not succeed."""
+
+import json
+import math
+import zlib
+from dataclasses import dataclass, replace
+
+from rlctl.config.algorithms.distill import DistillSettings
+from rlctl.config.algorithms.grpo import GrpoSettings
+from rlctl.config.algorithms.ppo import PpoSettings
+from rlctl.config.algorithms.sdpo import SdpoSettings
+from rlctl.config.recipe import Recipe
+from rlctl.engine.algorithms.context import StepOutput
+from rlctl.engine.algorithms.rollouts import flat
+from rlctl.errors import RlctlError
+from rlctl.run.events import CUT_SHORT
+from rlctl.text.display import number
+
+PATIENCE_STEPS = 20
+
+
+@dataclass
+class LearningSignal:
+    """It is part of a checkpoint. Steps of `[priming]` are not shown to it."""
+
+    seen: bool = False
+    idle_steps: int = 0
+    """Steps without a signal, while there has never been one."""
+    skipped_steps: int = 0
+    """Those of the idle steps that had a signal, but no finite gradient."""
+    samples: int = 0
+    truncated: int = 0
+    lowest_reward: float | None = None
+    highest_reward: float | None = None
+    reward_digest: int | None = None
+    """Of the settings under which all this was observed. A checkpoint of 0.1.0 has none."""
+
+    def carried_to(self, recipe: Recipe) -> "LearningSignal":
+        """A fork that is rewarded differently starts afresh: its parent's signal says nothing about it."""
+        rewards = [reward.model_dump(mode="json", exclude_defaults=True) for reward in recipe.reward]
+        settings = [rewards, recipe.rollout.max_response_tokens]
+        digest = zlib.crc32(json.dumps(settings, sort_keys=True).encode())
+        return replace(
+            self if self.reward_digest in (None, digest) else LearningSignal(), reward_digest=digest
+        )
+
+    def observe(self, recipe: Recipe, outcome: StepOutput) -> None:
+        if self.seen:
+            return
+        rollouts = flat(outcome.groups)
+        self.samples += len(rollouts)
+        self.truncated += sum(rollout.trajectory.finish in CUT_SHORT for rollout in rollouts)
+        rewards = [self.lowest_reward, self.highest_reward, *(rollout.score.reward for rollout in rollouts)]
+        known = [reward for reward in rewards if reward is not None]
+        self.lowest_reward, self.highest_reward = min(known, default=None), max(known, default=None)
+
+        has_signal = self._has_signal(recipe, outcome)
+        self.seen = has_signal and _was_applied(recipe, outcome)
+        self.idle_steps += not self.seen
+        self.skipped_steps += has_signal and not self.seen
+
+    def _has_signal(self, recipe: Recipe, outcome: StepOutput) -> bool:
+        settings = recipe.algorithm
+        if isinstance(settings, SdpoSettings):
+            return outcome.metrics["trained_tokens"] > 0
+        if (
+            isinstance(settings, DistillSettings) or not recipe.algorithm.is_on_policy
+        ):  # a teacher or the data is the signal
+            return True
+        if recipe.plugin.loss and outcome.metrics["grad_norm"] != 0:  # such a loss may need no advantage
+            return True
+        if not any(rollout.advantage for rollout in flat(outcome.groups)):
+            return False
+        if recipe.plugin.step or recipe.plugin.advantage:
+            return True
+        # A critic, a KL term in the reward or a missing baseline turns equal rewards into advantages.
+        if isinstance(settings, PpoSettings) or (
+            isinstance(settings, GrpoSettings) and "reinforce" in settings.estimator
+        ):
+            return self._rewards_differ
+        return outcome.metrics["zero_variance_fraction"] < 1
+
+    @property
+    def _rewards_differ(self) -> bool:
+        return self.lowest_reward != self.highest_reward
+
+    @property
+    def is_missing(self) -> bool:
+        return self.idle_steps > 0 and not self.seen
+
+    @property
+    def is_overdue(self) -> bool:
+        """True again after as many more steps, so that a run with a sparse reward can be resumed."""
+        return self.is_missing and self.idle_steps % PATIENCE_STEPS == 0
+
+    def failure(self, recipe: Recipe, step: int) -> RlctlError:
+        place, span = f"step {step}", f"in {self.idle_steps} steps" if self.idle_steps > 1 else "in 1 step"
+        if self.skipped_steps:
+            cause = f"nothing was learned: no update {span} had a finite gradient"
+            return RlctlError(place, cause, "Check the model's weights and the rewards for NaN and overflow.")
+        lacking = "a non-zero advantage"
+        if isinstance(recipe.algorithm, SdpoSettings):
+            lacking = "feedback or a solution for the teacher"
+        reason, fix = self._diagnosis(recipe)
+        return RlctlError(place, f"nothing was learned: no sample {span} had {lacking}. {reason}", fix)
+
+    def _diagnosis(self, recipe: Recipe) -> tuple[str, str]:
+        reason = "The completions of each prompt all got the same reward"
+        if not self._rewards_differ:
+            reason = f"Every completion got the reward {number(self.lowest_reward)}"
+        elif recipe.plugin.path:
+            reason = "The rewards differ, so look at the plug-in's advantages"
+        if self.truncated > self.samples / 2:
+            limit = recipe.rollout.max_response_tokens
+            reason += f", and {self.truncated} of {self.samples} were truncated at {limit} tokens"
+            return reason, "Read `rlctl samples RUN`, and raise rollout.max_response_tokens."
+        return reason, (
+            "Read `rlctl samples RUN`, and check the reward with `rlctl grade`. If the task is too hard or "
+            "too easy, change the rows or raise rollout.samples_per_prompt."
+        )
+
+
+def _was_applied(recipe: Recipe, outcome: StepOutput) -> bool:
+    """Whether at least one of the step's updates had a finite gradient, and so reached the weights."""
+    if "grad_norm" not in outcome.metrics:  # only PPO's critic was trained
+        return True
+    finite = math.isfinite(outcome.metrics["grad_norm"])
+    return finite or outcome.metrics["skipped_updates"] < recipe.train.updates_per_step

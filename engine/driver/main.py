@@ -1,0 +1,109 @@
+"""The driver's process, which `launch.py` starts.
+
+It needs nothing from the daemon once started, and says all that it has to say in the journal.
+"""
+
+import asyncio
+import os
+import signal
+import socket
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+import rlctl
+from rlctl.config.recipe import Recipe
+from rlctl.engine.common import faults
+from rlctl.engine.driver.recorder import Recorder
+from rlctl.engine.driver.replacement import TrainerReplacement
+from rlctl.engine.rewards.pool import RewardPool
+from rlctl.engine.rollout.tools.toolbox import Toolbox
+from rlctl.engine.workers.group import grading
+from rlctl.engine.workers.heartbeat import Heartbeat
+from rlctl.engine.workers.ray_group import start_workers
+from rlctl.run import edits, events
+from rlctl.run.folder import RunFolder
+from rlctl.run.journal import Journal
+from rlctl.run.plan import Plan
+from rlctl.system.environment import Environment
+from rlctl.system.files import is_disk_full
+from rlctl.system.processes import DISK_FULL, LOCK_DESCRIPTOR
+
+
+async def drive(folder: RunFolder, attempt: int, record: Recorder) -> events.Ended:
+    plan = Plan.read(folder.plan)
+
+    def with_all_edits() -> Recipe:
+        return edits.recipe_with(plan, edits.RequestedEdits.read(folder.requested_edits).edits)
+
+    recipe = with_all_edits()
+    pulse = Heartbeat(folder.heartbeat(attempt), recipe.recovery.hang_minutes)
+    pulse.beat()
+    for note in plan.notes:
+        record.log(f"note: {note}")
+    for name in ("torch", "transformers"):
+        if (now := version(name)) != plan.versions[name]:
+            record.log(f"{name} is {now}, and was {plan.versions[name]}: results may differ", "warning")
+    record.log(f"attempt {attempt}: starting the workers")
+
+    def announce() -> None:
+        driver = events.Worker("driver", socket.gethostname(), os.getpid())
+        code = f"{rlctl.__version__}+{Path(rlctl.__file__).parents[1].name}"
+        record.write(events.Started([driver, *workers.processes], code))
+
+    def tell(loss: faults.Fault | None) -> None:
+        if loss:
+            record.log(f"{loss}; it is being replaced", "warning")
+        else:
+            announce()
+
+    workers = start_workers(folder, attempt, plan, recipe, pulse, tell)
+
+    from rlctl.engine.driver.loop import Loop  # this brings in torch, while the workers do the same
+
+    async with (
+        RewardPool(recipe, folder.code, folder.output(attempt, "reward"), grading(workers)) as rewards,
+        Toolbox(recipe, folder.code, rewards.sandbox, folder.output(attempt, "tool"), record.redact) as tools,
+    ):
+        terminated, loss = asyncio.Event(), ""
+        replacement = TrainerReplacement(workers, folder.checkpoints)
+        while True:
+            loop = Loop(folder, plan, workers, rewards, tools, record, pulse.beat)
+            await loop.prepare(asyncio.ensure_future(workers.started()), loss)
+            asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminated.set)
+            announce()
+            try:
+                end = await loop.run(lambda: terminated.is_set() or folder.pause_request(attempt).exists())
+                break
+            except faults.WorkerDied as death:
+                if loop.guard_has_halted or not replacement.is_possible(with_all_edits().recovery):
+                    raise
+                record.log(f"{death}; the trainers are being replaced", "warning")
+                loss = str(death)
+            await replacement.carry_out()
+    if end.cause == "requested" and terminated.is_set():
+        return events.Ended("queued", "the driver got SIGTERM, and saved a checkpoint", cause="preempted")
+    return end
+
+
+def main() -> None:
+    folder, attempt = RunFolder(Path(sys.argv[1])), int(sys.argv[2])
+    os.set_inheritable(int(os.environ.pop(LOCK_DESCRIPTOR)), False)
+    try:
+        redact = Environment.read(folder.environment).redact
+        record = Recorder(Journal(folder.journal(attempt)), redact, folder.metric_names)
+        try:
+            with record.relaying(folder.attempt(attempt)):
+                end = asyncio.run(drive(folder, attempt, record))
+        except Exception as error:
+            end = faults.ending(error)
+        record.end(end)
+    except OSError as error:
+        if not is_disk_full(error):
+            raise
+        os._exit(DISK_FULL)
+    os._exit(0)  # Ray's own shutdown can wait on a stuck worker; the daemon ends what is left
+
+
+if __name__ == "__main__":
+    main()

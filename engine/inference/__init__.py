@@ -1,0 +1,1 @@
+"""The inference engines: the native sampler, the transformers fallback, vLLM and SGLang."""

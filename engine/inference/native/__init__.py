@@ -1,0 +1,1 @@
+"""The native sampler: scheduler, paged KV cache and CUDA graphs."""

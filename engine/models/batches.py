@@ -1,0 +1,110 @@
+"""Cutting trajectories into micro-batches by a token budget, packed or padded."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby, pairwise
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from rlctl.engine.common.trajectory import Floats, Trajectory
+from rlctl.engine.devices import upload
+from rlctl.engine.kernels.packing import Group, Packing
+
+Rows = list[NDArray[np.int64]]
+"""For each trajectory, the rows whose hidden states predict its response."""
+
+
+@dataclass(frozen=True)
+class Padded:
+    tokens: Tensor
+    mask: Tensor
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """All but `inputs` have one entry for each sampled token, in the order of the trajectories."""
+
+    inputs: Packing | Padded
+    predictors: Tensor
+    targets: Tensor
+    arrays: dict[str, Tensor]
+    """The trajectories' arrays, and `sequence`: which trajectory a token belongs to."""
+
+
+def cut(trajectories: Sequence[Trajectory], budget: int, *, packed: bool) -> list[list[Trajectory]]:
+    """Runs of neighbours that fit the budget. One that is longer goes alone, with those tied to it."""
+    batches: list[list[Trajectory]] = []
+    used = longest = 0
+    starts = [index for index, one in enumerate(trajectories) if not one.tied]
+    for start, end in pairwise([*starts, len(trajectories)]):
+        unit, current = trajectories[start:end], batches[-1] if batches else []
+        lengths, prompt = [len(one.prompt) + one.response_length - 1 for one in unit], unit[0].prompt
+        longest = max(longest, *lengths)
+        alone = sum(lengths) - sum(len(prompt) for one in unit[1:] if one.prompt == prompt)
+        if packed:
+            used += alone - (bool(current) and current[-1].prompt == prompt) * len(prompt)
+        else:
+            used = longest * (len(current) + len(unit))
+        if current and used <= budget:
+            current += unit
+        else:
+            batches.append([*unit])
+            used, longest = alone, max(lengths)
+    return batches
+
+
+def collate(trajectories: Sequence[Trajectory], device: torch.device, *, packed: bool) -> MicroBatch:
+    inputs, rows = _pack(trajectories, device) if packed else _pad(trajectories, device)
+    sampled = np.concatenate([trajectory.sampled for trajectory in trajectories])
+    responses = np.concatenate([trajectory.response for trajectory in trajectories])
+    arrays: dict[str, NDArray[np.float32 | np.int64]] = {
+        name: np.concatenate([trajectory.arrays[name] for trajectory in trajectories])
+        for name in trajectories[0].arrays
+        if all(name in trajectory.arrays for trajectory in trajectories)
+    }
+    counts = [trajectory.sampled_count for trajectory in trajectories]
+    arrays["sequence"] = np.repeat(np.arange(len(counts)), counts)
+    return MicroBatch(
+        inputs=inputs,
+        predictors=upload(np.concatenate(rows)[sampled], device),
+        targets=upload(responses[sampled], device),
+        arrays={name: upload(values, device) for name, values in arrays.items()},
+    )
+
+
+def per_trajectory(values: list[Tensor], trajectories: Sequence[Trajectory]) -> list[Floats]:
+    """From a value for each sampled token of some micro-batches."""
+    if not trajectories:
+        return []
+    ends = np.cumsum([trajectory.sampled_count for trajectory in trajectories])
+    return np.split(torch.cat(values).cpu().numpy(), ends[:-1])
+
+
+def _pack(trajectories: Sequence[Trajectory], device: torch.device) -> tuple[Packing, Rows]:
+    groups: list[Group] = []
+    rows: Rows = []
+    end = 0
+    for prompt, members in groupby(trajectories, key=lambda trajectory: trajectory.prompt):
+        continuations = [member.response[:-1] for member in members]  # the last token predicts nothing
+        groups.append((prompt, continuations))
+        end += len(prompt)
+        last_of_prompt = end - 1
+        for continuation in continuations:
+            rows.append(np.r_[last_of_prompt, end : end + len(continuation)])
+            end += len(continuation)
+    return Packing.of(groups, device), rows
+
+
+def _pad(trajectories: Sequence[Trajectory], device: torch.device) -> tuple[Padded, Rows]:
+    sequences = [trajectory.prompt + trajectory.response[:-1] for trajectory in trajectories]
+    width = max(map(len, sequences))
+    tokens = torch.tensor([sequence + [0] * (width - len(sequence)) for sequence in sequences])
+    mask = torch.arange(width) < torch.tensor([len(sequence) for sequence in sequences])[:, None]
+    rows = [
+        index * width + np.arange(len(trajectory.prompt) - 1, len(sequence))
+        for index, (trajectory, sequence) in enumerate(zip(trajectories, sequences, strict=True))
+    ]
+    return Padded(tokens.to(device), mask.long().to(device)), rows

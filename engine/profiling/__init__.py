@@ -1,0 +1,1 @@
+"""Step timers, phases and traces."""

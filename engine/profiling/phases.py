@@ -1,0 +1,30 @@
+"""Naming what a worker is doing, for traces and for the remedy when it fails."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from rlctl.engine import devices
+from rlctl.engine.common.faults import OutOfMemory, out_of_memory
+from rlctl.errors import RlctlError
+
+_NOT_DETERMINISTIC = "does not have a deterministic implementation"
+
+
+@contextmanager
+def phase(name: str) -> Iterator[None]:
+    """`name` is a key of `faults.REMEDIES`. Of nested phases, the innermost gets the blame for an OOM."""
+    try:
+        with torch.profiler.record_function(name):
+            yield
+    except OutOfMemory:
+        raise
+    except Exception as error:
+        if devices.is_out_of_memory(error):
+            raise out_of_memory(name, error) from error
+        operation, found, _ = str(error).partition(_NOT_DETERMINISTIC)
+        if found and not isinstance(error, RlctlError):
+            fix = "Set train.deterministic = false. The run then does not resume bit for bit."
+            raise RlctlError("train.deterministic", operation + found, fix) from error
+        raise

@@ -1,0 +1,1 @@
+"""The driver's side of generation: routing requests, weight sync, episodes and tools."""

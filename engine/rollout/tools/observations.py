@@ -1,0 +1,165 @@
+"""What the user's tools and environments return, turned into text or messages for the model."""
+
+import dataclasses
+import json
+import sys
+from collections.abc import Mapping
+from numbers import Integral, Real
+from typing import Any, NamedTuple
+
+from rlctl.system.user_code import finite
+
+_TEXT_PARTS = ("text", "input_text", "output_text")
+_TEXT_PART_KEYS = {"type", "text", "annotations", "meta", "_meta", "cache_control"}
+_MEDIA_PARTS = ("image", "image_url", "input_image", "audio", "input_audio", "video", "video_url")
+_MEDIA_KEYS = {*_MEDIA_PARTS, "data"}
+_LINKED_MEDIA_KEYS = {"type", "source", "url", "detail", "mime_type", "mimeType", "cache_control"}
+_MCP_KEYS = {"content", "isError", "is_error", "structuredContent", "structured_content"}
+_MCP_KEYS |= {"meta", "_meta", "resultType", "result_type"}
+_ROLES = ("system", "user", "assistant", "tool")
+
+
+class NotText(TypeError):
+    """A result holds something that a text model cannot be shown."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__(f"it returned {what}, and the model reads only text. Return a description in text")
+
+
+class Step(NamedTuple):
+    text: str
+    done: bool
+    reward: float | None
+    """Only Gymnasium's tuples have one."""
+
+
+def as_text(result: Any) -> str:
+    """Text as it is, content parts and `tool` messages as their text, and any other value as JSON."""
+    value = _plain(result)
+    if isinstance(value, str):
+        return value
+    if isinstance(value, dict) and isinstance(value.get("content"), list) and _is_mcp_result(value):
+        return as_text(value["content"])
+    items = value if isinstance(value, list) else [value]
+    if items and all(_is_message(item) and item["role"] == "tool" for item in items):
+        return "\n\n".join(_content(message) for message in items)
+    if items and all(map(_is_text_part, items)):
+        return "\n".join(part["text"] for part in items)
+    return json.dumps(value, ensure_ascii=False)
+
+
+def first_messages(result: Any) -> list[dict[str, str]]:
+    """The messages that an environment's `reset` gives. Gymnasium's `info` is not for the model."""
+    is_pair = isinstance(result, tuple) and len(result) == 2
+    if is_pair and isinstance(result[1], Mapping | None) and not _is_message(result[1]):
+        result = result[0]
+    messages = _messages(result)
+    if any(message["role"] == "tool" for message in messages):
+        raise TypeError("reset returned a tool message, which answers no call. Give it the role 'user'")
+    if messages and messages[-1]["role"] == "assistant":
+        raise TypeError("reset returned messages that end with the assistant's. End them with the user's")
+    return messages
+
+
+def step_of(result: Any) -> Step:
+    """From `(observation, done)`, or from the tuple of Gymnasium or of the older Gym."""
+    if not isinstance(result, tuple | list) or len(result) not in (2, 4, 5):
+        raise _bad_step(result)
+    observation, reward = result[0], None
+    flags = result[1:] if len(result) == 2 else result[2:-1]
+    if any(map(_is_reward_or_info, flags)):
+        raise _bad_step(result)
+    if len(result) > 2:
+        reward = finite(result[1])
+        if reward is None:
+            raise TypeError(f"step returned the reward {result[1]!r:.80}, and not a finite number")
+    if any(flags):
+        return Step("", True, reward)
+    messages = _messages(observation)
+    if roles := {message["role"] for message in messages} - {"user", "tool"}:
+        raise TypeError(f"step returned a message with the role {min(roles)!r}. Return only the user's")
+    return Step("\n\n".join(message["content"] for message in messages), False, reward)
+
+
+def _is_reward_or_info(flag: Any) -> bool:
+    """Either would be true or false by accident, in the place of `done`."""
+    return isinstance(flag, Mapping) or (isinstance(flag, Real) and not isinstance(flag, Integral))
+
+
+def _bad_step(result: Any) -> TypeError:
+    return TypeError(
+        f"step returned {result!r:.200}, and not (observation, done) "
+        "or (observation, reward, terminated, truncated, info)"
+    )
+
+
+def _messages(observation: Any) -> list[dict[str, str]]:
+    """An observation that is not messages is one message of the user's."""
+    value = _plain(observation)
+    if isinstance(value, dict) and value.keys() == {"messages"}:
+        value = value["messages"]
+    if value is None or value == "":
+        return []
+    items = value if isinstance(value, list) else [value]
+    if not (items and all(map(_is_message, items))):
+        return [{"role": "user", "content": as_text(value)}]
+    for message in items:
+        if message["role"] not in _ROLES:
+            raise TypeError(f"it returned the role {message['role']!r:.40}. Use one of: {', '.join(_ROLES)}")
+        if message.get("tool_calls"):
+            raise TypeError("it returned a message with tool_calls. Only the model's own turns have calls")
+    return [{"role": message["role"], "content": _content(message)} for message in items]
+
+
+def _content(message: dict[str, Any]) -> str:
+    return "" if message["content"] is None else as_text(message["content"])
+
+
+def _is_message(value: Any) -> bool:
+    return isinstance(value, Mapping) and isinstance(value.get("role"), str) and "content" in value
+
+
+def _is_text_part(value: Any) -> bool:
+    if not isinstance(value, dict) or not isinstance(value.get("text"), str):
+        return False
+    return value.get("type") in _TEXT_PARTS and value.keys() <= _TEXT_PART_KEYS
+
+
+def _is_mcp_result(value: dict[str, Any]) -> bool:
+    return value.keys() <= _MCP_KEYS and bool(value["content"]) and all(map(_is_text_part, value["content"]))
+
+
+def _is_media_part(value: Mapping[Any, Any]) -> bool:
+    """A record about a picture or a video, such as a search result with a title and a link, is data."""
+    kind = value.get("type")
+    if not isinstance(kind, str) or kind not in _MEDIA_PARTS:
+        return False
+    return bool(value.keys() & _MEDIA_KEYS) or value.keys() <= _LINKED_MEDIA_KEYS
+
+
+def _plain(value: Any) -> Any:
+    """The value in JSON's types. Raises NotText for an image or other media anywhere in it."""
+    if value is None or isinstance(value, str | int | float):
+        return value
+    pydantic = sys.modules.get("pydantic.main")  # no model exists before this module is imported
+    if pydantic and isinstance(value, pydantic.BaseModel):
+        return _plain(value.model_dump())
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return _plain({field.name: getattr(value, field.name) for field in dataclasses.fields(value)})
+    if isinstance(value, Mapping):
+        if _is_media_part(value):
+            raise NotText(f"a content part of type {value['type']!r}")
+        return {str(key): _plain(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(inner) for inner in value]
+    if isinstance(value, set | frozenset):
+        return [_plain(inner) for inner in sorted(value, key=str)]
+    if isinstance(value, bytes):
+        try:
+            return value.decode()
+        except UnicodeDecodeError:
+            raise NotText("bytes that are not UTF-8") from None
+    is_pixels = getattr(value, "ndim", 0) == 3 and str(getattr(value, "dtype", "")).endswith("uint8")
+    if is_pixels or any(kind.__module__.startswith("PIL.") for kind in type(value).__mro__):
+        raise NotText("an image")
+    return _plain(value.tolist()) if hasattr(value, "tolist") else str(value)

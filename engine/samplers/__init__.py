@@ -1,1 +1,0 @@
-"""The native sampler, and the driver's handle on it."""

@@ -1,1 +1,0 @@
-"""Episodes of several turns: tool calls, environments, and the processes that the user's run in."""

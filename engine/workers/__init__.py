@@ -1,0 +1,1 @@
+"""The Ray actors, their groups, and the train and inference workers inside them."""

@@ -1,0 +1,88 @@
+"""Signs of life. The daemon ends an attempt that gives none, by which time its stacks have been printed.
+
+The daemon reads only the driver's pulse. Each worker reports its own progress in a file beside the pulse,
+which works from any node, and the driver beats when one of those files changes.
+"""
+
+import contextlib
+import itertools
+import math
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from rlctl.engine.common.stack_dumps import dump_stacks_before, watched
+from rlctl.system import liveness
+from rlctl.system.processes import START_MINUTES
+
+_LONGEST_POLL_SECONDS = 10.0
+
+
+def _on_change(read: Callable[[], object], act: Callable[[], None], hang_minutes: float) -> None:
+    """Start a thread that calls `act` whenever `read` gives a new value."""
+
+    def poll() -> None:
+        last = None
+        while True:
+            time.sleep(min(_LONGEST_POLL_SECONDS, 60 * hang_minutes / 20))
+            with contextlib.suppress(OSError):  # the work itself meets a full or lost disk soon enough
+                value = read()
+                if value != last:
+                    act()
+                    last = value
+
+    threading.Thread(target=poll, name="pulse", daemon=True).start()
+
+
+class WorkerHeartbeat:
+    """Reports a worker's progress, and dumps its stacks when a call has made none for nearly too long."""
+
+    def __init__(self, attempt_folder: Path, name: str, hang_minutes: float) -> None:
+        self._path = attempt_folder / f"{name}.progress"
+        self._call_minutes: float | None = None
+        self._lock = threading.Lock()
+        _on_change(liveness.progress, self._report, hang_minutes)
+
+    @contextlib.contextmanager
+    def call(self, hang_minutes: float) -> Iterator[None]:
+        with watched(hang_minutes):
+            self._call_minutes = hang_minutes
+            try:
+                yield
+            finally:
+                with self._lock:
+                    self._call_minutes = None
+
+    def _report(self) -> None:
+        with self._lock:
+            if self._call_minutes:
+                dump_stacks_before(self._call_minutes)
+        # The file is closed each time, since only then does NFS show other nodes what was written.
+        self._path.write_text(f"{os.getpid()} {liveness.progress()}")
+
+
+class Heartbeat:
+    """The driver's. It also beats for progress in the driver's own threads, and in the workers."""
+
+    def __init__(self, path: Path, hang_minutes: float) -> None:
+        self._file = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
+        self._hang_minutes, self._beats = hang_minutes, itertools.count()
+        self._doing, self._armed_at = "starting", -math.inf
+        self._lock = threading.Lock()
+
+        def progress() -> object:
+            reports = {report: report.read_bytes() for report in path.parent.glob("*.progress")}
+            return liveness.progress(), reports
+
+        _on_change(progress, self.beat, hang_minutes)
+
+    def beat(self, doing: str = "") -> None:
+        with self._lock:
+            started = self._doing == "starting" and doing
+            self._doing = doing or self._doing
+            os.pwrite(self._file, f"{self._doing} {next(self._beats)}".ljust(48).encode(), 0)
+            if started or time.monotonic() - self._armed_at > 1:  # each time makes a thread
+                self._armed_at = time.monotonic()
+                dump_stacks_before(max(self._hang_minutes, START_MINUTES * (self._doing == "starting")))

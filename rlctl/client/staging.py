@@ -1,0 +1,145 @@
+"""From a recipe to a checked run folder. The command line does this, or the daemon for a remote client."""
+
+import re
+import secrets
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from rlctl.client.jobs import run_job
+from rlctl.client.tracker_checks import require_ready
+from rlctl.config.placement import place
+from rlctl.errors import BadInput
+from rlctl.rpc.reports import RunEnvironment
+from rlctl.run import code
+from rlctl.run.code import Code
+from rlctl.run.folder import RunFolder
+from rlctl.run.plan import Plan, Source
+from rlctl.system.environment import Environment
+
+if TYPE_CHECKING:
+    from rlctl.config.recipe import Recipe
+
+
+def new_id() -> str:
+    # A leading letter keeps spreadsheets and YAML from reading an id such as 1234e567 as a number.
+    return secrets.choice("abcdef") + secrets.token_hex(4)[1:]
+
+
+@contextmanager
+def new_folders(runs: Path, ids: Sequence[str]) -> Iterator[list[RunFolder]]:
+    """If the block fails, they are removed again."""
+    made: list[RunFolder] = []
+    try:
+        for id in ids:
+            try:
+                (runs / id).mkdir(mode=0o700, parents=True)
+            except OSError as error:
+                raise BadInput(
+                    str(runs),
+                    f"no run folder can be made here ({error.strerror})",
+                    "Give a writable folder in RLCTL_RUNS, or with `rlctl daemon start --runs`.",
+                ) from None
+            made.append(RunFolder(runs / id))
+        yield made
+    except BaseException:
+        for folder in made:
+            shutil.rmtree(folder.root, ignore_errors=True)
+        raise
+
+
+def fixed_settings(recipe: "Recipe") -> dict[str, Any]:
+    """The settings that a run's stored prompts, its model and the contents of its checkpoints depend on."""
+    algorithm = recipe.algorithm
+    return {
+        **{f"algorithm.{key}": getattr(algorithm, key) for key in ("type", *algorithm.fixed_keys)},
+        "teacher": any(teacher.key for teacher in recipe.teacher),
+        "eval.group_by": recipe.eval.group_by,
+        "tool": [tool.model_dump(exclude={"timeout_seconds"}) for tool in recipe.tool],
+        "episode.describe_tools": recipe.episode.describe_tools,
+        "priming": recipe.priming.model_dump(),
+        "model": recipe.model.model_dump(),
+        "lora": recipe.lora.model_dump(),
+        "data": recipe.data.model_dump(),
+        "eval.max_prompts": recipe.eval.max_prompts,
+    }
+
+
+@dataclass(frozen=True)
+class Layout:
+    run_environment: RunEnvironment
+    reward_code: Code
+    sources: Mapping[str, Source] = field(default_factory=dict)
+    """What each `run:` model path stands for."""
+    wait_for_nodes: bool = False
+    weights: bool = True
+    """Whether to download those of a hub model."""
+    quiet: bool = False
+
+    def fill(
+        self,
+        folder: RunFolder,
+        recipe: "Recipe",
+        environment: Environment,
+        notes: list[str],
+        origin: RunFolder | None,
+    ) -> Plan:
+        """Check the recipe in the run's environment. `origin` has the same `inputs`, ready to be shared."""
+        if (name := recipe.notify.webhook_secret) and not re.match(
+            "https?://", environment.secrets.get(name, "")
+        ):
+            raise BadInput("notify.webhook_secret", f"{name} holds no URL", f"Export {name}=https://...")
+        require_ready(recipe.tracking, environment)
+        placed, demand = place(recipe, self.run_environment.nodes)
+        if not self.wait_for_nodes:
+            demand.require(self.run_environment.nodes)
+        elif recipe.resources.accelerator == "auto" and not (demand.each.gpus or demand.each.npus):
+            notes = [
+                *notes,
+                'resources.accelerator: no present node has a GPU or an NPU, so "auto" means the CPU',
+            ]
+        table = placed.model_dump(mode="json")
+        environment.write(folder.environment)
+        if not folder.code.exists():
+            code.unpack(self.reward_code, table, folder.code)
+        plan = run_job(
+            "check",
+            environment,
+            quiet=self.quiet,
+            recipe=table,
+            demand=demand,
+            notes=notes,
+            folder=str(folder.root),
+            weights=self.weights,
+            here=self.run_environment.single_machine and not self.wait_for_nodes,
+            source=self.sources.get(recipe.model.path),
+            origin=origin and str(origin.root),
+        )
+        return msgspec.convert(plan, Plan)
+
+    def fill_all(
+        self, folders: Sequence[RunFolder], recipes: Sequence["Recipe"], shell: Mapping[str, str]
+    ) -> list[Plan]:
+        """Secrets come from `shell`. The runs of a sweep mostly share their prompts, which are made once."""
+        from rlctl.config.validate.notes import recipe_notes
+
+        plans: list[Plan] = []
+        settings = [
+            (fixed_settings(recipe), recipe.env, [one.type for one in recipe.reward]) for recipe in recipes
+        ]
+        for index, (folder, recipe) in enumerate(zip(folders, recipes, strict=True)):
+            environment = Environment.capture(recipe.env.set, recipe.secret_names, shell)
+            named = recipe.env.secrets if "secrets" in recipe.env.model_fields_set else []
+            notes = recipe_notes(recipe) + [
+                f"env.secrets: {name} is not set" for name in named if name not in shell
+            ]
+            first = settings.index(settings[index])
+            plans.append(
+                self.fill(folder, recipe, environment, notes, folders[first] if first < index else None)
+            )
+        return plans

@@ -1,0 +1,1 @@
+"""Each algorithm's declaration: its settings, the models that it needs, and its rules."""

@@ -1,0 +1,133 @@
+"""The settings and rules that all policy-gradient algorithms share."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, model_validator
+
+from rlctl.config.algorithms.base import (
+    DATASET_KEYS,
+    ON_POLICY_KEYS,
+    AlgorithmSettings,
+    Models,
+)
+from rlctl.config.schema.base_recipe import BaseRecipe
+from rlctl.errors import BadInput
+from rlctl.fields import NonNegative, Positive, UnusedKeys
+
+Estimator = Literal["grpo", "dr_grpo", "rloo", "reinforce", "reinforce++"]
+
+Aggregation = Literal["token_mean", "sequence_mean", "sequence_sum", "constant"]
+
+KlEstimator = Literal["k1", "abs", "k2", "k3"]
+
+GROUP_ESTIMATORS = ("grpo", "dr_grpo", "rloo")
+ONE_UPDATE = "with one update per step the ratio is always 1"
+REPLACED_BY_PLUGIN_STEP = "plugin.step does its own sampling, and sets the advantages"
+
+
+class PolicyGradientSettings(AlgorithmSettings):
+    """The keys of the policy loss."""
+
+    loss: Literal["clip", "gspo", "cispo"] = "clip"
+    """The policy loss."""
+    clip_low: Annotated[float, Field(ge=0, le=1)] = 0.2
+    """The ratio is clipped below at 1 minus this. With `gspo` the default is 0.0003."""
+    clip_high: NonNegative = 0.2
+    """The ratio is clipped above at 1 plus this. With `gspo` the default is 0.0004."""
+    dual_clip: Annotated[float, Field(gt=1)] | None = None
+    """Caps the ratio where the advantage is negative."""
+    aggregation: Aggregation = "token_mean"
+    """How token losses become one number. The default is `sequence_mean` with `gspo`, and
+    `constant` with `dr_grpo`."""
+    kl_coef: NonNegative = 0.0
+    """The weight of the KL divergence from the starting model."""
+    kl_estimator: KlEstimator = "k3"
+    """How that divergence is estimated from the sampled tokens."""
+    kl_in: Literal["loss", "reward"] = "loss"
+    """Whether it is differentiated, or subtracted from each token's reward. With `reward`, the default
+    estimator is `k1`."""
+    entropy_coef: NonNegative = 0.0
+    """The weight of the entropy bonus."""
+    correction: Literal["auto", "none", "truncate", "mask"] = "auto"
+    """Weigh the loss by the trainer's probability over the sampler's: capped, or zero outside a band. `auto`
+    is `truncate` for each token on which the two differ by more than float32's rounding."""
+    correction_level: Literal["token", "sequence"] = "token"
+    """Whether that weight is taken per token or over a whole completion."""
+    correction_low: NonNegative = 0.5
+    """The lower end of the band, for `mask`."""
+    correction_high: Positive = 2.0
+    """The cap for `auto` and `truncate`, and the upper end of the band for `mask`."""
+
+    reads = ON_POLICY_KEYS | DATASET_KEYS | {"priming", "rollout.max_staleness_steps"}
+    editable_keys = ("kl_coef", "entropy_coef", "clip_low", "clip_high", "dual_clip")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _defaults_of_the_variant(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        if given.get("kl_in", cls.model_fields["kl_in"].default) == "reward":
+            given = {"kl_estimator": "k1"} | given
+        if given.get("loss") == "gspo":
+            return {"clip_low": 3e-4, "clip_high": 4e-4, "aggregation": "sequence_mean"} | given
+        return {"aggregation": "constant"} | given if given.get("estimator") == "dr_grpo" else given
+
+    @property
+    def models(self) -> Models:
+        return Models(reference=self.kl_coef > 0)
+
+    @property
+    def uses_policy_loss(self) -> bool:
+        return True
+
+    def check(self, recipe: BaseRecipe) -> None:
+        if self.correction == "mask" and not self.correction_low <= 1 <= self.correction_high:
+            raise BadInput(
+                "algorithm.correction_low",
+                "the band leaves out 1, so every on-policy token would be masked",
+                "Keep correction_low at most 1, and correction_high at least 1.",
+            )
+        if recipe.rollout.max_staleness_steps and self.correction == "none" and self.uses_policy_loss:
+            raise BadInput(
+                "algorithm.correction",
+                "completions from older weights would be trained on as if they were on-policy",
+                "Remove the key, or set rollout.max_staleness_steps to 0.",
+            )
+        if recipe.plugin.step and self.kl_coef and self.kl_in == "reward":
+            raise BadInput("algorithm.kl_in", REPLACED_BY_PLUGIN_STEP, 'Set it to "loss".')
+
+    def unused_keys(self, recipe: BaseRecipe) -> Iterator[UnusedKeys]:
+        if recipe.train.updates_per_step == 1:
+            yield UnusedKeys("algorithm", "clip_low clip_high dual_clip", ONE_UPDATE)
+        if not self.kl_coef:
+            is_default_estimator = self.kl_in == "reward" and self.kl_estimator == "k1"
+            keys = "kl_in" if is_default_estimator else "kl_estimator kl_in"
+            yield UnusedKeys("algorithm", keys, "algorithm.kl_coef is 0")
+        if self.loss == "cispo":
+            yield UnusedKeys("algorithm", "dual_clip", "the cispo loss has no dual clip")
+        if self.correction == "none":
+            yield UnusedKeys(
+                "algorithm", "correction_level correction_high", 'algorithm.correction is "none"'
+            )
+        if self.correction != "mask":
+            yield UnusedKeys("algorithm", "correction_low", 'algorithm.correction is not "mask"')
+        if recipe.plugin.gives_advantages:
+            yield UnusedKeys("algorithm", "estimator", "the plug-in gives the advantages")
+        if recipe.plugin.loss:
+            yield UnusedKeys("algorithm", "loss clip_low clip_high dual_clip", "the plug-in gives the loss")
+
+    def notes(self, recipe: BaseRecipe) -> Iterator[str]:
+        if self.kl_coef and self.kl_estimator == "k1" and self.kl_in == "loss":
+            yield "algorithm.kl_estimator: k1's gradient ignores the reference; k2 and k3 pull towards it"
+
+
+def require_groups(recipe: BaseRecipe, estimator: Estimator, *, resamples: bool = False) -> None:
+    """Refuse one sample per prompt if advantages, or DAPO's filter, compare the completions of a group."""
+    compares = estimator in GROUP_ESTIMATORS and not recipe.plugin.gives_advantages
+    if recipe.rollout.samples_per_prompt == 1 and (compares or resamples):
+        raise BadInput(
+            "rollout.samples_per_prompt",
+            "with one sample per prompt a group has nothing to compare, so every advantage would be 0",
+            'Sample 2 or more, or use algorithm.estimator = "reinforce++" without resample_rounds.',
+        )

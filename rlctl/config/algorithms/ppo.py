@@ -1,0 +1,40 @@
+"""The settings and rules of PPO."""
+
+from typing import Literal
+
+from rlctl.config.algorithms.base import REWARDED_TEMPLATE, Models
+from rlctl.config.algorithms.policy_gradient import PolicyGradientSettings
+from rlctl.config.schema.base_recipe import BaseRecipe
+from rlctl.errors import BadInput
+from rlctl.fields import Positive, Share, Whole
+
+
+class PpoSettings(PolicyGradientSettings):
+    """A critic, made from the starting model, gives each token its own advantage."""
+
+    type: Literal["ppo"]
+    kl_in: Literal["loss", "reward"] = "reward"
+    """As above, with another default."""
+    gamma: Share = 1.0
+    """The discount per token."""
+    gae_lambda: Share = 0.95
+    """GAE's lambda."""
+    value_clip: Positive = 0.5
+    """How far a step is rewarded for moving a value."""
+    critic_lr: Positive = 1e-5
+    """The critic's learning rate, which is constant."""
+    critic_warmup_steps: Whole = 0
+    """In this many first steps, only the critic is trained."""
+
+    implementation = "rlctl.engine.algorithms.ppo:Ppo"
+    template = {"algorithm": {"critic_lr": 1e-5, "gae_lambda": 0.95, "kl_coef": 0.0}, **REWARDED_TEMPLATE}
+
+    @property
+    def models(self) -> Models:
+        return super().models._replace(critic=True)
+
+    def check(self, recipe: BaseRecipe) -> None:
+        super().check(recipe)
+        if recipe.train.steps and recipe.sft_warmup_steps + self.critic_warmup_steps >= recipe.train.steps:
+            cause = "the warm-up is as long as the run, so the policy would never be trained"
+            raise BadInput("algorithm.critic_warmup_steps", cause, "Lower it.")

@@ -1,0 +1,1 @@
+"""Loading a recipe: TOML, `extends`, `--set` and sweeps."""

@@ -1,0 +1,1 @@
+"""The tables of a recipe, with a file for each table."""

@@ -1,0 +1,111 @@
+"""The tables of a recipe, and the properties that do not depend on its algorithm."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from rlctl.config.schema.checkpoint import Checkpoint
+from rlctl.config.schema.data import Data
+from rlctl.config.schema.env import Env
+from rlctl.config.schema.eval import Eval
+from rlctl.config.schema.guard import Guard
+from rlctl.config.schema.lora import Lora
+from rlctl.config.schema.model import Model
+from rlctl.config.schema.notify import Notify
+from rlctl.config.schema.plugin import Plugin
+from rlctl.config.schema.recovery import Recovery
+from rlctl.config.schema.resources import Resources
+from rlctl.config.schema.rollout import Rollout
+from rlctl.config.schema.sft_warmup import SftWarmup
+from rlctl.config.schema.teacher import Teacher
+from rlctl.config.schema.tool import Episode, Sandbox, Tool
+from rlctl.config.schema.tracking import WANDB_KEY, Tracking
+from rlctl.config.schema.train import Train
+from rlctl.fields import Table, name_pattern
+from rlctl.rewards.model import ModelReward
+from rlctl.rewards.registry import Reward
+
+
+class BaseRecipe(Table):
+    """A recipe as an algorithm's rules see it. `Recipe` gives `algorithm` its type."""
+
+    name: Annotated[str, *name_pattern(r"^\w[\w.+-]{0,63}$")] = "run"
+    """Up to 64 letters, digits and `._+-`. The default is the recipe file's name."""
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 1
+    """Keys the order of rows and every sampled token."""
+    model: Model
+    data: Data = Data()
+    algorithm: Table
+    plugin: Plugin = Plugin()
+    teacher: list[Teacher] = []
+    rollout: Rollout = Rollout()
+    reward: list[Reward] = []
+    train: Train = Train()
+    lora: Lora = Lora()
+    eval: Eval = Eval()
+    checkpoint: Checkpoint = Checkpoint()
+    tool: list[Tool] = []
+    episode: Episode = Episode()
+    sandbox: Sandbox = Sandbox()
+    priming: SftWarmup = SftWarmup()
+    guard: list[Guard] = []
+    recovery: Recovery = Recovery()
+    notify: Notify = Notify()
+    tracking: Tracking = Tracking()
+    resources: Resources = Resources()
+    env: Env = Env()
+
+    @property
+    def steps(self) -> int:
+        """The run's length, once epochs have been turned into steps. For `rft`, 0 means no cap."""
+        return self.train.steps or 0
+
+    @property
+    def sft_warmup_steps(self) -> int:
+        return self.priming.steps if self.priming.data else 0
+
+    @property
+    def is_deterministic(self) -> bool:
+        """`train.deterministic`, with `auto` resolved for the accelerator."""
+        if self.train.deterministic == "auto":
+            return self.resources.accelerator == "gpu" and self.rollout.true_on_policy is not False
+        return self.train.deterministic
+
+    @property
+    def eval_temperature(self) -> float:
+        return self.rollout.temperature if self.eval.temperature is None else self.eval.temperature
+
+    @property
+    def has_environment(self) -> bool:
+        return any(tool.type == "environment" for tool in self.tool)
+
+    @property
+    def reward_names(self) -> list[str]:
+        return [reward.name or reward.type for reward in self.reward]
+
+    @property
+    def scorers(self) -> dict[str, Teacher | ModelReward]:
+        """The teachers and reward models, by their place in the recipe, such as `teacher.0`."""
+        scorers: dict[str, Teacher | ModelReward] = {}
+        for index, teacher in enumerate(self.teacher):
+            scorers[f"teacher.{index}"] = teacher
+        for index, reward in enumerate(self.reward):
+            if isinstance(reward, ModelReward):
+                scorers[f"reward.{index}"] = reward
+        return scorers
+
+    @property
+    def secret_names(self) -> list[str]:
+        """The environment variables that are forwarded to the run, and redacted from its records."""
+        names = [*self.env.secrets, self.notify.webhook_secret, self.sandbox.key_secret]
+        names += [reward.key_secret for reward in self.reward if reward.type == "judge"]
+        if self.tracking.uses_wandb_server:
+            names.append(WANDB_KEY)
+        return [name for name in names if name]
+
+    def teacher_of(self, columns: dict[str, str]) -> str | None:
+        """The name of the teacher for a row with these columns."""
+        for index, teacher in enumerate(self.teacher):
+            if not teacher.key or columns[self.data.teacher_key] in teacher.key:
+                return f"teacher.{index}"
+        return None

@@ -1,0 +1,105 @@
+"""The `[[guard]]` tables, and the built-in guards."""
+
+import fnmatch
+import math
+from collections.abc import Sequence
+from statistics import fmean, median
+from typing import Any, Literal, Self
+
+from pydantic import model_validator
+
+from rlctl.config.schema.metrics import METRICS
+from rlctl.errors import BadInput
+from rlctl.fields import Name, Positive, Table, Window
+from rlctl.text.display import number
+
+_CONDITIONS = ("above", "below", "spike_factor", "gain_below")
+
+
+class Guard(Table):
+    name: Name | None = None
+    """The default is the metric's. Name a built-in guard to change some of its keys."""
+    metric: str
+    """Any metric, such as `entropy` or `eval/reward`. Steps that lack it are not counted."""
+    steps: Window = 1
+    """How many values the condition looks at."""
+    above: float | None = None
+    """Fires when the last `steps` values are all above this."""
+    below: float | None = None
+    """Fires when they are all below this."""
+    spike_factor: Positive | None = None
+    """Fires when a value is over this many times the median of the `steps` before it, and `above` too."""
+    gain_below: float | None = None
+    """Fires when the mean of the last `steps` values, less that of the `steps` before them, is below this.
+    A small number catches a flat curve, and a negative one a fall."""
+    action: Literal["warn", "pause", "stop", "off"] = "warn"
+    """`pause` and `stop` write a checkpoint first. A stopped run counts as failed."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _defaults_of_a_built_in(cls, given: Any) -> Any:
+        if isinstance(given, dict) and isinstance(name := given.get("name"), str) and name in BUILT_IN:
+            own_condition = any(key in given for key in _CONDITIONS)
+            return {
+                k: v for k, v in BUILT_IN[name].items() if not (own_condition and k in _CONDITIONS)
+            } | given
+        return given
+
+    @model_validator(mode="after")
+    def _can_be_judged(self) -> Self:
+        import difflib
+
+        place = f"guard {self.title!r:.80}"
+        given = [key for key in _CONDITIONS if getattr(self, key) is not None]
+        if len(given) != 1 and given != ["above", "spike_factor"]:
+            raise BadInput(place, "it needs one condition", f"Give one of: {', '.join(_CONDITIONS)}.")
+        if not any(fnmatch.fnmatchcase(self.metric, known) for known in METRICS):
+            (close,) = difflib.get_close_matches(self.metric[:80], METRICS, 1, 0)
+            raise BadInput(place, f"there is no metric {self.metric!r:.80}", f"Did you mean {close}?")
+        return self
+
+    @property
+    def title(self) -> str:
+        return self.name or self.metric
+
+    @property
+    def memory(self) -> int:
+        """How many values it needs."""
+        return 2 * self.steps if self.gain_below is not None else self.steps + bool(self.spike_factor)
+
+    def trouble(self, values: Sequence[float]) -> str:
+        """What is wrong with the newest values, if anything. Each test is one that a NaN fails."""
+        if len(values) < self.memory:
+            return ""
+        recent, last = values[-self.steps :], number(values[-1])
+        span = f" for {self.steps} steps" if self.steps > 1 else ""
+        if self.spike_factor:
+            usual = median(values[:-1])
+            if not values[-1] <= max(self.spike_factor * usual, self.above or 0):
+                return f"{self.metric} jumped to {last}, from about {number(usual)}"
+        elif self.gain_below is not None:
+            before, now = (
+                fmean(part) if all(map(math.isfinite, part)) else math.nan
+                for part in (values[: self.steps], recent)
+            )
+            if not now - before >= self.gain_below:
+                change = f"from {number(before)} to {number(now)}"
+                return f"the mean of {self.metric} over {self.steps} steps went {change}"
+        elif self.above is not None and not any(value <= self.above for value in recent):
+            return f"{self.metric} was above {number(self.above)}{span}, and is {last}"
+        elif self.below is not None and not any(value >= self.below for value in recent):
+            return f"{self.metric} was below {number(self.below)}{span}, and is {last}"
+        return ""
+
+
+BUILT_IN: dict[str, dict[str, Any]] = {
+    "entropy-collapse": {"metric": "entropy", "below": 0.01, "steps": 10},
+    "kl-spike": {"metric": "kl", "spike_factor": 10.0, "above": 0.1, "steps": 10},
+    "reward-stalled": {"metric": "reward/mean", "gain_below": 0.0, "steps": 50},
+    "truncation": {"metric": "truncated_fraction", "above": 0.5, "steps": 10},
+    "logprob-gap": {"metric": "logprob_gap/mean", "above": 0.05, "steps": 3},
+    "nothing-trained": {"metric": "trained_tokens", "below": 1.0, "steps": 3},
+    "gradient-not-finite": {"metric": "skipped_updates", "above": 0.0},
+    "diverged": {"metric": "skipped_updates", "above": 0.0, "steps": 3, "action": "stop"},
+    "true_on_policy": {"metric": "logprob_gap/max", "above": 0.0, "action": "stop"},
+}

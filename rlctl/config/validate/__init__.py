@@ -1,0 +1,1 @@
+"""The checks that span several tables of a recipe."""

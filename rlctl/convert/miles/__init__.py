@@ -1,0 +1,1 @@
+"""Converts Miles's arguments to a recipe."""

@@ -1,0 +1,1 @@
+"""Converts verl's arguments to a recipe."""

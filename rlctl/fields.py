@@ -1,0 +1,69 @@
+"""The base class of the recipe's tables, and the types of their keys."""
+
+import re
+from collections.abc import Collection
+from typing import Annotated, Any, Literal, NamedTuple, get_args
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    WithJsonSchema,
+)
+
+
+def name_pattern(pattern: str) -> tuple[AfterValidator, WithJsonSchema]:
+    """As `Field(pattern=...)`, which takes 18 ms to compile 64 Unicode letters in every process.
+
+    Here that is left until a name is wrong, or is not ASCII.
+    """
+
+    def validate(name: str) -> str:
+        if name.isascii() and re.fullmatch(pattern, name):
+            return name
+        return TypeAdapter[str](Annotated[str, Field(pattern=pattern)]).validate_python(name)
+
+    return AfterValidator(validate), WithJsonSchema({"type": "string", "pattern": pattern})
+
+
+Auto = Literal["auto"]
+Count = Annotated[int, Field(ge=1, le=2**31)]
+Whole = Annotated[int, Field(ge=0, le=2**31)]
+Window = Annotated[int, Field(ge=1, le=10_000)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Text = Annotated[str, Field(min_length=1)]
+Name = Annotated[str, *name_pattern(r"^[\w.+-]{1,64}$")]
+Argument = Annotated[str, Field(pattern=r"^[^\x00]*$")]
+Variable = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
+Seconds = Annotated[float, Field(gt=0, le=86400)]
+Url = Annotated[str, Field(pattern=r"^https?://[!-~]+$")]
+Sources = Annotated[list[Text], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+
+
+class UnusedKeys(NamedTuple):
+    """Keys of one table that have no effect in a recipe."""
+
+    table: str
+    keys: str
+    """The names of the keys, separated by spaces."""
+    reason: str
+
+
+class Table(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+
+def tables_by_type(union: Any) -> dict[str, Any]:
+    """The members of an annotated union of tables, by the value of their key `type`."""
+    tables = get_args(get_args(union)[0])
+    return {get_args(table.model_fields["type"].annotation)[0]: table for table in tables}
+
+
+def has_duplicates(names: Collection[str]) -> bool:
+    return len(set(names)) < len(names)

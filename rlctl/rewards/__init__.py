@@ -1,0 +1,1 @@
+"""The reward types, with a file for each: its recipe keys, and how it scores a completion."""

@@ -1,0 +1,1 @@
+"""The `math` reward: answer extraction, units and mathematical equality."""

@@ -1,0 +1,44 @@
+"""A key file: all that a remote client needs to find a daemon, trust it, and be known to it."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+
+from rlctl.errors import BadInput
+from rlctl.text.urls import require_local
+
+Z85 = Annotated[str, msgspec.Meta(pattern=r"\A[-0-9a-zA-Z.:+=^!/*?&<>()\[\]{}@%$#]{40}\Z")]
+Address = Annotated[str, msgspec.Meta(pattern=r"\A[\w.-]+:[0-9]{1,5}\Z")]
+
+
+class Key(msgspec.Struct, frozen=True, kw_only=True):
+    format: Annotated[int, msgspec.Meta(le=1)] = 1
+    address: Address
+    server: Z85
+    public: Z85
+    secret: Z85
+
+    @classmethod
+    def current(cls) -> "Key | None":
+        if not (path := require_local("RLCTL_KEY", os.environ.get("RLCTL_KEY", ""))):
+            return None
+        try:
+            with Path(path).expanduser().open("rb") as file:
+                return msgspec.json.decode(file.read(2**12), type=cls)
+        except (OSError, ValueError, msgspec.DecodeError) as error:
+            raise BadInput(
+                f"RLCTL_KEY ({path})",
+                f"this is no key file ({error})",
+                "Ask an admin for one (`rlctl keys add`), or unset it to use the local daemon.",
+            ) from None
+
+    def endpoint(self, name: str) -> str:
+        return tcp_endpoint(self.address, name)
+
+
+def tcp_endpoint(address: str, name: str) -> str:
+    """The doorbell has the port after that of the requests."""
+    host, _, port = address.rpartition(":")
+    return f"tcp://{host}:{int(port) + (name == 'events')}"

@@ -1,0 +1,277 @@
+"""Events: everything that happens in a run. A driver journals them, and the daemon numbers them."""
+
+import json
+import time
+from typing import Any, Literal, get_args
+
+from msgspec import Struct
+
+from rlctl.text.display import plain
+
+State = Literal["queued", "starting", "running", "paused", "succeeded", "failed", "cancelled"]
+ACTIVE: tuple[State, ...] = ("queued", "starting", "running")
+SPENT = ("time/step", "time/eval", "time/checkpoint")
+"""The metrics whose sum is the time that a step took from its run."""
+Cause = Literal[
+    "",
+    "requested",
+    "preempted",
+    "lost_worker",
+    "lost_driver",
+    "lost_node",
+    "lost_ray",
+    "lost_storage",
+    "hang",
+    "out_of_memory",
+    "disk_full",
+    "guard",
+    "error",
+]
+"""Why an attempt ended, unless it succeeded."""
+Level = Literal["output", "info", "warning", "error"]
+LEVELS: tuple[Level, ...] = get_args(Level)
+PHASES = {
+    "weights": "handing over weights",
+    "train": "training",
+    "score": "scoring",
+    "sample": "sampling",
+    "reward": "rewarding",
+    "tools": "in tools",
+}
+"""What a step spends its time on, with the words for each. Where several overlap, the first counts."""
+CUT_SHORT = ("length", "turns")
+"""The values of a reply's `finish` that mean a limit ended it."""
+MOST_SHOWN = 4096
+"""Replies in a list on a screen. No more are reported as they arrive, or kept of a round."""
+
+
+class Worker(Struct, frozen=True):
+    role: str
+    node: str
+    pid: int
+    rank: int = 0
+    device: str = ""
+    """Its GPUs or NPUs, as `CUDA_VISIBLE_DEVICES` or `ASCEND_RT_VISIBLE_DEVICES` lists them on its node."""
+
+
+class Segment(Struct, frozen=True):
+    """Tokens of one origin."""
+
+    role: Literal["prompt", "model", "tool"]
+    tokens: list[int]
+    version: int | None = None
+    """For the model's tokens, the number of steps that its weights had been trained."""
+
+
+class Observation(Struct, frozen=True):
+    """What came between two of the model's turns."""
+
+    role: Literal["tool", "environment"]
+    texts: list[str]
+    start: int = 0
+    end: int = 0
+    """Its place in the response, with the chat template's words around it."""
+
+
+class Sample(Struct, frozen=True, kw_only=True):
+    step: int
+    eval: bool
+    row: int
+    """The prompt's row in the data, counted from 1 across the files."""
+    group: int
+    prompt: str
+    response: str
+    reward: float | None
+    rewards: dict[str, float]
+    advantage: float | None
+    finish: str
+    error: str | None
+    response_tokens: int
+    segments: list[Segment]
+    arrays: dict[str, bytes]
+    """Named values for each of the model's tokens, as little-endian float32."""
+    selection: str | None = None
+    """Where replies are picked for training: `selected`, `rejected`, or why it was passed over."""
+    feedback: str | None = None
+    """What its rewards said of it."""
+    label: str = ""
+    """In self-play, its task type and role."""
+    observations: list[Observation] = []
+
+
+class _Event(Struct, frozen=True, tag_field="kind", tag=str.lower):
+    pass
+
+
+class Started(_Event, frozen=True):
+    """The workers are up, and the model is loaded."""
+
+    workers: list[Worker]
+    version: str = ""
+    """rlctl's, with a hash of its code."""
+
+
+class Rewind(_Event, frozen=True):
+    """This attempt replaces what earlier ones recorded, from this step on."""
+
+    step: int
+    loss: str = ""
+    """Why the trainers were replaced, if the attempt replaces its own steps."""
+
+
+class Metrics(_Event, frozen=True):
+    """Several of these can add to one step."""
+
+    step: int
+    values: dict[str, float]
+
+
+class Samples(_Event, frozen=True):
+    """The daemon files the samples apart, and passes the event on without them."""
+
+    step: int
+    samples: list[Sample]
+
+
+class Progress(_Event, frozen=True):
+    """Of a step or an evaluation that is under way. Only the newest is kept, and only until its `Samples`."""
+
+    step: int
+    eval: bool
+    phase: str
+    asked: int
+    done: int
+    replies: list[Sample] = []
+    """Those that ended since the last one, without tokens. The daemon files them apart."""
+
+    def describe(self) -> str:
+        phase = "evaluating" if self.eval else PHASES.get(self.phase, "")
+        return phase + f" {self.done}/{self.asked}" * (self.done < self.asked)
+
+
+class Round(_Event, frozen=True):
+    """A run that goes in rounds is in a phase of one, from this step on."""
+
+    step: int
+    number: int
+    rounds: int
+    phase: Literal["sample", "train"]
+    steps: int | None = None
+    """The run's length, if the rounds that are left are as long as this one."""
+
+    def describe(self) -> str:
+        return f"round {self.number}/{self.rounds}, {'sampling' if self.phase == 'sample' else 'training'}"
+
+
+class Log(_Event, frozen=True):
+    role: str
+    level: Level
+    text: str
+
+
+class Checkpoints(_Event, frozen=True):
+    """The steps that have a checkpoint now."""
+
+    steps: list[int]
+
+
+class Edit(_Event, frozen=True):
+    """Keys of the recipe have other values from this step on."""
+
+    step: int
+    values: dict[str, Any]
+    by: str
+    number: int = 0
+    """Its place among those that were asked for; 0 for one that the driver made itself."""
+
+    def describe(self) -> str:
+        return (
+            ", ".join(f"{key} = {json.dumps(value)}" for key, value in self.values.items())
+            + f" (by {self.by})"
+        )
+
+
+class Fired(_Event, frozen=True):
+    """A guard's condition was met."""
+
+    step: int
+    guard: str
+    action: Literal["warn", "pause", "stop"]
+    text: str
+
+    def ending(self) -> "Ended | None":
+        if self.action == "warn":
+            return None
+        reason = f"guard {self.guard}, at step {self.step}: {self.text}"
+        return Ended("paused" if self.action == "pause" else "failed", reason, cause="guard")
+
+
+class Ended(_Event, frozen=True):
+    """The driver's last word. The state `queued` asks for another attempt."""
+
+    state: State
+    reason: str = ""
+    traceback: str = ""
+    cause: Cause = ""
+    node: str = ""
+    """The one at fault, if that is known."""
+
+
+class Steered(_Event, frozen=True):
+    """What somebody asked of the run."""
+
+    by: str
+    action: str
+    detail: str = ""
+
+
+class Changed(_Event, frozen=True):
+    """The daemon moved the run to a state."""
+
+    state: State
+    reason: str = ""
+
+
+Event = (
+    Started
+    | Rewind
+    | Metrics
+    | Samples
+    | Progress
+    | Round
+    | Log
+    | Checkpoints
+    | Edit
+    | Fired
+    | Ended
+    | Steered
+    | Changed
+)
+STORY = ["changed", "started", "rewind", "checkpoints", "round", "edit", "fired", "steered"]
+"""The kinds that `tell` has words for."""
+
+
+def tell(event: Event) -> str:
+    match event:
+        case Changed(state, reason):
+            return f"{state}: {reason}" if reason else state
+        case Started(workers, version):
+            return f"rlctl {version} on {', '.join(dict.fromkeys(worker.node for worker in workers))}"
+        case Rewind(step, loss) if loss:
+            return f"{loss}; new trainers go on from step {max(0, step - 1)}"
+        case Rewind(step) if step:
+            return f"going on from the checkpoint of step {step - 1}"
+        case Checkpoints(steps) if steps:
+            return f"checkpoints: {', '.join(map(str, steps))}"
+        case Edit(step) | Round(step):
+            return f"step {step}: {event.describe()}"
+        case Fired(step, guard, action, text):
+            return f"step {step}: guard {guard} ({action}): {text}"
+        case Steered(by, action, detail):
+            return f"{by}: {action} {detail}"
+    return ""
+
+
+def log_line(at: float, log: "Log") -> str:
+    level = f"{log.level}: " if log.level in ("warning", "error") else ""
+    return plain(f"{time.strftime('%H:%M:%S', time.localtime(at))} {log.role:<9} {level}{log.text}")

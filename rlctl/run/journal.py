@@ -1,0 +1,109 @@
+"""An attempt's journal: written by the driver, only ever at its end, and read by the daemon.
+
+It is a folder of segments, each named for the offset at which it starts, so that those which the daemon has
+taken in can go. After a header with the format's version, each entry is its length, its CRC-32, and a msgpack
+pair of time and event. A reader stops at an entry that is not whole.
+"""
+
+import os
+import struct
+import threading
+import time
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from rlctl.errors import RlctlError
+from rlctl.run.events import Event
+from rlctl.system.files import sync
+
+HEADER = b"rlctl journal 1\n"
+SEGMENT_BYTES = 2**26
+_FRAME = struct.Struct("<II")
+_DECODER = msgspec.msgpack.Decoder(tuple[float, Event])
+
+
+class Entry(NamedTuple):
+    time: float
+    event: Event
+    end: int
+    """Where the next entry starts."""
+
+
+def encode(event: Event) -> bytes:
+    """An entry for an event that happens now."""
+    body = msgspec.msgpack.encode((time.time(), event))
+    return _FRAME.pack(len(body), zlib.crc32(body)) + body
+
+
+class Journal:
+    def __init__(self, folder: Path, segment_bytes: int = SEGMENT_BYTES) -> None:
+        folder.mkdir()
+        self._folder, self._segment_bytes = folder, segment_bytes
+        self._lock = threading.Lock()
+        self._start, self._file = 0, (folder / "0").open("xb", buffering=0)
+
+    def write(self, event: Event) -> None:
+        self.append(encode(event))
+
+    def append(self, entry: bytes) -> None:
+        with self._lock:
+            if (length := self._file.tell()) >= self._segment_bytes:
+                os.fsync(self._file.fileno())
+                following = (self._folder / str(self._start + length)).open("xb", buffering=0)
+                self._file.close()
+                self._start, self._file, length = self._start + length, following, 0
+            rest = memoryview((b"" if length else HEADER) + entry)
+            try:
+                while rest:
+                    rest = rest[self._file.write(rest) :]
+            except OSError:
+                # Half an entry would hide all later ones, such as the one that says the disk is full.
+                self._file.truncate(self._file.seek(length))
+                raise
+
+    def sync(self) -> None:
+        with self._lock:
+            os.fsync(self._file.fileno())
+        for folder in (self._folder, *self._folder.parents[:2]):
+            sync(folder)
+
+    def close(self) -> None:
+        self.sync()
+        self._file.close()
+
+
+def _starts(folder: Path) -> list[int]:
+    return sorted(int(path.name) for path in folder.glob("*") if path.name.isdecimal())
+
+
+def read(folder: Path, offset: int = 0) -> Iterator[Entry]:
+    """The whole entries from `offset` on, which is 0 or an earlier entry's `end`."""
+    starts = _starts(folder)
+    for start in [start for start in starts if start <= offset][-1:] + [s for s in starts if s > offset]:
+        if start > offset:  # the segment before this one ends in a torn entry
+            return
+        with (folder / str(start)).open("rb") as file:
+            length, header = os.fstat(file.fileno()).st_size, file.read(len(HEADER))
+            if header != HEADER:
+                if header.startswith(HEADER[:-2]) and len(header) == len(HEADER):
+                    raise RlctlError(
+                        str(folder), "this rlctl cannot read the journal's format", "Upgrade rlctl."
+                    )
+                return
+            file.seek(max(offset - start, len(HEADER)))
+            while len(frame := file.read(_FRAME.size)) == _FRAME.size:
+                size, checksum = _FRAME.unpack(frame)
+                if not 0 < size <= length - file.tell() or zlib.crc32(body := file.read(size)) != checksum:
+                    return
+                offset = start + file.tell()
+                yield Entry(*_DECODER.decode(body), end=offset)
+
+
+def discard(folder: Path, offset: int) -> None:
+    """Delete the segments that lie wholly before `offset`."""
+    for start in [start for start in _starts(folder) if start <= offset][:-1]:
+        (folder / str(start)).unlink()

@@ -1,0 +1,170 @@
+"""The plan: what checking a recipe found out, and all that a driver needs to run it."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from rlctl.errors import too_new
+from rlctl.run.stored_recipe import with_absent_keys
+from rlctl.system.resources import Demand
+
+if TYPE_CHECKING:
+    from rlctl.config.recipe import Recipe
+
+FORMAT = 1
+
+
+class Shape(msgspec.Struct, frozen=True):
+    """The sizes of a model that decide its memory."""
+
+    parameters: int
+    layers: int
+    hidden: int
+    intermediate: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    vocabulary: int
+    in_use: int = 0
+    """The parameters that FSDP has whole at once: two layers, and all that is outside the layers."""
+    adapter: int = 0
+    """The parameters of the run's LoRA adapter."""
+
+
+class ModelInfo(msgspec.Struct, frozen=True):
+    folder: str
+    revision: str | None
+    """The hub's commit."""
+    fingerprint: str
+    architecture: str
+    shape: Shape
+    positions: int | None
+    stop_tokens: list[int]
+    is_native: bool = msgspec.field(name="tuned")
+    """Whether the model runs on the native kernels. Other models take the transformers fallback."""
+    path_reason: str
+    """Why the model does or does not run on the native kernels."""
+    trusted: bool = False
+    """Whether code that comes with it may run."""
+
+
+class Source(msgspec.Struct, frozen=True):
+    """The run whose weights another starts from."""
+
+    run: str
+    dir: str
+    which: str
+    """A step, `best`, or empty for the newest."""
+    lora: dict[str, Any] = {}
+    """Its table of that name. With a rank, its checkpoints hold only an adapter."""
+
+
+class Dropped(msgspec.Struct, frozen=True):
+    """Rows that were left out for one reason."""
+
+    split: str
+    reason: str
+    count: int
+    places: list[str]
+    """File and row of the first few."""
+
+
+class Span(msgspec.Struct, frozen=True):
+    """A stretch of a training sequence."""
+
+    text: str
+    trained: bool
+
+
+class Inputs(msgspec.Struct, frozen=True, kw_only=True):
+    """What was found out about the data and the model. A fork takes it over."""
+
+    rows: int
+    eval_rows: int
+    dropped: list[Dropped]
+    prompt_key: str
+    answer_key: str | None
+    completion_keys: list[str] = msgspec.field(name="reply_keys", default_factory=list)
+    prompt: str
+    """The first training prompt, as the model sees it."""
+    completions: list[str] = msgspec.field(name="replies", default_factory=list)
+    """The text of every turn that the row trains on, in order."""
+    sequences: list[list[Span]] = []
+    """Every sequence that the first row trains on, whole. For `dpo`, the chosen and then the rejected."""
+    longest_prompt_tokens: int
+    longest_example_tokens: int = 0
+    """Of a prompt with its row's own reply."""
+    model: ModelInfo
+    source: Source | None
+    data_sha256: dict[str, str]
+    """By file. One from the hub is named with its commit."""
+    rendered_at: str = ""
+    """The time that the chat template is told, throughout the run."""
+    tools: list[str] = []
+    """The names that the model can call."""
+    tool_format: str = "hermes"
+    """The syntax of the model's tool calls, by its name in `engine/tools/formats`."""
+
+
+class Plan(Inputs, frozen=True, kw_only=True, dict=True):
+    format: int = FORMAT
+    name: str
+    steps: int
+    completions_per_step: int = msgspec.field(name="replies_per_step")
+    max_tokens_per_step: int
+    updates_per_step: int
+    trial_reward: float | None
+    """What the rewards gave the first row's own answer."""
+    demand: Demand
+    memory_bytes: int
+    """Per device: weights, optimizer state and the activations of the longest sequence."""
+    other_memory_bytes: dict[str, int] = {}
+    """Per device of each pool; and under `host`, what a node's trainers keep in host memory."""
+    disk_bytes: int
+    scorers: dict[str, ModelInfo] = {}
+    """Teachers and reward models, by their place in the recipe."""
+    draft_model: str | None = None
+    """The folder of the model that guesses ahead for a server."""
+    sandbox: str = ""
+    """What kind the check found, if one is needed."""
+    real_tokens: int = 0
+    """The tokenizer's. A model may have more logits than that."""
+    notes: list[str]
+    versions: dict[str, str]
+    recipe_table: dict[str, Any] = msgspec.field(name="recipe")
+    """The recipe as it is stored and sent. Code reads `recipe`."""
+
+    @cached_property
+    def recipe(self) -> "Recipe":
+        """The recipe as it was submitted, without live edits."""
+        from rlctl.config.recipe import Recipe  # `rlctl ls` imports this module, and pydantic is slow to load
+
+        return Recipe.model_validate(self.recipe_table)
+
+    @property
+    def longest_sequence(self) -> int:
+        return self.max_tokens_per_step // self.completions_per_step
+
+    @classmethod
+    def read(cls, path: Path) -> "Plan":
+        fields = msgspec.json.decode(path.read_bytes())
+        if fields.get("format") != FORMAT:
+            raise too_new(path)
+        fields["recipe"] = with_absent_keys(fields["recipe"])
+        return msgspec.convert(fields, cls)
+
+
+def shareable(recipe: dict[str, Any]) -> dict[str, Any]:
+    """For others' eyes: variables, hooks and a reward's arguments can hold addresses and keys."""
+
+    def hidden(table: dict[str, Any]) -> dict[str, Any]:
+        lists = {
+            key: dict.fromkeys(table[key], "(left out)") for key in ("kwargs", "options") if key in table
+        }
+        return table | lists | ({"url": "(left out)"} if table.get("url") else {})
+
+    shown = {key: value for key, value in recipe.items() if key not in ("env", "notify", "tracking")}
+    shown |= {key: [*map(hidden, recipe[key])] for key in ("reward", "tool") if key in recipe}
+    return shown | {key: hidden(recipe[key]) for key in ("sandbox", "plugin") if key in recipe}

@@ -1,0 +1,1 @@
+"""This machine: files, processes, locks, devices, HTTP and starting Ray."""

@@ -1,0 +1,148 @@
+"""A run's interpreter and variables: taken from the shell that submits, stored, and used by every attempt."""
+
+import fnmatch
+import json
+import os
+import sys
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import msgspec
+
+from rlctl.system.files import write_atomically
+from rlctl.text.redaction import Redactor, redactor_of, undeclared_secrets
+
+# Read when a process starts, so they cannot be set from inside it.
+STARTUP = ("PYTHONPATH", "LD_LIBRARY_PATH", "LD_PRELOAD")
+SYSTEM = (*STARTUP, "PATH", "USER", "LOGNAME", "LANG", "LC_*", "TZ", "TMPDIR", "PYTHONUSERBASE")
+WARM = "RLCTL_WARM"
+"""With the value 0, each of a run's processes imports its libraries itself."""
+_LIBRARIES = (
+    *("HOME", "XDG_CACHE_HOME", "CC", "CXX", "HF_*", "NCCL_*", "GLOO_*", "TORCH_*", "PYTORCH_*", "TRITON_*"),
+    *("CUDA_HOME", "CUDA_PATH", "SSL_CERT_*", "*_CA_BUNDLE", "*_PROXY", "*_proxy"),
+    *("GOMP_SPINCOUNT", "OMP_WAIT_POLICY"),
+)
+_SETTINGS = (
+    *(
+        "ASCEND_*",
+        "ATB_*",
+        "ASDOPS_*",
+        "HCCL_*",
+        "LCCL_*",
+        "ACL_*",
+        "ACLNN_*",
+        "TOOLCHAIN_HOME",
+        "SOC_VERSION",
+    ),
+    *("TASK_QUEUE_ENABLE", "CPU_AFFINITY_CONF", "VLLM_*", "SGLANG_*"),
+)
+"""Of CANN and ATB, whose set_env.sh export most of them, of torch_npu, and of the engines."""
+_WITHHELD = (
+    *("*_TOKEN", "*_KEY"),
+    # True of one machine only. A run's workers may be on others, and are given their devices.
+    *("*_VISIBLE_DEVICES", "HCCL_IF_IP", "VLLM_HOST_IP", "SGLANG_HOST_IP"),
+)
+_DEFAULTS = {
+    "PYTHONUNBUFFERED": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    # MKL otherwise picks a kernel by the number of rows, which changes the last bits of each.
+    "MKL_CBWR": "AUTO,STRICT",
+    # By default, torch's threads spin 300,000 times for one that has lost its core. Beside one busy process
+    # on two cores, that makes a step ten times as slow as with this count.
+    "GOMP_SPINCOUNT": "1000",
+    # The sampler's cache and the trainer's activations take turns in the same memory.
+    "PYTORCH_ALLOC_CONF": "expandable_segments:True",
+    "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
+    # HCCL's ports are otherwise fixed, and two runs on a node, or two processes on an NPU, want the same.
+    "HCCL_HOST_SOCKET_PORT_RANGE": "auto",
+    "HCCL_NPU_SOCKET_PORT_RANGE": "auto",
+}
+_RIVALS = {
+    "GOMP_SPINCOUNT": "OMP_WAIT_POLICY",
+    "PYTORCH_ALLOC_CONF": "PYTORCH_NPU_ALLOC_CONF",  # torch_npu wants only one of the two
+    "HCCL_HOST_SOCKET_PORT_RANGE": "HCCL_IF_BASE_PORT",
+}
+"""A default gives way to another variable for the same thing."""
+
+
+class Environment(msgspec.Struct, frozen=True):
+    variables: dict[str, str]
+    secrets: dict[str, str]
+    interpreter: str
+    format: int = 1
+
+    def __post_init__(self) -> None:
+        """Drop the line ending of each secret of one line, as a .env file from Windows leaves it.
+
+        No server accepts it in a header. A secret of several lines, such as a PEM key, may need its last.
+        """
+        for name, value in self.secrets.items():
+            line = value.rstrip("\r\n")
+            if "\n" not in line:
+                self.secrets[name] = line
+
+    @classmethod
+    def capture(
+        cls, chosen: Mapping[str, str], secret_names: Iterable[str], vault: Mapping[str, str] = os.environ
+    ) -> "Environment":
+        secrets = {name: vault[name] for name in secret_names if name in vault}
+        shell = _portable(inherited(*SYSTEM, *_LIBRARIES, *_SETTINGS, WARM))
+        given = {name: value for name, value in shell.items() if name not in secrets} | dict(chosen)
+        defaults = {name: value for name, value in _DEFAULTS.items() if _RIVALS.get(name) not in given}
+        return cls(defaults | given, secrets, sys.executable)
+
+    @classmethod
+    def read(cls, path: Path) -> "Environment":
+        return msgspec.convert(json.loads(path.read_bytes()), cls)
+
+    def write(self, path: Path) -> None:
+        write_atomically(path, json.dumps(msgspec.structs.asdict(self), indent=1).encode())
+
+    def whole(self) -> dict[str, str]:
+        return self.variables | self.secrets
+
+    @property
+    def has_secret_settings(self) -> bool:
+        """Whether a library may read one of the secrets as it is imported. A token is read only when used."""
+        settings = (*SYSTEM, *_LIBRARIES, *_SETTINGS, "OMP_*", "MKL_*", "TRANSFORMERS_*", "PYTHON*")
+        return any(_matches(name, settings) and not _matches(name, _WITHHELD) for name in self.secrets)
+
+    @property
+    def redact(self) -> Redactor:
+        """A function that takes the secrets out of a text."""
+        return redactor_of(undeclared_secrets(self.variables) | self.secrets)
+
+
+def _matches(name: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def matching(*patterns: str) -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if _matches(name, patterns)}
+
+
+def _portable(variables: Mapping[str, str]) -> dict[str, str]:
+    withheld = matching(*_WITHHELD)
+    return {name: value for name, value in variables.items() if name not in withheld}
+
+
+def toolkit_settings() -> dict[str, str]:
+    """For a daemon to keep, since a remote client's run is checked and started in its environment."""
+    return _portable(matching(*_SETTINGS))
+
+
+def inherited(*patterns: str) -> dict[str, str]:
+    """This process's variables whose names match, with what a child needs to import this same rlctl."""
+    found = matching(*patterns)
+    folders = [
+        str(Path(entry).absolute()) for entry in found.get("PYTHONPATH", "").split(os.pathsep) if entry
+    ]
+    checkout = str(Path(__file__).parents[2])
+    if sys.path[0] == checkout and checkout not in folders:  # `python -m rlctl`, in a checkout
+        folders.insert(0, checkout)
+    return found | ({"PYTHONPATH": os.pathsep.join(folders)} if folders else {})
+
+
+def python(module: str, *arguments: str, interpreter: str = sys.executable) -> list[str]:
+    """The command that runs a module. `-P` keeps files in the current folder from shadowing libraries."""
+    return [interpreter, "-P", "-m", module, *arguments]

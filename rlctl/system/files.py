@@ -1,0 +1,81 @@
+"""Private files, atomic writes, and the errors of a full or lost disk."""
+
+import contextlib
+import errno
+import os
+import stat
+from pathlib import Path
+
+from rlctl.errors import BadInput, Unreachable
+
+
+def make_private(path: Path) -> None:
+    with contextlib.suppress(FileNotFoundError):  # SQLite's WAL and rotated logs come and go
+        mode = path.stat().st_mode
+        if stat.S_ISREG(mode) and mode & 0o077:
+            path.chmod(mode & 0o700)
+
+
+def private_file(path: Path) -> Path:
+    """Create an empty file that only this user can read, or make an existing file so.
+
+    An existing file is not opened, since closing it would drop this process's SQLite locks on it.
+    """
+    with contextlib.suppress(FileExistsError):
+        path.touch(mode=0o600, exist_ok=False)
+    make_private(path)
+    return path
+
+
+def private_folder(folder: Path) -> Path:
+    folder.mkdir(mode=0o700, exist_ok=True)
+    found = folder.lstat()
+    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o077:
+        raise Unreachable(
+            str(folder), "is not a private folder of this user", "Remove it, or use another RLCTL_HOME."
+        )
+    return folder
+
+
+def require_writable(key: str, folder: Path) -> None:
+    """Of a folder that a recipe names, which need not exist yet."""
+    nearest = next(one for one in (folder, *folder.parents) if os.path.lexists(one))
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+        raise BadInput(key, f"{nearest} is no folder that can be written", "Give another.")
+
+
+def disk_use(folder: Path) -> int:
+    """Bytes under a folder, in which files may come and go meanwhile."""
+    total = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with contextlib.suppress(OSError):
+                total += Path(parent, name).lstat().st_size
+    return total
+
+
+def is_disk_full(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def is_storage_lost(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.EIO, errno.ESTALE)
+
+
+def sync(path: Path) -> None:
+    """Force a file, or a folder's list of names, to the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_atomically(path: Path, data: bytes, mode: int = 0o600) -> None:
+    """Write a file so that it is either whole or as it was. By default, only this user can read it."""
+    partial = path.with_name(path.name + ".partial")
+    with os.fdopen(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "wb") as file:
+        file.write(data)
+    sync(partial)
+    partial.replace(path)
+    sync(path.parent)

@@ -1,0 +1,1 @@
+"""Text that is safe to show, store and parse: display, decoding, redaction and thinking blocks."""

@@ -1,0 +1,37 @@
+"""CSV in which text stays text when a spreadsheet opens it, and numbers stay numbers."""
+
+import csv
+import io
+import json
+import math
+import re
+from collections.abc import Iterable, Sequence
+
+from rlctl.text.display import plain
+
+Cell = str | int | float | None
+
+# What begins with a letter, and is still converted: truth values, and dates such as "May 5" or "SEPT2".
+_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}"
+_WEEKDAY = r"(mon|tue|wed|thu|fri|sat|sun)[a-z]{0,6}[\s.,]*"
+_CONVERTED = re.compile(rf"(true|false)\s*\Z|{_WEEKDAY}\d|({_WEEKDAY})?{_MONTH}[\s.,/-]*\d", re.IGNORECASE)
+
+
+def to_csv(header: Sequence[str], rows: Iterable[Sequence[Cell]]) -> bytes:
+    """In UTF-8. Excel reads that only after a byte order mark, so there is one unless all is ASCII."""
+    buffer = io.StringIO()
+    writer = csv.writer(buffer, quoting=csv.QUOTE_NONNUMERIC)
+    writer.writerow(map(_cell, header))
+    writer.writerows(map(_cell, row) for row in rows)
+    text = buffer.getvalue()
+    return text.encode("ascii" if text.isascii() else "utf-8-sig")
+
+
+def _cell(value: Cell) -> Cell:
+    """Quotes do not stop a spreadsheet from running `=1+1` or making 7 of `007`. An apostrophe does."""
+    if isinstance(value, float) and not math.isfinite(value):
+        value = json.dumps(value)
+    if not isinstance(value, str) or not value:
+        return value
+    text = plain(value)
+    return text if text[0].isalpha() and not _CONVERTED.match(text) else f"'{text}"

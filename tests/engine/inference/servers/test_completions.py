@@ -1,0 +1,135 @@
+"""What vLLM and SGLang answer, against transformers on the same weights.
+
+Each test runs on the real server, and on what that was recorded to say. RECORD_SERVERS=1 records anew.
+"""
+
+import asyncio
+import os
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from rlctl.engine.common.trajectory import Key, Request, Trajectory
+from rlctl.engine.losses.divergences import TopKl
+from rlctl.engine.rollout.weight_sync import WeightSync
+from rlctl.engine.workers.inference_worker import InferenceWorker
+from rlctl.run.events import Segment
+from rlctl.run.plan import Plan
+from tests.support import local, reference, servers
+from tests.support.models import load_plain
+from tests.support.recipes import write_recipe
+
+# Longer than a block of vLLM's cache of prefixes, and so repetitive that n-grams guess.
+PROMPT = [0, *[10, 20, 30, 40, 50] * 30]
+ROWS = [{"question": "x" * 160, "answer": "1"}]
+LIMIT = 12
+
+
+@pytest.fixture(
+    params=[
+        *(f"{engine}-recorded" for engine in servers.ENGINES),
+        *(pytest.param(f"{engine}-real", marks=getattr(pytest.mark, engine)) for engine in servers.ENGINES),
+    ]
+)
+def server(request, tmp_path):
+    engine, kind = request.param.split("-")
+
+    def of(name):
+        recording = servers.RECORDED / f"{engine}-{name}.json.gz"
+        python = servers.real(engine) if kind == "real" else servers.replaying(recording, tmp_path)
+        record_to = recording if kind == "real" and os.environ.get("RECORD_SERVERS") else None
+        return {"engine": engine, "python": str(python)}, record_to
+
+    return SimpleNamespace(engine=engine, of=of)
+
+
+def hand_over(folder, replica, plain, label, transfer):
+    """As a run does, from a trainer that has these weights."""
+    plan = Plan.read(folder.plan)
+    recipe = plan.recipe
+    recipe.rollout.weight_transfer = transfer
+    plain.save_pretrained(source := folder.root / label)
+    trainer = InferenceWorker(plan, 0)
+    trainer.policy_weights = lambda stored: iter(servers.stored_tensors(source))
+
+    class InThread(local.LocalGroup):  # a replica has an event loop of its own
+        async def call(self, rank, method, *arguments):
+            return await asyncio.to_thread(getattr(self.worker, method), *arguments)
+
+    scratch = folder.root / "scratch"
+    handover = WeightSync(InThread(trainer), InThread(replica), recipe, Path(plan.model.folder), scratch)
+    asyncio.run(handover.to([0], label))
+
+
+def assert_samples_as(plain, replica, stop_tokens):
+    replica.wake()
+    requests = [Request(Key(1, "train", 1, sample=n), PROMPT, LIMIT, 0.7) for n in range(5)]
+    replies = local.sample_all(replica, requests)
+    (greedy,) = local.sample_all(replica, [Request(Key(1, "evaluate", 1), PROMPT, LIMIT, 0.0)])
+    assert len({tuple(reply.tokens) for reply in replies}) == 5
+    for reply in (*replies, greedy):
+        expected = reference.distributions(plain, [(PROMPT, reply.tokens)], 1.0 if reply is greedy else 0.7)
+        assert reply.logprobs == pytest.approx(
+            expected[range(len(expected)), reply.tokens].tolist(), abs=1e-4
+        )
+        assert not set(reply.tokens[:-1]) & set(stop_tokens)
+        assert reply.finish == ("stop" if reply.tokens[-1] in stop_tokens else "length")
+        assert reply.finish == "stop" or len(reply.tokens) == LIMIT
+    assert greedy.tokens == expected.argmax(1).tolist()
+    return replies
+
+
+@pytest.mark.parametrize("architecture", ["qwen3", "llama"], ids=["tied", "untied"])
+def test_replies_follow_new_weights_through_sleep_and_the_cache_of_prefixes(server, architecture, tmp_path):
+    keys, record_to = server.of(architecture)
+    if guesses := (server.engine, architecture) == ("vllm", "llama"):
+        keys |= {"speculation": "ngram", "engine_args": {"speculative_config": {"prompt_lookup_min": 1}}}
+    model = servers.stable_model(tmp_path / "model", architecture, intermediate_size=2048)
+    # A server would take these up, and sample from another distribution than the trainer's.
+    config = (model / "generation_config.json").read_text()
+    (model / "generation_config.json").write_text(
+        config.replace("{", '{"do_sample": true, "top_k": 2, "repetition_penalty": 1.5,', 1)
+    )
+    folder = local.lay_out(write_recipe(tmp_path, model, rows=ROWS, rollout=keys | {"bucket_mib": 1}))
+    plain, stops = load_plain(model), Plan.read(folder.plan).model.stop_tokens
+    with servers.replica_of(folder, record_to=record_to) as replica:
+        replies = assert_samples_as(plain, replica, stops)
+        again = assert_samples_as(plain, replica, stops)
+        assert [one.tokens[0] for one in again] == [one.tokens[0] for one in replies]  # by their seeds
+        assert sum(one.prefilled for one in again) < len(PROMPT)
+        for seed, transfer, sleeps in ((1, "memory", False), (2, "memory", True), (3, "storage", True)):
+            if sleeps:
+                replica.sleep()
+            hand_over(folder, replica, servers.with_weights(plain, seed), f"label-{seed}", transfer)
+            replies += assert_samples_as(plain, replica, stops)
+        assert {reply.finish for reply in replies} == {"stop", "length"}
+        if guesses:
+            guessed, accepted = replica.take_guesses()
+            assert 0 <= accepted < guessed
+            assert replica.take_guesses() == (0, 0)
+
+
+def test_a_teacher_scores_the_models_own_tokens_and_gives_its_likeliest(server, model, tmp_path):
+    keys, record_to = server.of("teacher")
+    folder = servers.stable_model(tmp_path / "teacher", "llama")
+    tables = {"teacher": [keys | {"path": str(folder), "devices_per_node": 1}]}
+    recipe = write_recipe(
+        tmp_path, model, algorithm={"type": "distill", "divergence": "top_k_kl", "top_k": 4}, **tables
+    )
+    turns = [Segment("model", [5, 6, 7]), Segment("tool", [8, 9]), Segment("model", [11])]
+    episodes = [
+        Trajectory(Key(1, "train", 1), [Segment("prompt", PROMPT[:n]), *turns], "stop") for n in (1, 9)
+    ]
+    pairs = [(one.prompt, one.response) for one in episodes]
+    expected = reference.distributions(load_plain(folder), pairs)[[0, 1, 2, 5, 6, 7, 8, 11]].detach()
+    sampled = expected[range(8), [5, 6, 7, 11] * 2]
+
+    with servers.replica_of(local.lay_out(recipe), "teacher.0", record_to) as replica:
+        scores = replica.score(episodes, "teacher.0", 1.0)
+        logits = replica.head("teacher.0").logits(replica.states(episodes, "teacher.0"), expected.shape[1])
+    assert [value for one in scores for value in one] == pytest.approx(sampled.tolist(), abs=1e-4)
+    found, own = logits.log_softmax(1), expected.flip(1)
+    assert found[range(8), [5, 6, 7, 11] * 2].tolist() == pytest.approx(sampled.tolist(), abs=1e-4)
+    torch.testing.assert_close(TopKl(4, -10)(own, found), TopKl(4, -10)(own, expected), atol=1e-4, rtol=0)

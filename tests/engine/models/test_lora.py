@@ -1,0 +1,177 @@
+"""LoRA, against peft's own model."""
+
+import peft
+import pytest
+import torch
+import transformers
+
+from rlctl.engine.jobs import export
+from rlctl.engine.models.language_model import LanguageModel
+from rlctl.run import checkpoints
+from rlctl.run.checkpoints import CheckpointFolder
+from rlctl.run.plan import Plan
+from tests.support import local, reference
+from tests.support.local import ACCELERATORS
+from tests.support.models import load_plain
+from tests.support.recipes import SHORT, write_recipe
+from tests.support.reference import GRADIENT_IN_CHECKPOINT, distance
+from tests.support.refusals import assert_names, refused
+
+LORA = {"rank": 4, "alpha": 12}
+EACH_STEP = {"every_steps": 1, "keep": 9}
+
+
+def exported(result, step, target, **options):
+    export.run(str(result.folder.root), step, str(target), None, {}, **options)
+    return target
+
+
+def in_peft(model, adapter):
+    return peft.PeftModel.from_pretrained(load_plain(model), adapter, is_trainable=True).eval()
+
+
+def second_step(model, result, folder):
+    """The gradient and the KL divergence that peft gives. In the first step, half the gradient is 0."""
+    plain = in_peft(model, exported(result, 1, folder, adapter=True))
+    samples = result.samples(2)
+    logprobs, _, mask = reference.logprobs_and_entropy(plain, reference.pairs_of(samples))
+    with plain.disable_adapter(), torch.no_grad():
+        start, _, _ = reference.logprobs_and_entropy(plain, reference.pairs_of(samples))
+    kl = (start - logprobs).exp() - (start - logprobs) - 1
+    losses = -torch.tensor([one.advantage for one in samples])[:, None] * logprobs + 0.5 * kl
+    reference.aggregate(losses, mask, "token_mean", 1).backward()
+    trained = {name: one for name, one in plain.base_model.model.named_parameters() if one.requires_grad}
+    return {name: one.grad for name, one in trained.items()}, ((kl * mask).sum() / mask.sum()).item()
+
+
+def two_steps(folder, model, lora=LORA, train=None, **tables):
+    train = GRADIENT_IN_CHECKPOINT | {"steps": 2, "lr": 1e-2, "micro_batch_tokens": 150} | (train or {})
+    algorithm = {"kl_coef": 0.5, "kl_estimator": "k3", "kl_in": "loss"}
+    return write_recipe(
+        folder, model, lora=lora, train=train, algorithm=algorithm, checkpoint=EACH_STEP, **tables
+    )
+
+
+@pytest.mark.parametrize(
+    ("architecture", "targets", "train"),
+    [
+        ("qwen3", [], {}),
+        ("qwen2", ["v_proj", "up_proj"], {"gradient_checkpointing": True}),
+        ("gpt2", [], {"gradient_checkpointing": True}),
+        ("qwen3_moe", [], {}),
+    ],
+)
+def test_the_gradient_and_the_reference_are_pefts(architecture, targets, train, model_of, tmp_path):
+    model = model_of(architecture)
+    result = local.run(two_steps(tmp_path, model, LORA | {"targets": targets}, train))
+    gradients, kl = second_step(model, result, tmp_path / "adapter")
+    assert distance(result.tensors(2, "exp_avg"), gradients) < 1e-4
+    assert result.metrics[2]["kl"] == pytest.approx(kl, rel=1e-3)
+    assert result.metrics[1]["kl"] == 0 < 1e-3 < kl
+    assert result.metrics[2]["logprob_gap/max"] < 1e-4
+    assert result.tensors(2).keys() == gradients.keys()
+    assert_names(result.log, sum(map(torch.numel, gradients.values())))
+
+    merged = in_peft(model, exported(result, 2, tmp_path / "second", adapter=True)).merge_and_unload()
+    found = load_plain(exported(result, 2, tmp_path / "merged")).state_dict()
+    assert (
+        distance(found, merged.state_dict()) < 1e-6 < 1e-2 < distance(found, load_plain(model).state_dict())
+    )
+
+
+@pytest.mark.parametrize(
+    "offload", [[], ["parameters", "optimizer", "activations"]], ids=["kept", "offloaded"]
+)
+@pytest.mark.parametrize("accelerator", ACCELERATORS)
+def test_in_bfloat16_there_is_no_gap_and_a_resume_is_bit_for_bit(accelerator, offload, model, tmp_path):
+    recipe = two_steps(
+        tmp_path,
+        model,
+        train={"steps": 3, "offload": offload, "deterministic": True},
+        rollout=SHORT | {"true_on_policy": True},
+        resources={"accelerator": accelerator},
+    )
+    unbroken, folder = (
+        local.run(recipe, "model.dtype=bfloat16"),
+        local.lay_out(recipe, "model.dtype=bfloat16"),
+    )
+    assert [unbroken.metrics[step]["logprob_gap/max"] for step in (1, 2, 3)] == [0, 0, 0]
+    assert (
+        distance(unbroken.tensors(2, "exp_avg"), second_step(model, unbroken, tmp_path / "adapter")[0]) < 0.1
+    )
+    local.attempt(folder, pause_after=2)
+    resumed = local.attempt(folder)
+    assert resumed.samples(3) == unbroken.samples(3)
+    assert distance(resumed.tensors(3), unbroken.tensors(3)) == 0
+
+
+def test_the_model_is_held_once_and_in_the_compute_dtype(model, tmp_path, monkeypatch):
+    built, build = [], LanguageModel.__init__
+    monkeypatch.setattr(
+        LanguageModel, "__init__", lambda self, *a, **k: built.append(self) or build(self, *a, **k)
+    )
+    result = local.run(two_steps(tmp_path, model, rollout=SHORT), "model.dtype=bfloat16")
+    assert result.metrics[2]["kl"] > 0
+    assert [{one.dtype for one in each.parameters()} for each in built] == [{torch.bfloat16}]
+    assert {one.dtype for one in result.tensors(2).values()} == {torch.float32}
+
+
+def test_the_adapter_starts_as_the_seed_says(model, tmp_path):
+    recipe = write_recipe(tmp_path, model, lora=LORA, rollout=SHORT, train={"lr": 0.0})
+    first, again, other = (local.run(recipe, f"seed={seed}").tensors(1) for seed in (1, 1, 2))
+    assert distance(first, again) == 0 < 1 < distance(first, other)
+    query, key = (first[f"model.layers.0.self_attn.{name}_proj.lora_A.default.weight"] for name in "qk")
+    assert not torch.equal(query, key)
+    assert 0.9 / 48**0.5 < query.abs().max() <= 1 / 48**0.5  # peft's bound
+
+
+def test_a_sampler_with_a_device_of_its_own_gets_the_trainers_bits(model, tmp_path):
+    recipe = two_steps(tmp_path, model, rollout={"true_on_policy": True, "devices_per_node": 1})
+    second = local.run(recipe, "model.dtype=bfloat16").metrics[2]
+    assert second["logprob_gap/max"] == 0 < second["kl"]
+
+
+@pytest.mark.parametrize(
+    "algorithm",
+    [
+        {"type": "ppo"},
+        {"type": "sdpo", "teacher_rate": 0.5},
+        {"type": "rft", "method": "dpo", "rounds": 2, "outcome_threshold": 0.5, "continue_from": "first"},
+    ],
+    ids=lambda algorithm: algorithm["type"],
+)
+def test_algorithms_that_keep_other_models_resume_bit_for_bit(algorithm, model, tmp_path):
+    tables = {"train": {"steps": 2, "lr": 1e-2}, "rollout": {"max_response_tokens": 8}}
+    recipe = write_recipe(tmp_path, model, lora=LORA, algorithm=algorithm, **tables)
+    overrides = ["algorithm.success_score=0.5"] * (algorithm["type"] == "sdpo")
+    unbroken, folder = local.run(recipe, *overrides), local.lay_out(recipe, *overrides)
+    local.attempt(folder, pause_after=1)
+    resumed = local.attempt(folder)
+    assert resumed.metrics[2]["loss"] == unbroken.metrics[2]["loss"]
+    assert distance(resumed.tensors(2), unbroken.tensors(2)) == 0 < unbroken.metrics[2]["grad_norm"]
+    manifest = checkpoints.read_manifest(CheckpointFolder(folder.checkpoints).path(2))
+    assert max(one.size for one in manifest.files.values()) < (model / "model.safetensors").stat().st_size / 3
+
+
+@pytest.mark.parametrize(
+    ("targets", "values"),
+    [
+        (["nothing"], ["peft", "nothing"]),
+        (["q_proj", "v_porj"], ["v_porj"]),
+        (["lm_head"], ["lm_head", "linear"]),
+        (["embed_tokens"], ["embed_tokens", "linear"]),
+        (["input_layernorm"], ["peft", "RMSNorm"]),
+    ],
+)
+def test_targets_that_cannot_be_adapted_are_refused(targets, values, model, tmp_path):
+    with refused("lora.targets", *values, "down_proj", "gate_proj", "k_proj"):
+        local.lay_out(write_recipe(tmp_path, model, lora=LORA | {"targets": targets}))
+
+
+def test_keys_with_no_rank_get_a_note_and_leave_no_adapter_to_export(model, tmp_path):
+    result = local.run(write_recipe(tmp_path, model, lora={"alpha": 8}))
+    (note,) = Plan.read(result.folder.plan).notes
+    assert_names(note, "lora.alpha", "lora.rank")
+    with refused("--adapter"):
+        exported(result, 1, tmp_path / "out", adapter=True)
+    assert transformers.AutoModelForCausalLM.from_pretrained(exported(result, 1, tmp_path / "out"))

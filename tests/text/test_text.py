@@ -1,0 +1,23 @@
+"""Values as text."""
+
+import json
+import math
+
+import pytest
+
+from rlctl.text.display import to_json, whole_words
+
+
+@pytest.mark.parametrize(
+    ("value", "read"),
+    [("é\x1b", "é\x1b"), ("\ud800", "\ud800"), ([math.nan, -math.inf], ["NaN", "-Infinity"]), (2**70, 2**70)],
+)
+def test_json_is_printable_ascii_and_hides_nothing(value, read):
+    text = to_json({"value": value})
+    assert json.loads(text) == {"value": read}
+    assert text.isascii() and text.replace("\n", "").isprintable()
+
+
+def test_a_cut_leaves_no_part_of_a_word():
+    assert whole_words("the key is open-sesame", 15) == "the key is …"
+    assert whole_words("the key is open-sesame", 22) == "the key is open-sesame"
