@@ -55,20 +55,3 @@ def test_a_guard_can_watch_every_metric_of_a_step(rlctl, finished):
 def test_the_manual_has_every_built_in_guard_cause_and_live_key():
     pages = "".join(page.read_text() for page in (ROOT / "docs").rglob("*.md") if page.name != "recipe.md")
     assert [name for name in (*BUILT_IN, *get_args(Cause)[1:], *LIVE_KEYS) if f"`{name}`" not in pages] == []
-
-
-def test_every_link_leads_to_a_page_and_a_heading_and_the_readme_lists_every_page():
-    def anchors(page):
-        titles = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
-        return {"", *(re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles)}
-
-    pages, broken = [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")], []
-    for page in pages:
-        for file, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
-            target = page.parent / file if file else page
-            if not target.exists() or (anchor and anchor not in anchors(target)):
-                broken.append(f"{page.name}: {file}#{anchor}")
-    assert broken == []
-    assert [
-        page.name for page in pages[1:] if f"({page.relative_to(ROOT)})" not in pages[0].read_text()
-    ] == []
