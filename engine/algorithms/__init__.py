@@ -1,1 +1,1 @@
-"""Training algorithms, each written in the verbs of `verbs.py`."""
+"""Training algorithms. Each subclasses `base.Algorithm`, and calls the workers through `context.py`."""

@@ -1,107 +1,130 @@
-"""What the loop asks of an algorithm, and what most of them answer."""
+"""The base class of algorithms: the interface that the training loop calls, and its defaults."""
 
 import asyncio
-from collections.abc import Coroutine, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic
 
 from rlctl.config.recipe import Recipe
-from rlctl.engine.algorithms.context import Groups, StepOutput, TrainingContext
-from rlctl.engine.algorithms.evaluation import evaluate
-from rlctl.engine.algorithms.rollouts import roll_out
+from rlctl.engine.algorithms.context import Groups, Runtime
+from rlctl.engine.algorithms.evaluation import generate_eval_groups, summarize_evaluation
+from rlctl.engine.algorithms.rollouts import flatten, generate_groups, require_a_score
 from rlctl.engine.algorithms.schedule import Decay
+from rlctl.engine.algorithms.step import Settings, Step, StepOutput
 from rlctl.engine.common.trajectory import Key
 from rlctl.engine.data.prompts import Prompt, Prompts
 from rlctl.run.folder import RunFolder
 
 
-class Algorithm:
-    """The base of every algorithm. Each `recipe` has the live edits that are in force."""
+class Algorithm(Generic[Settings]):
+    """A subclass names its settings, as in `Algorithm[SdpoSettings]`, and implements `step`."""
 
-    def __init__(self, folder: RunFolder) -> None:
-        self.folder, self.prompts = folder, Prompts(folder.prompts("train"))
+    signal_description = "a non-zero advantage"
+    """What a sample needs for `has_learning_signal`, in the words of the error that a run ends with."""
+
+    def __init__(self, folder: RunFolder, recipe: Recipe, runtime: Runtime) -> None:
+        self.folder = folder
+        self.runtime = runtime
+        self.context = runtime.context
+        self.prompts = Prompts(folder.prompts("train"))
         self.state: dict[str, Any] = {"prompts_drawn": 0}
-        """All that it remembers between steps, as JSON values. A checkpoint saves and restores it."""
-        self._ahead: dict[int, asyncio.Task[Groups]] = {}
+        """Everything that lasts between steps, as JSON values. A checkpoint saves and restores it."""
+        self._prefetched: dict[int, asyncio.Task[Groups]] = {}
 
-    def files(self) -> dict[str, bytes]:
-        """For a checkpoint, by name: what it remembers that is too large for `state`."""
-        return {}
-
-    def restore(self, checkpoint: Path | None) -> None:
-        """Take those back. With no checkpoint, the run begins."""
-
-    async def step(self, context: TrainingContext, recipe: Recipe, step: int) -> StepOutput:
+    async def step(self, step: Step[Settings]) -> StepOutput:
         raise NotImplementedError
 
-    async def evaluate(
-        self, context: TrainingContext, recipe: Recipe, prompts: Sequence[Prompt], step: int
-    ) -> StepOutput:
-        return await evaluate(context, recipe, prompts, step)
+    async def evaluate(self, step: Step[Settings], prompts: Sequence[Prompt]) -> StepOutput:
+        groups = await generate_eval_groups(self.context, step.recipe, prompts, step.number)
+        return summarize_evaluation(groups, step.recipe)
+
+    def has_learning_signal(self, step: Step[Settings], output: StepOutput, *, rewards_differ: bool) -> bool:
+        """Whether a step had anything to learn from. `rewards_differ` covers all steps so far."""
+        return True
 
     @property
     def at_milestone(self) -> bool:
-        """Whether the last step is to be evaluated and saved, whatever the recipe's intervals."""
+        """Whether the latest step must be evaluated and saved, whatever the recipe's intervals."""
         return False
 
-    def is_finished(self, recipe: Recipe, step: int) -> bool:
-        return step >= recipe.steps
+    def is_finished(self, step: Step[Settings]) -> bool:
+        return step.number >= step.recipe.steps
 
-    def follow_schedule(self, recipe: Recipe, step: int) -> None:
-        """Note the run's length and schedule before a step, so that a change makes no jump in the rate."""
-        step, steps = step - recipe.sft_warmup_steps, recipe.steps - recipe.sft_warmup_steps
-        decay = Decay(*self.state.get("decay", (recipe.train.schedule, steps)))
-        self.state["decay"] = list(decay.continued(recipe.train, step, steps))
+    def checkpoint_files(self) -> dict[str, bytes]:
+        """Return the state that is too large for `state`, by file name."""
+        return {}
 
-    def learning_rate(self, recipe: Recipe, step: int) -> float:
-        return Decay(*self.state["decay"]).learning_rate(recipe.train, step - recipe.sft_warmup_steps)
+    def restore(self, checkpoint: Path | None) -> None:
+        """Load the `checkpoint_files`. A run that is starting has no checkpoint."""
 
     def clean_up(self) -> None:
-        """Delete what was stored only for resuming. The run has succeeded, and its record is on the disk."""
+        """Delete what was stored only for resuming. The run has succeeded, and its journal is on disk."""
 
-    async def discard_ahead(self) -> None:
-        """Let what is being sampled ahead end, and forget it. Its rows are sampled again."""
-        await asyncio.gather(*self._ahead.values(), return_exceptions=True)
-        self._ahead.clear()
+    def update_schedule(self, step: Step[Settings]) -> None:
+        """Record the run's length and schedule before a step, so that an edit causes no jump in the rate."""
+        train, warmup = step.recipe.train, step.recipe.sft_warmup_steps
+        steps = step.recipe.steps - warmup
+        decay = Decay(*self.state.get("decay", (train.schedule, steps)))
+        self.state["decay"] = list(decay.continued(train, step.number - warmup, steps))
 
-    async def close(self) -> None:
-        for batch in self._ahead.values():
-            batch.cancel()
-        await self.discard_ahead()
-
-    def draw(self, recipe: Recipe, count: int, start: int | None = None) -> list[Prompt]:
-        """The next rows, or those from an earlier `start` again."""
-        start = self._set_aside(count) if start is None else start
-        return self.prompts.draw(start, count, recipe.seed if recipe.data.shuffle else None)
-
-    def _set_aside(self, count: int) -> int:
-        self.state["prompts_drawn"] += count
-        return int(self.state["prompts_drawn"] - count)
-
-    async def sample(self, context: TrainingContext, recipe: Recipe, step: int, round: int = 0) -> Groups:
-        """Rewarded replies to the next rows. Later steps' are begun too, as far as they may be stale.
-
-        Only their rows are in the state, so a resumed run samples them again, from its own weights.
-        """
-        rollout, count = recipe.rollout, recipe.rollout.prompts_per_step
-
-        def batch(step: int, start: int | None) -> Coroutine[Any, Any, Groups]:
-            key, limit = Key(recipe.seed, "train", step, round), rollout.max_response_tokens
-            prompts = self.draw(recipe, count, start)
-            return roll_out(context, prompts, key, rollout.samples_per_prompt, limit, rollout.temperature)
-
-        if round or not (rollout.max_staleness_steps or self.state.get("rows_ahead")):
-            return await batch(step, None)
-        await context.sync_weights()  # now, since in a moment the trainers are busy
-        starts = self.state.setdefault("rows_ahead", {})
-        for later in range(step, min(step + rollout.max_staleness_steps, recipe.steps) + 1):
-            if str(later) not in starts:
-                starts[str(later)] = self._set_aside(count)
-            if later not in self._ahead:
-                self._ahead[later] = asyncio.create_task(batch(later, starts[str(later)]))
-        del starts[str(step)]
-        return await self._ahead.pop(step)
+    def learning_rate(self, step: Step[Settings]) -> float:
+        decay = Decay(*self.state["decay"])
+        return decay.learning_rate(step.recipe.train, step.number - step.recipe.sft_warmup_steps)
 
     @property
-    def epoch(self) -> dict[str, float]:
-        return {"epoch": self.state["prompts_drawn"] / len(self.prompts)}
+    def epoch_metric(self) -> dict[str, float]:
+        """The metric `epoch`, unless the algorithm draws no rows."""
+        drawn = self.state["prompts_drawn"]
+        return {"epoch": drawn / len(self.prompts)} if drawn else {}
+
+    def next_prompts(self, recipe: Recipe, count: int) -> list[Prompt]:
+        return self._prompts_at(recipe, self._reserve_rows(count), count)
+
+    def _reserve_rows(self, count: int) -> int:
+        start: int = self.state["prompts_drawn"]
+        self.state["prompts_drawn"] += count
+        return start
+
+    def _prompts_at(self, recipe: Recipe, start: int, count: int) -> list[Prompt]:
+        return self.prompts.draw(start, count, recipe.seed if recipe.data.shuffle else None)
+
+    async def sample(self, step: Step[Settings], round: int = 0) -> Groups:
+        """Generate and score a group for each of the next rows.
+
+        With `rollout.max_staleness_steps`, this also prefetches the batches of later steps. Only their rows
+        are in the state, so a resumed run generates them again, from its own weights.
+        """
+        recipe = step.recipe
+        count, staleness = recipe.rollout.prompts_per_step, recipe.rollout.max_staleness_steps
+        if round or not (staleness or self.state.get("rows_ahead")):
+            return await self._generate_batch(recipe, step.number, round, self._reserve_rows(count))
+        await self.context.sync_weights()  # now, because the train workers are about to be busy
+        starts = self.state.setdefault("rows_ahead", {})
+        for number in range(step.number, min(step.number + staleness, recipe.steps) + 1):
+            if str(number) not in starts:
+                starts[str(number)] = self._reserve_rows(count)
+            if number not in self._prefetched:
+                batch = self._generate_batch(recipe, number, 0, starts[str(number)])
+                self._prefetched[number] = asyncio.create_task(batch)
+        del starts[str(step.number)]
+        return await self._prefetched.pop(step.number)
+
+    async def _generate_batch(self, recipe: Recipe, step: int, round: int, start: int) -> Groups:
+        rollout = recipe.rollout
+        prompts = self._prompts_at(recipe, start, rollout.prompts_per_step)
+        key = Key(recipe.seed, "train", step, round)
+        groups = await generate_groups(
+            self.context, recipe, prompts, key, rollout.samples_per_prompt, rollout.temperature
+        )
+        require_a_score(flatten(groups), step)
+        return groups
+
+    async def discard_prefetched(self) -> None:
+        """Wait for the prefetched batches and drop them. Their rows will be generated again."""
+        await asyncio.gather(*self._prefetched.values(), return_exceptions=True)
+        self._prefetched.clear()
+
+    async def close(self) -> None:
+        for batch in self._prefetched.values():
+            batch.cancel()
+        await self.discard_prefetched()

@@ -1,109 +1,100 @@
-"""What an algorithm is written in: sample, reward, score and train, and a few lesser verbs."""
+"""The interface through which algorithms use the run's workers. `engine/driver/context.py` implements it."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
-from rlctl.engine.algorithms.reward_errors import RewardErrors
-from rlctl.engine.common.trajectory import Floats, Messages, Request, Trajectory
+from rlctl.engine.algorithms.chat_text import ChatText
+from rlctl.engine.common.trajectory import Floats, Request, Trajectory
 from rlctl.engine.data.prompts import Prompt
 from rlctl.engine.losses.base import Loss, Update
 from rlctl.engine.sandbox.results import Result
-from rlctl.errors import RlctlError
-from rlctl.rewards.types import RewardInput, Score
+from rlctl.rewards.types import Score
 from rlctl.run.events import Round
-
-
-class TrainingContext(Protocol):
-    async def sample(self, request: Request) -> Trajectory:
-        """One reply, with the arrays `sampler_logprob` and `entropy`. Call it many times at once."""
-
-    async def play(self, prompt: Prompt, request: Request) -> tuple[Prompt, Trajectory]:
-        """The same, but with the recipe's tools for as many turns as it takes. An environment may add to the
-        prompt."""
-
-    async def sync_weights(self) -> None:
-        """Give the samplers the newest weights now, once they have finished what they were asked."""
-
-    async def run(self, code: str, stdin: str) -> Result:
-        """A program, in the sandbox. Raises SandboxDown."""
-
-    def show(self, rollout: "Rollout") -> None:
-        """Tell those who watch of a reply that got its score without `reward`."""
-
-    async def reward(self, prompt: Prompt, trajectory: Trajectory) -> Score:
-        """What the recipe's rewards give one reply."""
-
-    async def score(self, model: str, trajectories: Sequence[Trajectory], temperature: float) -> list[Floats]:
-        """Log-probabilities of the sampled tokens under `policy`, `reference` or a teacher; or the values of
-        `critic`."""
-
-    async def train(
-        self, trajectories: Sequence[Trajectory], loss: Loss, lr: float, model: str = "policy"
-    ) -> Update:
-        """One optimizer step of `policy` or `critic`."""
-
-    async def measure(self, trajectories: Sequence[Trajectory], loss: Loss) -> Update:
-        """The policy's loss, with no step."""
-
-    async def update_ema(self, copy: str, share: float = 1.0) -> None:
-        """Move one of `sizing.copies` this share of the way to the policy's weights."""
-
-    async def restart(self, copy: str | None) -> None:
-        """Give the policy a new optimizer, and the weights of a copy if one is named."""
-
-    async def fingerprint(self, model: str) -> str:
-        """Equal only for models that sample alike."""
-
-    def render(self, messages: Messages, prompt: Prompt) -> list[int] | None:
-        """Other messages in a prompt's place. None if the chat template rejects them."""
-
-    def text(self, tokens: list[int], *, special: bool = False) -> str: ...
-
-    def completion_text(self, prompt: list[int], tokens: list[int]) -> str:
-        """A completion as rewards read it, with its thinking between `<think>` tags."""
-
-    def escape_special_tokens(self, text: str) -> str:
-        """For a prompt: text that a model or its program wrote, with any special token in it broken up."""
-
-    def case(self, prompt: Prompt, trajectory: Trajectory) -> RewardInput:
-        """A reply as rewards see it."""
-
-    def announce(self, round: Round) -> None:
-        """Tell the user where the run is. Saying the same again does nothing."""
-
-    def check_in(self, replies_left: int) -> None:
-        """In a long phase that has changed no state yet. It shows progress, and raises to pause the run."""
 
 
 @dataclass
 class Rollout:
+    """A completion with its prompt and its score."""
+
     prompt: Prompt
     trajectory: Trajectory
     score: Score
     advantage: float | None = None
-    """None if it was not trained on by one. Where tokens differ, their mean."""
+    """The mean advantage of the completion's tokens, if it was given one."""
     selection: str | None = None
     label: str = ""
+
+    def add_arrays(self, **arrays: Floats | float) -> None:
+        """Attach per-token arrays for a loss to read. A single number stands for every token."""
+        self.trajectory = self.trajectory.with_arrays(**arrays)
 
 
 Groups = list[list[Rollout]]
 
 
+class TrainingContext(Protocol):
+    """The operations of which a training step is made."""
+
+    async def generate(self, request: Request) -> Trajectory:
+        """Generate a completion, with arrays `sampler_logprob` and `entropy`. Concurrent calls are batched."""
+
+    async def generate_episode(self, prompt: Prompt, request: Request) -> tuple[Prompt, Trajectory]:
+        """Generate with the recipe's tools, if it has any. An environment may add to the prompt."""
+
+    async def reward(self, prompt: Prompt, trajectory: Trajectory) -> Score:
+        """Score one completion with the recipe's rewards."""
+
+    async def logprobs(
+        self, model: str, trajectories: Sequence[Trajectory], temperature: float
+    ) -> list[Floats]:
+        """Score the sampled tokens under `policy`, `reference` or a teacher. `critic` returns values."""
+
+    async def train_step(
+        self, trajectories: Sequence[Trajectory], loss: Loss, lr: float | None, model: str = "policy"
+    ) -> Update:
+        """Take one optimizer step of `policy` or `critic`. With `lr=None`, only compute the loss."""
+
+    async def sync_weights(self) -> None:
+        """Send the newest weights to the rollout workers, once they have finished their requests."""
+
+
+class PolicyWeights(Protocol):
+    """Operations on the policy's weights, and on the copies in the algorithm's `models.weight_copies`."""
+
+    async def update_ema(self, copy: str, rate: float = 1.0) -> None:
+        """Update a copy of the policy: `copy += rate * (policy - copy)`."""
+
+    async def reset(self, copy: str | None) -> None:
+        """Reset the policy's optimizer, and load the weights of a copy if one is named."""
+
+    async def fingerprint(self, model: str) -> str:
+        """Return a hash that is equal only for models that sample alike."""
+
+
+class Progress(Protocol):
+    """Reports to the user during a long step."""
+
+    def announce(self, round: Round) -> None:
+        """Report the round and phase that the run is in. A repeated announcement is ignored."""
+
+    def report_scored(self, rollout: Rollout) -> None:
+        """Report a completion that was scored without `TrainingContext.reward`."""
+
+    def allow_pause(self, completions_left: int) -> None:
+        """Report the work left, and raise if a pause was requested. Call it only before changing state."""
+
+
+RunProgram = Callable[[str, str], Awaitable[Result]]
+"""Runs Python source in the sandbox with the given stdin. It may raise `SandboxDown`."""
+
+
 @dataclass(frozen=True)
-class StepOutput:
-    """What a step, or an evaluation, leaves for the record."""
+class Runtime:
+    """Everything that the driver gives an algorithm, which passes on only the parts that a helper needs."""
 
-    metrics: dict[str, float]
-    groups: Groups
-    errors: RewardErrors = field(default_factory=RewardErrors)
-    score: float | None = None
-    """Of an evaluation: higher is better."""
-
-
-class Stuck(RlctlError):
-    """A step cannot go on, for a reason that its samples show."""
-
-    def __init__(self, place: str, cause: str, fix: str, outcome: StepOutput) -> None:
-        super().__init__(place, cause, fix)
-        self.outcome = outcome
+    context: TrainingContext
+    weights: PolicyWeights
+    chat: ChatText
+    progress: Progress
+    run_program: RunProgram

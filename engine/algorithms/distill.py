@@ -1,62 +1,74 @@
-"""On-policy distillation: the model samples, and each of its tokens is held against a teacher's."""
+"""On-policy distillation: the policy generates, and moves towards a teacher's distribution at each token."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 from rlctl.config.algorithms.distill import DistillSettings
 from rlctl.config.recipe import Recipe
-from rlctl.engine.algorithms.advantages import assign_group_advantages
-from rlctl.engine.algorithms.base import Algorithm
-from rlctl.engine.algorithms.context import Groups, Rollout, StepOutput, TrainingContext
-from rlctl.engine.algorithms.rollouts import flat, step_output
-from rlctl.engine.algorithms.updates import add_scores, keep_arrays, update_policy
+from rlctl.engine.algorithms.context import Rollout
+from rlctl.engine.algorithms.experience import Experience
+from rlctl.engine.algorithms.policy_gradient import PolicyGradient
+from rlctl.engine.algorithms.rollouts import flatten
+from rlctl.engine.algorithms.step import Step, StepOutput
+from rlctl.engine.algorithms.updates import add_logprobs, add_update_arrays, trajectories_of
 from rlctl.engine.common.concurrency import gather_or_cancel
 from rlctl.engine.data.prompts import Prompt
 from rlctl.engine.losses.distillation import DistillLoss, ReverseKl, SampledReverseKl
 
 
-class Distill(Algorithm):
-    async def step(self, context: TrainingContext, recipe: Recipe, step: int) -> StepOutput:
-        settings, metrics = recipe.algorithm, dict[str, float]()
-        assert isinstance(settings, DistillSettings)
-        groups = await self.sample(context, recipe, step)
-        rollouts, loss = _with_teachers(recipe, groups), DistillLoss(settings, recipe.rollout.temperature)
-        for one in rollouts:  # one whose reward failed still learns from its teacher
-            one.trajectory = one.trajectory.with_arrays(advantage=0.0)
-        if settings.task_rewards:
-            _, metrics = await assign_group_advantages(context, recipe, settings.estimator, groups)
+class Distill(PolicyGradient[DistillSettings]):
+    signal_description = "an advantage from the plug-in's step"
+
+    async def collect(self, step: Step[DistillSettings]) -> Experience:
+        groups = await self.sample(step)
+        for rollout in flatten(groups):  # a completion whose reward failed still learns from its teacher
+            rollout.add_arrays(advantage=0.0)
+        metrics: dict[str, float] = {}
+        if step.settings.task_rewards:
+            _, metrics = await self.assign_advantages(step, step.settings.estimator, groups)
+        return Experience(groups, flatten(groups), metrics)
+
+    async def learn(self, step: Step[DistillSettings], experience: Experience) -> dict[str, float]:
+        settings, recipe, rollouts = step.settings, step.recipe, experience.rollouts
+        _assign_teachers(recipe, rollouts)
+        loss = DistillLoss(
+            settings, recipe.rollout.temperature, self.surrogate, settings.has_task_loss(recipe)
+        )
         if not loss.comparison:
-            await _add_teachers_scores(context, rollouts)
-        metrics |= await update_policy(
-            context, recipe, step, rollouts, loss, lr=self.learning_rate(recipe, step)
-        )
-        return step_output(groups, metrics | self.epoch)
+            await self._add_teacher_logprobs(rollouts)
+        return await self.update_policy(step, rollouts, loss)
 
-    async def evaluate(
-        self, context: TrainingContext, recipe: Recipe, prompts: Sequence[Prompt], step: int
-    ) -> StepOutput:
-        outcome = await super().evaluate(context, recipe, prompts, step)
-        rollouts = _with_teachers(recipe, outcome.groups)
-        if estimated := any(teacher.is_server for teacher in recipe.teacher):
-            await _add_teachers_scores(context, rollouts)
-        loss = SampledReverseKl() if estimated else ReverseKl()
-        measured = await context.measure([one.trajectory for one in rollouts], loss)
-        keep_arrays(rollouts, measured)
+    def has_learning_signal(
+        self, step: Step[DistillSettings], output: StepOutput, *, rewards_differ: bool
+    ) -> bool:
+        return output.metrics["trained_tokens"] > 0
+
+    async def evaluate(self, step: Step[DistillSettings], prompts: Sequence[Prompt]) -> StepOutput:
+        """Add the reverse KL divergence from the teachers. It ranks checkpoints if there is no reward."""
+        output = await super().evaluate(step, prompts)
+        rollouts = flatten(output.groups)
+        _assign_teachers(step.recipe, rollouts)
+        has_server = any(teacher.is_server for teacher in step.recipe.teacher)
+        if has_server:
+            await self._add_teacher_logprobs(rollouts)
+        loss = SampledReverseKl() if has_server else ReverseKl()
+        measured = await self.context.train_step(trajectories_of(rollouts), loss, lr=None)
+        add_update_arrays(rollouts, measured)
         divergence = measured.sums["loss"] / sum(map(len, measured.logprobs))
-        score = -divergence if outcome.score is None else outcome.score
-        return replace(outcome, metrics=outcome.metrics | {"eval/divergence": divergence}, score=score)
+        score = -divergence if output.score is None else output.score
+        return replace(output, metrics=output.metrics | {"eval/divergence": divergence}, score=score)
 
-
-async def _add_teachers_scores(context: TrainingContext, rollouts: list[Rollout]) -> None:
-    await gather_or_cancel(
-        add_scores(
-            context, name, "teacher_logprob", [one for one in rollouts if one.trajectory.teacher == name], 1.0
+    async def _add_teacher_logprobs(self, rollouts: list[Rollout]) -> None:
+        by_teacher: dict[str, list[Rollout]] = {}
+        for rollout in rollouts:
+            by_teacher.setdefault(rollout.trajectory.teacher, []).append(rollout)
+        await gather_or_cancel(
+            add_logprobs(self.context, name, "teacher_logprob", by_teacher[name])
+            for name in sorted(by_teacher)
         )
-        for name in sorted({one.trajectory.teacher for one in rollouts})
-    )
 
 
-def _with_teachers(recipe: Recipe, groups: Groups) -> list[Rollout]:
-    for one in (rollouts := flat(groups)):
-        one.trajectory = replace(one.trajectory, teacher=recipe.teacher_of(one.prompt.columns) or "")
-    return rollouts
+def _assign_teachers(recipe: Recipe, rollouts: list[Rollout]) -> None:
+    for rollout in rollouts:
+        teacher = recipe.teacher_of(rollout.prompt.columns) or ""
+        rollout.trajectory = replace(rollout.trajectory, teacher=teacher)

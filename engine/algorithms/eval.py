@@ -8,13 +8,14 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
+from rlctl.config.algorithms.eval import EvalSettings
 from rlctl.config.recipe import Recipe
 from rlctl.engine.algorithms.base import Algorithm
-from rlctl.engine.algorithms.context import Groups, Rollout, StepOutput, TrainingContext
-from rlctl.engine.algorithms.evaluation import summarise
-from rlctl.engine.algorithms.rollouts import flat, sample_groups
+from rlctl.engine.algorithms.context import Groups, Rollout, Runtime
+from rlctl.engine.algorithms.evaluation import generate_eval_groups, summarize_evaluation
+from rlctl.engine.algorithms.rollouts import flatten
+from rlctl.engine.algorithms.step import Step, StepOutput
 from rlctl.engine.common.concurrency import gather_or_cancel
-from rlctl.engine.common.trajectory import Key
 from rlctl.engine.data.prompts import Prompt
 from rlctl.rewards.types import Score
 from rlctl.run.folder import RunFolder
@@ -27,22 +28,21 @@ class _Stored(msgspec.Struct):
     groups: list[list[Rollout]]
 
 
-class EvaluationOnly(Algorithm):
-    def __init__(self, folder: RunFolder) -> None:
-        super().__init__(folder)
+class EvaluationOnly(Algorithm[EvalSettings]):
+    def __init__(self, folder: RunFolder, recipe: Recipe, runtime: Runtime) -> None:
+        super().__init__(folder, recipe, runtime)
         self._stored = folder.root / "evaluation"
         self._code_version = folder.code.name
         self._is_batch_invariant = Plan.read(folder.plan).model.is_native
 
-    async def evaluate(
-        self, context: TrainingContext, recipe: Recipe, prompts: Sequence[Prompt], step: int
-    ) -> StepOutput:
+    async def evaluate(self, step: Step[EvalSettings], prompts: Sequence[Prompt]) -> StepOutput:
+        recipe = step.recipe
         self._stored.mkdir(exist_ok=True)
         samples = recipe.eval.samples_per_prompt
 
         async def groups_from(first: int, count: int, prompts_left: int) -> Groups:
-            groups = await self._groups(context, recipe, prompts, first, count)
-            context.check_in(prompts_left * samples)
+            groups = await self._groups(recipe, prompts, first, count)
+            self.runtime.progress.allow_pause(prompts_left * samples)
             return groups
 
         if self._is_batch_invariant or recipe.rollout.is_server:
@@ -54,32 +54,27 @@ class EvaluationOnly(Algorithm):
             while first < len(prompts):
                 parts.append(await groups_from(first, count, max(0, len(prompts) - first - 2 * count)))
                 first += len(parts[-1])
-        return summarise([group for part in parts for group in part], recipe)
+        return summarize_evaluation([group for part in parts for group in part], recipe)
 
     def clean_up(self) -> None:
         shutil.rmtree(self._stored, ignore_errors=True)
 
-    async def _groups(
-        self, context: TrainingContext, recipe: Recipe, prompts: Sequence[Prompt], first: int, count: int
-    ) -> Groups:
+    async def _groups(self, recipe: Recipe, prompts: Sequence[Prompt], first: int, count: int) -> Groups:
         """The batch that starts at `first`. A stored batch keeps its size, though an OOM lowers `count`."""
         path = self._stored / f"{first}.msgpack"
         stored = _read(path)  # not in a thread, so that requests reach the sampler in the order of the rows
         outdated = [
             rollout
-            for rollout in flat(stored.groups)
+            for rollout in flatten(stored.groups)
             if rollout.score.error or stored.code_version != self._code_version
         ]
         groups = stored.groups
         if not groups or (outdated and recipe.tool):  # an episode depends on the user's code too
-            key, settings = Key(recipe.seed, "evaluate", 0, prompt=first), recipe.eval
-            batch, limit = prompts[first : first + (len(groups) or count)], recipe.rollout.max_response_tokens
-            groups = await sample_groups(
-                context, batch, key, settings.samples_per_prompt, limit, recipe.eval_temperature
-            )
+            batch = prompts[first : first + (len(groups) or count)]
+            groups = await generate_eval_groups(self.context, recipe, batch, 0, first)
         elif outdated:
             scores = await gather_or_cancel(
-                context.reward(rollout.prompt, rollout.trajectory) for rollout in outdated
+                self.context.reward(rollout.prompt, rollout.trajectory) for rollout in outdated
             )
             for rollout, score in zip(outdated, scores, strict=True):
                 rollout.score = score

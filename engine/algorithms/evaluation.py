@@ -1,4 +1,4 @@
-"""Evaluation on held-out prompts: mean reward, pass@k and the majority vote, in all and by column."""
+"""Evaluation on held-out prompts: mean reward, pass@k and the majority vote, overall and by column."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -7,51 +7,54 @@ from math import comb
 from statistics import fmean
 
 from rlctl.config.recipe import Recipe
-from rlctl.engine.algorithms.context import Groups, Rollout, StepOutput, TrainingContext
-from rlctl.engine.algorithms.rollouts import Tally, flat, sample_groups
+from rlctl.engine.algorithms.context import Groups, Rollout, TrainingContext
+from rlctl.engine.algorithms.rollouts import RolloutStats, flatten, generate_groups
+from rlctl.engine.algorithms.step import StepOutput
 from rlctl.engine.common.trajectory import Key
 from rlctl.engine.data.prompts import Prompt
 
+Vote = tuple[str, bool]
+"""A completion's answer, and whether it passed."""
+
 
 def pass_at(k: int, samples: int, passed: int) -> float:
-    """The chance that k of the samples, drawn without replacement, include one that passed."""
+    """Return the chance that k of the samples, drawn without replacement, include one that passed."""
     return 1 - comb(samples - passed, k) / comb(samples, k)
 
 
-def majority(ballots: Sequence[tuple[str, bool]]) -> float:
-    """The chance that the commonest answer passes, with ties drawn by lot. An empty one is no vote."""
-    votes = Counter(answer for answer, _ in ballots if answer)
-    passes = Counter(answer for answer, passed in ballots if passed)
-    winners = [answer for answer, count in votes.items() if count == max(votes.values())]
-    return fmean(passes[answer] / votes[answer] for answer in winners) if winners else 0.0
+def majority(votes: Sequence[Vote]) -> float:
+    """Return the chance that the commonest answer passes, with ties broken at random. "" is no vote."""
+    counts = Counter(answer for answer, _ in votes if answer)
+    passes = Counter(answer for answer, passed in votes if passed)
+    winners = [answer for answer, count in counts.items() if count == max(counts.values())]
+    return fmean(passes[answer] / counts[answer] for answer in winners) if winners else 0.0
 
 
-async def evaluate(
-    context: TrainingContext, recipe: Recipe, prompts: Sequence[Prompt], step: int
-) -> StepOutput:
-    key, samples = Key(recipe.seed, "evaluate", step), recipe.eval.samples_per_prompt
-    limit = recipe.rollout.max_response_tokens
-    groups = await sample_groups(context, prompts, key, samples, limit, recipe.eval_temperature)
-    return summarise(groups, recipe)
+async def generate_eval_groups(
+    context: TrainingContext, recipe: Recipe, prompts: Sequence[Prompt], step: int, first_index: int = 0
+) -> Groups:
+    key = Key(recipe.seed, "evaluate", step, prompt=first_index)
+    samples = recipe.eval.samples_per_prompt
+    return await generate_groups(context, recipe, prompts, key, samples, recipe.eval_temperature)
 
 
-def summarise(groups: Groups, recipe: Recipe) -> StepOutput:
-    """The evaluation's metrics. A completion whose reward had an error never makes a score look better."""
-    counted = _with_errors_at_the_floor(groups)
-    tally = Tally().add(counted)
-    unwanted = ("reward/mean", "zero_variance_fraction")
-    metrics = {name: value for name, value in tally.metrics.items() if name not in unwanted}
+def summarize_evaluation(groups: Groups, recipe: Recipe) -> StepOutput:
+    """Compute an evaluation's metrics. A completion whose reward failed never makes a score look better."""
+    floored = _with_errors_at_the_floor(groups)
+    stats = RolloutStats().add(floored)
+    training_only = ("reward/mean", "zero_variance_fraction")
+    metrics = {name: value for name, value in stats.metrics.items() if name not in training_only}
     if recipe.reward:
-        metrics |= _results(counted, recipe)
-        parts: defaultdict[str, Groups] = defaultdict(list)
+        metrics |= _accuracy_metrics(floored, recipe)
+        subsets: defaultdict[str, Groups] = defaultdict(list)
         for column in recipe.eval.group_by:
-            for group in counted:
-                parts[f"by/{column}/{group[0].prompt.columns[column]}"].append(group)
-        for prefix, part in parts.items():
-            results = _results(part, recipe) | {"prompts": len(part)}
+            for group in floored:
+                subsets[f"by/{column}/{group[0].prompt.columns[column]}"].append(group)
+        for prefix, subset in subsets.items():
+            results = _accuracy_metrics(subset, recipe) | {"prompts": len(subset)}
             metrics |= {f"{prefix}/{name}": value for name, value in results.items()}
-    named = {f"eval/{name}": value for name, value in metrics.items()}
-    return StepOutput(named, groups, errors=tally.errors, score=metrics.get("reward"))
+    prefixed = {f"eval/{name}": value for name, value in metrics.items()}
+    return StepOutput(prefixed, groups, errors=stats.errors, score=metrics.get("reward"))
 
 
 def _with_errors_at_the_floor(groups: Groups) -> Groups:
@@ -59,39 +62,42 @@ def _with_errors_at_the_floor(groups: Groups) -> Groups:
 
     If no completion has a reward, there is no floor: 0 could be the best value that the reward has.
     """
-    scores = [rollout.score for rollout in flat(groups)]
+    scores = [rollout.score for rollout in flatten(groups)]
     rewards = [score.reward for score in scores if score.reward is not None]
     if not rewards:
         return groups
-    lowest_reward, lowest_parts = min(0.0, *rewards), dict[str, float]()
+    lowest_reward = min(0.0, *rewards)
+    lowest_parts: dict[str, float] = {}
     for score in scores:
         for name, value in score.parts.items():
             lowest_parts[name] = min(value, lowest_parts.get(name, 0.0))
 
-    def counted(rollout: Rollout) -> Rollout:
+    def floored(rollout: Rollout) -> Rollout:
         if not rollout.score.error:
             return rollout
         return replace(rollout, score=replace(rollout.score, reward=lowest_reward, parts=lowest_parts))
 
-    return [[counted(rollout) for rollout in group] for group in groups]
+    return [[floored(rollout) for rollout in group] for group in groups]
 
 
-def _results(groups: Groups, recipe: Recipe) -> dict[str, float]:
-    samples, judge = recipe.eval.samples_per_prompt, recipe.reward_names[0]
+def _vote(rollout: Rollout, recipe: Recipe) -> Vote:
+    score = rollout.score
+    if score.error:
+        return "", False
+    passed = score.parts[recipe.reward_names[0]] >= recipe.eval.pass_score
+    if passed and recipe.reward[0].type == "math":  # all right answers are equal, however they are spelled
+        return " ", True
+    return rollout.trajectory.text.strip() if score.answer is None else score.answer, passed
 
-    def ballot(one: Rollout) -> tuple[str, bool]:
-        if one.score.error:
-            return "", False
-        passed, answer = one.score.parts[judge] >= recipe.eval.pass_score, one.score.answer
-        if passed and recipe.reward[0].type == "math":  # all right answers are equal, however they are spelt
-            return " ", True
-        return one.trajectory.text.strip() if answer is None else answer, passed
 
-    ballots = [list(map(ballot, group)) for group in groups]
-    rewards = [one.score.reward for one in flat(groups) if one.score.reward is not None]
-    results = {"reward": fmean(rewards)} if rewards else {}
+def _accuracy_metrics(groups: Groups, recipe: Recipe) -> dict[str, float]:
+    samples = recipe.eval.samples_per_prompt
+    group_votes = [[_vote(rollout, recipe) for rollout in group] for group in groups]
+    pass_counts = [sum(passed for _, passed in votes) for votes in group_votes]
+    rewards = [rollout.score.reward for rollout in flatten(groups) if rollout.score.reward is not None]
+    metrics = {"reward": fmean(rewards)} if rewards else {}
     for k in sorted({samples, *(2**power for power in range(samples.bit_length()))}):
-        results[f"pass@{k}"] = fmean(
-            pass_at(k, samples, sum(passed for _, passed in cast)) for cast in ballots
-        )
-    return results | ({f"majority@{samples}": fmean(map(majority, ballots))} if samples > 1 else {})
+        metrics[f"pass@{k}"] = fmean(pass_at(k, samples, passed) for passed in pass_counts)
+    if samples > 1:
+        metrics[f"majority@{samples}"] = fmean(majority(votes) for votes in group_votes)
+    return metrics

@@ -1,63 +1,46 @@
-"""GRPO and its relatives: sample groups, compare the replies in each, and move towards the better ones."""
+"""GRPO and its variants: sample a group for each prompt, and move towards its better completions."""
 
 from rlctl.config.algorithms.grpo import GrpoSettings
-from rlctl.config.recipe import Recipe
-from rlctl.engine.algorithms.advantages import Estimate, assign_group_advantages
-from rlctl.engine.algorithms.base import Algorithm
-from rlctl.engine.algorithms.context import Groups, Rollout, StepOutput, TrainingContext
-from rlctl.engine.algorithms.rollouts import flat, step_output, varies
-from rlctl.engine.algorithms.updates import update_policy
+from rlctl.engine.algorithms.context import Groups, Rollout
+from rlctl.engine.algorithms.experience import Experience
+from rlctl.engine.algorithms.policy_gradient import PolicyGradient
+from rlctl.engine.algorithms.rollouts import flatten, rewards_vary
+from rlctl.engine.algorithms.step import Step
 from rlctl.engine.losses.advantages import overlong_penalty
-from rlctl.engine.losses.policy import PolicyLoss, Surrogate
 
 
-class Grpo(Algorithm):
-    # A plug-in sets these, in place of the recipe's estimator and loss.
-    estimate: Estimate | None = None
-    surrogate: Surrogate | None = None
-
-    async def step(self, context: TrainingContext, recipe: Recipe, step: int) -> StepOutput:
-        settings, wanted = recipe.algorithm, recipe.rollout.prompts_per_step
-        assert isinstance(settings, GrpoSettings)
+class Grpo(PolicyGradient[GrpoSettings]):
+    async def collect(self, step: Step[GrpoSettings]) -> Experience:
+        settings, batch_size = step.settings, step.recipe.rollout.prompts_per_step
         sampled: Groups = []
-        kept: Groups = []
-        for round in range(1 + settings.resample_rounds):
-            groups = await self.sample(context, recipe, step, round)
+        batch: Groups = []
+        for round in range(1 + settings.resample_rounds):  # DAPO's dynamic sampling
+            groups = await self.sample(step, round)
             sampled += groups
             # The filter comes before the penalty, which would make a group that is all wrong vary by length.
-            kept += [group for group in groups if varies(group) or not settings.resample_rounds]
+            batch += [group for group in groups if rewards_vary(group) or not settings.resample_rounds]
             if settings.overlong_buffer_tokens:
-                _penalise_overlong(
-                    groups, recipe.rollout.max_response_tokens, settings.overlong_buffer_tokens
-                )
-            if len(kept := kept[:wanted]) == wanted:
+                _add_overlong_penalty(step, groups)
+            if len(batch) >= batch_size:
                 break
+        batch = batch[:batch_size]
 
-        rollouts, metrics = await assign_group_advantages(
-            context, recipe, self.estimate or settings.estimator, kept
-        )
-        metrics |= await self.learn(context, recipe, step, rollouts)
+        rollouts, metrics = await self.assign_advantages(step, settings.estimator, batch)
         if settings.resample_rounds:
-            metrics |= {"groups/sampled": len(sampled), "groups/kept": len(kept)}
-        return step_output(sampled, metrics | self.epoch)
+            metrics |= {"groups/sampled": len(sampled), "groups/kept": len(batch)}
+        return Experience(sampled, rollouts, metrics)
 
-    async def learn(
-        self, context: TrainingContext, recipe: Recipe, step: int, rollouts: list[Rollout]
-    ) -> dict[str, float]:
-        """From replies that have their advantages."""
-        settings = recipe.algorithm
-        assert isinstance(settings, GrpoSettings)
-        all_count = self.surrogate or settings.entropy_coef or (settings.kl_coef and settings.kl_in == "loss")
+    async def learn(self, step: Step[GrpoSettings], experience: Experience) -> dict[str, float]:
+        has_other_terms = self.surrogate or step.settings.entropy_coef or step.settings.has_kl_loss
 
-        def adds_to_the_gradient(one: Rollout) -> bool:
-            return bool(all_count or one.trajectory.arrays["advantage"].any())
+        def has_gradient(rollout: Rollout) -> bool:
+            return bool(has_other_terms or rollout.trajectory.arrays["advantage"].any())
 
-        loss = PolicyLoss(settings, recipe.rollout.temperature, self.surrogate)
-        lr = self.learning_rate(recipe, step)
-        return await update_policy(context, recipe, step, rollouts, loss, adds_to_the_gradient, lr=lr)
+        return await self.update_policy(step, experience.rollouts, has_gradient=has_gradient)
 
 
-def _penalise_overlong(groups: Groups, limit: int, buffer: int) -> None:
-    for rollout in flat(groups):
+def _add_overlong_penalty(step: Step[GrpoSettings], groups: Groups) -> None:
+    limit, buffer = step.recipe.rollout.max_response_tokens, step.settings.overlong_buffer_tokens
+    for rollout in flatten(groups):
         penalty = overlong_penalty(rollout.trajectory.response_length, limit, buffer)
         rollout.score = rollout.score.plus("overlong", penalty)

@@ -1,54 +1,68 @@
-"""PPO: a critic values each token, GAE turns that into advantages, and both models are trained."""
+"""PPO: a critic values each token, GAE turns the values into advantages, and both models are trained."""
 
 from statistics import fmean
 
 import torch
+from torch import Tensor
 
 from rlctl.config.algorithms.ppo import PpoSettings
-from rlctl.config.recipe import Recipe
-from rlctl.engine.algorithms.advantages import assign, token_rewards
-from rlctl.engine.algorithms.base import Algorithm
-from rlctl.engine.algorithms.context import StepOutput, TrainingContext
-from rlctl.engine.algorithms.rollouts import flat, step_output
-from rlctl.engine.algorithms.updates import add_scores, mini_batches, summarise_updates, update_policy
+from rlctl.engine.algorithms.context import Rollout
+from rlctl.engine.algorithms.experience import Experience, set_advantages
+from rlctl.engine.algorithms.policy_gradient import PolicyGradient
+from rlctl.engine.algorithms.rollouts import flatten, without_errors
+from rlctl.engine.algorithms.step import Step
+from rlctl.engine.algorithms.updates import add_logprobs, mini_batches, summarize_updates, trajectories_of
 from rlctl.engine.losses.advantages import gae, whitened
-from rlctl.engine.losses.policy import PolicyLoss
 from rlctl.engine.losses.supervised import ValueLoss
 
 
-class Ppo(Algorithm):
-    async def step(self, context: TrainingContext, recipe: Recipe, step: int) -> StepOutput:
-        settings = recipe.algorithm
-        assert isinstance(settings, PpoSettings)
-        groups = await self.sample(context, recipe, step)
-        rollouts = [one for one in flat(groups) if not one.score.error]
-        rewards, metrics = await token_rewards(context, recipe, rollouts)
+class Ppo(PolicyGradient[PpoSettings]):
+    """A plug-in's advantages replace GAE's for the policy. The critic learns GAE's returns in any case."""
 
-        await add_scores(context, "critic", "value", rollouts, 1.0)
-        values = [torch.tensor(one.trajectory.arrays["value"]).double() for one in rollouts]
-        gains = [
-            gae(*pair, settings.gamma, settings.gae_lambda) for pair in zip(rewards, values, strict=True)
-        ]
-        assign(rollouts, whitened(gains))
-        for one, value, gain in zip(rollouts, values, gains, strict=True):
-            one.trajectory = one.trajectory.with_arrays(**{"return": (value + gain).numpy()})
+    async def collect(self, step: Step[PpoSettings]) -> Experience:
+        groups = await self.sample(step)
+        return Experience(groups, without_errors(flatten(groups)), {})
 
+    async def learn(self, step: Step[PpoSettings], experience: Experience) -> dict[str, float]:
+        settings = step.settings
+        metrics: dict[str, float] = {"skipped_updates": 0}
+        # A plug-in step may choose no completions, or some whose reward failed and which have no returns.
+        if scored := without_errors(experience.rollouts):
+            rewards, metrics = await self.token_rewards(step, scored)
+            await add_logprobs(self.context, "critic", "value", scored)
+            values = [torch.tensor(rollout.trajectory.arrays["value"]).double() for rollout in scored]
+            advantages = [
+                gae(reward, value, settings.gamma, settings.gae_lambda)
+                for reward, value in zip(rewards, values, strict=True)
+            ]
+            if self.plugin_advantage:
+                set_advantages(scored, self.group_advantages(step, "grpo", experience.groups, rewards))
+            elif not self.plugin_step:
+                set_advantages(scored, whitened(advantages))
+            metrics |= await self._update_critic(step, scored, values, advantages)
+
+        if step.number - step.recipe.sft_warmup_steps > settings.critic_warmup_steps:
+            policy_metrics = await self.update_policy(step, experience.rollouts)
+            policy_metrics["skipped_updates"] += metrics["skipped_updates"]
+            metrics |= policy_metrics
+        return metrics
+
+    async def _update_critic(
+        self, step: Step[PpoSettings], rollouts: list[Rollout], values: list[Tensor], advantages: list[Tensor]
+    ) -> dict[str, float]:
+        settings = step.settings
+        for rollout, value, advantage in zip(rollouts, values, advantages, strict=True):
+            rollout.add_arrays(**{"return": (value + advantage).numpy()})
+        loss = ValueLoss(settings.value_clip)
         updates = [
-            await context.train(
-                [one.trajectory for one in batch],
-                ValueLoss(settings.value_clip),
-                settings.critic_lr,
-                "critic",
-            )
-            for batch in mini_batches(recipe, rollouts)
+            await self.context.train_step(trajectories_of(batch), loss, settings.critic_lr, "critic")
+            for batch in mini_batches(step.recipe, rollouts, settings.aggregation)
         ]
-        critic, errors, guesses = summarise_updates(updates), torch.cat(gains), torch.cat(values)
-        metrics |= {f"critic/{name}": critic[name] for name in ("loss", "grad_norm", "clip_fraction")}
-        metrics["critic/value"] = fmean(guesses.tolist())
-        if spread := (guesses + errors).var(correction=0).item():
-            metrics["critic/explained_variance"] = 1 - errors.var(correction=0).item() / spread
-        if step - recipe.sft_warmup_steps > settings.critic_warmup_steps:
-            loss, lr = PolicyLoss(settings, recipe.rollout.temperature), self.learning_rate(recipe, step)
-            metrics |= await update_policy(context, recipe, step, rollouts, loss, lr=lr)
-        metrics["skipped_updates"] = metrics.get("skipped_updates", 0) + critic["skipped_updates"]
-        return step_output(groups, metrics | self.epoch)
+
+        summary = summarize_updates(updates)
+        metrics = {f"critic/{name}": summary[name] for name in ("loss", "grad_norm", "clip_fraction")}
+        predictions, residuals = torch.cat(values), torch.cat(advantages)
+        metrics["critic/value"] = fmean(predictions.tolist())
+        if return_variance := (predictions + residuals).var(correction=0).item():
+            metrics["critic/explained_variance"] = 1 - residuals.var(correction=0).item() / return_variance
+        return metrics | {"skipped_updates": summary["skipped_updates"]}

@@ -2,13 +2,10 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
+from rlctl.engine.algorithms.context import Rollout
 from rlctl.errors import RlctlError
 from rlctl.text.display import whole_words
-
-if TYPE_CHECKING:
-    from rlctl.engine.algorithms.context import Rollout
 
 _TOLERATED_SHARE = 0.1
 _WINDOW_STEPS = 3
@@ -25,9 +22,9 @@ class RewardErrors:
 
     samples: int = 0
     errors: int = 0
-    example: "Rollout | None" = None
+    example: Rollout | None = None
 
-    def add(self, rollouts: Iterable["Rollout"]) -> "RewardErrors":
+    def add(self, rollouts: Iterable[Rollout]) -> "RewardErrors":
         for rollout in rollouts:
             self.samples += 1
             if rollout.score.error:

@@ -1,4 +1,4 @@
-"""Sampling groups of rewarded replies, and summing them up."""
+"""Generating groups of scored completions, and computing their metrics."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -6,106 +6,112 @@ from statistics import fmean, pstdev
 
 import numpy as np
 
-from rlctl.engine.algorithms.context import Groups, Rollout, StepOutput, TrainingContext
+from rlctl.config.recipe import Recipe
+from rlctl.engine.algorithms.context import Groups, Rollout, TrainingContext
 from rlctl.engine.algorithms.reward_errors import RewardErrors
+from rlctl.engine.algorithms.step import StepOutput
 from rlctl.engine.common.concurrency import gather_or_cancel
 from rlctl.engine.common.trajectory import Key, Request
 from rlctl.engine.data.prompts import Prompt
 
 
-async def roll_out(
+async def generate_groups(
     context: TrainingContext,
+    recipe: Recipe,
     prompts: Sequence[Prompt],
     key: Key,
     samples: int,
-    max_tokens: int,
     temperature: float,
 ) -> Groups:
-    """Like `sample_groups`, but it is an error if no reply could be scored."""
-    groups = await sample_groups(context, prompts, key, samples, max_tokens, temperature)
-    require_a_score(flat(groups), key.step)
-    return groups
+    """Generate a group for each prompt, numbered from `key.prompt`. A completion is scored as it ends."""
 
-
-async def sample_groups(
-    context: TrainingContext,
-    prompts: Sequence[Prompt],
-    key: Key,
-    samples: int,
-    max_tokens: int,
-    temperature: float,
-) -> Groups:
-    """A group for each prompt, numbered from `key.prompt`. A completion is rewarded as soon as it ends."""
-
-    async def one(place: int, sample: int) -> Rollout:
-        prompt = prompts[place]
-        own_key = key._replace(prompt=key.prompt + place, sample=sample)
-        request = Request(own_key, prompt.tokens, max_tokens, temperature)
-        prompt, trajectory = await context.play(prompt, request)
+    async def roll_out(prompt: Prompt, key: Key) -> Rollout:
+        request = Request(key, prompt.tokens, recipe.rollout.max_response_tokens, temperature)
+        prompt, trajectory = await context.generate_episode(prompt, request)
         return Rollout(prompt, trajectory, await context.reward(prompt, trajectory))
 
     rollouts = await gather_or_cancel(
-        one(place, sample) for place in range(len(prompts)) for sample in range(samples)
+        roll_out(prompt, key._replace(prompt=index, sample=sample))
+        for index, prompt in enumerate(prompts, key.prompt)
+        for sample in range(samples)
     )
     return [rollouts[start : start + samples] for start in range(0, len(rollouts), samples)]
 
 
 def require_a_score(rollouts: Sequence[Rollout], step: int) -> None:
-    if all(rollout.score.error for rollout in rollouts):
+    if not without_errors(rollouts):
         raise RewardErrors().add(rollouts).failure(step, "in a batch")
 
 
-def flat(groups: Groups) -> list[Rollout]:
+def flatten(groups: Groups) -> list[Rollout]:
     return [rollout for group in groups for rollout in group]
 
 
-def varies(group: Sequence[Rollout]) -> bool:
-    return len({one.score.reward for one in group if not one.score.error}) > 1
+def without_errors(rollouts: Sequence[Rollout]) -> list[Rollout]:
+    """Leave out the completions whose reward failed."""
+    return [rollout for rollout in rollouts if not rollout.score.error]
 
 
-class Tally:
-    """Figures over everything that was sampled. It holds no tokens, so it can sum up a whole data set."""
+def rewards_vary(group: Sequence[Rollout]) -> bool:
+    return len({rollout.score.reward for rollout in without_errors(group)}) > 1
+
+
+class RolloutStats:
+    """Accumulates the metrics of completions. It holds no tokens, so it can cover a whole data set."""
 
     def __init__(self) -> None:
-        self._lists: defaultdict[str, list[float]] = defaultdict(list)
-        self._counts = Counter[str]()
         self.errors = RewardErrors()
-        self._timeouts, self._entropy, self._tokens = 0, 0.0, 0
+        self._zero_variance: list[bool] = []
+        self._rewards: list[float] = []
+        self._reward_parts: defaultdict[str, list[float]] = defaultdict(list)
+        self._lengths: list[int] = []
+        self._episode_counts = Counter[str]()
+        self._truncated = self._timeouts = self._tokens = 0
+        self._entropy = 0.0
 
-    def add(self, groups: Groups) -> "Tally":
-        self._lists["flat"] += [not varies(group) for group in groups]
-        self.errors.add(flat(groups))
-        for one in flat(groups):
-            score, entropy = one.score, one.trajectory.arrays["entropy"]
-            values = {"length": one.trajectory.response_length, "cut": one.trajectory.finish == "length"}
-            parts = {f"reward/parts/{name}": value for name, value in score.parts.items()}
-            self._counts.update(one.trajectory.counts)
-            for name, value in {**values, **parts, "reward": score.reward}.items():
-                self._lists[name] += [] if value is None else [value]
-            self._timeouts += score.timed_out
-            self._entropy = self._entropy + entropy.sum(dtype=np.float64)
-            self._tokens = self._tokens + len(entropy)
+    def add(self, groups: Groups) -> "RolloutStats":
+        self._zero_variance += [not rewards_vary(group) for group in groups]
+        self.errors.add(flatten(groups))
+        for rollout in flatten(groups):
+            score, trajectory = rollout.score, rollout.trajectory
+            if score.reward is not None:
+                self._rewards.append(score.reward)
+            for name, value in score.parts.items():
+                self._reward_parts[name].append(value)
+            if score.timed_out:
+                self._timeouts += 1
+            if trajectory.finish == "length":
+                self._truncated += 1
+            self._lengths.append(trajectory.response_length)
+            self._episode_counts.update(trajectory.counts)
+            self._entropy += float(trajectory.arrays["entropy"].sum(dtype=np.float64))
+            self._tokens += len(trajectory.arrays["entropy"])
         return self
 
     @property
     def metrics(self) -> dict[str, float]:
-        """Replies whose reward failed are left out of the rewards'."""
-        lists, rewards, turns = self._lists, self._lists["reward"], self._counts["episode/turns"]
-        failures = {"reward/errors": self.errors.errors, "reward/timeouts": self._timeouts}
-        return {
-            **({"reward/mean": fmean(rewards), "reward/std": pstdev(rewards)} if rewards else {}),
-            **(failures if rewards or self.errors.errors else {}),
-            **({"zero_variance_fraction": fmean(lists["flat"])} if rewards else {}),
-            **{name: fmean(values) for name, values in lists.items() if name.startswith("reward/parts/")},
-            "entropy": float(self._entropy / self._tokens),
-            "response_tokens/mean": fmean(lists["length"]),
-            "response_tokens/max": max(lists["length"]),
-            "truncated_fraction": fmean(lists["cut"]),
-            **self._counts,
-            **({"episode/turns": turns / len(lists["cut"])} if turns else {}),
+        """The reward metrics leave out the completions whose reward failed."""
+        metrics: dict[str, float] = {}
+        if self._rewards:
+            metrics |= {"reward/mean": fmean(self._rewards), "reward/std": pstdev(self._rewards)}
+        if self._rewards or self.errors.errors:
+            metrics |= {"reward/errors": self.errors.errors, "reward/timeouts": self._timeouts}
+        if self._rewards:
+            metrics["zero_variance_fraction"] = fmean(self._zero_variance)
+        metrics |= {f"reward/parts/{name}": fmean(values) for name, values in self._reward_parts.items()}
+        metrics |= {
+            "entropy": self._entropy / self._tokens,
+            "response_tokens/mean": fmean(self._lengths),
+            "response_tokens/max": max(self._lengths),
+            "truncated_fraction": self._truncated / len(self._lengths),
+            **self._episode_counts,
         }
+        if metrics.get("episode/turns"):
+            metrics["episode/turns"] /= len(self._lengths)
+        return metrics
 
 
 def step_output(groups: Groups, metrics: dict[str, float]) -> StepOutput:
-    tally = Tally().add(groups)
-    return StepOutput(tally.metrics | metrics, groups, errors=tally.errors)
+    """Combine a step's own metrics with those of its completions."""
+    stats = RolloutStats().add(groups)
+    return StepOutput(stats.metrics | metrics, groups, errors=stats.errors)

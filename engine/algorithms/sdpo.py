@@ -1,4 +1,4 @@
-"""Self-distillation: the teacher is a moving average of the model, with more to go on in its prompt."""
+"""Self-distillation (SDPO): the teacher is an EMA of the policy, with a solution or feedback in its prompt."""
 
 import math
 from collections import Counter
@@ -7,9 +7,11 @@ from dataclasses import replace
 from rlctl.config.algorithms.sdpo import SdpoSettings
 from rlctl.config.recipe import Recipe
 from rlctl.engine.algorithms.base import Algorithm
-from rlctl.engine.algorithms.context import Rollout, StepOutput, TrainingContext
+from rlctl.engine.algorithms.chat_text import reward_input
+from rlctl.engine.algorithms.context import Rollout, Runtime
 from rlctl.engine.algorithms.rollouts import step_output
-from rlctl.engine.algorithms.success import PassMark, strict_pass_mark
+from rlctl.engine.algorithms.step import Step, StepOutput
+from rlctl.engine.algorithms.success import strict_pass_mark
 from rlctl.engine.algorithms.updates import update_policy
 from rlctl.engine.losses.distillation import SdpoLoss
 from rlctl.rewards.types import fill_template, without_thinking
@@ -18,70 +20,74 @@ from rlctl.run.folder import RunFolder
 from rlctl.run.plan import Plan
 
 
-class Sdpo(Algorithm):
-    def __init__(self, folder: RunFolder) -> None:
-        super().__init__(folder)
-        self._positions = Plan.read(folder.plan).model.positions or math.inf
+class Sdpo(Algorithm[SdpoSettings]):
+    signal_description = "feedback or a solution for the teacher"
 
-    async def step(self, context: TrainingContext, recipe: Recipe, step: int) -> StepOutput:
-        settings = recipe.algorithm
-        assert isinstance(settings, SdpoSettings)
-        groups, taught, kinds = await self.sample(context, recipe, step), list[Rollout](), Counter[str]()
-        mark = strict_pass_mark(recipe)
+    def __init__(self, folder: RunFolder, recipe: Recipe, runtime: Runtime) -> None:
+        super().__init__(folder, recipe, runtime)
+        self._context_length = Plan.read(folder.plan).model.positions or math.inf
+
+    async def step(self, step: Step[SdpoSettings]) -> StepOutput:
+        groups = await self.sample(step)
+        rollouts = []
+        hint_kinds = Counter[str]()
         for group in groups:
-            successes = [rollout for rollout in group if _succeeded(settings, mark, rollout)]
-            for one in group:
-                kind, prompt = _teachers_prompt(context, settings, one, successes)
-                room = min(
-                    settings.max_teacher_prompt_tokens, self._positions - one.trajectory.response_length
-                )
-                if kind != "nothing" and not 0 < len(prompt or ()) <= room:
-                    kind, prompt = "unfit", None
-                kinds[kind] += 1
-                if prompt:
-                    one.trajectory = replace(one.trajectory, teacher="average", teacher_prompt=prompt)
-                    taught.append(one)
-        loss = SdpoLoss(settings, recipe.rollout.temperature)
-        metrics = await update_policy(
-            context, recipe, step, taught, loss, lr=self.learning_rate(recipe, step)
-        )
-        await context.update_ema("average", settings.teacher_rate)
+            successes = [rollout for rollout in group if _succeeded(step, rollout)]
+            for rollout in group:
+                kind, hint = _hint(rollout, successes)
+                if not hint:
+                    hint_kinds["nothing"] += 1
+                elif prompt := self._teacher_prompt(step.settings, rollout, kind, hint):
+                    hint_kinds[kind] += 1
+                    rollout.trajectory = replace(rollout.trajectory, teacher="average", teacher_prompt=prompt)
+                    rollouts.append(rollout)
+                else:
+                    hint_kinds["unfit"] += 1
+
+        loss = SdpoLoss(step.settings, step.recipe.rollout.temperature)
+        metrics = await update_policy(self.context, step, rollouts, loss, self.learning_rate(step))
+        await self.runtime.weights.update_ema("average", step.settings.teacher_rate)
         for kind in ("solution", "feedback", "nothing", "unfit"):
-            metrics[f"sdpo/{kind}"] = kinds[kind] / kinds.total()
-        return step_output(groups, metrics | self.epoch)
+            metrics[f"sdpo/{kind}"] = hint_kinds[kind] / hint_kinds.total()
+        return step_output(groups, metrics | self.epoch_metric)
+
+    def has_learning_signal(
+        self, step: Step[SdpoSettings], output: StepOutput, *, rewards_differ: bool
+    ) -> bool:
+        return output.metrics["trained_tokens"] > 0
+
+    def _teacher_prompt(
+        self, settings: SdpoSettings, rollout: Rollout, kind: str, hint: str
+    ) -> list[int] | None:
+        """Put the hint in the last user message. Return None if the prompt is rejected or too long."""
+        chat = self.runtime.chat
+        messages = list(rollout.prompt.messages)
+        last = max((index for index, message in enumerate(messages) if message["role"] == "user"), default=-1)
+        template = settings.solution_template if kind == "solution" else settings.feedback_template
+        question = messages[last].get("content") or ""
+        content = fill_template(template, prompt=question, **{kind: chat.escape_special_tokens(hint)})
+        messages[last] = messages[last] | {"content": content}
+        tokens = chat.render(messages, rollout.prompt)
+        limit = min(
+            settings.max_teacher_prompt_tokens, self._context_length - rollout.trajectory.response_length
+        )
+        return tokens if tokens and len(tokens) <= limit else None
 
 
-def _succeeded(settings: SdpoSettings, mark: PassMark, rollout: Rollout) -> bool:
+def _succeeded(step: Step[SdpoSettings], rollout: Rollout) -> bool:
     score = rollout.score
     if score.reward is None or rollout.trajectory.finish in CUT_SHORT:
         return False
-    if settings.success_score is None:
+    if step.settings.success_score is None:
+        mark = strict_pass_mark(step.recipe)
         return mark.is_met(score.parts[mark.reward])
-    return score.reward >= settings.success_score
+    return score.reward >= step.settings.success_score
 
 
-def _teachers_prompt(
-    context: TrainingContext, settings: SdpoSettings, one: Rollout, successes: list[Rollout]
-) -> tuple[str, list[int] | None]:
-    """What the teacher is shown, and its prompt if it is shown anything. Of several successes, the best."""
-    solutions = [
-        (other.score.reward or 0.0, text)
-        for other in successes
-        if other is not one
-        if (text := without_thinking(context.case(other.prompt, other.trajectory)).strip())
-    ]
-    kind, hint = (
-        ("solution", max(solutions, key=lambda pair: pair[0])[1])
-        if solutions
-        else ("feedback", one.score.feedback)
-    )
-    if not hint:
-        return "nothing", None
-    messages = [*one.prompt.messages]
-    last = max((index for index, message in enumerate(messages) if message["role"] == "user"), default=-1)
-    template = settings.solution_template if solutions else settings.feedback_template
-    content = fill_template(
-        template, prompt=messages[last].get("content") or "", **{kind: context.escape_special_tokens(hint)}
-    )
-    messages[last] = messages[last] | {"content": content}
-    return kind, context.render(messages, one.prompt)
+def _hint(rollout: Rollout, successes: list[Rollout]) -> tuple[str, str | None]:
+    """Return the kind and text of the teacher's hint: the best other success, or else the feedback."""
+    for success in sorted(successes, key=lambda success: -(success.score.reward or 0.0)):
+        solution = without_thinking(reward_input(success.prompt, success.trajectory)).strip()
+        if solution and success is not rollout:
+            return "solution", solution
+    return "feedback", rollout.score.feedback

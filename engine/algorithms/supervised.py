@@ -1,14 +1,16 @@
-"""SFT and DPO: one update on each batch of examples. Rejection sampling trains through `learn` too."""
+"""SFT and DPO: one optimizer step on each batch of examples. RFT and the SFT warm-up use the same step."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
-from rlctl.config.algorithms.dpo import DpoSettings
-from rlctl.config.recipe import Recipe
+from rlctl.config.algorithms.base import AlgorithmSettings
+from rlctl.config.algorithms.sft import SupervisedSettings
 from rlctl.engine.algorithms.base import Algorithm
-from rlctl.engine.algorithms.context import Groups, Rollout, StepOutput, TrainingContext
-from rlctl.engine.algorithms.rollouts import flat
-from rlctl.engine.algorithms.updates import add_scores, summarise_updates
+from rlctl.engine.algorithms.chat_text import ChatText
+from rlctl.engine.algorithms.context import Rollout, Runtime
+from rlctl.engine.algorithms.rollouts import flatten
+from rlctl.engine.algorithms.step import Step, StepOutput
+from rlctl.engine.algorithms.updates import add_logprobs, summarize_updates
 from rlctl.engine.common.trajectory import Key, Trajectory
 from rlctl.engine.data.prompts import Episode, Prompt, Prompts
 from rlctl.engine.losses.supervised import DpoLoss, SftLoss
@@ -16,77 +18,70 @@ from rlctl.rewards.types import Score
 from rlctl.run.folder import RunFolder
 
 
-class Supervised(Algorithm):
-    async def step(self, context: TrainingContext, recipe: Recipe, step: int) -> StepOutput:
-        examples = self.draw(recipe, recipe.train.batch_size)
-        lr = self.learning_rate(recipe, step)
-        outcome = await learn(context, examples, _beta(recipe), lr)
-        return replace(outcome, metrics=outcome.metrics | self.epoch)
+class Supervised(Algorithm[SupervisedSettings]):
+    async def step(self, step: Step[SupervisedSettings]) -> StepOutput:
+        examples = self.next_prompts(step.recipe, step.recipe.train.batch_size)
+        output = await train_on_examples(
+            self.runtime, examples, self.learning_rate(step), step.settings.dpo_beta
+        )
+        return replace(output, metrics=output.metrics | self.epoch_metric)
 
-    async def evaluate(
-        self, context: TrainingContext, recipe: Recipe, prompts: Sequence[Prompt], step: int
-    ) -> StepOutput:
-        """By the loss on the rows that have replies, and by sampling if there is a reward."""
-        outcome = StepOutput({}, [])
-        if examples := [one for one in prompts if one.episodes]:
-            found = await learn(context, examples, _beta(recipe), lr=None)
-            metrics = {f"eval/{name}": value for name, value in found.metrics.items()}
-            outcome = StepOutput(metrics, found.groups, score=-metrics["eval/loss"])
-        if not recipe.reward:
-            return outcome
-        sampled = await super().evaluate(context, recipe, prompts, step)
-        return replace(sampled, metrics=outcome.metrics | sampled.metrics)
-
-
-async def sft_warmup_step(
-    context: TrainingContext, recipe: Recipe, folder: RunFolder, step: int
-) -> StepOutput:
-    """One of the supervised steps that come before another algorithm's."""
-    settings, size = recipe.priming, recipe.priming.batch_size
-    examples = Prompts(folder.prompts("priming")).draw((step - 1) * size, size, recipe.seed)
-    outcome = await learn(context, examples, None, settings.lr * (1 - (step - 1) / settings.steps))
-    if step == settings.steps:
-        await context.restart(None)
-        await context.update_ema("reference")
-    return outcome
+    async def evaluate(self, step: Step[SupervisedSettings], prompts: Sequence[Prompt]) -> StepOutput:
+        """Compute the loss on the rows that have completions, and also generate if there is a reward."""
+        output = StepOutput({}, [])
+        if examples := [prompt for prompt in prompts if prompt.episodes]:
+            measured = await train_on_examples(self.runtime, examples, None, step.settings.dpo_beta)
+            metrics = {f"eval/{name}": value for name, value in measured.metrics.items()}
+            output = StepOutput(metrics, measured.groups, score=-metrics["eval/loss"])
+        if not step.recipe.reward:
+            return output
+        generated = await super().evaluate(step, prompts)
+        return replace(generated, metrics=output.metrics | generated.metrics)
 
 
-def _beta(recipe: Recipe) -> float | None:
-    return recipe.algorithm.beta if isinstance(recipe.algorithm, DpoSettings) else None
+async def sft_warmup_step(runtime: Runtime, folder: RunFolder, step: Step[AlgorithmSettings]) -> StepOutput:
+    """Take one step of `[priming]`. The last one resets the optimizer and sets the reference model."""
+    warmup, steps_done = step.recipe.priming, step.number - 1
+    prompts = Prompts(folder.prompts("priming"))
+    examples = prompts.draw(steps_done * warmup.batch_size, warmup.batch_size, step.recipe.seed)
+    output = await train_on_examples(runtime, examples, warmup.lr * (1 - steps_done / warmup.steps))
+    if step.number == warmup.steps:
+        await runtime.weights.reset(None)
+        await runtime.weights.update_ema("reference")
+    return output
 
 
-def trajectory_of(context: TrainingContext, episode: Episode, key: Key) -> Trajectory:
-    """Of an episode that was not sampled here."""
+def trajectory_from_data(chat: ChatText, episode: Episode, key: Key) -> Trajectory:
     trajectory = Trajectory(key, episode, "data")
-    if len(episode) > 2:
-        return replace(trajectory, text=context.text(trajectory.response, special=True))
-    return replace(trajectory, text=context.completion_text(trajectory.prompt, trajectory.response))
+    if len(episode) > 2:  # it has several turns
+        return replace(trajectory, text=chat.decode(trajectory.response, special=True))
+    return replace(trajectory, text=chat.completion_text(trajectory.prompt, trajectory.response))
 
 
-async def learn(
-    context: TrainingContext, examples: Sequence[Prompt], beta: float | None, lr: float | None
+async def train_on_examples(
+    runtime: Runtime, examples: Sequence[Prompt], lr: float | None, dpo_beta: float | None = None
 ) -> StepOutput:
-    """DPO on pairs if there is a `beta`, and else SFT. With no `lr`, the loss is only measured."""
+    """Take an SFT step, or with `dpo_beta` a DPO step on pairs. With `lr=None`, only compute the loss."""
 
-    def rollout(example: Prompt, episode: Episode) -> Rollout:
-        trajectory = trajectory_of(context, episode, Key(0, "train", 0))
+    def as_rollout(example: Prompt, episode: Episode) -> Rollout:
+        trajectory = trajectory_from_data(runtime.chat, episode, Key(0, "train", 0))
         return Rollout(replace(example, tokens=trajectory.prompt), trajectory, Score(None))
 
-    groups: Groups = [[rollout(example, episode) for episode in example.episodes] for example in examples]
-    rollouts = flat(groups)
-    if beta:
+    groups = [[as_rollout(example, episode) for episode in example.episodes] for example in examples]
+    rollouts = flatten(groups)
+    if dpo_beta:
         for chosen, rejected in groups:
             chosen.selection, rejected.selection = "selected", "rejected"
             rejected.trajectory = replace(rejected.trajectory, tied=True)
-        await add_scores(context, "reference", "reference_logprob", rollouts, 1.0)
+        await add_logprobs(runtime.context, "reference", "reference_logprob", rollouts)
     else:
-        groups = [[one] for one in rollouts]  # a row's episodes differ in their prompts
-    loss = DpoLoss(beta, len(groups)) if beta else SftLoss()
-    weight = 1 / sum(one.trajectory.sampled_count for one in rollouts)
-    batch = [one.trajectory.with_arrays(weight=weight) for one in rollouts]
-    update = await (context.measure(batch, loss) if lr is None else context.train(batch, loss, lr))
-    for one, logprobs in zip(rollouts, update.logprobs, strict=True):
-        one.trajectory = one.trajectory.with_arrays(logprob=logprobs)
-    return StepOutput(
-        update.sums if lr is None else summarise_updates([update]) | update.sums | {"lr": lr}, groups
-    )
+        groups = [[rollout] for rollout in rollouts]  # a row's episodes differ in their prompts
+    loss = DpoLoss(dpo_beta, len(groups)) if dpo_beta else SftLoss()
+    weight = 1 / sum(rollout.trajectory.sampled_count for rollout in rollouts)
+    batch = [rollout.trajectory.with_arrays(weight=weight) for rollout in rollouts]
+    update = await runtime.context.train_step(batch, loss, lr)
+    for rollout, logprobs in zip(rollouts, update.logprobs, strict=True):
+        rollout.add_arrays(logprob=logprobs)
+    if lr is None:
+        return StepOutput(update.sums, groups)
+    return StepOutput(summarize_updates([update]) | update.sums | {"lr": lr}, groups)

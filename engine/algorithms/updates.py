@@ -1,4 +1,4 @@
-"""A step's updates on the replies that it sampled: mini-batches, the learning rate, and their figures."""
+"""The optimizer steps that an on-policy algorithm takes on its completions, and their metrics."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,9 +7,12 @@ from statistics import fmean
 
 import numpy as np
 
-from rlctl.config.algorithms.policy_gradient import PolicyGradientSettings
+from rlctl.config.algorithms.base import AlgorithmSettings
+from rlctl.config.algorithms.policy_gradient import Aggregation
 from rlctl.config.recipe import Recipe
 from rlctl.engine.algorithms.context import Rollout, TrainingContext
+from rlctl.engine.algorithms.rollouts import flatten
+from rlctl.engine.algorithms.step import Step
 from rlctl.engine.common.trajectory import Floats, Trajectory
 from rlctl.engine.losses.advantages import token_weights
 from rlctl.engine.losses.base import Loss, Update
@@ -17,71 +20,82 @@ from rlctl.engine.losses.base import Loss, Update
 
 async def update_policy(
     context: TrainingContext,
-    recipe: Recipe,
-    step: int,
+    step: Step[AlgorithmSettings],
     rollouts: list[Rollout],
     loss: Loss,
-    is_needed: Callable[[Rollout], bool] = bool,
-    *,
     lr: float,
+    *,
+    aggregation: Aggregation = "token_mean",
+    needs_reference: bool = False,
+    has_gradient: Callable[[Rollout], bool] = lambda rollout: True,
 ) -> dict[str, float]:
-    """Train the policy, and return the metrics. A reply that is not needed counts in the weights only."""
-    settings, temperature = recipe.algorithm, recipe.rollout.temperature
-    if not rollouts:  # there is no batch to take a step on
-        return summarise_updates([Update(0.0, {}, [])]) | {"lr": lr}
-    batches = [list(filter(is_needed, batch)) for batch in mini_batches(recipe, rollouts)]
-    first, later = batches[0], [one for batch in batches[1:] for one in batch]
-    if isinstance(settings, PolicyGradientSettings) and settings.kl_coef and settings.kl_in == "loss":
+    """Take an optimizer step on each mini-batch, and return the metrics.
+
+    A completion without a gradient skips the forward pass, but still counts in the loss's denominator.
+    """
+    if not rollouts:
+        return summarize_updates([Update(0.0, {}, [])]) | {"lr": lr}
+    temperature = step.recipe.rollout.temperature
+    batches = [
+        list(filter(has_gradient, batch)) for batch in mini_batches(step.recipe, rollouts, aggregation)
+    ]
+    if needs_reference:
         for batch in batches:
-            await add_scores(context, "reference", "reference_logprob", batch, temperature)
+            await add_logprobs(context, "reference", "reference_logprob", batch, temperature)
     for batch in batches[1:]:  # the first update's own forward pass is at the sampling weights
-        await add_scores(context, "policy", "old_logprob", batch, temperature)
-    updates = [await context.train([one.trajectory for one in batch], loss, lr) for batch in batches]
+        await add_logprobs(context, "policy", "old_logprob", batch, temperature)
+    updates = [await context.train_step(trajectories_of(batch), loss, lr) for batch in batches]
 
     for batch, update in zip(batches, updates, strict=True):
-        keep_arrays(batch, update)
-    old = updates[0].logprobs + [one.trajectory.arrays["old_logprob"] for one in later]
-    forwarded, metrics = [one.trajectory for one in first + later], summarise_updates(updates) | {"lr": lr}
-    if not recipe.rollout.max_staleness_steps:
-        return metrics | logprob_gap(forwarded, old)
-    fresh = [index for index, one in enumerate(forwarded) if one.oldest_version == step - 1]
-    ages = [step - 1 - one.trajectory.oldest_version for one in rollouts]
-    metrics |= {"staleness/mean": fmean(ages), "staleness/max": max(ages)}
-    return metrics | logprob_gap([forwarded[index] for index in fresh], [old[index] for index in fresh])
+        add_update_arrays(batch, update)
+    metrics = summarize_updates(updates) | {"lr": lr}
+    trained = trajectories_of(flatten(batches))
+    later = trained[len(batches[0]) :]
+    old_logprobs = updates[0].logprobs + [trajectory.arrays["old_logprob"] for trajectory in later]
+    if step.recipe.rollout.max_staleness_steps:
+        version = step.number - 1
+        staleness = [version - rollout.trajectory.oldest_version for rollout in rollouts]
+        metrics |= {"staleness/mean": fmean(staleness), "staleness/max": max(staleness)}
+        fresh = [index for index, trajectory in enumerate(trained) if trajectory.oldest_version == version]
+        trained = [trained[index] for index in fresh]
+        old_logprobs = [old_logprobs[index] for index in fresh]
+    return metrics | logprob_gap(trained, old_logprobs)
 
 
-def mini_batches(recipe: Recipe, rollouts: list[Rollout]) -> list[list[Rollout]]:
-    """Runs of neighbours. Each token is given its `weight` in its mini-batch's loss."""
-    count, settings = min(recipe.train.updates_per_step, len(rollouts)), recipe.algorithm
-    aggregation = settings.aggregation if isinstance(settings, PolicyGradientSettings) else "token_mean"
-    batches = [
-        rollouts[a:b] for a, b in pairwise(len(rollouts) * index // count for index in range(count + 1))
-    ]
+def trajectories_of(rollouts: Sequence[Rollout]) -> list[Trajectory]:
+    return [rollout.trajectory for rollout in rollouts]
+
+
+def mini_batches(recipe: Recipe, rollouts: list[Rollout], aggregation: Aggregation) -> list[list[Rollout]]:
+    """Split completions into contiguous mini-batches, and give each token its `weight` in the loss."""
+    count = min(recipe.train.updates_per_step, len(rollouts))
+    edges = [len(rollouts) * index // count for index in range(count + 1)]
+    batches = [rollouts[start:end] for start, end in pairwise(edges)]
     for batch in batches:
-        lengths = [one.trajectory.sampled_count for one in batch]
+        lengths = [rollout.trajectory.sampled_count for rollout in batch]
         weights = token_weights(aggregation, lengths, recipe.rollout.max_response_tokens)
-        for one, weight in zip(batch, weights, strict=True):
-            one.trajectory = one.trajectory.with_arrays(weight=weight)
+        for rollout, weight in zip(batch, weights, strict=True):
+            rollout.add_arrays(weight=weight)
     return batches
 
 
-async def add_scores(
-    context: TrainingContext, model: str, name: str, rollouts: Sequence[Rollout], temperature: float
+async def add_logprobs(
+    context: TrainingContext, model: str, name: str, rollouts: Sequence[Rollout], temperature: float = 1.0
 ) -> None:
-    scores = await context.score(model, [one.trajectory for one in rollouts], temperature)
-    for one, score in zip(rollouts, scores, strict=True):
-        one.trajectory = one.trajectory.with_arrays(**{name: score})
+    """Attach a model's log-probabilities, or the critic's values, as the array `name`."""
+    logprobs = await context.logprobs(model, trajectories_of(rollouts), temperature)
+    for rollout, values in zip(rollouts, logprobs, strict=True):
+        rollout.add_arrays(**{name: values})
 
 
-def keep_arrays(rollouts: Sequence[Rollout], update: Update) -> None:
-    for index, one in enumerate(rollouts):
-        one.trajectory = one.trajectory.with_arrays(
-            **{name: all[index] for name, all in update.arrays.items()}
-        )
+def add_update_arrays(rollouts: Sequence[Rollout], update: Update) -> None:
+    """Attach the arrays that the train workers computed, so that they are recorded with the samples."""
+    for index, rollout in enumerate(rollouts):
+        rollout.add_arrays(**{name: arrays[index] for name, arrays in update.arrays.items()})
 
 
-def summarise_updates(updates: Sequence[Update]) -> dict[str, float]:
-    """`loss` and `grad_norm` are means over updates; the loss's other sums, over the tokens forwarded."""
+def summarize_updates(updates: Sequence[Update]) -> dict[str, float]:
+    """Average `loss` and `grad_norm` over the updates, and the loss's other sums over the trained tokens."""
     tokens = sum(len(logprobs) for update in updates for logprobs in update.logprobs)
     names = dict.fromkeys(name for update in updates for name in update.sums if name != "loss")
     return {
@@ -94,7 +108,7 @@ def summarise_updates(updates: Sequence[Update]) -> dict[str, float]:
 
 
 def logprob_gap(trajectories: Sequence[Trajectory], logprobs: Sequence[Floats]) -> dict[str, float]:
-    """How far the trainer is from the sampler at the same weights. A NaN stays a NaN."""
+    """Measure how far the trainer is from the sampler at the same weights. A NaN stays a NaN."""
     if not trajectories:
         return {}
     sampled = np.concatenate([trajectory.arrays["sampler_logprob"] for trajectory in trajectories])

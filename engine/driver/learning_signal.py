@@ -4,14 +4,12 @@ import json
 import math
 import zlib
 from dataclasses import dataclass, replace
+from typing import Any
 
-from rlctl.config.algorithms.distill import DistillSettings
-from rlctl.config.algorithms.grpo import GrpoSettings
-from rlctl.config.algorithms.ppo import PpoSettings
-from rlctl.config.algorithms.sdpo import SdpoSettings
 from rlctl.config.recipe import Recipe
-from rlctl.engine.algorithms.context import StepOutput
-from rlctl.engine.algorithms.rollouts import flat
+from rlctl.engine.algorithms.base import Algorithm
+from rlctl.engine.algorithms.rollouts import flatten
+from rlctl.engine.algorithms.step import Step, StepOutput
 from rlctl.errors import RlctlError
 from rlctl.run.events import CUT_SHORT
 from rlctl.text.display import number
@@ -44,41 +42,20 @@ class LearningSignal:
             self if self.reward_digest in (None, digest) else LearningSignal(), reward_digest=digest
         )
 
-    def observe(self, recipe: Recipe, outcome: StepOutput) -> None:
+    def observe(self, algorithm: Algorithm[Any], step: Step[Any], output: StepOutput) -> None:
         if self.seen:
             return
-        rollouts = flat(outcome.groups)
+        rollouts = flatten(output.groups)
         self.samples += len(rollouts)
         self.truncated += sum(rollout.trajectory.finish in CUT_SHORT for rollout in rollouts)
         rewards = [self.lowest_reward, self.highest_reward, *(rollout.score.reward for rollout in rollouts)]
         known = [reward for reward in rewards if reward is not None]
         self.lowest_reward, self.highest_reward = min(known, default=None), max(known, default=None)
 
-        has_signal = self._has_signal(recipe, outcome)
-        self.seen = has_signal and _was_applied(recipe, outcome)
+        has_signal = algorithm.has_learning_signal(step, output, rewards_differ=self._rewards_differ)
+        self.seen = has_signal and _was_applied(step.recipe, output)
         self.idle_steps += not self.seen
         self.skipped_steps += has_signal and not self.seen
-
-    def _has_signal(self, recipe: Recipe, outcome: StepOutput) -> bool:
-        settings = recipe.algorithm
-        if isinstance(settings, SdpoSettings):
-            return outcome.metrics["trained_tokens"] > 0
-        if (
-            isinstance(settings, DistillSettings) or not recipe.algorithm.is_on_policy
-        ):  # a teacher or the data is the signal
-            return True
-        if recipe.plugin.loss and outcome.metrics["grad_norm"] != 0:  # such a loss may need no advantage
-            return True
-        if not any(rollout.advantage for rollout in flat(outcome.groups)):
-            return False
-        if recipe.plugin.step or recipe.plugin.advantage:
-            return True
-        # A critic, a KL term in the reward or a missing baseline turns equal rewards into advantages.
-        if isinstance(settings, PpoSettings) or (
-            isinstance(settings, GrpoSettings) and "reinforce" in settings.estimator
-        ):
-            return self._rewards_differ
-        return outcome.metrics["zero_variance_fraction"] < 1
 
     @property
     def _rewards_differ(self) -> bool:
@@ -93,16 +70,15 @@ class LearningSignal:
         """True again after as many more steps, so that a run with a sparse reward can be resumed."""
         return self.is_missing and self.idle_steps % PATIENCE_STEPS == 0
 
-    def failure(self, recipe: Recipe, step: int) -> RlctlError:
-        place, span = f"step {step}", f"in {self.idle_steps} steps" if self.idle_steps > 1 else "in 1 step"
+    def failure(self, algorithm: Algorithm[Any], step: Step[Any]) -> RlctlError:
+        place = f"step {step.number}"
+        span = f"in {self.idle_steps} steps" if self.idle_steps > 1 else "in 1 step"
         if self.skipped_steps:
             cause = f"nothing was learned: no update {span} had a finite gradient"
             return RlctlError(place, cause, "Check the model's weights and the rewards for NaN and overflow.")
-        lacking = "a non-zero advantage"
-        if isinstance(recipe.algorithm, SdpoSettings):
-            lacking = "feedback or a solution for the teacher"
-        reason, fix = self._diagnosis(recipe)
-        return RlctlError(place, f"nothing was learned: no sample {span} had {lacking}. {reason}", fix)
+        reason, fix = self._diagnosis(step.recipe)
+        cause = f"nothing was learned: no sample {span} had {algorithm.signal_description}. {reason}"
+        return RlctlError(place, cause, fix)
 
     def _diagnosis(self, recipe: Recipe) -> tuple[str, str]:
         reason = "The completions of each prompt all got the same reward"
@@ -120,9 +96,9 @@ class LearningSignal:
         )
 
 
-def _was_applied(recipe: Recipe, outcome: StepOutput) -> bool:
+def _was_applied(recipe: Recipe, output: StepOutput) -> bool:
     """Whether at least one of the step's updates had a finite gradient, and so reached the weights."""
-    if "grad_norm" not in outcome.metrics:  # only PPO's critic was trained
+    if "grad_norm" not in output.metrics:  # only PPO's critic was trained
         return True
-    finite = math.isfinite(outcome.metrics["grad_norm"])
-    return finite or outcome.metrics["skipped_updates"] < recipe.train.updates_per_step
+    finite = math.isfinite(output.metrics["grad_norm"])
+    return finite or output.metrics["skipped_updates"] < recipe.train.updates_per_step

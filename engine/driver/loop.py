@@ -12,21 +12,23 @@ from typing import Any
 
 import msgspec
 
+from rlctl.config.algorithms.base import AlgorithmSettings
 from rlctl.config.recipe import Recipe
-from rlctl.engine.algorithms.context import StepOutput, Stuck
-from rlctl.engine.algorithms.plugins.algorithm import Plugged
+from rlctl.engine.algorithms.chat_text import ChatText
+from rlctl.engine.algorithms.context import Runtime
 from rlctl.engine.algorithms.registry import algorithm_class
 from rlctl.engine.algorithms.reward_errors import RecentRewardErrors, TooManyRewardErrors
+from rlctl.engine.algorithms.step import Step, StepFailed, StepOutput
 from rlctl.engine.algorithms.supervised import sft_warmup_step
 from rlctl.engine.chat.renderer import Renderer
 from rlctl.engine.common import faults
 from rlctl.engine.common.faults import REMEDIES, Fault, OutOfHostMemory, OutOfMemory
 from rlctl.engine.data.prompts import Prompts
 from rlctl.engine.driver.checkpoint_manager import CheckpointManager
-from rlctl.engine.driver.context import DriverContext, Paused
+from rlctl.engine.driver.context import DriverContext, DriverWeights
 from rlctl.engine.driver.learning_signal import LearningSignal
 from rlctl.engine.driver.live_edits import LiveEdits
-from rlctl.engine.driver.progress import reporting
+from rlctl.engine.driver.progress import Paused, ProgressReporter
 from rlctl.engine.driver.recorder import Recorder
 from rlctl.engine.models import files, memory_estimate
 from rlctl.engine.profiling.step_timer import StepTimer
@@ -76,9 +78,14 @@ class Loop:
         episodes = Episodes(self._recipe, tools, renderer) if self._recipe.tool else None
         scratch = folder.checkpoints / f"partial-{secrets.token_hex(4)}"  # a later attempt clears those away
         self._samplers = RolloutRouter(workers, self._recipe, plan, scratch, clock := StepTimer(beat))
-        self._context = DriverContext(workers, self._samplers, rewards, renderer, episodes, record, clock)
-        plugin, settings = self._recipe.plugin, self._recipe.algorithm
-        self._algorithm = Plugged(folder, plugin) if plugin.path else algorithm_class(settings)(folder)
+        self._chat = ChatText(renderer)
+        self._progress = ProgressReporter(record, clock, self._chat.decode)
+        self._context = DriverContext(
+            workers, self._samplers, rewards, self._chat, episodes, self._progress, clock
+        )
+        weights = DriverWeights(workers, self._samplers)
+        self._runtime = Runtime(self._context, weights, self._chat, self._progress, self._context.run_program)
+        self._algorithm = algorithm_class(type(self._recipe.algorithm))(folder, self._recipe, self._runtime)
         self._held_out = list(Prompts(folder.prompts("eval"))) if plan.eval_rows else []
         self._guard_state: dict[str, Any] = {}
         self._signal, self._reward_errors = LearningSignal().carried_to(self._recipe), RecentRewardErrors()
@@ -141,7 +148,7 @@ class Loop:
         state, self._score = manifest.state, manifest.score
         self._algorithm.state, self._guard_state = state["algorithm"], state["guards"]
         if "decay" not in self._algorithm.state:
-            self._algorithm.follow_schedule(self._recipe, self._step)
+            self._algorithm.update_schedule(self._step_with(self._recipe))
         self._signal = LearningSignal(**state.get("learning_signal", {"seen": True})).carried_to(self._recipe)
         self._reward_errors = RecentRewardErrors(state.get("reward_errors", []))
         self._unevaluated = state.get("unevaluated")
@@ -165,7 +172,7 @@ class Loop:
 
     async def _run(self, pause_wanted: Callable[[], bool]) -> events.Ended:
         if not self._recipe.algorithm.trains:
-            self._context.may_pause = pause_wanted
+            self._progress.should_pause = pause_wanted
             await self._evaluate()
             await asyncio.to_thread(self._record.sync)
             self._algorithm.clean_up()
@@ -178,17 +185,17 @@ class Loop:
             metrics = {name: float(value) for name, value in self._unevaluated.items()}
             if halt := await self._end_step(metrics, pause_wanted):
                 return halt
-        self._context.may_pause = lambda: self._saver.can_resume_at(self._step - 1) and pause_wanted()
+        self._progress.should_pause = lambda: self._saver.can_resume_at(self._step - 1) and pause_wanted()
         while not self._is_last(recipe := self._editor.take(self._step + 1)):
             if recipe.rollout.temperature != self._recipe.rollout.temperature:
-                await self._algorithm.discard_ahead()
-                self._context.discard_ahead()
+                await self._algorithm.discard_prefetched()
+                self._progress.discard_prefetched()
             self._step, self._recipe, self._score = self._step + 1, recipe, None
             if halt := await self._end_step(await self._train(), pause_wanted):
                 return halt
         # An edit can make a step the last after it was done.
         if self._signal.is_missing:
-            raise self._signal.failure(recipe, self._step)
+            raise self._signal.failure(self._algorithm, self._step_with(recipe))
         if self._score is None:
             await self._evaluate()
         if self._saver.is_due(self._step, self._score, recipe.checkpoint, last=True):
@@ -208,7 +215,7 @@ class Loop:
         )
         if last and self._signal.is_missing:
             # No checkpoint is saved, so that a fixed reward has steps left to run.
-            raise self._signal.failure(recipe, step)
+            raise self._signal.failure(self._algorithm, self._step_with(recipe))
         is_repeated, self._unevaluated = self._unevaluated is not None, None
         if step % recipe.eval.every_steps == 0 or last or milestone or is_repeated:
             try:
@@ -219,7 +226,7 @@ class Loop:
                 raise
         halt = await self._judge(metrics)
         if not halt and self._signal.is_overdue:
-            halt = faults.ending(self._signal.failure(recipe, step))
+            halt = faults.ending(self._signal.failure(self._algorithm, self._step_with(recipe)))
         if not halt and pause_wanted() and not last:
             halt = events.Ended("paused", cause="requested")
         due = self._saver.is_due(step, self._score, recipe.checkpoint, last=last)
@@ -227,26 +234,30 @@ class Loop:
             await self._save(to_resume=bool(halt) or is_repeated, wait=bool(halt) or last)
         return halt
 
+    def _step_with(self, recipe: Recipe) -> Step[AlgorithmSettings]:
+        return Step(self._step, recipe, recipe.algorithm)
+
     def _is_last(self, recipe: Recipe) -> bool:
-        return self._algorithm.is_finished(recipe, self._step)
+        return self._algorithm.is_finished(self._step_with(recipe))
 
     async def _train(self) -> dict[str, float]:
         step = self._step
+        current = self._step_with(self._recipe)
         if traced := self._is_traced():
             await on_all(self._workers, "begin_trace")
         self._context.clock.lap()
-        self._algorithm.follow_schedule(self._recipe, step)
+        self._algorithm.update_schedule(current)
         if (tuning := self._tuning_now()) != self._tuning:
             self._tuning = tuning
             await everywhere(self._workers, "retune", tuning)
-        async with reporting(self._context, self._record, step, eval=False):
+        async with self._progress.reporting(step, eval=False):
             try:
                 if step <= self._recipe.sft_warmup_steps:
-                    outcome = await sft_warmup_step(self._context, self._recipe, self._folder, step)
+                    outcome = await sft_warmup_step(self._runtime, self._folder, current)
                 else:
-                    outcome = await self._algorithm.step(self._context, self._recipe, step)
-            except Stuck as stuck:
-                self._keep_samples(stuck.outcome, eval=False)
+                    outcome = await self._algorithm.step(current)
+            except StepFailed as failure:
+                self._keep_samples(failure.output, eval=False)
                 raise
         self._samplers.outdate(step)
         self._keep_samples(outcome, eval=False)
@@ -254,13 +265,13 @@ class Loop:
         guesses = await self._samplers.take_metrics()
         phases, times = self._context.clock.stretches(), self._context.clock.lap()
         seconds = sum(times.values())
-        tokens = self._context.counts.sampled_tokens or outcome.metrics["trained_tokens"]
+        tokens = self._progress.counts.sampled_tokens or outcome.metrics["trained_tokens"]
         metrics = outcome.metrics | guesses | {f"time/{phase}": spent for phase, spent in times.items()}
         metrics |= {"time/step": seconds, "tokens_per_s": tokens / seconds, "memory/peak_gib": peak / 2**30}
         self._record.write(events.Metrics(step, metrics))
         shown = _shown(metrics, "reward/mean", "divergence", "loss", "grad_norm")
         self._record.log(
-            f"step {step}/{self._context.steps or self._recipe.steps} in {seconds:.1f} s: {shown}"
+            f"step {step}/{self._progress.announced_steps or self._recipe.steps} in {seconds:.1f} s: {shown}"
         )
         if traced:
             for path in await on_all(self._workers, "end_trace", self._folder.traces, step, phases):
@@ -268,15 +279,15 @@ class Loop:
         if step > self._recipe.sft_warmup_steps:
             goes_on = self._recipe.algorithm.is_on_policy and not self._is_last(self._recipe)
             self._reward_errors.require_few(step, outcome.errors, samples_next_step=goes_on)
-            self._signal.observe(self._recipe, outcome)
+            self._signal.observe(self._algorithm, current, outcome)
         return metrics
 
     async def _evaluate(self) -> dict[str, float]:
         if not self._held_out:
             return {}
         start = time.perf_counter()
-        async with reporting(self._context, self._record, self._step, eval=True):
-            outcome = await self._algorithm.evaluate(self._context, self._recipe, self._held_out, self._step)
+        async with self._progress.reporting(self._step, eval=True):
+            outcome = await self._algorithm.evaluate(self._step_with(self._recipe), self._held_out)
         self._keep_samples(outcome, eval=True)
         metrics = outcome.metrics | {"time/eval": time.perf_counter() - start}
         self._record.write(events.Metrics(self._step, metrics))
@@ -288,7 +299,7 @@ class Loop:
         return metrics
 
     def _keep_samples(self, outcome: StepOutput, *, eval: bool) -> None:
-        self._record.samples(self._step, outcome.groups, self._context.text, eval=eval)
+        self._record.samples(self._step, outcome.groups, self._chat.decode, eval=eval)
         if outcome.errors.errors:
             self._record.log(f"step {self._step}: {outcome.errors.warning()}", "warning")
 
@@ -310,7 +321,7 @@ class Loop:
         self._beat("save")
         manifest = Manifest(self._step, self._state(), self._score, {})
         full = to_resume or (settings.save == "full" and self._step > 0)  # step 0 has no optimizer state yet
-        await self._saver.begin(manifest, self._algorithm.files(), settings, full=full)
+        await self._saver.begin(manifest, self._algorithm.checkpoint_files(), settings, full=full)
         self._record.write(events.Metrics(self._step, {"time/checkpoint": time.perf_counter() - start}))
         if wait:
             await self._saver.settle()

@@ -8,7 +8,7 @@ from torch import Tensor
 from rlctl.config.algorithms.distill import DistillSettings
 from rlctl.config.algorithms.sdpo import SdpoSettings
 from rlctl.engine.losses.divergences import Comparison, Jsd, TopKl
-from rlctl.engine.losses.policy import PolicyLoss, beyond_rounding, bounded, kl
+from rlctl.engine.losses.policy import PolicyLoss, Surrogate, beyond_rounding, bounded, kl
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,9 @@ class DistillLoss:
 
     settings: DistillSettings
     temperature: float
+    surrogate: Surrogate | None = None
+    has_task_loss: bool = True
+    """Without a task loss, every `advantage` is 0, and `surrogate` is not called on those."""
 
     @property
     def comparison(self) -> Comparison | None:
@@ -35,9 +38,16 @@ class DistillLoss:
                 divergence = arrays["divergence"]
         if limit := settings.max_divergence:
             divergence = divergence.clamp(-limit, limit)
-        sums = PolicyLoss(settings, self.temperature)(logprobs, entropy, arrays)
+        task_surrogate = self.surrogate if self.has_task_loss else None
+        sums = PolicyLoss(settings, self.temperature, task_surrogate)(logprobs, entropy, arrays)
+        if self.surrogate:
+            sums.pop("clip_fraction", None)
         if settings.policy_gradient:
-            bare = PolicyLoss(settings.model_copy(update={"kl_coef": 0, "entropy_coef": 0}), self.temperature)
+            bare = PolicyLoss(
+                settings.model_copy(update={"kl_coef": 0, "entropy_coef": 0}),
+                self.temperature,
+                self.surrogate,
+            )
             own = bare(logprobs, entropy, {**arrays, "advantage": -divergence.detach()})
         else:
             own = {"loss": (arrays["weight"] * divergence).sum()}

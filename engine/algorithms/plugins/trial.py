@@ -6,22 +6,30 @@ from pathlib import Path
 import torch
 
 from rlctl.config.schema.plugin import Plugin
-from rlctl.engine.algorithms.plugins.parts import OFFERED, OwnSurrogate, Part, advantages_by, parts
+from rlctl.engine.algorithms.plugins.functions import (
+    ARGUMENTS,
+    PluginFunction,
+    PluginSurrogate,
+    load_functions,
+    plugin_advantages,
+)
 from rlctl.errors import BadInput
 
 
 def try_plugin(settings: Plugin, code: Path, group_size: int) -> None:
     """An advantage and a loss are called on made-up numbers. A step needs a model, so it is only loaded."""
-    named, taken = parts(settings, code), set[str]()
-    for part in named.values():
-        with part.blamed():
-            arguments = part.arguments(dict.fromkeys(OFFERED[part.kind]))
-            inspect.signature(part.function).bind(**arguments)
+    named, taken = load_functions(settings, code), set[str]()
+    for function in named.values():
+        with function.reporting_errors():
+            arguments = function.arguments(dict.fromkeys(ARGUMENTS[function.kind]))
+            inspect.signature(function.load()).bind(**arguments)
         taken |= arguments.keys()
-        if inspect.iscoroutinefunction(part.function) != (part.kind == "step"):
-            raise part.refusal(f"it should be defined with `{'async def' if part.kind == 'step' else 'def'}`")
+        if inspect.iscoroutinefunction(function.load()) != (function.kind == "step"):
+            raise function.error(
+                f"it should be defined with `{'async def' if function.kind == 'step' else 'def'}`"
+            )
     for name in settings.kwargs:
-        if any(name in OFFERED[kind] for kind in named):
+        if any(name in ARGUMENTS[kind] for kind in named):
             raise BadInput("plugin.kwargs", f"rlctl gives {name!r} itself", "Choose another name.")
         if name not in taken:
             raise BadInput("plugin.kwargs", f"no function takes {name!r:.80}", "Mend its name, or remove it.")
@@ -31,13 +39,13 @@ def try_plugin(settings: Plugin, code: Path, group_size: int) -> None:
         _try_loss(named["loss"])
 
 
-def _try_advantage(part: Part, size: int) -> None:
+def _try_advantage(function: PluginFunction, size: int) -> None:
     """Also on a group of equal rewards, whose deviation is 0."""
     replies = [torch.tensor([0.0] * (1 + n % 3) + [n % 2], dtype=torch.float64) for n in range(size)]
-    advantages_by(part, size, [replies, replies[:1] * size])
+    plugin_advantages(function, size, [replies, replies[:1] * size])
 
 
-def _try_loss(part: Part) -> None:
+def _try_loss(function: PluginFunction) -> None:
     logprobs = torch.linspace(-2, -0.1, 5, requires_grad=True)
     entropy = torch.linspace(0.2, 1, 5, requires_grad=True)
     arrays = {
@@ -45,6 +53,6 @@ def _try_loss(part: Part) -> None:
         "advantage": torch.tensor([1.0, 1.0, -1.0, -1.0, -1.0]),
         "sequence": torch.tensor([0, 0, 1, 1, 1]),
     }
-    losses, _ = OwnSurrogate(part)(logprobs, logprobs.detach(), entropy, arrays)
-    with part.blamed():
+    losses, _ = PluginSurrogate(function)(logprobs, logprobs.detach(), entropy, arrays)
+    with function.reporting_errors():
         losses.sum().backward()

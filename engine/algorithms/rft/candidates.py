@@ -5,10 +5,11 @@ from collections.abc import AsyncGenerator, Sequence
 from dataclasses import replace
 
 from rlctl.config.recipe import Recipe
-from rlctl.engine.algorithms.context import Groups, Rollout, TrainingContext
+from rlctl.engine.algorithms.chat_text import reward_input
+from rlctl.engine.algorithms.context import Groups, Rollout, Runtime
 from rlctl.engine.algorithms.rft.sample_cache import SampleCache
-from rlctl.engine.algorithms.rollouts import flat, require_a_score
-from rlctl.engine.algorithms.supervised import trajectory_of
+from rlctl.engine.algorithms.rollouts import flatten, require_a_score
+from rlctl.engine.algorithms.supervised import trajectory_from_data
 from rlctl.engine.common.concurrency import gather_or_cancel
 from rlctl.engine.common.trajectory import Key, Request, Trajectory
 from rlctl.engine.data.prompts import Prompt
@@ -18,10 +19,8 @@ Batch = list[tuple[Prompt, list[Trajectory]]]
 
 
 class Candidates:
-    def __init__(
-        self, context: TrainingContext, recipe: Recipe, cache: SampleCache, round: int, step: int
-    ) -> None:
-        self._context, self._recipe, self._cache, self._step = context, recipe, cache, step
+    def __init__(self, runtime: Runtime, recipe: Recipe, cache: SampleCache, round: int, step: int) -> None:
+        self._runtime, self._recipe, self._cache, self._step = runtime, recipe, cache, step
         # Without the step, which an earlier round's threshold would change: a teacher's samples stay good.
         self._key = Key(recipe.seed, "train", 0, round)
         self.cached = 0
@@ -31,10 +30,10 @@ class Candidates:
         """One batch is sampled while the one before it is rewarded."""
         rollout = self._recipe.rollout
         names = [f"teacher.{index}" for index in range(len(self._recipe.teacher))]
-        models = {name: await self._context.fingerprint(name) for name in names or ["policy"]}
+        models = {name: await self._runtime.weights.fingerprint(name) for name in names or ["policy"]}
 
         def begin(first: int) -> asyncio.Task[Batch]:
-            self._context.check_in(
+            self._runtime.progress.allow_pause(
                 max(0, len(prompts) - first - rollout.prompts_per_step) * rollout.samples_per_prompt
             )
             return asyncio.create_task(
@@ -49,7 +48,7 @@ class Candidates:
                     coming = begin(following)
                 for prompt, replies in batch if with_originals else ():
                     key = replies[0].key._replace(sample=len(replies))
-                    replies.append(trajectory_of(self._context, prompt.episodes[0], key))
+                    replies.append(trajectory_from_data(self._runtime.chat, prompt.episodes[0], key))
                 yield await self._reward(batch)
         finally:
             coming.cancel()
@@ -72,21 +71,23 @@ class Candidates:
         if replies := await asyncio.to_thread(self._cache.replies, asked):
             self.cached += len(replies)
         else:
-            replies = await gather_or_cancel(map(self._context.sample, requests))
+            replies = await gather_or_cancel(map(self._runtime.context.generate, requests))
             await asyncio.to_thread(self._cache.keep_replies, asked, replies)
         return [(prompt, replies[place * count :][:count]) for place, prompt in enumerate(prompts)]
 
     async def _reward(self, batch: Batch) -> Groups:
         groups = [[Rollout(prompt, one, Score(None)) for one in replies] for prompt, replies in batch]
-        cases = [self._context.case(one.prompt, one.trajectory) for one in flat(groups)]
+        cases = [reward_input(one.prompt, one.trajectory) for one in flatten(groups)]
         known = await asyncio.to_thread(self._cache.scores, cases)
 
         async def reward(index: int, one: Rollout) -> None:
             is_known = known and not known[index].error
-            one.score = known[index] if is_known else await self._context.reward(one.prompt, one.trajectory)
+            one.score = (
+                known[index] if is_known else await self._runtime.context.reward(one.prompt, one.trajectory)
+            )
 
-        await gather_or_cancel(reward(*pair) for pair in enumerate(flat(groups)))
-        require_a_score(flat(groups), self._step)
-        if (scores := [one.score for one in flat(groups)]) != known:
+        await gather_or_cancel(reward(*pair) for pair in enumerate(flatten(groups)))
+        require_a_score(flatten(groups), self._step)
+        if (scores := [one.score for one in flatten(groups)]) != known:
             await asyncio.to_thread(self._cache.keep_scores, cases, scores)
         return groups

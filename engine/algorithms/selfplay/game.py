@@ -10,11 +10,12 @@ from typing import NamedTuple, NoReturn
 from msgspec.structs import replace
 
 from rlctl.config.algorithms.selfplay import SelfPlaySettings
-from rlctl.config.recipe import Recipe
 from rlctl.config.schema.task_types import TaskType
-from rlctl.engine.algorithms.context import Groups, Rollout, TrainingContext
+from rlctl.engine.algorithms.chat_text import reward_input
+from rlctl.engine.algorithms.context import Groups, Rollout, Runtime
 from rlctl.engine.algorithms.selfplay.buffers import Buffers, picked
 from rlctl.engine.algorithms.selfplay.referee import BadFormat, Invalid, Referee
+from rlctl.engine.algorithms.step import Step
 from rlctl.engine.common.concurrency import gather_or_cancel
 from rlctl.engine.common.trajectory import Key, Messages, Request
 from rlctl.engine.data.columns import with_system
@@ -51,10 +52,13 @@ def _groups(answers: Sequence[Sequence[Answer]]) -> Groups:
 class Game:
     """Its results have the groups of each task type, in the recipe's order."""
 
-    def __init__(self, context: TrainingContext, recipe: Recipe, step: int, buffers: Buffers) -> None:
-        assert isinstance(recipe.algorithm, SelfPlaySettings)
-        self._context, self._recipe, self._step, self._buffers = context, recipe, step, buffers
-        self.settings, self._referee, self._rollout = recipe.algorithm, Referee(context.run), recipe.rollout
+    def __init__(self, runtime: Runtime, step: Step[SelfPlaySettings], buffers: Buffers) -> None:
+        self._runtime, self._recipe, self._step, self._buffers = runtime, step.recipe, step.number, buffers
+        self.settings, self._referee, self._rollout = (
+            step.settings,
+            Referee(runtime.run_program),
+            step.recipe.rollout,
+        )
         self._types = self.settings.task_types
 
     async def propose(self) -> list[Groups]:
@@ -70,7 +74,7 @@ class Game:
         for part, tries in zip(valid, attempts, strict=True):
             for (rollout, task), group in zip(part, _groups(tries), strict=True):
                 rollout.score = self._settle(task, [one.score for one in group])
-                self._context.show(rollout)
+                self._runtime.progress.report_scored(rollout)
         return [*map(_groups, answers)]
 
     async def solve(self) -> list[Groups]:
@@ -107,10 +111,10 @@ class Game:
     def _prompt(self, messages: Messages, row: int = 0) -> Prompt | None:
         """None if it is too long."""
         messages = [
-            one | {"content": self._context.escape_special_tokens(one["content"])} for one in messages
+            one | {"content": self._runtime.chat.escape_special_tokens(one["content"])} for one in messages
         ]
         messages = with_system(messages, self._recipe.data.system)
-        tokens = self._context.render(messages, Prompt(row, [], _NO_TRUTH))
+        tokens = self._runtime.chat.render(messages, Prompt(row, [], _NO_TRUTH))
         fits = tokens and len(tokens) <= self._recipe.data.max_prompt_tokens
         return Prompt(row, tokens, _NO_TRUTH, messages) if tokens and fits else None
 
@@ -159,7 +163,7 @@ class Game:
     async def _answer(self, question: Question, key: Key) -> Answer:
         prompt, proposes, task = question.prompt, key.purpose.endswith("proposer"), None
         request = Request(key, prompt.tokens, self._rollout.max_response_tokens, self._rollout.temperature)
-        case = self._context.case(prompt, trajectory := await self._context.sample(request))
+        case = reward_input(prompt, trajectory := await self._runtime.context.generate(request))
         try:
             if not case.finished:
                 raise BadFormat("it was cut at the token limit")
@@ -174,7 +178,7 @@ class Game:
             score = Score(None, error=f"the sandbox is down: {error}")
         rollout = Rollout(prompt, trajectory, score, label=key.purpose)
         if not task:  # a valid proposal's score is still to come
-            self._context.show(rollout)
+            self._runtime.progress.report_scored(rollout)
         return Answer(rollout, task)
 
 

@@ -108,6 +108,10 @@ class AlgorithmSettings(Table):
         """The largest number of completions that one step generates at the same time."""
         return recipe.rollout.prompts_per_step * recipe.rollout.samples_per_prompt
 
+    def group_size(self, recipe: BaseRecipe) -> int:
+        """The number of completions that share a baseline."""
+        return recipe.rollout.samples_per_prompt
+
     def run_length(self, recipe: BaseRecipe, rows: int, eval_rows: int) -> RunLength:
         steps = steps_for(rows * (recipe.train.epochs or 1), recipe.rollout.prompts_per_step)
         warmup_batch = recipe.priming.batch_size if recipe.sft_warmup_steps else 0

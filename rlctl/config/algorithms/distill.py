@@ -66,6 +66,10 @@ class DistillSettings(PolicyGradientSettings):
     def uses_policy_loss(self) -> bool:
         return self.task_rewards or self.policy_gradient
 
+    def has_task_loss(self, recipe: BaseRecipe) -> bool:
+        """Whether completions get advantages, from the rewards or from a plug-in step."""
+        return self.task_rewards or bool(recipe.plugin.step)
+
     def needs_reward(self, recipe: BaseRecipe) -> bool:
         return self.task_rewards
 

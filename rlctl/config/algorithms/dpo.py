@@ -28,5 +28,9 @@ class DpoSettings(SupervisedSettings):
         return Models(reference=True)
 
     @property
+    def dpo_beta(self) -> float:
+        return self.beta
+
+    @property
     def trains_on_pairs(self) -> bool:
         return True

@@ -6,6 +6,7 @@ from pydantic import Field
 
 from rlctl.config.algorithms.base import REWARDED_TEMPLATE
 from rlctl.config.algorithms.policy_gradient import (
+    GROUP_ESTIMATORS,
     REPLACED_BY_PLUGIN_STEP,
     Estimator,
     PolicyGradientSettings,
@@ -30,6 +31,10 @@ class GrpoSettings(PolicyGradientSettings):
     implementation = "rlctl.engine.algorithms.grpo:Grpo"
     takes_plugins = True
     template = {"algorithm": {"estimator": "grpo", "kl_coef": 0.0}, **REWARDED_TEMPLATE}
+
+    @property
+    def has_group_baseline(self) -> bool:
+        return self.estimator in GROUP_ESTIMATORS
 
     def check(self, recipe: BaseRecipe) -> None:
         super().check(recipe)

@@ -78,6 +78,20 @@ class PolicyGradientSettings(AlgorithmSettings):
         return Models(reference=self.kl_coef > 0)
 
     @property
+    def has_kl_loss(self) -> bool:
+        return self.kl_coef > 0 and self.kl_in == "loss"
+
+    @property
+    def has_kl_penalty(self) -> bool:
+        """Whether the KL term is subtracted from the rewards."""
+        return self.kl_coef > 0 and self.kl_in == "reward"
+
+    @property
+    def has_group_baseline(self) -> bool:
+        """Whether advantages compare the completions of a group."""
+        return True
+
+    @property
     def uses_policy_loss(self) -> bool:
         return True
 

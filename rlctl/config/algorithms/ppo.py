@@ -33,6 +33,10 @@ class PpoSettings(PolicyGradientSettings):
     def models(self) -> Models:
         return super().models._replace(critic=True)
 
+    @property
+    def has_group_baseline(self) -> bool:
+        return False
+
     def check(self, recipe: BaseRecipe) -> None:
         super().check(recipe)
         if recipe.train.steps and recipe.sft_warmup_steps + self.critic_warmup_steps >= recipe.train.steps:

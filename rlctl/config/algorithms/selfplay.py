@@ -67,6 +67,9 @@ class SelfPlaySettings(PolicyGradientSettings):
     def completions_per_step(self, recipe: BaseRecipe) -> int:
         return super().completions_per_step(recipe) * len(self.task_types) * self.attempts
 
+    def group_size(self, recipe: BaseRecipe) -> int:
+        return recipe.rollout.prompts_per_step * recipe.rollout.samples_per_prompt
+
     def check(self, recipe: BaseRecipe) -> None:
         super().check(recipe)
         if recipe.rollout.samples_per_prompt == 1 and recipe.rollout.prompts_per_step == 1:

@@ -29,6 +29,11 @@ class SupervisedSettings(AlgorithmSettings):
     def completions_per_row(self) -> int:
         return 2 if self.trains_on_pairs else 1
 
+    @property
+    def dpo_beta(self) -> float | None:
+        """DPO's beta, or None for the SFT loss."""
+        return None
+
     def needs_reward(self, recipe: BaseRecipe) -> bool:
         return False
 
