@@ -1,1 +1,1 @@
-"""Chat templates and tool-call formats: between messages and token ids."""
+"""Chat templates and tool-call formats, which convert between messages and token ids."""

@@ -1,4 +1,4 @@
-"""Tool calls, what a tool-call format consists of, and the parse of one of the model's turns."""
+"""Defines a tool-call format, and parses a model's turn into its text, reasoning and tool calls."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -26,7 +26,7 @@ class MalformedCall(NamedTuple):
 
 
 class CallSyntaxError(Exception):
-    """Why a call cannot be read. The model is told the message."""
+    """A call cannot be parsed. The model is shown the message."""
 
     def __init__(self, cause: str, end: int = 0) -> None:
         super().__init__(cause)
@@ -35,11 +35,11 @@ class CallSyntaxError(Exception):
 
 
 class Format(NamedTuple):
-    """A syntax of tool calls."""
+    """The syntax of a model family's tool calls. Each file in `tool_formats/` defines one."""
 
     name: str
     start: re.Pattern[str]
-    """Matches where a call begins."""
+    """Matches where a call begins. It is embedded in a larger pattern, so it may have no inline flags."""
     read: Callable[[re.Match[str], Schemas], tuple[list[Call], int]]
     """Reads the calls at a match of `start`, and returns them and their end. Raises CallSyntaxError."""
     closing: str = ""
@@ -62,60 +62,63 @@ class Turn(NamedTuple):
 
 
 def parameter_schemas(tools: Sequence[Mapping[str, Any]]) -> Schemas:
-    """From a list of tools in OpenAI's form."""
+    """Extract the parameter schemas from a list of tools in OpenAI's form."""
     functions = (tool.get("function", tool) for tool in tools)
     return {function["name"]: function.get("parameters") or {} for function in functions}
 
 
-def parse_turn(completion: str, syntax: Format, schemas: Schemas) -> Turn:
+def parse_turn(completion: str, tool_format: Format, schemas: Schemas) -> Turn:
     """Split a completion whose thinking is in `<think>` tags.
 
-    It is read from left to right, so a call inside the thinking is no call, and a tag inside an argument
-    is no tag. A `</think>` that nothing opened makes all before it reasoning.
+    It is read from left to right, so a call inside the thinking is not a call, and a tag inside an
+    argument is not a tag. A `</think>` that nothing opened turns everything before it into reasoning.
     """
-    landmarks = re.compile(f"{OPEN}|{CLOSE}|{syntax.start.pattern}", syntax.start.flags)
+    delimiters = re.compile(f"{OPEN}|{CLOSE}|{tool_format.start.pattern}", tool_format.start.flags)
     text: list[str] = []
     reasoning: list[str] = []
     calls: list[Call | MalformedCall] = []
     position = answer_start = 0
-    while found := landmarks.search(completion, position):
-        text.append(completion[position : found.start()])
-        if found[0] == OPEN:
-            end = completion.find(CLOSE, found.end())
+    while True:
+        match = delimiters.search(completion, position)
+        if not match:
+            break
+        text.append(completion[position : match.start()])
+        if match[0] == OPEN:
+            end = completion.find(CLOSE, match.end())
             end = len(completion) if end < 0 else end
-            reasoning.append(completion[found.end() : end])
+            reasoning.append(completion[match.end() : end])
             position = answer_start = end + len(CLOSE)
-        elif found[0] == CLOSE:
-            reasoning.append(completion[answer_start : found.start()])
+        elif match[0] == CLOSE:
+            reasoning.append(completion[answer_start : match.start()])
             text, calls = [], []
-            position = answer_start = found.end()
+            position = answer_start = match.end()
         else:
-            more_calls, position = _read_calls(found, syntax, schemas)
+            more_calls, position = _read_calls(match, tool_format, schemas)
             calls += more_calls
     text.append(completion[position:])
     return Turn("".join(text).strip(), "\n".join(part.strip() for part in reasoning).strip(), calls)
 
 
 def _read_calls(
-    start: re.Match[str], syntax: Format, schemas: Schemas
+    start: re.Match[str], tool_format: Format, schemas: Schemas
 ) -> tuple[Sequence[Call | MalformedCall], int]:
     try:
-        calls, end = syntax.read(start, schemas)
+        calls, end = tool_format.read(start, schemas)
     except CallSyntaxError as error:
-        return _malformed(start.string, max(start.end(), error.end), syntax, str(error))
+        return _malformed(start.string, max(start.end(), error.end), tool_format, str(error))
     too_deep = MalformedCall(f"it is not valid JSON ({TOO_DEEP})")
     return [too_deep if _is_too_deep(call.arguments) else call for call in calls], end
 
 
-def _malformed(text: str, position: int, syntax: Format, cause: str) -> tuple[list[MalformedCall], int]:
-    """A malformed call reaches to its closing mark, or else to the next call or the end of the turn."""
-    next_call = syntax.start.search(text, position)
+def _malformed(text: str, position: int, tool_format: Format, cause: str) -> tuple[list[MalformedCall], int]:
+    """Skip a malformed call, up to its closing mark, or else to the next call or the end of the turn."""
+    next_call = tool_format.start.search(text, position)
     end = next_call.start() if next_call else len(text)
-    if syntax.closing:
-        closing = text.find(syntax.closing, position, end)
+    if tool_format.closing:
+        closing = text.find(tool_format.closing, position, end)
         if closing < 0:
             return [MalformedCall(NOT_CLOSED)], end
-        end = closing + len(syntax.closing)
+        end = closing + len(tool_format.closing)
     return [MalformedCall(cause)], end
 
 

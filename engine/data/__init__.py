@@ -1,1 +1,1 @@
-"""From the user's files to prompts as token ids."""
+"""Turns the user's data files into tokenized prompts and supervised examples."""

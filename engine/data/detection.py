@@ -1,63 +1,61 @@
-"""Which columns of a file a run reads, going by the recipe and the file's first row."""
+"""Detects which columns of a file a run reads, from the recipe and the file's first row."""
 
 from collections.abc import Sequence
 
 from rlctl.config.recipe import Recipe
-from rlctl.engine.data import columns
+from rlctl.engine.data import chats, columns
 from rlctl.engine.data.columns import Keys
 from rlctl.engine.data.readers.rows import Row
 from rlctl.rewards.registry import needs_answer, needs_tests
 
 
-class Detector:
+class ColumnDetector:
     def __init__(self, split: str, recipe: Recipe) -> None:
-        self._trains, self._recipe = split == "train", recipe
-        rewarded = not self._trains or not recipe.algorithm.is_supervised
-        self.needs_answer = rewarded and any(map(needs_answer, recipe.reward))
-        self.needs_tests = rewarded and needs_tests(recipe.reward)
-        self._replies = (
-            recipe.algorithm.completions_per_row if self._trains or recipe.algorithm.is_supervised else 0
-        )
+        self._recipe = recipe
+        self._is_train = split == "train"
+        is_supervised = recipe.algorithm.is_supervised
+        is_rewarded = not self._is_train or not is_supervised
+        self.needs_answer = is_rewarded and any(map(needs_answer, recipe.reward))
+        self.needs_tests = is_rewarded and needs_tests(recipe.reward)
+        self._completions = recipe.algorithm.completions_per_row if self._is_train or is_supervised else 0
         self.notes: list[str] = []
 
-    def keys(self, row: Row, learnt: Sequence[Keys]) -> Keys:
-        """`learnt` are the training files'. A held-out row's answer is its reply only if theirs is."""
-        whole = self._replies == 2 and columns.holds_messages(row, "chosen")
-        prompt = self._detect(row, "prompt_key", columns.PROMPT_KEYS, required=not whole) or "chosen"
-        usual = columns.answer_keys(prompt, tests=self.needs_tests)
-        answer = self._detect(row, "answer_key", usual, required=self.needs_answer or self.needs_tests)
-        replies = self._reply_keys(row, prompt)
-        if learnt and self._recipe.reward and replies == [answer]:
-            replies *= any(one.replies == replies for one in learnt)
-        return Keys(prompt, answer or None, replies)
+    def keys(self, row: Row, train_keys: Sequence[Keys]) -> Keys:
+        """Detect the columns. In evaluation, the answer is also the completion only if it is in training."""
+        has_implicit_prompt = self._completions == 2 and chats.holds_messages(row, "chosen")
+        prompt = self._detect(row, "prompt_key", columns.PROMPT_KEYS, required=not has_implicit_prompt)
+        prompt = prompt or "chosen"
+        candidates = columns.answer_keys(prompt, tests=self.needs_tests)
+        answer = self._detect(row, "answer_key", candidates, required=self.needs_answer or self.needs_tests)
+        completions = self._completion_keys(row, prompt) if self._completions else []
+        is_only_an_answer = train_keys and all(keys.replies != [answer] for keys in train_keys)
+        if self._recipe.reward and completions == [answer] and is_only_an_answer:
+            completions = []
+        return Keys(prompt, answer or None, completions)
 
-    def _reply_keys(self, row: Row, prompt: str) -> list[str]:
-        """Held-out rows can do without, if there is a reward to judge the model by."""
-        if not self._replies:
-            return []
-        required, pair = self._trains or not self._recipe.reward, self._replies == 2
-        own = columns.has_own_reply(row, prompt)
-        usual: tuple[str, ...] = columns.CHOSEN_KEYS if pair else columns.RESPONSE_KEYS
-        if own and not pair:
-            usual = columns.CONTINUATION_KEYS if columns.may_have_prefill(prompt) else ()
-        found = [self._detect(row, "response_key", usual, required=required and not own) or prompt * own]
-        if pair:
-            found.append(self._detect(row, "rejected_key", columns.REJECTED_KEYS, required=required))
-        return found if all(found) else []
+    def _completion_keys(self, row: Row, prompt: str) -> list[str]:
+        """Detect the columns of the completions. Evaluation rows need none if a reward scores the model."""
+        required = self._is_train or not self._recipe.reward
+        is_pair = self._completions == 2
+        is_in_prompt = columns.read_messages(row, prompt, "prompt_key", "user")[-1]["role"] == "assistant"
+        candidates: tuple[str, ...] = columns.CHOSEN_KEYS if is_pair else columns.RESPONSE_KEYS
+        if is_in_prompt and not is_pair:
+            candidates = columns.CONTINUATION_KEYS if columns.may_have_prefill(prompt) else ()
+        response = self._detect(row, "response_key", candidates, required=required and not is_in_prompt)
+        keys = [prompt if is_in_prompt and not response else response]
+        if is_pair:
+            keys.append(self._detect(row, "rejected_key", columns.REJECTED_KEYS, required=required))
+        return keys if all(keys) else []
 
-    def _detect(self, row: Row, setting: str, usual: tuple[str, ...], *, required: bool) -> str:
+    def _detect(self, row: Row, setting: str, candidates: tuple[str, ...], *, required: bool) -> str:
         given = getattr(self._recipe.data, setting)
-        # In sft and dpo, a column that is named may be meant for the other split.
-        spare = ("answer_key",) if self._trains else ("response_key", "rejected_key")
-        if (
-            given
-            and not required
-            and self._recipe.algorithm.is_supervised
-            and self._recipe.reward
-            and setting in spare
-        ):
-            usual, given = (given,), None
-        found = columns.detect(row, f"data.{setting}", given, usual, required=required)
-        if len(found) > 1:
-            self.notes.append(f"data.{setting}: using {found[0]!r}, though {found[1]!r} could also be meant")
-        return next(iter(found), "")
+        # In sft and dpo, a column that the recipe names may be meant for the other split.
+        optional = ("answer_key",) if self._is_train else ("response_key", "rejected_key")
+        splits_differ = self._recipe.algorithm.is_supervised and self._recipe.reward
+        if given and not required and splits_differ and setting in optional:
+            candidates = (given,)
+            given = None
+        keys = columns.detect(row, f"data.{setting}", given, candidates, required=required)
+        if len(keys) > 1:
+            self.notes.append(f"data.{setting}: using {keys[0]!r}, though {keys[1]!r} could also be meant")
+        return keys[0] if keys else ""

@@ -1,10 +1,10 @@
-"""The account of rows that are left out. It does not grow with their number."""
+"""Counts the dropped rows by reason, in bounded memory."""
 
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from rlctl.engine.chat.messages import Unprinted
+from rlctl.engine.chat.messages import NotRenderedError
 from rlctl.errors import BadInput, describe
 from rlctl.run.plan import Dropped
 
@@ -13,18 +13,19 @@ _PLACES_SHOWN = 5
 _REASONS_SHOWN = 10
 
 
-class Unfit(Exception):
-    """Why a row is dropped."""
+class DropRow(Exception):
+    """Raised to drop a row. The message is the reason, worded to follow "3 rows"."""
 
 
 @contextmanager
-def templating(place: str = "") -> Iterator[None]:
+def template_errors(place: str = "") -> Iterator[None]:
+    """Drop a row that the chat template rejects, and refuse a row that it renders only in part."""
     try:
         yield
-    except Unprinted as error:
+    except NotRenderedError as error:
         raise BadInput(place, error.cause, error.fix) from None
     except Exception as error:  # a template can raise anything
-        raise Unfit(f"rejected by the chat template ({describe(error)[:200]})") from None
+        raise DropRow(f"rejected by the chat template ({describe(error)[:200]})") from None
 
 
 class Drops:

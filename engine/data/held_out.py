@@ -1,4 +1,4 @@
-"""Which evaluation rows are scored, and which training rows ask the same as an evaluation row."""
+"""Samples the evaluation rows, and decontaminates the training rows of their prompts."""
 
 import hashlib
 import json
@@ -21,27 +21,28 @@ class HeldOut:
     """
 
     def __init__(self, *, has_environment: bool) -> None:
-        """An environment makes its task from the row's other columns, so those are compared too."""
+        """With `has_environment`, the other columns are compared too, since the task is built from them."""
         self._has_environment = has_environment
         self._systems_by_question: dict[bytes, set[bytes]] = {}
 
     def add(self, messages: Messages, truth: Truth) -> None:
-        *_, question = self._questions(messages, truth)
-        self._systems_by_question.setdefault(question, set()).add(_system(messages))
+        *_, question = self._question_hashes(messages, truth)
+        self._systems_by_question.setdefault(question, set()).add(_system_hash(messages))
 
     def includes(self, messages: Messages, truth: Truth, *, every_turn: bool) -> bool:
-        """With `every_turn`, the row also teaches the answers to its earlier questions."""
+        """Whether the row's prompt is held out. With `every_turn`, its earlier questions count too."""
         if not self._systems_by_question:
             return False
-        questions, system = list(self._questions(messages, truth)), _system(messages)
+        questions = list(self._question_hashes(messages, truth))
+        system = _system_hash(messages)
         for question in questions if every_turn else questions[-1:]:
             systems = self._systems_by_question.get(question)
             if systems and (not system or system in systems or b"" in systems):
                 return True
         return False
 
-    def _questions(self, messages: Messages, truth: Truth) -> Iterator[bytes]:
-        """A hash of the conversation up to each of the user's messages, or of all of it if there is none."""
+    def _question_hashes(self, messages: Messages, truth: Truth) -> Iterator[bytes]:
+        """Hash the conversation up to each user message, or the whole conversation if it has none."""
         digest = hashlib.blake2b(digest_size=16)
         if self._has_environment:
             extra = truth.extra_info
@@ -51,27 +52,27 @@ class HeldOut:
         has_user = any(message["role"] == "user" for message in messages)
         for message in messages:
             if message["role"] != "system" or not has_user:
-                digest.update(_unspaced(f"{message['role']}\0{message.get('content') or ''}\0"))
+                digest.update(_normalize_spacing(f"{message['role']}\0{message.get('content') or ''}\0"))
             if message["role"] == "user":
                 yield digest.digest()
         if not has_user:
             yield digest.digest()
 
 
-def _system(messages: Messages) -> bytes:
+def _system_hash(messages: Messages) -> bytes:
     text = " ".join(message.get("content") or "" for message in messages if message["role"] == "system")
-    return hashlib.blake2b(_unspaced(text), digest_size=16).digest() if text.strip() else b""
+    return hashlib.blake2b(_normalize_spacing(text), digest_size=16).digest() if text.strip() else b""
 
 
-def _unspaced(text: str) -> bytes:
-    """`2 + 3` is `2+3`, but `2 3` is not `23`."""
+def _normalize_spacing(text: str) -> bytes:
+    """Encode the text so that `2 + 3` equals `2+3`, but `2 3` does not equal `23`."""
     return " ".join(_WORD_OR_SIGN.findall(unicodedata.normalize("NFC", text))).encode()
 
 
 def sample(parts: Sequence[Sequence[int]], count: int) -> set[int]:
-    """`count` of the row numbers in `parts`: at least one of each part, and the rest in proportion.
+    """Draw a stratified sample of `count` row numbers: one from each part, and the rest in proportion.
 
-    A part is cut into equal stretches, each of which gives one row at a keyed place. So a sorted file and a
+    A part is cut into equal strata, each of which gives one row at a keyed offset. So a sorted file and a
     file whose kinds of row alternate are both covered, and every run scores the same rows.
     """
     shares = [1] * len(parts)

@@ -10,7 +10,7 @@ from rlctl.system.terminal import terminal
 
 @contextmanager
 def reading(label: str, sources: Sequence[DataSource]) -> Iterator[Callable[[int, int], None]]:
-    """Gives a function to call with the place of the source that is being read, and the rows so far."""
+    """Yield a function to call with the index of the source that is being read, and the rows read so far."""
     screen = terminal()
     if not sources or not screen.isatty():
         yield lambda index, rows: None
@@ -19,20 +19,18 @@ def reading(label: str, sources: Sequence[DataSource]) -> Iterator[Callable[[int
     from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
     sizes = [source.path.stat().st_size if source.path else 1 for source in sources]
-    before = [0, *accumulate(sizes)]
-    counted = TextColumn("{task.fields[rows]:,} rows")
-    columns = (TextColumn(f"checking {label}"), BarColumn(), TaskProgressColumn(), counted)
-    with Progress(
-        *columns,
-        TimeRemainingColumn(),
-        console=Console(file=screen),
-        transient=True,
-        redirect_stdout=False,
-        redirect_stderr=False,
-    ) as bar:
-        task = bar.add_task(label, total=before[-1], rows=0)
+    offsets = [0, *accumulate(sizes)]
+    title, counter = TextColumn(f"checking {label}"), TextColumn("{task.fields[rows]:,} rows")
+    columns = (title, BarColumn(), TaskProgressColumn(), counter, TimeRemainingColumn())
+    bar = Progress(
+        *columns, console=Console(file=screen), transient=True, redirect_stdout=False, redirect_stderr=False
+    )
+    with bar:
+        task = bar.add_task(label, total=offsets[-1], rows=0)
 
         def advance(index: int, rows: int) -> None:
-            bar.update(task, completed=before[index] + sizes[index] * sources[index].done, rows=rows)
+            bar.update(
+                task, completed=offsets[index] + sizes[index] * sources[index].fraction_read, rows=rows
+            )
 
         yield advance

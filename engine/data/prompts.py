@@ -1,4 +1,4 @@
-"""A run's own copy of its prompts, as token ids in an Arrow file, and the order in which they are drawn."""
+"""A run's own copy of its tokenized prompts, in a memory-mapped Arrow file."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
 import pyarrow
 
 from rlctl.engine.common.trajectory import Messages
-from rlctl.engine.data import sampling_order
+from rlctl.engine.data.sampling_order import DataMix, uniform
 from rlctl.rewards.types import Truth
 from rlctl.run.events import Segment
 
@@ -24,8 +24,9 @@ _SCHEMA = pyarrow.schema(
     | {"truth": _TEXT, "chat": _TEXT, "columns": _TEXT, "episodes": pyarrow.large_binary()},
     metadata={"rlctl_format": "1"},
 )
-_ABSENT = {"chat": "[[], null]", "columns": "{}", "episodes": msgspec.msgpack.encode([])}  # from older files
+_BATCH_ROWS = 1024
 _JSON = json.JSONEncoder(default=str)
+_Item = TypeVar("_Item")
 
 Episode = list[Segment]
 
@@ -36,34 +37,40 @@ class Prompt:
     tokens: list[int]
     truth: Truth
     messages: Messages = field(default_factory=list)
-    """What `tokens` were made from, with `tools`."""
+    """The messages that were rendered, with `tools`, into `tokens`."""
     tools: list[Any] | None = None
     columns: dict[str, str] = field(default_factory=dict)
     episodes: list[Episode] = field(default_factory=list)
-    """What the row itself gives to train on. A pair is the chosen one, then the rejected."""
+    """The row's supervised sequences. A preference pair has the chosen one first, then the rejected."""
     entry: int = 0
-    """Which item of the recipe's list of data it comes from."""
+    """The index of the item in the recipe's list of data that the row comes from."""
 
 
-def _stored(one: Prompt) -> dict[str, Any]:
-    texts = {"truth": one.truth, "chat": [one.messages, one.tools], "columns": one.columns}
-    plain = {"row": one.row, "entry": one.entry, "tokens": one.tokens}
-    return (
-        plain
-        | {"episodes": msgspec.msgpack.encode(one.episodes)}
-        | {name: _JSON.encode(value) for name, value in texts.items()}
-    )
+def batched(items: Iterator[_Item], size: int) -> Iterator[list[_Item]]:
+    """Yield lists of up to `size` items. Python 3.11 has no `itertools.batched`."""
+    return iter(lambda: list(islice(items, size)), [])
+
+
+def _to_record(prompt: Prompt) -> dict[str, Any]:
+    return {
+        "row": prompt.row,
+        "entry": prompt.entry,
+        "tokens": prompt.tokens,
+        "truth": _JSON.encode(prompt.truth),
+        "chat": _JSON.encode([prompt.messages, prompt.tools]),
+        "columns": _JSON.encode(prompt.columns),
+        "episodes": msgspec.msgpack.encode(prompt.episodes),
+    }
 
 
 @contextmanager
 def writing(path: Path, weights: Sequence[float] = ()) -> Iterator[Callable[[Iterable[Prompt]], None]]:
-    """Gives a function that appends prompts. With `weights`, one for each entry, they come entry by entry."""
+    """Yield a function that appends prompts. With `weights`, the prompts must be ordered by entry."""
     schema = _SCHEMA.with_metadata(_SCHEMA.metadata | {b"weights": json.dumps(weights)})
     with pyarrow.ipc.new_file(str(path), schema) as file:
 
         def append(prompts: Iterable[Prompt]) -> None:
-            rows = map(_stored, prompts)
-            while batch := list(islice(rows, 1024)):
+            for batch in batched(map(_to_record, prompts), _BATCH_ROWS):
                 file.write(pyarrow.RecordBatch.from_pylist(batch, _SCHEMA))
 
         yield append
@@ -77,37 +84,34 @@ class Prompts:
         return len(self._table)
 
     def __getitem__(self, index: int) -> Prompt:
-        fields = _ABSENT | self._table.slice(index, 1).to_pylist()[0]
-        truth, (messages, tools), columns = (
-            json.loads(fields[name]) for name in ("truth", "chat", "columns")
+        record = self._table.slice(index, 1).to_pylist()[0]
+        truth = Truth(*json.loads(record["truth"]))
+        messages, tools = json.loads(record["chat"])
+        columns = json.loads(record["columns"])
+        episodes = msgspec.msgpack.decode(record["episodes"], type=list[Episode])
+        return Prompt(
+            record["row"], record["tokens"], truth, messages, tools, columns, episodes, record["entry"]
         )
-        episodes = msgspec.msgpack.decode(fields["episodes"], type=list[Episode])
-        row, entry = fields["row"], fields.get("entry", 0)
-        return Prompt(row, fields["tokens"], Truth(*truth), messages, tools, columns, episodes, entry)
-
-    def values(self, column: str) -> dict[str, int]:
-        """Each value of a column that was kept, with the first row that has it."""
-        firsts = self._table.group_by("columns").aggregate([("row", "min")]).sort_by("row_min").to_pylist()
-        found: dict[str, int] = {}
-        for one in firsts:
-            found.setdefault(json.loads(one["columns"])[column], one["row_min"])
-        return found
 
     def __iter__(self) -> Iterator[Prompt]:
         return (self[index] for index in range(len(self)))
 
+    def values(self, column: str) -> dict[str, int]:
+        """Map each distinct value of a stored column to the first row that has the value."""
+        groups = self._table.group_by("columns").aggregate([("row", "min")]).sort_by("row_min")
+        first_rows: dict[str, int] = {}
+        for group in groups.to_pylist():
+            first_rows.setdefault(json.loads(group["columns"])[column], group["row_min"])
+        return first_rows
+
     def draw(self, start: int, count: int, seed: int | None) -> list[Prompt]:
-        """Part of an endless stream. With no seed, each entry's rows come in file order."""
-        rows = (
-            self._mixture.rows(start, seed)
-            if self._mixture
-            else sampling_order.evenly(len(self), start, seed)
-        )
-        return [self[index] for index in islice(rows, count)]
+        """Return a slice of the endless stream of prompts. With no seed, each entry is in file order."""
+        indices = self._mix.rows(start, seed) if self._mix else uniform(len(self), start, seed)
+        return [self[index] for index in islice(indices, count)]
 
     @cached_property
-    def _mixture(self) -> sampling_order.SamplingOrder | None:
-        weights = json.loads(self._table.schema.metadata.get(b"weights", "[]"))
+    def _mix(self) -> DataMix | None:
+        weights = json.loads(self._table.schema.metadata[b"weights"])
         if len(weights) < 2:
             return None
-        return sampling_order.SamplingOrder(np.bincount(self._table["entry"].to_numpy()).tolist(), weights)
+        return DataMix(np.bincount(self._table["entry"].to_numpy()).tolist(), weights)

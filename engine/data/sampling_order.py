@@ -1,4 +1,4 @@
-"""The order in which rows are drawn: a function of seed and position, so a run can resume anywhere."""
+"""The order in which rows are drawn. It depends only on seed and position, so a run can resume anywhere."""
 
 import heapq
 import math
@@ -15,50 +15,49 @@ from rlctl.engine.common.trajectory import keyed_bits
 _HALF = Fraction(1, 2)
 
 
-def _order(rows: int, *key: object) -> NDArray[np.intp]:
-    return np.argsort(keyed_bits(rows, *key), kind="stable")
+def _permutation(size: int, *key: object) -> NDArray[np.intp]:
+    return np.argsort(keyed_bits(size, *key), kind="stable")
 
 
-_epoch_order = lru_cache(maxsize=2)(_order)
+_cached_permutation = lru_cache(maxsize=2)(_permutation)
 
 
-def evenly(rows: int, start: int, seed: int | None) -> Iterator[int]:
-    """Every epoch has each row once. With no seed, in file order."""
+def uniform(size: int, start: int, seed: int | None) -> Iterator[int]:
+    """Yield row indices, each once per epoch. With no seed, they come in file order."""
     for position in count(start):
-        epoch, at = divmod(position, rows)
-        yield at if seed is None else int(_epoch_order(rows, seed, "shuffle", epoch)[at])
+        epoch, index = divmod(position, size)
+        yield index if seed is None else int(_cached_permutation(size, seed, "shuffle", epoch)[index])
 
 
-class SamplingOrder:
-    """Parts that lie one after another, of which each gets its weight's share of the draws.
+class DataMix:
+    """Interleaves datasets that are stored one after another, each with its weight's share of the draws.
 
-    A part goes through all of its rows before it repeats one.
+    Each dataset has its own epochs: it goes through all of its rows before it repeats one.
     """
 
     def __init__(self, sizes: Sequence[int], weights: Sequence[float]) -> None:
         total = sum(map(Fraction, weights))
-        self._sizes, self._shares = sizes, [Fraction(weight) / total for weight in weights]
-        self._firsts = [sum(sizes[:part]) for part in range(len(sizes))]
-        self._orders: dict[int, tuple[tuple[int, int], NDArray[np.intp]]] = {}
+        self._sizes = sizes
+        self._shares = [Fraction(weight) / total for weight in weights]
+        self._offsets = [sum(sizes[:dataset]) for dataset in range(len(sizes))]
+        self._permutations = [lru_cache(maxsize=1)(_permutation) for _ in sizes]
 
     def rows(self, start: int, seed: int | None) -> Iterator[int]:
-        for part, draw in self._turns(start):
-            lap, at = divmod(draw, self._sizes[part])
-            yield self._firsts[part] + (at if seed is None else int(self._lap(part, seed, lap)[at]))
+        for _, dataset, draw in self._schedule(start):
+            size = self._sizes[dataset]
+            epoch, index = divmod(draw, size)
+            if seed is not None:
+                index = int(self._permutations[dataset](size, seed, "mixture", dataset, epoch)[index])
+            yield self._offsets[dataset] + index
 
-    def _lap(self, part: int, seed: int, lap: int) -> NDArray[np.intp]:
-        if part not in self._orders or self._orders[part][0] != (seed, lap):
-            self._orders[part] = (seed, lap), _order(self._sizes[part], seed, "mixture", part, lap)
-        return self._orders[part][1]
+    def _schedule(self, start: int) -> Iterator[tuple[Fraction, int, int]]:
+        """Yield (time, dataset, draw) in order of time. A dataset's draw n is due at (n + 1/2) / share."""
 
-    def _turns(self, start: int) -> Iterator[tuple[int, int]]:
-        """A part's draw number n is due at the time (n + 1/2) / share, and the earliest comes first."""
-
-        def due(part: int, first: int) -> Iterator[tuple[Fraction, int, int]]:
-            return (((draw + _HALF) / self._shares[part], part, draw) for draw in count(first))
+        def due(dataset: int, first: int) -> Iterator[tuple[Fraction, int, int]]:
+            return (((draw + _HALF) / self._shares[dataset], dataset, draw) for draw in count(first))
 
         # At this time at most `start` draws have been made, and nearly as many.
         time = max(0, start - len(self._shares))
-        made = [math.floor(time * share + _HALF) for share in self._shares]
-        merged = heapq.merge(*(due(part, first) for part, first in enumerate(made)))
-        return ((part, draw) for _, part, draw in islice(merged, start - sum(made), None))
+        drawn = [math.floor(time * share + _HALF) for share in self._shares]
+        merged = heapq.merge(*(due(dataset, first) for dataset, first in enumerate(drawn)))
+        return islice(merged, start - sum(drawn), None)

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from rlctl.engine.chat.tool_calls import MAX_DEPTH, TOO_DEEP, Call, CallSyntaxError, Format, Schemas
-from rlctl.engine.chat.tool_formats.parsing import past, skip_space
+from rlctl.engine.chat.tool_formats.parsing import expect, skip_space
 
 _QUOTE = '<|"|>'
 _NAME = re.compile(r"\s*call:([\w.-]+)\s*(?=\{)")
@@ -18,7 +18,7 @@ def _read(start: re.Match[str], schemas: Schemas) -> tuple[list[Call], int]:
     if not function:
         raise CallSyntaxError("it names no function")
     arguments, end = _value(start.string, function.end(), 0)
-    return [Call(function[1], arguments)], past("<tool_call|>", start.string, end, "text follows its end")
+    return [Call(function[1], arguments)], expect("<tool_call|>", start.string, end, "text follows its end")
 
 
 def _value(text: str, position: int, depth: int) -> tuple[Any, int]:
@@ -45,7 +45,7 @@ def _container(text: str, position: int, depth: int) -> tuple[Any, int]:
     position = skip_space(text, position + 1)
     while not text.startswith("}" if is_object else "]", position):
         if values:
-            position = past(",", text, position, "a comma or a closing bracket is missing")
+            position = expect(",", text, position, "a comma or a closing bracket is missing")
         if is_object:
             key = _KEY.match(text, position)
             if not key:

@@ -3,7 +3,7 @@
 import re
 
 from rlctl.engine.chat.tool_calls import Call, CallSyntaxError, Format, Schemas
-from rlctl.engine.chat.tool_formats.parsing import past, typed
+from rlctl.engine.chat.tool_formats.parsing import expect, read_arguments
 
 _NAME = re.compile(r"\s*([\w.-]+)")
 # A value may itself contain `</arg_value>`.
@@ -18,11 +18,9 @@ def _read(start: re.Match[str], schemas: Schemas) -> tuple[list[Call], int]:
     function = _NAME.match(text, start.end())
     if not function:
         raise CallSyntaxError("it names no function")
-    name, arguments, end = function[1], {}, function.end()
-    while argument := _ARGUMENT.match(text, end):
-        key, end = argument[1].strip(), argument.end()
-        arguments[key] = typed(argument[2], key, schemas.get(name, {}))
-    return [Call(name, arguments)], past("</tool_call>", text, end, "each argument needs a key and a value")
+    name = function[1]
+    arguments, end = read_arguments(_ARGUMENT, text, function.end(), schemas.get(name, {}))
+    return [Call(name, arguments)], expect("</tool_call>", text, end, "each argument needs a key and a value")
 
 
 FORMAT = Format(

@@ -20,10 +20,4 @@ def _read(start: re.Match[str], schemas: Schemas) -> tuple[list[Call], int]:
     return [checked_call(name, arguments, end)], end
 
 
-FORMAT = Format(
-    name="harmony",
-    start=_HEADER,
-    read=_read,
-    stop_marks=("<|call|>",),
-    history_mark="<|end|>",
-)
+FORMAT = Format(name="harmony", start=_HEADER, read=_read, stop_marks=("<|call|>",), history_mark="<|end|>")

@@ -3,7 +3,7 @@
 import re
 
 from rlctl.engine.chat.tool_calls import Call, Format, Schemas
-from rlctl.engine.chat.tool_formats.parsing import call_from_object, json_at, past
+from rlctl.engine.chat.tool_formats.parsing import call_from_object, expect, json_at
 
 EXAMPLE = '<tool_call>{"name": NAME, "arguments": {...}}</tool_call>'
 
@@ -11,7 +11,7 @@ EXAMPLE = '<tool_call>{"name": NAME, "arguments": {...}}</tool_call>'
 def _read(start: re.Match[str], schemas: Schemas) -> tuple[list[Call], int]:
     value, end = json_at(start.string, start.end())
     call = call_from_object(value, end)
-    return [call], past("</tool_call>", start.string, end, "it is not valid JSON (Extra data)")
+    return [call], expect("</tool_call>", start.string, end, "it is not valid JSON (Extra data)")
 
 
 FORMAT = Format(

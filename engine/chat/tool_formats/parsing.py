@@ -1,4 +1,4 @@
-"""What several formats read alike: JSON at a position, a closing mark, and values typed by a schema."""
+"""Parsing steps that the formats share: JSON at a position, a closing mark, and schema-typed values."""
 
 import ast
 import json
@@ -28,8 +28,8 @@ def skip_space(text: str, position: int) -> int:
     return space.end() if space else position
 
 
-def past(mark: str, text: str, position: int, cause: str = NOT_CLOSED) -> int:
-    """The position after a mark that must come next, white space aside."""
+def expect(mark: str, text: str, position: int, cause: str = NOT_CLOSED) -> int:
+    """Return the position after a mark that must come next, apart from white space."""
     position = skip_space(text, position)
     if not text.startswith(mark, position):
         raise CallSyntaxError(cause, position)
@@ -37,7 +37,7 @@ def past(mark: str, text: str, position: int, cause: str = NOT_CLOSED) -> int:
 
 
 def json_at(text: str, position: int) -> tuple[Any, int]:
-    """The JSON value that begins at a position, and its end. A mark inside a string is part of the string."""
+    """Return the JSON value at a position, and its end. A mark inside a string is part of the string."""
     try:
         return _DECODER.raw_decode(text, skip_space(text, position))
     except (ValueError, RecursionError) as error:
@@ -45,7 +45,7 @@ def json_at(text: str, position: int) -> tuple[Any, int]:
 
 
 def checked_call(name: Any, arguments: Any, end: int, call_id: Any = "") -> Call:
-    """The arguments may be a string of JSON, as OpenAI's API has them."""
+    """Validate and build a call. The arguments may be a string of JSON, as in OpenAI's API."""
     if isinstance(arguments, str):
         try:
             arguments = _DECODER.decode(arguments)
@@ -57,7 +57,7 @@ def checked_call(name: Any, arguments: Any, end: int, call_id: Any = "") -> Call
 
 
 def call_from_object(value: Any, end: int) -> Call:
-    """From an object with `name`, and `arguments` or `parameters`. Arguments elsewhere would be lost."""
+    """Build a call from `name`, and `arguments` or `parameters`. Arguments under other keys are an error."""
     if not isinstance(value, dict):
         raise CallSyntaxError(_NO_CALL, end)
     only_names_a_tool = value.keys() <= {"name", "id", "type"}
@@ -65,8 +65,22 @@ def call_from_object(value: Any, end: int) -> Call:
     return checked_call(value.get("name"), arguments, end, value.get("id"))
 
 
-def typed(text: str, key: str, parameters: Mapping[str, Any]) -> Any:
-    """A value that was written without quotes, as the type that the tool's schema gives it.
+def read_arguments(
+    pattern: re.Pattern[str], text: str, position: int, parameters: Mapping[str, Any]
+) -> tuple[dict[str, Any], int]:
+    """Read consecutive matches of `pattern`, whose groups are a key and a value. Also return their end."""
+    arguments: dict[str, Any] = {}
+    while True:
+        match = pattern.match(text, position)
+        if not match:
+            return arguments, position
+        key = match[1].strip()
+        arguments[key] = _coerce(match[2], key, parameters)
+        position = match.end()
+
+
+def _coerce(text: str, key: str, parameters: Mapping[str, Any]) -> Any:
+    """Convert a value that was written without quotes to the type that the tool's schema gives it.
 
     A value that does not fit stays text, for the tool to refuse.
     """
@@ -85,7 +99,7 @@ def typed(text: str, key: str, parameters: Mapping[str, Any]) -> Any:
 
 
 def _literal(text: str) -> Any:
-    """JSON, or Python's spelling of it, in which some templates print `True`, `None` and objects."""
+    """Parse JSON, or a Python literal, as which some templates render `True`, `None` and objects."""
     try:
         return _DECODER.decode(text)
     except ValueError:
@@ -94,7 +108,7 @@ def _literal(text: str) -> Any:
 
 
 def _types(schema: Any, root: Mapping[str, Any], seen: tuple[str, ...] = ()) -> set[str]:
-    """The JSON types that a schema allows. An empty set allows any."""
+    """Return the JSON types that a schema allows. An empty set allows any."""
     if not isinstance(schema, Mapping):
         return set()
     declared = schema.get("type") or []

@@ -3,7 +3,7 @@
 import re
 
 from rlctl.engine.chat.tool_calls import Call, CallSyntaxError, Format, Schemas
-from rlctl.engine.chat.tool_formats.parsing import past, typed
+from rlctl.engine.chat.tool_formats.parsing import expect, read_arguments
 
 _FUNCTION = re.compile(r"\s*<function=([^<>\n]+)>")
 # The line break on each side of a value is the format's. A value may itself contain `</parameter>`.
@@ -17,12 +17,10 @@ def _read(start: re.Match[str], schemas: Schemas) -> tuple[list[Call], int]:
     function = _FUNCTION.match(text, start.end())
     if not function:
         raise CallSyntaxError("it names no function")
-    name, arguments, end = function[1].strip(), {}, function.end()
-    while parameter := _PARAMETER.match(text, end):
-        key, end = parameter[1].strip(), parameter.end()
-        arguments[key] = typed(parameter[2], key, schemas.get(name, {}))
-    end = past("</function>", text, end, "a parameter or the function is not closed")
-    return [Call(name, arguments)], past("</tool_call>", text, end, "it must hold just one function")
+    name = function[1].strip()
+    arguments, end = read_arguments(_PARAMETER, text, function.end(), schemas.get(name, {}))
+    end = expect("</function>", text, end, "a parameter or the function is not closed")
+    return [Call(name, arguments)], expect("</tool_call>", text, end, "it must hold just one function")
 
 
 FORMAT = Format(

@@ -1,4 +1,4 @@
-"""The tool-call formats. A new format is a file here and a line in `FORMATS`."""
+"""The registry of tool-call formats. A template gets the first format that parses the calls it renders."""
 
 from rlctl.engine.chat.tool_formats import gemma, glm, harmony, hermes, llama, mistral, qwen_xml
 

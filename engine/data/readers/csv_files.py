@@ -1,98 +1,93 @@
-"""Rows from CSV and TSV. Every cell is text, so `007` and `1,234` stay as they are."""
+"""Reads CSV and TSV. Every cell is text, so `007` and `1,234` stay as they are."""
 
 import csv
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import closing, suppress
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
 
 from rlctl.engine.data.readers import limits, tables, text_files
-from rlctl.engine.data.readers.rows import DataSource, Row, trimmed
+from rlctl.engine.data.readers.rows import DataSource, Row, strip_cell
 from rlctl.engine.data.readers.tables import Line
 from rlctl.errors import BadInput
 
-_SEPARATORS = ",;\t|"
-_SAMPLE = 2**20
+_DELIMITERS = ",;\t|"
+_SAMPLE_CHARS = 2**20
 _QUOTING = 'Put a cell in double quotes if it holds {!r}, a quote or a line break, and write a quote as "".'
 
 
-class _Dialect(NamedTuple):
-    separator: str
-    is_padded: bool
-    """Whether spaces beside the separators are there for the eye, and no part of the cells."""
-
-
-def read(source: DataSource, path: Path, names: Collection[str], usual: str) -> Iterator[Row]:
-    """`usual` is the separator, unless the header has another."""
+def read(source: DataSource, path: Path, names: Collection[str], default_delimiter: str) -> Iterator[Row]:
     csv.field_size_limit(limits.MAX_ROW)
-    encoding = text_files.spreadsheet_encoding(path)
-    if encoding == text_files.WINDOWS_1252:
-        source.note("it is not UTF-8, and was read as Windows-1252")
-    dialect = _dialect(source, path, encoding, names, usual)
-    if dialect.is_padded:
-        source.note("a space follows its separators, so the spaces around cells were removed")
-    lines = _lines(source, text_files.lines(source, text_files.pieces(source, path, encoding)), dialect)
-    header, below = tables.split(source, lines, names)
+    encoding = text_files.detect_encoding(source, path)
+    with closing(text_files.read_lines(source, path, encoding)) as text:
+        sample = text_files.take(text, _SAMPLE_CHARS)
+    delimiter, is_padded = _sniff(source, sample, names, default_delimiter)
+    if is_padded:
+        source.add_note("a space follows its separators, so the spaces around cells were removed")
+    lines = _parse(source, text_files.read_lines(source, path, encoding), delimiter, is_padded)
+    header, body = tables.split_header(source, lines, names)
     if header:
-        yield from tables.rows(header, _aligned(header, chain(below, lines), dialect.separator))
+        yield from tables.to_rows(header, _check_alignment(header, body, delimiter))
 
 
-def _dialect(source: DataSource, path: Path, encoding: str, names: Collection[str], usual: str) -> _Dialect:
-    sample, size = [], 0
-    with closing(text_files.pieces(source, path, encoding)) as parts:
-        for line in text_files.lines(source, parts):
-            sample.append(line)
-            if (size := size + len(line)) > _SAMPLE:
-                break
+def _sniff(source: DataSource, sample: list[str], names: Collection[str], default: str) -> tuple[str, bool]:
+    """Return the delimiter that gives the best header, and whether the cells are padded with spaces."""
 
-    def top(text: list[str], dialect: _Dialect) -> Iterator[Line]:
-        with suppress(BadInput):  # under a wrong separator, quotes stand in wrong places
-            yield from islice(_lines(source, text, dialect), tables.TOP_LINES)
+    def try_parse(text: list[str], delimiter: str, is_padded: bool) -> Iterator[Line]:
+        with suppress(BadInput):  # with the wrong delimiter, the quotes are misplaced
+            yield from _parse(source, text, delimiter, is_padded)
 
-    found = {one: tables.header_of(top(sample, _Dialect(one, True)), names) for one in usual + _SEPARATORS}
-    if not (headers := {separator: header for separator, header in found.items() if header}):
-        return _Dialect(usual, False)
-    separator = max(headers, key=lambda one: (tables.known(headers[one], names), headers[one].filled))
-    first_two = islice(top(sample[headers[separator].number - 1 :], _Dialect(separator, False)), 2)
-    is_padded = [any(cell.startswith(" ") for cell in line.cells[1:2]) for line in first_two] == [True, True]
-    return _Dialect(separator, is_padded)
+    headers = {}
+    for delimiter in default + _DELIMITERS:
+        if header := tables.guess_header(try_parse(sample, delimiter, is_padded=True), names):
+            headers[delimiter] = header
+    if not headers:
+        return default, False
+    best = max(headers, key=lambda sign: (tables.count_known(headers[sign], names), headers[sign].filled))
+    first_two = islice(try_parse(sample[headers[best].number - 1 :], best, is_padded=False), 2)
+    padded = [line for line in first_two if len(line.cells) > 1 and line.cells[1].startswith(" ")]
+    return best, len(padded) == 2
 
 
-def _lines(source: DataSource, text: Iterable[str], dialect: _Dialect) -> Iterator[Line]:
-    """Each is placed by the line that it starts on. Blank ones are left out."""
-    (separator, is_padded), number, size = dialect, 1, 0
+def _parse(source: DataSource, text: Iterable[str], delimiter: str, is_padded: bool) -> Iterator[Line]:
+    """Yield the records that are not blank, each numbered by the line on which it starts."""
+    number = 1
+    record_size = 0
 
-    def measured() -> Iterator[str]:
-        nonlocal size
+    def size_checked() -> Iterator[str]:
+        nonlocal record_size
         for line in text:
-            if (size := size + len(line)) > limits.MAX_ROW:
+            record_size += len(line)
+            if record_size > limits.MAX_ROW:
                 raise limits.row_too_large(f"{source.name}, line {number}")
             yield line
 
-    reader = csv.reader(measured(), delimiter=separator, skipinitialspace=is_padded, strict=True)
+    reader = csv.reader(size_checked(), delimiter=delimiter, skipinitialspace=is_padded, strict=True)
     try:
         for record in reader:
-            if any(cells := [*map(tables.tidy, map(trimmed, record) if is_padded else record)]):
+            cells = [tables.clean_cell(strip_cell(cell) if is_padded else cell) for cell in record]
+            if any(cells):
                 yield Line(number, f"{source.name}, line {number}", cells)
-            number, size = reader.line_num + 1, 0
+            number = reader.line_num + 1
+            record_size = 0
     except csv.Error as error:
         cause = f"a quote is not closed where its cell ends ({error})"
-        raise BadInput(f"{source.name}, line {number}", cause, _QUOTING.format(separator)) from None
+        raise BadInput(f"{source.name}, line {number}", cause, _QUOTING.format(delimiter)) from None
 
 
-def _aligned(header: Line, lines: Iterable[Line], separator: str) -> Iterator[Line]:
-    """A separator that is not quoted moves cells into other columns, which shows in their number."""
+def _check_alignment(header: Line, lines: Iterable[Line], delimiter: str) -> Iterator[Line]:
+    """Refuse a line whose cells an unquoted delimiter has shifted into other columns."""
     named = [index for index, name in enumerate(header.cells) if name]
     first = None
     for line in lines:
-        first, cells = first or line, line.cells
+        first = first or line
+        cells = line.cells
         # Columns with no name may come first, as pandas' index does.
-        strays = sum(map(bool, cells[named[0] :])) - sum(bool(cells[at]) for at in named if at < len(cells))
-        if strays or len(cells) <= named[-1]:
+        has_stray_cell = any(cells[index] for index in range(named[0], len(cells)) if not header.cell(index))
+        if has_stray_cell or len(cells) <= named[-1]:
             cause = f"its cells do not line up with the header's {len(named)} columns: it has {len(cells)}"
-            raise BadInput(line.place, cause, _QUOTING.format(separator))
+            raise BadInput(line.place, cause, _QUOTING.format(delimiter))
         if len(cells) != len(first.cells) and cells != header.cells:
             cause = f"it has {len(cells)} cells, and line {first.number} has {len(first.cells)}"
-            raise BadInput(line.place, cause, _QUOTING.format(separator))
+            raise BadInput(line.place, cause, _QUOTING.format(delimiter))
         yield line

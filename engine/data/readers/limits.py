@@ -1,4 +1,4 @@
-"""How large data may be. A file is measured before any of its rows is read."""
+"""Size limits for data files. A file is checked against them before any of its rows is read."""
 
 import gzip
 import zipfile
@@ -8,15 +8,16 @@ from pathlib import Path
 from rlctl.errors import BadInput
 
 MAX_ROW = 2**24
-"""In characters; for Parquet, in bytes."""
+"""The longest row, in characters, or for Parquet in bytes."""
 MAX_FILE_BYTES = 2**36
 MAX_WORKBOOK_BYTES = 2**30
-"""Unpacked. All of a workbook's text is in memory at once."""
-_MAX_RATIO, _ANY_RATIO_BYTES = 500, 2**24
+"""The limit on a decompressed workbook, all of whose text is in memory at once."""
+_MAX_RATIO = 500
+_ANY_RATIO_BYTES = 2**24
 
 
 def row_too_large(place: str) -> BadInput:
-    return BadInput(place, "a row may be at most 16 MiB", "Shorten it, or mend the line ends or the quotes.")
+    return BadInput(place, "a row may be at most 16 MiB", "Shorten it, or fix the line ends or the quotes.")
 
 
 def is_gzip(path: Path) -> bool:
@@ -24,15 +25,16 @@ def is_gzip(path: Path) -> bool:
         return file.read(2) == b"\x1f\x8b"
 
 
-def require_size(name: str, size: int, most: int = MAX_FILE_BYTES) -> None:
-    if size > most:
-        cause = f"such a file may hold at most {most >> 30} GiB, unpacked"
+def require_size(name: str, size: int, limit: int = MAX_FILE_BYTES) -> None:
+    if size > limit:
+        cause = f"such a file may hold at most {limit >> 30} GiB, unpacked"
         raise BadInput(name, cause, "Split it into several, and give their folder.")
 
 
-def measure(name: str, path: Path) -> None:
-    """Refuse a file that is too large, or would be when unpacked."""
-    require_size(name, packed := path.stat().st_size)
+def check_file(name: str, path: Path) -> None:
+    """Refuse a file that is too large, or that would be too large when decompressed."""
+    packed = path.stat().st_size
+    require_size(name, packed)
     if path.suffix.lower() == ".xlsx":
         try:
             with zipfile.ZipFile(path) as archive:  # it never unpacks more than a part declares

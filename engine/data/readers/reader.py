@@ -1,4 +1,4 @@
-"""Rows from the user's files, by the kind of each, with their places for messages."""
+"""Reads the rows of a data source with the reader for its format."""
 
 import hashlib
 import json
@@ -9,27 +9,29 @@ from rlctl.engine.data.readers import csv_files, json_files
 from rlctl.engine.data.readers.rows import DataSource, Row
 from rlctl.errors import BadInput
 
-_TEXT = {".jsonl": "json", ".ndjson": "json", ".json": "json", ".csv": "csv", ".tsv": "tsv"}
-_KINDS = {".parquet": "parquet", ".pq": "parquet", ".xlsx": "xlsx"} | _TEXT
-_KINDS |= {f"{suffix}.gz": kind for suffix, kind in _TEXT.items()}
+_TEXT_FORMATS = {".jsonl": "json", ".ndjson": "json", ".json": "json", ".csv": "csv", ".tsv": "tsv"}
+_FORMATS = {".parquet": "parquet", ".pq": "parquet", ".xlsx": "xlsx"} | _TEXT_FORMATS
+_FORMATS |= {f"{suffix}.gz": kind for suffix, kind in _TEXT_FORMATS.items()}
 
 
-def kind_of(name: str) -> str | None:
-    return next((kind for suffix, kind in _KINDS.items() if name.lower().endswith(suffix)), None)
+def format_of(name: str) -> str | None:
+    return next((kind for suffix, kind in _FORMATS.items() if name.lower().endswith(suffix)), None)
 
 
 def read(source: DataSource, names: Collection[str]) -> Iterator[Row]:
-    """`names` are the columns that the caller looks for. They tell a table's header from a title."""
+    """Yield the rows. `names` are the expected columns, which tell a table's header from a title."""
     if (path := source.path) is None:
         for number, fields in enumerate(BUILTIN[source.name](), 1):
             yield Row(f"{source.name}, row {number}", fields)
         return
     try:
-        match kind := kind_of(path.name):
+        match format_of(path.name):
             case "json":
                 yield from json_files.read(source, path)
-            case "csv" | "tsv":
-                yield from csv_files.read(source, path, names, "," if kind == "csv" else "\t")
+            case "csv":
+                yield from csv_files.read(source, path, names, ",")
+            case "tsv":
+                yield from csv_files.read(source, path, names, "\t")
             case "parquet":
                 from rlctl.engine.data.readers import parquet_files
 

@@ -1,4 +1,4 @@
-"""A source of rows, and a row, whose columns are found however their names were typed."""
+"""A data source, and a row, whose columns are looked up regardless of case, spaces and underscores."""
 
 import re
 from dataclasses import dataclass, field
@@ -9,59 +9,58 @@ from typing import Any, NamedTuple
 from rlctl.engine.data.cells import structure
 from rlctl.errors import BadInput
 
-ABSENT = object()
+MISSING = object()
 
 
 @dataclass
 class DataSource:
-    """One file, or one built-in set."""
+    """One file, or one built-in dataset."""
 
     name: str
-    """For messages and the run's record."""
+    """What messages and the run's plan call the source."""
     path: Path | None = None
     sheet: str = ""
     entry: int = 0
-    """Which item of the recipe's list it comes from."""
+    """The index of the item in the recipe's list that names the source."""
     notes: list[str] = field(default_factory=list)
-    """What the user should know of how it was read."""
-    done: float = 0.0
-    """The share of it that has been read."""
+    """What the user should know about how the source was read."""
+    fraction_read: float = 0.0
 
-    def note(self, text: str) -> None:
+    def add_note(self, text: str) -> None:
         if (note := f"{self.name}: {text}") not in self.notes:
             self.notes.append(note)
 
 
-class Doubtful(str):
-    """A spreadsheet's cell that may not be what was typed. It is refused in a column that rlctl reads."""
+class AmbiguousCell(str):
+    """A spreadsheet cell that may not be what the user typed. It is refused in a column that rlctl reads."""
 
     cause: str
     fix: str
 
     @classmethod
-    def of(cls, text: str, cause: str, fix: str) -> "Doubtful":
+    def of(cls, text: str, cause: str, fix: str) -> "AmbiguousCell":
         cell = cls(text)
         cell.cause, cell.fix = cause, fix
         return cell
 
 
-def trimmed(cell: str) -> str:
-    """Around several lines, as of code, spaces may be meant."""
+def strip_cell(cell: str) -> str:
+    """Strip a cell of one line. Around several lines, such as code, white space may be intended."""
     return cell if "\n" in cell else cell.strip()
 
 
 @lru_cache(maxsize=1024)
-def folded(name: str) -> str:
-    """`Ground Truth ` and `groundTruth` both stand for `ground_truth`."""
+def normalize_name(name: str) -> str:
+    """Normalize a column name, so that `Ground Truth ` and `groundTruth` both match `ground_truth`."""
     return re.sub(r"[\s_-]+", "", name).casefold()
 
 
 @lru_cache(maxsize=64)
-def _spellings(names: tuple[Any, ...]) -> dict[str, list[str]]:
-    found: dict[str, list[str]] = {}
+def _by_normalized_name(names: tuple[Any, ...]) -> dict[str, list[str]]:
+    spellings: dict[str, list[str]] = {}
     for name in names:
-        found.setdefault(folded(str(name)), []).append(name)
-    return found
+        spellings.setdefault(normalize_name(str(name)), []).append(name)
+    return spellings
 
 
 class Row(NamedTuple):
@@ -70,43 +69,44 @@ class Row(NamedTuple):
     is_tabular: bool = False
 
     def has(self, key: str) -> bool:
-        return self._find(key) is not ABSENT
+        return self._find(key) is not MISSING
 
     def get(self, key: str, default: Any = None) -> Any:
-        """A column's value. A dot reaches into a nested one, even if that is written out in a cell."""
+        """Return a column's value. A dot reaches into a nested column, even one that is stored as text."""
         value = self._find(key)
-        if isinstance(value, Doubtful):
+        if isinstance(value, AmbiguousCell):
             raise BadInput(self.place, f"column {key!r} {value.cause}", value.fix)
-        return default if value is ABSENT else value
+        return default if value is MISSING else value
 
     def label(self, key: str, default: Any = None) -> Any:
-        """A value that is compared, not shown to the model. In a table, spaces around it are a slip."""
+        """Return a value that is compared and never shown to the model. A table's cell is stripped."""
         value = self.get(key, default)
-        return trimmed(value) if self.is_tabular and isinstance(value, str) else value
+        return strip_cell(value) if self.is_tabular and isinstance(value, str) else value
+
+    def parse_nested(self, key: str, value: Any, bracket: str) -> Any:
+        """Parse `value` as a list or an object if it is text that starts with `bracket`."""
+        if not isinstance(value, str) or not value.lstrip().startswith(bracket):
+            return value
+        if (parsed := structure(value)) is None:
+            cause = f"column {key!r} is not valid JSON: {value!r:.60}"
+            raise BadInput(self.place, cause, "Fix the cell. A spreadsheet cuts cells at 32,767 characters.")
+        return parsed
 
     def _find(self, key: str) -> Any:
-        if (value := self._within(self.fields, key)) is not ABSENT or "." not in key:
+        value = self._lookup(self.fields, key)
+        if value is not MISSING or "." not in key:
             return value
         value = self.fields
         for part in key.split("."):
-            value = self.unpacked(key, value, "{")
-            value = self._within(value, part) if isinstance(value, dict) else ABSENT
+            value = self.parse_nested(key, value, "{")
+            value = self._lookup(value, part) if isinstance(value, dict) else MISSING
         return value
 
-    def _within(self, fields: dict[str, Any], key: str) -> Any:
+    def _lookup(self, fields: dict[str, Any], key: str) -> Any:
         if key in fields:
             return fields[key]
-        names = _spellings(tuple(fields)).get(folded(key), [])
+        names = _by_normalized_name(tuple(fields)).get(normalize_name(key), [])
         if len(names) > 1:
             cause = f"the columns {names[0]!r} and {names[1]!r} could both be {key!r}"
             raise BadInput(self.place, cause, "Rename one of them.")
-        return fields[names[0]] if names else ABSENT
-
-    def unpacked(self, key: str, value: Any, opening: str) -> Any:
-        """The list or object that `value` spells, if it is text that starts with `opening`."""
-        if not isinstance(value, str) or not value.lstrip().startswith(opening):
-            return value
-        if (found := structure(value)) is None:
-            cause = f"column {key!r} is not valid JSON: {value!r:.60}"
-            raise BadInput(self.place, cause, "Mend the cell. A spreadsheet cuts one at 32,767 characters.")
-        return found
+        return fields[names[0]] if names else MISSING

@@ -21,29 +21,34 @@ _FORMS: list[tuple[str, str, Callable[[int, int], int]]] = [
 
 def _task(type: TaskType, *key: object) -> Task:
     form, constant, first, step = keyed_bits(4, "lesson", *key).tolist()
-    (body, hint, function), constant = _FORMS[form % len(_FORMS)], 1 + constant % 4
-    inputs = [1 + first % 6, 2 + first % 6 + step % 3][: 1 + (type == "induction")]
+    body, hint, function = _FORMS[form % len(_FORMS)]
+    constant = 1 + constant % 4
+    inputs = [1 + first % 6]
+    if type == "induction":
+        inputs.append(2 + first % 6 + step % 3)
     return Task(
         type=type,
         program=f"def f(x):\n    return {body.format(constant)}",
-        inputs=[*map(str, inputs)],
-        outputs=[str(function(one, constant)) for one in inputs],
+        inputs=[str(value) for value in inputs],
+        outputs=[str(function(value, constant)) for value in inputs],
         hint=hint,
     )
 
 
 def examples(count: int) -> list[dict[str, Any]]:
-    """A proposer is shown one earlier task, and induction has two inputs."""
+    """Generate SFT rows. A proposer is shown one earlier task, and an induction task has two inputs."""
     rows = []
     for index in range(count):
-        task = _task(type := get_args(TaskType)[index % 3], index)
-        program, inputs = block("python", task.program), [block("input", one) for one in task.inputs]
+        type = get_args(TaskType)[index % 3]
+        task = _task(type, index)
+        program = block("python", task.program)
+        inputs = [block("input", value) for value in task.inputs]
         if index % 2:
             answers = {"deduction": block("output", task.outputs[0]), "abduction": inputs[0]}
-            messages, reply = prompts.to_solve(task), [answers.get(type, program)]
+            messages, blocks = prompts.to_solve(task), [answers.get(type, program)]
         elif type == "induction":
-            messages, reply = prompts.to_propose_inputs(task.program, 2), [*inputs, block("hint", task.hint)]
+            messages, blocks = prompts.to_propose_inputs(task.program, 2), [*inputs, block("hint", task.hint)]
         else:
-            messages, reply = prompts.to_propose(type, [_task(type, index, "earlier")]), [program, *inputs]
-        rows.append({"messages": messages, "response": "\n".join(reply)})
+            messages, blocks = prompts.to_propose(type, [_task(type, index, "earlier")]), [program, *inputs]
+        rows.append({"messages": messages, "response": "\n".join(blocks)})
     return rows

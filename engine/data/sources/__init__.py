@@ -1,1 +1,1 @@
-"""Resolves what a recipe names to data files: paths, globs, built-in sets and the hub."""
+"""Resolves what a recipe names to data files: paths, globs, built-in datasets and the hub."""

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rlctl.engine.data.prompts import Prompts
-from rlctl.engine.data.sampling_order import SamplingOrder
+from rlctl.engine.data.sampling_order import DataMix
 from rlctl.engine.jobs.check import check
 from rlctl.run.checkpoints import CheckpointFolder
 from rlctl.run.folder import RunFolder
@@ -57,8 +57,8 @@ def test_without_weights_every_row_comes_once_in_the_order_that_the_seed_has_alw
 )
 def test_the_stream_is_the_same_from_any_position_and_keeps_to_the_shares(parts, start):
     sizes, weights = zip(*parts, strict=True)
-    whole = list(islice(SamplingOrder(sizes, weights).rows(0, 5), 120))
-    assert list(islice(SamplingOrder(sizes, weights).rows(start, 5), 20)) == whole[start : start + 20]
+    whole = list(islice(DataMix(sizes, weights).rows(0, 5), 120))
+    assert list(islice(DataMix(sizes, weights).rows(start, 5), 20)) == whole[start : start + 20]
     assert abs(sum(row < sizes[0] for row in whole) - 120 * weights[0] / sum(weights)) <= len(parts) / 2
 
 
