@@ -37,7 +37,7 @@ class TrainingContext(Protocol):
     """The operations of which a training step is made."""
 
     async def generate(self, request: Request) -> Trajectory:
-        """Generate a completion, with arrays `sampler_logprob` and `entropy`. Concurrent calls are batched."""
+        """Generate a completion, with arrays `sampler_logprob` and `entropy`. Concurrent calls batch."""
 
     async def generate_episode(self, prompt: Prompt, request: Request) -> tuple[Prompt, Trajectory]:
         """Generate with the recipe's tools, if it has any. An environment may add to the prompt."""

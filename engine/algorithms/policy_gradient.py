@@ -11,9 +11,9 @@ from rlctl.config.algorithms.policy_gradient import Estimator, PolicyGradientSet
 from rlctl.config.recipe import Recipe
 from rlctl.engine.algorithms.base import Algorithm
 from rlctl.engine.algorithms.context import Groups, Rollout, Runtime
-from rlctl.engine.algorithms.experience import Experience, set_advantages
+from rlctl.engine.algorithms.experience import Experience, by_group, set_advantages
 from rlctl.engine.algorithms.plugins.api import Run
-from rlctl.engine.algorithms.plugins.functions import PluginSurrogate, load_functions, plugin_advantages
+from rlctl.engine.algorithms.plugins.functions import PluginEstimator, PluginSurrogate, load_functions
 from rlctl.engine.algorithms.plugins.step import run_plugin_step
 from rlctl.engine.algorithms.rollouts import flatten, step_output, without_errors
 from rlctl.engine.algorithms.step import Step, StepOutput
@@ -36,8 +36,12 @@ class PolicyGradient(Algorithm[Settings]):
         super().__init__(folder, recipe, runtime)
         functions = load_functions(recipe.plugin, folder.code)
         self.plugin_step = functions.get("step")
-        self.plugin_advantage = functions.get("advantage")
         self.surrogate = PluginSurrogate(functions["loss"]) if "loss" in functions else None
+        self.plugin_advantage: PluginEstimator | None = None
+        if "advantage" in functions:
+            self.plugin_advantage = PluginEstimator(
+                functions["advantage"], recipe.algorithm.group_size(recipe)
+            )
 
     async def step(self, step: Step[Settings]) -> StepOutput:
         if self.plugin_step:
@@ -105,19 +109,12 @@ class PolicyGradient(Algorithm[Settings]):
         if not rollouts:
             return [], {}
         rewards, metrics = await self.token_rewards(step, rollouts)
-        set_advantages(rollouts, self.group_advantages(step, estimator, groups, rewards))
-        return rollouts, metrics
-
-    def group_advantages(
-        self, step: Step[Settings], estimator: Estimator, groups: Groups, rewards: list[Tensor]
-    ) -> list[Tensor]:
-        """Apply the plug-in or else the estimator. `rewards` has no entry for a completion with an error."""
-        remaining = iter(rewards)
-        sizes = [len(without_errors(group)) for group in groups]
-        grouped = [[next(remaining) for _ in range(size)] for size in sizes if size]
+        grouped = by_group(groups, rewards)
         if self.plugin_advantage:
-            return plugin_advantages(self.plugin_advantage, step.settings.group_size(step.recipe), grouped)
-        return advantages(estimator, grouped)
+            set_advantages(rollouts, self.plugin_advantage(grouped))
+        else:
+            set_advantages(rollouts, advantages(estimator, grouped))
+        return rollouts, metrics
 
     def has_learning_signal(self, step: Step[Settings], output: StepOutput, *, rewards_differ: bool) -> bool:
         if self.surrogate and output.metrics.get("grad_norm", 0) != 0:  # a plug-in may need no advantage

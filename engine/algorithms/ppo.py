@@ -7,7 +7,7 @@ from torch import Tensor
 
 from rlctl.config.algorithms.ppo import PpoSettings
 from rlctl.engine.algorithms.context import Rollout
-from rlctl.engine.algorithms.experience import Experience, set_advantages
+from rlctl.engine.algorithms.experience import Experience, by_group, set_advantages
 from rlctl.engine.algorithms.policy_gradient import PolicyGradient
 from rlctl.engine.algorithms.rollouts import flatten, without_errors
 from rlctl.engine.algorithms.step import Step
@@ -36,7 +36,7 @@ class Ppo(PolicyGradient[PpoSettings]):
                 for reward, value in zip(rewards, values, strict=True)
             ]
             if self.plugin_advantage:
-                set_advantages(scored, self.group_advantages(step, "grpo", experience.groups, rewards))
+                set_advantages(scored, self.plugin_advantage(by_group(experience.groups, rewards)))
             elif not self.plugin_step:
                 set_advantages(scored, whitened(advantages))
             metrics |= await self._update_critic(step, scored, values, advantages)

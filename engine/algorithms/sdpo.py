@@ -1,4 +1,4 @@
-"""Self-distillation (SDPO): the teacher is an EMA of the policy, with a solution or feedback in its prompt."""
+"""SDPO: the teacher is an EMA of the policy, with a solution or feedback in its prompt."""
 
 import math
 from collections import Counter

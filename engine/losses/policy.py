@@ -1,7 +1,8 @@
-"""The policy-gradient loss of GRPO and its relatives."""
+"""The policy-gradient loss of GRPO, PPO and their variants."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -12,8 +13,18 @@ _LARGEST_LOG_RATIO = 20.0
 # Kernels in float32 differ by about 1e-5 in a log-probability, and kernels in bfloat16 by about 1e-2.
 _LARGEST_ROUNDING_GAP = 1e-3
 
-Surrogate = Callable[[Tensor, Tensor, Tensor, Mapping[str, Tensor]], tuple[Tensor, dict[str, Tensor]]]
-"""From log-probabilities, the old ones, entropy and the arrays, to each token's loss and some sums."""
+
+class Surrogate(Protocol):
+    """A replacement for `algorithm.loss`."""
+
+    @property
+    def corrects_for_sampler(self) -> bool:
+        """Whether it does its own importance correction, so that `correction = "auto"` adds none."""
+
+    def __call__(
+        self, logprobs: Tensor, old_logprobs: Tensor, entropy: Tensor, arrays: Mapping[str, Tensor]
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """Return each token's loss, and sums over the tokens to log."""
 
 
 @dataclass(frozen=True)
@@ -24,7 +35,6 @@ class PolicyLoss:
     settings: PolicyGradientSettings
     temperature: float
     surrogate: Surrogate | None = None
-    """In place of `settings.loss`. If it has a true `corrects_for_the_sampler`, `auto` adds no correction."""
     comparison = None
 
     def __call__(self, logprobs: Tensor, entropy: Tensor, arrays: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -35,12 +45,12 @@ class PolicyLoss:
         else:
             losses, clipped = _surrogate(settings, logprobs, old, arrays["advantage"], arrays["sequence"])
             sums = {"clip_fraction": clipped.sum()}
-        corrects_itself = getattr(self.surrogate, "corrects_for_the_sampler", False)
+        corrects_itself = self.surrogate and self.surrogate.corrects_for_sampler
         if settings.correction != "none" and not (settings.correction == "auto" and corrects_itself):
-            correction = _correction(settings, old - arrays["sampler_logprob"], arrays["sequence"])
+            correction = _importance_weights(settings, old - arrays["sampler_logprob"], arrays["sequence"])
             losses = losses * correction
             sums["correction_weight"] = correction.sum()
-        if settings.kl_coef and settings.kl_in == "loss":
+        if settings.has_kl_loss:
             divergence = kl(settings.kl_estimator, logprobs - arrays["reference_logprob"])
             losses = losses + settings.kl_coef * divergence
             sums["kl"] = divergence.sum()
@@ -49,41 +59,42 @@ class PolicyLoss:
         return {"loss": (weight * losses).sum(), **sums}
 
 
-def kl(estimator: KlEstimator, difference: Tensor) -> Tensor:
-    """Per token, from the policy's log-probability minus the reference's."""
+def kl(estimator: KlEstimator, log_ratio: Tensor) -> Tensor:
+    """Estimate the KL divergence at each token, from the policy's log-probability minus the reference's."""
     if estimator == "k1":
-        return difference
+        return log_ratio
     if estimator == "abs":
-        return difference.abs()
+        return log_ratio.abs()
     if estimator == "k2":
-        return difference.square() / 2
-    reverse = bounded(-difference)
+        return log_ratio.square() / 2
+    reverse = bounded(-log_ratio)
     return (reverse.expm1() - reverse).clamp(-10, 10)
 
 
 def _surrogate(
     settings: PolicyGradientSettings, logprobs: Tensor, old: Tensor, advantage: Tensor, sequence: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Each token's loss, and whether a clip acted on it."""
+    """Return each token's loss, and whether it was clipped."""
     log_ratio = logprobs - old
     if settings.loss == "gspo":
-        # The value is the reply's mean; the gradient flows through each token's own log-probability.
+        # The value is the completion's mean; the gradient flows through each token's own log-probability.
         mean = per_sequence(log_ratio.detach(), sequence) / per_sequence(torch.ones_like(old), sequence)
         log_ratio = mean + (logprobs - logprobs.detach())
     ratio = bounded(log_ratio).exp()
-    held = ratio.clamp(1 - settings.clip_low, 1 + settings.clip_high)
+    clipped_ratio = ratio.clamp(1 - settings.clip_low, 1 + settings.clip_high)
     if settings.loss == "cispo":
-        return -held.detach() * advantage * logprobs, held != ratio
-    free = -advantage * ratio
-    losses = torch.where(-advantage * held > free, -advantage * held, free)
+        return -clipped_ratio.detach() * advantage * logprobs, clipped_ratio != ratio
+    unclipped = -advantage * ratio
+    clipped = -advantage * clipped_ratio
+    losses = torch.where(clipped > unclipped, clipped, unclipped)
     if settings.dual_clip:
-        losses = torch.where(
-            (advantage < 0) & (ratio > settings.dual_clip), -settings.dual_clip * advantage, losses
-        )
-    return losses, losses != free
+        is_capped = (advantage < 0) & (ratio > settings.dual_clip)
+        losses = torch.where(is_capped, -settings.dual_clip * advantage, losses)
+    return losses, losses != unclipped
 
 
-def _correction(settings: PolicyGradientSettings, log_ratio: Tensor, sequence: Tensor) -> Tensor:
+def _importance_weights(settings: PolicyGradientSettings, log_ratio: Tensor, sequence: Tensor) -> Tensor:
+    """Return the importance weights, from the trainer's log-probabilities minus the sampler's."""
     if settings.correction == "auto":
         log_ratio = beyond_rounding(log_ratio)
     if settings.correction_level == "sequence":
@@ -95,7 +106,7 @@ def _correction(settings: PolicyGradientSettings, log_ratio: Tensor, sequence: T
 
 
 def beyond_rounding(gap: Tensor) -> Tensor:
-    """The trainer's log-probability minus the sampler's, or 0 where that is only float32's rounding.
+    """Zero the trainer's log-probability minus the sampler's where that gap is only float32's rounding.
 
     The sampler's rounding can depend on its batch, and must not make the update depend on the batch too.
     """
@@ -103,7 +114,7 @@ def beyond_rounding(gap: Tensor) -> Tensor:
 
 
 def per_sequence(values: Tensor, sequence: Tensor) -> Tensor:
-    """At each token, the sum over its sequence."""
+    """Give each token the sum of the values in its sequence."""
     return torch.zeros_like(values).index_add_(0, sequence, values)[sequence]
 
 

@@ -1,1 +1,1 @@
-"""The user's own advantage, loss or step, from the file in `[plugin]`."""
+"""Plug-ins: the user's own advantage, loss or step, from the file that `[plugin]` names."""

@@ -23,24 +23,24 @@ ARGUMENTS = {
     "loss": ("logprobs", "old_logprobs", "sampler_logprobs", "advantages", "entropy", "sequence"),
     "step": ("run",),
 }
-"""What each kind of function may take, besides `plugin.kwargs`."""
+"""The arguments that each kind of function may take, besides `plugin.kwargs`."""
 
-_module = cache(user_code.load)  # once in each process, however many functions come from it
+_load_module = cache(user_code.load)  # once in each process, however many functions come from it
 
 
 @dataclass(frozen=True)
 class PluginFunction:
-    """One of the user's functions. It holds only names, so it can be sent to the trainers."""
+    """One of the user's functions. It holds only names, so it can be sent to the train workers."""
 
     kind: str
     name: str
     copy: Path
-    """The run's own, which is the one that is run."""
+    """The run's copy of the file, which is the one that is executed."""
     original: Path
     kwargs: dict[str, Any]
 
     def load(self) -> Any:
-        return user_code.take(_module(self.copy), self.name)
+        return user_code.take(_load_module(self.copy), self.name)
 
     def arguments(self, offered: Mapping[str, Any]) -> dict[str, Any]:
         return user_code.accepted(self.load(), {**offered, **self.kwargs})
@@ -51,7 +51,7 @@ class PluginFunction:
 
     @contextmanager
     def reporting_errors(self) -> Iterator[None]:
-        """What the user's code raises becomes a message. The device's faults pass, since they are retried."""
+        """Turn the user's exceptions into `BadInput`. OOMs and device faults pass, since they are retried."""
         try:
             yield
         except (Exception, SystemExit) as error:
@@ -65,86 +65,87 @@ class PluginFunction:
         return f"plugin/{name}"
 
     def error(self, cause: str) -> BadInput:
-        """Speaks of the user's own file, not of the run's copy."""
+        """Build an error that names the user's own file, and not the run's copy."""
         return BadInput(
             f"plugin.{self.kind} ({self.original})",
             cause.replace(str(self.copy.parent), str(self.original.parent)),
-            f"Mend {self.name}. It may take {', '.join(ARGUMENTS[self.kind])} and plugin.kwargs, by name. "
+            f"Fix {self.name}. It may take {', '.join(ARGUMENTS[self.kind])} and plugin.kwargs, by name. "
             "For a run that has begun: `rlctl resume RUN --reload-code`.",
         )
 
 
-def load_functions(settings: Plugin, code: Path) -> dict[str, PluginFunction]:
-    """Those that the recipe names, by kind. `code` is the run's copy of the user's files."""
-    if not settings.path:
+def load_functions(plugin: Plugin, code: Path) -> dict[str, PluginFunction]:
+    """Return the functions that the recipe names, by kind. `code` is the run's copy of the user's files."""
+    if not plugin.path:
         return {}
-    _module.cache_clear()  # after a train worker is replaced, the plug-in starts as in a new attempt
-    copy, original = copy_of("plugin", settings.path, code), Path(settings.path)
-    names = {kind: getattr(settings, kind) for kind in ARGUMENTS}
+    _load_module.cache_clear()  # after a train worker is replaced, the plug-in starts as in a new attempt
+    copy = copy_of("plugin", plugin.path, code)
     return {
-        kind: PluginFunction(kind, name, copy, original, settings.kwargs)
-        for kind, name in names.items()
-        if name
+        kind: PluginFunction(kind, getattr(plugin, kind), copy, Path(plugin.path), plugin.kwargs)
+        for kind in ARGUMENTS
+        if getattr(plugin, kind)
     }
 
 
-def plugin_advantages(
-    function: PluginFunction, size: int, groups: Sequence[Sequence[Tensor]]
-) -> list[Tensor]:
-    """From each reply's rewards, one for each token, to its advantage. A whole group has `size` replies."""
-    found: list[Tensor] = []
-    for group in groups:
-        if len(group) == 1 < size:  # the others' rewards failed, and one number has no deviation
-            found.append(torch.zeros((), dtype=torch.float64))
-            continue
-        rewards = torch.stack([reply.sum() for reply in group])
-        lengths = torch.tensor([len(reply) for reply in group])
-        result = function(rewards=rewards.clone(), lengths=lengths)
-        with function.reporting_errors():
-            values = torch.as_tensor(result, dtype=torch.float64).detach()
-        if values.shape != rewards.shape or not values.isfinite().all():
-            raise function.error(
-                f"for the rewards {rewards.tolist()!s:.200} it returned {values.tolist()!s:.200}, "
+@dataclass(frozen=True)
+class PluginEstimator:
+    """Replaces the advantage estimator: maps groups of token rewards to an advantage for each completion."""
+
+    function: PluginFunction
+    group_size: int
+
+    def __call__(self, groups: Sequence[Sequence[Tensor]]) -> list[Tensor]:
+        return [advantage for group in groups for advantage in self._within_group(group)]
+
+    def _within_group(self, group: Sequence[Tensor]) -> Tensor:
+        if len(group) == 1 < self.group_size:  # the other rewards failed, and one number has no deviation
+            return torch.zeros(1, dtype=torch.float64)
+        rewards = torch.stack([token_rewards.sum() for token_rewards in group])
+        lengths = torch.tensor([len(token_rewards) for token_rewards in group])
+        result = self.function(rewards=rewards.clone(), lengths=lengths)
+        with self.function.reporting_errors():
+            advantages = torch.as_tensor(result, dtype=torch.float64).detach()
+        if advantages.shape != rewards.shape or not advantages.isfinite().all():
+            raise self.function.error(
+                f"for the rewards {rewards.tolist()!s:.200} it returned {advantages.tolist()!s:.200}, "
                 "and not a finite number for each"
             )
-        found += values.unbind()
-    return found
+        return advantages
 
 
 @dataclass(frozen=True)
 class PluginSurrogate:
-    """Takes the place of `algorithm.loss` in the policy loss."""
+    """Replaces `algorithm.loss` in the policy loss."""
 
     function: PluginFunction
 
     @property
-    def corrects_for_the_sampler(self) -> bool:
+    def corrects_for_sampler(self) -> bool:
         return "sampler_logprobs" in inspect.signature(self.function.load()).parameters
 
     def __call__(
-        self, logprobs: Tensor, old: Tensor, entropy: Tensor, arrays: Mapping[str, Tensor]
+        self, logprobs: Tensor, old_logprobs: Tensor, entropy: Tensor, arrays: Mapping[str, Tensor]
     ) -> tuple[Tensor, dict[str, Tensor]]:
         result = self.function(  # with copies, since `-=` would change what the KL term and the metrics read
             logprobs=logprobs.clone(),
-            old_logprobs=old.clone(),
+            old_logprobs=old_logprobs.clone(),
             sampler_logprobs=arrays["sampler_logprob"].clone(),
             advantages=arrays["advantage"].clone(),
             entropy=entropy.clone(),
             sequence=arrays["sequence"].clone(),
         )
-        named = dict(result) if isinstance(result, Mapping) else {"loss": result}
-        for name, values in ({"loss": None} | named).items():
+        outputs = dict(result) if isinstance(result, Mapping) else {"loss": result}
+        for name, values in ({"loss": None} | outputs).items():
             if not isinstance(values, Tensor) or values.shape != logprobs.shape:
                 got = f"has the shape {tuple(values.shape)}" if isinstance(values, Tensor) else "is no tensor"
                 raise self.function.error(
                     f"its {name!r:.80} {got}, and should have one value for each token, like logprobs: "
                     "rlctl does the averaging"
                 )
-        losses = named.pop("loss")
+        losses = outputs.pop("loss")
         if logprobs.requires_grad and not losses.requires_grad:
             raise self.function.error(
                 "its loss depends on neither logprobs nor entropy, so it has no gradient"
             )
-        return losses, {
-            self.function.metric_name(name): values.detach().sum() for name, values in named.items()
-        }
+        sums = {self.function.metric_name(name): values.detach().sum() for name, values in outputs.items()}
+        return losses, sums

@@ -8,18 +8,19 @@ import torch
 from rlctl.config.schema.plugin import Plugin
 from rlctl.engine.algorithms.plugins.functions import (
     ARGUMENTS,
+    PluginEstimator,
     PluginFunction,
     PluginSurrogate,
     load_functions,
-    plugin_advantages,
 )
 from rlctl.errors import BadInput
 
 
-def try_plugin(settings: Plugin, code: Path, group_size: int) -> None:
-    """An advantage and a loss are called on made-up numbers. A step needs a model, so it is only loaded."""
-    named, taken = load_functions(settings, code), set[str]()
-    for function in named.values():
+def try_plugin(plugin: Plugin, code: Path, group_size: int) -> None:
+    """Call an advantage and a loss on made-up numbers. A step needs a model, so it is only loaded."""
+    functions = load_functions(plugin, code)
+    taken: set[str] = set()
+    for function in functions.values():
         with function.reporting_errors():
             arguments = function.arguments(dict.fromkeys(ARGUMENTS[function.kind]))
             inspect.signature(function.load()).bind(**arguments)
@@ -28,21 +29,21 @@ def try_plugin(settings: Plugin, code: Path, group_size: int) -> None:
             raise function.error(
                 f"it should be defined with `{'async def' if function.kind == 'step' else 'def'}`"
             )
-    for name in settings.kwargs:
-        if any(name in ARGUMENTS[kind] for kind in named):
+    for name in plugin.kwargs:
+        if any(name in ARGUMENTS[kind] for kind in functions):
             raise BadInput("plugin.kwargs", f"rlctl gives {name!r} itself", "Choose another name.")
         if name not in taken:
-            raise BadInput("plugin.kwargs", f"no function takes {name!r:.80}", "Mend its name, or remove it.")
-    if "advantage" in named:
-        _try_advantage(named["advantage"], group_size)
-    if "loss" in named:
-        _try_loss(named["loss"])
+            raise BadInput("plugin.kwargs", f"no function takes {name!r:.80}", "Fix its name, or remove it.")
+    if "advantage" in functions:
+        _try_advantage(functions["advantage"], group_size)
+    if "loss" in functions:
+        _try_loss(functions["loss"])
 
 
 def _try_advantage(function: PluginFunction, size: int) -> None:
-    """Also on a group of equal rewards, whose deviation is 0."""
-    replies = [torch.tensor([0.0] * (1 + n % 3) + [n % 2], dtype=torch.float64) for n in range(size)]
-    plugin_advantages(function, size, [replies, replies[:1] * size])
+    """Try a group of varied rewards, and a group of equal rewards, whose deviation is 0."""
+    group = [torch.tensor([0.0] * (1 + n % 3) + [n % 2], dtype=torch.float64) for n in range(size)]
+    PluginEstimator(function, size)([group, group[:1] * size])
 
 
 def _try_loss(function: PluginFunction) -> None:

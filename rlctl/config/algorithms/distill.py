@@ -5,10 +5,9 @@ from typing import Annotated, Any, Literal, get_args
 
 from pydantic import Field, model_validator
 
-from rlctl.config.algorithms.base import (
-    REWARDED_TEMPLATE,
-)
+from rlctl.config.algorithms.base import REWARDED_TEMPLATE
 from rlctl.config.algorithms.policy_gradient import (
+    REPLACED_BY_PLUGIN_STEP,
     Estimator,
     KlEstimator,
     PolicyGradientSettings,
@@ -79,13 +78,25 @@ class DistillSettings(PolicyGradientSettings):
         super().check(recipe)
         if self.task_rewards:
             require_groups(recipe, self.estimator)
-        elif self.kl_coef and self.kl_in == "reward":
+        elif self.has_kl_penalty:
             raise BadInput(
                 "algorithm.kl_in",
                 "no reward is trained on, so the KL term would be lost",
                 'Set it to "loss", or set algorithm.task_rewards.',
             )
         self._check_divergence(recipe)
+        self._check_plugin(recipe)
+
+    def _check_plugin(self, recipe: BaseRecipe) -> None:
+        if recipe.plugin.advantage and not self.task_rewards:
+            cause = "no reward is trained on, so there are no advantages for it to compute"
+            raise BadInput("plugin.advantage", cause, "Set algorithm.task_rewards = true, or remove the key.")
+        if recipe.plugin.loss and not (self.policy_gradient or self.has_task_loss(recipe)):
+            raise BadInput(
+                "plugin.loss",
+                "the divergence is differentiated directly, so there is no policy loss for it to replace",
+                "Set algorithm.task_rewards or algorithm.policy_gradient to true, or remove the key.",
+            )
 
     def _check_divergence(self, recipe: BaseRecipe) -> None:
         uses_sampled_token = self.divergence in get_args(KlEstimator)
@@ -115,12 +126,14 @@ class DistillSettings(PolicyGradientSettings):
             yield UnusedKeys("algorithm", "top_k min_logprob", 'algorithm.divergence is not "top_k_kl"')
         if self.divergence != "jsd":
             yield UnusedKeys("algorithm", "jsd_alpha", 'algorithm.divergence is not "jsd"')
-        if not self.task_rewards:
+        if recipe.plugin.step:
+            yield UnusedKeys("algorithm", "task_rewards", REPLACED_BY_PLUGIN_STEP)
+        elif not self.task_rewards:
             yield UnusedKeys("algorithm", "estimator", "algorithm.task_rewards is false")
-        if not self.uses_policy_loss and recipe.train.updates_per_step > 1:
+        if not (self.uses_policy_loss or recipe.plugin.step) and recipe.train.updates_per_step > 1:
             yield UnusedKeys("algorithm", "loss clip_low clip_high dual_clip", "no policy loss is used")
 
     def notes(self, recipe: BaseRecipe) -> Iterator[str]:
         yield from super().notes(recipe)
-        if recipe.reward and "task_rewards" not in self.model_fields_set:
+        if recipe.reward and not recipe.plugin.step and "task_rewards" not in self.model_fields_set:
             yield "reward: it is only measured; algorithm.task_rewards = true also trains on it"

@@ -29,7 +29,6 @@ class GrpoSettings(PolicyGradientSettings):
     """DAPO: a penalty that grows from 0 to 1 over the last this many tokens that a completion may have."""
 
     implementation = "rlctl.engine.algorithms.grpo:Grpo"
-    takes_plugins = True
     template = {"algorithm": {"estimator": "grpo", "kl_coef": 0.0}, **REWARDED_TEMPLATE}
 
     @property

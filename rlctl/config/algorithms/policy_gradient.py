@@ -61,6 +61,7 @@ class PolicyGradientSettings(AlgorithmSettings):
 
     reads = ON_POLICY_KEYS | DATASET_KEYS | {"priming", "rollout.max_staleness_steps"}
     editable_keys = ("kl_coef", "entropy_coef", "clip_low", "clip_high", "dual_clip")
+    takes_plugins = True
 
     @model_validator(mode="before")
     @classmethod
@@ -108,7 +109,7 @@ class PolicyGradientSettings(AlgorithmSettings):
                 "completions from older weights would be trained on as if they were on-policy",
                 "Remove the key, or set rollout.max_staleness_steps to 0.",
             )
-        if recipe.plugin.step and self.kl_coef and self.kl_in == "reward":
+        if recipe.plugin.step and self.has_kl_penalty:
             raise BadInput("algorithm.kl_in", REPLACED_BY_PLUGIN_STEP, 'Set it to "loss".')
 
     def unused_keys(self, recipe: BaseRecipe) -> Iterator[UnusedKeys]:
@@ -132,7 +133,7 @@ class PolicyGradientSettings(AlgorithmSettings):
             yield UnusedKeys("algorithm", "loss clip_low clip_high dual_clip", "the plug-in gives the loss")
 
     def notes(self, recipe: BaseRecipe) -> Iterator[str]:
-        if self.kl_coef and self.kl_estimator == "k1" and self.kl_in == "loss":
+        if self.has_kl_loss and self.kl_estimator == "k1":
             yield "algorithm.kl_estimator: k1's gradient ignores the reference; k2 and k3 pull towards it"
 
 

@@ -5,12 +5,8 @@ from typing import Annotated, Literal, get_args
 
 from pydantic import Field
 
-from rlctl.config.algorithms.base import (
-    ON_POLICY_KEYS,
-)
-from rlctl.config.algorithms.policy_gradient import (
-    PolicyGradientSettings,
-)
+from rlctl.config.algorithms.base import ON_POLICY_KEYS
+from rlctl.config.algorithms.policy_gradient import PolicyGradientSettings
 from rlctl.config.schema.base_recipe import BaseRecipe
 from rlctl.config.schema.task_types import TaskType
 from rlctl.errors import BadInput
@@ -71,8 +67,11 @@ class SelfPlaySettings(PolicyGradientSettings):
         return recipe.rollout.prompts_per_step * recipe.rollout.samples_per_prompt
 
     def check(self, recipe: BaseRecipe) -> None:
+        if recipe.plugin.step:
+            cause = "a plug-in step samples the rows of the data, and self-play has no rows"
+            raise BadInput("plugin.step", cause, "Use plugin.advantage or plugin.loss.")
         super().check(recipe)
-        if recipe.rollout.samples_per_prompt == 1 and recipe.rollout.prompts_per_step == 1:
+        if self.group_size(recipe) == 1 and not recipe.plugin.advantage:
             raise BadInput(
                 "rollout.prompts_per_step",
                 "one completion for each task type and role has no baseline, so every advantage would be 0",

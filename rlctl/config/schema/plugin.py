@@ -7,15 +7,15 @@ from rlctl.fields import Table, Text
 
 class Plugin(Table):
     path: Text | None = None
-    """A Python file with your own parts of an algorithm. The run keeps a copy, with the Python beside it."""
+    """A Python file with your own advantage, loss or step. The run copies it, and the Python beside it."""
     advantage: Text | None = None
-    """The function in it that takes the place of `algorithm.estimator`."""
+    """The name of the function that computes advantages, in place of the algorithm's estimator."""
     loss: Text | None = None
-    """The function in it that takes the place of `algorithm.loss`."""
+    """The name of the function that computes the policy loss, in place of `algorithm.loss`."""
     step: Text | None = None
-    """The coroutine function in it that takes the place of a whole step of `grpo`."""
+    """The name of the async function that decides what a step samples, and sets the advantages."""
     kwargs: dict[str, Any] = {}
-    """Each of those is given the ones that it has a parameter for."""
+    """Keyword arguments for these functions. Each function gets those that it has a parameter for."""
 
     @property
     def gives_advantages(self) -> bool:

@@ -86,7 +86,7 @@ def test_the_manuals_step_is_remax_and_resumes_bit_for_bit_from_its_own_copy(mod
     for group, (greedy,) in zip(groups[:3], groups[3:], strict=True):
         assert [one.advantage for one in group] == [one.reward - greedy.reward for one in group]
         assert (greedy.row, greedy.advantage) == (group[0].row, None)
-    assert [step["plugin/replies_so_far"] for step in unbroken.metrics.values()] == [12, 24, 36]
+    assert [step["plugin/completions_so_far"] for step in unbroken.metrics.values()] == [12, 24, 36]
     assert {step["logprob_gap/max"] for step in unbroken.metrics.values()} == {0}
 
     folder = local.lay_out(recipe)
@@ -97,7 +97,7 @@ def test_the_manuals_step_is_remax_and_resumes_bit_for_bit_from_its_own_copy(mod
     assert without_timings([resumed.metrics[3]]) == without_timings([unbroken.metrics[3]])
 
 
-def test_a_step_and_a_loss_resume_bit_for_bit_with_tools_priming_and_a_sampler_pool(tmp_path, monkeypatch):
+def test_a_step_and_a_loss_resume_bit_for_bit_with_tools_sft_warmup_and_a_sampler_pool(tmp_path, monkeypatch):
     call_functions_in_process(monkeypatch)
     write_rows(tmp_path / "format.jsonl", [{"prompt": f"Say {n}.", "response": str(n)} for n in range(2)])
     (tmp_path / "mine.py").write_text(EXAMPLES)
@@ -110,7 +110,7 @@ def test_a_step_and_a_loss_resume_bit_for_bit_with_tools_priming_and_a_sampler_p
         checkpoint={"every_steps": 1},
     )
     unbroken, folder = local.run(recipe), local.lay_out(recipe)
-    assert [step.get("plugin/replies_so_far") for step in unbroken.metrics.values()] == [None, 4, 8]
+    assert [step.get("plugin/completions_so_far") for step in unbroken.metrics.values()] == [None, 4, 8]
     assert unbroken.metrics[3]["tools/calls"] > 0 and unbroken.metrics[3]["grad_norm"] > 0
     local.crash(folder, after=3)
     assert distance(local.attempt(folder).tensors(3), unbroken.tensors(3)) == 0
@@ -127,9 +127,9 @@ def test_a_step_can_ask_again_in_other_words(model, tmp_path):
             assert prompt.with_messages([{"role": "user", "content": "long " * 5000}]) is None
             longer_than_any_row = {"role": "assistant", "content": "no " * 80}
             turns = [longer_than_any_row, {"role": "user", "content": "Once more"}]
-            ((reply,),) = await run.sample([prompt.with_messages(prompt.messages + turns)], 1)
-            reply.advantage = 1
-            return {"answer": float(reply.prompt.ground_truth), "length": reply.length}
+            ((completion,),) = await run.sample([prompt.with_messages(prompt.messages + turns)], 1)
+            completion.advantage = 1
+            return {"answer": float(completion.prompt.ground_truth), "length": completion.length}
     """
     result = local.run(plugged(tmp_path, model, code, step="again"))
     *_, last = samples = result.samples(1)
@@ -138,7 +138,7 @@ def test_a_step_can_ask_again_in_other_words(model, tmp_path):
     assert result.metrics[1]["trained_tokens"] == result.metrics[1]["plugin/length"] == last.response_tokens
 
 
-def test_a_reply_that_failed_rewards_leave_alone_gets_no_advantage(model, tmp_path):
+def test_a_completion_that_failed_rewards_leave_alone_gets_no_advantage(model, tmp_path):
     code = "def f(rewards): return (rewards - rewards.mean()) / (rewards.std() + 1e-6) + 5"
     tables = {"reward_code": FLAKY_REWARD, "rollout": {"prompts_per_step": 8, "samples_per_prompt": 2}}
     groups = groups_of(
@@ -152,9 +152,9 @@ def test_a_step_goes_on_past_a_failed_reward_unless_every_reward_failed(model, t
     code = """
         async def f(run, wary):
             for prompt in run.prompts(12):
-                ((reply,),) = await run.sample([prompt], 1)
-                if reply.reward is not None or not wary:
-                    reply.advantage = reply.reward - 0.75
+                ((completion,),) = await run.sample([prompt], 1)
+                if completion.reward is not None or not wary:
+                    completion.advantage = completion.reward - 0.75
     """
     tables = {"reward_code": FLAKY_REWARD, "rollout": SHORT}
     recipe = plugged(tmp_path, model, code, tables, step="f", kwargs={"wary": True})
@@ -193,8 +193,8 @@ def test_a_faulty_function_is_refused_before_the_run(code, keys, place, values, 
     ("line", "value"),
     [
         ("run.sample([prompt])", "await"),
-        ("reply.advantage = float('nan')", "nan"),
-        ("reply.advantge = 1", "advantge"),
+        ("completion.advantage = float('nan')", "nan"),
+        ("completion.advantge = 1", "advantge"),
         ("(await run.sample([prompt], greedy=True))[0][0].advantage = 1", "greedy"),
         ("run.state['seen'] = {1}", "set"),
         ("run.state['seen'] = {prompt.row: 1}", "keys"),
@@ -209,7 +209,7 @@ def test_a_faulty_step_fails_the_run_with_the_reason(line, value, model, tmp_pat
 
         async def f(run):
             (prompt,) = run.prompts(1)
-            ((reply,),) = await run.sample([prompt], 1)
+            ((completion,),) = await run.sample([prompt], 1)
             {line}
     """
     with refused("plugin.step") as refusal:
@@ -222,7 +222,7 @@ def test_a_faulty_step_fails_the_run_with_the_reason(line, value, model, tmp_pat
     [
         ({}, [], "plugin", ["advantage", "loss", "step"]),
         ({"path": None, "loss": "f"}, [], "plugin.path", ["required"]),
-        ({"loss": "f"}, ["algorithm.type=ppo"], "plugin", ["ppo", "algorithm.type"]),
+        ({"loss": "f"}, ["algorithm.type=sdpo"], "plugin", ["sdpo", "algorithm.type"]),
         ({"step": "f", "advantage": "g"}, [], "plugin.advantage", ["plugin.step"]),
         ({"step": "f"}, ["algorithm.resample_rounds=1"], "algorithm.resample_rounds", ["plugin.step"]),
         (
@@ -272,7 +272,7 @@ def test_a_lost_worker_is_retried_though_the_step_swallows_it(model, tmp_path):
     assert (end.state, end.cause) == ("queued", "lost_worker")
 
 
-def test_a_plugin_runs_on_two_ranks_and_is_mended_and_replaced_in_a_fork(rlctl, model, tmp_path):
+def test_a_plugin_runs_on_two_ranks_and_is_fixed_and_replaced_in_a_fork(rlctl, model, tmp_path):
     keys = {"step": "remax", "loss": "soft_gate", "kwargs": {"sharpness": 4.0}}
     tables = {"train": {"steps": 2, **GRADIENT_IN_CHECKPOINT}, "checkpoint": {"every_steps": 1}}
     faulty = EXAMPLES.replace("prompts = run.prompts()", "prompts = run.prompts(); assert run.step < 2")
@@ -282,8 +282,8 @@ def test_a_plugin_runs_on_two_ranks_and_is_mended_and_replaced_in_a_fork(rlctl, 
     assert_names(reason, "plugin.step", tmp_path / "mine.py", "AssertionError")
     (tmp_path / "mine.py").write_text(EXAMPLES)
     rlctl("resume", run, "--reload-code", "--follow")
-    assert [step["plugin/replies_so_far"] for step in rlctl.json("metrics", run)] == [12, 24]
-    (other := tmp_path / "other.py").write_text(EXAMPLES.replace("replies_so_far", "count"))
+    assert [step["plugin/completions_so_far"] for step in rlctl.json("metrics", run)] == [12, 24]
+    (other := tmp_path / "other.py").write_text(EXAMPLES.replace("completions_so_far", "count"))
     fork = rlctl(
         "fork", f"{run}@1", f"--set=plugin.path={other}", "--set=resources.devices_per_node=1", "--follow"
     )
