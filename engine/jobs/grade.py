@@ -1,4 +1,4 @@
-"""Scoring a file of replies with a recipe's rewards."""
+"""`rlctl grade`: scores a file of completions with a recipe's rewards."""
 
 import asyncio
 import sys
@@ -15,18 +15,15 @@ from rlctl.engine.data.readers import reader
 from rlctl.engine.data.sources import resolve
 from rlctl.engine.jobs.scorers import speaking_of
 from rlctl.engine.models import files
-from rlctl.engine.rewards.code import grade_code
-from rlctl.engine.rewards.pool import RewardPool, is_forfeit, redactor_for, total, worst_grade
+from rlctl.engine.rewards.code import score_code
+from rlctl.engine.rewards.pool import RewardPool, redactor_for, truncation_output, weighted_sum
 from rlctl.engine.sandbox.service import SandboxService
 from rlctl.errors import BadInput, describe
-from rlctl.rewards import types
+from rlctl.rewards.base import RewardSettings
 from rlctl.rewards.code import CodeReward
-from rlctl.rewards.judge import JudgeReward
-from rlctl.rewards.length import LengthReward
 from rlctl.rewards.model import ModelReward
 from rlctl.rewards.python import PythonReward
-from rlctl.rewards.registry import Reward, build, needs_answer, needs_tests
-from rlctl.rewards.types import RewardInput, RewardOutput, Score
+from rlctl.rewards.types import RewardFunction, RewardInput, RewardOutput, Score
 from rlctl.run.events import CUT_SHORT
 from rlctl.text import thinking
 from rlctl.text.display import plain
@@ -35,18 +32,16 @@ from rlctl.text.display import plain
 def run(recipe: dict[str, Any], file: str, debug: bool) -> list[dict[str, Any]]:
     settings = Recipe.model_validate(recipe)
     if not settings.reward:
-        raise BadInput(
-            "reward", "the recipe has none", 'Add a [[reward]] table, for example with type = "math".'
-        )
+        fix = 'Add a [[reward]] table, for example with type = "math".'
+        raise BadInput("reward", "the recipe has none", fix)
     for index, reward in enumerate(settings.reward):
-        if reward.type == "environment":
-            raise BadInput(
-                f"reward.{index}", "only an episode can earn it", "Leave it out, with --set reward=..."
-            )
+        if reward.needs_episode:
+            fix = "Leave it out, with --set reward=..."
+            raise BadInput(f"reward.{index}", "only an episode can earn it", fix)
         if isinstance(reward, PythonReward) and not Path(reward.path).is_file():
             raise BadInput(f"reward.{index}.path", f"there is no file {reward.path}", "Check the path.")
-    cases = _read(settings, file)
-    scores = _score_here(settings, cases) if debug else asyncio.run(_score_in_processes(settings, cases))
+    samples = _read_samples(settings, file)
+    scores = _score_inline(settings, samples) if debug else asyncio.run(_score_in_pool(settings, samples))
     return [
         {
             "row": row,
@@ -60,15 +55,15 @@ def run(recipe: dict[str, Any], file: str, debug: bool) -> list[dict[str, Any]]:
     ]
 
 
-class _Thinking:
+class _ThinkingTagger:
     """Puts a completion's thinking between `<think>` tags, as a run would have done."""
 
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
 
     @cached_property
-    def _of_the_model(self) -> tuple[str, list[thinking.Style]]:
-        """What the recipe's chat template opens a think block with, and the model's marks."""
+    def _model_markers(self) -> tuple[str, list[thinking.Style]]:
+        """The text with which the chat template opens a think block, and the model's thinking markers."""
         model = self._recipe.model
         tokenizer = files.load_tokenizer(files.locate(model)[0], model.trust_remote_code)
         adopt_template(tokenizer, self._recipe.data)
@@ -80,100 +75,101 @@ class _Thinking:
         return renderer.open_block(prompt), renderer.thinking_styles
 
     def tagged(self, response: str, finished: bool) -> str:
-        """A finished completion with no mark at all is a plain answer. A hub model's tokenizer is fetched
-        only for a truncated completion, whose text does not show whether it began inside a think block."""
+        """Return the completion with its thinking tagged. A finished one without markers has no thinking.
+
+        A hub model's tokenizer is fetched only for a truncated completion, whose text does not show whether
+        it began inside a think block.
+        """
         tagged = thinking.with_tags(response, thinking.STYLES)
         lacks_opening = thinking.CLOSE in tagged.partition(thinking.OPEN)[0]
         may_be_open = lacks_opening or (not finished and thinking.OPEN not in tagged)
         if tagged == response and not may_be_open:
             return response
-        path, has_marks = self._recipe.model.path, lacks_opening or tagged != response
-        if path == NOT_GIVEN or path.startswith("run:") or (has_marks and not path.startswith("/")):
+        path = self._recipe.model.path
+        has_markers = lacks_opening or tagged != response
+        if path == NOT_GIVEN or path.startswith("run:") or (has_markers and not path.startswith("/")):
             return f"{thinking.OPEN}\n{tagged}" if lacks_opening else tagged
-        opening, styles = self._of_the_model
+        opening, styles = self._model_markers
         return thinking.with_tags(opening + response if may_be_open else response, styles)
 
 
-def _read(recipe: Recipe, file: str) -> list[RewardInput]:
-    is_labelled, tokenizer = any(map(needs_answer, recipe.reward)), None
-    if any(isinstance(reward, LengthReward) for reward in recipe.reward):
+def _read_samples(recipe: Recipe, file: str) -> list[RewardInput]:
+    needs_answer = any(reward.needs_answer for reward in recipe.reward)
+    needs_tests = any(reward.needs_tests for reward in recipe.reward)
+    needs_prompt = any(reward.needs_prompt for reward in recipe.reward)
+    tokenizer = None
+    if counter := next((reward for reward in recipe.reward if reward.needs_token_count), None):
         if recipe.model.path == NOT_GIVEN:
-            raise BadInput("model.path", "a length reward counts tokens, so it needs a tokenizer", "Set it.")
+            cause = f"a {counter.type} reward counts tokens, so it needs a tokenizer"
+            raise BadInput("model.path", cause, "Set it.")
         tokenizer = files.load_tokenizer(files.locate(recipe.model)[0], recipe.model.trust_remote_code)
-    marks = _Thinking(recipe)
-    tested = needs_tests(recipe.reward)
-    cases, reads_prompts = [], any(isinstance(reward, ModelReward | JudgeReward) for reward in recipe.reward)
-    graded, names = resolve.expand("FILE", [file]), columns.looked_for(recipe.data)
-    for row in (row for source in graded for row in reader.read(source, names)):
+    tagger = _ThinkingTagger(recipe)
+    sources = resolve.expand("FILE", [file])
+    column_names = columns.looked_for(recipe.data)
+    prompt_candidates = (*filter(None, [recipe.data.prompt_key]), *columns.PROMPT_KEYS)
+    samples = []
+    for row in (row for source in sources for row in reader.read(source, column_names)):
         if not isinstance(response := row.get("response"), str):
-            raise BadInput(row.place, "it has no text in a column 'response'", "Add the reply to be graded.")
-        prompt_keys = columns.detect(
-            row, "", None, (*filter(None, [recipe.data.prompt_key]), *columns.PROMPT_KEYS), required=False
-        )
-        usual = columns.answer_keys("".join(prompt_keys[:1]), tests=tested)
-        usual = (*filter(None, [recipe.data.answer_key]), *usual)
-        answer_key = next(
-            iter(columns.detect(row, "data.answer_key", None, usual, required=is_labelled or tested)), None
-        )
-        others = ("response", *prompt_keys[:1])
-        truth = columns.truth_of(row, answer_key, others, needs_text=is_labelled, tests=tested)
+            raise BadInput(row.place, "it has no text in a column 'response'", "Add the completion to score.")
+        prompt_keys = columns.detect(row, "", None, prompt_candidates, required=False)[:1]
+        usual_keys = columns.answer_keys("".join(prompt_keys), tests=needs_tests)
+        candidates = (*filter(None, [recipe.data.answer_key]), *usual_keys)
+        keys = columns.detect(row, "data.answer_key", None, candidates, required=needs_answer or needs_tests)
+        answer_key = keys[0] if keys else None
+        other_keys = ("response", *prompt_keys)
+        truth = columns.truth_of(row, answer_key, other_keys, needs_text=needs_answer, tests=needs_tests)
         finished = row.label("finish") not in CUT_SHORT
-        # In a run, a finished reply's length counts its stop token.
-        tokens = len(tokenizer.encode(response, add_special_tokens=False)) + finished if tokenizer else 0
-        messages = columns.messages_of(row, prompt_keys[0]) if prompt_keys and reads_prompts else []
-        response = marks.tagged(response, finished)
-        cases.append(
-            RewardInput(
-                response, truth, tokens, finished, messages=columns.with_system(messages, recipe.data.system)
-            )
-        )
-    if not cases:
+        tokens = 0
+        if tokenizer:  # in a run, the length of a finished completion includes its stop token
+            tokens = len(tokenizer.encode(response, add_special_tokens=False)) + (1 if finished else 0)
+        messages = columns.messages_of(row, prompt_keys[0]) if prompt_keys and needs_prompt else []
+        messages = columns.with_system(messages, recipe.data.system)
+        samples.append(RewardInput(tagger.tagged(response, finished), truth, tokens, finished, messages))
+    if not samples:
         raise BadInput(file, "it has no rows", "Give rows with `response` and `answer`.")
-    for note in (note for source in graded for note in source.notes):
-        print(plain(f"note: {note}"), file=sys.stderr)
-    return cases
+    for source in sources:
+        for note in source.notes:
+            print(plain(f"note: {note}"), file=sys.stderr)
+    return samples
 
 
-def _build(recipe: Recipe, name: str, reward: Reward | ModelReward) -> types.RewardFunction:
+def _build(recipe: Recipe, place: str, reward: RewardSettings) -> RewardFunction:
+    """Build a reward of any type in this process."""
     if isinstance(reward, CodeReward):
-        (sandbox := SandboxService(recipe.sandbox)).require()
-        return partial(grade_code, sandbox.blocking, reward)
-    if not isinstance(reward, ModelReward):
-        return build(reward, recipe.rollout.max_response_tokens)
-    from rlctl.engine.rewards.models import load_here
+        sandbox = SandboxService(recipe.sandbox)
+        sandbox.require()
+        return partial(score_code, sandbox.blocking, reward)
+    if isinstance(reward, ModelReward):
+        from rlctl.engine.rewards.models import load_here
 
-    with speaking_of(name):
-        return load_here(reward)
+        with speaking_of(place):
+            return load_here(reward)
+    return reward.build(recipe.rollout.max_response_tokens)
 
 
-async def _score_in_processes(recipe: Recipe, cases: list[RewardInput]) -> list[Score]:
-    loaded = {
-        name: _build(recipe, name, one)
-        for name, one in recipe.scorers.items()
-        if isinstance(one, ModelReward)
+async def _score_in_pool(recipe: Recipe, samples: list[RewardInput]) -> list[Score]:
+    reward_models = {
+        place: _build(recipe, place, settings)
+        for place, settings in recipe.scorers.items()
+        if isinstance(settings, ModelReward)
     }
 
-    async def grade(name: str, case: RewardInput) -> RewardOutput:
-        return loaded[name](case)
+    async def score_with_model(place: str, sample: RewardInput) -> RewardOutput:
+        return reward_models[place](sample)
 
-    async with RewardPool(recipe, models=grade) as pool:
-        return await gather_or_cancel(map(pool.score, cases))
+    async with RewardPool(recipe, models=score_with_model) as pool:
+        return await gather_or_cancel(pool.score(sample) for sample in samples)
 
 
-def _score_here(recipe: Recipe, cases: list[RewardInput]) -> list[Score]:
-    """No deadline and no catching, so that `breakpoint()` and tracebacks work."""
-    built = [
-        (reward, _build(recipe, f"reward.{index}", reward)) for index, reward in enumerate(recipe.reward)
-    ]
+def _score_inline(recipe: Recipe, samples: list[RewardInput]) -> list[Score]:
+    """Score in this process, with no deadline and no catching, so that `breakpoint()` and tracebacks work."""
+    functions = [_build(recipe, f"reward.{index}", reward) for index, reward in enumerate(recipe.reward)]
     redact = redactor_for(recipe)
-    return [
-        total(
-            recipe,
-            [
-                worst_grade(recipe, reward) if is_forfeit(reward, case) else grader(case)
-                for reward, grader in built
-            ],
-            redact,
-        )
-        for case in cases
-    ]
+    scores = []
+    for sample in samples:
+        outputs = [
+            truncation_output(recipe, reward, sample) or function(sample)
+            for reward, function in zip(recipe.reward, functions, strict=True)
+        ]
+        scores.append(weighted_sum(recipe, outputs, redact))
+    return scores

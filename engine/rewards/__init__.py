@@ -1,1 +1,1 @@
-"""Reward functions, and the killable processes that run them."""
+"""Computes a recipe's rewards: in reward processes, in threads, in the sandbox and with reward models."""

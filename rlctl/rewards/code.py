@@ -1,4 +1,4 @@
-"""The `code` reward."""
+"""The `code` reward. `engine/rewards/code.py` computes it in the sandbox."""
 
 from typing import Literal
 
@@ -6,8 +6,12 @@ from rlctl.rewards.base import RewardSettings
 
 
 class CodeReward(RewardSettings):
-    """The share of the row's tests that the reply's code passes, in the sandbox."""
+    """The fraction of the row's tests that the completion's code passes in the sandbox."""
 
     type: Literal["code"]
     all_or_nothing: bool = False
-    """Give 1 if every test passes, and else 0."""
+    """Give 1 if every test passes, and 0 otherwise."""
+
+    needs_tests = True
+    gives_feedback = True
+    has_trial_value = False

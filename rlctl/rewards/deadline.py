@@ -1,13 +1,13 @@
-"""How a reward process keeps the loading of a library from counting against a completion's deadline."""
+"""Suspends a reward process's deadline, so that loading a library does not count against a completion."""
 
 import contextlib
 from collections.abc import Callable, Iterator
 
 SUSPEND, RESTART = "suspend\n", "restart\n"
-"""The lines that a reward process may send before a grade."""
+"""The control lines that a reward process may send before its output."""
 
 listeners: list[Callable[[str], object]] = []
-"""Empty in a process that has no deadline."""
+"""The functions that send a control line. A process without a deadline has none."""
 
 
 @contextlib.contextmanager

@@ -1,20 +1,17 @@
-"""The reward types, each as a function from a reply to a number."""
+"""The input and output of a reward function, and helpers for reading a completion."""
 
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from rlctl.text.thinking import after_thinking
 
-if TYPE_CHECKING:
-    pass
-
 
 class Truth(NamedTuple):
-    """What a row tells a reward, under verl's names."""
+    """The columns of a row that a reward receives, under verl's names."""
 
     data_source: Any
     ground_truth: Any
@@ -22,34 +19,45 @@ class Truth(NamedTuple):
 
 
 class RewardInput(NamedTuple):
+    """One completion to score, with its row."""
+
     response: str
-    """With its thinking between `<think>` tags, whatever the model's own marks are."""
+    """The completion, with its thinking between `<think>` tags whatever the model's own markers are."""
     truth: Truth
     tokens: int = 0
     finished: bool = True
     messages: Sequence[dict[str, Any]] = ()
-    """The prompt, for the rewards that read it."""
+    """The prompt, for a reward that declares `needs_prompt`."""
     last_turn: int = 0
-    """Where in `response` the model's last turn begins."""
+    """The offset in `response` at which the model's last turn begins."""
     earned: float = 0.0
-    """What its environment and tools gave it."""
+    """The reward that the episode's environment and tools gave."""
+
+    @property
+    def reference(self) -> str:
+        """The row's answer as text."""
+        return answer_text(self.truth.ground_truth)
 
 
 class RewardOutput(NamedTuple):
-    """One reward's verdict on one reply."""
+    """One reward's result for one completion."""
 
     value: float
-    extras: dict[str, float]
+    extras: Mapping[str, float] = {}
+    """Other numbers to log, as `reward/parts/NAME/KEY`."""
     error: str | None = None
     timed_out: bool = False
     feedback: str | None = None
     answer: str | None = None
-    """What the reply votes for in a majority vote; empty for nothing. The default is its whole text."""
+    """The completion's vote in a majority vote. An empty answer abstains, and None votes the whole text."""
+
+
+RewardFunction = Callable[[RewardInput], RewardOutput]
 
 
 @dataclass(frozen=True)
 class Score:
-    """All rewards' verdict on one reply. An error is not a wrong answer: it leaves no reward."""
+    """The weighted sum of all rewards for one completion. After an error, `reward` is None rather than 0."""
 
     reward: float | None
     parts: dict[str, float] = field(default_factory=dict)
@@ -57,7 +65,7 @@ class Score:
     timed_out: bool = False
     feedback: str | None = None
     answer: str | None = None
-    """The first reward's."""
+    """The first reward's `answer`."""
 
     def plus(self, name: str, value: float) -> "Score":
         if self.reward is None:
@@ -65,21 +73,23 @@ class Score:
         return replace(self, reward=self.reward + value, parts=self.parts | {name: value})
 
 
-RewardFunction = Callable[[RewardInput], RewardOutput]
+def failure(cause: str) -> RewardOutput:
+    """Return the output of a reward that could not score a completion."""
+    return RewardOutput(0.0, error=cause)
 
 
-def without_thinking(case: RewardInput) -> str:
-    """What a reply's last turn says."""
-    return after_thinking(case.response[case.last_turn :])
+def without_thinking(sample: RewardInput) -> str:
+    """Return the completion's last turn, without its thinking."""
+    return after_thinking(sample.response[sample.last_turn :])
 
 
 def answer_text(answer: Any) -> str:
-    """A label as text: 27.0 is "27", and a worked solution is what follows its `####`."""
+    """Convert a label to text: 27.0 becomes "27", and a worked solution becomes what follows its `####`."""
     if isinstance(answer, float) and math.isfinite(answer):
         return str(int(answer)) if answer.is_integer() else format(Decimal(repr(answer)), "f")
     return str(answer).rpartition("####")[2].strip()
 
 
 def fill_template(template: str, **values: str) -> str:
-    """In one pass, so that a value's own braces stay text, as do all others in the template."""
-    return re.sub(r"\{(\w+)\}", lambda place: values.get(place[1], place[0]), template)
+    """Replace each `{name}` in one pass, so that braces in a value stay text. So do unknown placeholders."""
+    return re.sub(r"\{(\w+)\}", lambda match: values.get(match[1], match[0]), template)

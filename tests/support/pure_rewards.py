@@ -6,13 +6,12 @@ import textwrap
 from pathlib import Path
 from unittest import mock
 
-from rlctl.engine.rewards.pool import RewardPool
-from rlctl.rewards import python
-from rlctl.rewards.registry import build
+from rlctl.engine.rewards.process_pool import ProcessPool
+from rlctl.rewards import user_function
 from rlctl.rewards.types import RewardInput, RewardOutput, Truth
 
 _sources = set()
-_start_a_process = RewardPool._start
+_start_in_a_process, _score_in_a_process = ProcessPool.start, ProcessPool.score
 
 
 def pure(source):
@@ -31,25 +30,22 @@ def _through_json(value):
     return json.loads(json.dumps(value, default=str))
 
 
-class _InThisProcess:
-    """Answers as a reward process does, but leaves `sys.path` and `sys.modules` alone."""
-
-    def __init__(self, reward, max_response_tokens):
-        with mock.patch.object(python, "find", lambda path, name: runpy.run_path(str(path))[name]):
-            self._grader = build(reward, max_response_tokens)
-
-    async def ask(self, case, seconds):
-        response, truth, *rest = _through_json(case)
-        return RewardOutput(*_through_json(self._grader(RewardInput(response, Truth(*truth), *rest))))
+async def _start(pool):
+    """Build a pure reward in this process, leaving `sys.path` and `sys.modules` alone."""
+    if not _is_pure(pool._reward):
+        await _start_in_a_process(pool)
+        return
+    with mock.patch.object(user_function, "find", lambda path, name: runpy.run_path(str(path))[name]):
+        pool.pure_function = pool._reward.build(pool._max_response_tokens)
 
 
-async def _start(pool, index):
-    reward = pool._rewards[index]
-    if _is_pure(reward):
-        return _InThisProcess(reward, pool._recipe.rollout.max_response_tokens)
-    return await _start_a_process(pool, index)
+async def _score(pool, sample):
+    if not hasattr(pool, "pure_function"):
+        return await _score_in_a_process(pool, sample)
+    response, truth, *rest = _through_json(sample)
+    return RewardOutput(*_through_json(pool.pure_function(RewardInput(response, Truth(*truth), *rest))))
 
 
 def in_this_process():
     """A context in which pools call the pure rewards directly. Any other reward still gets its processes."""
-    return mock.patch.object(RewardPool, "_start", _start)
+    return mock.patch.multiple(ProcessPool, start=_start, score=_score)

@@ -1,4 +1,4 @@
-"""Whether two answers, in LaTeX or plain text, are the same. `math_parser.py` compares the mathematics.
+"""Decides whether two answers, in LaTeX or plain text, are equal. `symbolic.py` compares the mathematics.
 
 This module settles first what math-verify misreads: units, words, lists, and numbers that stand side by side.
 """
@@ -11,12 +11,12 @@ from types import ModuleType
 from rlctl.rewards import deadline
 from rlctl.rewards.math.units import TEXT, Quantity, is_a_word, split_unit, units_agree
 
-_LONGEST_ANSWER = 2000  # characters more than the label has; parsing a page of text takes seconds
+_MAX_ANSWER_LENGTH = 2000  # characters more than the label has; parsing a page of text takes seconds
 _NUMBER = r"-?\d+(?:\.\d+)?"
 _NUMBER_THEN_A_NAME = rf"^{_NUMBER} (?:\\text\{{.*\}}|[a-z ]{{2,}}) [a-zA-Z]$"  # within `x = 2 maybe y = 3`
 _DIGIT = r"\s*(?:(\d)|\{([^{}]*)\})"
 # Applied in this order. Each gives one spelling to what has several.
-_SPELLINGS = {
+_NORMALIZATIONS = {
     r"(?<!\\)\$|\\[()\[\]]|\\(?:boxed|fbox|displaystyle)\b|\\!": "",
     r"\\(?:vee|lor)\b": " or ",
     r"\\(?:wedge|land)\b": " and ",
@@ -47,24 +47,23 @@ _MIXED_UNITS = re.compile(r"\d +(?!and |or |mod )[a-z]{2,} +\d")  # as a product
 _CLOCK = re.compile(r"\d{1,2}:[0-5]\d")
 
 
-def are_equal(found: str, expected: str, unit_after: str = "") -> bool:
-    """`unit_after` is the unit in the words that follow `found`."""
-    if len(found) > _LONGEST_ANSWER + len(expected):
+def are_equal(predicted: str, expected: str, unit_after: str = "") -> bool:
+    """Compare an answer with the label. `unit_after` is the unit in the words that follow the answer."""
+    if len(predicted) > _MAX_ANSWER_LENGTH + len(expected):
         return False
-    if choice := _CHOICE.fullmatch(re.sub(r"\\[ ,]|~", " ", found).strip()):  # such as "(B) 18"
+    if choice := _CHOICE.fullmatch(re.sub(r"\\[ ,]|~", " ", predicted).strip()):  # such as "(B) 18"
         return are_equal(choice[1], expected) or are_equal(choice[2], expected, unit_after)
-    found, expected = _respelt(found), _respelt(expected)
-    given, gold = _quantity(found), _quantity(expected)
+    predicted, expected = _normalize(predicted), _normalize(expected)
+    given, gold = _quantity(predicted), _quantity(expected)
     if not given.value or not units_agree(given.unit or unit_after, gold.unit):
         return False
     percentages = [side.value for side in (given, gold) if side.unit == "%"]
-    needs_its_percent = len(percentages) == 1 and re.match(
-        r"0?\.|\\[dt]?frac", percentages[0]
-    )  # 0.5% is not 0.5
+    # 0.5% is not 0.5.
+    needs_its_percent = len(percentages) == 1 and re.match(r"0?\.|\\[dt]?frac", percentages[0])
     if not needs_its_percent and _values_are_equal(given.value, gold.value):
         return True
     # A symbol that only one side has may be no unit after all: 25% is also 0.25, and `2 m` is also `2m`.
-    return len(given.unit + gold.unit) == 1 and _values_are_equal(found, expected)
+    return len(given.unit + gold.unit) == 1 and _values_are_equal(predicted, expected)
 
 
 def is_rounding(decimal: str, exact: str) -> bool:
@@ -73,29 +72,29 @@ def is_rounding(decimal: str, exact: str) -> bool:
     One place is too few: "0.3 or 0.27" is two guesses.
     """
     shown = re.fullmatch(r"(?:[a-zA-Z] = )?(-?\d+\.\d(?:\d+|(?=\\?%)))(\\?%)?", decimal)
-    if not shown or len(exact) > _LONGEST_ANSWER:
+    if not shown or len(exact) > _MAX_ANSWER_LENGTH:
         return False
-    value: float | None = parser().real_value(_quantity(_respelt(exact)).value)
+    value: float | None = parser().real_value(_quantity(_normalize(exact)).value)
     if value is None:
         return False
     places = len(shown[1].partition(".")[2])
     return abs(value * (100 if shown[2] else 1) - float(shown[1])) <= 0.5 * 10.0**-places + 1e-12
 
 
-def spelling(answer: str) -> str:
-    """The answer's value, in a spelling that most equal answers share. Nothing is parsed."""
-    value = _written_out(_quantity(_respelt(answer[:_LONGEST_ANSWER])).value)
+def normal_form(answer: str) -> str:
+    """Return the answer's value in a form that most equal answers share, without parsing it."""
+    value = _written_out(_quantity(_normalize(answer[:_MAX_ANSWER_LENGTH])).value)
     return ",".join(_letters(value) or [_compact(value)])
 
 
-def _respelt(latex: str) -> str:
-    for pattern, replacement in _SPELLINGS.items():
+def _normalize(latex: str) -> str:
+    for pattern, replacement in _NORMALIZATIONS.items():
         latex = re.sub(pattern, replacement, latex)
     return latex
 
 
 def _quantity(latex: str) -> Quantity:
-    """A list whose items all have one unit has that unit."""
+    """Split an answer into value and unit. A list whose items all have one unit has that unit."""
     items = [split_unit(item) for item in re.split(r", | or | and ", latex)]
     if len(items) > 1 and items[0].unit and all(item.unit == items[0].unit for item in items):
         return Quantity(", ".join(item.value for item in items), items[0].unit)
@@ -105,32 +104,32 @@ def _quantity(latex: str) -> Quantity:
     return Quantity(" = ".join(ungrouped), unit)
 
 
-def _values_are_equal(found: str, expected: str) -> bool:
-    if _compact(found) == _compact(expected):
+def _values_are_equal(predicted: str, expected: str) -> bool:
+    if _compact(predicted) == _compact(expected):
         return True
-    if re.fullmatch(r"-?[1-9]\d*", found) and re.fullmatch(r"-?[1-9]\d*", expected):
+    if re.fullmatch(r"-?[1-9]\d*", predicted) and re.fullmatch(r"-?[1-9]\d*", expected):
         return False
-    given_words, gold_words = _letters(found), _letters(expected)
+    given_words, gold_words = _letters(predicted), _letters(expected)
     if gold_words and (given_words or any(map(is_a_word, gold_words))):
         return given_words == gold_words
     if given_words and re.fullmatch(_NUMBER, expected):
         return False
-    if _CLOCK.fullmatch(found) and _CLOCK.fullmatch(expected):  # as ratios, 3:30 and 1:10 are equal
-        return found.lstrip("0") == expected.lstrip("0")
-    if _is_ambiguous(found) or _MIXED_UNITS.search(TEXT.sub(r" \1 ", expected)):
+    if _CLOCK.fullmatch(predicted) and _CLOCK.fullmatch(expected):  # as ratios, 3:30 and 1:10 are equal
+        return predicted.lstrip("0") == expected.lstrip("0")
+    if _is_ambiguous(predicted) or _MIXED_UNITS.search(TEXT.sub(r" \1 ", expected)):
         return False
     # `2e-1` is 0.2, unless it is meant as twice Euler's number minus 1.
-    readings = dict.fromkeys([(_written_out(found), _written_out(expected)), (found, expected)])
-    return any(parser().verified(*reading) for reading in readings)
+    readings = dict.fromkeys([(_written_out(predicted), _written_out(expected)), (predicted, expected)])
+    return any(parser().are_equivalent(*reading) for reading in readings)
 
 
 def _compact(latex: str) -> str:
-    """Without the marks for text, and without any space but that between two numbers."""
+    """Remove LaTeX text commands, and every space that is not between two numbers."""
     return re.sub(r"(?<!\d) | (?!\d)", "", " ".join(TEXT.sub(r" \1 ", latex).split()))
 
 
 def _letters(latex: str) -> list[str]:
-    """The sorted items of an answer that has only letters, such as `Amy`, `(B)` or `A, C`; else none."""
+    """Return the sorted items of an answer that has only letters, such as `Amy`, `(B)` or `A, C`."""
     text = TEXT.sub(r" \1 ", latex).strip(" .!\"'*")
     if single := re.fullmatch(r"(?i)(?:option|choice)? ?\(?([^\W\d_]+)\)?", text):
         return [single[1].casefold()]
@@ -141,7 +140,7 @@ def _letters(latex: str) -> list[str]:
 
 
 def _is_ambiguous(latex: str) -> bool:
-    """Whether it holds several candidates, of which math-verify would keep the last or make a sum."""
+    """Detect several candidates in an answer, of which math-verify would keep the last or make a sum."""
     if _SIDE_BY_SIDE.search(latex):
         return True
     for item in re.split(r"[,;]|\band\b|\bor\b", latex):
@@ -157,7 +156,7 @@ def _is_ambiguous(latex: str) -> bool:
 
 
 def _written_out(latex: str) -> str:
-    """Scientific notation as an exact decimal, which no rounding can set apart from another spelling."""
+    """Rewrite scientific notation as an exact decimal, so that no rounding separates equal numbers."""
 
     def decimal(number: re.Match[str]) -> str:
         return format(Decimal(f"{number[1]}e{number[2] or number[3] or number[4]}"), "f")
@@ -167,9 +166,9 @@ def _written_out(latex: str) -> str:
 
 @cache
 def parser() -> ModuleType:
-    """Import `math_parser`, which takes most of a second. Whole numbers and equal spellings never need it."""
+    """Import `symbolic.py`, which takes most of a second. Whole numbers and equal spellings never need it."""
     with deadline.suspended():
         from rlctl.rewards.math import symbolic
 
-        symbolic.verified(r"\frac{1}{2}", "0.5")  # the first use is slow too
+        symbolic.are_equivalent(r"\frac{1}{2}", "0.5")  # the first use is slow too
     return symbolic

@@ -19,8 +19,8 @@ _WORD = re.compile(
 _TWO_LETTERS = re.compile(r"(?<=\d) ([a-z]{2})(?=[.,]?$|[.,] | [-+=])")
 _SHORT_WORDS = re.findall(r"\w+", "as at be by do go in is it of on or so to up")
 _SENTENCE_END = re.compile(r"(?<=[.!?])(?<!\bMr\.)(?<!\bMs\.)(?<!\bDr\.)(?<!\bSt\.)(?<!\bMrs\.)\s+")
-_LONGEST_LIST = 2000
-_MOST_CANDIDATES = 100
+_MAX_LIST_LENGTH = 2000
+_MAX_CANDIDATES = 100
 _NEARBY = 200  # characters on each side of a box that can qualify it
 
 _HEDGE = r"(?:maybe|perhaps|possibly|probably|else|even|also|alternatively)"
@@ -97,13 +97,14 @@ _PREMISE = re.compile(
 
 class Answer(NamedTuple):
     candidates: list[str]
-    """Empty where the completion gives no answer. There are several where it gives a list."""
+    """The answers that the completion gives: none, one, or the items of a list."""
     unit: str = ""
     """The unit in the words that follow the answer."""
 
 
 def final_answer(response: str, finished: bool = True) -> Answer:
-    """The last box; else what follows `####` or "the answer is"; else the last sentence's one expression.
+    """Extract the final answer: the last box, or else what follows `####` or "the answer is", or else the
+    last sentence's only expression.
 
     Where a truncated completion happens to stop is no answer. Only a box or a whole marked sentence counts.
     """
@@ -133,14 +134,14 @@ def final_answer(response: str, finished: bool = True) -> Answer:
 
 
 def _with_lists_joined(response: str) -> str:
-    """Puts neighbouring lines or sentences that each give a bare value for the same thing into one list."""
+    """Join neighboring lines or sentences that each give a bare value for the same thing into one list."""
     parts = _BREAK.split(re.sub(r"\bor[ \t]*\n\s*", "or ", response))
     joined: list[str] = []
     run: list[re.Match[str]] = []
     for gap, text in zip(["", *parts[1::2]], parts[::2], strict=True):
         bare = _BARE_VALUE.fullmatch(text.strip())
         if bare and run and bare["name"] == run[0]["name"] and (run[0]["lead"] or not bare["lead"]):
-            run = [*run[:_MOST_CANDIDATES], bare]
+            run = [*run[:_MAX_CANDIDATES], bare]
             name = f"{bare['name']} = " if bare["name"] else ""
             joined[-1] = (run[0]["lead"] or "") + " or ".join(name + item["value"] for item in run) + "."
         else:
@@ -150,12 +151,12 @@ def _with_lists_joined(response: str) -> str:
 
 
 def boxed_label(label: str) -> str:
-    """Of a worked solution, what it boxes. Any other label is left as it is."""
+    """Return what a worked solution boxes. Any other label is returned as it is."""
     return ", ".join(_last_boxes(label)[0]) if _BOX.search(label) else label
 
 
 def _last_boxes(text: str) -> tuple[list[str], int, int]:
-    """The last box's content, with that of the boxes in one list with it, and where they begin and end."""
+    """Return the contents of the last box and of the boxes listed with it, and their start and end."""
     contents: list[str] = []
     start = end = 0
     while box := _BOX.search(text, end):
@@ -201,7 +202,7 @@ def _boxed_answer(response: str) -> Answer:
     earlier = _OR_BEFORE.search(before)
     if earlier and _OPERATOR_AT_END.search(before, 0, earlier.start()):  # "12 + 6, or" offers no 6
         earlier = None
-    others = [found[1] for found in (earlier, _OR_AFTER.match(after)) if found]
+    others = [match[1] for match in (earlier, _OR_AFTER.match(after)) if match]
     return Answer([*contents, *others], leading_unit(re.sub(r"^(?:[ $]|\\[),; ])+", "", after)))
 
 
@@ -211,15 +212,15 @@ def _sentences(text: str) -> list[str]:
 
 
 def _statement(rest: str) -> str:
-    """The first sentence after a marker, other than a lead-in such as "as follows:"."""
-    if items := re.match(rf"\s*((?:{_BULLET}[^\n]*){{2,}})", rest[:_LONGEST_LIST]):
+    """Return the first sentence after a marker, other than a lead-in such as "as follows:"."""
+    if items := re.match(rf"\s*((?:{_BULLET}[^\n]*){{2,}})", rest[:_MAX_LIST_LENGTH]):
         return re.sub(_BULLET, ",", items[1]).lstrip(", ")
     sentences = (sentence for sentence in _sentences(rest.replace(",\n", ", ")) if re.search(r"\w", sentence))
     return next((text for text in sentences if _is_mathematical(text) or not text.endswith(":")), "")
 
 
 def _is_comment(statement: str) -> bool:
-    """Such as in "the answer is correct", which leaves an earlier answer standing."""
+    """Detect a comment, as in "the answer is correct", which leaves an earlier answer standing."""
     return bool(_COMMENT.match(statement)) and not _is_mathematical(statement)
 
 
@@ -242,13 +243,15 @@ class _Expression(NamedTuple):
 
 
 def _as_word_or_product(letters: re.Match[str]) -> str:
-    """Joins the variables of "2 ab" to their number, so that they are not dropped as a word."""
+    """Join the variables of "2 ab" to their number, so that they are not dropped as a word."""
     return letters[0] if letters[1] in _SHORT_WORDS or leading_unit(letters[1]) else letters[1]
 
 
 def _expressions(sentence: str) -> list[_Expression]:
-    """Each formula, and each stretch of mathematics between a sentence's words."""
-    texts, gaps, end = list[str](), [""], 0
+    """Return each formula, and each stretch of mathematics between a sentence's words."""
+    texts: list[str] = []
+    gaps = [""]
+    end = 0
     for formula in [*_FORMULA.finditer(sentence), None]:
         prose = sentence[end : formula.start() if formula else None]
         for piece in _WORD.split(TEXT.sub(r" \1 ", _TWO_LETTERS.sub(_as_word_or_product, prose))):
@@ -265,42 +268,45 @@ def _expressions(sentence: str) -> list[_Expression]:
 
 
 def _expression_in(sentence: str) -> Answer:
-    """A sentence's one expression or list. What leads up to its last equation is working, and is left out."""
+    """Return a sentence's only expression or list. The steps before its last equation are left out."""
     if _NEGATED.search(sentence):
         return Answer([])
     premise = _PREMISE.match(sentence)
     if premise and "=" in sentence[premise.end() :] and not _ALTERNATIVE.search(sentence):
         sentence = sentence[premise.end() :]
     expressions = _expressions(sentence)
-    equations = [index for index, found in enumerate(expressions) if "=" in found.text]
+    equations = [index for index, expression in enumerate(expressions) if "=" in expression.text]
     first = equations[-1] if equations else 0
     while first and _is_offered_beside(expressions[first - 1], expressions[first]):
         first -= 1
-    kept = expressions[first:]
-    if not kept or any(map(_is_qualified, kept)):
+    final = expressions[first:]
+    if not final or any(map(_is_qualified, final)):
         return Answer([])
-    results = (_without_working(found.text) for found in kept)
-    candidates, unit = list(dict.fromkeys(filter(None, results))), leading_unit(kept[-1].after)
-    if all(_only_separates(found.before) for found in kept[1:]):
+    results = (_without_working(expression.text) for expression in final)
+    candidates = list(dict.fromkeys(filter(None, results)))
+    unit = leading_unit(final[-1].after)
+    if all(_only_separates(expression.before) for expression in final[1:]):
         return Answer(candidates, unit)
     values = {re.sub(rf"^{_NAMING}\s*", "", candidate) for candidate in candidates}
     return Answer(candidates[:1], unit) if len(values) == 1 else Answer([])
 
 
-def _is_qualified(found: _Expression) -> bool:
+def _is_qualified(expression: _Expression) -> bool:
     """Whether the words around an expression make it a bound, or a part of some other number."""
-    if _QUALIFIED_AFTER.match(found.after):
+    if _QUALIFIED_AFTER.match(expression.after):
         return True
     return bool(
-        _QUALIFIED_BEFORE.search(found.before) and "=" not in found.text and not _EXTREME.search(found.before)
+        _QUALIFIED_BEFORE.search(expression.before)
+        and "=" not in expression.text
+        and not _EXTREME.search(expression.before)
     )
 
 
 def _is_offered_beside(previous: _Expression, last: _Expression) -> bool:
-    """Whether two neighbours are both candidates, as opposed to a step and its result."""
+    """Whether two neighbors are both candidates, as opposed to a step and its result."""
     if _CONCLUSION.search(last.before):
         return False
-    both_are_named = all(re.match(_NAMING, found.text) for found in (previous, last))
+    both_are_named = all(re.match(_NAMING, expression.text) for expression in (previous, last))
     words = last.before
     if "=" not in previous.text and not re.match(_NAMING, last.text):
         words = re.sub(r", or\b", "", words)  # "twice as far, or 2 * 9 = 18 miles" offers no choice
@@ -308,7 +314,7 @@ def _is_offered_beside(previous: _Expression, last: _Expression) -> bool:
 
 
 def _without_working(text: str) -> str:
-    """Of a calculation, its result. A list, an inequality and an equation in variables stay whole."""
+    """Return a calculation's result. A list, an inequality and an equation in variables stay whole."""
     working, _, result = text.rpartition("=")
     last_item = re.split(r"[,;] ", working)[-1]
     has_variables = re.match(r"-?\d*[a-zA-Z](?! \$?\d)", last_item)

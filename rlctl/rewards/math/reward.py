@@ -1,18 +1,16 @@
-"""Whether a completion's final answer is right, and what it votes for in a majority vote."""
+"""Decides whether a completion's final answer is correct, and normalizes it for a majority vote."""
 
 import re
 from fractions import Fraction
 from functools import lru_cache
-from typing import Literal
 
-from rlctl.rewards.base import FunctionReward
-from rlctl.rewards.math.equality import are_equal, is_rounding, spelling
+from rlctl.rewards.math.equality import are_equal, is_rounding, normal_form
 from rlctl.rewards.math.extraction import Answer, boxed_label, final_answer
 
-_MOST_RESTATEMENTS = 8
+_MAX_RESTATEMENTS = 8
 _POWERS = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
 _SCALE = re.compile(rf"(?<=\d)\s*(\\text\s*\{{\s*)?({'|'.join(_POWERS)})s?\b(?(1)[^{{}}]*\}})")
-_SPELLINGS = {
+_NORMALIZATIONS = {
     r"\N{MINUS SIGN}|(?<!\d)\N{EN DASH}(?=\d)|\b(?:negative|Negative|(?<=is )minus) (?=\d)": "-",
     r"\N{DEGREE SIGN}": r"^\\circ ",
     r"\N{GREEK SMALL LETTER PI}|(?<![\\a-zA-Z])(?<!of )pi\b": r"\\pi ",
@@ -32,13 +30,14 @@ _SPELLINGS = {
 
 
 def is_correct(response: str, answer: str, finished: bool = True) -> bool:
-    """Several candidates are right if together they are the label, or if they all restate it."""
-    (candidates, unit), expected = _answer_of(response, finished), boxed_label(_respell(answer))
+    """Check the final answer. Several candidates must together be the label, or must all restate it."""
+    candidates, unit = _answer_of(response, finished)
+    expected = boxed_label(_normalize(answer))
     if not candidates:
         return False
     if are_equal(", ".join(candidates), expected, unit):
         return True
-    if not 1 < len(candidates) <= _MOST_RESTATEMENTS:
+    if not 1 < len(candidates) <= _MAX_RESTATEMENTS:
         return False
     right = next((candidate for candidate in candidates if are_equal(candidate, expected, unit)), None)
     return right is not None and all(
@@ -51,30 +50,24 @@ def is_correct(response: str, answer: str, finished: bool = True) -> bool:
 
 
 def ballot(response: str, finished: bool = True) -> str:
-    """The final answer without its unit. A number is spelt the same as a decimal and as a fraction."""
+    """Return the normalized final answer, without its unit. Equal decimals and fractions give one text."""
     candidates = _answer_of(response, finished).candidates
     return ",".join(sorted({_vote(candidate) for candidate in candidates}))
 
 
-@lru_cache(maxsize=1)  # the verdict and the ballot each ask for it
+@lru_cache(maxsize=1)  # both functions above ask for the same answer
 def _answer_of(response: str, finished: bool) -> Answer:
-    return final_answer(_respell(response), finished)
+    return final_answer(_normalize(response), finished)
 
 
 def _vote(candidate: str) -> str:
-    found = spelling(re.sub(r"^\s*[a-zA-Z]\s*=(?=[^=]*$)", "", candidate))
-    plain = re.sub(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}", r"\1/\2", found)
-    return str(Fraction(plain)) if re.fullmatch(r"-?\d{1,50}(\.\d{1,50}|/[1-9]\d{0,50})?", plain) else found
+    text = normal_form(re.sub(r"^\s*[a-zA-Z]\s*=(?=[^=]*$)", "", candidate))
+    plain = re.sub(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}", r"\1/\2", text)
+    return str(Fraction(plain)) if re.fullmatch(r"-?\d{1,50}(\.\d{1,50}|/[1-9]\d{0,50})?", plain) else text
 
 
-def _respell(text: str) -> str:
-    for pattern, replacement in _SPELLINGS.items():
+def _normalize(text: str) -> str:
+    for pattern, replacement in _NORMALIZATIONS.items():
         text = re.sub(pattern, replacement, text)
     # A trailing word is taken for a unit, and "3 million" is not 3.
     return _SCALE.sub(lambda scale: rf"\cdot10^{{{_POWERS[scale.group(2)]}}}", text)
-
-
-class MathReward(FunctionReward):
-    """1 if the reply's final answer equals the row's answer mathematically."""
-
-    type: Literal["math"]

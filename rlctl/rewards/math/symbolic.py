@@ -1,4 +1,4 @@
-"""Comparing two answers as mathematics, with math-verify, and mending what math-verify misjudges."""
+"""Compares two answers symbolically with math-verify, and corrects the cases that it misjudges."""
 
 import logging
 import re
@@ -18,42 +18,42 @@ _EXTRACTION = LatexExtractionConfig(
 
 
 def real_value(latex: str) -> float | None:
-    """None unless the answer is a real number, or a variable that equals one."""
+    """Return the value of an answer that is a real number or assigns one to a variable, or else None."""
     parsed = _parse(latex)
     value = _without_its_name(parsed[0]) if parsed else None
     return float(value) if isinstance(value, sympy.Expr) and value.is_number and value.is_real else None
 
 
-def verified(found: str, expected: str) -> bool:
-    gold, given = _parse(expected), _parse(found)
+def are_equivalent(predicted: str, expected: str) -> bool:
+    gold, given = _parse(expected), _parse(predicted)
     if not gold or not given:
         return False
-    gold_range, given_range = _range(gold[0], expected), _range(given[0], found)
+    gold_range, given_range = _range(gold[0], expected), _range(given[0], predicted)
     if gold_range is not None and given_range is not None:
         names = [parsed.free_symbols for parsed in (gold[0], given[0]) if parsed.free_symbols]
         return names[0:1] == names[-1:] and bool(verify(gold_range, given_range, timeout_seconds=None))
-    if _is_unsolved(given[0], gold[0]) or _lost_an_item(found, given[0]):
+    if _is_unsolved(given[0], gold[0]) or _lost_an_item(predicted, given[0]):
         return False
     return bool(verify(gold, given, timeout_seconds=None)) and not _differ_when_tiny(gold[0], given[0])
 
 
 @lru_cache(maxsize=1024)
 def _parse(latex: str) -> list[Any]:
-    """The expression if there is one, and then its text. What does not parse is not searched for parts."""
+    """Return the expression, if any, and then its text. What does not parse is not searched for parts."""
     boxed = rf"\boxed{{{latex}}}"
     parsed: list[Any] = parse(boxed, [_EXTRACTION], extraction_mode="first_match", parsing_timeout=None)
     return parsed
 
 
 def _lost_an_item(latex: str, parsed: Any) -> bool:
-    """Of what does not parse, math-verify keeps only what follows the last `=`."""
+    """Detect a list that math-verify cut: if it does not parse, only what follows the last `=` is kept."""
     before = latex.rpartition("=")[0]
     is_list = re.search(r"(?:\d|=.*)[\s}]*(?:[,;]|\band\b|\bor\b)", re.sub(r"\(.*?\)|\d,\d{3}", "", before))
     return bool(is_list) and isinstance(parsed, sympy.Expr)
 
 
 def _without_its_name(parsed: Any) -> Any:
-    r"""The right side of `x = 2`, and of `x \in [1, 2]`, which math-verify also parses as an equation."""
+    r"""Return the right side of `x = 2`, and of `x \in [1, 2]`, which is also parsed as an equation."""
     return parsed.rhs if isinstance(parsed, sympy.Eq) and parsed.lhs.is_Symbol else parsed
 
 
@@ -66,7 +66,7 @@ def _is_solved(relation: Any) -> bool:
 
 
 def _range(parsed: Any, latex: str) -> Any:
-    """The set of numbers that an interval or solved inequalities stand for, and otherwise None."""
+    """Return the set of numbers that an interval or solved inequalities stand for, or else None."""
     parsed = _without_its_name(parsed)
     if isinstance(parsed, sympy.Interval | sympy.Union):
         return None if parsed.free_symbols else parsed
@@ -85,7 +85,7 @@ def _range(parsed: Any, latex: str) -> Any:
 
 
 def _is_unsolved(given: Any, gold: Any) -> bool:
-    """math-verify solves both sides, so it would take the problem's own `2x = 4` for the answer `x = 2`."""
+    """Detect an unsolved equation. math-verify solves both sides, so it would accept `2x = 4` for `x = 2`."""
     gold_parts = gold.args if isinstance(gold, sympy.And) else [gold]
     if not all(map(_is_solved, gold_parts)) or not isinstance(given, sympy.Rel):
         return False
@@ -93,7 +93,7 @@ def _is_unsolved(given: Any, gold: Any) -> bool:
 
 
 def _differ_when_tiny(gold: Any, given: Any) -> bool:
-    """math-verify rounds to 6 decimals, which makes all very small numbers equal."""
+    """Tell very small numbers apart, which math-verify rounds to 6 decimals and finds equal."""
     gold, given = _without_its_name(gold), _without_its_name(given)
     if not all(isinstance(value, sympy.Expr) and value.is_number for value in (gold, given)):
         return False

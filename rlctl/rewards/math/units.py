@@ -39,27 +39,27 @@ _NO_UNIT = re.compile(
 )
 TEXT = re.compile(r"\\(?:text(?:bf|it|rm|normal)?|math(?:rm|bf|it)|mbox)\s*\{([^{}]*)\}")
 _DEGREE = re.compile(r"\^\s*(?:\\circ|\{\s*\\circ\s*\})|\\degree")
-_SPELT_LIKE_A_UNIT = re.compile(r"(?:[^\W\d_]|%)(?:[^\W\d_]|[%\s./'-]|\^[23])*")
-_LONGEST_UNIT = 60
-_MOST_STARTS = 8  # the places, counted from the end, at which a unit may begin
+_SPELLED_LIKE_A_UNIT = re.compile(r"(?:[^\W\d_]|%)(?:[^\W\d_]|[%\s./'-]|\^[23])*")
+_MAX_UNIT_LENGTH = 60
+_MAX_STARTS = 8  # the places, counted from the end, at which a unit may begin
 
 
 class Quantity(NamedTuple):
     value: str
     unit: str
-    """Empty if none is given."""
+    """The unit's name, or "" if the answer gives none."""
 
 
 def split_unit(latex: str) -> Quantity:
-    """The value and its unit. A trailing variable stays in the value."""
+    """Split an answer into its value and its unit. A trailing variable stays in the value."""
     value, currency = re.subn(r"\\\$", "", latex)
     value, euros = re.subn("\N{EURO SIGN}", "", value)
     if in_a_base := re.fullmatch(r"(\d+)_\{?(\d+)\}?", value):
         return Quantity(in_a_base[1], f"base {in_a_base[2]}")
     if ordinal := re.fullmatch(r"(\d*(?:1(?=st)|2(?=nd)|3(?=rd)|\d(?=th)))[a-z]{2}", value):
         return Quantity(ordinal[1], "")
-    starts = [found.start() for found in re.finditer(r"(?<=[\d})\]!])|(?<=[a-z])(?=\s*\\)|(?<=\\pi)", value)]
-    for start in starts[-_MOST_STARTS:]:
+    starts = [match.start() for match in re.finditer(r"(?<=[\d})\]!])|(?<=[a-z])(?=\s*\\)|(?<=\\pi)", value)]
+    for start in starts[-_MAX_STARTS:]:
         head, tail = value[:start], value[start:]
         is_whole = head.count("{") == head.count("}") and _has_a_value(head)
         if is_whole and (unit := _unit(tail, after_a_number=bool(re.fullmatch(r".*(?<![_^])\d", head)))):
@@ -68,9 +68,9 @@ def split_unit(latex: str) -> Quantity:
 
 
 def leading_unit(prose: str) -> str:
-    """The known unit with which the words after an answer begin, if there is one."""
+    """Return the known unit with which the words after an answer begin, if there is one."""
     words = []
-    for word in _words(_plain(prose[:_LONGEST_UNIT].partition("\n")[0])):
+    for word in _words(_plain(prose[:_MAX_UNIT_LENGTH].partition("\n")[0])):
         if not (_known(word) or word.lower() in _POWERS or word in _POWERS_AFTER) or word in ("in", "A"):
             break
         words.append(word)
@@ -80,12 +80,12 @@ def leading_unit(prose: str) -> str:
 
 
 def units_agree(first: str, second: str) -> bool:
-    """Either may be left out, as may the scale of a temperature."""
+    """Compare two units. Either may be left out, as may the scale of a temperature."""
     return not first or not second or first == second or {first, second} in ({"deg", "C"}, {"deg", "F"})
 
 
 def is_a_word(letters: str) -> bool:
-    """As opposed to a product of variables, such as `xy`, `abc` or `mnp`."""
+    """Tell a word from a product of variables, such as `xy`, `abc` or `mnp`."""
     lower = letters.lower()
     return len(lower) > 2 and bool(re.search("[aeiouy]", lower)) and lower not in string.ascii_lowercase
 
@@ -96,12 +96,12 @@ def _has_a_value(latex: str) -> bool:
 
 
 def _unit(tail: str, *, after_a_number: bool) -> str:
-    """The name of the unit that all of `tail` spells, or nothing."""
+    """Return the name of the unit that all of `tail` spells, or "" if it is no unit."""
     plain = _plain(tail).strip()
     is_marked = re.match(r"\s*[\\^%]", tail)  # as text, or as a sign such as % or degrees
     if is_marked:
         plain = re.sub(r"^\((.*)\)$", r"\1", plain).replace(r"\cdot", " ")
-    if not _SPELT_LIKE_A_UNIT.fullmatch(plain) or _NO_UNIT.search(plain) or r"\mathbf" in tail:
+    if not _SPELLED_LIKE_A_UNIT.fullmatch(plain) or _NO_UNIT.search(plain) or r"\mathbf" in tail:
         return ""
     words = _words(plain)
     if is_marked:
@@ -136,8 +136,9 @@ def _known(word: str) -> str | None:
 
 
 def _name(words: list[str]) -> str:
-    """Square feet, sq ft and ft^2 get one name. A price is in its currency, whatever it is the price of."""
-    names, power = list[str](), ""
+    """Normalize a unit: square feet, sq ft and ft^2 get one name. A price keeps only its currency."""
+    names: list[str] = []
+    power = ""
     for word in words:
         if word.lower() in _POWERS and len(words) > 1:
             power = _POWERS[word.lower()]

@@ -86,7 +86,7 @@ def test_programs_that_read_and_print(graded):
 
 def test_the_program_is_the_block_outside_the_thinking(graded):
     right, wrong = f"```python\n{RIGHT}\n```", f"```python\n{SQUARE}\n```"
-    replies = [
+    completions = [
         f"<think>{wrong}</think>Here:\n{right}\nDone.",
         f"<think>{right}",
         f"{wrong}\nNo, rather:\n{right}\nUse it so:\n```python\nprint(double(3))\n```\n```text\n6\n```",
@@ -95,7 +95,7 @@ def test_the_program_is_the_block_outside_the_thinking(graded):
         f"```c#\nint x;\n```\n``` Python\n{RIGHT}\n``` That is all.",
         f"```python\n{RIGHT}\nif __name__ == '__main__':\n    input()\n```",
     ]
-    assert rewards(graded(*((reply, ASSERTS) for reply in replies))) == [1, 0, 1, 1, 1, 1, 1]
+    assert rewards(graded(*((completion, ASSERTS) for completion in completions))) == [1, 0, 1, 1, 1, 1, 1]
 
 
 def test_failures_come_back_as_feedback(graded):

@@ -49,7 +49,9 @@ def process_model(tmp_path_factory):
 def graded(folder, reward, *responses, debug=False):
     recipe = recipe_file.load(str(write_recipe(folder, "org/model", reward=[reward])), for_grading=True)
     rows = [{"question": "Q {response}", "answer": "4", "response": response} for response in responses]
-    return grade.run(recipe.model_dump(mode="json"), str(write_rows(folder / "replies.jsonl", rows)), debug)
+    return grade.run(
+        recipe.model_dump(mode="json"), str(write_rows(folder / "completions.jsonl", rows)), debug
+    )
 
 
 def plain_logits(folder, text):
@@ -71,7 +73,7 @@ def test_a_classifier_gives_its_logit_or_a_labels_probability(classifier, model,
         graded(tmp_path, reward | {"path": "three"}, "Yes")
 
 
-def test_a_reply_that_is_too_long_for_the_model_is_an_error_and_is_not_cut(classifier, tmp_path):
+def test_a_completion_that_is_too_long_for_the_model_is_an_error_and_is_not_cut(classifier, tmp_path):
     (found,) = graded(tmp_path, {"type": "classifier", "path": str(classifier)}, "a" * 600)
     assert found["reward"] is None
     assert_names(found["error"], 512)
@@ -90,8 +92,8 @@ def test_a_process_model_scores_each_step_at_its_marker(reduce, process_model, t
     )
     states = transformers.Qwen2Model.from_pretrained(folder)(tokens).last_hidden_state
     steps = head(states[tokens == tokens[0, -1]]).softmax(1)[:, 1].tolist()
-    replies = "One.\n\nTwo\nlines.\n\n\n\nThree.", "One<extra_0>and</s>the same.", " "
-    found = graded(tmp_path, {"type": "process", "path": str(folder), "reduce": reduce}, *replies)
+    completions = "One.\n\nTwo\nlines.\n\n\n\nThree.", "One<extra_0>and</s>the same.", " "
+    found = graded(tmp_path, {"type": "process", "path": str(folder), "reduce": reduce}, *completions)
     assert len(set(steps)) == 3
     assert found[0]["reward"] == pytest.approx(min(steps) if reduce == "min" else steps[-1], abs=1e-5)
     assert [one["rewards"]["process/steps"] for one in found] == [3, 1, 0]
@@ -128,7 +130,7 @@ def test_a_run_gets_from_its_reward_models_what_grade_does(
     samples = local.run(recipe, "train.steps=1").samples(1)
     rows = [{"question": ROWS[one.row - 1]["question"], "response": one.response} for one in samples]
     table = recipe_file.load(str(recipe)).model_dump(mode="json")
-    expected = grade.run(table, str(write_rows(tmp_path / "replies.jsonl", rows)), False)
+    expected = grade.run(table, str(write_rows(tmp_path / "completions.jsonl", rows)), False)
     assert [one.rewards for one in samples] == [pytest.approx(one["rewards"], abs=1e-5) for one in expected]
     assert len({one.reward for one in samples}) > 6
 

@@ -1,4 +1,4 @@
-"""What a reward can put in the record is limited, and a reward that fails never gains by it."""
+"""What a reward can store in a run is limited, and a reward that fails never gains by it."""
 
 import psutil
 import pytest
@@ -23,7 +23,7 @@ def pool_of(folder, *rewards, **tables):
     return RewardPool(recipe_file.load(str(recipe)))
 
 
-def case(response, **fields):
+def reward_input(response, **fields):
     return RewardInput(response, Truth(None, "1", {}), **fields)
 
 
@@ -42,8 +42,8 @@ async def test_a_result_at_a_limit_is_scored_and_one_past_it_is_an_error(tmp_pat
     }
     async with pool_of(tmp_path) as pool:
         for result, limit in results.items():
-            assert (await pool.score(case(result.format(limit)))).reward == 1
-            past = await pool.score(case(result.format(limit + 1)))
+            assert (await pool.score(reward_input(result.format(limit)))).reward == 1
+            past = await pool.score(reward_input(result.format(limit + 1)))
             assert past.reward is None
             assert len(past.error) < 500
             assert_names(past.error, limit)
@@ -95,8 +95,8 @@ async def test_a_score_has_no_secret_since_it_goes_on_to_prompts_and_caches(tmp_
     monkeypatch.setenv("MY_KEY", "open-sesame")
     async with pool_of(tmp_path, env={"secrets": ["MY_KEY"]}) as pool:
         key = "__import__('os').environ['MY_KEY']"
-        score = await pool.score(case(f"{{'score': 1, 'feedback': {key}, 'pred': {key}, {key}: 2}}"))
-        failed = await pool.score(case(f"int({key})"))
+        score = await pool.score(reward_input(f"{{'score': 1, 'feedback': {key}, 'pred': {key}, {key}: 2}}"))
+        failed = await pool.score(reward_input(f"int({key})"))
     assert (score.feedback, score.answer) == ("<MY_KEY>", "<MY_KEY>")
     assert score.parts == {"python": 1, "python/<MY_KEY>": 2}
     assert "'<MY_KEY>'" in failed.error and "in compute_score" in failed.error
@@ -105,19 +105,19 @@ async def test_a_score_has_no_secret_since_it_goes_on_to_prompts_and_caches(tmp_
 async def test_a_penalty_that_times_out_is_charged(tmp_path):
     penalty = {"type": "regex", "pattern": "^(a+)+$", "weight": -0.5, "timeout_seconds": 0.5}
     async with pool_of(tmp_path, penalty) as pool:
-        assert (await pool.score(case("b"))).reward == 0
-        hung = await pool.score(case("a" * 100 + "b"))
+        assert (await pool.score(reward_input("b"))).reward == 0
+        hung = await pool.score(reward_input("a" * 100 + "b"))
     assert (hung.reward, hung.timed_out) == (-0.5, True)
 
 
-async def test_a_length_reward_that_times_out_or_is_forfeited_gives_its_lowest_value(tmp_path):
+async def test_a_length_reward_that_times_out_or_is_truncated_gives_its_lowest_value(tmp_path):
     length = {"type": "length", "target_tokens": 3, "finished_only": True, "timeout_seconds": 0.5}
     async with pool_of(tmp_path, length) as pool:  # of at most 12 tokens, so 9 from the target
-        assert (await pool.score(case("", tokens=6))).reward == -3 / 12
-        assert (await pool.score(case("", tokens=12, finished=False))).reward == -9 / 12
+        assert (await pool.score(reward_input("", tokens=6))).reward == -3 / 12
+        assert (await pool.score(reward_input("", tokens=12, finished=False))).reward == -9 / 12
         (process,) = (child for child in psutil.Process().children() if "rewards" in str(child.cmdline()))
         process.suspend()
-        hung = await pool.score(case("", tokens=6))
+        hung = await pool.score(reward_input("", tokens=6))
     assert (hung.reward, hung.timed_out) == (-9 / 12, True)
 
 
@@ -125,5 +125,5 @@ async def test_a_length_reward_that_times_out_or_is_forfeited_gives_its_lowest_v
 async def test_a_sum_of_rewards_that_is_not_finite_is_an_error(earned, tmp_path):
     tool = [{"type": "environment", "path": "reward.py", "class_name": "World"}]
     async with pool_of(tmp_path, {"type": "environment", "weight": 10}, tool=tool) as pool:
-        score = await pool.score(case("", earned=earned))
+        score = await pool.score(reward_input("", earned=earned))
     assert score.reward is None and "finite" in score.error

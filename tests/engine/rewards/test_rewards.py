@@ -20,7 +20,7 @@ from tests.support.refusals import assert_names, refused
 MATH_CASES = Path(__file__).with_name("math_cases.jsonl")
 
 
-def case(response, answer="1"):
+def reward_input(response, answer="1"):
     return RewardInput(response, Truth("source", answer, {"level": 2}))
 
 
@@ -44,7 +44,7 @@ def test_every_math_case_gets_its_verdict_from_grade(tmp_path):
 async def test_a_math_answer_too_large_to_work_out_is_wrong(tmp_path):
     async with pool_of(tmp_path, type="math", timeout_seconds=0.3) as pool:
         for response in (r"\boxed{9^{9^{9^{9}}}}", r"\boxed{(10^{10})!}"):
-            score = await pool.score(case(response, "9"))
+            score = await pool.score(reward_input(response, "9"))
             assert (score.reward, score.error) == (0, None)
 
 
@@ -115,7 +115,7 @@ def test_the_final_answer_is_found(response, answer, correct):
 async def test_text_rewards(reward, verdicts, tmp_path):
     async with pool_of(tmp_path, **reward) as pool:
         assert {
-            response: (await pool.score(case(response, "Yes"))).reward for response in verdicts
+            response: (await pool.score(reward_input(response, "Yes"))).reward for response in verdicts
         } == verdicts
 
 
@@ -136,7 +136,7 @@ async def test_a_python_reward_is_called_by_keyword_and_may_answer_in_any_of_ver
             "(2, [{'tests': 3}])": {"python": 2},
             "{'score': 3, 'acc': False, 'pred': '12', 'bad': float('nan')}": {"python": 3, "python/acc": 0},
         }.items():
-            score = await pool.score(case(returned))
+            score = await pool.score(reward_input(returned))
             assert (score.reward, score.parts, score.error) == (parts["python"], parts, None)
         for returned in (
             "None",
@@ -149,7 +149,7 @@ async def test_a_python_reward_is_called_by_keyword_and_may_answer_in_any_of_ver
             "sys.exit(0)",
             "input()",
         ):
-            score = await pool.score(case(returned))
+            score = await pool.score(reward_input(returned))
             assert score.reward is None and score.error, returned
 
 
@@ -166,7 +166,9 @@ async def test_three_calls_that_hang_in_a_pool_of_two_are_killed_and_the_next_is
             return 1
     """
     async with pool_of(tmp_path, code, processes=2, timeout_seconds=1.5) as pool:
-        *hung, after = await asyncio.gather(*(pool.score(case(text)) for text in ["hang"] * 3 + ["fine"]))
+        *hung, after = await asyncio.gather(
+            *(pool.score(reward_input(text)) for text in ["hang"] * 3 + ["fine"])
+        )
         assert [(score.reward, score.timed_out) for score in hung] == [(None, True)] * 3
         assert after.reward == 1
         pids = [int(pid) for pid in (tmp_path / "pids").read_text().split()]
@@ -174,7 +176,7 @@ async def test_three_calls_that_hang_in_a_pool_of_two_are_killed_and_the_next_is
         until(lambda: all(is_gone(process) for process in psutil.process_iter() if process.pid in pids), 10)
 
 
-async def test_a_process_that_dies_is_replaced_and_its_reply_scored_again(tmp_path):
+async def test_a_process_that_dies_is_replaced_and_its_completion_scored_again(tmp_path):
     code = f"""
         import os, pathlib
 
@@ -186,14 +188,14 @@ async def test_a_process_that_dies_is_replaced_and_its_reply_scored_again(tmp_pa
             return 1
     """
     async with pool_of(tmp_path, code) as pool:
-        assert (await pool.score(case("once"))).reward == 1
-        assert_names((await pool.score(case("always"))).error, 7)
+        assert (await pool.score(reward_input("once"))).reward == 1
+        assert_names((await pool.score(reward_input("always"))).error, 7)
 
 
 def test_math_scores_a_right_answer_when_called_outside_the_main_thread(tmp_path):
     async def score():
         async with pool_of(tmp_path, type="math") as pool:
-            return await pool.score(case(r"\boxed{\frac{2}{4}}", "0.5"))
+            return await pool.score(reward_input(r"\boxed{\frac{2}{4}}", "0.5"))
 
     async def in_a_thread():
         return await asyncio.to_thread(asyncio.run, score())
