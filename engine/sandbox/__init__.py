@@ -1,1 +1,1 @@
-"""Running code that a model wrote. `service.py` is the way in."""
+"""The sandbox, which runs code that a model wrote. `service.py` is its entry point."""

@@ -1,4 +1,4 @@
-"""The line between a solution and its tests, which are in two sandboxes.
+"""The RPC bridge between a solution and its tests, which run in separate sandboxes.
 
 Plain data crosses as a copy, and anything else as a handle. The tests do their own comparing and arithmetic,
 and the solution can look only at what they hand it.
@@ -18,11 +18,11 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
         *arguments,
         *keywords.values(),
     ),
-    "state": lambda one: (type(one).__name__, getattr(one, "__dict__", None) or id(one)),
-    **{one.__name__: one for one in (getattr, setattr, len, iter, next, bool, str, repr, isinstance)},
-    **{one.__name__: one for one in (operator.getitem, operator.setitem, operator.lt, operator.le)},
-    "enter": lambda one: one.__enter__(),
-    "exit": lambda one, kind: one.__exit__(kind, kind and kind.__new__(kind), None),
+    "state": lambda target: (type(target).__name__, getattr(target, "__dict__", None) or id(target)),
+    **{fn.__name__: fn for fn in (getattr, setattr, len, iter, next, bool, str, repr, isinstance)},
+    **{fn.__name__: fn for fn in (operator.getitem, operator.setitem, operator.lt, operator.le)},
+    "enter": lambda target: target.__enter__(),
+    "exit": lambda target, kind: target.__exit__(kind, kind and kind.__new__(kind), None),
 }
 _MUTABLE = (list, dict, set, bytearray)
 
@@ -32,15 +32,17 @@ class Gone(BaseException):
 
 
 class Peer:
-    def __init__(self, line: socket.socket, names: dict[str, Any] | None) -> None:
-        """`names` are the solution's. The tests' side has none to give."""
-        self._line, self._lines, self._names = line, line.makefile("rb"), names
+    def __init__(self, connection: socket.socket, names: dict[str, Any] | None) -> None:
+        """`names` are the solution's globals. On the tests' side it is None."""
+        self._connection = connection
+        self._lines = connection.makefile("rb")
+        self._names = names
         self._lent: dict[int, object] = {}
         self._borrowed: dict[int, Handle] = {}
         self.gone = False
 
     def find(self, name: str) -> list[Any]:
-        """The solution's value of this name, if it has one."""
+        """Return a list with the solution's value of this name, or an empty list if it has none."""
         try:
             return [*self.ask("find", name)][:1]
         except (Exception, Gone):
@@ -49,7 +51,7 @@ class Peer:
     def ask(self, operation: str, *operands: Any) -> Any:
         self._send(operation, operands)
         kind, content = self._receive()
-        while kind not in ("result", "error"):  # a call back
+        while kind not in ("result", "error"):  # a callback
             self._answer(kind, content)
             kind, content = self._receive()
         if kind == "error":
@@ -80,7 +82,7 @@ class Peer:
     def _send(self, kind: str, content: Any) -> None:
         message = json.dumps([kind, values.write(content, self._lend)]).encode()
         try:
-            self._line.sendall(message + b"\n")
+            self._connection.sendall(message + b"\n")
         except OSError:
             self.gone = True
             raise Gone from None
@@ -107,7 +109,7 @@ class Peer:
 
 
 def _require_harmless(operation: str, target: object, *rest: Any) -> None:
-    """A solution may call what the tests gave it, and use the public side of their own classes' instances."""
+    """Let a solution only call what the tests gave it, or use public attributes of their own classes."""
     public = operation not in ("getattr", "setattr") or not rest[0].startswith("_")
     is_data = type(target).__module__ == "tests"
     if operation not in ("call", "iter", "next", "bool") and not (is_data and public):
@@ -119,7 +121,7 @@ def _forwarding(operation: str) -> Callable[..., Any]:
 
 
 class Handle:
-    """An object on the other side. It equals only another, of the same class and with equal attributes."""
+    """A proxy for an object on the other side. It equals only a proxy of the same class and attributes."""
 
     _peer: Peer
     _number: int
@@ -129,10 +131,10 @@ class Handle:
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         result, *afterwards = self._peer.ask("call", self, arguments, keywords)
-        for own, changed in zip((*arguments, *keywords.values()), afterwards, strict=True):
-            if type(own) in _MUTABLE and type(changed) is type(own) and own != changed:
-                own.clear()
-                (own.extend if isinstance(own, list | bytearray) else own.update)(changed)
+        for original, changed in zip((*arguments, *keywords.values()), afterwards, strict=True):
+            if type(original) in _MUTABLE and type(changed) is type(original) and original != changed:
+                original.clear()
+                (original.extend if isinstance(original, list | bytearray) else original.update)(changed)
         return result
 
     def __getattr__(self, name: str) -> Any:

@@ -1,4 +1,4 @@
-"""The kernel's means: Landlock for files, and seccomp for system calls. Neither needs root or namespaces."""
+"""Confines a process with Landlock (files) and seccomp (system calls). Neither needs root or namespaces."""
 
 import contextlib
 import ctypes
@@ -24,33 +24,34 @@ _READ = _ACCESS.READ_FILE | _ACCESS.EXECUTE
 # From linux/seccomp.h and linux/capability.h.
 _SET_MODE_FILTER, _NEW_LISTENER, _CONTINUE = 1, 8, 1
 _RECEIVE, _SEND = 0xC0502100, 0xC0182101
-_QUESTION, _ANSWER = struct.Struct("QIIiIQ6Q"), struct.Struct("QqiI")
+_NOTIFICATION, _RESPONSE = struct.Struct("QIIiIQ6Q"), struct.Struct("QqiI")
 _CAPABILITY_VERSION = 0x20080522
 _INSTRUCTION_BYTES = 8
 
 
 def _readable() -> set[Path]:
-    """The system's programs and libraries, and this Python with its packages."""
-    own = [
+    """Return the paths that a program may read: system programs and libraries, and this Python."""
+    python_paths = [
         Path(prefix, part)
         for prefix in (sys.prefix, sys.base_prefix)
         for part in ("bin", "lib", "lib64", "pyvenv.cfg")
     ]
-    packages = [*site.getsitepackages(), *[site.getusersitepackages()] * bool(site.ENABLE_USER_SITE)]
-    return {path.resolve() for path in (*own, *map(Path, (*_SYSTEM, *packages))) if os.access(path, os.R_OK)}
+    packages = site.getsitepackages() + ([site.getusersitepackages()] if site.ENABLE_USER_SITE else [])
+    paths = [Path(path) for path in (*python_paths, *_SYSTEM, *packages)]
+    return {path.resolve() for path in paths if os.access(path, os.R_OK)}
 
 
 def _compiled_filter() -> bytes:
     rules = pyseccomp.SyscallFilter(pyseccomp.NOTIFY)
 
     def allow(name: str, *conditions: pyseccomp.Arg) -> None:
-        if pyseccomp.resolve_syscall(pyseccomp.Arch.NATIVE, name) >= 0:  # else this processor has none
+        if pyseccomp.resolve_syscall(pyseccomp.Arch.NATIVE, name) >= 0:  # else this architecture lacks it
             rules.add_rule(pyseccomp.ALLOW, name, *conditions)
 
     for name in permits.ALLOWED:
         allow(name)
-    for name, place in permits.OPENS.items():
-        allow(name, pyseccomp.Arg(place, pyseccomp.MASKED_EQ, permits.CHANGING, 0))
+    for name, index in permits.OPENS.items():
+        allow(name, pyseccomp.Arg(index, pyseccomp.MASKED_EQ, permits.CREATING_FLAGS, 0))
     for name, requests in permits.REQUESTS.items():
         for request in requests:
             allow(name, pyseccomp.Arg(1, pyseccomp.EQ, request))
@@ -61,7 +62,7 @@ def _compiled_filter() -> bytes:
 
 
 class Confinement:
-    """Made once, and then entered by each forked program."""
+    """The Landlock rules and the seccomp filter. They are built once, and each forked program enters them."""
 
     def __init__(self) -> None:
         self.name = f"Landlock (version {py_landlock.get_abi_version()}) and seccomp"
@@ -73,10 +74,10 @@ class Confinement:
         self._rules.add_path_rule(os.devnull, access=_ACCESS.READ_FILE | _ACCESS.WRITE_FILE)
 
     def enter(self, scratch: str) -> int:
-        """Confine this process for good. Returns the file on which the kernel asks about its calls."""
+        """Confine this process for good. Returns the seccomp notification file descriptor."""
         self._rules.allow_read_write(scratch).add_path_rule(scratch, access=_ACCESS.REFER).apply()
         self._checked(self._libc.capset(struct.pack("Ii", _CAPABILITY_VERSION, 0), bytes(24)))
-        # libseccomp would compile the filter anew for each program, and keep the file to itself.
+        # libseccomp would compile the filter anew for each program, and not expose that descriptor.
         program = struct.pack("HP", len(self._filter) // _INSTRUCTION_BYTES, ctypes.addressof(self._filter))
         number = pyseccomp.resolve_syscall(pyseccomp.Arch.NATIVE, "seccomp")
         return self._checked(self._libc.syscall(number, _SET_MODE_FILTER, _NEW_LISTENER, program))
@@ -88,14 +89,14 @@ class Confinement:
         return result
 
     @staticmethod
-    def answer(listener: int, decide: permits.Permits) -> None:
-        """Answer one of the kernel's questions."""
+    def respond(listener: int, decide: permits.SyscallPolicy) -> None:
+        """Receive one seccomp notification, and allow the call or make it fail."""
         with contextlib.suppress(FileNotFoundError):  # the caller has died, or was interrupted
-            fcntl.ioctl(listener, _RECEIVE, question := bytearray(_QUESTION.size))
-            id, _, _, number, _, _, *arguments = _QUESTION.unpack(question)
+            fcntl.ioctl(listener, _RECEIVE, notification := bytearray(_NOTIFICATION.size))
+            id, _, _, number, _, _, *arguments = _NOTIFICATION.unpack(notification)
             try:
                 name = pyseccomp.resolve_syscall(pyseccomp.Arch.NATIVE, number).decode()
             except ValueError:
                 name = ""
             error = decide(name, arguments)
-            fcntl.ioctl(listener, _SEND, _ANSWER.pack(id, 0, -error, 0 if error else _CONTINUE))
+            fcntl.ioctl(listener, _SEND, _RESPONSE.pack(id, 0, -error, 0 if error else _CONTINUE))

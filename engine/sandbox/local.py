@@ -1,4 +1,4 @@
-"""The local sandbox: programs are forks of wardens, and their streams are files in memory."""
+"""The local sandbox: fork servers run the programs, whose standard streams are in-memory files."""
 
 import contextlib
 import json
@@ -18,46 +18,46 @@ from rlctl.engine.sandbox.suites import Statements, Streams, Suite
 from rlctl.system.environment import matching, python
 
 _TRIES = 3
-_PATIENCE_SECONDS = 60.0
+_GRACE_SECONDS = 60.0
 _LIMITS = {"isolation", "timeout_seconds", "memory_mib", "max_processes", "max_output_mib"}
 
 
-class _Warden:
+class _ForkServerClient:
     def __init__(self, settings: Sandbox) -> None:
-        self._line, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        self._line.settimeout(settings.timeout_seconds + _PATIENCE_SECONDS)
+        self._connection, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self._connection.settimeout(settings.timeout_seconds + _GRACE_SECONDS)
         limits, path = settings.model_dump_json(include=_LIMITS), os.pathsep.join(filter(None, sys.path))
         with theirs:
             self._process = subprocess.Popen(
                 python("rlctl.engine.sandbox.fork_server", str(theirs.fileno()), limits),
-                stdin=(nothing := _memory_file("")),  # like a program's streams, these can seek
-                stdout=nothing,
-                stderr=nothing,
+                stdin=(empty := _memory_file("")),  # like a program's streams, these can seek
+                stdout=empty,
+                stderr=empty,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
                 env=VARIABLES | matching("LD_LIBRARY_PATH", "TMPDIR") | {"PYTHONPATH": path},
             )
-        nothing.close()
+        empty.close()
 
-    def begin(self, files: list[int]) -> None:
-        socket.send_fds(self._line, [b"1"], files)
+    def submit(self, files: list[int]) -> None:
+        socket.send_fds(self._connection, [b"1"], files)
 
-    def answer(self) -> dict[str, Any]:
-        message: dict[str, Any] = json.loads(self._line.recv(2**16) or '{"error": "its process died"}')
+    def receive(self) -> dict[str, Any]:
+        message: dict[str, Any] = json.loads(self._connection.recv(2**16) or '{"error": "its process died"}')
         if "error" in message:
             raise SandboxDown(message["error"])
         return message
 
     def close(self) -> None:
-        """It ends its program first."""
+        """Stop the fork server, which first kills its program."""
         with contextlib.suppress(OSError):
-            self._line.shutdown(socket.SHUT_RDWR)
+            self._connection.shutdown(socket.SHUT_RDWR)
         try:
             self._process.wait(5)
         except subprocess.TimeoutExpired:
             self._process.kill()
             self._process.wait()
-        self._line.close()
+        self._connection.close()
 
 
 def _memory_file(text: str) -> IO[bytes]:
@@ -68,22 +68,22 @@ def _memory_file(text: str) -> IO[bytes]:
 
 
 class LocalSandbox:
-    """For use from many threads."""
+    """Runs programs on this machine. It is thread-safe."""
 
     def __init__(self, settings: Sandbox) -> None:
         self._settings, self._closed = settings, False
-        self._idle: list[_Warden] = []
-        self._living: set[_Warden] = set()
+        self._idle: list[_ForkServerClient] = []
+        self._alive: set[_ForkServerClient] = set()
         self.name = ""
-        """Known once a program has run."""
+        """A description of the isolation, which is known once a program has run."""
 
     def close(self) -> None:
         self._closed = True
-        for warden in list(self._living):
-            warden.close()
+        for server in list(self._alive):
+            server.close()
 
     def run(self, code: str, stdin: str = "", *, eager: bool = False) -> Result:
-        """If `eager`, each line is written out at once, so that a program that is killed loses none."""
+        """Run a script. `eager` line-buffers its output, so that a program that is killed loses none."""
         return self._run([{"kind": "script", "code": code, "eager": eager}], stdin)[0]
 
     def test(self, code: str, suite: Suite) -> list[Verdict]:
@@ -98,62 +98,63 @@ class LocalSandbox:
         return verdicts.of_statements(suite, *self._run(jobs))
 
     def _run(self, jobs: list[dict[str, Any]], stdin: str = "") -> list[Result]:
-        """A SIGKILL that is not the warden's mostly comes from outside, and says little of the program."""
+        """Run jobs, with retries. A SIGKILL that no limit caused mostly comes from outside the sandbox."""
         for _ in range(_TRIES - 1):
             with contextlib.suppress(SandboxDown):
                 results = self._run_once(jobs, stdin)
-                if all(one.limit or one.status != -signal.SIGKILL for one in results):
+                if all(result.limit or result.status != -signal.SIGKILL for result in results):
                     return results
         return self._run_once(jobs, stdin)
 
     def _run_once(self, jobs: list[dict[str, Any]], stdin: str) -> list[Result]:
-        """Two jobs run at once, with a line between them."""
+        """Run one job, or two jobs at once with a socket between them."""
         try:
             with contextlib.ExitStack() as stack:
-                wardens, streams = [stack.enter_context(self._warden()) for _ in jobs], []
-                ends = [*map(stack.enter_context, socket.socketpair())] if len(jobs) == 2 else []
-                for index, (warden, job) in enumerate(zip(wardens, jobs, strict=True)):
-                    files = [stack.enter_context(_memory_file(t)) for t in (stdin, "", "", json.dumps(job))]
-                    warden.begin(
-                        [*(file.fileno() for file in files), *(e.fileno() for e in ends[index:][:1])]
-                    )
-                    streams.append(files[1:3])
+                servers = [stack.enter_context(self._acquire_server()) for _ in jobs]
+                ends = [stack.enter_context(end) for end in socket.socketpair()] if len(jobs) == 2 else []
+                outputs = []
+                for index, (server, job) in enumerate(zip(servers, jobs, strict=True)):
+                    contents = (stdin, "", "", json.dumps(job))
+                    files = [stack.enter_context(_memory_file(text)) for text in contents]
+                    bridge = [ends[index].fileno()] if ends else []
+                    server.submit([file.fileno() for file in files] + bridge)
+                    outputs.append(files[1:3])
                 for end in ends:
                     end.close()
-                return [self._result(one.answer(), *own) for one, own in zip(wardens, streams, strict=True)]
+                return [self._result(server.receive(), *outputs[i]) for i, server in enumerate(servers)]
         except OSError as error:
             raise SandboxDown(str(error)) from error
 
     def _result(self, outcome: dict[str, Any], stdout: IO[bytes], stderr: IO[bytes]) -> Result:
-        most = self._settings.max_output_mib * 2**20
-        data = [os.pread(file.fileno(), min(most, file.seek(0, 2)), 0) for file in (stdout, stderr)]
-        full = outcome["status"] == -signal.SIGXFSZ or most in map(len, data)
-        out, err = (one.decode(errors="replace") for one in data)
+        max_bytes = self._settings.max_output_mib * 2**20
+        data = [os.pread(file.fileno(), min(max_bytes, file.seek(0, 2)), 0) for file in (stdout, stderr)]
+        full = outcome["status"] == -signal.SIGXFSZ or max_bytes in map(len, data)
+        out, err = (output.decode(errors="replace") for output in data)
         return Result(
             out, err, outcome["status"], "output" if full else "time" if outcome["timed_out"] else ""
         )
 
     @contextlib.contextmanager
-    def _warden(self) -> Iterator[_Warden]:
+    def _acquire_server(self) -> Iterator[_ForkServerClient]:
         if self._closed:
             raise SandboxDown("it has been closed")
         try:
-            warden, is_new = self._idle.pop(), False
+            server, is_new = self._idle.pop(), False
         except IndexError:
-            self._living.add(warden := _Warden(self._settings))
+            self._alive.add(server := _ForkServerClient(self._settings))
             is_new = True
         try:
             if is_new:
-                self.name = warden.answer()["name"]
-            yield warden
+                self.name = server.receive()["name"]
+            yield server
         except BaseException:
-            for one in (warden, *self._drain()):  # what killed one may have killed them all
-                self._living.discard(one)
-                one.close()
+            for suspect in (server, *self._drain()):  # what killed one server may have killed them all
+                self._alive.discard(suspect)
+                suspect.close()
             raise
-        self._idle.append(warden)
+        self._idle.append(server)
 
-    def _drain(self) -> Iterator[_Warden]:
+    def _drain(self) -> Iterator[_ForkServerClient]:
         with contextlib.suppress(IndexError):
             while True:
                 yield self._idle.pop()

@@ -1,4 +1,4 @@
-"""Which system calls a program may make. The kernel lets the first list through, and asks about the rest.
+"""The system call policy. seccomp allows the listed calls, and notifies the fork server of all others.
 
 A decision rests on a call's numbers alone, never on memory that the program could change meanwhile.
 """
@@ -27,8 +27,8 @@ ALLOWED = """
     getrandom sched_yield sched_getaffinity getcpu execve wait4 waitid exit exit_group restart_syscall
 """.split()  # noqa: SIM905
 OPENS = {"open": 1, "openat": 2}
-"""With the place of their flags. They are let through unless they have one of `CHANGING`."""
-CHANGING = os.O_CREAT | os.O_TRUNC | (os.O_TMPFILE & ~os.O_DIRECTORY)
+"""The calls that open files, with the index of their flags. They are allowed without `CREATING_FLAGS`."""
+CREATING_FLAGS = os.O_CREAT | os.O_TRUNC | (os.O_TMPFILE & ~os.O_DIRECTORY)
 REQUESTS = {
     "fcntl": (
         *(fcntl.F_DUPFD, fcntl.F_DUPFD_CLOEXEC),
@@ -36,19 +36,19 @@ REQUESTS = {
     ),
     "ioctl": (termios.TCGETS, termios.TIOCGWINSZ, termios.FIONBIO, termios.FIOCLEX, termios.FIONCLEX),
 }
-"""Let through with one of these as their second argument."""
+"""The calls that are allowed only with one of these values as their second argument."""
 
-MOST_THREADS = MOST_FILES = 128
+MAX_THREADS = MAX_FILES = 128
 _CLONE_THREAD, _CLONE_NAMESPACES = 0x10000, 0x7E020000  # from linux/sched.h
 _SOCKET_TYPE = 0xF
 
 
-class Permits:
-    """For one program. Each answer is 0, or the error that the call fails with."""
+class SyscallPolicy:
+    """Decides one program's system calls. A call returns 0 to allow, or the errno to fail with."""
 
     def __init__(self, group: int, processes: int, group_of: Callable[[int], int] = os.getpgid) -> None:
         self._group, self._group_of = group, group_of
-        self._left = {"processes": processes - 1, "threads": MOST_THREADS, "files": MOST_FILES}
+        self._remaining = {"processes": processes - 1, "threads": MAX_THREADS, "files": MAX_FILES}
 
     def __call__(self, name: str, arguments: Sequence[int]) -> int:
         first, second, *_ = numbers = [ctypes.c_int(value).value for value in arguments]
@@ -62,7 +62,7 @@ class Permits:
                 return self._spend("files", errno.EDQUOT)
             case "mkdir" | "mkdirat":
                 return self._spend("files", errno.EDQUOT)
-            case "kill" | "tgkill" if self._is_own(first):
+            case "kill" | "tgkill" if self._is_in_group(first):
                 return 0
             case "socketpair" if (first, second & _SOCKET_TYPE) == (socket.AF_UNIX, socket.SOCK_STREAM):
                 return 0  # a pair of datagram sockets could send to any other
@@ -73,10 +73,10 @@ class Permits:
         return errno.EPERM
 
     def _spend(self, kind: str, refusal: int) -> int:
-        self._left[kind] -= 1
-        return refusal if self._left[kind] < 0 else 0
+        self._remaining[kind] -= 1
+        return refusal if self._remaining[kind] < 0 else 0
 
-    def _is_own(self, target: int) -> bool:
+    def _is_in_group(self, target: int) -> bool:
         try:
             return target in (0, -self._group) or (target > 0 and self._group_of(target) == self._group)
         except ProcessLookupError:

@@ -1,4 +1,4 @@
-"""What a confined process does with its job: run a script, serve a solution's names, or run tests.
+"""Runs a job inside a confined process: a script, a solution that serves its tests, or the tests.
 
 This file and those that it imports also run on sandbox servers (`remote_runner.py`), so they use only the
 standard library of Python 3.10.
@@ -23,7 +23,7 @@ from rlctl.engine.sandbox import bridge
 from rlctl.engine.sandbox.results import steady
 
 JOB, BRIDGE, FILES = 3, 4, 5
-"""After the standard streams come the job, and for a solution and its tests, the line between them."""
+"""The file descriptors of the job and of the socket between a solution and its tests, and their count."""
 VARIABLES = {
     "PATH": "/usr/bin:/bin",
     "PYTHONHASHSEED": "0",
@@ -35,8 +35,8 @@ VARIABLES = {
     "OPENBLAS_NUM_THREADS": "1",
 }
 _FILE = "program.py"
-_LONGEST_VALUE = 300
-# What contest sites give a `class Solution` without its asking.
+_MAX_FAILURE_LENGTH = 300
+# The names that contest sites predefine for a `class Solution`.
 _CONTEST = """
 import bisect, collections, functools, heapq, itertools, math, re, string, sys
 from typing import *
@@ -69,24 +69,24 @@ def run() -> None:
         sys.stdout.reconfigure(line_buffering=job["eager"])  # type: ignore[union-attr]
         _execute(job["code"], "__main__")
         return
-    line = socket.socket(fileno=BRIDGE)
+    connection = socket.socket(fileno=BRIDGE)
     if job["kind"] == "solution":
-        serve_solution(line, job["code"])
+        serve_solution(connection, job["code"])
     else:
-        run_tests(line, job["takes"], job["steps"])
+        run_tests(connection, job["takes"], job["steps"])
     os._exit(0)
 
 
-def serve_solution(line: socket.socket, code: str) -> None:
-    """Run the solution, and answer the tests' calls until they close the line."""
+def serve_solution(connection: socket.socket, code: str) -> None:
+    """Run the solution, and answer the tests' calls until they close the connection."""
     if "class Solution" in code:
         exec(_CONTEST, names := dict[str, Any]())
         vars(builtins).update(names | vars(builtins))
-    bridge.Peer(line, _execute(code, "solution")).serve()
+    bridge.Peer(connection, _execute(code, "solution")).serve()
 
 
 def _execute(code: str, name: str) -> dict[str, Any]:
-    """As Python runs a file, but with no frame of rlctl's in a traceback."""
+    """Run code as Python runs a file, with none of rlctl's frames in a traceback. Returns its globals."""
     sys.modules[name] = module = types.ModuleType(name)
     linecache.cache[_FILE] = (len(code), None, code.splitlines(keepends=True), _FILE)
     try:
@@ -97,9 +97,9 @@ def _execute(code: str, name: str) -> dict[str, Any]:
     return vars(module)
 
 
-def run_tests(line: socket.socket, takes: dict[str, str], steps: list[tuple[str, bool]]) -> None:
-    """Prints a line for each test: null if it passed, or why not. A failed set-up prints one, and ends it."""
-    solution = bridge.Peer(line, None)
+def run_tests(connection: socket.socket, takes: dict[str, str], steps: list[tuple[str, bool]]) -> None:
+    """Print a JSON line for each test: null, or why it failed. A failed setup step prints a last line."""
+    solution = bridge.Peer(connection, None)
     verdicts = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
     seen, missed = list[object](), list[str]()
@@ -115,32 +115,32 @@ def run_tests(line: socket.socket, takes: dict[str, str], steps: list[tuple[str,
 
         return call
 
-    space: dict[str, Any] = {"__name__": "tests", "_keep": keep}
+    namespace: dict[str, Any] = {"__name__": "tests", "_keep": keep}
     for alias, name in takes.items():
-        space[alias] = next(iter(solution.find(name)), getattr(builtins, name, lacking(name)))
+        namespace[alias] = next(iter(solution.find(name)), getattr(builtins, name, lacking(name)))
     for source, is_test in steps:
         failure, seen[:], missed[:] = None, [], []
         try:
-            exec(compile(_keeping_the_result(source), "tests.py", "exec"), space)
+            exec(compile(_recording_left_operand(source), "tests.py", "exec"), namespace)
         except BaseException as error:
-            failure = _why(error, seen)
-        if solution.gone:  # this and a missing name count also if a test caught them
+            failure = _describe_failure(error, seen)
+        if solution.gone:  # this and a missing name count even if a test caught the error
             return
         failure = missed[0] if missed else failure
         if is_test or failure:
-            print(json.dumps(failure and steady(failure)[:_LONGEST_VALUE]), file=verdicts)
+            print(json.dumps(failure and steady(failure)[:_MAX_FAILURE_LENGTH]), file=verdicts)
         if failure and not is_test:
             return
 
 
-def _why(error: BaseException, seen: list[object]) -> str:
+def _describe_failure(error: BaseException, seen: list[object]) -> str:
     with contextlib.suppress(Exception, bridge.Gone):
         if isinstance(error, AssertionError) and seen:
             return f"got {seen[0]!r}"
     return f"{type(error).__name__}: {error}".rstrip(": ")
 
 
-def _keeping_the_result(source: str) -> ast.Module:
+def _recording_left_operand(source: str) -> ast.Module:
     match module := ast.parse(source):
         case ast.Module([ast.Assert(ast.Compare() as comparison)]):
             comparison.left = ast.Call(ast.Name("_keep", ast.Load()), [comparison.left], [])

@@ -18,7 +18,7 @@ from rlctl.text.display import whole_words
 T = TypeVar("T")
 _RUN_CODE, _BATCH = "/run_code", "/common_evaluate_batch"
 _RUNNER_MODULES = ("results", "values", "bridge", "program")
-_PATIENCE_SECONDS = 60.0
+_GRACE_SECONDS = 60.0
 
 
 class _Command(msgspec.Struct):
@@ -60,7 +60,7 @@ class _NoRoute(SandboxDown):
 
 
 class RemoteSandbox:
-    """For use from many threads."""
+    """Runs programs on a sandbox server. It is thread-safe."""
 
     name = "a remote sandbox"
 
@@ -70,7 +70,7 @@ class RemoteSandbox:
         seconds = settings.timeout_seconds
         self._common = {"language": "python", "compile_timeout": seconds, "run_timeout": seconds}
         self._has_batch_route: bool | None = None
-        """The first answer decides, so that a later 404 from a proxy cannot change how tests are graded."""
+        """The first response decides, so that a later 404 from a proxy cannot change how tests are scored."""
 
     def close(self) -> None:
         self._poster.closed.set()
@@ -82,18 +82,18 @@ class RemoteSandbox:
     def test(self, code: str, suite: Suite) -> list[Verdict]:
         if self._has_batch_route is not False:
             try:
-                found = self._test_in_batches(code, suite)
+                outcomes = self._test_in_batches(code, suite)
             except _NoRoute:
                 if self._has_batch_route:
                     raise
                 self._has_batch_route = False
             else:
                 self._has_batch_route = True
-                return found
+                return outcomes
         return self._test_as_programs(code, suite)
 
     def _test_as_programs(self, code: str, suite: Suite) -> list[Verdict]:
-        """Through `/run_code` alone, with the verdicts that the local sandbox gives."""
+        """Run tests through `/run_code` alone, with the same verdicts as in the local sandbox."""
         if isinstance(suite, Streams):
             return verdicts.of_streams(suite, lambda stdin: self.run(code, stdin))
         runner, sources = _runner_sources()
@@ -111,12 +111,12 @@ class RemoteSandbox:
             raise SandboxDown("the server changed the test runner's output") from None
 
     def _test_in_batches(self, code: str, suite: Suite) -> list[Verdict]:
-        """ScaleBox gives `assert` cases one verdict, so Python tests are sent one by one."""
+        """Use ScaleBox's route. It gives `assert` cases one verdict, so Python tests are sent one by one."""
         if suite.cases:
-            whole = suite.cases["type"] == "assert"
-            return self._evaluate(code, suite.cases, ["the tests"] if whole else suite.names)
+            is_single = suite.cases["type"] == "assert"
+            return self._evaluate(code, suite.cases, ["the tests"] if is_single else suite.names)
         assert isinstance(suite, Statements)
-        setup, found = [f"{alias} = {name}" for alias, name in suite.takes.items()], list[Verdict]()
+        setup, outcomes = [f"{alias} = {name}" for alias, name in suite.takes.items()], list[Verdict]()
         for step in suite.steps:
             if not step.is_test:
                 setup.append(step.source)
@@ -127,15 +127,15 @@ class RemoteSandbox:
                 "test": source,
                 "entry_point": next(iter(suite.takes.values()), "None"),
             }
-            found += self._evaluate(code, cases, [suite.names[len(found)]])
-        return found
+            outcomes += self._evaluate(code, cases, [suite.names[len(outcomes)]])
+        return outcomes
 
     def _evaluate(self, code: str, cases: dict[str, Any], names: list[str]) -> list[Verdict]:
         def read(evaluation: _Evaluation) -> list[Verdict]:
             if not evaluation.tests:
                 raise http_client.NoAnswer("ran no test")
-            found = [_verdict(*pair) for pair in zip(names, evaluation.tests, strict=False)]
-            return found + [Verdict(name, "it was not run") for name in names[len(found) :]]
+            outcomes = [_verdict(*pair) for pair in zip(names, evaluation.tests, strict=False)]
+            return outcomes + [Verdict(name, "it was not run") for name in names[len(outcomes) :]]
 
         seconds = self._settings.timeout_seconds * len(names)
         config = {
@@ -145,15 +145,15 @@ class RemoteSandbox:
         body = {"completion": f"```python\n{code}\n```", "config": self._common | config}
         return self._post(_BATCH, body, seconds, _Evaluation, read)
 
-    def _post(self, route: str, body: object, seconds: float, shape: Any, read: Callable[[Any], T]) -> T:
+    def _post(self, route: str, body: object, seconds: float, schema: Any, read: Callable[[Any], T]) -> T:
         def parse(data: bytes) -> T:
             try:
-                return read(msgspec.json.decode(data, type=shape))
+                return read(msgspec.json.decode(data, type=schema))
             except msgspec.DecodeError as error:
                 raise http_client.NoAnswer(f"gave an answer of another shape ({error})") from None
 
         try:
-            return self._poster.post(self._base + route, body, seconds + _PATIENCE_SECONDS, parse)
+            return self._poster.post(self._base + route, body, seconds + _GRACE_SECONDS, parse)
         except http_client.NoAnswer as error:
             failure = _NoRoute if error.status in (404, 405) else SandboxDown
             raise failure(f"the server {error}") from None
@@ -161,7 +161,7 @@ class RemoteSandbox:
 
 @functools.cache
 def _runner_sources() -> tuple[str, dict[str, str]]:
-    """The source of `remote_runner.py`, and that of each module which it loads."""
+    """Return the source of `remote_runner.py`, and the source of each module that it loads."""
 
     def source(name: str) -> str:
         return Path(__file__).with_name(f"{name}.py").read_text(encoding="utf-8")

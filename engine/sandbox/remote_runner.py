@@ -16,7 +16,7 @@ _PACKAGE = "rlctl.engine.sandbox"
 
 
 def main(sources: dict[str, str], code: str) -> None:
-    """`sources` are the sandbox's modules, in import order. The tests come on standard input."""
+    """Test `code`. `sources` are the sandbox's modules, in import order. The tests come on stdin."""
     sys.modules[_PACKAGE] = types.ModuleType(_PACKAGE)
     for name, source in sources.items():
         module = sys.modules[f"{_PACKAGE}.{name}"] = types.ModuleType(f"{_PACKAGE}.{name}")
@@ -28,9 +28,9 @@ def main(sources: dict[str, str], code: str) -> None:
     random.seed(0)
     if child == 0:
         tests_end.close()
-        nothing = os.open(os.devnull, os.O_RDWR)
-        os.dup2(nothing, 0)
-        os.dup2(nothing, 1)
+        devnull = os.open(os.devnull, os.O_RDWR)
+        os.dup2(devnull, 0)
+        os.dup2(devnull, 1)
         program.serve_solution(solution_end, code)
         os._exit(0)
     solution_end.close()

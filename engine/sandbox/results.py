@@ -1,4 +1,4 @@
-"""What any sandbox gives back."""
+"""The results that both the local and the remote sandbox return."""
 
 import re
 from typing import Literal, NamedTuple
@@ -7,20 +7,20 @@ _ADDRESS = re.compile(r"(?<= at )0x[0-9a-f]{6,}(?=>)")
 
 
 class SandboxDown(Exception):
-    """The sandbox failed, which says nothing of the program."""
+    """The sandbox failed, which says nothing about the program."""
 
 
 class Result(NamedTuple):
     stdout: str
     stderr: str
     status: int
-    """The exit status, or minus the signal that ended it."""
+    """The exit status, or minus the signal that ended the program."""
     limit: Literal["", "time", "output"] = ""
-    """The one that ended it."""
+    """The limit that ended the program, if any."""
 
     @property
     def trouble(self) -> str:
-        """How it went wrong; nothing if it did not."""
+        """A description of how the program failed, or "" if it succeeded."""
         if self.limit:
             return f"it passed the {self.limit} limit"
         if not self.status:
@@ -30,7 +30,7 @@ class Result(NamedTuple):
 
 
 class Verdict(NamedTuple):
-    """On one test."""
+    """The outcome of one test. `failure` is None if the test passed."""
 
     test: str
     failure: str | None
@@ -38,7 +38,7 @@ class Verdict(NamedTuple):
 
 
 def steady(text: str) -> str:
-    """Without objects' addresses, which differ from run to run."""
+    """Mask objects' memory addresses, which differ from run to run."""
     return _ADDRESS.sub("0x...", text)
 
 

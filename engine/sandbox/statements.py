@@ -1,4 +1,4 @@
-"""Python tests cut into steps, each a test or set-up, and the names that they take from a solution."""
+"""Splits Python tests into test steps and setup steps, and finds the names that they take from a solution."""
 
 import ast
 import builtins
@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeGuard
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 # Tests often use these without importing them. A solution does not get to say what they mean.
-_USUAL = {
+_IMPLICIT_IMPORTS = {
     **{
         name: f"from collections import {name}" for name in ("Counter", "OrderedDict", "defaultdict", "deque")
     },
@@ -22,41 +22,42 @@ _USUAL = {
 }
 _MODULES = {name: f"import {name}" for name in (*sys.stdlib_module_names, "numpy", "pytest")}
 _MODULES["np"] = "import numpy as np"
-_MEDDLING = {"patch", "redirect_stdout", "redirect_stderr"}
+_UNSUPPORTED = {"patch", "redirect_stdout", "redirect_stderr"}
 
 
 class BadTests(Exception):
-    """What is wrong with a row's tests, to follow the name of their column."""
+    """A row's tests cannot be used. The text continues a sentence that begins with their column's name."""
 
 
 class Step(NamedTuple):
     source: str
     is_test: bool = False
     shown: str = ""
-    """For feedback, in place of the source."""
+    """The text that feedback shows in place of the source."""
 
 
 Parsed = tuple[list[Step], dict[str, str]]
 
 
 def from_source(source: str, entry: str, code: str) -> Parsed:
-    """`entry` is what `check` is to be given; without one, the last function in `code` is."""
-    tree = (rewriter := _Rewriter()).visit(_parse(source))
-    body, nodes = [*_unguarded(tree.body)], list(ast.walk(tree))
-    if used := _MEDDLING & {getattr(node, "id", None) or getattr(node, "attr", None) for node in nodes}:
+    """Parse tests. `check` is given `entry`, or else the last function in `code`."""
+    rewriter = _Rewriter()
+    tree = rewriter.visit(_parse(source))
+    body = list(_unguarded(tree.body))
+    nodes = list(ast.walk(tree))
+    if used := _UNSUPPORTED & {getattr(node, "id", None) or getattr(node, "attr", None) for node in nodes}:
         raise BadTests(f"uses {min(used)}, which cannot reach into the program's sandbox")
     calls = Counter(getattr(node.func, "id", "") for node in nodes if isinstance(node, ast.Call))
     functions = {node.name: node for node in body if isinstance(node, ast.FunctionDef)}
     if (check := functions.get("check")) and len(check.args.args) == 1 and calls["check"] <= 1:
         body = _with_check_inlined(body, check, calls["check"], entry, code, rewriter.takes)
     helpers: set[str] = set()
-    for _ in functions:  # one may call another
+    for _ in functions:  # a helper may call another helper
         helpers |= {name for name, node in functions.items() if _can_fail(node.body, helpers)}
     named = [step for node in body for step in _named_tests(node, calls)]
     repeats = {step.source for step in named}
-    steps = [
-        Step(text, _can_fail([node], helpers)) for node in body if (text := ast.unparse(node)) not in repeats
-    ]
+    steps = [Step(ast.unparse(node), _can_fail([node], helpers)) for node in body]
+    steps = [step for step in steps if step.source not in repeats]
     return _with_names(steps + named, rewriter.takes)
 
 
@@ -68,7 +69,7 @@ def _parse(source: str) -> ast.Module:
 
 
 class _Rewriter(ast.NodeTransformer):
-    """Takes out `from solution import f`, `solution.f` and the start of a test runner."""
+    """Removes `from solution import f`, `solution.f` and calls that start a test runner."""
 
     def __init__(self) -> None:
         self.takes: dict[str, str] = {}
@@ -77,45 +78,45 @@ class _Rewriter(ast.NodeTransformer):
     def visit_ImportFrom(self, node: ast.ImportFrom) -> ast.AST:
         if node.module != "solution":
             return ast.Pass() if node.module == "__future__" else node
-        self.takes |= {one.asname or one.name: one.name for one in node.names if one.name != "*"}
+        self.takes |= {alias.asname or alias.name: alias.name for alias in node.names if alias.name != "*"}
         return ast.Pass()
 
     def visit_Expr(self, node: ast.Expr) -> ast.AST:
-        return (
-            ast.Pass()
-            if re.search(r"(unittest|pytest)\.main\(", ast.unparse(node))
-            else self.generic_visit(node)
-        )
+        if re.search(r"(unittest|pytest)\.main\(", ast.unparse(node)):
+            return ast.Pass()
+        return self.generic_visit(node)
 
     def visit_Import(self, node: ast.Import) -> ast.AST:
-        self._is_imported |= (own := ast.unparse(node) == "import solution")
-        return ast.Pass() if own else node
+        if ast.unparse(node) != "import solution":
+            return node
+        self._is_imported = True
+        return ast.Pass()
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
         if not self._is_imported or not isinstance(node.value, ast.Name) or node.value.id != "solution":
             return self.generic_visit(node)
-        self.takes[alias := f"solution_{node.attr}"] = node.attr
+        alias = f"solution_{node.attr}"
+        self.takes[alias] = node.attr
         return ast.Name(alias, node.ctx)
 
 
 def _unguarded(body: list[ast.stmt]) -> Iterator[ast.stmt]:
-    """With what is under `if __name__ == "__main__"`. A bare comparison is meant as an assert."""
+    """Yield statements, also those under `if __name__ == "__main__"`. A bare comparison becomes an assert."""
     for node in body:
         if isinstance(node, ast.If) and ast.unparse(node.test) == "__name__ == '__main__'":
             yield from _unguarded(node.body)
+        elif isinstance(node, ast.Expr) and isinstance(node.value, ast.Compare):
+            yield ast.Assert(node.value)
         else:
-            yield (
-                ast.Assert(node.value)
-                if isinstance(node, ast.Expr) and isinstance(node.value, ast.Compare)
-                else node
-            )
+            yield node
 
 
 def _with_check_inlined(
     body: list[ast.stmt], check: ast.FunctionDef, calls: int, entry: str, code: str, takes: dict[str, str]
 ) -> list[ast.stmt]:
-    """So that each assert of `def check(candidate)` is a test."""
-    candidate, rest = check.args.args[0].arg, []
+    """Inline the body of `def check(candidate)`, so that each of its asserts is a test."""
+    candidate = check.args.args[0].arg
+    rest = []
     for node in body:
         match node:
             case ast.Expr(ast.Call(ast.Name("check"), [argument])):
@@ -150,10 +151,10 @@ def _can_fail(nodes: Sequence[ast.AST], helpers: set[str]) -> bool:
 
 
 def _is_test(node: ast.stmt, parameters: int, calls: Counter[str]) -> TypeGuard[ast.FunctionDef]:
-    """One with more parameters is a helper if something calls it, and else wants fixtures."""
+    """Detect a test function. With extra parameters, it is a helper if it is called, or needs fixtures."""
     if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) or not node.name.startswith("test"):
         return False
-    if any(re.search(r"\.skip(\(|$)", ast.unparse(one)) for one in node.decorator_list):
+    if any(re.search(r"\.skip(\(|$)", ast.unparse(decorator)) for decorator in node.decorator_list):
         return False
     fits = len(node.args.args) - len(node.args.defaults) == parameters
     if isinstance(node, ast.AsyncFunctionDef) or not (fits or calls[node.name]):
@@ -162,47 +163,57 @@ def _is_test(node: ast.stmt, parameters: int, calls: Counter[str]) -> TypeGuard[
 
 
 def _named_tests(node: ast.stmt, calls: Counter[str]) -> Iterator[Step]:
-    """Functions and methods whose names begin with `test`."""
+    """Yield a step for each function and method whose name begins with `test`."""
     if _is_test(node, 0, calls):
         yield Step(f"{node.name}()", True, ast.unparse(node))
     if not isinstance(node, ast.ClassDef):
         return
-    is_case, own = any(ast.unparse(base).endswith("TestCase") for base in node.bases), node.name
-    yield from [Step(f"{own}.setUpClass()")] * is_case
-    opening = f"_case = {own}()\n"
-    for method in node.body if is_case or own.startswith("Test") else ():
+    is_unittest = any(ast.unparse(base).endswith("TestCase") for base in node.bases)
+    if is_unittest:
+        yield Step(f"{node.name}.setUpClass()")
+    elif not node.name.startswith("Test"):
+        return
+    opening = f"_case = {node.name}()\n"
+    for method in node.body:
         if isinstance(method, ast.FunctionDef) and method.name == "setup_method":
-            opening += f"_case.setup_method({'None' * (len(method.args.args) > 1)})\n"
-    for method in node.body if is_case or own.startswith("Test") else ():
+            opening += f"_case.setup_method({'None' if len(method.args.args) > 1 else ''})\n"
+    for method in node.body:
         if _is_test(method, 1, calls):
-            source = f"{own}({method.name!r}).debug()" if is_case else f"{opening}_case.{method.name}()"
+            source = (
+                f"{node.name}({method.name!r}).debug()" if is_unittest else f"{opening}_case.{method.name}()"
+            )
             yield Step(source, True, ast.unparse(method))
 
 
 def _globals(source: str) -> tuple[set[str], set[str]]:
-    """The global names that some source reads, and those that it binds."""
+    """Return the global names that the source reads, and the global names that it binds."""
     read, bound, scopes = set(), set(), [symtable.symtable(source, "tests.py", "exec")]
     for scope in scopes:
         scopes += scope.get_children()
-        for symbol in (one for one in scope.get_symbols() if one.is_global()):
-            read |= {symbol.get_name()} if symbol.is_referenced() else set()
-            bound |= {symbol.get_name()} if symbol.is_assigned() or symbol.is_imported() else set()
+        for symbol in scope.get_symbols():
+            if symbol.is_global() and symbol.is_referenced():
+                read.add(symbol.get_name())
+            if symbol.is_global() and (symbol.is_assigned() or symbol.is_imported()):
+                bound.add(symbol.get_name())
     return read, bound
 
 
 def _with_names(steps: list[Step], takes: dict[str, str]) -> Parsed:
-    """A name that the tests use but do not define is the solution's, unless it is a standard one. If all
-    are, as with a task to write `sum`, the solution's own come first."""
+    """Resolve the names that the tests use but do not define: import standard names, and take the rest from
+    the solution. If all are standard, as in a task to write `sum`, the solution's definitions come first."""
     if not any(step.is_test for step in steps):
         raise BadTests("has no assert and no test function")
-    read, bound = _globals(source := "\n".join(step.source for step in steps))
-    free, nodes = read - bound - set(takes), list(ast.walk(_parse(source)))
+    source = "\n".join(step.source for step in steps)
+    read, bound = _globals(source)
+    free = read - bound - set(takes)
+    nodes = list(ast.walk(_parse(source)))
     dotted = {node.value for node in nodes if isinstance(node, ast.Attribute)}
-    modules = free.intersection(_MODULES) - {
-        one.id for one in nodes if isinstance(one, ast.Name) and one not in dotted
-    }
-    own = free - modules - set(_USUAL) - set(dir(builtins))
-    if not own and not takes:
-        own = free - modules
-    imports = [(_MODULES if name in modules else _USUAL).get(name) for name in sorted(free - own)]
-    return [*map(Step, filter(None, imports)), *steps], takes | {name: name for name in sorted(own)}
+    undotted = {node.id for node in nodes if isinstance(node, ast.Name) and node not in dotted}
+    modules = free.intersection(_MODULES) - undotted
+    taken = free - modules - set(_IMPLICIT_IMPORTS) - set(dir(builtins))
+    if not taken and not takes:
+        taken = free - modules
+    imports = [
+        (_MODULES if name in modules else _IMPLICIT_IMPORTS).get(name) for name in sorted(free - taken)
+    ]
+    return [Step(line) for line in imports if line] + steps, takes | {name: name for name in sorted(taken)}

@@ -1,4 +1,4 @@
-"""A row's tests, from any of the forms that data sets have them in. Nothing here runs them."""
+"""Parses a row's tests from the formats that data sets use. Nothing here runs the tests."""
 
 import json
 import textwrap
@@ -39,7 +39,7 @@ class _OneOf(list):
 
 @dataclass(frozen=True)
 class Streams:
-    """The program is run once for each input, and must print its output."""
+    """Tests on stdin and stdout: the program runs once for each input, and must print the output."""
 
     inputs: list[str]
     outputs: list[str]
@@ -56,13 +56,13 @@ class Streams:
 
 @dataclass(frozen=True)
 class Statements:
-    """Python that uses the program's functions and classes."""
+    """Tests in Python, which use the program's functions and classes."""
 
     steps: list[Step]
     takes: dict[str, str]
-    """What the steps call each of the program's names."""
+    """Maps each name that the steps use to the program's name for it."""
     cases: dict[str, Any] | None = None
-    """The same as verl's `test_cases`, if it was given so."""
+    """The same tests as verl's `test_cases`, if the row has them in that format."""
 
     @property
     def names(self) -> list[str]:
@@ -73,7 +73,7 @@ Suite = Streams | Statements
 
 
 def read(truth: Any, extra_info: Any, code: str = "") -> Suite:
-    """Raises BadTests. `code` says what is to be called where the tests do not."""
+    """Parse the tests, or raise BadTests. If they name no entry point, it is taken from `code`."""
     try:
         with _PARSING:
             return _read(truth, extra_info, code)
@@ -94,8 +94,8 @@ def _read(truth: Any, extra_info: Any, code: str) -> Suite:
     match truth:
         case str():
             return Statements(*statements.from_source(f"{setup}\n{truth}", str(entry), code))
-        case [str(), *_] if all(isinstance(one, str) for one in truth):
-            return _read("\n".join(textwrap.dedent(one) for one in truth), extra, code)
+        case [str(), *_] if all(isinstance(item, str) for item in truth):
+            return _read("\n".join(textwrap.dedent(item) for item in truth), extra, code)
         case {"test": str(source)}:
             entry = truth.get("entry_point") or entry
             cases = {"type": "assert", "test": source, "entry_point": entry} if entry else None
@@ -113,25 +113,26 @@ def _from_cases(cases: Mapping[str, Any], inputs: Any, outputs: Any, code: str) 
     name = cases.get("fn_name")
     kind = cases.get("type") or ("function_call" if name else "stdin_stdout")
     if kind == "stdin_stdout":
-        return Streams([*map(_stream, inputs)], [*map(_stream, outputs)])
+        return Streams([_stream(item) for item in inputs], [_stream(item) for item in outputs])
     if kind != "function_call" or not isinstance(name, str) or not name.isidentifier():
         raise BadTests('needs the type "stdin_stdout", or "function_call" and a fn_name')
-    if as_text := all(isinstance(one, str) for one in (*inputs, *outputs)):  # one argument a line, in JSON
+    if as_text := all(isinstance(item, str) for item in (*inputs, *outputs)):  # one argument a line, in JSON
         try:
-            inputs = [[json.loads(line) for line in one.strip().split("\n")] for one in inputs]
-            outputs = [[json.loads(one)] for one in outputs]
+            inputs = [[json.loads(line) for line in item.strip().split("\n")] for item in inputs]
+            outputs = [[json.loads(item)] for item in outputs]
         except (ValueError, RecursionError):
             raise BadTests("has arguments or results as text that is not JSON") from None
-    if not all(isinstance(one, list) for one in inputs):
+    if not all(isinstance(item, list) for item in inputs):
         raise BadTests("needs a list of arguments for each call")
-    if wrapped := all(isinstance(one, list) and len(one) == 1 for one in outputs):
-        outputs = [one[0] for one in outputs]
-    unsure = wrapped and not as_text  # data sets put each result in a list of its own, or do not
+    if wrapped := all(isinstance(item, list) and len(item) == 1 for item in outputs):
+        outputs = [item[0] for item in outputs]
+    is_ambiguous = wrapped and not as_text  # data sets put each result in a list of its own, or do not
     in_a_class = "class Solution" in code
+    target = f"_target().{name}" if in_a_class else "_target"
     steps = [
         Step(
-            f"assert _plain(_target{f'().{name}' * in_a_class}(*_json({json.dumps(arguments)!r})))"
-            f" == _OneOf(_json({json.dumps([wanted] + [[wanted]] * unsure)!r}))",
+            f"assert _plain({target}(*_json({json.dumps(arguments)!r})))"
+            f" == _OneOf(_json({json.dumps([wanted, [wanted]] if is_ambiguous else [wanted])!r}))",
             is_test=True,
             shown=f"{name}({repr(arguments)[1:-1]}) == {wanted!r}",
         )
@@ -140,7 +141,7 @@ def _from_cases(cases: Mapping[str, Any], inputs: Any, outputs: Any, code: str) 
     return Statements(
         [Step(_PLAIN), *steps],
         {"_target": "Solution" if in_a_class else name},
-        {"type": kind, "fn_name": name, "input": inputs, "output": [[one] for one in outputs]},
+        {"type": kind, "fn_name": name, "input": inputs, "output": [[item] for item in outputs]},
     )
 
 

@@ -1,4 +1,4 @@
-"""Plain data as JSON, and back. Reading builds only these types, so a value has no behaviour of its own."""
+"""Serializes plain data as JSON. Reading builds only the types listed here, so a value carries no code."""
 
 import builtins
 import collections
@@ -9,8 +9,8 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
-_LISTS: dict[str, Any] = {one.__name__: one for one in (list, tuple, set, frozenset, collections.deque)}
-_MAPS: dict[str, Any] = {one.__name__: one for one in (collections.Counter, collections.OrderedDict, dict)}
+_LISTS: dict[str, Any] = {cls.__name__: cls for cls in (list, tuple, set, frozenset, collections.deque)}
+_MAPS: dict[str, Any] = {cls.__name__: cls for cls in (collections.Counter, collections.OrderedDict, dict)}
 _BY_PARTS: dict[Any, Callable[[Any], list[Any]]] = {
     complex: lambda value: [value.real, value.imag],
     range: lambda value: [value.start, value.stop, value.step],
@@ -23,18 +23,18 @@ _BY_PARTS: dict[Any, Callable[[Any], list[Any]]] = {
     datetime.date: lambda value: [value.year, value.month, value.day],
     datetime.timedelta: lambda value: [value.days, value.seconds, value.microseconds],
 }
-_MAKERS = {kind.__name__: kind for kind in _BY_PARTS}
+_CONSTRUCTORS = {kind.__name__: kind for kind in _BY_PARTS}
 _TYPES = {
-    one.__name__: one for one in (type(None), bool, int, float, str, dict, *_LISTS.values(), *_BY_PARTS)
+    cls.__name__: cls for cls in (type(None), bool, int, float, str, dict, *_LISTS.values(), *_BY_PARTS)
 }
 _JSON_INTEGERS = 2**63
 
 
-def write(value: Any, other: Callable[[Any], list[Any]]) -> Any:
-    """An instance of a subclass counts as its content. `other` stands in for what is not plain."""
+def write(value: Any, fallback: Callable[[Any], list[Any]]) -> Any:
+    """Encode a value. A subclass is encoded as its base class, and `fallback` encodes all other objects."""
 
     def each(items: Any) -> list[Any]:
-        return [write(item, other) for item in items]
+        return [write(item, fallback) for item in items]
 
     if value is None or isinstance(value, bool | float | str):
         return value
@@ -53,17 +53,17 @@ def write(value: Any, other: Callable[[Any], list[Any]]) -> Any:
     if isinstance(value, type) and _TYPES.get(value.__name__) is value:
         return ["type", value.__name__]
     if isinstance(value, type) and issubclass(value, Exception):
-        base = next(one for one in value.__mro__ if one.__module__ == "builtins")
+        base = next(cls for cls in value.__mro__ if cls.__module__ == "builtins")
         return ["error", value.__module__, value.__name__, base.__name__]
     if (numpy := sys.modules.get("numpy")) and isinstance(value, numpy.ndarray | numpy.generic):
-        content = write(value.tolist(), other)
+        content = write(value.tolist(), fallback)
         return ["array", content] if isinstance(value, numpy.ndarray) else content
-    return other(value)
+    return fallback(value)
 
 
-def read(data: Any, other: Callable[[list[Any]], Any]) -> Any:
+def read(data: Any, fallback: Callable[[list[Any]], Any]) -> Any:
     def each(items: list[Any]) -> list[Any]:
-        return [read(item, other) for item in items]
+        return [read(item, fallback) for item in items]
 
     match data:
         case None | bool() | int() | float() | str():
@@ -76,8 +76,8 @@ def read(data: Any, other: Callable[[list[Any]], Any]) -> Any:
             return _LISTS[name](each(items))
         case [name, keys, items] if name in _MAPS:
             return _MAPS[name](dict(zip(each(keys), each(items), strict=True)))
-        case [name, parts] if name in _MAKERS:
-            return _MAKERS[name](*each(parts))
+        case [name, parts] if name in _CONSTRUCTORS:
+            return _CONSTRUCTORS[name](*each(parts))
         case ["type", name]:
             return _TYPES[name]
         case ["error", module, name, base]:
@@ -85,15 +85,15 @@ def read(data: Any, other: Callable[[list[Any]], Any]) -> Any:
         case ["array", content]:
             import numpy
 
-            return numpy.array(read(content, other))
-    return other(data)
+            return numpy.array(read(content, fallback))
+    return fallback(data)
 
 
 _errors: dict[tuple[str, str], type] = {}
 
 
 def _error_class(module: str, name: str, base: str) -> type:
-    """The reader's own if it is a standard one that has been imported, and else one of the same name."""
+    """Return the standard exception class if it has been imported, and otherwise a class of the same name."""
     standard = sys.modules.get(module) if module.partition(".")[0] in sys.stdlib_module_names else None
     kind: type = getattr(standard, name, None) or getattr(builtins, base)
     if not issubclass(kind, Exception):

@@ -14,7 +14,7 @@ import pytest
 
 from rlctl.config.schema.tool import Sandbox
 from rlctl.engine.sandbox.local import LocalSandbox
-from rlctl.engine.sandbox.permits import MOST_FILES, MOST_THREADS, Permits
+from rlctl.engine.sandbox.permits import MAX_FILES, MAX_THREADS, SyscallPolicy
 from rlctl.engine.sandbox.results import SandboxDown
 from tests.support.cli import is_gone, until
 
@@ -102,8 +102,10 @@ found += [1 for one in gc.get_objects() for part in gc.get_referents(one)
 print(found, sorted(fd for fd in range(64) if not ctypes.CDLL(None).fcntl(fd, 1) < 0))
 """
     assert sandbox.run(search, "hunter 2-4711").stdout == "[] [0, 1, 2]\n"
-    wardens = [one for one in psutil.Process().children() if "sandbox.fork_server" in " ".join(one.cmdline())]
-    assert wardens and not any("PASSWORD" in one.environ() for one in wardens)
+    fork_servers = [
+        one for one in psutil.Process().children() if "sandbox.fork_server" in " ".join(one.cmdline())
+    ]
+    assert fork_servers and not any("PASSWORD" in one.environ() for one in fork_servers)
 
 
 def test_the_scratch_folder_is_its_own_and_is_removed(sandbox):
@@ -158,9 +160,9 @@ def test_memory_is_limited_and_the_limit_stays(sandbox):
     ("start", "most"),
     [
         ("os.fork() or os._exit(0)", 7),
-        ("(t := threading.Thread(target=int)).start(); t.join()", MOST_THREADS),
-        ("open(str(count), 'w').close()", MOST_FILES),
-        ("os.mkdir(str(count))", MOST_FILES),
+        ("(t := threading.Thread(target=int)).start(); t.join()", MAX_THREADS),
+        ("open(str(count), 'w').close()", MAX_FILES),
+        ("os.mkdir(str(count))", MAX_FILES),
     ],
 )
 def test_processes_threads_and_files_are_counted(start, most, sandbox):
@@ -203,7 +205,7 @@ def test_its_own_processes_can(sandbox):
 
 
 def test_the_rules_hold_without_the_help_of_a_new_landlock():
-    permits = Permits(100, 8, group_of={100: 100, 101: 100, 7: 7}.get)
+    permits = SyscallPolicy(100, 8, group_of={100: 100, 101: 100, 7: 7}.get)
     targets = [0, 100, 101, -100, 7, -7, -1, 2**32 + 7]
     assert [permits("kill", [target % 2**64, 9]) for target in targets] == [0] * 4 + [errno.EPERM] * 4
     assert [permits("openat", [0, 0, os.O_TRUNC | mode]) for mode in range(4)] == [
@@ -239,7 +241,7 @@ def family_of(process, size):
     return until(lambda: len(found := process.children(recursive=True)) == size and found)
 
 
-def test_nothing_is_left_when_the_warden_or_its_owner_is_killed():
+def test_nothing_is_left_when_the_fork_server_or_its_owner_is_killed():
     owner = f"""
 from rlctl.engine.sandbox.local import LocalSandbox, Sandbox
 LocalSandbox(Sandbox(timeout_seconds=600.0)).run({SLEEPERS + "time.sleep(600)"!r})
@@ -260,6 +262,6 @@ def test_closing_ends_what_is_under_way():
     with ThreadPoolExecutor(1) as threads, opened(timeout_seconds=600.0) as box:
         before = set(psutil.Process().children())
         running = threads.submit(box.run, SLEEPERS + "time.sleep(600)")
-        (warden,) = until(lambda: set(psutil.Process().children()) - before)
-        family = family_of(warden, 4)
-    assert isinstance(running.exception(), SandboxDown) and all(map(is_gone, [warden, *family]))
+        (fork_server,) = until(lambda: set(psutil.Process().children()) - before)
+        family = family_of(fork_server, 4)
+    assert isinstance(running.exception(), SandboxDown) and all(map(is_gone, [fork_server, *family]))
