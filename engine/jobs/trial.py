@@ -1,4 +1,4 @@
-"""Trying a copy of the user's code on one row: it is loaded, and the row's own answer is rewarded."""
+"""A dry run of the user's code on one row: the code is loaded, and the row's own answer is scored."""
 
 import asyncio
 from contextlib import closing
@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from rlctl.config.recipe import Recipe
 from rlctl.engine.data.prompts import Prompts
 from rlctl.engine.rewards.pool import RewardPool
-from rlctl.engine.rollout.tools.toolbox import Broken, Kit, Toolbox
-from rlctl.rewards.types import RewardInput, RewardOutput, Score, answer_text
+from rlctl.engine.rollout.tools.toolbox import EpisodeError, EpisodeTools, Toolbox
+from rlctl.rewards.types import RewardInput, RewardOutput, Score
 from rlctl.run.folder import RunFolder
 from rlctl.run.plan import Plan
 
@@ -20,51 +20,51 @@ class Trial(NamedTuple):
     sandbox: str
 
 
-def try_code(recipe: Recipe, code: Path, case: RewardInput | None) -> Trial:
-    """Reward models are too large to load for this, and count as 0. Self-play may have no row."""
+def try_code(recipe: Recipe, code: Path, sample: RewardInput | None) -> Trial:
+    """Load the plug-in, the rewards and the tools, and try them on `sample`. Self-play may have no sample.
 
+    Reward models are too large to load for this, and count as 0.
+    """
     if recipe.plugin.path:
         from rlctl.engine.algorithms.plugins.trial import try_plugin  # it brings in torch
 
-        try_plugin(recipe.plugin, code, recipe.rollout.samples_per_prompt)
+        try_plugin(recipe.plugin, code, recipe.algorithm.group_size(recipe))
 
-    async def untried(name: str, case: RewardInput) -> RewardOutput:
-        return RewardOutput(0.0, {})
+    async def skip_model(name: str, sample: RewardInput) -> RewardOutput:
+        return RewardOutput(0.0)
 
     async def trial() -> Trial:
         async with (
-            RewardPool(recipe, code, models=untried) as pool,
-            Toolbox(recipe, code, pool.sandbox) as box,
+            RewardPool(recipe, code, models=skip_model) as pool,
+            Toolbox(recipe, code, pool.sandbox) as toolbox,
         ):
             score = Score(None)
-            if case:
-                answer = case.truth.ground_truth
-                tried = case._replace(
-                    response="A reply." if answer is None else answer_text(answer), tokens=1
-                )
-                await _try_the_environment(box, tried)
+            if sample:
+                answer = sample.truth.ground_truth
+                tried = sample._replace(response="A reply." if answer is None else sample.reference, tokens=1)
+                await _try_environment(toolbox, tried)
                 score = await pool.try_on(tried)
-            return Trial(score, box.schemas, pool.sandbox.blocking.name * recipe.needs_sandbox)
+            return Trial(score, toolbox.schemas, pool.sandbox.blocking.name if recipe.needs_sandbox else "")
 
     return asyncio.run(trial())
 
 
-async def _try_the_environment(box: Toolbox, case: RewardInput) -> None:
-    if box.environment:
-        with closing(Kit(box, case.truth)) as kit:
+async def _try_environment(toolbox: Toolbox, sample: RewardInput) -> None:
+    if toolbox.environment:
+        with closing(EpisodeTools(toolbox, sample.truth)) as tools:
             try:
-                await kit.reset(0)
-                await kit.step(case.response)
-                await kit.finish()
-            except Broken as error:
-                raise box.environment.refusal(f"it failed on the first row: {error}") from None
+                await tools.reset(0)
+                await tools.step(sample.response)
+                await tools.finish()
+            except EpisodeError as error:
+                raise toolbox.environment.refusal(f"it failed on the first row: {error}") from None
 
 
 def rewarded_split(recipe: Recipe) -> str:
-    only_there = (
-        recipe.algorithm.is_supervised or recipe.algorithm.makes_own_prompts or not recipe.algorithm.trains
-    )
-    return "eval" if recipe.data.eval and only_there else "train"
+    """Return the data split whose rows the rewards are tried on."""
+    algorithm = recipe.algorithm
+    rewards_only_eval = algorithm.is_supervised or algorithm.makes_own_prompts or not algorithm.trains
+    return "eval" if recipe.data.eval and rewards_only_eval else "train"
 
 
 def first_stored_case(recipe: Recipe, run: RunFolder) -> RewardInput | None:
@@ -73,6 +73,7 @@ def first_stored_case(recipe: Recipe, run: RunFolder) -> RewardInput | None:
 
 
 def run(folder: str, code: str) -> None:
-    """Try mended code for a run that has been checked before."""
-    recipe = Plan.read((run := RunFolder(Path(folder))).plan).recipe
+    """Try reloaded code for a run that has been checked before."""
+    run = RunFolder(Path(folder))
+    recipe = Plan.read(run.plan).recipe
     try_code(recipe, Path(code), first_stored_case(recipe, run))

@@ -1,9 +1,9 @@
-"""One episode: the model's turns and what answers them, as token ids that are only ever appended to."""
+"""Plays multi-turn episodes. The model's turns and the observations form one append-only token sequence."""
 
 from collections.abc import Awaitable, Callable
 from contextlib import closing
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -13,25 +13,26 @@ from rlctl.engine.chat.renderer import Renderer
 from rlctl.engine.chat.tool_calls import Call, MalformedCall, parameter_schemas, parse_turn
 from rlctl.engine.common.trajectory import Completion, Key, Messages, Request, Trajectory, keyed_bits
 from rlctl.engine.data.prompts import Prompt
-from rlctl.engine.rollout.tools.toolbox import Broken, Kit, Toolbox
+from rlctl.engine.rollout.tools.toolbox import EpisodeError, EpisodeTools, Toolbox
 from rlctl.errors import RlctlError, describe
 from rlctl.run.events import Observation, Segment
 from rlctl.text.thinking import after_thinking
 
 Sample = Callable[[Request], Awaitable[Completion]]
+_FIX = "Fix the environment. Then `rlctl resume RUN --reload-code`."
 
 
 def seed_of(key: Key) -> int:
-    """The same for a group, so that its replies meet the same world."""
+    """Return the environment's seed. A group shares it, so that its episodes start from the same state."""
     return int(keyed_bits(1, *key._replace(sample=0))[0] % 2**31)
 
 
 @dataclass
 class _Episode:
-    """What has been said so far."""
+    """The state of an episode in progress."""
 
     segments: list[Segment]
-    replies: list[Completion] = field(default_factory=list)
+    completions: list[Completion] = field(default_factory=list)
     observations: list[Observation] = field(default_factory=list)
     text: str = ""
 
@@ -41,128 +42,144 @@ class _Episode:
 
 
 class Episodes:
-    def __init__(self, recipe: Recipe, box: Toolbox, renderer: Renderer) -> None:
-        self._box, self._render, self._limits = box, renderer, recipe.episode
-        self._longest_prompt = recipe.data.max_prompt_tokens
-        self._format, self._schemas = renderer.tool_template.format, parameter_schemas(box.schemas)
+    def __init__(self, recipe: Recipe, toolbox: Toolbox, renderer: Renderer) -> None:
+        self._toolbox = toolbox
+        self._renderer = renderer
+        self._limits = recipe.episode
+        self._max_prompt_tokens = recipe.data.max_prompt_tokens
+        self._format = renderer.tool_template.format
+        self._schemas = parameter_schemas(toolbox.schemas)
 
     async def play(self, prompt: Prompt, request: Request, sample: Sample) -> tuple[Prompt, Trajectory]:
-        """Returns the prompt too, to which an environment may have added."""
-        with closing(Kit(self._box, prompt.truth)) as kit:
-            prompt = await self._begin(prompt, kit, seed_of(request.key))
-            episode, finish, earned, error = _Episode([Segment("prompt", prompt.tokens)]), "", 0.0, None
+        """Play an episode. The prompt is returned too, since the environment may have added to it."""
+        with closing(EpisodeTools(self._toolbox, prompt.truth)) as tools:
+            prompt = await self._reset(prompt, tools, seed_of(request.key))
+            episode = _Episode([Segment("prompt", prompt.tokens)])
+            finish = ""
+            earned = 0.0
+            error = None
             try:
                 while not finish:
-                    finish = await self._turn(episode, kit, request, sample)
-            except Broken as broken:
-                finish, error = "error", str(broken)
+                    finish = await self._play_turn(episode, tools, request, sample)
+            except EpisodeError as failure:
+                finish, error = "error", str(failure)
             try:
-                earned = await kit.finish()
-            except Broken as broken:
-                error = error or str(broken)
-        replies = episode.replies
-        counts = dict.fromkeys(EPISODE_COUNTS, 0) | kit.counts
-        counts |= {"episode/turns": len(replies), "episode/turn_limit": int(finish == "turns")}
-        counts["prefill_tokens"] = sum(reply.prefilled for reply in replies)
+                earned = await tools.finish()
+            except EpisodeError as failure:
+                error = error or str(failure)
+        completions = episode.completions
+        counts = dict.fromkeys(EPISODE_COUNTS, 0) | tools.counts
+        counts |= {"episode/turns": len(completions), "episode/turn_limit": 1 if finish == "turns" else 0}
+        counts["prefill_tokens"] = sum(completion.prefilled for completion in completions)
         arrays = {
-            "sampler_logprob": np.concatenate([reply.logprobs for reply in replies]),
-            "entropy": np.concatenate([reply.entropy for reply in replies]),
+            "sampler_logprob": np.concatenate([completion.logprobs for completion in completions]),
+            "entropy": np.concatenate([completion.entropy for completion in completions]),
         }
         return prompt, Trajectory(
             *(request.key, episode.segments, finish, arrays, episode.text),
             counts=counts,
             observations=episode.observations,
             earned=earned,
-            tool_rewards=kit.tool_rewards,
+            tool_rewards=tools.tool_rewards,
             error=error,
         )
 
-    async def _turn(self, episode: _Episode, kit: Kit, first: Request, sample: Sample) -> str:
-        """The model's turn, and what answers it. Returns how the episode ends, if it does."""
-        turn, tokens = len(episode.replies), episode.tokens
+    async def _play_turn(self, episode: _Episode, tools: EpisodeTools, first: Request, sample: Sample) -> str:
+        """Sample a turn, and append its observation. Returns the finish reason, or "" to go on."""
+        turn = len(episode.completions)
+        tokens = episode.tokens
         is_last = turn + 1 == self._limits.max_turns
-        left = first.max_tokens - len(tokens) + len(episode.segments[0].tokens)
-        request = replace(first, key=first.key._replace(turn=turn), prompt=tokens, max_tokens=left)
-        reply = await sample(replace(request, goes_on=not is_last, alone=bool(turn or self._box.environment)))
-        episode.replies.append(reply)
-        before = episode.segments[-1].tokens
-        episode.segments.append(Segment("model", reply.tokens, reply.version))
-        episode.text += self._render.completion_text(before, reply.tokens)
-        if reply.finish == "length":
+        remaining = first.max_tokens - len(tokens) + len(episode.segments[0].tokens)
+        request = replace(first, key=first.key._replace(turn=turn), prompt=tokens, max_tokens=remaining)
+        request = replace(request, goes_on=not is_last, alone=bool(turn or self._toolbox.environment))
+        completion = await sample(request)
+        episode.completions.append(completion)
+        context = episode.segments[-1].tokens
+        episode.segments.append(Segment("model", completion.tokens, completion.version))
+        episode.text += self._renderer.completion_text(context, completion.tokens)
+        if completion.finish == "length":
             return "length"
 
-        written = self._render.completion_text(before, reply.tokens[:-1], special=True)
-        calls = parse_turn(written, self._format, self._schemas).calls if self._box.owners else []
+        turn_text = self._renderer.completion_text(context, completion.tokens[:-1], special=True)
+        calls = parse_turn(turn_text, self._format, self._schemas).calls if self._toolbox.owners else []
         if calls:
-            results = [] if is_last else await self._run(kit, calls)
-        elif (observation := await kit.step(after_thinking(written).strip())) is not None:
+            results = [] if is_last else await self._run_calls(tools, calls)
+        elif (observation := await tools.step(after_thinking(turn_text).strip())) is not None:
             results = [observation]
         else:
             return "stop"
         if is_last:
             return "turns"
 
-        shorter = [self._render.shortened(one, self._limits.max_tool_output_tokens) for one in results]
-        kit.counts["tools/cut"] += sum(one != other for one, other in zip(results, shorter, strict=True))
+        truncated = [self._renderer.shortened(text, self._limits.max_tool_output_tokens) for text in results]
+        tools.counts["tools/cut"] += sum(
+            1 for text, cut in zip(results, truncated, strict=True) if text != cut
+        )
         if calls:
-            between = self._render.after_calls(calls[: len(shorter)], shorter, turn, reply.tokens[-1])
+            observed = self._renderer.after_calls(
+                calls[: len(truncated)], truncated, turn, completion.tokens[-1]
+            )
         else:
-            between = self._render.between_turns("user", shorter)
-        if len(reply.tokens) + len(between) >= left:
+            observed = self._renderer.between_turns("user", truncated)
+        if len(completion.tokens) + len(observed) >= remaining:
             return "length"
         start = len(episode.text)
-        episode.segments.append(Segment("tool", between))
+        episode.segments.append(Segment("tool", observed))
         # A think block that the template opens here is shown with the next turn.
-        opened = self._render.open_block(between)
-        episode.text += self._render.decode(between, special=False).removesuffix(opened)
-        episode.observations.append(
-            Observation("tool" if calls else "environment", shorter, start, len(episode.text))
-        )
+        opened = self._renderer.open_block(observed)
+        episode.text += self._renderer.decode(observed, special=False).removesuffix(opened)
+        role: Literal["tool", "environment"] = "tool" if calls else "environment"
+        episode.observations.append(Observation(role, truncated, start, len(episode.text)))
         return ""
 
-    async def _begin(self, prompt: Prompt, kit: Kit, seed: int) -> Prompt:
+    async def _reset(self, prompt: Prompt, tools: EpisodeTools, seed: int) -> Prompt:
         """Add the environment's first observation to the prompt."""
         place = f"the environment, for row {prompt.row}"
         try:
-            if not (opening := await kit.reset(seed)):
+            if not (opening := await tools.reset(seed)):
                 return prompt
-        except Broken as error:
-            raise RlctlError(place, str(error), "Mend it. Then `rlctl resume RUN --reload-code`.") from None
-        escape_special_tokens = [
-            message | {"content": self._render.escape_special_tokens(message["content"])}
-            for message in opening
-        ]
-        messages = _with_observation(prompt.messages, escape_special_tokens)
+        except EpisodeError as error:
+            raise RlctlError(place, str(error), _FIX) from None
+        escape = self._renderer.escape_special_tokens
+        escaped = [message | {"content": escape(message["content"])} for message in opening]
+        messages = _with_observation(prompt.messages, escaped)
         try:
-            tokens = self._render(messages, prompt.tools)
+            tokens = self._renderer(messages, prompt.tools)
         except Exception as error:  # a template can raise anything
             cause = f"the chat template rejects the messages that reset gave ({describe(error)[:200]})"
-            raise RlctlError(place, cause, "Mend it. Then `rlctl resume RUN --reload-code`.") from None
-        if len(tokens) > self._longest_prompt:
+            raise RlctlError(place, cause, _FIX) from None
+        if len(tokens) > self._max_prompt_tokens:
             cause = f"with its first observation, the prompt has {len(tokens)} tokens"
             raise RlctlError(place, cause, "Raise data.max_prompt_tokens.")
         return replace(prompt, messages=messages, tokens=tokens)
 
-    async def _run(self, kit: Kit, calls: list[Call | MalformedCall]) -> list[str]:
-        """In order, since one may depend on another."""
-        most = self._limits.max_calls_per_turn
-        kit.counts["tools/malformed"] += sum(isinstance(call, MalformedCall) for call in calls[:most])
-        kit.counts["tools/over_limit"] += len(calls[most:])
-        results = [
-            await kit.call(call) if isinstance(call, Call) else self._complaint(call) for call in calls[:most]
-        ]
-        return results + [f"Error: only the first {most} calls of a turn are run."] * (len(calls) > most)
+    async def _run_calls(self, tools: EpisodeTools, calls: list[Call | MalformedCall]) -> list[str]:
+        """Run a turn's tool calls in order, since a call may depend on an earlier one."""
+        limit = self._limits.max_calls_per_turn
+        tools.counts["tools/malformed"] += sum(1 for call in calls[:limit] if isinstance(call, MalformedCall))
+        tools.counts["tools/over_limit"] += len(calls[limit:])
+        results = []
+        for call in calls[:limit]:
+            results.append(
+                await tools.call(call) if isinstance(call, Call) else self._describe_malformed(call)
+            )
+        if len(calls) > limit:
+            results.append(f"Error: only the first {limit} calls of a turn are run.")
+        return results
 
-    def _complaint(self, call: MalformedCall) -> str:
-        """An example with special tokens is left out, since a result has them broken up."""
-        example = self._render.tool_template.example
-        advice = f" Write {example}." if self._render.escape_special_tokens(example) == example else ""
+    def _describe_malformed(self, call: MalformedCall) -> str:
+        """Describe a malformed call. An example with special tokens is left out: they would be escaped."""
+        example = self._renderer.tool_template.example
+        advice = f" Write {example}." if self._renderer.escape_special_tokens(example) == example else ""
         return f"Error: the call is malformed: {call.cause}.{advice}"
 
 
 def _with_observation(prompt: Messages, observation: Messages) -> Messages:
-    """A system message joins the prompt's, and a first user message joins the prompt's last message. The
-    others follow, before any prefill."""
+    """Merge the environment's first observation into the prompt.
+
+    A system message joins the prompt's system message, and a first user message joins the prompt's last
+    message. The other messages follow, before any prefill.
+    """
     messages = [*prompt]
     prefill = [messages.pop()] if messages[-1]["role"] == "assistant" else []
     turns = [message for message in observation if message["role"] != "system"]
@@ -177,7 +194,7 @@ def _with_observation(prompt: Messages, observation: Messages) -> Messages:
 
 
 def _joined(message: dict[str, Any], addition: dict[str, Any]) -> dict[str, Any]:
-    """An environment may repeat the row's own message, which is then given once."""
+    """Append one message's text to another's, unless the environment only repeats the row's message."""
     if message.get("content") == addition["content"]:
         return message
     return message | {"content": f"{message.get('content') or ''}\n\n{addition['content']}"}

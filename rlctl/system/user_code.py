@@ -1,4 +1,4 @@
-"""What the processes that run the user's rewards, tools and plug-ins have in common."""
+"""Helpers for importing and calling the user's rewards, tools and plug-ins."""
 
 import ctypes
 import importlib.util
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     import asyncio
 
 _PR_SET_PDEATHSIG = 1
-_OURS = str(Path(__file__).parents[1])
+_PACKAGE_FOLDER = str(Path(__file__).parents[1])
 _COMMON_MODULES = ("asyncio", "fractions", "glob", "importlib.metadata", "secrets", "uuid", "zoneinfo")
 """With what they import, these are the standard modules that most libraries need."""
 
@@ -34,9 +34,9 @@ def make_importable(folder: Path) -> None:
 
 
 def load(path: Path) -> ModuleType:
-    """Run a file, which may import those beside it."""
+    """Import a file by its path. The file may import the modules beside it."""
     make_importable(path.parent)
-    # Its own name where that is free, so that a file called math.py does not replace the library.
+    # The file keeps its name only if that is free, so that a math.py does not replace the library.
     module_name = path.stem if path.stem not in sys.modules else "rlctl_user_code"
     spec = importlib.util.spec_from_file_location(module_name, path)
     if spec is None or spec.loader is None:
@@ -47,27 +47,29 @@ def load(path: Path) -> ModuleType:
 
 
 def take(module: ModuleType, name: str, kind: str = "function") -> Any:
-    """A function or a class of a file."""
-    if not callable(found := getattr(module, name, None)):
-        fits = inspect.isclass if kind == "class" else inspect.isfunction
-        own = [key for key, value in vars(module).items() if fits(value)]
+    """Return a module's function or class. If it is missing, the error lists the ones that exist."""
+    member = getattr(module, name, None)
+    if not callable(member):
+        is_kind = inspect.isclass if kind == "class" else inspect.isfunction
+        available = [key for key, value in vars(module).items() if is_kind(value)]
         file = Path(module.__file__ or "").name
-        raise ImportError(f"{file} has no {kind} {name!r}; it has: {', '.join(own) or 'none'}")
-    return found
+        raise ImportError(f"{file} has no {kind} {name!r}; it has: {', '.join(available) or 'none'}")
+    return member
 
 
 def find(path: Path, name: str, kind: str = "function") -> Any:
+    """Import a file, and return its function or class of this name."""
     return take(load(path), name, kind)
 
 
 class Awaiter:
-    """Called with what the user's code returned, it awaits that if the code is async.
+    """Takes what the user's code returned, and awaits it if the code is async.
 
     One event loop serves all calls, so that the code can keep a client.
     """
 
     def __init__(self, functions: Iterable[object]) -> None:
-        """An async function has asyncio imported at once, and not within a deadline or in each fork."""
+        """Import asyncio now if a function is async, and not within a deadline or in each fork."""
         self._loop: asyncio.AbstractEventLoop | None = None
         if any(map(inspect.iscoroutinefunction, functions)):
             importlib.import_module("asyncio")
@@ -82,25 +84,25 @@ class Awaiter:
 
 
 def accepted(function: Callable[..., Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that the function has parameters for."""
+    """Return the keyword arguments that the function has parameters for."""
     parameters = inspect.signature(function).parameters
-    takes_any = any(one.kind is one.VAR_KEYWORD for one in parameters.values())
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     return {name: value for name, value in keywords.items() if takes_any or name in parameters}
 
 
 def blame(error: BaseException) -> str:
-    """The exception, then the frames that are not rlctl's own."""
+    """Format an exception, followed by the last frames of its traceback that are outside rlctl."""
     frames = [
         frame
         for frame in traceback.extract_tb(error.__traceback__)
-        if not frame.filename.startswith((_OURS, "<frozen"))
+        if not frame.filename.startswith((_PACKAGE_FOLDER, "<frozen"))
     ]
-    return "\n".join(
-        [whole_words(describe(error), 2000), "".join(traceback.format_list(frames[-6:]))]
-    ).rstrip()
+    trace = "".join(traceback.format_list(frames[-6:]))
+    return f"{whole_words(describe(error), 2000)}\n{trace}".rstrip()
 
 
 def finite(value: Any) -> float | None:
+    """Return the value as a finite float, or None if it is not one. Text is never converted."""
     try:
         number = math.nan if isinstance(value, str | bytes) else float(value)
     except (TypeError, ValueError, OverflowError):
@@ -109,6 +111,6 @@ def finite(value: Any) -> float | None:
 
 
 def die_with_the_parent() -> None:
-    """Code that hangs must not outlive the one who would kill it."""
+    """Have the kernel kill this process when its parent dies, so that code that hangs is never orphaned."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

@@ -1,4 +1,4 @@
-"""A tiny model that comes with its own code: a mixture with a module for each expert, which leaves an expert
+"""A tiny model that comes with remote code: an MoE with a module for each expert, which leaves an expert
 that gets no token out of the graph."""
 
 import json

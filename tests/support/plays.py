@@ -10,7 +10,7 @@ import numpy as np
 from rlctl.config.schema.tool import FunctionTool
 from rlctl.engine.common.trajectory import Completion
 from rlctl.engine.rollout.tools import functions
-from rlctl.engine.rollout.tools.sessions import Host, Session
+from rlctl.engine.rollout.tools.sessions import Session, ToolHost
 from rlctl.engine.workers.inference_worker import InferenceWorker
 from tests.support.models import EOS, make_speaker, make_tokenizer
 from tests.support.recipes import write_recipe
@@ -102,23 +102,23 @@ def script(monkeypatch, say):
     tokenizer = make_tokenizer()
 
     def sample(self, requests, *_):
-        replies = {}
+        completions = {}
         for id, request in requests.items():
             tokens = [*tokenizer.encode(say(request), add_special_tokens=False), EOS][: request.max_tokens]
             values = np.full(len(tokens), -5.5, np.float32)
-            replies[id] = Completion(tokens, values, -values, "stop" if tokens[-1] == EOS else "length")
-        return replies
+            completions[id] = Completion(tokens, values, -values, "stop" if tokens[-1] == EOS else "length")
+        return completions
 
     monkeypatch.setattr(InferenceWorker, "sample", sample)
 
 
 def call_functions_in_process(monkeypatch):
     """Function tools get no host process, which would import pydantic anew. Other tools keep theirs."""
-    start, ask, adapters = Host.start, Session.ask, {}
+    start, ask, adapters = ToolHost.start, Session.ask, {}
 
     async def start_here(host):
         if isinstance(host.settings, FunctionTool):
-            adapters[host] = functions.Function(host.settings)
+            adapters[host] = functions.FunctionAdapter(host.settings)
             host.schemas = adapters[host].schemas
         else:
             await start(host)
@@ -130,7 +130,7 @@ def call_functions_in_process(monkeypatch):
         return await ask(session, method, *arguments)
 
     monkeypatch.setattr(functions, "find", lambda path, name: runpy.run_path(path)[name])
-    monkeypatch.setattr(Host, "start", start_here)
+    monkeypatch.setattr(ToolHost, "start", start_here)
     monkeypatch.setattr(Session, "ask", ask_here)
 
 
@@ -142,7 +142,7 @@ def make_caller(folder, architecture="qwen3"):
 
 
 def make_player(folder):
-    """Each of its phrases is a proposal of any type, and a guess at the answer to any."""
+    """Each of its phrases is a proposal of any type, and an answer to any."""
     blocks = "```python\ndef f(x):\n    return x % {}\n```\n```input\n{}\n```\n```input\n{}\n```\n"
     blocks += "```output\n{}\n```\n```hint\nRests.\n```\n"
     phrases = [blocks.format(2 + n % 3, 100 + n % 7, n, n // 3 % 2) for n in range(300)]

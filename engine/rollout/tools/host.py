@@ -1,7 +1,7 @@
-"""A process that loads one `[[tool]]` table of the user's, and forks for each socket that it is sent.
+"""The entry point of a tool host, which loads one `[[tool]]` table and forks for each socket that it is sent.
 
-So a call that hangs or crashes takes nothing else with it, and no episode sees another's state. On its socket
-a fork says its id, and then answers a JSON line with another.
+So a call that hangs or crashes takes nothing else with it, and no episode sees another's state. A fork sends
+its process id on its socket, and then responds to each request, in JSON lines.
 """
 
 import json
@@ -12,7 +12,7 @@ import sys
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NoReturn, cast
 
-from rlctl.engine.rollout.tools.adapters import Adapter, Environment
+from rlctl.engine.rollout.tools.adapters import Adapter, EnvironmentAdapter
 from rlctl.system.user_code import blame, die_with_the_parent
 
 if TYPE_CHECKING:
@@ -20,59 +20,59 @@ if TYPE_CHECKING:
 
 
 def _load(settings: "Tool") -> Adapter:
-    """Imports only what this type of tool needs."""
+    """Load a tool, importing only what its type needs."""
     if settings.type == "environment":
-        return Environment(settings)
+        return EnvironmentAdapter(settings)
     if settings.type == "python":
-        from rlctl.engine.rollout.tools.functions import Function
+        from rlctl.engine.rollout.tools.functions import FunctionAdapter
 
-        return Function(settings)
-    from rlctl.engine.rollout.tools.verl import Verl
+        return FunctionAdapter(settings)
+    from rlctl.engine.rollout.tools.verl import VerlAdapter
 
     assert settings.type == "verl"
-    return Verl(settings)
+    return VerlAdapter(settings)
 
 
-def _say(line: socket.socket, **message: Any) -> None:
-    line.sendall(json.dumps(message, default=str).encode() + b"\n")
+def _send(connection: socket.socket, **message: Any) -> None:
+    connection.sendall(json.dumps(message, default=str).encode() + b"\n")
 
 
-def _serve(adapter: Adapter, line: socket.socket) -> NoReturn:
+def _serve(adapter: Adapter, connection: socket.socket) -> NoReturn:
     try:
         die_with_the_parent()
         os.setpgid(0, 0)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        if numpy_random := sys.modules.get("numpy.random"):  # Python's own does this by itself
+        if numpy_random := sys.modules.get("numpy.random"):  # Python's `random` reseeds itself after a fork
             numpy_random.seed()
-        _say(line, value=os.getpid())
-        for request in line.makefile("rb"):
+        _send(connection, value=os.getpid())
+        for request in connection.makefile("rb"):
             method, *arguments = json.loads(request)
             try:
-                _say(line, value=getattr(adapter, method)(*arguments))
+                _send(connection, value=getattr(adapter, method)(*arguments))
             except BaseException as error:
-                _say(line, error=blame(error))
+                _send(connection, error=blame(error))
         sys.stdout.flush()
     finally:
-        os.killpg(os.getpid(), signal.SIGKILL)  # with whatever it started
+        os.killpg(os.getpid(), signal.SIGKILL)  # this also kills the processes that the tool started
         os._exit(0)
 
 
 def main() -> None:
     die_with_the_parent()
-    line = socket.socket(fileno=int(sys.argv[1]))
+    connection = socket.socket(fileno=int(sys.argv[1]))
     try:
-        settings = json.loads(line.makefile("rb").readline())
+        settings = json.loads(connection.makefile("rb").readline())
         adapter = _load(cast("Tool", SimpleNamespace(**settings)))
     except BaseException as error:
-        _say(line, error=blame(error))
+        _send(connection, error=blame(error))
         return
-    _say(line, value=adapter.schemas)
+    _send(connection, value=adapter.schemas)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    while files := socket.recv_fds(line, 1, 1)[1]:
-        with socket.socket(fileno=files[0]) as own:
+    while files := socket.recv_fds(connection, 1, 1)[1]:
+        with socket.socket(fileno=files[0]) as fork_connection:
             if not os.fork():
-                line.close()
-                _serve(adapter, own)
+                connection.close()
+                _serve(adapter, fork_connection)
 
 
 if __name__ == "__main__":

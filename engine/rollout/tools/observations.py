@@ -1,4 +1,4 @@
-"""What the user's tools and environments return, turned into text or messages for the model."""
+"""Converts what the user's tools and environments return into text or messages for the model."""
 
 import dataclasses
 import json
@@ -30,12 +30,12 @@ class Step(NamedTuple):
     text: str
     done: bool
     reward: float | None
-    """Only Gymnasium's tuples have one."""
+    """The step's reward, which only Gymnasium's tuples have."""
 
 
 def as_text(result: Any) -> str:
-    """Text as it is, content parts and `tool` messages as their text, and any other value as JSON."""
-    value = _plain(result)
+    """Convert a result to text. Content parts and `tool` messages give their text, and other values JSON."""
+    value = _to_json(result)
     if isinstance(value, str):
         return value
     if isinstance(value, dict) and isinstance(value.get("content"), list) and _is_mcp_result(value):
@@ -49,7 +49,7 @@ def as_text(result: Any) -> str:
 
 
 def first_messages(result: Any) -> list[dict[str, str]]:
-    """The messages that an environment's `reset` gives. Gymnasium's `info` is not for the model."""
+    """Return the messages from an environment's `reset`. Gymnasium's `info` is not shown to the model."""
     is_pair = isinstance(result, tuple) and len(result) == 2
     if is_pair and isinstance(result[1], Mapping | None) and not _is_message(result[1]):
         result = result[0]
@@ -62,10 +62,10 @@ def first_messages(result: Any) -> list[dict[str, str]]:
 
 
 def step_of(result: Any) -> Step:
-    """From `(observation, done)`, or from the tuple of Gymnasium or of the older Gym."""
+    """Read what `step` returned: `(observation, done)`, or the tuple of Gymnasium or of the older Gym."""
     if not isinstance(result, tuple | list) or len(result) not in (2, 4, 5):
         raise _bad_step(result)
-    observation, reward = result[0], None
+    reward = None
     flags = result[1:] if len(result) == 2 else result[2:-1]
     if any(map(_is_reward_or_info, flags)):
         raise _bad_step(result)
@@ -75,14 +75,14 @@ def step_of(result: Any) -> Step:
             raise TypeError(f"step returned the reward {result[1]!r:.80}, and not a finite number")
     if any(flags):
         return Step("", True, reward)
-    messages = _messages(observation)
+    messages = _messages(result[0])
     if roles := {message["role"] for message in messages} - {"user", "tool"}:
         raise TypeError(f"step returned a message with the role {min(roles)!r}. Return only the user's")
     return Step("\n\n".join(message["content"] for message in messages), False, reward)
 
 
 def _is_reward_or_info(flag: Any) -> bool:
-    """Either would be true or false by accident, in the place of `done`."""
+    """Detect a reward or an info dict in the place of `done`, where it would be truthy by accident."""
     return isinstance(flag, Mapping) or (isinstance(flag, Real) and not isinstance(flag, Integral))
 
 
@@ -94,8 +94,8 @@ def _bad_step(result: Any) -> TypeError:
 
 
 def _messages(observation: Any) -> list[dict[str, str]]:
-    """An observation that is not messages is one message of the user's."""
-    value = _plain(observation)
+    """Convert an observation to messages. Anything that is not messages becomes one user message."""
+    value = _to_json(observation)
     if isinstance(value, dict) and value.keys() == {"messages"}:
         value = value["messages"]
     if value is None or value == "":
@@ -130,30 +130,30 @@ def _is_mcp_result(value: dict[str, Any]) -> bool:
 
 
 def _is_media_part(value: Mapping[Any, Any]) -> bool:
-    """A record about a picture or a video, such as a search result with a title and a link, is data."""
+    """Detect a media content part. A record about a video, such as a search result, is only data."""
     kind = value.get("type")
     if not isinstance(kind, str) or kind not in _MEDIA_PARTS:
         return False
     return bool(value.keys() & _MEDIA_KEYS) or value.keys() <= _LINKED_MEDIA_KEYS
 
 
-def _plain(value: Any) -> Any:
-    """The value in JSON's types. Raises NotText for an image or other media anywhere in it."""
+def _to_json(value: Any) -> Any:
+    """Convert a value to JSON's types. Raises NotText for an image or other media anywhere in it."""
     if value is None or isinstance(value, str | int | float):
         return value
     pydantic = sys.modules.get("pydantic.main")  # no model exists before this module is imported
     if pydantic and isinstance(value, pydantic.BaseModel):
-        return _plain(value.model_dump())
+        return _to_json(value.model_dump())
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return _plain({field.name: getattr(value, field.name) for field in dataclasses.fields(value)})
+        return _to_json({field.name: getattr(value, field.name) for field in dataclasses.fields(value)})
     if isinstance(value, Mapping):
         if _is_media_part(value):
             raise NotText(f"a content part of type {value['type']!r}")
-        return {str(key): _plain(inner) for key, inner in value.items()}
+        return {str(key): _to_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(inner) for inner in value]
+        return [_to_json(item) for item in value]
     if isinstance(value, set | frozenset):
-        return [_plain(inner) for inner in sorted(value, key=str)]
+        return [_to_json(item) for item in sorted(value, key=str)]
     if isinstance(value, bytes):
         try:
             return value.decode()
@@ -162,4 +162,4 @@ def _plain(value: Any) -> Any:
     is_pixels = getattr(value, "ndim", 0) == 3 and str(getattr(value, "dtype", "")).endswith("uint8")
     if is_pixels or any(kind.__module__.startswith("PIL.") for kind in type(value).__mro__):
         raise NotText("an image")
-    return _plain(value.tolist()) if hasattr(value, "tolist") else str(value)
+    return _to_json(value.tolist()) if hasattr(value, "tolist") else str(value)

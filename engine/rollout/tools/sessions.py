@@ -1,4 +1,4 @@
-"""The driver's side of the user's tools: a host for each table, and a fork of it for each session."""
+"""The driver's side of the user's tools: a host process for each table, and a fork for each session."""
 
 import asyncio
 import json
@@ -12,11 +12,11 @@ from rlctl.errors import BadInput
 from rlctl.run.code import copy_of
 from rlctl.system.environment import python
 
-_LONGEST_ANSWER = 2**26
+_MAX_RESPONSE_BYTES = 2**26
 _TRIES = 3
 
 
-class Failed(Exception):
+class ToolFailure(Exception):
     """The user's code raised, died or took too long."""
 
     def __init__(self, cause: str, *, timed_out: bool = False) -> None:
@@ -24,33 +24,47 @@ class Failed(Exception):
         self.timed_out = timed_out
 
 
-class _Line:
-    def __init__(self, end: socket.socket) -> None:
-        end.setblocking(False)
-        self.end = end
+class _Connection:
+    def __init__(self, sock: socket.socket) -> None:
+        sock.setblocking(False)
+        self.socket = sock
 
     async def ask(self, message: object, seconds: float) -> Any:
-        """With no message, only listen. Raises Failed, TimeoutError, or ConnectionError if it died."""
-        loop, data = asyncio.get_running_loop(), bytearray()
+        """Send a message, unless it is None, and return the response.
+
+        Raises ToolFailure, TimeoutError, or ConnectionError if the process died.
+        """
+        loop = asyncio.get_running_loop()
+        data = bytearray()
         async with asyncio.timeout(seconds):
             if message:
-                await loop.sock_sendall(self.end, json.dumps(message, default=str).encode() + b"\n")
+                await loop.sock_sendall(self.socket, json.dumps(message, default=str).encode() + b"\n")
             while not data.endswith(b"\n"):
-                if not (more := await loop.sock_recv(self.end, 2**16)) or len(data) > _LONGEST_ANSWER:
+                chunk = await loop.sock_recv(self.socket, 2**16)
+                if not chunk or len(data) > _MAX_RESPONSE_BYTES:
                     raise ConnectionError
-                data += more
-        if "error" in (answer := json.loads(data)):
-            raise Failed(answer["error"])
-        return answer["value"]
+                data += chunk
+        response = json.loads(data)
+        if "error" in response:
+            raise ToolFailure(response["error"])
+        return response["value"]
 
 
-class Host:
-    def __init__(self, place: str, settings: UserTool, code: Path, output: Path | None, forks: int) -> None:
-        """`code` is the run's copy of the user's files; `output` takes what they print."""
-        self.place, self.settings, self._output, self._folder = place, settings, output, code.parents[1]
+class ToolHost:
+    """The process that has loaded one `[[tool]]` table. `host.py` is its entry point."""
+
+    def __init__(
+        self, place: str, settings: UserTool, code: Path, output: Path | None, max_forks: int
+    ) -> None:
+        """`code` is the run's copy of the user's files, and `output` is the file for what they print."""
+        self.place = place
+        self.settings = settings
+        self._output = output
+        self._cwd = code.parents[1]
         self._copy = copy_of(place, settings.path, code)
         self._process: asyncio.subprocess.Process | None = None
-        self._turn, self.room = asyncio.Lock(), asyncio.Semaphore(forks)
+        self._fork_lock = asyncio.Lock()
+        self.slots = asyncio.Semaphore(max_forks)
         self.schemas: list[dict[str, Any]] = []
 
     async def start(self) -> None:
@@ -58,10 +72,10 @@ class Host:
             await self.stop()
             ours, theirs = socket.socketpair()
             with theirs:
-                self._line = _Line(ours)
+                self._connection = _Connection(ours)
                 self._process = await start(
                     python("rlctl.engine.rollout.tools.host", str(theirs.fileno())),
-                    self._folder,
+                    self._cwd,
                     self._output,
                     {"PYTHONHASHSEED": "0"},
                     stdin=asyncio.subprocess.DEVNULL,
@@ -69,9 +83,9 @@ class Host:
                 )
             try:
                 settings = self.settings.model_dump() | {"path": str(self._copy)}
-                self.schemas = await self._line.ask(settings, LOADING_SECONDS)
+                self.schemas = await self._connection.ask(settings, LOADING_SECONDS)
                 return
-            except (Failed, TimeoutError) as error:
+            except (ToolFailure, TimeoutError) as error:
                 cause = str(error) or f"it took over {LOADING_SECONDS:g} s"
                 break
             except ConnectionError:
@@ -79,30 +93,31 @@ class Host:
         raise self.refusal(f"it cannot be loaded: {cause}")
 
     def refusal(self, cause: str) -> BadInput:
-        """Speaks of the user's own file, not of the run's copy."""
+        """Return the error for a tool that does not work. It names the user's file, not the run's copy."""
         return BadInput(
             f"{self.place} ({self.settings.path})",
             cause.replace(str(self._copy.parent), str(Path(self.settings.path).parent)),
-            "Mend the file. A run has a copy of it, and of the Python files and packages beside it.",
+            "Fix the file. A run has a copy of it, and of the Python files and packages beside it.",
         )
 
     async def stop(self) -> None:
         if process := self._process:
             self._process = None
-            self._line.end.close()
+            self._connection.socket.close()
             if process.returncode is None:
                 kill_group(process.pid)
             await process.wait()
 
-    async def fork(self) -> tuple[_Line, int]:
-        """Returns its line and its process id. A host that has died is started again."""
-        async with self._turn:
+    async def fork(self) -> tuple[_Connection, int]:
+        """Fork the host, and return the fork's connection and process id. A dead host is restarted."""
+        async with self._fork_lock:
             for _ in range(_TRIES):
                 ours, theirs = socket.socketpair()
                 try:
                     with theirs:
-                        socket.send_fds(self._line.end, [b"1"], [theirs.fileno()])
-                    return (line := _Line(ours)), await line.ask(None, LOADING_SECONDS)
+                        socket.send_fds(self._connection.socket, [b"1"], [theirs.fileno()])
+                    connection = _Connection(ours)
+                    return connection, await connection.ask(None, LOADING_SECONDS)
                 except OSError:
                     ours.close()
                     await self.start()
@@ -110,26 +125,27 @@ class Host:
 
 
 class Session:
-    """A process of its own, from the first question on. If that is lost, another is asked the same again."""
+    """A fork of a host, made at the first request. If it dies, the requests are replayed in a new fork."""
 
-    def __init__(self, host: Host) -> None:
-        self._host, self._history = host, list[object]()
-        self._fork: tuple[_Line, int] | None = None
-        self.has_room = False
+    def __init__(self, host: ToolHost) -> None:
+        self._host = host
+        self._history: list[object] = []
+        self._fork: tuple[_Connection, int] | None = None
+        self._has_slot = False
 
     async def ask(self, *message: object) -> Any:
-        """Raises Failed."""
+        """Call a method of the fork's `Adapter`, given its name and arguments. Raises ToolFailure."""
         seconds = self._host.settings.timeout_seconds
         await self.reserve()
         for _ in range(_TRIES):
             try:
-                earlier = [] if self._fork else self._history
+                replayed = [] if self._fork else self._history
                 self._fork = self._fork or await self._host.fork()
-                for one in (*earlier, message):
-                    answer = await self._fork[0].ask(one, seconds)
+                for request in (*replayed, message):
+                    response = await self._fork[0].ask(request, seconds)
             except TimeoutError:
                 self._end(kill=True)
-                raise Failed(f"no answer within {seconds:g} s", timed_out=True) from None
+                raise ToolFailure(f"no answer within {seconds:g} s", timed_out=True) from None
             except ConnectionError:
                 self._end(kill=False)
             except asyncio.CancelledError:
@@ -137,27 +153,28 @@ class Session:
                 raise
             else:
                 self._history.append(message)
-                return answer
-        raise Failed("its process died")
+                return response
+        raise ToolFailure("its process died")
 
     @property
     def is_used(self) -> bool:
         return bool(self._history)
 
     async def reserve(self) -> None:
-        if not self.has_room:
-            self.has_room = await self._host.room.acquire()
+        if not self._has_slot:
+            self._has_slot = await self._host.slots.acquire()
 
     def _end(self, *, kill: bool) -> None:
-        """An idle fork ends when its line does."""
+        """Let go of the fork. An idle fork needs no kill, since it exits when its connection closes."""
         if self._fork:
-            (line, group), self._fork = self._fork, None
+            connection, group = self._fork
+            self._fork = None
             if kill:
                 kill_group(group)
-            line.end.close()
+            connection.socket.close()
 
     def close(self) -> None:
         self._end(kill=False)
-        if self.has_room:
-            self.has_room = False
-            self._host.room.release()
+        if self._has_slot:
+            self._has_slot = False
+            self._host.slots.release()

@@ -1,4 +1,4 @@
-"""A recipe's tools, and what one episode has of them."""
+"""A recipe's tools and environment, and one episode's sessions with them."""
 
 import resource
 from collections import Counter
@@ -12,8 +12,8 @@ from rlctl.config.schema.tool import CodeTool, EnvironmentTool, FunctionTool
 from rlctl.engine.chat.tool_calls import Call
 from rlctl.engine.common.concurrency import gather_or_cancel
 from rlctl.engine.common.trajectory import Messages
-from rlctl.engine.rollout.tools.adapters import Said
-from rlctl.engine.rollout.tools.sessions import Failed, Host, Session
+from rlctl.engine.rollout.tools.adapters import ToolResult
+from rlctl.engine.rollout.tools.sessions import Session, ToolFailure, ToolHost
 from rlctl.engine.sandbox.results import SandboxDown, steady
 from rlctl.engine.sandbox.service import SandboxService
 from rlctl.errors import BadInput
@@ -21,7 +21,7 @@ from rlctl.rewards.types import Truth
 from rlctl.text.display import encodable
 
 
-class Broken(Exception):
+class EpisodeError(Exception):
     """An episode cannot go on, through no fault of the model's."""
 
 
@@ -36,6 +36,8 @@ def _interpreter_schema(name: str) -> dict[str, Any]:
 
 
 class Toolbox:
+    """Starts a host process for each of the user's `[[tool]]` tables, and collects the tools' schemas."""
+
     def __init__(
         self,
         recipe: Recipe,
@@ -44,35 +46,37 @@ class Toolbox:
         output: Path | None = None,
         redact: Callable[[str], str] = str,
     ) -> None:
-        self.sandbox, self.redact, self._tables = sandbox, redact, recipe.tool
+        self.sandbox = sandbox
+        self.redact = redact
+        self._tables = recipe.tool
         self.hosts = {
-            index: Host(f"tool.{index}", one, code, output, recipe.episode.max_processes)
-            for index, one in enumerate(recipe.tool)
-            if not isinstance(one, CodeTool)
+            index: ToolHost(f"tool.{index}", table, code, output, recipe.episode.max_processes)
+            for index, table in enumerate(recipe.tool)
+            if not isinstance(table, CodeTool)
         }
         hosts = self.hosts.values()
-        self.environment = next((one for one in hosts if isinstance(one.settings, EnvironmentTool)), None)
+        self.environment = next((host for host in hosts if isinstance(host.settings, EnvironmentTool)), None)
         self.schemas: list[dict[str, Any]] = []
-        self.owners: dict[str, Host | None] = {}
-        """By the name that the model calls. The interpreter has no host."""
+        self.owners: dict[str, ToolHost | None] = {}
+        """The host of each tool, by the name that the model calls. The code interpreter has no host."""
 
     async def __aenter__(self) -> Self:
-        """Load every tool, so that one that cannot be loaded is found now."""
+        """Load every tool, so that a tool that cannot be loaded is refused now."""
         if self.hosts:  # each fork takes a socket
-            resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+            _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
         try:
             await gather_or_cancel(host.start() for host in self.hosts.values())
             for index, table in enumerate(self._tables):
-                own = (
-                    [_interpreter_schema(table.name)]
-                    if isinstance(table, CodeTool)
-                    else self.hosts[index].schemas
-                )
-                for name in (schema["function"]["name"] for schema in own):
+                if isinstance(table, CodeTool):
+                    schemas = [_interpreter_schema(table.name)]
+                else:
+                    schemas = self.hosts[index].schemas
+                for name in (schema["function"]["name"] for schema in schemas):
                     if name in self.owners:
                         raise BadInput(f"tool.{index}", f"two tools are called {name!r}", "Rename one.")
                     self.owners[name] = self.hosts.get(index)
-                self.schemas += own
+                self.schemas += schemas
         except BaseException:
             await self.__aexit__()
             raise
@@ -83,68 +87,75 @@ class Toolbox:
             await host.stop()
 
 
-class Kit:
-    """One episode's. Its methods raise Broken."""
+class EpisodeTools:
+    """One episode's sessions with the tools and the environment. The methods raise EpisodeError."""
 
-    def __init__(self, box: Toolbox, truth: Truth) -> None:
-        self._box, self._truth = box, truth
-        stateful = (host for host in box.hosts.values() if not isinstance(host.settings, FunctionTool))
+    def __init__(self, toolbox: Toolbox, truth: Truth) -> None:
+        self._toolbox = toolbox
+        self._truth = truth
+        stateful = (host for host in toolbox.hosts.values() if not isinstance(host.settings, FunctionTool))
         self._sessions = {host: Session(host) for host in stateful}
         self.counts = Counter[str]()
         self.tool_rewards: list[float] = []
 
     async def reset(self, seed: int) -> Messages:
-        """The environment's first observation, if there is one."""
-        if not (host := self._box.environment):
+        """Reset the environment, if there is one, and return its first observation."""
+        if not (host := self._toolbox.environment):
             return []
-        messages = await self._ask(host, "reset", *self._truth[1:], seed)
-        return [message | {"content": self._clean(message["content"])} for message in messages]
+        messages = await self._ask(host, "reset", self._truth.ground_truth, self._truth.extra_info, seed)
+        return [message | {"content": self._sanitize(message["content"])} for message in messages]
 
     async def step(self, action: str) -> str | None:
-        """What answers a turn that called no tool. None ends the episode."""
-        if not (host := self._box.environment):
+        """Return the observation for a turn that called no tool. None ends the episode."""
+        if not (host := self._toolbox.environment):
             return None
         observation, done = await self._ask(host, "step", action)
-        return None if done else self._clean(observation)
+        return None if done else self._sanitize(observation)
 
     async def call(self, call: Call) -> str:
         try:
-            said = await self._call(call)
-        except Failed as error:
-            said = Said(f"Error: {error}", failed=True)
-            self.counts["tools/timeouts"] += error.timed_out
-        if said.unreadable:
-            raise Broken(f"the tool {call.name}: {said.text}")
-        self.counts.update({"tools/calls": 1, "tools/errors": said.failed})
-        self.tool_rewards += [] if said.reward is None else [said.reward]
-        return self._clean(said.text)
+            result = await self._call(call)
+        except ToolFailure as error:
+            result = ToolResult(f"Error: {error}", failed=True)
+            self.counts["tools/timeouts"] += 1 if error.timed_out else 0
+        if result.unreadable:
+            raise EpisodeError(f"the tool {call.name}: {result.text}")
+        self.counts.update({"tools/calls": 1, "tools/errors": 1 if result.failed else 0})
+        if result.reward is not None:
+            self.tool_rewards.append(result.reward)
+        return self._sanitize(result.text)
 
-    async def _call(self, call: Call) -> Said:
-        if call.name not in self._box.owners:
-            names = ", ".join(self._box.owners)
-            return Said(f"Error: there is no tool {call.name!r:.80}. The tools are: {names}.", failed=True)
-        if not (host := self._box.owners[call.name]):
-            return await self._interpret(call.arguments)
+    async def _call(self, call: Call) -> ToolResult:
+        if call.name not in self._toolbox.owners:
+            names = ", ".join(self._toolbox.owners)
+            return ToolResult(
+                f"Error: there is no tool {call.name!r:.80}. The tools are: {names}.", failed=True
+            )
+        if not (host := self._toolbox.owners[call.name]):
+            return await self._run_code(call.arguments)
         if host in self._sessions:
             session = await self._session(host)
-            return Said(*await session.ask("call", call.name, call.arguments, self._truth.extra_info))
+            return ToolResult(*await session.ask("call", call.name, call.arguments, self._truth.extra_info))
         with closing(Session(host)) as session:
-            return Said(*await session.ask("call", call.name, call.arguments, None))
+            return ToolResult(*await session.ask("call", call.name, call.arguments, None))
 
-    async def _interpret(self, arguments: dict[str, Any]) -> Said:
+    async def _run_code(self, arguments: dict[str, Any]) -> ToolResult:
         if not isinstance(code := arguments.get("code"), str):
-            return Said("Error: code: it is required, and must be text", failed=True)
+            return ToolResult("Error: code: it is required, and must be text", failed=True)
         try:
-            result = await self._box.sandbox.run(code, eager=True)
+            result = await self._toolbox.sandbox.run(code, eager=True)
         except SandboxDown as error:
-            raise Broken(f"the sandbox is down: {error}") from None
-        self.counts["tools/timeouts"] += result.limit == "time"
-        silent = result.limit or (result.status and not result.stderr.strip())
-        parts = [result.stdout.rstrip(), result.stderr.rstrip(), f"Error: {result.trouble}" * bool(silent)]
-        return Said(steady("\n".join(filter(None, parts))) or "(nothing was printed)", bool(result.trouble))
+            raise EpisodeError(f"the sandbox is down: {error}") from None
+        self.counts["tools/timeouts"] += 1 if result.limit == "time" else 0
+        parts = [result.stdout.rstrip(), result.stderr.rstrip()]
+        if result.limit or (result.status and not result.stderr.strip()):  # stderr does not show the failure
+            parts.append(f"Error: {result.trouble}")
+        return ToolResult(
+            steady("\n".join(filter(None, parts))) or "(nothing was printed)", bool(result.trouble)
+        )
 
     async def finish(self) -> float:
-        """What the episode has earned."""
+        """End the sessions that were used, and return the episode's total reward from them."""
         used = [host for host, session in self._sessions.items() if session.is_used]
         return sum(self.tool_rewards) + sum([float(await self._ask(host, "close")) for host in used])
 
@@ -152,17 +163,17 @@ class Kit:
         for session in self._sessions.values():
             session.close()
 
-    async def _session(self, host: Host) -> Session:
-        """Room is taken at every host at once, in one order, or two episodes could wait for each other."""
+    async def _session(self, host: ToolHost) -> Session:
+        """Return a host's session. Slots are reserved at every host, in one order, to avoid a deadlock."""
         for session in self._sessions.values():
             await session.reserve()
         return self._sessions[host]
 
-    async def _ask(self, host: Host, *message: object) -> Any:
+    async def _ask(self, host: ToolHost, *message: object) -> Any:
         try:
             return await (await self._session(host)).ask(*message)
-        except Failed as error:
-            raise Broken(f"{host.place}, in {message[0]}: {error}") from None
+        except ToolFailure as error:
+            raise EpisodeError(f"{host.place}, in {message[0]}: {error}") from None
 
-    def _clean(self, text: str) -> str:
-        return encodable(self._box.redact(text))
+    def _sanitize(self, text: str) -> str:
+        return encodable(self._toolbox.redact(text))

@@ -1,17 +1,18 @@
-"""Tool classes that were written for verl, and the YAML file that lists them."""
+"""Adapts tool classes that were written for verl, from the YAML file that lists them."""
 
 import importlib
 import sys
 import types
 import uuid
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import yaml
 from pydantic import BaseModel, ConfigDict
 
-from rlctl.engine.rollout.tools.adapters import Adapter, Said
+from rlctl.engine.rollout.tools.adapters import Adapter, ToolResult
 from rlctl.engine.rollout.tools.observations import NotText, as_text
 from rlctl.system.user_code import accepted, finite, make_importable
 from rlctl.text import utf8
@@ -56,7 +57,7 @@ class _BaseTool:
         pass
 
 
-_STAND_INS: dict[str, dict[str, Any]] = {
+_STUBS: dict[str, dict[str, Any]] = {
     "verl": {},
     "verl.tools": {},
     "verl.utils": {},
@@ -72,19 +73,19 @@ _STAND_INS: dict[str, dict[str, Any]] = {
 }
 
 
-def _stand_in_for_verl() -> None:
-    """Also where it is installed: its own tools would start a Ray of their own."""
-    for name, members in _STAND_INS.items():
+def _stub_verl() -> None:
+    """Replace verl's modules with stubs, even if verl is installed: its tools would start their own Ray."""
+    for name, members in _STUBS.items():
         sys.modules[name] = module = types.ModuleType(name)
         vars(module).update(members, __path__=[])
 
 
-def _class_named(dotted: str, folder: Path) -> Any:
-    """`recipe.search.tool.Search` is also found as `tool.py` beside the YAML file."""
+def _import_class(dotted: str, folder: Path) -> Any:
+    """Import a class by name. `recipe.search.tool.Search` is also found in `tool.py` beside the YAML file."""
     *packages, name = dotted.split(".")
     for start in range(len(packages)):
-        place = folder.joinpath(*packages[start:])
-        if place.with_suffix(".py").is_file() or (place / "__init__.py").is_file():
+        path = folder.joinpath(*packages[start:])
+        if path.with_suffix(".py").is_file() or (path / "__init__.py").is_file():
             return getattr(importlib.import_module(".".join(packages[start:])), name)
     if packages[:1] == ["verl"]:
         fix = 'Put its file beside the YAML file; or for a sandbox, use type = "code"'
@@ -92,56 +93,64 @@ def _class_named(dotted: str, folder: Path) -> Any:
     return getattr(importlib.import_module(".".join(packages) or dotted), name)
 
 
-class Verl(Adapter):
+class VerlAdapter(Adapter):
     def __init__(self, settings: "VerlTools") -> None:
         self._tools: dict[str, Any] = {}
         self._instances: dict[str, tuple[Any, Mapping[str, Any]]] = {}
         super().__init__([_BaseTool.create])
         path = Path(settings.path)
-        listed = yaml.safe_load(utf8.decode(path.read_bytes(), path.name))
-        if not isinstance(listed, dict) or not isinstance(listed.get("tools"), list) or not listed["tools"]:
+        document = yaml.safe_load(utf8.decode(path.read_bytes(), path.name))
+        if (
+            not isinstance(document, dict)
+            or not isinstance(document.get("tools"), list)
+            or not document["tools"]
+        ):
             raise ValueError(f"{path.name} has no list `tools`")
         make_importable(path.parent)
-        _stand_in_for_verl()
-        for entry in listed["tools"]:
+        _stub_verl()
+        for entry in document["tools"]:
             if not isinstance(entry, dict) or not isinstance(entry.get("class_name"), str):
                 raise ValueError(f"a tool in {path.name} has no class_name")
-            if (config := entry.get("config") or {}).get("type", "native") != "native":
-                raise ValueError(
-                    f"{entry['class_name']} is of type {config['type']}, and only native ones run"
-                )
+            class_name = entry["class_name"]
+            config = entry.get("config") or {}
+            if config.get("type", "native") != "native":
+                raise ValueError(f"{class_name} is of type {config['type']}, and only native tools run")
             schema = _Schema.model_validate(entry["tool_schema"]) if entry.get("tool_schema") else None
-            tool = _class_named(entry["class_name"], path.parent)(config=config, tool_schema=schema)
+            tool = _import_class(class_name, path.parent)(config=config, tool_schema=schema)
             schema = schema or tool.get_openai_tool_schema()
-            self.schemas.append(
-                {"type": "function"} | schema.model_dump(exclude_unset=True, exclude_none=True)
-            )
+            fields = schema.model_dump(exclude_unset=True, exclude_none=True)
+            self.schemas.append({"type": "function"} | fields)
             self._tools[schema.function.name] = tool
 
-    def execute(self, name: str, arguments: dict[str, Any], extra_info: Any) -> Said:
+    def execute(self, name: str, arguments: dict[str, Any], extra_info: Any) -> ToolResult:
         if name not in self._instances:
-            given = (extra_info.get("tools_kwargs") or {}).get(name) if isinstance(extra_info, dict) else None
-            made = self._invoke(name, "create", given or {})
-            self._instances[name] = made[0] if isinstance(made, tuple) else made, given or {}
-        instance, given = self._instances[name]
-        result = self._invoke(name, "execute", given, instance, arguments)
-        said, reward, *_ = result if isinstance(result, tuple) else (result, None)
+            tools_kwargs = extra_info.get("tools_kwargs") if isinstance(extra_info, dict) else None
+            row_kwargs = (tools_kwargs or {}).get(name) or {}
+            created = self._invoke(name, "create", row_kwargs)
+            instance = created[0] if isinstance(created, tuple) else created
+            self._instances[name] = instance, row_kwargs
+        instance, row_kwargs = self._instances[name]
+        result = self._invoke(name, "execute", row_kwargs, instance, arguments)
+        response, reward, *_ = result if isinstance(result, tuple) else (result, None)
+        get_field = response.get if isinstance(response, dict) else partial(getattr, response)
         for medium in ("image", "video"):
-            if said.get(medium) if isinstance(said, dict) else getattr(said, medium, None):
+            if get_field(medium, None):
                 raise NotText(f"a response with `{medium}`")
-        text = said.get("text", said) if isinstance(said, dict) else getattr(said, "text", said)
-        return Said(as_text("" if text is None else text), reward=finite(reward))
+        text = get_field("text", response)
+        return ToolResult(as_text("" if text is None else text), reward=finite(reward))
 
     def close(self) -> float:
         total = 0.0
-        for name, (instance, given) in self._instances.items():
+        for name, (instance, row_kwargs) in self._instances.items():
             if hasattr(self._tools[name], "calc_reward"):
-                total += finite(self._invoke(name, "calc_reward", given, instance)) or 0.0
-            self._invoke(name, "release", given, instance)
+                total += finite(self._invoke(name, "calc_reward", row_kwargs, instance)) or 0.0
+            self._invoke(name, "release", row_kwargs, instance)
         return total
 
-    def _invoke(self, name: str, verb: str, given: Mapping[str, Any], *arguments: Any) -> Any:
-        """verl has passed a row's `create_kwargs` both spread and whole, so a method gets what it takes."""
-        method, own = getattr(self._tools[name], verb), given.get(f"{verb}_kwargs") or {}
-        keywords = {**own, **({"create_kwargs": own} if verb == "create" else {})}
-        return self.settled(method(*arguments, **accepted(method, keywords)))
+    def _invoke(self, name: str, action: str, row_kwargs: Mapping[str, Any], *arguments: Any) -> Any:
+        """Call a tool's method with those of the row's keyword arguments that it accepts."""
+        method = getattr(self._tools[name], action)
+        keywords = row_kwargs.get(f"{action}_kwargs") or {}
+        if action == "create":  # versions of verl pass these either spread or as one argument
+            keywords = {**keywords, "create_kwargs": keywords}
+        return self.resolve(method(*arguments, **accepted(method, keywords)))

@@ -6,17 +6,17 @@ import pytest
 
 from rlctl.config.load import recipe_file
 from rlctl.engine.rewards.pool import RewardPool
-from rlctl.engine.rollout.tools.toolbox import Kit, Toolbox
+from rlctl.engine.rollout.tools.toolbox import EpisodeTools, Toolbox
 from rlctl.rewards.types import RewardInput, Truth
 from rlctl.run import code
 from tests.support.recipes import write_recipe
 
-CASE = RewardInput("1", Truth("source", "1", {}))
+SAMPLE = RewardInput("1", Truth("source", "1", {}))
 SLOW_IMPORTS = """
     import sys
 
     def slow_imports():
-        return " ".join(sorted({"asyncio", "msgspec", "psutil"} & sys.modules.keys()))
+        return " ".join(sorted({"asyncio", "msgspec", "psutil", "pydantic"} & sys.modules.keys()))
 
     def compute_score(**_):
         return {"score": 1, "feedback": slow_imports()}
@@ -40,7 +40,7 @@ def recipe_with(folder, source, **tables):
 
 async def test_a_reward_process_starts_without_the_slow_libraries(tmp_path):
     async with RewardPool(recipe_with(tmp_path, SLOW_IMPORTS)) as pool:
-        score = await pool.score(CASE)
+        score = await pool.score(SAMPLE)
     assert (score.reward, score.feedback) == (1, None)
 
 
@@ -51,9 +51,9 @@ async def test_an_environments_host_imports_asyncio_only_for_async_code(class_na
     copy = tmp_path / "runs" / "run" / "code"
     copy.parent.mkdir(parents=True)
     code.unpack(code.collect([recipe.model_dump()]), recipe.model_dump(), copy)
-    async with RewardPool(recipe, copy) as pool, Toolbox(recipe, copy, pool.sandbox) as box:
-        with closing(Kit(box, CASE.truth)) as kit:
-            assert await kit.reset(0) == [{"role": "user", "content": f"imported: {imported}"}]
+    async with RewardPool(recipe, copy) as pool, Toolbox(recipe, copy, pool.sandbox) as toolbox:
+        with closing(EpisodeTools(toolbox, SAMPLE.truth)) as tools:
+            assert await tools.reset(0) == [{"role": "user", "content": f"imported: {imported}"}]
 
 
 async def test_a_file_beside_a_reward_does_not_replace_a_common_standard_module(tmp_path):
@@ -67,4 +67,4 @@ async def test_a_file_beside_a_reward_does_not_replace_a_common_standard_module(
     for name in ("random", "secrets", "socket", "statistics"):
         (tmp_path / f"{name}.py").write_text("OWN = 7")
     async with RewardPool(recipe) as pool:
-        assert (await pool.score(CASE)).reward == 7
+        assert (await pool.score(SAMPLE)).reward == 7

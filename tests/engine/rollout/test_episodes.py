@@ -68,8 +68,8 @@ def test_a_turn_reuses_the_last_ones_cache_and_is_the_same_if_it_cannot(
         return next_tokens(self, drafts, packing, *rest)
 
     monkeypatch.setattr(ModelRunner, "_next_tokens", counting)
-    roomy = local.run(recipe)
-    samples, prefilled = roomy.samples(1), roomy.metrics[1]["prefill_tokens"]
+    unconstrained = local.run(recipe)
+    samples, prefilled = unconstrained.samples(1), unconstrained.metrics[1]["prefill_tokens"]
     # A turn's stop token goes in with the result that follows it.
     between = sum(1 + len(part.tokens) for one in samples for part in one.segments if part.role == "tool")
     prompts = [len(one.segments[0].tokens) for one in samples]
@@ -80,7 +80,7 @@ def test_a_turn_reuses_the_last_ones_cache_and_is_the_same_if_it_cannot(
     for changes in ([], ["rollout.max_batch_size=2", "train.micro_batch_tokens=40"]):
         tight = local.run(recipe, *changes)
         assert tight.metrics[1]["prefill_tokens"] > prefilled and tight.samples(1) == samples
-        assert tight.metrics[1]["logprob_gap/max"] == roomy.metrics[1]["logprob_gap/max"] == 0
+        assert tight.metrics[1]["logprob_gap/max"] == unconstrained.metrics[1]["logprob_gap/max"] == 0
 
 
 @pytest.mark.parametrize("accelerator", ACCELERATORS)

@@ -8,7 +8,7 @@ import pytest
 from rlctl.config.schema.tool import VerlTools
 from rlctl.engine.algorithms.reward_errors import TooManyRewardErrors
 from rlctl.engine.rollout.tools.observations import NotText, as_text
-from rlctl.engine.rollout.tools.verl import Verl
+from rlctl.engine.rollout.tools.verl import VerlAdapter
 from tests.support import local
 from tests.support.dialogues import Family, chatml, evaluate, evaluation_recipe, make_family_model
 from tests.support.plays import call
@@ -173,6 +173,6 @@ def test_a_verl_tools_image_is_refused(tmp_path):
     schema = {"type": "function", "function": {"name": "snap", "description": "", "parameters": {}}}
     listed = {"class_name": "camera_tool.Camera", "config": {}, "tool_schema": schema}
     (tmp_path / "tools.yaml").write_text(json.dumps({"tools": [listed]}))
-    tools = Verl(VerlTools(type="verl", path=str(tmp_path / "tools.yaml")))
+    tools = VerlAdapter(VerlTools(type="verl", path=str(tmp_path / "tools.yaml")))
     assert tools.call("snap", {"images": []}, {}).text == "A cat."
     assert tools.call("snap", {"images": ["cat.png"]}, {}).unreadable
