@@ -1,4 +1,4 @@
-"""Every call that depends on the kind of device."""
+"""The devices that the engine runs on. Every call that depends on the kind of device is in this package."""
 
 import torch
 
@@ -33,12 +33,15 @@ def open_device(accelerator: str, threads: int, deterministic: bool = False, exa
 
 
 def runs_triton(accelerator: str, dtype: str, head_dim: int) -> bool:
-    """Whether rlctl's Triton kernels serve a model on the tuned path."""
+    """Return whether the native kernels are the Triton ones for this device, dtype and head size."""
     return accelerator == "gpu" and dtype == "bfloat16" and head_dim in (32, 64, 128)
 
 
 def torch_supports(accelerator: str) -> bool:
-    """It takes no device. torch_npu can be amiss in several ways, so for an NPU an error says which."""
+    """Return whether torch is built for an accelerator, without taking a device.
+
+    For an NPU this raises an error instead, which says what is wrong with torch_npu.
+    """
     if accelerator == "npu":
         import_torch_npu()
     return accelerator != "gpu" or bool(torch.backends.cuda.is_built())

@@ -1,4 +1,4 @@
-"""What the engine asks of a device, and how a CPU does it."""
+"""The interface of a device, implemented for a CPU."""
 
 import ctypes
 import platform
@@ -21,13 +21,14 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from malloc.h
 
 
 class Device:
-    """A CPU. Other kinds override what differs."""
+    """A CPU. The accelerators override what differs."""
 
     accelerator = "cpu"
     collectives = "gloo"
-    runs_ahead = False
-    """Whether it works while the host goes on."""
-    tokens_per_burst = 1
+    is_async = False
+    """Whether kernels run asynchronously to the host."""
+    decode_steps = 1
+    """How many decode steps the sampler launches before it reads their tokens."""
     logits_per_chunk = 2**25
     _traced: tuple[ProfilerActivity, ...] = (ProfilerActivity.CPU,)
 
@@ -45,44 +46,47 @@ class Device:
         return machine.memory_bytes("cpu")
 
     def spare_memory(self) -> int:
-        """What the sampler's cache may take now."""
+        """Return the bytes that the KV cache may take now."""
         return min(psutil.virtual_memory().available, self.total_memory()) // 4
 
     def free_memory(self) -> None:
-        """Give what the allocator keeps in reserve back, for another process to use."""
+        """Release the allocator's cached memory, for another process to use."""
 
     def take_peak_memory(self) -> int:
-        """The most that was in use since the last call; on a CPU, since the process started."""
+        """Return the peak bytes in use since the last call, or on a CPU since the process started."""
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
-    def record(self, step: Callable[[], T]) -> Callable[[], T]:
-        """Make a step cheap to repeat. It may be run in the process, and its results may share memory."""
+    def capture_graph(self, step: Callable[[], T]) -> Callable[[], T]:
+        """Return a function that replays `step`. Capturing may run `step`, and replays may share memory."""
         return step
 
-    def seconds(self, step: Callable[[], object]) -> float:
-        """The time of a step, at the best of three."""
+    def best_seconds(self, step: Callable[[], object]) -> float:
+        """Time a step three times, and return the shortest time."""
         times = []
         for _ in range(3):
-            self._wait()
+            self._synchronize()
             start = time.perf_counter()
             step()
-            self._wait()
+            self._synchronize()
             times.append(time.perf_counter() - start)
         return min(times)
 
-    def _wait(self) -> None:
+    def _synchronize(self) -> None:
         pass
 
     def download(self, tensors: list[Tensor]) -> Callable[[], list[Tensor]]:
-        """Begin copying small tensors to the host. The result waits for them, but not for later work."""
+        """Start copying small tensors to the host. The returned function waits for these copies only."""
         return lambda: tensors
 
     def copier(self) -> Callable[[Tensor], Tensor]:
-        """For another thread to copy large tensors to the host, as the work given so far leaves them."""
+        """Return a function with which another thread copies large tensors to the host.
+
+        The copies see the results of all the work that has been launched so far.
+        """
         return lambda tensor: tensor.clone(memory_format=torch.contiguous_format)
 
     def trace(self) -> Callable[[Path], None]:
-        """Begin profiling. The result ends that, and writes a trace in Chrome's JSON format."""
+        """Start profiling. The returned function stops it, and writes a trace in Chrome's JSON format."""
         profiler = profile(activities=self._traced)
         profiler.start()
 

@@ -7,34 +7,34 @@ from typing import TypeVar
 import torch
 from torch.profiler import ProfilerActivity
 
-from rlctl.engine.devices.streams import Streamed
+from rlctl.engine.devices.streams import Accelerator
 from rlctl.engine.devices.triton_cache import choose_triton_cache
 
 T = TypeVar("T")
 
 
-class Cuda(Streamed):
+class Cuda(Accelerator):
     accelerator = "gpu"
     collectives = "cpu:gloo,cuda:nccl"
-    tokens_per_burst = 8  # a reply may be decoded for two bursts, less a token, past its end
+    decode_steps = 8  # a completion may be decoded for twice as many steps, less one, past its end
     _traced = (ProfilerActivity.CPU, ProfilerActivity.CUDA)
 
     def __init__(self, exact: bool) -> None:
         super().__init__("cuda")
         choose_triton_cache()
-        # Without split-k, a row of a product was seen not to depend on the batch. `products.py` checks it.
+        # Without split-K, matmuls were seen to be batch-invariant. `kernels/matmul.py` checks that they are.
         torch.backends.cuda.preferred_blas_library("cublaslt")
         torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = (not exact, not exact)
         # With cuDNN's attention, transformers' `generate` has been seen to take minutes longer.
         torch.backends.cuda.enable_cudnn_sdp(False)
-        self._graph_memory = torch.cuda.graph_pool_handle()
+        self._graph_pool = torch.cuda.graph_pool_handle()
 
-    def record(self, step: Callable[[], T]) -> Callable[[], T]:
+    def capture_graph(self, step: Callable[[], T]) -> Callable[[], T]:
         step()  # compiles the kernels, which cannot happen during capture
         graph = torch.cuda.CUDAGraph()
-        gc.disable()  # freeing an old graph meanwhile would spoil the recording
+        gc.disable()  # freeing an old CUDA graph now would invalidate the capture
         try:
-            with torch.cuda.graph(graph, pool=self._graph_memory, capture_error_mode="thread_local"):
+            with torch.cuda.graph(graph, pool=self._graph_pool, capture_error_mode="thread_local"):
                 result = step()
         finally:
             gc.enable()

@@ -11,18 +11,19 @@ from typing import Any
 
 import torch
 
-from rlctl.engine.devices.streams import Streamed
+from rlctl.engine.devices.streams import Accelerator
 from rlctl.errors import BadInput, describe
 
 
 def import_torch_npu() -> Any:
-    """That gives torch the device `npu`, the module `torch.npu` and the collectives `hccl`."""
+    """Import torch_npu, which adds the device `npu`, the module `torch.npu` and the `hccl` backend."""
     try:
         return importlib.import_module("torch_npu")
     except (ImportError, OSError, RuntimeError) as error:
         release = ".".join(torch.__version__.split(".")[:2])
         if isinstance(error, ModuleNotFoundError) and error.name == "torch_npu":
-            cause, fix = "is not installed", f"Install torch-npu {release}, to match torch"
+            cause = "is not installed"
+            fix = f"Install torch-npu {release}, to match torch"
         else:
             cause = f"does not load ({describe(error)[:300]})"
             fix = f"Source CANN's set_env.sh before rlctl, with a CPU build of torch and torch-npu {release}"
@@ -31,7 +32,7 @@ def import_torch_npu() -> Any:
         ) from None
 
 
-class Npu(Streamed):
+class Npu(Accelerator):
     accelerator = "npu"
     collectives = "cpu:gloo,npu:hccl"
 
@@ -40,17 +41,18 @@ class Npu(Streamed):
             os.environ.setdefault("HCCL_DETERMINISTIC", "true")
         self._torch_npu = import_torch_npu()
         super().__init__("npu")
-        # Packed batches have ever new shapes, and older cards would compile each operator for each.
+        # Packed batches keep changing shape, and older cards would compile each operator for each shape.
         self._module.set_compile_mode(jit_compile=False)
-        # Checkpoints and weight updates take a tensor's bytes to be in rows, not in the chip's own tiles.
+        # Checkpoints and weight sync need row-major tensors, not the chip's own tiled format.
         self._module.config.allow_internal_format = False
 
     def trace(self) -> Callable[[Path], None]:
-        """torch's profiler sees no NPU. torch_npu's keeps raw data, by default in the current folder."""
-        tools, raw = self._torch_npu.profiler, tempfile.TemporaryDirectory(prefix="rlctl-trace-")
-        profiler = tools.profile(
-            activities=[tools.ProfilerActivity.CPU, tools.ProfilerActivity.NPU],
-            on_trace_ready=tools.tensorboard_trace_handler(raw.name, analyse_flag=False),
+        """Use torch_npu's profiler, since torch's sees no NPU. Its raw data goes to a temporary folder."""
+        npu_profiler = self._torch_npu.profiler
+        raw = tempfile.TemporaryDirectory(prefix="rlctl-trace-")
+        profiler = npu_profiler.profile(
+            activities=[npu_profiler.ProfilerActivity.CPU, npu_profiler.ProfilerActivity.NPU],
+            on_trace_ready=npu_profiler.tensorboard_trace_handler(raw.name, analyse_flag=False),
         )
         profiler.start()
 
@@ -58,10 +60,9 @@ class Npu(Streamed):
             with raw:
                 profiler.stop()
                 profiler.export_chrome_trace(str(path))
-            if not path.exists():  # it prints its errors and raises none, and a trace is not worth a run
+            if not path.exists():  # the profiler only prints its errors, and a trace is not worth a run
                 name = "torch_npu's profiler failed: see what this trainer printed"
-                path.write_text(
-                    json.dumps([{"ph": "i", "s": "g", "name": name, "pid": 0, "ts": time.time_ns() // 1000}])
-                )
+                event = {"ph": "i", "s": "g", "name": name, "pid": 0, "ts": time.time_ns() // 1000}
+                path.write_text(json.dumps([event]))
 
         return finish

@@ -1,4 +1,4 @@
-"""What GPUs and NPUs share: memory of their own, and streams that work while the host goes on."""
+"""What GPUs and NPUs share: device memory, and streams that run asynchronously to the host."""
 
 from collections.abc import Callable
 from functools import cached_property
@@ -14,28 +14,28 @@ _STAGING_BYTES = 2**26
 
 
 def upload(array: NDArray[Any], device: torch.device) -> Tensor:
-    """A copy from memory that is not pinned would wait for all the work that the device has been given."""
+    """Copy an array to the device through pinned memory, which does not wait for the queued kernels."""
     tensor = torch.from_numpy(array)
     return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
 
 
 def copy_through(staging: Tensor, tensor: Tensor) -> Tensor:
-    """To the host, a piece at a time through a buffer of bytes."""
+    """Copy a tensor to the host, a piece at a time through a staging buffer of bytes."""
     out = torch.empty_like(tensor, device="cpu", memory_format=torch.contiguous_format)
-    pieces = (whole.reshape(-1).view(torch.uint8).split(len(staging)) for whole in (tensor, out))
+    pieces = (full.reshape(-1).view(torch.uint8).split(len(staging)) for full in (tensor, out))
     for source, target in zip(*pieces, strict=True):
         target.copy_(staging[: len(source)].copy_(source))
     return out
 
 
-class Streamed(Device):
-    runs_ahead = True
+class Accelerator(Device):
+    is_async = True
     logits_per_chunk = 2**29
 
-    def __init__(self, kind: str) -> None:
-        """`kind` is torch's word for it. `torch.npu` has the same calls as `torch.cuda`."""
-        self._module: Any = getattr(torch, kind)
-        self.torch = torch.device(kind, 0)  # Ray shows each worker its own device only
+    def __init__(self, device_type: str) -> None:
+        """`device_type` is `cuda` or `npu`. `torch.npu` has the same functions as `torch.cuda`."""
+        self._module: Any = getattr(torch, device_type)
+        self.torch = torch.device(device_type, 0)  # Ray shows each worker its own device only
         self._module.set_device(self.torch)
 
     def name(self) -> str:
@@ -45,8 +45,8 @@ class Streamed(Device):
         return int(self._module.get_device_properties(self.torch).total_memory)
 
     def spare_memory(self) -> int:
-        idle = self._module.memory_reserved() - self._module.memory_allocated()
-        return int(0.8 * (self._module.mem_get_info()[0] + idle))
+        cached = self._module.memory_reserved() - self._module.memory_allocated()
+        return int(0.8 * (self._module.mem_get_info()[0] + cached))
 
     def free_memory(self) -> None:
         self._module.empty_cache()
@@ -56,7 +56,7 @@ class Streamed(Device):
         self._module.reset_peak_memory_stats()
         return peak
 
-    def _wait(self) -> None:
+    def _synchronize(self) -> None:
         self._module.current_stream().synchronize()
 
     def download(self, tensors: list[Tensor]) -> Callable[[], list[Tensor]]:
@@ -74,7 +74,7 @@ class Streamed(Device):
         return torch.empty(_STAGING_BYTES, dtype=torch.uint8, pin_memory=True)
 
     def copier(self) -> Callable[[Tensor], Tensor]:
-        """On a stream of its own, and through pinned memory, so that the copy holds up no kernel."""
+        """The copies use their own stream and pinned memory, so that they hold up no kernel."""
         stream, staging = self._module.Stream(), self._staging
         stream.wait_stream(self._module.current_stream())
 

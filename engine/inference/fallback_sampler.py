@@ -1,4 +1,4 @@
-"""The plain sampler, for any causal model: transformers' `generate`, with rlctl choosing each token."""
+"""The transformers fallback, for any causal LM: `generate` runs the model, and rlctl samples each token."""
 
 from collections.abc import Iterable, Mapping
 from itertools import islice, takewhile
@@ -10,36 +10,37 @@ from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
 
 from rlctl.engine.common.trajectory import Completion, Key, Request
 from rlctl.engine.devices import Device
-from rlctl.engine.kernels.vocabulary import Choice, choose
+from rlctl.engine.kernels.vocabulary import SampledTokens, sample
 from rlctl.engine.models.language_model import LanguageModel
 from rlctl.run.plan import ModelInfo
 from rlctl.system.liveness import note_progress
 
 
-class _Chooser(LogitsProcessor):
-    """Draws each row's token by its key, and leaves greedy search nothing else to pick."""
+class _KeyedSampler(LogitsProcessor):
+    """Samples each row's token by its key, and leaves greedy search no other token to pick."""
 
     def __init__(self, requests: list[Request], device: torch.device, real_tokens: int | None) -> None:
         self._real_tokens = real_tokens
         uniforms = np.stack([request.key.uniforms(request.max_tokens) for request in requests], axis=1)
         self._uniforms = torch.from_numpy(uniforms).to(device)
         self._temperatures = self._uniforms.new_tensor([request.temperature for request in requests])
-        self.choices: list[Choice] = []
+        self.steps: list[SampledTokens] = []
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         # On an accelerator, `generate` may run one step past the end and discard it.
-        uniforms = self._uniforms[min(len(self.choices), len(self._uniforms) - 1)]
-        self.choices.append(choice := choose(scores[:, : self._real_tokens], self._temperatures, uniforms))
+        uniforms = self._uniforms[min(len(self.steps), len(self._uniforms) - 1)]
+        sampled = sample(scores[:, : self._real_tokens], self._temperatures, uniforms)
+        self.steps.append(sampled)
         note_progress()
-        return torch.full_like(scores, -torch.inf).scatter_(1, choice.tokens[:, None], 0.0)
+        return torch.full_like(scores, -torch.inf).scatter_(1, sampled.tokens[:, None], 0.0)
 
 
 class FallbackSampler:
-    """Batches are the requests in order of arrival, so a repeated step has the same ones."""
+    """Batches requests in order of arrival, so that a repeated step has the same batches."""
 
-    def __init__(self, model: LanguageModel, plan: ModelInfo, device: Device, batch_size: int) -> None:
+    def __init__(self, model: LanguageModel, info: ModelInfo, device: Device, batch_size: int) -> None:
         self._model, self._device, self._batch_size = model, device, batch_size
-        self._stop_tokens = plan.stop_tokens
+        self._stop_tokens = info.stop_tokens
         self._waiting: dict[int, Request] = {}
 
     @property
@@ -58,8 +59,9 @@ class FallbackSampler:
 
     @torch.no_grad()
     def step(self) -> dict[int, Completion]:
-        """Write the next batch of replies to their ends."""
-        limit, alone = (first := next(iter(self._waiting.values()))).max_tokens, first.alone
+        """Generate the next batch of completions to their ends."""
+        first = next(iter(self._waiting.values()))
+        limit, alone = first.max_tokens, first.alone
         alike = takewhile(
             lambda item: (item[1].max_tokens, item[1].alone) == (limit, alone), self._waiting.items()
         )
@@ -69,26 +71,26 @@ class FallbackSampler:
         width = max(map(len, prompts))
         padded = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts])
         mask = torch.arange(width) >= torch.tensor([width - len(prompt) for prompt in prompts])[:, None]
-        chooser = _Chooser(list(batch.values()), self._device.torch, self._model.real_tokens)
+        sampler = _KeyedSampler(list(batch.values()), self._device.torch, self._model.real_tokens)
         self._model.hf.generate(
             input_ids=padded.to(self._device.torch),
             attention_mask=mask.long().to(self._device.torch),
             generation_config=GenerationConfig(
                 max_new_tokens=limit, do_sample=False, eos_token_id=self._stop_tokens or None, pad_token_id=0
             ),
-            logits_processor=LogitsProcessorList([chooser]),
+            logits_processor=LogitsProcessorList([sampler]),
         )
-        columns = zip(*chooser.choices[:limit], strict=True)
+        columns = zip(*sampler.steps[:limit], strict=True)
         tokens, logprobs, entropy = (torch.stack(values, dim=1).cpu().numpy() for values in columns)
-        replies = {}
+        completions = {}
         for row, id in enumerate(batch):
             stops = np.flatnonzero(np.isin(tokens[row], self._stop_tokens))
             end = stops[0] + 1 if len(stops) else limit
-            replies[id] = Completion(
+            completions[id] = Completion(
                 tokens[row, :end].tolist(),
                 logprobs[row, :end],
                 entropy[row, :end],
                 "stop" if len(stops) else "length",
                 len(prompts[row]),
             )
-        return replies
+        return completions

@@ -1,1 +1,1 @@
-"""Operations whose result for one row does not depend on the other rows."""
+"""The native kernels. They are batch-invariant: a token's result does not depend on the rest of its batch."""

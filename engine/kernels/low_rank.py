@@ -1,23 +1,26 @@
-"""A product by frozen weights with low-rank updates. Its value comes from the merged weights, and its
-gradient from the factors, so no gradient of a weight's size is ever made."""
+"""A matmul by frozen weights with LoRA updates.
+
+The output comes from the merged weights, as in the sampler. The gradient comes from the factors, so no
+gradient of a weight's size is ever allocated.
+"""
 
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from rlctl.engine.kernels.matmul import joined, matmul
+from rlctl.engine.kernels.matmul import concat, matmul
 
 
-class LowRank(NamedTuple):
-    """It adds `scale * up @ down` to a weight."""
+class LoraFactors(NamedTuple):
+    """An update that adds `scale * lora_b @ lora_a` to a weight."""
 
-    down: Tensor
-    up: Tensor
+    lora_a: Tensor
+    lora_b: Tensor
     scale: float
 
 
-class _Adapted(torch.autograd.Function):
+class _LoraMatmul(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
@@ -31,30 +34,32 @@ class _Adapted(torch.autograd.Function):
         return matmul(rows, *merged)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
         rows, *parameters = ctx.saved_tensors
-        weights, factors = parameters[: len(ctx.scales)], iter(parameters[len(ctx.scales) :])
-        by_rows = gradient @ joined(weights) if ctx.needs_input_grad[0] else None
-        by_factors: list[Tensor] = []
-        for part, scale in zip(gradient.split([*map(len, weights)], 1), ctx.scales, strict=True):
+        weights = parameters[: len(ctx.scales)]
+        factors = iter(parameters[len(ctx.scales) :])
+        grad_rows = grad_out @ concat(weights) if ctx.needs_input_grad[0] else None
+        grad_factors: list[Tensor] = []
+        sizes = [len(weight) for weight in weights]
+        for grad_part, scale in zip(grad_out.split(sizes, 1), ctx.scales, strict=True):
             if scale is not None:
-                down, up = next(factors), next(factors)
-                by_middle = (part @ up).mul_(scale)
-                by_factors += [by_middle.T @ rows, part.T @ (rows @ down.T).mul_(scale)]
-                if by_rows is not None:
-                    by_rows.addmm_(by_middle, down)
-        return by_rows, None, None, *[None] * len(weights), *by_factors
+                lora_a, lora_b = next(factors), next(factors)
+                grad_low_rank = (grad_part @ lora_b).mul_(scale)
+                grad_factors += [grad_low_rank.T @ rows, grad_part.T @ (rows @ lora_a.T).mul_(scale)]
+                if grad_rows is not None:
+                    grad_rows.addmm_(grad_low_rank, lora_a)
+        return grad_rows, None, None, *[None] * len(weights), *grad_factors
 
 
-def adapted_product(
+def lora_matmul(
     rows: Tensor,
     tiled: bool,
     merged: list[Tensor],
     biases: list[Tensor],
     weights: list[Tensor],
-    updates: list[LowRank | None],
+    updates: list[LoraFactors | None],
 ) -> Tensor:
-    """`merged` are the weights with their updates added. They are not kept for the backward pass."""
-    factors = [factor for one in updates if one for factor in (one.down, one.up)]
-    scales = [one.scale if one else None for one in updates]
-    return _Adapted.apply(rows, (merged, biases, tiled), scales, *weights, *factors)  # type: ignore[no-untyped-call, no-any-return]
+    """Multiply by `merged`, the weights plus their updates. The backward pass does not keep `merged`."""
+    factors = [factor for update in updates if update for factor in (update.lora_a, update.lora_b)]
+    scales = [update.scale if update else None for update in updates]
+    return _LoraMatmul.apply(rows, (merged, biases, tiled), scales, *weights, *factors)  # type: ignore[no-untyped-call, no-any-return]

@@ -1,4 +1,4 @@
-"""Matrix products whose result for a token does not depend on the batch."""
+"""Batch-invariant matmuls, and the probe that tells whether the BLAS library needs fixed tiles for that."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -7,18 +7,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-_FEWEST_ROWS = 16  # below this, BLAS libraries switch to matrix-vector kernels that sum in another order
-_TILE = 64
-_PROBED_ROWS: dict[str, tuple[int, ...]] = {"cpu": (16, 17, 48, 128, 256, 512)} | dict.fromkeys(
-    ("cuda", "npu"), (16, 17, 32, 48, 96, 128, 256, 512, 4096)
-)
+_MIN_ROWS = 16  # below this, BLAS libraries switch to matrix-vector kernels that sum in another order
+_TILE_ROWS = 64
+_PROBED_ROWS_ON_CPU = (16, 17, 48, 128, 256, 512)
+_PROBED_ROWS_ON_ACCELERATOR = (16, 17, 32, 48, 96, 128, 256, 512, 4096)
 
 Size = tuple[int, int, bool]
-"""Of a product: inputs, outputs, and whether it has a bias."""
+"""A matmul's input features, its output features, and whether it has a bias."""
 
 
-def joined(parts: Sequence[Tensor]) -> Tensor:
-    """`torch.cat`, with no copy if the parts lie side by side in one storage."""
+def concat(parts: Sequence[Tensor]) -> Tensor:
+    """Return `torch.cat(parts)`, as a view if the parts are adjacent in one storage."""
     first, end = parts[0], parts[0].data_ptr()
     for part in parts:
         if part.data_ptr() != end or part.untyped_storage().data_ptr() != first.untyped_storage().data_ptr():
@@ -27,21 +26,22 @@ def joined(parts: Sequence[Tensor]) -> Tensor:
     return first.as_strided((sum(map(len, parts)), *first.shape[1:]), first.stride())
 
 
-def _multiply(rows: Tensor, weight: Tensor, bias: Tensor | None, at_least: int) -> Tensor:
-    if len(rows) >= at_least:
+def _padded_linear(rows: Tensor, weight: Tensor, bias: Tensor | None, min_rows: int) -> Tensor:
+    if len(rows) >= min_rows:
         return F.linear(rows, weight, bias)
-    return F.linear(F.pad(rows, (0, 0, 0, at_least - len(rows))), weight, bias)[: len(rows)]
+    return F.linear(F.pad(rows, (0, 0, 0, min_rows - len(rows))), weight, bias)[: len(rows)]
 
 
 def matmul(rows: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor], tiled: bool) -> Tensor:
-    weight, bias = joined(weights), joined(biases) if biases else None
+    weight = concat(weights)
+    bias = concat(biases) if biases else None
     if tiled:
-        return torch.cat([_multiply(tile, weight, bias, _TILE) for tile in rows.split(_TILE)])
-    return _multiply(rows, weight, bias, _FEWEST_ROWS)
+        return torch.cat([_padded_linear(tile, weight, bias, _TILE_ROWS) for tile in rows.split(_TILE_ROWS)])
+    return _padded_linear(rows, weight, bias, _MIN_ROWS)
 
 
-class _Product(torch.autograd.Function):
-    """It keeps the weights themselves and no joined copy, so that FSDP can free them between the passes."""
+class _Matmul(torch.autograd.Function):
+    """Saves the weights and not their concatenation, so that FSDP can free them between the passes."""
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, tiled: bool, count: int, *parameters: Tensor) -> Tensor:
@@ -52,70 +52,77 @@ class _Product(torch.autograd.Function):
         return matmul(rows, weights, biases, tiled)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
         rows, *weights = ctx.saved_tensors
-        by_rows, sizes = gradient @ joined(weights), [len(weight) for weight in weights]
+        grad_rows = grad_out @ concat(weights)
+        sizes = [len(weight) for weight in weights]
         if rows is None:
-            return by_rows, None, None, *[None] * (len(weights) + ctx.biases)
-        by_bias = gradient.sum(0).split(sizes) if ctx.biases else ()
-        return by_rows, None, None, *(gradient.T @ rows).split(sizes), *by_bias
+            return grad_rows, None, None, *[None] * (len(weights) + ctx.biases)
+        grad_biases = grad_out.sum(0).split(sizes) if ctx.biases else ()
+        return grad_rows, None, None, *(grad_out.T @ rows).split(sizes), *grad_biases
 
 
 class Projection:
-    """Linear layers that have one input, as a single product."""
+    """Linear layers that share an input, fused into one matmul, such as `qkv_proj` or `gate_up_proj`."""
 
     def __init__(self, *layers: nn.Linear) -> None:
         self._layers = layers
         outputs = sum(layer.out_features for layer in layers)
         self.size: Size = (layers[0].in_features, outputs, layers[0].bias is not None)
         self.tiled_in_sampling = self.tiled_in_training = False
-        """Multiply in tiles of one fixed shape. Slower, but right on any library."""
+        """Whether to multiply in tiles of a fixed shape, which is slower but batch-invariant on any BLAS."""
 
     def __call__(self, rows: Tensor) -> Tensor:
-        tiled, parameters = self._is_tiled(), [one for kind in self._parameters() for one in kind]
-        out: Tensor = _Product.apply(rows, tiled, len(self._layers), *parameters)  # type: ignore[no-untyped-call]
-        return out
+        weights, biases = self._weights_and_biases()
+        return _Matmul.apply(rows, self._is_tiled(), len(weights), *weights, *biases)  # type: ignore[no-untyped-call, no-any-return]
 
     def _is_tiled(self) -> bool:
         return self.tiled_in_training if torch.is_grad_enabled() else self.tiled_in_sampling
 
-    def _parameters(self) -> list[list[Tensor]]:
-        kinds = ("weight", "bias") if self.size[2] else ("weight",)
-        return [[getattr(layer, kind) for layer in self._layers] for kind in kinds]
+    def _weights_and_biases(self) -> tuple[list[Tensor], list[Tensor]]:
+        """FSDP swaps the parameters of a module, so they are looked up in each call."""
+        biases: list[Tensor] = [layer.bias for layer in self._layers] if self.size[2] else []
+        return [layer.weight for layer in self._layers], biases
 
     @torch.no_grad()
-    def lay_side_by_side(self) -> None:
-        """Once the weights are where they will stay. It saves a copy in each call."""
-        for parts in self._parameters():
-            for part, place in zip(parts, joined(parts).split([len(part) for part in parts]), strict=True):
-                part.data = place
+    def fuse_storage(self) -> None:
+        """Move the layers' weights into one storage, which saves a copy in each call.
+
+        Call this once the weights are on the device where they will stay.
+        """
+        for parts in filter(None, self._weights_and_biases()):
+            for part, view in zip(parts, concat(parts).split([len(part) for part in parts]), strict=True):
+                part.data = view
 
 
 def rows_are_independent(size: Size, like: Tensor) -> bool:
-    """Libraries do not promise this, so it is tried on a product's own shape, dtype and device.
+    """Test whether a matmul is batch-invariant in the dtype and on the device of `like`.
 
-    Each sum is of terms that cancel, which leaves only its rounding error. Two orders of summing then
-    differ almost everywhere; with plain noise, rounding to bfloat16 hides nearly all of that.
+    No BLAS library promises that. Each sum in the test has terms that cancel, which leaves only its rounding
+    error, so two orders of summing differ almost everywhere. With plain noise, rounding to bfloat16 would
+    hide nearly all of the difference.
     """
-    (width, outputs, has_bias), counts = size, _PROBED_ROWS[like.device.type]
-    chance = torch.Generator().manual_seed(0)
-    order = torch.randperm(width, generator=chance)
+    width, outputs, has_bias = size
+    counts = _PROBED_ROWS_ON_CPU if like.is_cpu else _PROBED_ROWS_ON_ACCELERATOR
+    generator = torch.Generator().manual_seed(0)
+    order = torch.randperm(width, generator=generator)
 
-    def pairs(count: int, sign: int) -> Tensor:
-        noise = torch.randn(2, 67, width // 2, generator=chance)
+    def paired_noise(count: int, sign: int) -> Tensor:
+        noise = torch.randn(2, 67, width // 2, generator=generator)
         half = noise[0] * (3 * noise[1]).exp()
-        few = F.pad(torch.cat([half, sign * half], 1), (0, width % 2))[:, order].to(like)
-        return few[torch.arange(count) % len(few)].contiguous()
+        distinct = F.pad(torch.cat([half, sign * half], 1), (0, width % 2))[:, order].to(like)
+        return distinct[torch.arange(count) % len(distinct)].contiguous()
 
-    rows, weight = pairs(counts[-1] + 3, -1), pairs(outputs, 1)
+    rows, weight = paired_noise(counts[-1] + 3, -1), paired_noise(outputs, 1)
     bias = like.new_zeros(outputs) if has_bias else None
-    whole = _multiply(rows, weight, bias, 0)
+    expected = _padded_linear(rows, weight, bias, 0)
     return all(
-        torch.equal(_multiply(rows[3 : 3 + count].clone(), weight, bias, 0), whole[3 : 3 + count])
+        torch.equal(_padded_linear(rows[3 : 3 + count].clone(), weight, bias, 0), expected[3 : 3 + count])
         for count in counts
     )
 
 
 def batch_dependent(projections: Iterable[Projection], like: Tensor) -> set[Size]:
-    """The sizes that need tiles."""
-    return {size for size in {one.size for one in projections} if not rows_are_independent(size, like)}
+    """Return the sizes of the matmuls that need fixed tiles to be batch-invariant."""
+    sizes = {projection.size for projection in projections}
+    return {size for size in sizes if not rows_are_independent(size, like)}

@@ -1,4 +1,4 @@
-"""Many sequences in one row of tokens, with each group's prompt there once."""
+"""Sequence packing with prefix sharing: many sequences in one row of tokens, and each group's prompt once."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,19 +11,23 @@ from torch import Tensor
 from rlctl.engine.devices import upload
 
 Group = tuple[Sequence[int], Sequence[Sequence[int]]]
-"""A prompt, and what follows it in each of its sequences."""
+"""A prompt, and the continuation of each sequence that shares it."""
 
 
 class Span(NamedTuple):
-    """A prompt, which sees itself, or a continuation, which sees its prompt and itself."""
+    """The rows of a prompt, or of a continuation, which also attends to its prompt.
 
-    first: int
+    `triton_spans.find_span` reads these fields by position.
+    """
+
+    first_row: int
     length: int
-    prompt_first: int
-    before: int
-    """The position of its first token: 0, or the length of its prompt."""
-    seen_until: int
-    """The end of the rows that see it."""
+    prompt_row: int
+    """The first row of the prompt. If the prefix is in the KV cache, this is a row of the page table."""
+    prefix_len: int
+    """The position of the span's first token, which is 0 for a prompt."""
+    visible_end: int
+    """The end of the rows that attend to this span."""
 
 
 @dataclass(frozen=True)
@@ -31,43 +35,45 @@ class Packing:
     tokens: Tensor
     positions: Tensor
     spans: list[Span]
-    table: Tensor
-    """The spans, with those that most rows see first, since they take a kernel longest."""
+    span_table: Tensor
+    """The spans on the device. Those that most rows attend to come first, as they take a kernel longest."""
 
     @classmethod
-    def of(cls, groups: Sequence[Group], device: torch.device) -> "Packing":
+    def from_groups(cls, groups: Sequence[Group], device: torch.device) -> "Packing":
         tokens: list[int] = []
         spans = []
         for prompt, continuations in groups:
             start = len(tokens)
             tokens.extend(prompt)
             spans.append(Span(start, len(prompt), start, 0, len(tokens) + sum(map(len, continuations))))
-            for rest in filter(None, continuations):
-                spans.append(Span(len(tokens), len(rest), start, len(prompt), len(tokens) + len(rest)))
-                tokens.extend(rest)
-        return cls._of(tokens, spans, device)
+            for suffix in filter(None, continuations):
+                spans.append(Span(len(tokens), len(suffix), start, len(prompt), len(tokens) + len(suffix)))
+                tokens.extend(suffix)
+        return cls._upload(tokens, spans, device)
 
     @classmethod
-    def after(cls, cached: Sequence[int], rests: Sequence[Sequence[int]], device: torch.device) -> "Packing":
-        """Continuations of sequences in the cache. A span's `prompt_first` is its sequence's number."""
+    def from_cached(
+        cls, prefix_lens: Sequence[int], suffixes: Sequence[Sequence[int]], device: torch.device
+    ) -> "Packing":
+        """Pack the suffixes of sequences whose prefixes are in the KV cache."""
         tokens: list[int] = []
         spans = []
-        for number, (before, rest) in enumerate(zip(cached, rests, strict=True)):
-            spans.append(Span(len(tokens), len(rest), number, before, len(tokens) + len(rest)))
-            tokens.extend(rest)
-        return cls._of(tokens, spans, device)
+        for index, (prefix_len, suffix) in enumerate(zip(prefix_lens, suffixes, strict=True)):
+            spans.append(Span(len(tokens), len(suffix), index, prefix_len, len(tokens) + len(suffix)))
+            tokens.extend(suffix)
+        return cls._upload(tokens, spans, device)
 
     @classmethod
-    def _of(cls, tokens: list[int], spans: list[Span], device: torch.device) -> "Packing":
-        positions = np.concatenate([np.arange(span.before, span.before + span.length) for span in spans])
-        table = np.array(sorted(spans, key=lambda span: span.first - span.seen_until), np.int32)
+    def _upload(cls, tokens: list[int], spans: list[Span], device: torch.device) -> "Packing":
+        positions = [np.arange(span.prefix_len, span.prefix_len + span.length) for span in spans]
+        span_table = np.array(sorted(spans, key=lambda span: span.first_row - span.visible_end), np.int32)
         return cls(
             upload(np.array(tokens, np.int64), device),
-            upload(positions, device),
+            upload(np.concatenate(positions), device),
             spans,
-            upload(table, device),
+            upload(span_table, device),
         )
 
     @property
-    def longest(self) -> int:
+    def max_length(self) -> int:
         return max(span.length for span in self.spans)

@@ -1,4 +1,4 @@
-"""What a layer does to each token between its products, in plain torch."""
+"""RMSNorm, RoPE and SwiGLU in plain torch. Each works on one token at a time."""
 
 from typing import Any
 
@@ -8,38 +8,38 @@ from torch import Tensor
 
 
 def fused_add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """The RMS norm of a sum, and the sum."""
+    """Return the RMSNorm of `x + residual`, and that sum, which is the new residual."""
     total = x + residual
     return F.rms_norm(total, weight.shape, weight, eps), total
 
 
-def rotate(qkv: Tensor, key_heads: int, cos: Tensor, sin: Tensor, norms: list[Tensor], eps: float) -> Tensor:
-    """Rotary embeddings on queries and keys, after their RMS norms if `norms` has the two weights."""
-    *turning, value = qkv.split([qkv.shape[1] - 2 * key_heads, key_heads, key_heads], 1)
-    if norms:
-        turning = [F.rms_norm(x, w.shape, w, eps) for x, w in zip(turning, norms, strict=True)]
-    both = torch.cat(turning, 1)
-    low, high = both.chunk(2, 2)
-    turned = both * cos[:, None] + torch.cat([-high, low], 2) * sin[:, None]
-    return torch.cat([turned.to(qkv.dtype), value], 1)
+def rope(qkv: Tensor, kv_heads: int, cos: Tensor, sin: Tensor, qk_norm: list[Tensor], eps: float) -> Tensor:
+    """Apply RoPE to the queries and keys. `qk_norm` is empty, or has the weights of their RMSNorms."""
+    *parts, value = qkv.split([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
+    if qk_norm:
+        parts = [F.rms_norm(x, w.shape, w, eps) for x, w in zip(parts, qk_norm, strict=True)]
+    query_key = torch.cat(parts, 1)
+    low, high = query_key.chunk(2, 2)
+    rotated = query_key * cos[:, None] + torch.cat([-high, low], 2) * sin[:, None]
+    return torch.cat([rotated.to(qkv.dtype), value], 1)
 
 
 class _Silu(torch.autograd.Function):
-    """On a CPU, torch's own takes another `exp` for the elements left at the end of each thread's share."""
+    """A batch-invariant SiLU. On a CPU, torch's uses another `exp` at the end of each thread's elements."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
         ctx.save_for_backward(x)
-        wide = x.float()
-        return (wide / wide.neg().exp_().add_(1)).to(x.dtype)
+        x_float = x.float()
+        return (x_float / x_float.neg().exp_().add_(1)).to(x.dtype)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:
-        return torch.ops.aten.silu_backward(gradient, *ctx.saved_tensors)
+    def backward(ctx: Any, grad_out: Tensor) -> Any:
+        return torch.ops.aten.silu_backward(grad_out, *ctx.saved_tensors)
 
 
-def gate(gate_and_up: Tensor) -> Tensor:
-    """SwiGLU."""
-    gates, up = gate_and_up.chunk(2, 1)
-    opened: Tensor = _Silu.apply(gates)  # type: ignore[no-untyped-call]
-    return opened * up
+def swiglu(gate_up: Tensor) -> Tensor:
+    """Return `silu(gate) * up`, where `gate` and `up` are the halves of each row."""
+    gate, up = gate_up.chunk(2, 1)
+    activated: Tensor = _Silu.apply(gate)  # type: ignore[no-untyped-call]
+    return activated * up

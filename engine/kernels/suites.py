@@ -1,4 +1,4 @@
-"""The kernels that a model on the tuned path computes with."""
+"""The two suites of native kernels, in plain torch and in Triton, behind one interface."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,12 +12,12 @@ from rlctl.engine.kernels.packing import Packing
 
 @dataclass(frozen=True)
 class Kernels:
-    """`rowwise.py` and `attention.py` say what each does."""
+    """The operations of a decoder layer. `rowwise.py` and `attention.py` document them."""
 
     fused_add_rms_norm: Callable[[Tensor, Tensor, Tensor, float], tuple[Tensor, Tensor]]
-    rotate: Callable[[Tensor, int, Tensor, Tensor, list[Tensor], float], Tensor]
-    gate: Callable[[Tensor], Tensor]
-    store: Callable[[Tensor, int, Tensor, Tensor, Tensor], None]
+    rope: Callable[[Tensor, int, Tensor, Tensor, list[Tensor], float], Tensor]
+    swiglu: Callable[[Tensor], Tensor]
+    store_kv: Callable[[Tensor, int, Tensor, Tensor, Tensor], None]
     decode: Callable[[Tensor, int, Tensor, Tensor, Tensor], Tensor]
     extend: Callable[[Tensor, int, Tensor, Tensor, Packing], Tensor]
     prefill: Callable[[Tensor, int, Packing], Tensor]
@@ -25,16 +25,16 @@ class Kernels:
 
 
 def torch_kernels(*, exact: bool) -> Kernels:
-    """Prefill always has the bits of decoding, so that a reply is the same if it had to be recomputed."""
+    """Prefill always has the bits of decoding, so that preemption does not change a completion."""
     return Kernels(
         rowwise.fused_add_rms_norm,
-        rowwise.rotate,
-        rowwise.gate,
-        attention.store,
-        decode=attention.paged,
-        extend=attention.extended,
-        prefill=attention.packed_as_decoded,
-        train=attention.packed_as_decoded if exact else attention.packed,
+        rowwise.rope,
+        rowwise.swiglu,
+        attention.store_kv,
+        decode=attention.paged_decode,
+        extend=attention.paged_extend,
+        prefill=attention.packed_exact,
+        train=attention.packed_exact if exact else attention.packed,
     )
 
 
@@ -43,11 +43,11 @@ def triton_kernels(*, exact: bool) -> Kernels:
 
     return Kernels(
         triton_rowwise.fused_add_rms_norm,
-        triton_rope.rotate,
-        triton_rowwise.gate,
-        triton_attention.store,
-        decode=partial(triton_attention.paged, exact=exact),
-        extend=triton_attention.extended,
+        triton_rope.rope,
+        triton_rowwise.swiglu,
+        triton_attention.store_kv,
+        decode=partial(triton_attention.paged_decode, exact=exact),
+        extend=triton_attention.paged_extend,
         prefill=triton_attention.packed,
         train=triton_attention.packed,
     )

@@ -1,11 +1,12 @@
-"""Attention on CUDA: one body for training, prefill and decoding, so that all three give the same bits.
+"""FlashAttention in Triton. Training, prefill and decoding share one softmax update, and so their bits.
 
-A tile's rows are pairs of a token and one of the query heads that share a key head. Keys are read in blocks
-of a page, aligned to the sequence's start and taken in order. A block that a row cannot see leaves it
+A tile's rows are pairs of a token and one of the query heads that share a KV head. Keys are read in blocks of
+a page, aligned to the sequence's start and taken in order. A block that is masked for a row leaves that row
 exactly as it was, so a row's result does not depend on the rest of its tile.
 
-The functions are those of `attention.py`. Here a cache is [pages, key heads, 2, PAGE, dim], and is given by
-a tensor that holds its address, so that CUDA graphs outlive its being freed.
+`attention.py` documents the public functions. Here a layer's KV cache is [pages, kv_heads, 2, PAGE_SIZE,
+head_dim]. It is passed as a tensor that holds its address, so that CUDA graphs stay valid when the cache is
+freed and allocated again.
 """
 
 from typing import Any
@@ -16,233 +17,205 @@ import triton.language as tl
 from torch import Tensor
 
 from rlctl.engine.kernels import triton_attention_backward
-from rlctl.engine.kernels.attention import PAGE
+from rlctl.engine.kernels.attention import PAGE_SIZE
 from rlctl.engine.kernels.packing import Packing
-from rlctl.engine.kernels.triton_spans import Heads, find_span, key_rows, query_places
+from rlctl.engine.kernels.triton_spans import Heads, find_span, key_offsets, query_offsets
 
-# Tiles of 64 or 128 rows use the same matrix instruction, and sum a row in the same order. Smaller do not.
-PACKED = {"ROWS": 64, "num_warps": 4, "num_stages": 3}
-PAGED = {"ROWS": 64, "num_warps": 4, "num_stages": 5}  # two stages go to looking pages up
-PAGED_INEXACT = {"ROWS": 16, "num_warps": 2, "num_stages": 5}
-
-
-@triton.jit
-def _empty(ROWS: tl.constexpr, DIM: tl.constexpr) -> Any:
-    """A running softmax: each row's top score, its sum of weights, and its weighted sum of values."""
-    top = tl.full([ROWS], float("-inf"), tl.float32)
-    return top, tl.zeros([ROWS], tl.float32), tl.zeros([ROWS, DIM], tl.float32)
+# Only tiles of 64 or 128 rows use the same MMA instruction, and so sum a row in the same order.
+PACKED_CONFIG = {"BLOCK_M": 64, "num_warps": 4, "num_stages": 3}
+PAGED_CONFIG = {"BLOCK_M": 64, "num_warps": 4, "num_stages": 5}  # two stages go to looking pages up
+PAGED_INEXACT_CONFIG = {"BLOCK_M": 16, "num_warps": 2, "num_stages": 5}
 
 
 @triton.jit
-def _take_in(
-    top: tl.tensor,
-    total: tl.tensor,
-    result: tl.tensor,
-    scores: tl.tensor,
-    value: tl.tensor,
+def _init_softmax(BLOCK_M: tl.constexpr, HEAD_DIM: tl.constexpr) -> Any:
+    """Start an online softmax: each row's maximum, its denominator and its weighted sum of values."""
+    row_max = tl.full([BLOCK_M], float("-inf"), tl.float32)
+    return row_max, tl.zeros([BLOCK_M], tl.float32), tl.zeros([BLOCK_M, HEAD_DIM], tl.float32)
+
+
+@triton.jit
+def _update_softmax(
+    row_max: tl.tensor, row_sum: tl.tensor, acc: tl.tensor, scores: tl.tensor, value: tl.tensor,
     SCALE: tl.constexpr,
-) -> Any:
-    """One block. The compiler is told to fuse nothing itself, since it might do so in only one caller."""
-    new_top = tl.maximum(top, tl.max(scores, 1) * SCALE)
-    shrink = tl.exp2(top - new_top)
-    weights = tl.exp2(tl.fma(scores, SCALE, -new_top[:, None]))
-    total = tl.fma(total, shrink, tl.sum(weights, 1))
-    return new_top, total, tl.dot(weights.to(value.dtype), value, result * shrink[:, None])
+) -> Any:  # fmt: skip
+    """Add a block of keys. Callers disable FP fusion, which the compiler might apply in only one of them."""
+    new_max = tl.maximum(row_max, tl.max(scores, 1) * SCALE)
+    rescale = tl.exp2(row_max - new_max)
+    probs = tl.exp2(tl.fma(scores, SCALE, -new_max[:, None]))
+    row_sum = tl.fma(row_sum, rescale, tl.sum(probs, 1))
+    return new_max, row_sum, tl.dot(probs.to(value.dtype), value, acc * rescale[:, None])
 
 
 @triton.jit(do_not_specialize=["tokens", "tiles"])
-def _packed(
-    qkv: tl.tensor,
-    out: tl.tensor,
-    normalisers: tl.tensor,
-    spans: tl.tensor,
-    tokens: tl.tensor,
-    tiles: tl.tensor,
-    KEY_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
-    DIM: tl.constexpr,
-    SCALE: tl.constexpr,
-    PAGE: tl.constexpr,
-    ROWS: tl.constexpr,
-) -> None:
-    tile, key_head, first, length, prompt_first, before, _ = find_span(spans, tiles, KEY_HEADS)
-    tile = tiles - 1 - tile  # the longest first
-    if tile * ROWS < length * GROUP:
-        row = tile * ROWS + tl.arange(0, ROWS)
-        real, position = row < length * GROUP, before + row // GROUP
-        source, target = query_places(first * GROUP + row, key_head, KEY_HEADS, GROUP, DIM)
-        query = tl.load(qkv + source, mask=real[:, None], other=0.0)
-        keys = qkv + (KEY_HEADS * GROUP + key_head) * DIM + tl.arange(0, DIM)[None, :]
-        seen_by_all = (before + tile * ROWS // GROUP + 1) // PAGE * PAGE
-        end = before + tl.minimum(length, (tile * ROWS + ROWS - 1) // GROUP + 1)
-        top, total, result = _empty(ROWS, DIM)
-        for start in range(0, seen_by_all, PAGE):
-            column = start + tl.arange(0, PAGE)
-            block = keys + key_rows(column, first, prompt_first, before, KEY_HEADS, GROUP, DIM)
+def _packed_kernel(
+    qkv: tl.tensor, out: tl.tensor, lse: tl.tensor, spans: tl.tensor, tokens: tl.tensor, tiles: tl.tensor,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, SCALE: tl.constexpr,
+    PAGE_SIZE: tl.constexpr, BLOCK_M: tl.constexpr,
+) -> None:  # fmt: skip
+    tile, kv_head, first_row, length, prompt_row, prefix_len, _ = find_span(spans, tiles, KV_HEADS)
+    tile = tiles - 1 - tile  # the tiles with the most keys start first
+    if tile * BLOCK_M < length * GROUP:
+        row = tile * BLOCK_M + tl.arange(0, BLOCK_M)
+        valid, position = row < length * GROUP, prefix_len + row // GROUP
+        qkv_offsets, out_offsets = query_offsets(first_row * GROUP + row, kv_head, KV_HEADS, GROUP, HEAD_DIM)
+        query = tl.load(qkv + qkv_offsets, mask=valid[:, None], other=0.0)
+        keys = qkv + (KV_HEADS * GROUP + kv_head) * HEAD_DIM + tl.arange(0, HEAD_DIM)[None, :]
+        unmasked_end = (prefix_len + tile * BLOCK_M // GROUP + 1) // PAGE_SIZE * PAGE_SIZE
+        end = prefix_len + tl.minimum(length, (tile * BLOCK_M + BLOCK_M - 1) // GROUP + 1)
+        row_max, row_sum, acc = _init_softmax(BLOCK_M, HEAD_DIM)
+        for start in range(0, unmasked_end, PAGE_SIZE):
+            column = start + tl.arange(0, PAGE_SIZE)
+            block = keys + key_offsets(column, first_row, prompt_row, prefix_len, KV_HEADS, GROUP, HEAD_DIM)
             scores = tl.dot(query, tl.trans(tl.load(block)))
-            top, total, result = _take_in(top, total, result, scores, tl.load(block + KEY_HEADS * DIM), SCALE)
-        for start in range(seen_by_all, end, PAGE):
-            column = start + tl.arange(0, PAGE)
-            block = keys + key_rows(column, first, prompt_first, before, KEY_HEADS, GROUP, DIM)
+            value = tl.load(block + KV_HEADS * HEAD_DIM)
+            row_max, row_sum, acc = _update_softmax(row_max, row_sum, acc, scores, value, SCALE)
+        for start in range(unmasked_end, end, PAGE_SIZE):
+            column = start + tl.arange(0, PAGE_SIZE)
+            block = keys + key_offsets(column, first_row, prompt_row, prefix_len, KV_HEADS, GROUP, HEAD_DIM)
             key = tl.load(block, mask=column[:, None] < end, other=0.0)
-            value = tl.load(block + KEY_HEADS * DIM, mask=column[:, None] < end, other=0.0)
+            value = tl.load(block + KV_HEADS * HEAD_DIM, mask=column[:, None] < end, other=0.0)
             scores = tl.where(
                 column[None, :] <= position[:, None], tl.dot(query, tl.trans(key)), float("-inf")
             )
-            top, total, result = _take_in(top, total, result, scores, value, SCALE)
-        tl.store(out + target, (result / total[:, None]).to(query.dtype), mask=real[:, None])
-        tl.store(normalisers + (key_head * tokens + first) * GROUP + row, top + tl.log2(total), mask=real)
+            row_max, row_sum, acc = _update_softmax(row_max, row_sum, acc, scores, value, SCALE)
+        tl.store(out + out_offsets, (acc / row_sum[:, None]).to(query.dtype), mask=valid[:, None])
+        tl.store(lse + (kv_head * tokens + first_row) * GROUP + row, row_max + tl.log2(row_sum), mask=valid)
 
 
 @triton.jit
-def _cache_at(address: tl.tensor, like: tl.tensor) -> Any:
+def _cache_pointer(address: tl.tensor, like: tl.tensor) -> Any:
     return tl.multiple_of(tl.load(address).to(tl.pointer_type(like.dtype.element_ty)), 16)
 
 
 @triton.jit(do_not_specialize=["table_width"], do_not_specialize_on_alignment=["address"])
-def _paged(
-    qkv: tl.tensor,
-    out: tl.tensor,
-    address: tl.tensor,
-    table: tl.tensor,
-    positions: tl.tensor,
+def _decode_kernel(
+    qkv: tl.tensor, out: tl.tensor, address: tl.tensor, page_table: tl.tensor, positions: tl.tensor,
     table_width: tl.tensor,
-    KEY_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
-    DIM: tl.constexpr,
-    SCALE: tl.constexpr,
-    PAGE: tl.constexpr,
-    ROWS: tl.constexpr,
-) -> None:
-    sequence, key_head = tl.program_id(0) // KEY_HEADS, tl.program_id(0) % KEY_HEADS
-    row, within = tl.arange(0, ROWS), tl.arange(0, PAGE)
-    source, target = query_places(sequence * GROUP + row, key_head, KEY_HEADS, GROUP, DIM)
-    query = tl.load(qkv + source, mask=row[:, None] < GROUP, other=0.0)
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, SCALE: tl.constexpr,
+    PAGE_SIZE: tl.constexpr, BLOCK_M: tl.constexpr,
+) -> None:  # fmt: skip
+    sequence, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
+    row, in_page = tl.arange(0, BLOCK_M), tl.arange(0, PAGE_SIZE)
+    qkv_offsets, out_offsets = query_offsets(sequence * GROUP + row, kv_head, KV_HEADS, GROUP, HEAD_DIM)
+    query = tl.load(qkv + qkv_offsets, mask=row[:, None] < GROUP, other=0.0)
     end = tl.load(positions + sequence).to(tl.int32) + 1
-    keys = _cache_at(address, qkv) + key_head * 2 * PAGE * DIM
-    offsets = within[:, None] * DIM + tl.arange(0, DIM)[None, :]
-    top, total, result = _empty(ROWS, DIM)
-    for index in range(tl.cdiv(end, PAGE)):
-        page = tl.load(table + sequence * table_width + index).to(tl.int64)
-        block, seen = keys + page * (KEY_HEADS * 2 * PAGE * DIM) + offsets, index * PAGE + within < end
-        key = tl.load(block, mask=seen[:, None], other=0.0)
-        value = tl.load(block + PAGE * DIM, mask=seen[:, None], other=0.0)
-        scores = tl.where(seen[None, :], tl.dot(query, tl.trans(key)), float("-inf"))
-        top, total, result = _take_in(top, total, result, scores, value, SCALE)
-    tl.store(out + target, (result / total[:, None]).to(query.dtype), mask=row[:, None] < GROUP)
+    keys = _cache_pointer(address, qkv) + kv_head * 2 * PAGE_SIZE * HEAD_DIM
+    offsets = in_page[:, None] * HEAD_DIM + tl.arange(0, HEAD_DIM)[None, :]
+    row_max, row_sum, acc = _init_softmax(BLOCK_M, HEAD_DIM)
+    for index in range(tl.cdiv(end, PAGE_SIZE)):
+        page = tl.load(page_table + sequence * table_width + index).to(tl.int64)
+        block = keys + page * (KV_HEADS * 2 * PAGE_SIZE * HEAD_DIM) + offsets
+        visible = index * PAGE_SIZE + in_page < end
+        key = tl.load(block, mask=visible[:, None], other=0.0)
+        value = tl.load(block + PAGE_SIZE * HEAD_DIM, mask=visible[:, None], other=0.0)
+        scores = tl.where(visible[None, :], tl.dot(query, tl.trans(key)), float("-inf"))
+        row_max, row_sum, acc = _update_softmax(row_max, row_sum, acc, scores, value, SCALE)
+    tl.store(out + out_offsets, (acc / row_sum[:, None]).to(query.dtype), mask=row[:, None] < GROUP)
 
 
 @triton.jit(do_not_specialize=["table_width", "tiles"], do_not_specialize_on_alignment=["address"])
-def _extended(
-    qkv: tl.tensor,
-    out: tl.tensor,
-    address: tl.tensor,
-    table: tl.tensor,
-    spans: tl.tensor,
-    table_width: tl.tensor,
-    tiles: tl.tensor,
-    KEY_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
-    DIM: tl.constexpr,
-    SCALE: tl.constexpr,
-    PAGE: tl.constexpr,
-    ROWS: tl.constexpr,
-) -> None:
-    tile, key_head, first, length, sequence, before, _ = find_span(spans, tiles, KEY_HEADS)
-    if tile * ROWS < length * GROUP:
-        row, within = tile * ROWS + tl.arange(0, ROWS), tl.arange(0, PAGE)
-        real, position = row < length * GROUP, before + row // GROUP
-        source, target = query_places(first * GROUP + row, key_head, KEY_HEADS, GROUP, DIM)
-        query = tl.load(qkv + source, mask=real[:, None], other=0.0)
-        end = before + tl.minimum(length, (tile * ROWS + ROWS - 1) // GROUP + 1)
-        keys = _cache_at(address, qkv) + key_head * 2 * PAGE * DIM
-        offsets = within[:, None] * DIM + tl.arange(0, DIM)[None, :]
-        top, total, result = _empty(ROWS, DIM)
-        for index in range(tl.cdiv(end, PAGE)):
-            page = tl.load(table + sequence * table_width + index).to(tl.int64)
-            block, column = keys + page * (KEY_HEADS * 2 * PAGE * DIM) + offsets, index * PAGE + within
+def _extend_kernel(
+    qkv: tl.tensor, out: tl.tensor, address: tl.tensor, page_table: tl.tensor, spans: tl.tensor,
+    table_width: tl.tensor, tiles: tl.tensor,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, SCALE: tl.constexpr,
+    PAGE_SIZE: tl.constexpr, BLOCK_M: tl.constexpr,
+) -> None:  # fmt: skip
+    tile, kv_head, first_row, length, sequence, prefix_len, _ = find_span(spans, tiles, KV_HEADS)
+    if tile * BLOCK_M < length * GROUP:
+        row, in_page = tile * BLOCK_M + tl.arange(0, BLOCK_M), tl.arange(0, PAGE_SIZE)
+        valid, position = row < length * GROUP, prefix_len + row // GROUP
+        qkv_offsets, out_offsets = query_offsets(first_row * GROUP + row, kv_head, KV_HEADS, GROUP, HEAD_DIM)
+        query = tl.load(qkv + qkv_offsets, mask=valid[:, None], other=0.0)
+        end = prefix_len + tl.minimum(length, (tile * BLOCK_M + BLOCK_M - 1) // GROUP + 1)
+        keys = _cache_pointer(address, qkv) + kv_head * 2 * PAGE_SIZE * HEAD_DIM
+        offsets = in_page[:, None] * HEAD_DIM + tl.arange(0, HEAD_DIM)[None, :]
+        row_max, row_sum, acc = _init_softmax(BLOCK_M, HEAD_DIM)
+        for index in range(tl.cdiv(end, PAGE_SIZE)):
+            page = tl.load(page_table + sequence * table_width + index).to(tl.int64)
+            block = keys + page * (KV_HEADS * 2 * PAGE_SIZE * HEAD_DIM) + offsets
+            column = index * PAGE_SIZE + in_page
             key = tl.load(block, mask=column[:, None] < end, other=0.0)
-            value = tl.load(block + PAGE * DIM, mask=column[:, None] < end, other=0.0)
+            value = tl.load(block + PAGE_SIZE * HEAD_DIM, mask=column[:, None] < end, other=0.0)
             scores = tl.where(
                 column[None, :] <= position[:, None], tl.dot(query, tl.trans(key)), float("-inf")
             )
-            top, total, result = _take_in(top, total, result, scores, value, SCALE)
-        tl.store(out + target, (result / total[:, None]).to(query.dtype), mask=real[:, None])
+            row_max, row_sum, acc = _update_softmax(row_max, row_sum, acc, scores, value, SCALE)
+        tl.store(out + out_offsets, (acc / row_sum[:, None]).to(query.dtype), mask=valid[:, None])
 
 
 @triton.jit(do_not_specialize_on_alignment=["address"])
-def _store(
-    qkv: tl.tensor,
-    address: tl.tensor,
-    rows: tl.tensor,
-    slots: tl.tensor,
-    KEY_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
-    DIM: tl.constexpr,
-    PAGE: tl.constexpr,
+def _store_kv_kernel(
+    qkv: tl.tensor, address: tl.tensor, rows: tl.tensor, slots: tl.tensor,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE_SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
-) -> None:
+) -> None:  # fmt: skip
     row, slot = tl.load(rows + tl.program_id(0)), tl.load(slots + tl.program_id(0))
-    head, column = tl.arange(0, BLOCK)[:, None], tl.arange(0, DIM)[None, :]
-    real = head < 2 * KEY_HEADS
-    values = tl.load(qkv + ((row * (GROUP + 2) + GROUP) * KEY_HEADS + head) * DIM + column, mask=real)
-    block = (slot // PAGE * KEY_HEADS + head % KEY_HEADS) * 2 + head // KEY_HEADS
-    tl.store(_cache_at(address, qkv) + (block * PAGE + slot % PAGE) * DIM + column, values, mask=real)
+    head, column = tl.arange(0, BLOCK)[:, None], tl.arange(0, HEAD_DIM)[None, :]
+    valid = head < 2 * KV_HEADS
+    values = tl.load(qkv + ((row * (GROUP + 2) + GROUP) * KV_HEADS + head) * HEAD_DIM + column, mask=valid)
+    block = (slot // PAGE_SIZE * KV_HEADS + head % KV_HEADS) * 2 + head // KV_HEADS
+    target = _cache_pointer(address, qkv) + (block * PAGE_SIZE + slot % PAGE_SIZE) * HEAD_DIM + column
+    tl.store(target, values, mask=valid)
 
 
-class _Packed(torch.autograd.Function):
+class _PackedAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, qkv: Tensor, key_heads: int, packing: Packing) -> Tensor:
-        heads = Heads.of(qkv, key_heads)
-        out = qkv.new_empty(len(qkv), key_heads * heads.group, heads.dim)
-        normalisers = qkv.new_empty(key_heads, len(qkv), heads.group, dtype=torch.float32)
-        tiles = triton.cdiv(packing.longest * heads.group, PACKED["ROWS"])
-        _packed[(tiles * key_heads * len(packing.spans),)](
-            qkv, out, normalisers, packing.table, len(qkv), tiles, *heads, PAGE, **PACKED,
+    def forward(ctx: Any, qkv: Tensor, kv_heads: int, packing: Packing) -> Tensor:
+        heads = Heads.of(qkv, kv_heads)
+        out = qkv.new_empty(len(qkv), kv_heads * heads.group, heads.head_dim)
+        lse = qkv.new_empty(kv_heads, len(qkv), heads.group, dtype=torch.float32)
+        tiles = triton.cdiv(packing.max_length * heads.group, PACKED_CONFIG["BLOCK_M"])
+        _packed_kernel[(tiles * kv_heads * len(packing.spans),)](
+            qkv, out, lse, packing.span_table, len(qkv), tiles, *heads, PAGE_SIZE, **PACKED_CONFIG,
             enable_fp_fusion=False,
         )  # fmt: skip
-        ctx.save_for_backward(qkv, out, normalisers)
+        ctx.save_for_backward(qkv, out, lse)
         ctx.heads, ctx.packing = heads, packing
         return out
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        qkv, out, normalisers = ctx.saved_tensors
-        by_qkv = triton_attention_backward.gradient(
-            qkv, out, normalisers, gradient.contiguous(), ctx.heads, ctx.packing
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+        qkv, out, lse = ctx.saved_tensors
+        grad_qkv = triton_attention_backward.backward(
+            qkv, out, lse, grad_out.contiguous(), ctx.heads, ctx.packing
         )
-        return by_qkv, None, None
+        return grad_qkv, None, None
 
 
-def packed(qkv: Tensor, key_heads: int, packing: Packing) -> Tensor:
-    out: Tensor = _Packed.apply(qkv, key_heads, packing)  # type: ignore[no-untyped-call]
+def packed(qkv: Tensor, kv_heads: int, packing: Packing) -> Tensor:
+    out: Tensor = _PackedAttention.apply(qkv, kv_heads, packing)  # type: ignore[no-untyped-call]
     return out
 
 
-def paged(
-    qkv: Tensor, key_heads: int, cache: Tensor, table: Tensor, positions: Tensor, exact: bool = True
+def paged_decode(
+    qkv: Tensor, kv_heads: int, cache: Tensor, page_table: Tensor, positions: Tensor, exact: bool = True
 ) -> Tensor:
-    heads = Heads.of(qkv, key_heads)
-    out = qkv.new_empty(len(qkv), key_heads * heads.group, heads.dim)
-    launch = PAGED if exact else PAGED_INEXACT
-    launch = launch | {"ROWS": max(launch["ROWS"], triton.next_power_of_2(heads.group))}
-    _paged[(len(qkv) * key_heads,)](
-        qkv, out, cache, table, positions, table.stride(0), *heads, PAGE, **launch, enable_fp_fusion=False
-    )
-    return out
-
-
-def extended(qkv: Tensor, key_heads: int, cache: Tensor, table: Tensor, packing: Packing) -> Tensor:
-    heads = Heads.of(qkv, key_heads)
-    out = qkv.new_empty(len(qkv), key_heads * heads.group, heads.dim)
-    tiles = triton.cdiv(packing.longest * heads.group, PAGED["ROWS"])
-    _extended[(tiles * key_heads * len(packing.spans),)](
-        qkv, out, cache, table, packing.table, table.stride(0), tiles, *heads, PAGE, **PAGED,
+    heads = Heads.of(qkv, kv_heads)
+    out = qkv.new_empty(len(qkv), kv_heads * heads.group, heads.head_dim)
+    launch = PAGED_CONFIG if exact else PAGED_INEXACT_CONFIG
+    launch = launch | {"BLOCK_M": max(launch["BLOCK_M"], triton.next_power_of_2(heads.group))}
+    _decode_kernel[(len(qkv) * kv_heads,)](
+        qkv, out, cache, page_table, positions, page_table.stride(0), *heads, PAGE_SIZE, **launch,
         enable_fp_fusion=False,
     )  # fmt: skip
     return out
 
 
-def store(qkv: Tensor, key_heads: int, cache: Tensor, rows: Tensor, slots: Tensor) -> None:
-    heads, block = Heads.of(qkv, key_heads), triton.next_power_of_2(2 * key_heads)
-    _store[(len(rows),)](qkv, cache, rows, slots, key_heads, heads.group, heads.dim, PAGE, block)
+def paged_extend(qkv: Tensor, kv_heads: int, cache: Tensor, page_table: Tensor, packing: Packing) -> Tensor:
+    heads = Heads.of(qkv, kv_heads)
+    out = qkv.new_empty(len(qkv), kv_heads * heads.group, heads.head_dim)
+    tiles = triton.cdiv(packing.max_length * heads.group, PAGED_CONFIG["BLOCK_M"])
+    _extend_kernel[(tiles * kv_heads * len(packing.spans),)](
+        qkv, out, cache, page_table, packing.span_table, page_table.stride(0), tiles, *heads, PAGE_SIZE,
+        **PAGED_CONFIG, enable_fp_fusion=False,
+    )  # fmt: skip
+    return out
+
+
+def store_kv(qkv: Tensor, kv_heads: int, cache: Tensor, rows: Tensor, slots: Tensor) -> None:
+    heads = Heads.of(qkv, kv_heads)
+    block = triton.next_power_of_2(2 * kv_heads)
+    _store_kv_kernel[(len(rows),)](
+        qkv, cache, rows, slots, kv_heads, heads.group, heads.head_dim, PAGE_SIZE, block
+    )

@@ -1,4 +1,4 @@
-"""The gradient of packed attention. One program owns each value that is written, so it is deterministic."""
+"""The backward pass of packed attention. It uses no atomics, so it is deterministic."""
 
 import torch
 import triton
@@ -6,112 +6,98 @@ import triton.language as tl
 from torch import Tensor
 
 from rlctl.engine.kernels.packing import Packing
-from rlctl.engine.kernels.triton_spans import Heads, find_span, key_rows, query_places
+from rlctl.engine.kernels.triton_spans import Heads, find_span, key_offsets, query_offsets
 
-BY_QUERY = {"KEYS": 32, "ROWS": 64, "num_warps": 4, "num_stages": 3}
-BY_KEY = {"KEYS": 64, "ROWS": 32, "num_warps": 4, "num_stages": 3}
+GRAD_QUERY_CONFIG = {"BLOCK_N": 32, "BLOCK_M": 64, "num_warps": 4, "num_stages": 3}
+GRAD_KV_CONFIG = {"BLOCK_N": 64, "BLOCK_M": 32, "num_warps": 4, "num_stages": 3}
 
 
 @triton.jit(do_not_specialize=["tokens", "tiles"])
-def _by_query(
-    qkv: tl.tensor,
-    out: tl.tensor,
-    by_out: tl.tensor,
-    by_qkv: tl.tensor,
-    normalisers: tl.tensor,
-    baselines: tl.tensor,
-    spans: tl.tensor,
-    tokens: tl.tensor,
-    tiles: tl.tensor,
-    KEY_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
-    DIM: tl.constexpr,
-    SCALE: tl.constexpr,
-    KEYS: tl.constexpr,
-    ROWS: tl.constexpr,
-) -> None:
-    """Also leaves each row's baseline: the mean, under its weights, of the gradient of those weights."""
-    tile, key_head, first, length, prompt_first, before, _ = find_span(spans, tiles, KEY_HEADS)
+def _grad_query_kernel(
+    qkv: tl.tensor, out: tl.tensor, grad_out: tl.tensor, grad_qkv: tl.tensor, lse: tl.tensor,
+    deltas: tl.tensor, spans: tl.tensor, tokens: tl.tensor, tiles: tl.tensor,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, SCALE: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_M: tl.constexpr,
+) -> None:  # fmt: skip
+    """Write the gradient of the queries, and each row's `delta = sum(grad_out * out)` for the next kernel."""
+    tile, kv_head, first_row, length, prompt_row, prefix_len, _ = find_span(spans, tiles, KV_HEADS)
     tile = tiles - 1 - tile
-    if tile * ROWS < length * GROUP:
-        row = tile * ROWS + tl.arange(0, ROWS)
-        real, position = row < length * GROUP, before + row // GROUP
-        source, target = query_places(first * GROUP + row, key_head, KEY_HEADS, GROUP, DIM)
-        query = tl.load(qkv + source, mask=real[:, None], other=0.0)
-        incoming = tl.load(by_out + target, mask=real[:, None], other=0.0)
-        result = tl.load(out + target, mask=real[:, None], other=0.0)
-        baseline = tl.sum(incoming.to(tl.float32) * result.to(tl.float32), 1)
-        pair = (key_head * tokens + first) * GROUP + row
-        tl.store(baselines + pair, baseline, mask=real)
-        normaliser = tl.load(normalisers + pair, mask=real, other=0.0)
+    if tile * BLOCK_M < length * GROUP:
+        row = tile * BLOCK_M + tl.arange(0, BLOCK_M)
+        valid, position = row < length * GROUP, prefix_len + row // GROUP
+        qkv_offsets, out_offsets = query_offsets(first_row * GROUP + row, kv_head, KV_HEADS, GROUP, HEAD_DIM)
+        query = tl.load(qkv + qkv_offsets, mask=valid[:, None], other=0.0)
+        grad_rows = tl.load(grad_out + out_offsets, mask=valid[:, None], other=0.0)
+        out_rows = tl.load(out + out_offsets, mask=valid[:, None], other=0.0)
+        delta = tl.sum(grad_rows.to(tl.float32) * out_rows.to(tl.float32), 1)
+        pair = (kv_head * tokens + first_row) * GROUP + row
+        tl.store(deltas + pair, delta, mask=valid)
+        row_lse = tl.load(lse + pair, mask=valid, other=0.0)
 
-        keys = qkv + (KEY_HEADS * GROUP + key_head) * DIM + tl.arange(0, DIM)[None, :]
-        end = before + tl.minimum(length, (tile * ROWS + ROWS - 1) // GROUP + 1)
-        total = tl.zeros([ROWS, DIM], tl.float32)
-        for start in range(0, end, KEYS):
-            column = start + tl.arange(0, KEYS)
-            block = keys + key_rows(column, first, prompt_first, before, KEY_HEADS, GROUP, DIM)
+        keys = qkv + (KV_HEADS * GROUP + kv_head) * HEAD_DIM + tl.arange(0, HEAD_DIM)[None, :]
+        end = prefix_len + tl.minimum(length, (tile * BLOCK_M + BLOCK_M - 1) // GROUP + 1)
+        grad_query = tl.zeros([BLOCK_M, HEAD_DIM], tl.float32)
+        for start in range(0, end, BLOCK_N):
+            column = start + tl.arange(0, BLOCK_N)
+            block = keys + key_offsets(column, first_row, prompt_row, prefix_len, KV_HEADS, GROUP, HEAD_DIM)
             key = tl.load(block, mask=column[:, None] < end, other=0.0)
-            value = tl.load(block + KEY_HEADS * DIM, mask=column[:, None] < end, other=0.0)
-            weights = tl.exp2(tl.dot(query, tl.trans(key)) * SCALE - normaliser[:, None])
-            weights = tl.where(column[None, :] <= position[:, None], weights, 0.0)
-            by_score = weights * (tl.dot(incoming, tl.trans(value)) - baseline[:, None])
-            total = tl.dot(by_score.to(key.dtype), key, total)
-        tl.store(by_qkv + source, (total * DIM**-0.5).to(query.dtype), mask=real[:, None])
+            value = tl.load(block + KV_HEADS * HEAD_DIM, mask=column[:, None] < end, other=0.0)
+            probs = tl.exp2(tl.dot(query, tl.trans(key)) * SCALE - row_lse[:, None])
+            probs = tl.where(column[None, :] <= position[:, None], probs, 0.0)
+            grad_scores = probs * (tl.dot(grad_rows, tl.trans(value)) - delta[:, None])
+            grad_query = tl.dot(grad_scores.to(key.dtype), key, grad_query)
+        tl.store(grad_qkv + qkv_offsets, (grad_query * HEAD_DIM**-0.5).to(query.dtype), mask=valid[:, None])
 
 
 @triton.jit(do_not_specialize=["tokens", "tiles"])
-def _by_key(
-    qkv: tl.tensor,
-    by_out: tl.tensor,
-    by_qkv: tl.tensor,
-    normalisers: tl.tensor,
-    baselines: tl.tensor,
-    spans: tl.tensor,
-    tokens: tl.tensor,
-    tiles: tl.tensor,
-    KEY_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
-    DIM: tl.constexpr,
-    SCALE: tl.constexpr,
-    KEYS: tl.constexpr,
-    ROWS: tl.constexpr,
-) -> None:
-    """A key is seen by the rows from its own to its span's `seen_until`: for a prompt, the whole group."""
-    tile, key_head, first, length, _, _, seen_until = find_span(spans, tiles, KEY_HEADS)
-    if tile * KEYS < length:
-        own = first + tile * KEYS + tl.arange(0, KEYS)
-        mine = own[:, None] < first + length
-        place = (own.to(tl.int64) * (GROUP + 2) + GROUP) * KEY_HEADS + key_head
-        offsets = (place * DIM)[:, None] + tl.arange(0, DIM)[None, :]
-        key = tl.load(qkv + offsets, mask=mine, other=0.0)
-        value = tl.load(qkv + offsets + KEY_HEADS * DIM, mask=mine, other=0.0)
-        by_key, by_value = tl.zeros([KEYS, DIM], tl.float32), tl.zeros([KEYS, DIM], tl.float32)
-        for start in range((first + tile * KEYS) * GROUP, seen_until * GROUP, ROWS):
-            pair = start + tl.arange(0, ROWS)
-            real = pair < seen_until * GROUP
-            source, target = query_places(pair, key_head, KEY_HEADS, GROUP, DIM)
-            query = tl.load(qkv + source, mask=real[:, None], other=0.0)
-            incoming = tl.load(by_out + target, mask=real[:, None], other=0.0)
-            normaliser = tl.load(normalisers + key_head * tokens * GROUP + pair, mask=real, other=0.0)
-            baseline = tl.load(baselines + key_head * tokens * GROUP + pair, mask=real, other=0.0)
-            weights = tl.exp2(tl.dot(key, tl.trans(query)) * SCALE - normaliser[None, :])
-            weights = tl.where(own[:, None] * GROUP <= pair[None, :], weights, 0.0)
-            by_value = tl.dot(weights.to(key.dtype), incoming, by_value)
-            by_score = weights * (tl.dot(value, tl.trans(incoming)) - baseline[None, :])
-            by_key = tl.dot(by_score.to(key.dtype), query, by_key)
-        tl.store(by_qkv + offsets, (by_key * DIM**-0.5).to(key.dtype), mask=mine)
-        tl.store(by_qkv + offsets + KEY_HEADS * DIM, by_value.to(key.dtype), mask=mine)
+def _grad_kv_kernel(
+    qkv: tl.tensor, grad_out: tl.tensor, grad_qkv: tl.tensor, lse: tl.tensor, deltas: tl.tensor,
+    spans: tl.tensor, tokens: tl.tensor, tiles: tl.tensor,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, SCALE: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_M: tl.constexpr,
+) -> None:  # fmt: skip
+    """Write the gradients of the keys and values.
+
+    The rows from a key's own to its span's `visible_end` attend to it. For a prompt, that is the whole group.
+    """
+    tile, kv_head, first_row, length, _, _, visible_end = find_span(spans, tiles, KV_HEADS)
+    if tile * BLOCK_N < length:
+        key_row = first_row + tile * BLOCK_N + tl.arange(0, BLOCK_N)
+        in_span = key_row[:, None] < first_row + length
+        key_index = (key_row.to(tl.int64) * (GROUP + 2) + GROUP) * KV_HEADS + kv_head
+        offsets = (key_index * HEAD_DIM)[:, None] + tl.arange(0, HEAD_DIM)[None, :]
+        key = tl.load(qkv + offsets, mask=in_span, other=0.0)
+        value = tl.load(qkv + offsets + KV_HEADS * HEAD_DIM, mask=in_span, other=0.0)
+        grad_key, grad_value = (
+            tl.zeros([BLOCK_N, HEAD_DIM], tl.float32),
+            tl.zeros([BLOCK_N, HEAD_DIM], tl.float32),
+        )
+        for start in range((first_row + tile * BLOCK_N) * GROUP, visible_end * GROUP, BLOCK_M):
+            pair = start + tl.arange(0, BLOCK_M)
+            valid = pair < visible_end * GROUP
+            qkv_offsets, out_offsets = query_offsets(pair, kv_head, KV_HEADS, GROUP, HEAD_DIM)
+            query = tl.load(qkv + qkv_offsets, mask=valid[:, None], other=0.0)
+            grad_rows = tl.load(grad_out + out_offsets, mask=valid[:, None], other=0.0)
+            row_lse = tl.load(lse + kv_head * tokens * GROUP + pair, mask=valid, other=0.0)
+            delta = tl.load(deltas + kv_head * tokens * GROUP + pair, mask=valid, other=0.0)
+            probs = tl.exp2(tl.dot(key, tl.trans(query)) * SCALE - row_lse[None, :])
+            probs = tl.where(key_row[:, None] * GROUP <= pair[None, :], probs, 0.0)
+            grad_value = tl.dot(probs.to(key.dtype), grad_rows, grad_value)
+            grad_scores = probs * (tl.dot(value, tl.trans(grad_rows)) - delta[None, :])
+            grad_key = tl.dot(grad_scores.to(key.dtype), query, grad_key)
+        tl.store(grad_qkv + offsets, (grad_key * HEAD_DIM**-0.5).to(key.dtype), mask=in_span)
+        tl.store(grad_qkv + offsets + KV_HEADS * HEAD_DIM, grad_value.to(key.dtype), mask=in_span)
 
 
-def gradient(
-    qkv: Tensor, out: Tensor, normalisers: Tensor, by_out: Tensor, heads: Heads, packing: Packing
+def backward(
+    qkv: Tensor, out: Tensor, lse: Tensor, grad_out: Tensor, heads: Heads, packing: Packing
 ) -> Tensor:
-    by_qkv, baselines = torch.empty_like(qkv), torch.empty_like(normalisers)
-    shared = (by_out, by_qkv, normalisers, baselines, packing.table, len(qkv))
-    spans = heads.key_heads * len(packing.spans)
-    tiles = triton.cdiv(packing.longest * heads.group, BY_QUERY["ROWS"])
-    _by_query[(tiles * spans,)](qkv, out, *shared, tiles, *heads, **BY_QUERY)
-    tiles = triton.cdiv(packing.longest, BY_KEY["KEYS"])
-    _by_key[(tiles * spans,)](qkv, *shared, tiles, *heads, **BY_KEY)
-    return by_qkv
+    """Return the gradient of `qkv`. `lse` has each row's log-sum-exp in base 2, from the forward pass."""
+    grad_qkv, deltas = torch.empty_like(qkv), torch.empty_like(lse)
+    shared = (grad_out, grad_qkv, lse, deltas, packing.span_table, len(qkv))
+    spans = heads.kv_heads * len(packing.spans)
+    tiles = triton.cdiv(packing.max_length * heads.group, GRAD_QUERY_CONFIG["BLOCK_M"])
+    _grad_query_kernel[(tiles * spans,)](qkv, out, *shared, tiles, *heads, **GRAD_QUERY_CONFIG)
+    tiles = triton.cdiv(packing.max_length, GRAD_KV_CONFIG["BLOCK_N"])
+    _grad_kv_kernel[(tiles * spans,)](qkv, *shared, tiles, *heads, **GRAD_KV_CONFIG)
+    return grad_qkv

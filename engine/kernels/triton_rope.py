@@ -1,4 +1,4 @@
-"""`rowwise.rotate` on CUDA: the norms of queries and keys and their rotation, as one pass over memory."""
+"""`rowwise.rope` in Triton: QK norm and RoPE, fused into one pass over memory."""
 
 from typing import Any
 
@@ -7,138 +7,131 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-_HEADS = 8  # of one token, in one program
-_ROWS_PER_SUM = 16
+_HEADS_PER_PROGRAM = 8
+_ROWS_PER_PROGRAM = 16  # in the backward pass, which sums the gradient of the norm weights over them
 _WARPS = 2
 
 
 @triton.jit
-def _halves(start: tl.tensor, mask: tl.tensor, DIM: tl.constexpr) -> Any:
-    low, mask = tl.broadcast(start + tl.arange(0, DIM // 2)[None, :], mask)
-    return tl.load(low, mask, 0.0).to(tl.float32), tl.load(low + DIM // 2, mask, 0.0).to(tl.float32)
+def _load_halves(start: tl.tensor, mask: tl.tensor, HEAD_DIM: tl.constexpr) -> Any:
+    low, mask = tl.broadcast(start + tl.arange(0, HEAD_DIM // 2)[None, :], mask)
+    return tl.load(low, mask, 0.0).to(tl.float32), tl.load(low + HEAD_DIM // 2, mask, 0.0).to(tl.float32)
 
 
 @triton.jit
 def _store_halves(
-    start: tl.tensor, low: tl.tensor, high: tl.tensor, mask: tl.tensor, DIM: tl.constexpr
+    start: tl.tensor, low: tl.tensor, high: tl.tensor, mask: tl.tensor, HEAD_DIM: tl.constexpr
 ) -> None:
-    place = start + tl.arange(0, DIM // 2)[None, :]
-    tl.store(place, low.to(start.dtype.element_ty), mask)
-    tl.store(place + DIM // 2, high.to(start.dtype.element_ty), mask)
+    offsets = start + tl.arange(0, HEAD_DIM // 2)[None, :]
+    tl.store(offsets, low.to(start.dtype.element_ty), mask)
+    tl.store(offsets + HEAD_DIM // 2, high.to(start.dtype.element_ty), mask)
 
 
 @triton.jit
-def _angles(
-    cosines: tl.tensor, sines: tl.tensor, row: tl.tensor, turning: tl.tensor, DIM: tl.constexpr
+def _load_cos_sin(
+    cosines: tl.tensor, sines: tl.tensor, row: tl.tensor, is_qk: tl.tensor, HEAD_DIM: tl.constexpr
 ) -> Any:
-    """Values are turned by nothing."""
-    place, turning = tl.broadcast(row * DIM + tl.arange(0, DIM // 2)[None, :], turning)
-    return tl.load(cosines + place, turning, 1.0), tl.load(sines + place, turning, 0.0)
+    """Value heads get a cosine of 1 and a sine of 0, which leaves them as they are."""
+    offsets, is_qk = tl.broadcast(row * HEAD_DIM + tl.arange(0, HEAD_DIM // 2)[None, :], is_qk)
+    return tl.load(cosines + offsets, is_qk, 1.0), tl.load(sines + offsets, is_qk, 0.0)
 
 
 @triton.jit
-def _scales(
-    query_norm: tl.tensor, key_norm: tl.tensor, head: tl.tensor, QUERIES: tl.constexpr, DIM: tl.constexpr
+def _load_norm_weights(
+    query_norm: tl.tensor, key_norm: tl.tensor, head: tl.tensor, Q_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr
 ) -> Any:
-    query_low, query_high = _halves(query_norm, head < QUERIES, DIM)
-    key_low, key_high = _halves(key_norm, head >= QUERIES, DIM)
+    query_low, query_high = _load_halves(query_norm, head < Q_HEADS, HEAD_DIM)
+    key_low, key_high = _load_halves(key_norm, head >= Q_HEADS, HEAD_DIM)
     return query_low + key_low, query_high + key_high
 
 
 @triton.jit
-def _rotate(
-    qkv: tl.tensor,
-    cosines: tl.tensor,
-    sines: tl.tensor,
-    query_norm: tl.tensor,
-    key_norm: tl.tensor,
+def _rope_kernel(
+    qkv: tl.tensor, cosines: tl.tensor, sines: tl.tensor, query_norm: tl.tensor, key_norm: tl.tensor,
     out: tl.tensor,
-    EPS: tl.constexpr,
-    QUERIES: tl.constexpr,
-    KEYS: tl.constexpr,
-    DIM: tl.constexpr,
-    HEADS: tl.constexpr,
-) -> None:
-    row, head = tl.program_id(0).to(tl.int64), tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
-    real, turning = head < QUERIES + 2 * KEYS, head < QUERIES + KEYS
-    place = (row * (QUERIES + 2 * KEYS) + head) * DIM
-    low, high = _halves(qkv + place, real, DIM)
+    EPS: tl.constexpr, Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    row, head = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[:, None]
+    valid, is_qk = head < Q_HEADS + 2 * KV_HEADS, head < Q_HEADS + KV_HEADS
+    offsets = (row * (Q_HEADS + 2 * KV_HEADS) + head) * HEAD_DIM
+    low, high = _load_halves(qkv + offsets, valid, HEAD_DIM)
     if query_norm is not None:
-        inverse = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / DIM + EPS)
-        low_scale, high_scale = _scales(query_norm, key_norm, head, QUERIES, DIM)
-        low = tl.where(turning, low * inverse * low_scale, low)
-        high = tl.where(turning, high * inverse * high_scale, high)
-    cos, sin = _angles(cosines, sines, row, turning, DIM)
-    _store_halves(out + place, low * cos - high * sin, high * cos + low * sin, real, DIM)
+        rstd = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / HEAD_DIM + EPS)
+        low_scale, high_scale = _load_norm_weights(query_norm, key_norm, head, Q_HEADS, HEAD_DIM)
+        low = tl.where(is_qk, low * rstd * low_scale, low)
+        high = tl.where(is_qk, high * rstd * high_scale, high)
+    cos, sin = _load_cos_sin(cosines, sines, row, is_qk, HEAD_DIM)
+    _store_halves(out + offsets, low * cos - high * sin, high * cos + low * sin, valid, HEAD_DIM)
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _rotate_backward(
-    qkv: tl.tensor,
-    cosines: tl.tensor,
-    sines: tl.tensor,
-    query_norm: tl.tensor,
-    key_norm: tl.tensor,
-    by_out: tl.tensor,
-    by_qkv: tl.tensor,
-    by_norm: tl.tensor,
-    rows: tl.tensor,
-    EPS: tl.constexpr,
-    QUERIES: tl.constexpr,
-    KEYS: tl.constexpr,
-    DIM: tl.constexpr,
-    HEADS: tl.constexpr,
-    ROWS: tl.constexpr,
-) -> None:
-    program, head = tl.program_id(0).to(tl.int64), tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
-    real, turning = head < QUERIES + 2 * KEYS, head < QUERIES + KEYS
-    low_sum, high_sum = tl.zeros([HEADS, DIM // 2], tl.float32), tl.zeros([HEADS, DIM // 2], tl.float32)
+def _rope_backward_kernel(
+    qkv: tl.tensor, cosines: tl.tensor, sines: tl.tensor, query_norm: tl.tensor, key_norm: tl.tensor,
+    grad_out: tl.tensor, grad_qkv: tl.tensor, grad_norm: tl.tensor, rows: tl.tensor,
+    EPS: tl.constexpr, Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
+    BLOCK: tl.constexpr, ROWS: tl.constexpr,
+) -> None:  # fmt: skip
+    program, head = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[:, None]
+    valid, is_qk = head < Q_HEADS + 2 * KV_HEADS, head < Q_HEADS + KV_HEADS
+    low_sum, high_sum = (
+        tl.zeros([BLOCK, HEAD_DIM // 2], tl.float32),
+        tl.zeros([BLOCK, HEAD_DIM // 2], tl.float32),
+    )
     if query_norm is not None:
-        low_scale, high_scale = _scales(query_norm, key_norm, head, QUERIES, DIM)
+        low_scale, high_scale = _load_norm_weights(query_norm, key_norm, head, Q_HEADS, HEAD_DIM)
     for row in range(program * ROWS, tl.minimum(program * ROWS + ROWS, rows)):
-        place = (row * (QUERIES + 2 * KEYS) + head) * DIM
-        first, second = _halves(by_out + place, real, DIM)
-        cos, sin = _angles(cosines, sines, row, turning, DIM)
-        by_low, by_high = first * cos + second * sin, second * cos - first * sin
+        offsets = (row * (Q_HEADS + 2 * KV_HEADS) + head) * HEAD_DIM
+        first, second = _load_halves(grad_out + offsets, valid, HEAD_DIM)
+        cos, sin = _load_cos_sin(cosines, sines, row, is_qk, HEAD_DIM)
+        grad_low, grad_high = first * cos + second * sin, second * cos - first * sin
         if query_norm is not None:
-            low, high = _halves(qkv + place, turning, DIM)
-            inverse = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / DIM + EPS)
-            low, high = low * inverse, high * inverse
-            low_sum, high_sum = low_sum + by_low * low, high_sum + by_high * high
-            first, second = by_low * low_scale, by_high * high_scale
-            along = tl.sum(first * low + second * high, 1, keep_dims=True) / DIM
-            by_low = tl.where(turning, inverse * (first - low * along), by_low)
-            by_high = tl.where(turning, inverse * (second - high * along), by_high)
-        _store_halves(by_qkv + place, by_low, by_high, real, DIM)
+            low, high = _load_halves(qkv + offsets, is_qk, HEAD_DIM)
+            rstd = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / HEAD_DIM + EPS)
+            low, high = low * rstd, high * rstd
+            low_sum, high_sum = low_sum + grad_low * low, high_sum + grad_high * high
+            first, second = grad_low * low_scale, grad_high * high_scale
+            mean_dot = tl.sum(first * low + second * high, 1, keep_dims=True) / HEAD_DIM
+            grad_low = tl.where(is_qk, rstd * (first - low * mean_dot), grad_low)
+            grad_high = tl.where(is_qk, rstd * (second - high * mean_dot), grad_high)
+        _store_halves(grad_qkv + offsets, grad_low, grad_high, valid, HEAD_DIM)
     if query_norm is not None:
-        _store_halves(by_norm + (program * (QUERIES + KEYS) + head) * DIM, low_sum, high_sum, turning, DIM)
+        _store_halves(
+            grad_norm + (program * (Q_HEADS + KV_HEADS) + head) * HEAD_DIM, low_sum, high_sum, is_qk, HEAD_DIM
+        )
 
 
-class _Rotate(torch.autograd.Function):
+class _Rope(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, qkv: Tensor, key_heads: int, cos: Tensor, sin: Tensor, eps: float, *norms: Tensor
+        ctx: Any, qkv: Tensor, kv_heads: int, cos: Tensor, sin: Tensor, eps: float, *qk_norm: Tensor
     ) -> Tensor:
-        (rows, heads, dim), out = qkv.shape, torch.empty_like(qkv)
-        ctx.constants = (eps, heads - 2 * key_heads, key_heads, dim, _HEADS)
-        weights = norms or (None, None)
-        _rotate[(rows, triton.cdiv(heads, _HEADS))](
+        rows, heads, dim = qkv.shape
+        out = torch.empty_like(qkv)
+        ctx.constants = (eps, heads - 2 * kv_heads, kv_heads, dim, _HEADS_PER_PROGRAM)
+        weights = qk_norm or (None, None)
+        _rope_kernel[(rows, triton.cdiv(heads, _HEADS_PER_PROGRAM))](
             qkv, cos, sin, *weights, out, *ctx.constants, num_warps=_WARPS
         )
-        ctx.save_for_backward(qkv if norms else None, cos, sin, *weights)
+        ctx.save_for_backward(qkv if qk_norm else None, cos, sin, *weights)
         return out
 
     @staticmethod
-    def backward(ctx: Any, by_out: Tensor) -> tuple[Tensor | None, ...]:
-        (rows, heads, dim), (_, queries, keys, *_) = by_out.shape, ctx.constants
-        saved, by_qkv = ctx.saved_tensors, by_out.new_empty(by_out.shape)
-        sums = by_out.new_empty(triton.cdiv(rows, _ROWS_PER_SUM), queries + keys, dim, dtype=torch.float32)
-        _rotate_backward[(len(sums), triton.cdiv(heads, _HEADS))](
-            *saved, by_out.contiguous(), by_qkv, sums, rows, *ctx.constants, _ROWS_PER_SUM, num_warps=_WARPS
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+        rows, heads, dim = grad_out.shape
+        _, q_heads, kv_heads, *_ = ctx.constants
+        saved = ctx.saved_tensors
+        grad_qkv = grad_out.new_empty(grad_out.shape)
+        sums = grad_out.new_empty(
+            triton.cdiv(rows, _ROWS_PER_PROGRAM), q_heads + kv_heads, dim, dtype=torch.float32
         )
-        by_head = () if saved[0] is None else sums.sum(0).split([queries, keys])
-        return by_qkv, None, None, None, None, *(part.sum(0).to(by_out.dtype) for part in by_head)
+        _rope_backward_kernel[(len(sums), triton.cdiv(heads, _HEADS_PER_PROGRAM))](
+            *saved, grad_out.contiguous(), grad_qkv, sums, rows, *ctx.constants, _ROWS_PER_PROGRAM,
+            num_warps=_WARPS,
+        )  # fmt: skip
+        grad_norms = () if saved[0] is None else sums.sum(0).split([q_heads, kv_heads])
+        return grad_qkv, None, None, None, None, *(part.sum(0).to(grad_out.dtype) for part in grad_norms)
 
 
-def rotate(qkv: Tensor, key_heads: int, cos: Tensor, sin: Tensor, norms: list[Tensor], eps: float) -> Tensor:
-    return _Rotate.apply(qkv, key_heads, cos, sin, eps, *norms)  # type: ignore[no-untyped-call, no-any-return]
+def rope(qkv: Tensor, kv_heads: int, cos: Tensor, sin: Tensor, qk_norm: list[Tensor], eps: float) -> Tensor:
+    return _Rope.apply(qkv, kv_heads, cos, sin, eps, *qk_norm)  # type: ignore[no-untyped-call, no-any-return]

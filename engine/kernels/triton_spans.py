@@ -1,4 +1,4 @@
-"""Where the attention kernels find a program's span, queries and keys."""
+"""The index arithmetic that the forward and backward attention kernels share."""
 
 import math
 from typing import Any, NamedTuple
@@ -9,50 +9,50 @@ from torch import Tensor
 
 
 class Heads(NamedTuple):
-    """The kernels' KEY_HEADS, GROUP, DIM and SCALE."""
+    """The kernels' constants KV_HEADS, GROUP, HEAD_DIM and SCALE, in that order."""
 
-    key_heads: int
+    kv_heads: int
     group: int
-    """Query heads for each key head."""
-    dim: int
+    """The query heads that share a KV head."""
+    head_dim: int
     scale: float
-    """Of the scores, for exponentials of base 2."""
+    """The softmax scale, times log2(e) because the kernels use `exp2`."""
 
     @classmethod
-    def of(cls, qkv: Tensor, key_heads: int) -> "Heads":
-        _, heads, dim = qkv.shape
-        return cls(key_heads, heads // key_heads - 2, dim, math.log2(math.e) / math.sqrt(dim))
+    def of(cls, qkv: Tensor, kv_heads: int) -> "Heads":
+        _, heads, head_dim = qkv.shape
+        return cls(kv_heads, heads // kv_heads - 2, head_dim, math.log2(math.e) / math.sqrt(head_dim))
 
 
 @triton.jit
-def find_span(spans: tl.tensor, tiles: tl.tensor, KEY_HEADS: tl.constexpr) -> Any:
-    """This program's tile and key head, and the fields of its `packing.Span`."""
-    tile, rest = tl.program_id(0) % tiles, tl.program_id(0) // tiles
-    span = spans + rest // KEY_HEADS * 5
-    first, length, prompt_first = tl.load(span), tl.load(span + 1), tl.load(span + 2)
-    return tile, rest % KEY_HEADS, first, length, prompt_first, tl.load(span + 3), tl.load(span + 4)
+def find_span(spans: tl.tensor, tiles: tl.tensor, KV_HEADS: tl.constexpr) -> Any:
+    """Return this program's tile and KV head, followed by the fields of its `packing.Span`."""
+    tile, program = tl.program_id(0) % tiles, tl.program_id(0) // tiles
+    span = spans + program // KV_HEADS * 5
+    first_row, length, prompt_row = tl.load(span), tl.load(span + 1), tl.load(span + 2)
+    return tile, program % KV_HEADS, first_row, length, prompt_row, tl.load(span + 3), tl.load(span + 4)
 
 
 @triton.jit
-def query_places(
-    pair: tl.tensor, key_head: tl.tensor, KEY_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr
+def query_offsets(
+    pair: tl.tensor, kv_head: tl.tensor, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr
 ) -> Any:
-    """Offsets in `qkv` and in the result, for pairs of a row and one of a key head's query heads."""
-    row, head = (pair // GROUP).to(tl.int64), key_head * GROUP + pair % GROUP
-    source, target = (row * (KEY_HEADS * (GROUP + 2)) + head) * DIM, (row * (KEY_HEADS * GROUP) + head) * DIM
-    return source[:, None] + tl.arange(0, DIM)[None, :], target[:, None] + tl.arange(0, DIM)[None, :]
+    """Return offsets in `qkv` and in the output. `pair` numbers the (row, query head) pairs of a KV head."""
+    row, head = (pair // GROUP).to(tl.int64), kv_head * GROUP + pair % GROUP
+    qkv_offsets, out_offsets = (
+        (row * (KV_HEADS * (GROUP + 2)) + head) * HEAD_DIM,
+        (row * (KV_HEADS * GROUP) + head) * HEAD_DIM,
+    )
+    return qkv_offsets[:, None] + tl.arange(0, HEAD_DIM)[None, :], out_offsets[:, None] + tl.arange(
+        0, HEAD_DIM
+    )[None, :]
 
 
 @triton.jit
-def key_rows(
-    position: tl.tensor,
-    first: tl.tensor,
-    prompt_first: tl.tensor,
-    before: tl.tensor,
-    KEY_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
-    DIM: tl.constexpr,
-) -> Any:
-    """Offsets in `qkv` of the rows that a span sees at some positions: its prompt's, then its own."""
-    row = position + tl.where(position < before, prompt_first, first - before)
-    return (row.to(tl.int64) * (KEY_HEADS * (GROUP + 2) * DIM))[:, None]
+def key_offsets(
+    position: tl.tensor, first_row: tl.tensor, prompt_row: tl.tensor, prefix_len: tl.tensor,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr,
+) -> Any:  # fmt: skip
+    """Return the offsets in `qkv` of a span's rows at these positions, which may be in its prompt."""
+    row = position + tl.where(position < prefix_len, prompt_row, first_row - prefix_len)
+    return (row.to(tl.int64) * (KV_HEADS * (GROUP + 2) * HEAD_DIM))[:, None]

@@ -1,7 +1,7 @@
-"""Softmax over the vocabulary on CUDA, in one reading of the logits and with no float32 copy of them.
+"""Softmax over the vocabulary in Triton, in one pass over the logits and with no float32 copy of them.
 
-Each block of a row is summed up by a program of its own. A second kernel, the same one for the sampler and
-the trainer, joins the blocks, and reads one of them again if it has a token to choose.
+One program reduces each block of a row. A second kernel, which the sampler and the trainer share, combines
+the blocks. To sample a token, that kernel reads one block again.
 """
 
 from typing import Any
@@ -15,150 +15,131 @@ _BLOCK = 4096
 
 
 @triton.jit
-def _scale(temperatures: tl.tensor, index: tl.tensor) -> Any:
+def _inverse_temperature(temperatures: tl.tensor, index: tl.tensor) -> Any:
     temperature = tl.load(temperatures + index)
     return 1 / tl.where(temperature > 0, temperature, 1.0)
 
 
 @triton.jit
-def _scaled(row: tl.tensor, column: tl.tensor, scale: tl.tensor, WIDTH: tl.constexpr) -> Any:
-    """Logits over the temperature. The floor is finite, so that 0 times it is 0."""
-    logits = tl.load(row + column, mask=column < WIDTH, other=float("-inf")).to(tl.float32) * scale
+def _load_scaled(row: tl.tensor, column: tl.tensor, scale: tl.tensor, VOCAB: tl.constexpr) -> Any:
+    """Load logits, divided by the temperature. They are clamped to a finite floor, so that 0 * floor is 0."""
+    logits = tl.load(row + column, mask=column < VOCAB, other=float("-inf")).to(tl.float32) * scale
     return tl.where(logits < -1e30, -1e30, logits)
 
 
 @triton.jit
-def _sum_up(
-    logits: tl.tensor,
-    temperatures: tl.tensor,
-    sums: tl.tensor,
-    WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
-    BLOCKS: tl.constexpr,
-) -> None:
+def _block_stats_kernel(
+    logits: tl.tensor, temperatures: tl.tensor, stats: tl.tensor,
+    VOCAB: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr,
+) -> None:  # fmt: skip
     index, block = (tl.program_id(0) // BLOCKS).to(tl.int64), tl.program_id(0) % BLOCKS
     column = block * BLOCK + tl.arange(0, BLOCK)
-    scaled = _scaled(logits + index * WIDTH, column, _scale(temperatures, index), WIDTH)
-    top = tl.max(scaled)
-    weights = tl.exp(scaled - top)
-    place = sums + (index * BLOCKS + block) * 3
-    tl.store(place, top)
-    tl.store(place + 1, tl.sum(weights))
-    tl.store(place + 2, tl.sum(weights * (scaled - top)))
+    scaled = _load_scaled(logits + index * VOCAB, column, _inverse_temperature(temperatures, index), VOCAB)
+    maximum = tl.max(scaled)
+    weights = tl.exp(scaled - maximum)
+    pointer = stats + (index * BLOCKS + block) * 3
+    tl.store(pointer, maximum)
+    tl.store(pointer + 1, tl.sum(weights))
+    tl.store(pointer + 2, tl.sum(weights * (scaled - maximum)))
 
 
 @triton.jit
-def _invert(probabilities: tl.tensor, ranks: tl.tensor, uniform: tl.tensor, COUNT: tl.constexpr) -> Any:
-    """The first entry whose cumulative probability passes the uniform, or else the first of the top rank."""
+def _invert_cdf(probabilities: tl.tensor, ranks: tl.tensor, uniform: tl.tensor, COUNT: tl.constexpr) -> Any:
+    """Return the first entry whose cumulative probability exceeds `uniform`, or else the first top rank."""
     entry = tl.arange(0, COUNT)
     passed = tl.min(tl.where((tl.cumsum(probabilities, 0) > uniform) & (probabilities > 0), entry, COUNT))
     return tl.where(passed < COUNT, passed, tl.min(tl.where(ranks == tl.max(ranks), entry, COUNT - 1)))
 
 
-@triton.jit(do_not_specialize=["choosing"])
-def _finish(
-    logits: tl.tensor,
-    temperatures: tl.tensor,
-    sums: tl.tensor,
-    uniforms: tl.tensor,
-    tokens: tl.tensor,
-    logprobs: tl.tensor,
-    entropies: tl.tensor,
-    normalisers: tl.tensor,
-    choosing: tl.tensor,
-    WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
-    BLOCKS: tl.constexpr,
-    PADDED: tl.constexpr,
-) -> None:
+@triton.jit(do_not_specialize=["sampling"])
+def _softmax_kernel(
+    logits: tl.tensor, temperatures: tl.tensor, stats: tl.tensor, uniforms: tl.tensor, tokens: tl.tensor,
+    logprobs: tl.tensor, entropies: tl.tensor, lse: tl.tensor, sampling: tl.tensor,
+    VOCAB: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr, PADDED: tl.constexpr,
+) -> None:  # fmt: skip
     index, block = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
-    row, scale = logits + index * WIDTH, _scale(temperatures, index)
-    place, real = sums + (index * BLOCKS + block) * 3, block < BLOCKS
-    tops = tl.load(place, real, -1e30)
-    top = tl.max(tops)
-    shrink = tl.exp(tops - top)
-    masses = tl.load(place + 1, real, 0.0) * shrink
+    row, scale = logits + index * VOCAB, _inverse_temperature(temperatures, index)
+    pointer, valid = stats + (index * BLOCKS + block) * 3, block < BLOCKS
+    maxima = tl.load(pointer, valid, -1e30)
+    maximum = tl.max(maxima)
+    rescale = tl.exp(maxima - maximum)
+    masses = tl.load(pointer + 1, valid, 0.0) * rescale
     mass = tl.sum(masses)
-    moment = tl.sum(tl.load(place + 2, real, 0.0) * shrink + masses * (tops - top))
-    if choosing != 0:
-        left = tl.where(tl.load(temperatures + index) > 0, tl.load(uniforms + index) * mass, float("inf"))
-        found = _invert(masses, tops, left, PADDED)
-        left -= tl.sum(tl.where(block < found, masses, 0.0))
-        scaled = _scaled(row, found * BLOCK + tl.arange(0, BLOCK), scale, WIDTH)
-        within = _invert(tl.exp(scaled - top), scaled, left, BLOCK)
-        token = tl.minimum(found * BLOCK + within, WIDTH - 1).to(tl.int64)  # NaN must not lead outside
+    moment = tl.sum(tl.load(pointer + 2, valid, 0.0) * rescale + masses * (maxima - maximum))
+    if sampling != 0:
+        remaining = tl.where(
+            tl.load(temperatures + index) > 0, tl.load(uniforms + index) * mass, float("inf")
+        )
+        chosen_block = _invert_cdf(masses, maxima, remaining, PADDED)
+        remaining -= tl.sum(tl.where(block < chosen_block, masses, 0.0))
+        scaled = _load_scaled(row, chosen_block * BLOCK + tl.arange(0, BLOCK), scale, VOCAB)
+        in_block = _invert_cdf(tl.exp(scaled - maximum), scaled, remaining, BLOCK)
+        # NaN logits must not give a token outside the vocabulary.
+        token = tl.minimum(chosen_block * BLOCK + in_block, VOCAB - 1).to(tl.int64)
         tl.store(tokens + index, token)
     else:
         token = tl.load(tokens + index)
-    tl.store(logprobs + index, (tl.load(row + token).to(tl.float32) * scale - top) - tl.log(mass))
+    tl.store(logprobs + index, (tl.load(row + token).to(tl.float32) * scale - maximum) - tl.log(mass))
     tl.store(entropies + index, tl.log(mass) - moment / mass)
-    tl.store(normalisers + index, top + tl.log(mass))
+    tl.store(lse + index, maximum + tl.log(mass))
 
 
 @triton.jit
-def _differentiate(
-    logits: tl.tensor,
-    tokens: tl.tensor,
-    temperatures: tl.tensor,
-    normalisers: tl.tensor,
-    entropies: tl.tensor,
-    by_logprob: tl.tensor,
-    by_entropy: tl.tensor,
-    out: tl.tensor,
-    WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
-    BLOCKS: tl.constexpr,
-) -> None:
+def _backward_kernel(
+    logits: tl.tensor, tokens: tl.tensor, temperatures: tl.tensor, lse: tl.tensor, entropies: tl.tensor,
+    grad_logprob: tl.tensor, grad_entropy: tl.tensor, out: tl.tensor,
+    VOCAB: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr,
+) -> None:  # fmt: skip
     index, block = (tl.program_id(0) // BLOCKS).to(tl.int64), tl.program_id(0) % BLOCKS
-    column, scale = block * BLOCK + tl.arange(0, BLOCK), _scale(temperatures, index)
-    logprobs = _scaled(logits + index * WIDTH, column, scale, WIDTH) - tl.load(normalisers + index)
+    column, scale = block * BLOCK + tl.arange(0, BLOCK), _inverse_temperature(temperatures, index)
+    logprobs = _load_scaled(logits + index * VOCAB, column, scale, VOCAB) - tl.load(lse + index)
     probabilities = tl.exp(logprobs)
     chosen = (column == tl.load(tokens + index)).to(tl.float32)
-    gradient = tl.load(by_logprob + index) * (chosen - probabilities)
-    gradient -= tl.load(by_entropy + index) * probabilities * (logprobs + tl.load(entropies + index))
-    tl.store(out + index * WIDTH + column, (gradient * scale).to(out.dtype.element_ty), mask=column < WIDTH)
+    gradient = tl.load(grad_logprob + index) * (chosen - probabilities)
+    gradient -= tl.load(grad_entropy + index) * probabilities * (logprobs + tl.load(entropies + index))
+    tl.store(out + index * VOCAB + column, (gradient * scale).to(out.dtype.element_ty), mask=column < VOCAB)
 
 
 def _softmax(logits: Tensor, temperatures: Tensor, tokens: Tensor, uniforms: Tensor | None) -> list[Tensor]:
-    """Log-probabilities, entropies and log-sum-exps. Given uniforms, it first chooses the tokens."""
+    """Return log-probabilities, entropies and log-sum-exps. Given `uniforms`, first sample into `tokens`."""
     rows, width = logits.shape
     blocks = triton.cdiv(width, _BLOCK)
-    sums, results = (
-        temperatures.new_empty(rows, blocks, 3),
-        [torch.empty_like(temperatures) for _ in range(3)],
+    stats = temperatures.new_empty(rows, blocks, 3)
+    results = [torch.empty_like(temperatures) for _ in range(3)]
+    _block_stats_kernel[(rows * blocks,)](
+        logits, temperatures, stats, width, _BLOCK, blocks, enable_fp_fusion=False
     )
-    _sum_up[(rows * blocks,)](logits, temperatures, sums, width, _BLOCK, blocks, enable_fp_fusion=False)
-    _finish[(rows,)](
-        logits, temperatures, sums, temperatures if uniforms is None else uniforms, tokens, *results,
+    _softmax_kernel[(rows,)](
+        logits, temperatures, stats, temperatures if uniforms is None else uniforms, tokens, *results,
         int(uniforms is not None), width, _BLOCK, blocks, triton.next_power_of_2(blocks + 1),
         enable_fp_fusion=False,
     )  # fmt: skip
     return results
 
 
-def choose(logits: Tensor, temperatures: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """As `vocabulary.choose`."""
+def sample(logits: Tensor, temperatures: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     tokens = torch.empty_like(temperatures, dtype=torch.int64)
     logprobs, entropies, _ = _softmax(logits, temperatures, tokens, uniforms)
     return tokens, logprobs, entropies
 
 
 class Scores(torch.autograd.Function):
-    """Log-probabilities of given tokens, and entropies."""
+    """Computes the log-probabilities of given tokens, and the entropies."""
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, tokens: Tensor, temperatures: Tensor) -> tuple[Tensor, Tensor]:
-        logprobs, entropies, normalisers = _softmax(logits, temperatures, tokens, None)
-        ctx.save_for_backward(logits, tokens, temperatures, normalisers, entropies)
+        logprobs, entropies, lse = _softmax(logits, temperatures, tokens, None)
+        ctx.save_for_backward(logits, tokens, temperatures, lse, entropies)
         return logprobs, entropies
 
     @staticmethod
-    def backward(ctx: Any, by_logprob: Tensor, by_entropy: Tensor) -> tuple[Tensor | None, ...]:
-        logits, *others = ctx.saved_tensors
-        out, (rows, width) = torch.empty_like(logits), logits.shape
+    def backward(ctx: Any, grad_logprob: Tensor, grad_entropy: Tensor) -> tuple[Tensor | None, ...]:
+        logits, *saved = ctx.saved_tensors
+        out = torch.empty_like(logits)
+        rows, width = logits.shape
         blocks = triton.cdiv(width, _BLOCK)
-        _differentiate[(rows * blocks,)](
-            logits, *others, by_logprob.contiguous(), by_entropy.contiguous(), out, width, _BLOCK, blocks,
+        _backward_kernel[(rows * blocks,)](
+            logits, *saved, grad_logprob.contiguous(), grad_entropy.contiguous(), out, width, _BLOCK, blocks,
             num_warps=8,
         )  # fmt: skip
         return out, None, None

@@ -1,4 +1,4 @@
-"""From logits to log-probabilities and tokens. The sampler and the trainer share the arithmetic."""
+"""From logits to log-probabilities and sampled tokens. The sampler and the trainer share the arithmetic."""
 
 from typing import NamedTuple
 
@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 
 
-class Choice(NamedTuple):
+class SampledTokens(NamedTuple):
     tokens: Tensor
     logprobs: Tensor
     entropy: Tensor
 
 
 def score(logits: Tensor, tokens: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-    """The log-probability of each row's token, and the row's entropy. Differentiable."""
+    """Return the log-probability of each row's token, and the row's entropy. Both are differentiable."""
     temperatures = torch.full_like(tokens, temperature, dtype=torch.float32)
     if logits.is_cuda:
         from rlctl.engine.kernels.triton_vocabulary import Scores
@@ -23,17 +23,17 @@ def score(logits: Tensor, tokens: Tensor, temperature: float) -> tuple[Tensor, T
     return logprobs.gather(1, tokens[:, None])[:, 0], _entropy(logprobs)
 
 
-def choose(logits: Tensor, temperatures: Tensor, uniforms: Tensor) -> Choice:
-    """Pick each row's token by inverting its distribution at a given uniform. Temperature 0 is greedy."""
+def sample(logits: Tensor, temperatures: Tensor, uniforms: Tensor) -> SampledTokens:
+    """Sample each row's token by inverting its CDF at the given uniform. Temperature 0 is greedy."""
     if logits.is_cuda:
         from rlctl.engine.kernels import triton_vocabulary
 
-        return Choice(*triton_vocabulary.choose(logits.contiguous(), temperatures, uniforms))
+        return SampledTokens(*triton_vocabulary.sample(logits.contiguous(), temperatures, uniforms))
     logprobs = _log_softmax(logits, temperatures)
     drawn = torch.searchsorted(logprobs.exp().cumsum(1), uniforms[:, None], right=True)[:, 0]
     # Rounding can leave the total just under the uniform.
     tokens = torch.where((temperatures > 0) & (drawn < logits.shape[1]), drawn, logits.argmax(1))
-    return Choice(tokens, logprobs.gather(1, tokens[:, None])[:, 0], _entropy(logprobs))
+    return SampledTokens(tokens, logprobs.gather(1, tokens[:, None])[:, 0], _entropy(logprobs))
 
 
 def _log_softmax(logits: Tensor, temperatures: Tensor) -> Tensor:
@@ -42,5 +42,5 @@ def _log_softmax(logits: Tensor, temperatures: Tensor) -> Tensor:
 
 
 def _entropy(logprobs: Tensor) -> Tensor:
-    # A running sum, because `sum` splits a lone row between threads and so rounds it differently.
+    # This uses `cumsum`, because `sum` splits a lone row between threads and so rounds it differently.
     return -(logprobs.exp() * logprobs.clamp(min=-1e30)).cumsum(1)[:, -1]

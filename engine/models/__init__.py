@@ -1,1 +1,1 @@
-"""Finding, loading and sizing transformers models."""
+"""Finds, loads and sizes transformers models, and runs their forward pass."""

@@ -1,4 +1,4 @@
-"""Cutting trajectories into micro-batches by a token budget, packed or padded."""
+"""Splits trajectories into micro-batches by a token budget, and packs or pads them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from rlctl.engine.devices import upload
 from rlctl.engine.kernels.packing import Group, Packing
 
 Rows = list[NDArray[np.int64]]
-"""For each trajectory, the rows whose hidden states predict its response."""
+"""For each trajectory, the rows whose hidden states predict its completion."""
 
 
 @dataclass(frozen=True)
@@ -25,34 +25,42 @@ class Padded:
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """All but `inputs` have one entry for each sampled token, in the order of the trajectories."""
+    """Every field but `inputs` has one entry for each sampled token, in the order of the trajectories."""
 
     inputs: Packing | Padded
-    predictors: Tensor
+    predicting_rows: Tensor
     targets: Tensor
     arrays: dict[str, Tensor]
-    """The trajectories' arrays, and `sequence`: which trajectory a token belongs to."""
+    """The trajectories' arrays, and `sequence`, the index of each token's trajectory."""
 
 
 def cut(trajectories: Sequence[Trajectory], budget: int, *, packed: bool) -> list[list[Trajectory]]:
-    """Runs of neighbours that fit the budget. One that is longer goes alone, with those tied to it."""
+    """Split trajectories, in order, into micro-batches of at most `budget` tokens.
+
+    Tied trajectories stay together. If they exceed the budget, they get a micro-batch to themselves.
+    """
     batches: list[list[Trajectory]] = []
     used = longest = 0
-    starts = [index for index, one in enumerate(trajectories) if not one.tied]
+    starts = [index for index, trajectory in enumerate(trajectories) if not trajectory.tied]
     for start, end in pairwise([*starts, len(trajectories)]):
-        unit, current = trajectories[start:end], batches[-1] if batches else []
-        lengths, prompt = [len(one.prompt) + one.response_length - 1 for one in unit], unit[0].prompt
+        unit = trajectories[start:end]
+        current = batches[-1] if batches else []
+        prompt = unit[0].prompt
+        lengths = [len(member.prompt) + member.response_length - 1 for member in unit]
         longest = max(longest, *lengths)
-        alone = sum(lengths) - sum(len(prompt) for one in unit[1:] if one.prompt == prompt)
-        if packed:
-            used += alone - (bool(current) and current[-1].prompt == prompt) * len(prompt)
-        else:
+        packed_length = sum(lengths) - sum(len(prompt) for member in unit[1:] if member.prompt == prompt)
+        if not packed:
             used = longest * (len(current) + len(unit))
+        elif current and current[-1].prompt == prompt:
+            used += packed_length - len(prompt)
+        else:
+            used += packed_length
         if current and used <= budget:
             current += unit
         else:
-            batches.append([*unit])
-            used, longest = alone, max(lengths)
+            batches.append(list(unit))
+            used = packed_length
+            longest = max(lengths)
     return batches
 
 
@@ -69,14 +77,14 @@ def collate(trajectories: Sequence[Trajectory], device: torch.device, *, packed:
     arrays["sequence"] = np.repeat(np.arange(len(counts)), counts)
     return MicroBatch(
         inputs=inputs,
-        predictors=upload(np.concatenate(rows)[sampled], device),
+        predicting_rows=upload(np.concatenate(rows)[sampled], device),
         targets=upload(responses[sampled], device),
         arrays={name: upload(values, device) for name, values in arrays.items()},
     )
 
 
 def per_trajectory(values: list[Tensor], trajectories: Sequence[Trajectory]) -> list[Floats]:
-    """From a value for each sampled token of some micro-batches."""
+    """Split the per-token values of some micro-batches into an array for each trajectory."""
     if not trajectories:
         return []
     ends = np.cumsum([trajectory.sampled_count for trajectory in trajectories])
@@ -95,7 +103,7 @@ def _pack(trajectories: Sequence[Trajectory], device: torch.device) -> tuple[Pac
         for continuation in continuations:
             rows.append(np.r_[last_of_prompt, end : end + len(continuation)])
             end += len(continuation)
-    return Packing.of(groups, device), rows
+    return Packing.from_groups(groups, device), rows
 
 
 def _pad(trajectories: Sequence[Trajectory], device: torch.device) -> tuple[Padded, Rows]:

@@ -1,4 +1,4 @@
-"""The chat template of a trained model: it makes prompts as the run did, without the run's recipe."""
+"""The chat template of a trained model, which renders prompts as the run did without the run's recipe."""
 
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,8 @@ from rlctl.run.plan import Plan
 
 def trained_tokenizer(folder: Path, plan: Plan, trusted: bool) -> Any:
     """Load a run's tokenizer, for its export or for a run that starts from its weights."""
-    tokenizer, data = load_tokenizer(folder, trusted), plan.recipe.data
+    tokenizer = load_tokenizer(folder, trusted)
+    data = plan.recipe.data
     template = tokenizer.chat_template
     if data.chat_template == "none" or not template:
         tokenizer.chat_template = None
@@ -34,10 +35,10 @@ def _with_defaults(template: str, data: Data) -> str:
 
 
 def _set_if(condition: str, name: str, expression: str) -> str:
-    """transformers has Jinja drop the line break that follows a tag."""
+    """Return a conditional Jinja assignment. transformers has Jinja drop the line break after a tag."""
     return f"{{% if {condition} %}}{{% set {name} = {expression} %}}{{% endif %}}\n"
 
 
 def _literal(value: Any) -> str:
-    """Jinja reads Python's literals. `<` is escaped, since a template's formats are detected by its tags."""
+    """Return a Jinja literal. `<` is escaped, because a template's formats are detected by its tags."""
     return repr(value).replace("<", r"\x3c")

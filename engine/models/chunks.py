@@ -1,4 +1,4 @@
-"""A row-wise function run a chunk of rows at a time, and run again for the backward pass.
+"""Runs a row-wise function a chunk of rows at a time, and recomputes each chunk in the backward pass.
 
 `torch.utils.checkpoint` on each chunk gives the same values, but keeps a few small objects for each. glibc
 puts those into the blocks that the chunk's logits have just left, so that the next chunk's no longer fit:
@@ -12,54 +12,56 @@ from typing import Any
 import torch
 from torch import Tensor
 
-Chunked = Callable[[int, Tensor], tuple[Tensor, ...]]
-"""From a chunk's number and its rows to columns, which each have a value for each row."""
+ChunkFunction = Callable[[int, Tensor], tuple[Tensor, ...]]
+"""Maps a chunk's index and its rows to outputs that each have one value for each row."""
 
 
 def in_chunks(
-    function: Chunked, rows: Tensor, sizes: Sequence[int], parameters: Iterable[Tensor]
+    function: ChunkFunction, rows: Tensor, sizes: Sequence[int], parameters: Iterable[Tensor]
 ) -> tuple[Tensor, ...]:
-    """`parameters` are all that the function reads, besides the rows, that may need a gradient."""
-    places = [slice(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
-    trained = [one for one in parameters if one.requires_grad]
-    return _Chunks.apply(function, places, torch.is_grad_enabled(), rows, *trained)  # type: ignore[no-untyped-call, no-any-return]
+    """Apply `function` to chunks of `rows`. `parameters` are its other inputs that may need a gradient."""
+    slices = [slice(start, end) for start, end in pairwise(accumulate(sizes, initial=0))]
+    trained = [parameter for parameter in parameters if parameter.requires_grad]
+    return _Chunked.apply(function, slices, torch.is_grad_enabled(), rows, *trained)  # type: ignore[no-untyped-call, no-any-return]
 
 
-class _Chunks(torch.autograd.Function):
+class _Chunked(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, function: Chunked, places: list[slice], training: bool, rows: Tensor, *parameters: Tensor
+        ctx: Any, function: ChunkFunction, slices: list[slice], training: bool, rows: Tensor, *trained: Tensor
     ) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(rows)
-        ctx.function, ctx.places, ctx.parameters = function, places, parameters
-        columns: list[Tensor] = []
-        for number, place in enumerate(places):
-            with torch.set_grad_enabled(training):  # which can decide on the kernels
-                values = [one.detach() for one in function(number, rows[place].detach())]
-            columns = columns or [one.new_empty(len(rows)) for one in values]
-            for column, value in zip(columns, values, strict=True):
-                column[place] = value
-        return tuple(columns)
+        ctx.function, ctx.slices, ctx.trained = function, slices, trained
+        outputs: list[Tensor] = []
+        for index, chunk in enumerate(slices):
+            with torch.set_grad_enabled(training):  # the grad mode can decide which kernels run
+                values = [value.detach() for value in function(index, rows[chunk].detach())]
+            outputs = outputs or [value.new_empty(len(rows)) for value in values]
+            for output, value in zip(outputs, values, strict=True):
+                output[chunk] = value
+        return tuple(outputs)
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *grad_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
         (rows,) = ctx.saved_tensors
-        by_rows, *by_parameters = map(torch.zeros_like, (rows, *ctx.parameters))
+        grad_rows = torch.zeros_like(rows)
+        grad_trained = [torch.zeros_like(parameter) for parameter in ctx.trained]
 
-        def add(number: int, place: slice) -> None:
+        def add_gradients(index: int, chunk: slice) -> None:  # a function, so that its tensors are freed
+            inputs = rows[chunk].detach().requires_grad_()
             with torch.enable_grad():
-                values = ctx.function(number, chunk := rows[place].detach().requires_grad_())
+                values = ctx.function(index, inputs)
             used = [
-                (value, gradient[place])
-                for value, gradient in zip(values, gradients, strict=True)
-                if gradient is not None and value.requires_grad
+                (value, grad_output[chunk])
+                for value, grad_output in zip(values, grad_outputs, strict=True)
+                if grad_output is not None and value.requires_grad
             ]
-            outputs, weights = zip(*used, strict=True)
-            found = torch.autograd.grad(outputs, (chunk, *ctx.parameters), weights)
-            for total, part in zip((by_rows[place], *by_parameters), found, strict=True):
-                total.add_(part)
+            outputs, directions = zip(*used, strict=True)
+            gradients = torch.autograd.grad(outputs, (inputs, *ctx.trained), directions)
+            for total, gradient in zip((grad_rows[chunk], *grad_trained), gradients, strict=True):
+                total.add_(gradient)
 
-        for chunk in enumerate(ctx.places):
-            add(*chunk)
-        return None, None, None, by_rows, *by_parameters
+        for index, chunk in enumerate(ctx.slices):
+            add_gradients(index, chunk)
+        return None, None, None, grad_rows, *grad_trained

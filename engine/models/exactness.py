@@ -1,52 +1,55 @@
-"""What `rollout.true_on_policy` comes to for a model and a device."""
+"""Decides whether a run is exactly on-policy, from `rollout.true_on_policy`, the model and the device."""
 
 from rlctl.config.recipe import Recipe
 from rlctl.engine.devices import runs_triton
-from rlctl.engine.kernels.attention import PAGE
+from rlctl.engine.kernels.attention import PAGE_SIZE
 from rlctl.run.plan import ModelInfo, Plan
 
-_AFFORDABLE = 0.05
-_CPU_SLOWNESS = 5
-"""The time of an operation of token-by-token attention on a CPU, over that of one in a large product."""
+_MAX_AUTO_OVERHEAD = 0.05
+_CPU_SLOWDOWN = 5
+"""How much slower a FLOP is on a CPU in token-by-token attention than in a large matmul."""
 
 
 def obstacle(model: ModelInfo, recipe: Recipe) -> str:
-    """Why the sampler cannot give the trainer's bits; nothing if it can."""
-    accelerator, dtype, head_dim = recipe.resources.accelerator, recipe.model.dtype, model.shape.head_dim
+    """Return why the sampler cannot match the trainer bit for bit, or "" if it can."""
+    accelerator = recipe.resources.accelerator
     if recipe.rollout.is_server:
         return f"{recipe.rollout.engine} samples with kernels of its own"
     if accelerator == "npu":
-        return "an NPU takes torch's kernels, which round by the batch"
+        return "an NPU runs torch's kernels, which are not batch-invariant"
     if not model.is_native:
-        return f"transformers' own code runs this model, and rounds by the batch: {model.path_reason}"
+        return (
+            f"this model takes the transformers fallback, which is not batch-invariant: {model.path_reason}"
+        )
+    dtype, head_dim = recipe.model.dtype, model.shape.head_dim
     if accelerator == "gpu" and not runs_triton(accelerator, dtype, head_dim):
         return (
-            "the exact GPU kernels need bfloat16 and heads of 32, 64 or 128 values, "
-            f"and this is {dtype} with heads of {head_dim}"
+            "the batch-invariant GPU kernels need bfloat16 and a head size of 32, 64 or 128, "
+            f"and this is {dtype} with a head size of {head_dim}"
         )
     return ""
 
 
-def cost_on_a_cpu(plan: Plan, recipe: Recipe) -> float:
-    """The share that exactness adds to a step's arithmetic: attention once more, a token at a time.
+def _cpu_overhead(plan: Plan, recipe: Recipe) -> float:
+    """Estimate the fraction that exactness adds to a step, by repeating attention a token at a time.
 
-    A token's products take 2 operations a parameter in sampling, and 6 in training.
+    A token's matmuls take 2 FLOPs a parameter in sampling, and 6 in training.
     """
     shape = plan.model.shape
-    keys = plan.longest_prompt_tokens + recipe.rollout.max_response_tokens / 2 + PAGE
+    keys = plan.longest_prompt_tokens + recipe.rollout.max_response_tokens / 2 + PAGE_SIZE
     attention = 4 * shape.layers * shape.heads * shape.head_dim * keys
-    return _CPU_SLOWNESS * attention / (8 * shape.parameters + (3 + _CPU_SLOWNESS) * attention)
+    return _CPU_SLOWDOWN * attention / (8 * shape.parameters + (3 + _CPU_SLOWDOWN) * attention)
 
 
 def why_not_exact(plan: Plan, recipe: Recipe) -> str:
-    """Why a run does not take the exact kernels; nothing if it does."""
-    wish = recipe.rollout.true_on_policy
+    """Return why a run does not use the exact kernels, or "" if it does."""
+    setting = recipe.rollout.true_on_policy
     if reason := obstacle(plan.model, recipe):
         return reason
-    if recipe.resources.accelerator == "gpu":  # the others make a reply depend on its batch
-        return "rollout.true_on_policy is false" if wish is False and not recipe.is_deterministic else ""
+    if recipe.resources.accelerator == "gpu":  # the fastest kernels make a completion depend on its batch
+        return "rollout.true_on_policy is false" if setting is False and not recipe.is_deterministic else ""
     if not recipe.algorithm.is_on_policy:
         return f"{recipe.algorithm.type} has no use for it"
-    if wish == "auto" and (cost := cost_on_a_cpu(plan, recipe)) >= _AFFORDABLE:
+    if setting == "auto" and (cost := _cpu_overhead(plan, recipe)) >= _MAX_AUTO_OVERHEAD:
         return f"it would add about {cost:.0%} to a step; rollout.true_on_policy = true pays that"
-    return "rollout.true_on_policy is false" if wish is False else ""
+    return "rollout.true_on_policy is false" if setting is False else ""

@@ -1,4 +1,4 @@
-"""A model's files: where they are, whether they are whole, and which revision they are."""
+"""A model's files: where they are, whether they are complete, and which revision they are."""
 
 import contextlib
 import functools
@@ -23,16 +23,17 @@ from rlctl.system.terminal import terminal
 
 _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken"]
 INDEX = "model.safetensors.index.json"
-VARIABLES = ("TRANSFORMERS_", "USE_")
-"""How the variables begin that change which classes transformers builds."""
+CLASS_VARIABLES = ("TRANSFORMERS_", "USE_")
+"""The prefixes of the environment variables that change which classes transformers builds."""
 
 
 def locate(model: Model | Teacher | ModelReward) -> tuple[Path, str | None]:
-    """The model's folder and revision. A hub model is downloaded, all but its weights."""
+    """Return the model's folder and revision. A Hub model is downloaded, except for its weights."""
     if model.path.startswith("run:"):
         raise BadInput("model.path", "a run cannot be named here", "Export it, and give the folder.")
     local = model.path.startswith("/")
-    folder = Path(model.path) if local else _download_small_files(model)
+    trusted = not isinstance(model, ModelReward) and model.trust_remote_code
+    folder = Path(model.path) if local else download(model.path, model.revision, [], code=trusted)
     if not (folder / "config.json").is_file():
         cause = "has no config.json" if folder.is_dir() else "is not a folder"
         raise BadInput("model.path", f"{folder} {cause}", "Give a folder that `save_pretrained` wrote.")
@@ -42,36 +43,31 @@ def locate(model: Model | Teacher | ModelReward) -> tuple[Path, str | None]:
 
 
 def fetch_weights(name: str, model: ModelInfo) -> ModelInfo:
-    """Download a hub model's weights, unless they are here already."""
+    """Download a Hub model's weights, unless they are here already."""
     folder = Path(model.folder)
     try:
         stored_shapes(folder)
     except BadInput:
         # An index can name any file, such as mtp.safetensors.
-        indexed = [
-            glob.escape(str(file)) for file in read_json(folder / INDEX).get("weight_map", {}).values()
-        ]
-        stored_shapes(download(name, model.revision, ["model*.safetensors", *sorted(set(indexed))]))
+        weight_map = read_json(folder / INDEX).get("weight_map", {})
+        indexed = {glob.escape(str(file)) for file in weight_map.values()}
+        stored_shapes(download(name, model.revision, ["model*.safetensors", *sorted(indexed)]))
     return msgspec.structs.replace(model, fingerprint=fingerprint(folder, model.trusted))
 
 
-def _download_small_files(model: Model | Teacher | ModelReward) -> Path:
-    trusted = not isinstance(model, ModelReward) and model.trust_remote_code
-    return download(model.path, model.revision, [], code=trusted)
-
-
 def download(name: str, revision: str | None, weights: list[str], *, code: bool = False) -> Path:
-    """A hub model's small files, and those that match the patterns in `weights`."""
+    """Download a Hub model's small files, and the files that match the patterns in `weights`."""
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
-    patterns = _SMALL_FILES + ["*.py"] * code + weights
+    code_patterns = ["*.py"] if code else []
+    patterns = _SMALL_FILES + code_patterns + weights
     try:
         with contextlib.redirect_stderr(terminal()) if weights else disable_progress_bars():
             folder = snapshot_download(
                 name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]
             )
-            # The one subfolder that a tokenizer reads. It can hold the template for tool calls.
+            # A tokenizer reads this one subfolder, which can hold the template for tool calls.
             # Without config.json here, the library warns that nothing matched.
             templates = ["additional_chat_templates/*.jinja", "config.json"]
             snapshot_download(name, revision=Path(folder).name, allow_patterns=templates)
@@ -79,7 +75,7 @@ def download(name: str, revision: str | None, weights: list[str], *, code: bool 
         cause = describe(error).splitlines()[0]
         raise BadInput(
             "model.path",
-            f"{name!r} is no folder here, and the hub did not give it ({cause})",
+            f"{name!r} is not a local folder, and the download from the Hub failed ({cause})",
             "Check the name. For a gated model, export HF_TOKEN; with no network, give a local folder.",
         ) from None
     return Path(folder)
@@ -91,34 +87,38 @@ def _weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(set(names))]
 
 
-def _open_weights(folder: Path, framework: str) -> Iterator[Any]:
-    return (safe_open(path, framework) for path in _weight_files(folder))
+def _open(path: Path, framework: str) -> Any:
+    return safe_open(path, framework)
 
 
-def homes(folder: Path) -> dict[str, Path]:
-    """The file of each stored tensor."""
-    opened = zip(_weight_files(folder), _open_weights(folder, "numpy"), strict=True)
-    return {name: path for path, file in opened for name in file.keys()}  # noqa: SIM118
+def tensor_files(folder: Path) -> dict[str, Path]:
+    """Return the file of each stored tensor."""
+    return {name: path for path in _weight_files(folder) for name in _open(path, "numpy").keys()}  # noqa: SIM118
 
 
 @contextlib.contextmanager
-def reading(homes: Mapping[str, Path]) -> Iterator[Callable[[str], Any]]:
-    """Gives tensors by name. The pages of a file count as this process's memory only until these are gone."""
+def tensor_reader(paths: Mapping[str, Path]) -> Iterator[Callable[[str], Any]]:
+    """Yield a function that memory-maps a tensor by name.
+
+    The pages of a file count as this process's memory only until the reader and its tensors are gone.
+    """
     with contextlib.ExitStack() as stack:
         opened = functools.cache(lambda path: stack.enter_context(safe_open(path, "pt")))
-        yield lambda name: opened(homes[name]).get_tensor(name)
+        yield lambda name: opened(paths[name]).get_tensor(name)
 
 
 def read_tensors(folder: Path, prefix: str) -> Iterator[tuple[str, Any]]:
-    for file in _open_weights(folder, "pt"):
+    for path in _weight_files(folder):
+        file = _open(path, "pt")
         yield from ((name, file.get_tensor(name)) for name in file.keys() if name.startswith(prefix))  # noqa: SIM118
 
 
 def stored_shapes(folder: Path) -> dict[str, list[int]]:
-    """From the headers of the weight files, which must all be there and whole."""
+    """Read the tensors' shapes from the headers of the weight files. Refuse missing or truncated files."""
     shapes: dict[str, list[int]] = {}
     try:
-        for file in _open_weights(folder, "numpy"):
+        for path in _weight_files(folder):
+            file = _open(path, "numpy")
             shapes |= {key: file.get_slice(key).get_shape() for key in file.keys()}  # noqa: SIM118
     except Exception as error:
         raise BadInput(
@@ -130,8 +130,10 @@ def stored_shapes(folder: Path) -> dict[str, list[int]]:
 
 
 def fingerprint(folder: Path, trusted: bool) -> str:
-    """Tells a folder's weights from others, by sizes and by samples: hashing all would take minutes.
-    Code that is trusted counts too."""
+    """Hash the sizes of the weight files and samples of their bytes, since a full hash would take minutes.
+
+    A trusted model's code is hashed too.
+    """
     digest = hashlib.sha256()
     for path in sorted(folder.glob("*.py")) if trusted else ():
         digest.update(path.read_bytes())
@@ -159,29 +161,31 @@ def read_json(path: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(path.read_bytes())) if path.exists() else {}
     except (ValueError, TypeError) as error:
-        raise BadInput(
-            str(path), f"this is not a JSON object ({error})", "Mend it, or copy it again."
-        ) from None
+        cause = f"this is not a JSON object ({error})"
+        raise BadInput(str(path), cause, "Fix it, or copy it again.") from None
 
 
-def untrusted_code(folder: Path) -> BadInput:
+def untrusted_code_error(folder: Path) -> BadInput:
     return BadInput(
         "model.trust_remote_code",
         f"the model in {folder} comes with Python code, which would run with all of your rights",
-        "Read that code, and then set this key to true. For a hub model, also pin its revision.",
+        "Read that code, and then set this key to true. For a Hub model, also pin its revision.",
     )
 
 
 def load_tokenizer(folder: Path, trusted: bool | None = False) -> Any:
-    """`trusted` lets it run code of its own. Without that, transformers would quietly use another class,
-    which is allowed only with None: for a model that has no such key."""
+    """Load a model's tokenizer. It may run custom code only if `trusted` is true.
+
+    If `trusted` is false, a tokenizer with custom code is refused, because transformers would silently use
+    another class. None allows that substitution, for a model whose settings have no `trust_remote_code`.
+    """
     import transformers
 
     settings = read_json(folder / "tokenizer_config.json") if trusted is False else {}
     if settings.get("auto_map") and not hasattr(transformers, str(settings.get("tokenizer_class"))):
-        raise untrusted_code(folder)
+        raise untrusted_code_error(folder)
     try:
-        tokenizer = _auto_tokenizer(folder, trusted=True) if trusted else _library_tokenizer(folder)
+        tokenizer = _auto_tokenizer(folder, trusted=True) if trusted else _cached_class_tokenizer(folder)
         if not tokenizer.chat_template:  # some multimodal models give only their processor a template
             tokenizer.chat_template = read_json(folder / "chat_template.json").get("chat_template")
         if tokenizer.encode("a b 1", add_special_tokens=False):
@@ -201,8 +205,8 @@ def _auto_tokenizer(folder: Path, *, trusted: bool) -> Any:
     return AutoTokenizer.from_pretrained(folder, trust_remote_code=trusted, mistral_format=False)
 
 
-def _library_tokenizer(folder: Path) -> Any:
-    """`AutoTokenizer` imports torch only to choose a class, so its choice is cached."""
+def _cached_class_tokenizer(folder: Path) -> Any:
+    """Load a tokenizer by its cached class. `AutoTokenizer` imports torch only to choose the class."""
     load = functools.cache(lambda: _auto_tokenizer(folder, trusted=False))
 
     def choose() -> list[str]:
@@ -213,7 +217,7 @@ def _library_tokenizer(folder: Path) -> Any:
     causes = [
         path,
         probe_cache.contents(folder, "*config*.json", "tokenizer*"),
-        probe_cache.variables(*VARIABLES),
+        probe_cache.variables(*CLASS_VARIABLES),
     ]
     module, name = probe_cache.cached_probe("tokenizer", causes, choose)
     if load.cache_info().currsize:

@@ -1,4 +1,4 @@
-"""A transformers model as the trainer and the sampler use it: hidden states, then logits in chunks."""
+"""A transformers model as the trainer and the sampler use it: hidden states first, then logits in chunks."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -14,192 +14,225 @@ from rlctl.engine.kernels import vocabulary
 from rlctl.engine.kernels.matmul import Projection
 from rlctl.engine.kernels.packing import Packing
 from rlctl.engine.kernels.suites import torch_kernels, triton_kernels
+from rlctl.engine.models import library_internals
+from rlctl.engine.models.architectures.registry import ARCHITECTURES
 from rlctl.engine.models.batches import MicroBatch, Padded
 from rlctl.engine.models.chunks import in_chunks
-from rlctl.engine.models.layer import Attend, Layer, Pass
-from rlctl.engine.models.lora import AdaptedProjection, Adapter, plain_name
-from rlctl.engine.models.meta_model import hollow
-from rlctl.engine.models.teacher_outputs import LmHead, TeacherOutputs, rescaled, rescaling
+from rlctl.engine.models.layer import Attend, DecoderLayer, ForwardContext, PartBuilder
+from rlctl.engine.models.lora import Adapter, LoraProjection, base_name
+from rlctl.engine.models.meta_model import with_meta_parameters
+from rlctl.engine.models.teacher_outputs import LmHead, LogitScaling, TeacherOutputs
 from rlctl.errors import RlctlError
 from rlctl.run.plan import ModelInfo
 
-_COMPARING_COST = 4  # a divergence holds several float32 copies of its logits
+_DIVERGENCE_COPIES = 4  # a divergence holds several float32 copies of its logits
 
 
 class LanguageModel(nn.Module):
+    """A causal LM, on the native kernels if its architecture has them, or else on the transformers fallback.
+
+    Its parameters are on the meta device until a `Placement` allocates them.
+    """
+
     def __init__(
-        self, plan: ModelInfo, device: Device, dtype: str, *, exact: bool, lora: Lora | None = None
+        self, info: ModelInfo, device: Device, dtype: str, *, exact: bool, lora: Lora | None = None
     ) -> None:
-        """Its parameters have no memory until a `Placement` gives them some. It will compute in `dtype`."""
         super().__init__()
-        self.hf = hollow(plan)
+        self.hf = with_meta_parameters(info)
         self.adapter = Adapter(self.hf, lora) if lora and lora.rank else None
-        self.hf.generation_config = GenerationConfig()  # its top-k or penalties would be off-policy
-        self.is_native = plan.is_native
-        self.triton = plan.is_native and runs_triton(device.accelerator, dtype, plan.shape.head_dim)
-        self.kernels = (triton_kernels if self.triton else torch_kernels)(exact=exact)
-        self.separable_head, self._config = True, rescaling(self.hf.config.get_text_config())
+        self.hf.generation_config = GenerationConfig()  # the model's top-k or penalties would be off-policy
+        self.shape = info.shape
+        self.is_native = info.is_native
+        self.triton = info.is_native and runs_triton(device.accelerator, dtype, info.shape.head_dim)
+        self.kernels = triton_kernels(exact=exact) if self.triton else torch_kernels(exact=exact)
+        self.separable_head = True
+        """Whether lm_head can run apart from the decoder. If not, the hidden states here are logits."""
         self.real_tokens: int | None = None
-        """If set, it samples no token from this one on."""
+        """If set, the logits are cut to this many tokens, so that no later token is sampled."""
         self.projections: list[Projection] = []
-        self._keeps_logits, self._key_heads = self.triton, plan.shape.kv_heads
-        self.chunk_rows = max(16, device.logits_per_chunk // plan.shape.vocabulary // 16 * 16)
+        self.chunk_rows = max(16, device.logits_per_chunk // info.shape.vocabulary // 16 * 16)
+        self._logit_scaling = LogitScaling.from_config(self.hf.config.get_text_config())
+        self._keeps_logits = self.triton
         if self.is_native:
-            kind = AdaptedProjection if self.adapter else Projection
-            layers = [Layer(original, self.kernels, kind) for original in self.hf.model.layers]
-            self.hf.model.layers = nn.ModuleList(layers)
-            self._head = Projection(self.hf.get_output_embeddings())
-            self.projections = [*(one for layer in layers for one in layer.projections), self._head]
-        self.eval()  # for good: dropout would make the trainer disagree with the sampler
+            self._install_native_layers()
+        self.eval()  # also in training, where dropout would make the trainer disagree with the sampler
+
+    def _install_native_layers(self) -> None:
+        architecture = ARCHITECTURES[self.hf.config.model_type]
+        builder = PartBuilder(self.shape, self.kernels, LoraProjection if self.adapter else Projection)
+        decoder = self.hf.model
+        self.layer_specs = architecture.layer_specs(self.hf.config)
+        decoder.layers = nn.ModuleList(
+            DecoderLayer(decoder.layers[index], index, spec, builder)
+            for index, spec in enumerate(self.layer_specs)
+        )
+        self._final_norm = builder.build(architecture.final_norm, decoder)
+        self._lm_head = Projection(self.hf.get_output_embeddings())
+        self.projections = [*builder.projections, self._lm_head]
 
     def plain_parameters(self) -> dict[str, nn.Parameter]:
-        """The starting model's, under the names that they have with no adapter."""
-        added = {id(parameter) for parameter in self._added()}
-        return {plain_name(name): one for name, one in self.hf.named_parameters() if id(one) not in added}
+        """Return the base model's parameters, under the names that they have without an adapter."""
+        added = {id(parameter) for parameter in self._added_parameters()}
+        return {
+            base_name(name): weight for name, weight in self.hf.named_parameters() if id(weight) not in added
+        }
 
     def plain_buffers(self) -> dict[str, Tensor]:
-        return {plain_name(name): one for name, one in self.hf.named_buffers()}
+        return {base_name(name): buffer for name, buffer in self.hf.named_buffers()}
 
-    def _added(self) -> list[nn.Parameter]:
-        return [*self.adapter.parameters().values()] if self.adapter else []
+    def _added_parameters(self) -> list[nn.Parameter]:
+        return list(self.adapter.parameters().values()) if self.adapter else []
 
     def initial(self, seed: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """The parameters that the starting model does not have, each with its first values."""
-        yield from self.adapter.initial(seed) if self.adapter else ()
+        """Yield each parameter that the base model lacks, with its initial values."""
+        if self.adapter:
+            yield from self.adapter.initial_values(seed)
 
     def lay_out(self) -> None:
-        """Once a whole model's weights are where they will stay."""
+        """Fuse the storage of each projection. Call this once an unsharded model is on its device."""
         for projection in self.projections:
-            projection.lay_side_by_side()
+            projection.fuse_storage()
 
     def drop_logits(self) -> None:
-        """Make them again in the backward pass."""
+        """Recompute the logits in the backward pass, instead of saving them."""
         self._keeps_logits = False
 
-    def layers(self) -> list[nn.Module]:
-        kinds = (Layer.__name__,) if self.is_native else self.hf._no_split_modules or ()
-        return [module for module in self.hf.modules() if type(module).__name__.removeprefix("FSDP") in kinds]
+    def decoder_layers(self) -> list[nn.Module]:
+        return list(self.hf.model.layers) if self.is_native else library_internals.decoder_layers(self.hf)
 
     def recompute_activations(self) -> None:
-        """transformers' own switch works only in training mode, which would turn dropout on."""
+        """Turn on gradient checkpointing. transformers' switch needs training mode, which enables dropout."""
         self.drop_logits()
-        for layer in self.layers():
-            if isinstance(layer, Layer):
-                layer.recomputes = True
+        for layer in self.decoder_layers():
+            if isinstance(layer, DecoderLayer):
+                layer.gradient_checkpointing = True
             else:
                 layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
 
     def forward(
-        self, batch: MicroBatch, temperature: float, lesson: TeacherOutputs | None = None
+        self, batch: MicroBatch, temperature: float, teacher: TeacherOutputs | None = None
     ) -> tuple[Tensor, ...]:
-        """The log-probability and entropy at each of the batch's sampled tokens. With a lesson, also the
-        divergence from the teacher, and the teacher's log-probability."""
-        taught = lesson.chunks(max(16, self.chunk_rows // _COMPARING_COST)) if lesson else []
-        sizes = [len(states) for _, states in taught] or [*map(len, batch.targets.split(self.chunk_rows))]
+        """Return the log-probability and the entropy at each of the batch's sampled tokens.
+
+        With a teacher, the divergence and the teacher's log-probability follow those two.
+        """
+        teacher_chunks = teacher.chunks(max(16, self.chunk_rows // _DIVERGENCE_COPIES)) if teacher else []
+        sizes = [len(states) for _, states in teacher_chunks]
+        sizes = sizes or [len(chunk) for chunk in batch.targets.split(self.chunk_rows)]
         targets = batch.targets.split(sizes)
 
-        def score(chunk: int, rows: Tensor) -> tuple[Tensor, ...]:
-            own = vocabulary.score(logits := self.logits(rows), tokens := targets[chunk], temperature)
-            return own + lesson.compare(logits, temperature, tokens, *taught[chunk]) if lesson else own
+        def score(chunk: int, hidden: Tensor) -> tuple[Tensor, ...]:
+            logits = self.logits(hidden)
+            scores = vocabulary.score(logits, targets[chunk], temperature)
+            if not teacher:
+                return scores
+            return scores + teacher.compare(logits, temperature, targets[chunk], *teacher_chunks[chunk])
 
-        # Unless there is room for them, each chunk's logits are dropped, and computed again in the backward
-        # pass. That starts with the last chunk, so its logits can stay.
-        dropped = 0 if self._keeps_logits and not lesson else len(sizes) - 1
-        early, *kept = self.states(batch).split([sum(sizes[:dropped]), *sizes[dropped:]])
-        head = self.hf.get_output_embeddings().parameters() if self.separable_head else ()
-        parts = [in_chunks(score, early, sizes[:dropped], head)] if dropped else []
-        parts += [score(*chunk) for chunk in enumerate(kept, dropped)]
-        return tuple(map(torch.cat, zip(*parts, strict=True)))
+        # Unless the logits are to be saved, the backward pass recomputes them a chunk at a time. It starts
+        # with the last chunk, so that chunk's logits can stay.
+        dropped = 0 if self._keeps_logits and not teacher else len(sizes) - 1
+        recomputed, *saved = self.states(batch).split([sum(sizes[:dropped]), *sizes[dropped:]])
+        lm_head = self.hf.get_output_embeddings().parameters() if self.separable_head else ()
+        results = [in_chunks(score, recomputed, sizes[:dropped], lm_head)] if dropped else []
+        results += [score(chunk, hidden) for chunk, hidden in enumerate(saved, dropped)]
+        return tuple(torch.cat(column) for column in zip(*results, strict=True))
 
     def states(self, batch: MicroBatch) -> Tensor:
-        """What the output layer gets for each of the batch's sampled tokens."""
-        if isinstance(inputs := batch.inputs, Packing):
-            hidden = self.hidden(inputs.tokens, inputs.positions, self.within(inputs, self.kernels.train))
+        """Return the input of lm_head for each of the batch's sampled tokens."""
+        inputs = batch.inputs
+        if isinstance(inputs, Packing):
+            attend = self.packed_attention(inputs, self.kernels.train)
+            hidden = self.forward_native(inputs.tokens, inputs.positions, attend)
         else:
-            hidden = self._padded_hidden(inputs)
-        return hidden.index_select(0, batch.predictors)
+            hidden = self._forward_fallback(inputs)
+        return hidden.index_select(0, batch.predicting_rows)
 
     def head(self) -> LmHead:
-        """Of a model that is not sharded."""
+        """Return lm_head apart from the model, which must not be sharded."""
         if not self.separable_head:
-            return LmHead(None, None, None)
-        layer = self.hf.get_output_embeddings()
-        return LmHead(
-            layer.weight.detach(), None if layer.bias is None else layer.bias.detach(), self._config
-        )
+            return LmHead(None, None, self._logit_scaling)
+        lm_head = self.hf.get_output_embeddings()
+        bias = None if lm_head.bias is None else lm_head.bias.detach()
+        return LmHead(lm_head.weight.detach(), bias, self._logit_scaling)
 
-    def hidden(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        """The tuned path: one row of tokens, with `attend` deciding what each of them sees."""
-        body = self.hf.model
-        x = body.embed_tokens(tokens)
-        cos, sin = body.rotary_emb(x.new_empty(0, dtype=torch.float32), positions[None])
-        residual, shared = torch.zeros_like(x), Pass(cos[0].contiguous(), sin[0].contiguous(), attend)
-        for layer in body.layers:
-            x, residual = layer(x, residual, shared)
-        return self.kernels.fused_add_rms_norm(x, residual, body.norm.weight, body.norm.variance_epsilon)[0]
+    def forward_native(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        """Return the final hidden states of a flat row of tokens. `attend` decides what each token sees."""
+        decoder = self.hf.model
+        x = decoder.embed_tokens(tokens)
+        cos, sin = decoder.rotary_emb(x.new_empty(0, dtype=torch.float32), positions[None])
+        residual = torch.zeros_like(x)
+        context = ForwardContext(cos[0].contiguous(), sin[0].contiguous(), attend)
+        for layer in decoder.layers:
+            x, residual = layer(x, residual, context)
+        hidden: Tensor = self._final_norm(x, residual)[0]
+        return hidden
 
-    def within(self, packing: Packing, kernel: Callable[[Tensor, int, Packing], Tensor]) -> Attend:
-        return lambda layer, qkv: kernel(qkv, self._key_heads, packing)
+    def packed_attention(self, packing: Packing, kernel: Callable[[Tensor, int, Packing], Tensor]) -> Attend:
+        return lambda layer, qkv: kernel(qkv, self.shape.kv_heads, packing)
 
     def logits(self, hidden: Tensor) -> Tensor:
         if self.is_native:
-            logits = self._head(hidden)
+            logits = self._lm_head(hidden)
+        elif self.separable_head:
+            logits = self._logit_scaling.apply(self.hf.get_output_embeddings()(hidden))
         else:
-            logits = (
-                rescaled(self.hf.get_output_embeddings()(hidden), self._config)
-                if self.separable_head
-                else hidden
-            )
+            logits = hidden
         return logits[:, : self.real_tokens] if self.real_tokens else logits
 
-    def _padded_hidden(self, padded: Padded) -> Tensor:
-        """What the model feeds its output layer, which is given a single position to work on instead."""
+    def _forward_fallback(self, padded: Padded) -> Tensor:
+        """Run transformers' forward pass, and capture the input of lm_head, which gets one position only."""
         run = partial(self.hf, input_ids=padded.tokens, attention_mask=padded.mask, use_cache=False)
         if not self.separable_head:
             logits: Tensor = run().logits
             return logits.flatten(0, 1)
-        seen: list[Tensor] = []
+        captured: list[Tensor] = []
 
-        def intercept(_: nn.Module, arguments: tuple[Tensor, ...]) -> Tensor:
-            seen.append(arguments[0])
+        def capture(_: nn.Module, arguments: tuple[Tensor, ...]) -> Tensor:
+            captured.append(arguments[0])
             return arguments[0][:, :1]
 
-        with self.hf.get_output_embeddings().register_forward_pre_hook(intercept):
+        with self.hf.get_output_embeddings().register_forward_pre_hook(capture):
             run()
-        return seen[0].flatten(0, 1)
+        return captured[0].flatten(0, 1)
 
     @torch.no_grad()
     def probe_head(self, length: int) -> bool:
-        """Find out whether `logits` gives what the model itself does. If not, its own logits are used.
-        On a GPU, torch 2.11's FSDP fails on a method that it wraps if that is given no argument."""
+        """Set `separable_head`, by testing whether `logits` reproduces the model's logits on `length` tokens.
+
+        `length` is an argument because on a GPU, torch 2.11's FSDP fails on a wrapped method that has none.
+        """
         if not self.is_native:
             tokens = torch.arange(1, length + 1, device=self.hf.device)[None]
-            own = self.hf(input_ids=tokens, use_cache=False).logits[0].float()
+            expected = self.hf(input_ids=tokens, use_cache=False).logits[0].float()
             try:
-                apart = self.logits(self._padded_hidden(Padded(tokens, torch.ones_like(tokens)))).float()
-                self.separable_head = own.shape == apart.shape and torch.allclose(own, apart, 1e-2, 1e-4)
-            except (AttributeError, IndexError):  # it has no output layer, or does not call it
+                actual = self.logits(self._forward_fallback(Padded(tokens, torch.ones_like(tokens)))).float()
+                same_shape = expected.shape == actual.shape
+                self.separable_head = same_shape and torch.allclose(expected, actual, 1e-2, 1e-4)
+            except (AttributeError, IndexError):  # the model has no lm_head, or does not call it
                 self.separable_head = False
         return self.separable_head
 
 
 class Critic(LanguageModel):
+    """PPO's value model: the decoder, with a scalar head in place of lm_head."""
+
     def add_value_head(self) -> None:
         if not self.separable_head:
-            raise RlctlError("model.path", "a critic needs the input of its output layer", "Use grpo.")
+            raise RlctlError("model.path", "a critic needs the input of the model's lm_head", "Use grpo.")
         self.hf.value_head = nn.Linear(self.hf.get_output_embeddings().weight.shape[1], 1, device="meta")
 
-    def _added(self) -> list[nn.Parameter]:
-        return [*super()._added(), *self.hf.value_head.parameters()]
+    def _added_parameters(self) -> list[nn.Parameter]:
+        return [*super()._added_parameters(), *self.hf.value_head.parameters()]
 
     def initial(self, seed: int) -> Iterator[tuple[Tensor, Tensor]]:
         yield from super().initial(seed)
-        yield from ((one, torch.zeros(one.shape)) for one in self.hf.value_head.parameters())
+        for parameter in self.hf.value_head.parameters():
+            yield parameter, torch.zeros(parameter.shape)
 
     def forward(
-        self, batch: MicroBatch, temperature: float, lesson: TeacherOutputs | None = None
+        self, batch: MicroBatch, temperature: float, teacher: TeacherOutputs | None = None
     ) -> tuple[Tensor, ...]:
-        """The value before each sampled token, in place of its log-probability."""
+        """Return the value before each sampled token, in place of its log-probability."""
         head = self.hf.value_head
         values = (self.states(batch).float() * head.weight.float()).sum(1) + head.bias.float()
         return values, torch.zeros_like(values)

@@ -1,19 +1,25 @@
-"""How much memory a model needs, and the settings that follow. These depend on a device's total memory,
-never on what is free, and are decided once per run."""
+"""Estimates how much memory a model needs, and chooses the batch sizes that fit.
 
+The settings depend on a device's total memory, never on what is free, and are decided once per run.
+"""
+
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import msgspec
 
 from rlctl.config.recipe import Recipe
+from rlctl.engine.models.architectures.base import LayerSpec
+from rlctl.engine.models.architectures.llama import LLAMA
+from rlctl.engine.models.architectures.registry import ARCHITECTURES
 from rlctl.run.plan import ModelInfo, Plan, Shape
 
 # A larger micro-batch has little overhead left to save. Launching one of 28 layers can take the host 0.2 s,
 # in which an H200 trains a 0.6B model on 24,000 tokens.
-_ENOUGH_TOKENS = {"cpu": 2048, "gpu": 32768, "npu": 32768}
+_MAX_MICRO_BATCH_TOKENS = {"cpu": 2048, "gpu": 32768, "npu": 32768}
 _SMALLEST_BUCKET_MIB = 32  # a larger tensor goes alone, so a smaller bucket would save nothing
-_USABLE = 0.7  # the rest is for logits, the allocator and the error of these estimates
+_USABLE_FRACTION = 0.7  # the rest is for logits, the allocator and the error of these estimates
 
 
 class MemorySettings(msgspec.Struct, frozen=True):
@@ -21,7 +27,7 @@ class MemorySettings(msgspec.Struct, frozen=True):
     gradient_checkpointing: bool
     batch_size: int
     bucket_mib: int | None = None
-    """If `rollout.bucket_mib` has been lowered."""
+    """The value of `rollout.bucket_mib`, if an edit has lowered it."""
     format: int = 1
 
 
@@ -30,14 +36,14 @@ def value_bytes(recipe: Recipe) -> int:
 
 
 def copies(recipe: Recipe) -> list[str]:
-    """The float32 copies of the policy's weights that the algorithm keeps. They are part of a checkpoint."""
+    """Name the float32 copies of the policy's weights that the algorithm keeps. Checkpoints hold them."""
     if has_warmup_reference(recipe):
         return [*recipe.algorithm.models.weight_copies, "reference"]
     return list(recipe.algorithm.models.weight_copies)
 
 
 def has_warmup_reference(recipe: Recipe) -> bool:
-    """Whether the KL reference is the model after `[priming]`.
+    """Return whether the KL reference is the model after the SFT warm-up.
 
     A live edit or a fork can turn the KL term on at any step, so the copy is always kept, in host memory.
     """
@@ -45,7 +51,7 @@ def has_warmup_reference(recipe: Recipe) -> bool:
 
 
 def holds_reference(recipe: Recipe) -> bool:
-    """As a model of its own. With LoRA, the starting model is the policy with its adapter off."""
+    """Return whether the reference is a separate model, and not the policy with its LoRA adapter off."""
     models = recipe.algorithm.models
     if "reference" in models.weight_copies:
         return True
@@ -53,12 +59,12 @@ def holds_reference(recipe: Recipe) -> bool:
 
 
 def is_sharded(recipe: Recipe) -> bool:
-    """Whether FSDP holds the weights. It also does for one rank, to fetch them from the host by the layer."""
+    """Return whether FSDP holds the weights. It also does on one rank, to fetch offloaded layers in turn."""
     return recipe.algorithm.trains and (recipe.resources.ranks > 1 or "parameters" in recipe.train.offload)
 
 
 def _trained_models(recipe: Recipe) -> int:
-    return recipe.algorithm.trains + recipe.algorithm.models.critic
+    return [recipe.algorithm.trains, recipe.algorithm.models.critic].count(True)
 
 
 def _trained_parameters(shape: Shape, recipe: Recipe) -> int:
@@ -70,102 +76,125 @@ def _master_bytes(recipe: Recipe) -> int:
 
 
 def checkpoint_bytes(shape: Shape, recipe: Recipe, *, full: bool) -> int:
-    """A full one has weights and two moments for each trained model, and the copies."""
+    """A full checkpoint has the weights and both Adam moments of each trained model, and the copies."""
     state = (_master_bytes(recipe) + 8) * _trained_models(recipe) + 4 * len(copies(recipe))
     return _trained_parameters(shape, recipe) * (state if full else _master_bytes(recipe))
 
 
-class Held(NamedTuple):
-    """What a trainer holds, apart from activations and the sampler's cache."""
+class ResidentMemory(NamedTuple):
+    """What a trainer rank holds, apart from activations and the KV cache."""
 
     device: int
-    """In training."""
+    """The bytes on the device during training."""
     idle: int
-    """On the device, while a server has its turn."""
+    """The bytes on the device while a colocated server samples."""
     host: int
 
 
-def held(shape: Shape, recipe: Recipe, scorers: Mapping[str, ModelInfo]) -> Held:
-    ranks, value, master = recipe.resources.ranks, value_bytes(recipe), _master_bytes(recipe)
-    models, trained, sharded = _trained_models(recipe), _trained_parameters(shape, recipe), is_sharded(recipe)
-    frozen = (models * bool(recipe.lora.rank) + holds_reference(recipe)) * shape.parameters * value
-    primed = trained * 4 * has_warmup_reference(recipe) // ranks
-    weights = (trained * (models * master + 4 * len(copies(recipe))) + frozen) // ranks - primed
-    gradients, moments = trained * models * master // ranks, trained * models * 8 // ranks
+def held(shape: Shape, recipe: Recipe, scorers: Mapping[str, ModelInfo]) -> ResidentMemory:
+    ranks, sharded = recipe.resources.ranks, is_sharded(recipe)
+    value, master = value_bytes(recipe), _master_bytes(recipe)
+    models, trained = _trained_models(recipe), _trained_parameters(shape, recipe)
+    model_bytes = shape.parameters * value
 
-    # The rest is whole: what samples and teaches, and what the masters are cast to.
-    samples = recipe.is_colocated
-    wholes = ("average" in copies(recipe)) + (samples and (sharded or not models))
-    beside = {
-        name: scorers[name].shape.parameters * value for name in recipe.scorers if name not in recipe.pools
-    }
-    graders = sum(size for name, size in beside.items() if name.startswith("reward."))
-    teachers = wholes * shape.parameters * value + sum(beside.values()) - graders
-    if sharded:
-        cast, passing = 0, shape.in_use * (value + (0 if recipe.lora.rank else value + 4))
+    # The ranks shard these.
+    frozen = models * model_bytes if recipe.lora.rank else 0
+    if holds_reference(recipe):
+        frozen += model_bytes
+    warmup_reference = trained * 4 // ranks if has_warmup_reference(recipe) else 0
+    weights = (trained * (models * master + 4 * len(copies(recipe))) + frozen) // ranks - warmup_reference
+    gradients = trained * models * master // ranks
+    moments = trained * models * 8 // ranks
+
+    # Each rank has these in full: the models that sample, teach or give rewards, and the compute copies.
+    reward_models = inference_models = 0
+    for name in recipe.scorers.keys() - recipe.pools.keys():
+        if name.startswith("reward."):
+            reward_models += scorers[name].shape.parameters * value
+        else:
+            inference_models += scorers[name].shape.parameters * value
+    if "average" in copies(recipe):
+        inference_models += model_bytes
+    if recipe.is_colocated and (sharded or not models):
+        inference_models += model_bytes
+    compute_copies = models * trained * value if not sharded and value != master else 0
+    all_gathered = shape.in_use * (value if recipe.lora.rank else 2 * value + 4) if sharded else 0
+
+    # Offloading moves some of all that to the host.
+    device = compute_copies + reward_models
+    host = warmup_reference
+    offloads_parameters = "parameters" in recipe.train.offload
+    if offloads_parameters:
+        host += weights + gradients
     else:
-        cast, passing = models * trained * value * (value != master), 0
-
-    away = "parameters" in recipe.train.offload, "optimizer" in recipe.train.offload
-    staying = weights * (not away[0]) + moments * (not away[1]) + cast + graders
-    parks = away[0] and recipe.rollout.is_server
-    merges_in_place = bool(recipe.lora.rank) and samples and not sharded
-    return Held(
-        device=staying + teachers + gradients * (not away[0]) + passing,
-        idle=staying + teachers * (not parks),
-        host=(weights + gradients) * away[0]
-        + primed
-        + moments * away[1]
-        + teachers * parks
-        + shape.parameters * value * merges_in_place,
+        device += weights
+    if "optimizer" in recipe.train.offload:
+        host += moments
+    else:
+        device += moments
+    if recipe.lora.rank and recipe.is_colocated and not sharded:
+        host += model_bytes  # the base weights, while the adapter is merged in place
+    parked = inference_models if offloads_parameters and recipe.rollout.is_server else 0
+    return ResidentMemory(
+        device=device + inference_models + all_gathered + (0 if offloads_parameters else gradients),
+        idle=device + inference_models - parked,
+        host=host + parked,
     )
 
 
-def activation_bytes(shape: Shape, recipe: Recipe, checkpointing: bool) -> int:
-    """What the backward pass needs kept, per token."""
-    attention = (3 * shape.heads + 4 * shape.kv_heads) * shape.head_dim
-    layer = 4 * shape.hidden + attention + 4 * shape.intermediate
+def _layer_spec(architecture: str) -> LayerSpec:
+    """Return the layer to estimate with, given a `ModelInfo.architecture`. Others count as Llama's."""
+    by_class = {known.model_class: known for known in ARCHITECTURES.values()}
+    return by_class.get(architecture, LLAMA).layer_types["full_attention"]
+
+
+def activation_bytes(shape: Shape, recipe: Recipe, checkpointing: bool, architecture: str = "") -> int:
+    """Estimate the bytes that the backward pass needs saved, per token."""
+    layer = sum(part.activation_values(shape) for part in _layer_spec(architecture))
     if checkpointing:
         return (shape.layers * shape.hidden + 2 * layer) * value_bytes(recipe)
     logits = shape.vocabulary if recipe.resources.accelerator == "gpu" else 0
     return ((shape.layers + 1) * layer + logits) * value_bytes(recipe)
 
 
-def offloaded_bytes(shape: Shape, recipe: Recipe, checkpointing: bool) -> int:
-    """The part of those that `train.offload` keeps on the host: all but two layers' worth."""
+def offloaded_bytes(shape: Shape, recipe: Recipe, checkpointing: bool, architecture: str = "") -> int:
+    """Estimate the activation bytes per token that `train.offload` moves to the host: all but two layers'."""
     if "activations" not in recipe.train.offload:
         return 0
-    two_layers = activation_bytes(msgspec.structs.replace(shape, layers=0), recipe, True)
-    return max(0, activation_bytes(shape, recipe, checkpointing) - two_layers)
+    two_layers = activation_bytes(msgspec.structs.replace(shape, layers=0), recipe, True, architecture)
+    return max(0, activation_bytes(shape, recipe, checkpointing, architecture) - two_layers)
 
 
-def cache_bytes(shape: Shape, recipe: Recipe) -> int:
-    """Keys and values, per token."""
-    return 2 * shape.layers * shape.kv_heads * shape.head_dim * value_bytes(recipe)
+def cache_bytes(shape: Shape, recipe: Recipe, architecture: str = "") -> int:
+    """Return the bytes of KV cache per token."""
+    layer = math.prod(_layer_spec(architecture).mixer.kv_cache_shape(shape))
+    return shape.layers * layer * value_bytes(recipe)
 
 
 def tune(plan: Plan, recipe: Recipe, device_bytes: int) -> MemorySettings:
-    shape, train, resources = plan.model.shape, recipe.train, recipe.resources
-    holding = held(shape, recipe, plan.scorers)
+    """Choose the micro-batch size, gradient checkpointing and the sampler's batch size for a device."""
+    shape, architecture = plan.model.shape, plan.model.architecture
+    train, resources = recipe.train, recipe.resources
+    resident = held(shape, recipe, plan.scorers)
     if resources.accelerator == "cpu":
-        device_bytes = device_bytes // recipe.workers_per_node - holding.host
-    room = max(0, int(_USABLE * (device_bytes - holding.device)))
+        device_bytes = device_bytes // recipe.workers_per_node - resident.host
+    budget = max(0, int(_USABLE_FRACTION * (device_bytes - resident.device)))
     longest = plan.longest_sequence
 
     checkpointing = train.gradient_checkpointing
     if checkpointing == "auto":
         unit = 2 * longest if recipe.algorithm.trains_on_pairs else longest
         needed = unit if train.micro_batch_tokens == "auto" else max(unit, train.micro_batch_tokens)
-        checkpointing = needed * activation_bytes(shape, recipe, False) > room
+        checkpointing = needed * activation_bytes(shape, recipe, False, architecture) > budget
     tokens = train.micro_batch_tokens
     if tokens == "auto":
-        fitting = room // activation_bytes(shape, recipe, checkpointing)
-        tokens = max(256, min(_ENOUGH_TOKENS[resources.accelerator], fitting // 256 * 256))
+        fitting = budget // activation_bytes(shape, recipe, checkpointing, architecture)
+        tokens = max(256, min(_MAX_MICRO_BATCH_TOKENS[resources.accelerator], fitting // 256 * 256))
 
     batch = min(recipe.rollout.max_batch_size, max_completions(plan))
-    # transformers' cache is not paged, and is copied as it grows.
+    # transformers' KV cache is not paged, and is copied as it grows.
     if not (plan.model.is_native or recipe.rollout.is_server):
-        batch = max(1, min(batch, room // (2 * longest * cache_bytes(shape, recipe))))
+        batch = max(1, min(batch, budget // (2 * longest * cache_bytes(shape, recipe, architecture))))
     return MemorySettings(tokens, checkpointing, batch)
 
 
@@ -173,29 +202,29 @@ def max_completions(plan: Plan) -> int:
     return max(plan.completions_per_step, plan.eval_rows * plan.recipe.eval.samples_per_prompt)
 
 
-def edited(tuning: MemorySettings, values: Mapping[str, Any], plan: Plan) -> MemorySettings:
-    """With the live edits that bear on it."""
+def edited(settings: MemorySettings, values: Mapping[str, Any], plan: Plan) -> MemorySettings:
+    """Apply live edits to the memory settings."""
     tokens = values.get("train.micro_batch_tokens", "auto")
     return MemorySettings(
-        tuning.micro_batch_tokens if tokens == "auto" else tokens,
-        values.get("train.gradient_checkpointing", tuning.gradient_checkpointing),
-        min(values.get("rollout.max_batch_size", tuning.batch_size), max_completions(plan)),
+        settings.micro_batch_tokens if tokens == "auto" else tokens,
+        values.get("train.gradient_checkpointing", settings.gradient_checkpointing),
+        min(values.get("rollout.max_batch_size", settings.batch_size), max_completions(plan)),
         values.get("rollout.bucket_mib"),
     )
 
 
-def smaller(tuning: MemorySettings, phase: str, plan: Plan) -> dict[str, Any]:
-    """The edit to try after a phase ran out of memory; none if nothing is left to lower."""
-    if phase == "sampling" and tuning.batch_size > 1:
-        return {"rollout.max_batch_size": tuning.batch_size // 2}
+def smaller(settings: MemorySettings, phase: str, plan: Plan) -> dict[str, Any]:
+    """Return the edit to try after an OOM in `phase`. It is empty if nothing is left to lower."""
+    if phase == "sampling" and settings.batch_size > 1:
+        return {"rollout.max_batch_size": settings.batch_size // 2}
     if phase == "weight sync":
-        bucket_mib = tuning.bucket_mib or plan.recipe.rollout.bucket_mib
+        bucket_mib = settings.bucket_mib or plan.recipe.rollout.bucket_mib
         if bucket_mib > _SMALLEST_BUCKET_MIB:
             return {"rollout.bucket_mib": max(_SMALLEST_BUCKET_MIB, bucket_mib // 4)}
     if phase in ("training", "scoring"):
-        tokens = min(tuning.micro_batch_tokens, plan.max_tokens_per_step)
-        if tokens > (longest := plan.longest_sequence):  # which is never split
-            return {"train.micro_batch_tokens": max(longest, tokens // 2)}
-        if phase == "training" and not tuning.gradient_checkpointing:
+        tokens = min(settings.micro_batch_tokens, plan.max_tokens_per_step)
+        if tokens > plan.longest_sequence:  # a sequence is never split
+            return {"train.micro_batch_tokens": max(plan.longest_sequence, tokens // 2)}
+        if phase == "training" and not settings.gradient_checkpointing:
             return {"train.gradient_checkpointing": True}
     return {}

@@ -1,4 +1,4 @@
-"""Building a transformers model with no weights in it."""
+"""Builds transformers models on the meta device, and allocates their parameters later."""
 
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from rlctl.engine.models.files import read_json, untrusted_code
+from rlctl.engine.models.files import read_json, untrusted_code_error
 from rlctl.errors import BadInput, describe
 from rlctl.run.plan import ModelInfo
 
@@ -24,63 +24,63 @@ class _SkipMetaInit(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-def _build(folder: Path, trusted: bool, kind: Any) -> Any:
+def _build(folder: Path, trusted: bool, auto_class: Any) -> Any:
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=trusted)
         with _SkipMetaInit():
-            return (kind or AutoModelForCausalLM).from_config(
+            return (auto_class or AutoModelForCausalLM).from_config(
                 config, trust_remote_code=trusted, dtype=torch.float32
             )
     except Exception as error:
-        if not kind and not trusted and "trust_remote_code" in str(error):
-            raise untrusted_code(folder) from None
+        if not auto_class and not trusted and "trust_remote_code" in str(error):
+            raise untrusted_code_error(folder) from None
+        wanted, usable = ("model", "model") if auto_class else ("causal language model", "decoder-only model")
         raise BadInput(
             "model.path",
-            f"transformers cannot build a {'' if kind else 'causal language '}model from it "
-            f"({describe(error).splitlines()[0]})",
-            f"Use a {'' if kind else 'decoder-only '}model that the installed transformers knows.",
+            f"transformers cannot build a {wanted} from it ({describe(error).splitlines()[0]})",
+            f"Use a {usable} that the installed transformers knows.",
         ) from None
 
 
-def meta_model(folder: Path, trusted: bool, kind: Any = None) -> Any:
-    """Names and shapes only. `kind` is its auto class, unless it is a causal one."""
+def meta_model(folder: Path, trusted: bool, auto_class: Any = None) -> Any:
+    """Build a model with names and shapes only. `auto_class` defaults to `AutoModelForCausalLM`."""
     with torch.device("meta"):
-        return _build(folder, trusted, kind)
+        return _build(folder, trusted, auto_class)
 
 
 def decoder_prefixes(model: Any, folder: Path) -> tuple[str, str] | None:
-    """If `model` is only the text model of the folder's architecture: the prefix of the decoder's parameters
-    in `model`, and their prefix in that architecture."""
+    """Return the prefix of the decoder's parameters in `model`, and in the folder's multimodal model.
+
+    Return None unless `model` is only the text model of the folder's architecture.
+    """
     config = read_json(folder / "config.json")
     name = (config.get("architectures") or [""])[0]
     if config["model_type"] == model.config.model_type or not hasattr(transformers, name):
         return None
     with torch.device("meta"):
-        whole = getattr(transformers, name)._from_config(
-            AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        )
+        composite = getattr(transformers, name)(AutoConfig.from_pretrained(folder, trust_remote_code=False))
 
     def prefix(root: Any) -> str:
         decoders = (path for path, module in root.named_modules() if type(module) is type(model.base_model))
         return f"{next(decoders)}."
 
-    return prefix(model), prefix(whole)
+    return prefix(model), prefix(composite)
 
 
-def hollow(plan: ModelInfo) -> Any:
-    """Only its parameters are absent. Buffers are computed as usual, since most are in no file."""
+def with_meta_parameters(info: ModelInfo) -> Any:
+    """Build a model whose parameters are on the meta device. Its buffers are real, as most are in no file."""
 
-    def emptied(module: nn.Module, name: str, parameter: nn.Parameter | None) -> Any:
-        if parameter is None or parameter.is_meta:  # which keeps tied ones tied
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> Any:
+        if parameter is None or parameter.is_meta:  # so tied parameters stay tied
             return None
         return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
-    with register_module_parameter_registration_hook(emptied):
-        return _build(Path(plan.folder), plan.trusted, None)
+    with register_module_parameter_registration_hook(to_meta):
+        return _build(Path(info.folder), info.trusted, None)
 
 
 def allocate(model: nn.Module, device: torch.device) -> None:
-    """Give a hollow model's parameters memory, with nothing in it yet."""
+    """Give the meta parameters of a model uninitialized memory on `device`."""
     for parameter in model.parameters():
         empty = torch.empty(parameter.shape, dtype=parameter.dtype, device=device)
         torch.utils.swap_tensors(parameter, nn.Parameter(empty, parameter.requires_grad))
@@ -88,6 +88,6 @@ def allocate(model: nn.Module, device: torch.device) -> None:
 
 
 def cast(model: nn.Module, frozen: torch.dtype, trained: torch.dtype) -> None:
-    """Only parameters: the rotary frequencies are a buffer, and must stay float32."""
+    """Cast the parameters but not the buffers, since RoPE's frequencies must stay in float32."""
     for parameter in model.parameters():
         parameter.data = parameter.data.to(trained if parameter.requires_grad else frozen)

@@ -1,7 +1,8 @@
-"""Writing trained weights as a folder laid out like the starting model's.
+"""Writes trained weights to a folder with the layout of the starting model's.
 
-A run may hold only the text model of those files. All else in them, such as a vision tower or a multi-token
-prediction head, is carried over, so the folder loads with every class that loaded the starting model.
+A run may hold only the text model of those files. Everything else in them, such as a vision tower or a
+multi-token prediction head, is carried over, so the folder loads with every class that loaded the starting
+model.
 """
 
 import json
@@ -29,34 +30,38 @@ _PROCESSOR_CONFIGS = (
 )
 
 
-def write_weights(origin: WeightSource, original: Path, dtype: torch.dtype, folder: Path) -> None:
-    """Each tensor gets its original name and file. A file is written as soon as its tensors are at hand."""
-    homes = files.homes(original)
-    parameters = ((name, weight.to(dtype)) for name, weight in origin.parameters())
-    unused = _unused_tensors(homes, origin.stored.unused, dtype)
-    counts, total_bytes = Counter(homes.values()), 0
-    waiting: dict[Path, dict[str, Tensor]] = {}
-    for name, tensor in chain(unused, origin.stored.as_stored(parameters)):
-        home = homes[name]
+def write_weights(source: WeightSource, original: Path, dtype: torch.dtype, folder: Path) -> None:
+    """Write each tensor under its original name and file. A file is written once its tensors are ready."""
+    paths = files.tensor_files(original)
+    parameters = ((name, weight.to(dtype)) for name, weight in source.parameters())
+    unused = _unused_tensors(paths, source.stored.unused, dtype)
+    counts = Counter(paths.values())
+    total_bytes = 0
+    pending: dict[Path, dict[str, Tensor]] = {}
+    for name, tensor in chain(unused, source.stored.as_stored(parameters)):
+        path = paths[name]
         # safetensors refuses tensors that share memory, as tied weights and the experts of a layer do.
-        waiting.setdefault(home, {})[name] = tensor.clone(memory_format=torch.contiguous_format)
+        pending.setdefault(path, {})[name] = tensor.clone(memory_format=torch.contiguous_format)
         total_bytes += tensor.nbytes
-        if len(waiting[home]) == counts[home]:
-            _save(waiting.pop(home), folder / home.name)
-    if waiting:
-        raise RlctlError(str(original), f"the run gave no values for some tensors of {min(waiting).name}")
+        if len(pending[path]) == counts[path]:
+            _save(pending.pop(path), folder / path.name)
+    if pending:
+        raise RlctlError(str(original), f"the run gave no values for some tensors of {min(pending).name}")
     if (original / files.INDEX).exists():
-        weight_map = {name: home.name for name, home in sorted(homes.items())}
+        weight_map = {name: path.name for name, path in sorted(paths.items())}
         _write_json(folder / files.INDEX, {"metadata": {"total_size": total_bytes}, "weight_map": weight_map})
 
 
 def _unused_tensors(
-    homes: dict[str, Path], names: Iterable[str], dtype: torch.dtype
+    paths: dict[str, Path], names: Iterable[str], dtype: torch.dtype
 ) -> Iterator[tuple[str, Tensor]]:
-    """Those in the model's main dtype are cast. Others, such as a router's float32 bias, keep their own."""
-    with files.reading(homes) as read:
+    """Yield the tensors that the run does not hold, cast to `dtype` if they are in the model's main dtype.
+
+    Other tensors, such as a router's float32 bias, keep their dtype.
+    """
+    with files.tensor_reader(paths) as read:
         elements: Counter[torch.dtype] = Counter()
-        for tensor in map(read, homes):  # mapped, not read
+        for tensor in map(read, paths):  # this maps the tensors, and reads none
             elements[tensor.dtype] += tensor.numel()
         ((main_dtype, _),) = elements.most_common(1)
         for name in names:
@@ -68,13 +73,11 @@ def _save(tensors: dict[str, Tensor], path: Path) -> None:
     try:
         save_file(tensors, path, metadata={"format": "pt"})
     except SafetensorError as error:
-        raise RlctlError(
-            path.name, f"it cannot be written ({error})", "Check the disk's free room."
-        ) from None
+        raise RlctlError(path.name, f"it cannot be written ({error})", "Free some disk space.") from None
 
 
 def write_config(original: Path, dtype: torch.dtype, folder: Path) -> None:
-    """The starting model's `config.json`, with only its dtype changed."""
+    """Write the starting model's `config.json`, with only its dtype changed."""
     name = str(dtype).removeprefix("torch.")
 
     def with_dtype(table: dict[str, Any]) -> dict[str, Any]:
@@ -86,7 +89,7 @@ def write_config(original: Path, dtype: torch.dtype, folder: Path) -> None:
 
 
 def copy_processor(original: Path, folder: Path) -> None:
-    """Without the processor's own chat templates, which it would prefer to the tokenizer's."""
+    """Copy the processor's settings, without its chat templates, which it would prefer to the tokenizer's."""
     for name in _PROCESSOR_CONFIGS:
         if settings := files.read_json(original / name):
             if settings.pop("chat_template", None) is None:

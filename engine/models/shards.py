@@ -1,4 +1,4 @@
-"""A rank's share of the tensors, in safetensors files. Shares are runs of rows, in the order of the ranks.
+"""Checkpoint shards in safetensors files. A shard is a run of rows, and shards are in the order of the ranks.
 
 Writing needs no collective, so it can go on in a thread while the ranks train, and a peer's death cannot
 block it. Any number of ranks can read what another number wrote.
@@ -23,64 +23,65 @@ from rlctl.system.liveness import note_progress
 _SYNC_BYTES = 2**30
 
 
-class Share(NamedTuple):
-    """This rank's rows of a tensor, wherever they are kept."""
+class Shard(NamedTuple):
+    """This rank's rows of a tensor, on any device."""
 
     rows: Tensor
-    first: int
+    first_row: int
     shape: torch.Size
-    """Of the whole."""
+    """The shape of the full tensor."""
     ranks: int
 
 
 @torch.no_grad()
-def share(tensor: Any) -> Share:
-    """Of a tensor that is whole, or that FSDP2 has split as `torch.chunk` does."""
-    if isinstance(tensor, Share):
+def local_shard(tensor: Any) -> Shard:
+    """Return this rank's shard of a tensor. FSDP2 splits a DTensor as `torch.chunk` does."""
+    if isinstance(tensor, Shard):
         return tensor
     if not hasattr(tensor, "to_local"):
-        return Share(tensor.detach(), 0, tensor.shape, 1)
+        return Shard(tensor.detach(), 0, tensor.shape, 1)
     ranks, rank = tensor.device_mesh.size(), tensor.device_mesh.get_local_rank()
-    return Share(tensor.to_local().detach(), -(-len(tensor) // ranks) * rank, tensor.shape, ranks)
+    return Shard(tensor.to_local().detach(), -(-len(tensor) // ranks) * rank, tensor.shape, ranks)
 
 
-def put(target: Tensor | Share, whole: Tensor) -> None:
-    """Only this rank's rows of `whole` are read."""
-    own = share(target)
-    rows = whole[own.first : own.first + len(own.rows)] if own.ranks > 1 else whole
-    if own.rows.numel():
-        own.rows.copy_(rows.to(own.rows.device))
+def put(target: Tensor | Shard, full: Tensor) -> None:
+    """Copy this rank's rows of `full` into `target`. No other row is read."""
+    shard = local_shard(target)
+    rows = full[shard.first_row : shard.first_row + len(shard.rows)] if shard.ranks > 1 else full
+    if shard.rows.numel():
+        shard.rows.copy_(rows.to(shard.rows.device))
     note_progress()
 
 
-def gather(tensor: Tensor | Share, device: torch.device, dtype: torch.dtype) -> Tensor:
-    """The whole of it. If it is sharded, all ranks must ask together."""
-    own = share(tensor)
-    rows = own.rows.to(device).to(dtype)
+def all_gather(tensor: Tensor | Shard, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """Return the full tensor. If it is sharded, all ranks must call this together."""
+    shard = local_shard(tensor)
+    rows = shard.rows.to(device).to(dtype)
     note_progress()
-    if own.ranks == 1:
+    if shard.ranks == 1:
         return rows
-    whole = rows.new_empty(own.ranks, -(-own.shape[0] // own.ranks), *own.shape[1:])
-    padded = torch.zeros_like(whole[0])
+    full = rows.new_empty(shard.ranks, -(-shard.shape[0] // shard.ranks), *shard.shape[1:])
+    padded = torch.zeros_like(full[0])
     padded[: len(rows)] = rows
-    dist.all_gather(list(whole), padded)
-    return whole.flatten(0, 1)[: own.shape[0]]
+    dist.all_gather(list(full), padded)
+    return full.flatten(0, 1)[: shard.shape[0]]
 
 
-def own_parts(tensors: Mapping[str, Tensor | Share]) -> dict[str, Tensor]:
-    return {name: share(tensor).rows for name, tensor in tensors.items()}
+def own_parts(tensors: Mapping[str, Tensor | Shard]) -> dict[str, Tensor]:
+    return {name: local_shard(tensor).rows for name, tensor in tensors.items()}
 
 
 def write(path: Path, tensors: dict[str, Tensor]) -> Digest:
-    """Empties `tensors` as it goes. The library's writer gives no checksum, and hides a full disk's errno."""
-    index, size = {}, 0
+    """Write a safetensors file, and empty `tensors` on the way.
+
+    The library's writer gives no checksum, and hides the errno of a full disk.
+    """
+    index = {}
+    size = 0
     for name, tensor in tensors.items():
         dtype = {torch.float32: "F32", torch.bfloat16: "BF16"}[tensor.dtype]
-        index[name] = {
-            "dtype": dtype,
-            "shape": tensor.shape,
-            "data_offsets": [size, size := size + tensor.nbytes],
-        }
+        index[name] = {"dtype": dtype, "shape": tensor.shape, "data_offsets": [size, size + tensor.nbytes]}
+        size += tensor.nbytes
     header = json.dumps(index).encode()
     header += b" " * (-len(header) % 8)
     header = struct.pack("<Q", len(header)) + header
@@ -92,7 +93,7 @@ def write(path: Path, tensors: dict[str, Tensor]) -> Digest:
             data = tensors.pop(name).reshape(-1).view(torch.uint8).numpy().data
             crc = zlib.crc32(data, crc)
             unsynced += file.write(data)
-            if unsynced >= _SYNC_BYTES:  # or the last sync, which shows no progress, could take all the time
+            if unsynced >= _SYNC_BYTES:  # one long fsync at the end would look like a hang
                 os.fsync(file.fileno())
                 unsynced = 0
             note_progress()
@@ -102,23 +103,24 @@ def write(path: Path, tensors: dict[str, Tensor]) -> Digest:
 
 
 @torch.no_grad()
-def read(folder: Path, kind: str, targets: Mapping[str, Tensor | Share]) -> None:
-    """Fill tensors, whole or sharded, in place."""
+def read(folder: Path, kind: str, targets: Mapping[str, Tensor | Shard]) -> None:
+    """Fill tensors, sharded or not, in place from the files of one kind in a checkpoint."""
     ranks = len(list(folder.glob(f"{kind}-*.safetensors")))
     files: list[Any] = [
         safe_open(folder / f"{kind}-{rank}.safetensors", "pt") for rank in range(max(ranks, 1))
     ]
     for name, target in targets.items():
         note_progress()
-        own, first, shape, _ = share(target)
-        if not own.dim():
-            own.copy_(files[0].get_tensor(name))
+        rows, first_row, shape, _ = local_shard(target)
+        if not rows.dim():
+            rows.copy_(files[0].get_tensor(name))
             continue
         start = 0
         for stored in (file.get_slice(name) for file in files):
             end = start + stored.get_shape()[0]
-            if (low := max(start, first)) < (high := min(end, first + len(own))):
-                own[low - first : high - first].copy_(stored[low - start : high - start])
+            low, high = max(start, first_row), min(end, first_row + len(rows))
+            if low < high:
+                rows[low - first_row : high - first_row].copy_(stored[low - start : high - start])
             start = end
         if start != shape[0]:
             raise ValueError(f"{name} has {start} rows in {folder}, and {shape[0]} in the model")

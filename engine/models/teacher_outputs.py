@@ -1,8 +1,7 @@
-"""A teacher's view of a micro-batch, as hidden states. Its logits are made from them a chunk at a time."""
+"""A teacher's outputs for a micro-batch, as hidden states. They become logits a chunk at a time."""
 
 from dataclasses import dataclass
-from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,55 +10,58 @@ from torch import Tensor
 from rlctl.engine.kernels import vocabulary
 from rlctl.engine.losses.divergences import Comparison
 
-UNREAL = -30.0  # a teacher's log-probability for a logit that stands for no token
+UNREAL = -30.0  # a teacher's log-probability for an id beyond the tokenizer, in the padding of lm_head
 
 
-def rescaling(config: Any) -> SimpleNamespace:
-    """What `rescaled` reads. Unlike a model's own class of configuration, any process can unpickle it."""
-    keys = ("logit_scale", "logits_scaling", "final_logit_softcapping")
-    return SimpleNamespace(**{key: getattr(config, key, None) for key in keys})
+class LogitScaling(NamedTuple):
+    """What some architectures do after lm_head. Unlike a model's own config class, it unpickles anywhere."""
 
+    logit_scale: float | None
+    logits_scaling: float | None
+    final_logit_softcapping: float | None
 
-def rescaled(logits: Tensor, config: Any) -> Tensor:
-    """What some architectures do after their output layer."""
-    if factor := getattr(config, "logit_scale", None):
-        logits = logits * factor
-    if divisor := getattr(config, "logits_scaling", None):
-        logits = logits / divisor
-    if cap := getattr(config, "final_logit_softcapping", None):
-        logits = torch.tanh(logits / cap) * cap
-    return logits
+    @classmethod
+    def from_config(cls, config: Any) -> "LogitScaling":
+        return cls(*(getattr(config, key, None) for key in cls._fields))
+
+    def apply(self, logits: Tensor) -> Tensor:
+        if self.logit_scale:
+            logits = logits * self.logit_scale
+        if self.logits_scaling:
+            logits = logits / self.logits_scaling
+        if cap := self.final_logit_softcapping:
+            logits = torch.tanh(logits / cap) * cap
+        return logits
 
 
 @dataclass(frozen=True)
 class LmHead:
-    """An output layer on its own. With no weight, the states are logits already."""
+    """An lm_head apart from its model. If it has no weight, the hidden states are logits already."""
 
     weight: Tensor | None
     bias: Tensor | None
-    config: Any
+    scaling: LogitScaling
 
     def to(self, device: torch.device) -> "LmHead":
-        weight, bias = (None if part is None else part.to(device) for part in (self.weight, self.bias))
-        return LmHead(weight, bias, self.config)
+        weight, bias = (None if tensor is None else tensor.to(device) for tensor in (self.weight, self.bias))
+        return LmHead(weight, bias, self.scaling)
 
     def logits(self, states: Tensor, real_tokens: int) -> Tensor:
-        logits = (
-            states if self.weight is None else rescaled(F.linear(states, self.weight, self.bias), self.config)
-        )
-        return logits[:, :real_tokens]
+        if self.weight is None:
+            return states[:, :real_tokens]
+        return self.scaling.apply(F.linear(states, self.weight, self.bias))[:, :real_tokens]
 
 
 def teacher_logprobs(logits: Tensor, tokens: Tensor, temperature: float) -> Tensor:
-    real = logits.shape[1]
-    logprobs, _ = vocabulary.score(logits, tokens.clamp(max=real - 1), temperature)
-    return logprobs.masked_fill(tokens >= real, UNREAL)
+    real_tokens = logits.shape[1]
+    logprobs, _ = vocabulary.score(logits, tokens.clamp(max=real_tokens - 1), temperature)
+    return logprobs.masked_fill(tokens >= real_tokens, UNREAL)
 
 
 @dataclass(frozen=True)
 class TeacherOutputs:
     runs: list[tuple[LmHead, Tensor]]
-    """The states for the batch's sampled tokens, in order, in runs that have one teacher."""
+    """The hidden states for the batch's sampled tokens, in order, in runs that each have one teacher."""
     comparison: Comparison
     real_tokens: int
 
@@ -69,8 +71,11 @@ class TeacherOutputs:
     def compare(
         self, logits: Tensor, temperature: float, tokens: Tensor, head: LmHead, states: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """For a chunk: the divergence over the tokenizer's tokens, and the teacher's log-probabilities."""
-        theirs, warmth = head.logits(states, self.real_tokens), self.comparison.teacher_temperature
-        own = torch.log_softmax(logits[:, : self.real_tokens].float() / temperature, 1)
-        divergence = self.comparison.divergence(own, torch.log_softmax(theirs.float() / warmth, 1))
-        return divergence, teacher_logprobs(theirs, tokens, warmth)
+        """Return a chunk's divergence over the tokenizer's tokens, and the teacher's log-probabilities."""
+        teacher_logits = head.logits(states, self.real_tokens)
+        teacher_temperature = self.comparison.teacher_temperature
+        divergence = self.comparison.divergence(
+            torch.log_softmax(logits[:, : self.real_tokens].float() / temperature, 1),
+            torch.log_softmax(teacher_logits.float() / teacher_temperature, 1),
+        )
+        return divergence, teacher_logprobs(teacher_logits, tokens, teacher_temperature)

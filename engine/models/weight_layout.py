@@ -1,32 +1,33 @@
-"""Between a model's safetensors files and its transformers module, a tensor at a time and in both directions.
+"""Converts between a model's safetensors files and its transformers module, a tensor at a time.
 
-The two can differ in names and layout: files have a matrix for each expert, and the module one tensor for
-all. transformers' rules say how. Its own loader applies them only to fill a whole model.
+The two can differ in names and layout: files have a matrix for each expert, and the module has one tensor for
+all. transformers has rules for that, but its loader applies them only to fill an entire model.
 """
 
 import copy
 import re
 from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import core_model_loading as rules
+from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
-from rlctl.engine.models import files
+from rlctl.engine.models import files, library_internals
 from rlctl.engine.models.meta_model import meta_model
 from rlctl.errors import BadInput, RlctlError, describe
 
-Named = Iterator[tuple[str, Tensor]]
-_WHOLE_MODEL = "Use a whole causal language model, with its own config.json."
+NamedTensors = Iterator[tuple[str, Tensor]]
+_FIX = "Use a complete causal language model, with its own config.json."
 
 
 @dataclass
 class _Group:
-    """Stored tensors that together make one or more of the module's."""
+    """Stored tensors that together make one or more of the module's tensors."""
 
     first: str
     converter: Any
@@ -37,40 +38,41 @@ class _Group:
 
 class WeightLayout:
     def __init__(self, folder: Path, trusted: bool) -> None:
-        """It reads only the files' headers, and refuses a model whose tensors are not all there."""
+        """Read the files' headers, and refuse a model that lacks any of its tensors."""
         self._folder = folder
         self._model = meta_model(folder, trusted)
         self._shapes = files.stored_shapes(folder)
-        self._wanted: dict[str, Tensor] = self._model.state_dict(keep_vars=True)
-        firsts = {id(tensor): name for name, tensor in reversed(self._wanted.items())}
-        self._own_name = {name: firsts[id(tensor)] for name, tensor in self._wanted.items()}
-        """A tied weight goes by the first of its names, as in `named_parameters`."""
-        self.parameters = {name: one.shape for name, one in self._model.named_parameters()}
+        self._state_dict: dict[str, Tensor] = self._model.state_dict(keep_vars=True)
+        first_names = {id(tensor): name for name, tensor in reversed(self._state_dict.items())}
+        self._canonical = {name: first_names[id(tensor)] for name, tensor in self._state_dict.items()}
+        """The name of each tensor. A tied weight goes by the first of its names, as in `named_parameters`."""
+        self.parameters = {name: parameter.shape for name, parameter in self._model.named_parameters()}
         self._groups = self._find_groups()
         self._check()
 
     @property
     def unused(self) -> list[str]:
-        """The stored tensors that `as_stored` does not give: those that the module has no place for, such as
-        a vision tower's, and integer buffers."""
-        floats = (group for group in self._groups if self._wanted[group.first].is_floating_point())
+        """The stored tensors that `as_stored` omits, such as integer buffers and a vision tower's weights."""
+        floats = (group for group in self._groups if self._state_dict[group.first].is_floating_point())
         used = {key for group in floats for key in group.patterns}
         return [key for key in self._shapes if key not in used]
 
     def _find_groups(self) -> list[_Group]:
-        transforms, groups = get_model_conversion_mapping(self._model), dict[str, _Group]()
-        renamings = [one for one in transforms if isinstance(one, rules.WeightRenaming)]
-        converters = [one for one in transforms if isinstance(one, rules.WeightConverter)]
-        by_pattern = {pattern: one for one in converters for pattern in one.source_patterns}
-        context = self._model.base_model_prefix, self._wanted
-        for key in sorted(self._shapes, key=rules.dot_natural_key):
-            name, pattern = rules.rename_source_key(key, renamings, converters, *context)
-            if name not in self._wanted and key in self._wanted:
+        transforms = get_model_conversion_mapping(self._model)
+        groups: dict[str, _Group] = {}
+        renamings = [transform for transform in transforms if isinstance(transform, loading.WeightRenaming)]
+        converters = [transform for transform in transforms if isinstance(transform, loading.WeightConverter)]
+        by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+        context = self._model.base_model_prefix, self._state_dict
+        for key in sorted(self._shapes, key=loading.dot_natural_key):
+            name, pattern = loading.rename_source_key(key, renamings, converters, *context)
+            if name not in self._state_dict and key in self._state_dict:
                 name, pattern = key, None
-            if name in self._wanted:
+            if name in self._state_dict:
                 group = groups.setdefault(name, _Group(name, by_pattern[pattern] if pattern else None))
                 group.patterns[key] = pattern
-        self._model._weight_conversions = [one for one in transforms if one.was_used()]
+        used = [transform for transform in transforms if transform.was_used()]
+        library_internals.set_weight_conversions(self._model, used)
         return list(groups.values())
 
     def _convert(self, group: _Group, read: Callable[[str], Tensor]) -> dict[str, Tensor]:
@@ -79,72 +81,74 @@ class WeightLayout:
         converter = copy.deepcopy(group.converter)
         for key, pattern in group.patterns.items():
             converter.add_tensor(group.first, key, pattern, read(key))
-        made = converter.convert(group.first, model=self._model, config=self._model.config)
-        return {name: one[0] if isinstance(one, list) else one for name, one in made.items()}
+        converted = converter.convert(group.first, model=self._model, config=self._model.config)
+        return {name: tensor[0] if isinstance(tensor, list) else tensor for name, tensor in converted.items()}
 
     def _check(self) -> None:
-        found: dict[str, list[int]] = {}
+        shapes: dict[str, list[int]] = {}
         for group in self._groups:
             try:
-                made = self._convert(group, lambda key: torch.empty(self._shapes[key], device="meta"))
+                converted = self._convert(group, lambda key: torch.empty(self._shapes[key], device="meta"))
             except Exception as error:  # such as experts of unequal sizes
                 cause = f"the weights do not make {group.first} ({describe(error)[:200]})"
-                raise BadInput("model.path", cause, _WHOLE_MODEL) from None
-            group.names = [name for name in made if name in self._wanted]
-            found |= {self._own_name[name]: list(made[name].shape) for name in group.names}
-        optional = self._model._keys_to_ignore_on_load_missing or ()
-        for name in dict.fromkeys(self._own_name.values()):
-            wanted, shape = self._wanted[name], found.get(name, "missing")
-            is_buffer = not isinstance(wanted, torch.nn.Parameter)
-            if name not in found and is_buffer and any(re.search(one, name) for one in optional):
+                raise BadInput("model.path", cause, _FIX) from None
+            group.names = [name for name in converted if name in self._state_dict]
+            shapes |= {self._canonical[name]: list(converted[name].shape) for name in group.names}
+        optional = library_internals.optional_tensor_patterns(self._model)
+        for name in dict.fromkeys(self._canonical.values()):
+            tensor = self._state_dict[name]
+            shape = shapes.get(name, "missing")
+            is_buffer = not isinstance(tensor, torch.nn.Parameter)
+            if name not in shapes and is_buffer and any(re.search(pattern, name) for pattern in optional):
                 continue
-            if shape != list(wanted.shape):
-                cause = f"config.json asks for {name} of shape {list(wanted.shape)}, and in the weights it is"
-                raise BadInput("model.path", f"{cause} {shape}", _WHOLE_MODEL)
+            if shape != list(tensor.shape):
+                cause = f"config.json asks for {name} of shape {list(tensor.shape)}, and in the weights it is"
+                raise BadInput("model.path", f"{cause} {shape}", _FIX)
 
-    def read(self, names: Container[str]) -> Named:
-        """Some of the module's tensors, in the files' dtype. One that needs no conversion is only mapped."""
-        homes, sources = files.homes(self._folder), dict[str, tuple[_Group, str]]()
+    def read(self, names: Container[str]) -> NamedTensors:
+        """Yield the named tensors in the files' dtype. A tensor that needs no conversion is memory-mapped."""
+        paths = files.tensor_files(self._folder)
+        sources: dict[str, tuple[_Group, str]] = {}
 
         def convert(group: _Group) -> dict[str, Tensor]:
-            with files.reading(homes) as read:
+            with files.tensor_reader(paths) as read:
                 return self._convert(group, read)
 
         for group in self._groups:
-            wanted = [name for name in group.names if self._own_name[name] in names]
-            made = convert(group) if wanted else {}
+            wanted = [name for name in group.names if self._canonical[name] in names]
+            converted = convert(group) if wanted else {}
             for name in wanted:
-                source, twin = sources.setdefault(self._own_name[name], (group, name))
-                if twin == name:
-                    yield self._own_name[name], made.pop(name)
-                elif not torch.equal(convert(source)[twin], made.pop(name)):
-                    cause = f"config.json ties {name} to {twin}, and in the weights they differ"
+                source, tied_name = sources.setdefault(self._canonical[name], (group, name))
+                if tied_name == name:
+                    yield self._canonical[name], converted.pop(name)
+                elif not torch.equal(convert(source)[tied_name], converted.pop(name)):
+                    cause = f"config.json ties {name} to {tied_name}, and in the weights they differ"
                     raise BadInput(str(self._folder), cause, "Set its tie_word_embeddings to false.")
 
-    def as_stored(self, parameters: Iterable[tuple[str, Tensor]]) -> Named:
-        """From all of the module's parameters to what the files would hold, stored buffers included."""
+    def as_stored(self, parameters: Iterable[tuple[str, Tensor]]) -> NamedTensors:
+        """Convert all of the module's parameters to the files' layout, and add the stored buffers."""
         groups: dict[str, list[_Group]] = {}
         for group in self._groups:
             for name in group.names:
-                groups.setdefault(self._own_name[name], []).append(group)
-        buffers = {name for name, one in self._model.named_buffers() if one.is_floating_point()}
-        waiting: dict[str, dict[str, Tensor]] = {}
-        for tensors in (parameters, ((name, one.float()) for name, one in self.read(buffers))):
-            for name, tensor in tensors:
-                for group in groups[name]:
-                    parts = waiting.setdefault(group.first, {})
-                    parts |= {one: tensor for one in group.names if self._own_name[one] == name}
-                    if len(parts) == len(group.names):
-                        yield from self._revert(group, waiting.pop(group.first)).items()
+                groups.setdefault(self._canonical[name], []).append(group)
+        buffers = {name for name, buffer in self._model.named_buffers() if buffer.is_floating_point()}
+        pending: dict[str, dict[str, Tensor]] = {}
+        float_buffers = ((name, buffer.float()) for name, buffer in self.read(buffers))
+        for name, tensor in chain(parameters, float_buffers):
+            for group in groups[name]:
+                parts = pending.setdefault(group.first, {})
+                parts |= {alias: tensor for alias in group.names if self._canonical[alias] == name}
+                if len(parts) == len(group.names):
+                    yield from self._revert(group, pending.pop(group.first)).items()
 
     def _revert(self, group: _Group, parts: dict[str, Tensor]) -> dict[str, Tensor]:
         if not group.converter:
             return {next(iter(group.patterns)): parts[group.first]}
-        reverted: dict[str, Tensor] = rules.revert_weight_conversion(self._model, parts)
+        reverted: dict[str, Tensor] = loading.revert_weight_conversion(self._model, parts)
         if reverted.keys() != group.patterns.keys():
             raise RlctlError(
                 str(self._folder),
                 f"transformers cannot turn {group.first} back into {next(iter(group.patterns))}",
-                "Load the model with transformers, save it anew, and use that folder.",
+                "Load the model with transformers, save it again, and use that folder.",
             )
         return reverted

@@ -17,7 +17,7 @@ from rlctl.run.plan import ModelInfo, Plan
 
 
 class Overlay(NamedTuple):
-    """A checkpoint: all the weights, or an adapter to merge into those below."""
+    """A checkpoint that has either all the weights, or an adapter to merge into the weights below it."""
 
     folder: Path
     lora: Lora
@@ -29,43 +29,46 @@ def starting_overlays(plan: Plan, start: Path | None) -> list[Overlay]:
 
 
 class WeightSource:
-    def __init__(self, plan: ModelInfo, overlays: Sequence[Overlay] = ()) -> None:
-        self._plan, self.stored = plan, WeightLayout(Path(plan.folder), plan.trusted)
-        self._whole: Path | None = None
+    def __init__(self, info: ModelInfo, overlays: Sequence[Overlay] = ()) -> None:
+        self._info = info
+        self.stored = WeightLayout(Path(info.folder), info.trusted)
+        self._full_checkpoint: Path | None = None
         self._adapters: list[Overlay] = []
         for overlay in overlays:
             if overlay.lora.rank:
                 self._adapters.append(overlay)
             else:
-                self._whole, self._adapters = overlay.folder, []
+                self._full_checkpoint = overlay.folder
+                self._adapters = []
 
     def fill(self, parameters: Mapping[str, Tensor], buffers: Mapping[str, Tensor]) -> None:
-        """In place, a tensor at a time. Of a sharded one, only this rank's rows are kept."""
+        """Fill a model in place, a tensor at a time. A sharded tensor gets only this rank's rows."""
         for name, values in self.stored.read(buffers):
             shards.put(buffers[name], values)
-        if self._whole and not self._adapters:
-            shards.read(self._whole, WEIGHTS, parameters)
+        if self._full_checkpoint and not self._adapters:
+            shards.read(self._full_checkpoint, WEIGHTS, parameters)
         else:
             for name, values in self.parameters():
                 shards.put(parameters[name], values)
 
     def parameters(self) -> Iterator[tuple[str, Tensor]]:
-        """Each whole and on the host, with adapters merged in float32."""
-        mergers = [self._merger(one) for one in self._adapters]
+        """Yield each full parameter on the host, with adapters merged in float32."""
+        adapters = [self._load_adapter(overlay) for overlay in self._adapters]
         for name, weight in self._unmerged():
-            for adapter, factors in mergers:
+            for adapter, factors in adapters:
                 if name in adapter.targets:
                     weight = adapter.merged(name, weight.float(), factors.__getitem__)
             yield name, weight
 
     def _unmerged(self) -> Iterator[tuple[str, Tensor]]:
-        if not self._whole:
+        if not self._full_checkpoint:
             yield from self.stored.read(self.stored.parameters)
             return
         for name, shape in self.stored.parameters.items():
-            shards.read(self._whole, WEIGHTS, {name: (weight := torch.empty(shape))})
+            weight = torch.empty(shape)
+            shards.read(self._full_checkpoint, WEIGHTS, {name: weight})
             yield name, weight
 
-    def _merger(self, overlay: Overlay) -> tuple[Adapter, dict[str, Tensor]]:
-        adapter = Adapter(meta_model(Path(self._plan.folder), self._plan.trusted), overlay.lora)
+    def _load_adapter(self, overlay: Overlay) -> tuple[Adapter, dict[str, Tensor]]:
+        adapter = Adapter(meta_model(Path(self._info.folder), self._info.trusted), overlay.lora)
         return adapter, adapter.read(overlay.folder)

@@ -1,4 +1,4 @@
-"""Getting teachers' hidden states for each micro-batch, from this device or straight from their own."""
+"""Fetches the teachers' hidden states for each micro-batch, from this device or directly from theirs."""
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,42 +11,47 @@ from rlctl.engine.losses.divergences import Comparison
 from rlctl.engine.models.teacher_outputs import LmHead, TeacherOutputs
 
 Line = Callable[..., Callable[[], Any]]
-"""Begins a call of a method of a `Station`, and returns a function that waits for the result."""
+"""Starts a call to a method of an inference worker, and returns a function that waits for the result."""
 
 
 class Teachers:
     def __init__(self, lines: Mapping[str, Sequence[Line]], device: torch.device, real_tokens: int) -> None:
-        """`lines` go to the stations that hold each teacher, which take turns in that order."""
-        self._lines = {name: itertools.cycle(own) for name, own in lines.items()}
+        """`lines` reach the workers that hold each teacher, which are called in round-robin order."""
+        self._lines = {name: itertools.cycle(workers) for name, workers in lines.items()}
         self._device, self._real_tokens = device, real_tokens
         self._heads: dict[str, LmHead] = {}
 
-    def lessons(self, parts: list[list[Trajectory]], comparison: Comparison) -> Iterator[TeacherOutputs]:
-        """A teacher on another device works on the next micro-batch while this one is trained."""
-        asked = map(self._ask, [*parts, []])
-        coming = next(asked)
-        for part in parts:
-            now, coming = coming, next(asked)
+    def outputs(
+        self, micro_batches: list[list[Trajectory]], comparison: Comparison
+    ) -> Iterator[TeacherOutputs]:
+        """Yield the outputs for each micro-batch. A teacher on another device works one micro-batch ahead."""
+        requests = map(self._request_states, [*micro_batches, []])
+        prefetched = next(requests)
+        for micro_batch in micro_batches:
+            current, prefetched = prefetched, next(requests)
             states = {
-                name: iter(wait().to(self._device).split(counts)) for name, (wait, counts) in now.items()
+                name: iter(wait().to(self._device).split(counts)) for name, (wait, counts) in current.items()
             }
             runs = [
                 (self._head(name), torch.cat([next(states[name]) for _ in members]))
-                for name, members in itertools.groupby(part, key=lambda one: one.teacher)
+                for name, members in itertools.groupby(micro_batch, key=lambda trajectory: trajectory.teacher)
             ]
             yield TeacherOutputs(runs, comparison, self._real_tokens)
 
     def forget_heads(self) -> None:
-        """Give back their memory. They are fetched again when needed."""
+        """Free the teachers' lm_heads. They are fetched again when needed."""
         self._heads.clear()
 
-    def _ask(self, part: list[Trajectory]) -> dict[str, tuple[Callable[[], Any], list[int]]]:
-        shares = {name: [one for one in part if one.teacher == name] for name in self._lines}
-        return {
-            name: (next(self._lines[name])("states", share, name), [one.sampled_count for one in share])
-            for name, share in shares.items()
-            if share
-        }
+    def _request_states(
+        self, micro_batch: list[Trajectory]
+    ) -> dict[str, tuple[Callable[[], Any], list[int]]]:
+        """Return for each teacher a function that waits for its states, and their rows per trajectory."""
+        pending = {}
+        for name, lines in self._lines.items():
+            if members := [trajectory for trajectory in micro_batch if trajectory.teacher == name]:
+                counts = [trajectory.sampled_count for trajectory in members]
+                pending[name] = next(lines)("states", members, name), counts
+        return pending
 
     def _head(self, name: str) -> LmHead:
         if name not in self._heads:

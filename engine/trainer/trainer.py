@@ -1,4 +1,4 @@
-"""One rank of the trainer: it scores, takes optimizer steps, and holds its share of the state."""
+"""One rank of the trainer: it computes log-probabilities, takes optimizer steps and holds its shards."""
 
 import math
 from collections import defaultdict
@@ -18,7 +18,7 @@ from rlctl.engine.devices import Device
 from rlctl.engine.losses.base import Loss, Update
 from rlctl.engine.models.batches import MicroBatch, collate, cut, per_trajectory
 from rlctl.engine.models.language_model import LanguageModel
-from rlctl.engine.models.shards import Share, share
+from rlctl.engine.models.shards import Shard, local_shard
 from rlctl.engine.profiling.phases import phase
 from rlctl.engine.trainer import offload
 from rlctl.engine.trainer.adamw import AdamW
@@ -28,27 +28,28 @@ from rlctl.run.checkpoints import OPTIMIZER, WEIGHTS
 from rlctl.run.events import Segment
 from rlctl.system.liveness import note_progress
 
-_FILLER = Trajectory(Key(0, "train", 0), [Segment("prompt", [0, 0]), Segment("model", [0])], "length")
+_DUMMY = Trajectory(Key(0, "train", 0), [Segment("prompt", [0, 0]), Segment("model", [0])], "length")
 
 
 class Trainer:
     def __init__(self, weights: Weights, device: Device, settings: Train, token_budget: int) -> None:
         self.models: dict[str, LanguageModel] = {"policy": weights.trained}
-        self._weights, self._device, self.token_budget = weights, device, token_budget
-        self._max_norm, self._offloads = settings.max_grad_norm, "activations" in settings.offload
-        self._copies: dict[str, dict[str, Share]] = {}
+        self.token_budget = token_budget
+        self._weights, self._device, self._settings = weights, device, settings
+        self._copies: dict[str, dict[str, Shard]] = {}
         self._followers: dict[str, LanguageModel] = {}
+        """The models whose weights are kept equal to the copy of the same name."""
         self.readers: list[Future[Any]] = []
-        """Threads that are copying the state, which must not change until they are done."""
+        """Checkpoint threads that are copying the state, which must not change until they are done."""
         self._optimizer = AdamW(weights.masters, device.torch, settings)
 
     @torch.no_grad()
     def score(self, model: str, trajectories: Sequence[Trajectory], temperature: float) -> list[Floats]:
-        """The log-probabilities of each trajectory's sampled tokens under a named model."""
+        """Return the log-probabilities of each trajectory's sampled tokens under a named model."""
         logprobs = []
-        for batch, real in self._micro_batches(self._cut(trajectories)):
+        for batch, is_real in self._micro_batches(self._cut(trajectories)):
             scores, _ = self.models[model](batch, temperature)
-            if real:
+            if is_real:
                 logprobs.append(scores)
         return per_trajectory(logprobs, trajectories)
 
@@ -59,64 +60,76 @@ class Trainer:
         lr: float | None,
         teachers: Teachers | None = None,
     ) -> Update:
-        """One optimizer step on this rank's share of a mini-batch; with no `lr`, only the loss's sums. The
-        sums are this rank's too."""
-        parts = self._cut(trajectories)
-        lessons = teachers.lessons(parts, loss.comparison) if teachers and loss.comparison else None
-        found: defaultdict[str, list[Tensor]] = defaultdict(list)
+        """Take one optimizer step on this rank's part of a mini-batch, and return this rank's loss sums.
+
+        If `lr` is None, only the sums are computed.
+        """
+        splits = self._cut(trajectories)
+        teacher_outputs = teachers.outputs(splits, loss.comparison) if teachers and loss.comparison else None
+        offloads = "activations" in self._settings.offload
+        per_token: defaultdict[str, list[Tensor]] = defaultdict(list)
         sums: defaultdict[str, list[Tensor]] = defaultdict(list)
-        for batch, real in self._micro_batches(parts):
-            keeping = offload.activations_on_host(self._device.torch) if self._offloads else nullcontext()
-            with record_function("forward"), torch.set_grad_enabled(lr is not None), keeping:
-                lesson = [next(lessons)] if lessons and real else []
-                scores, entropy, *compared = self._weights.trained(batch, loss.temperature, *lesson)
-                taught = dict(zip(("divergence", "teacher_logprob"), compared, strict=False))
-                terms = loss(scores, entropy, batch.arrays | taught) if real else {"loss": scores.sum() * 0}
+        for batch, is_real in self._micro_batches(splits):
+            saving = offload.activations_on_host(self._device.torch) if offloads else nullcontext()
+            with record_function("forward"), torch.set_grad_enabled(lr is not None), saving:
+                teacher = next(teacher_outputs) if teacher_outputs and is_real else None
+                logprobs, entropy, *compared = self._weights.trained(batch, loss.temperature, teacher)
+                distillation = dict(zip(("divergence", "teacher_logprob"), compared, strict=False))
+                if is_real:
+                    terms = loss(logprobs, entropy, batch.arrays | distillation)
+                else:
+                    terms = {"loss": logprobs.sum() * 0}
             if lr is not None:
                 with record_function("backward"):
                     terms["loss"].backward()
-            if real:
-                for name, values in ({"logprobs": scores} | taught).items():
-                    found[name].append(values.detach())
+            if is_real:
+                for name, values in ({"logprobs": logprobs} | distillation).items():
+                    per_token[name].append(values.detach())
                 for name, term in terms.items():
                     sums[name].append(term.detach())
         with record_function("optimizer"):
             grad_norm = 0.0 if lr is None else self._step(lr)
-        arrays = {name: per_trajectory(values, trajectories) for name, values in found.items()}
-        totals = {name: float(sum(one.item() for one in terms)) for name, terms in sums.items()}
+        arrays = {name: per_trajectory(values, trajectories) for name, values in per_token.items()}
+        totals = {name: float(sum(term.item() for term in terms)) for name, terms in sums.items()}
         return Update(grad_norm, totals, arrays.pop("logprobs", []), arrays)
 
     def _step(self, lr: float) -> float:
-        if math.isfinite(size := self._optimizer.gradient_norm()):
+        """Clip the gradient and update the weights, unless the gradient is not finite. Return its norm."""
+        norm, max_norm = self._optimizer.gradient_norm(), self._settings.max_grad_norm
+        if math.isfinite(norm):
             wait(self.readers)
-            self._optimizer.step(lr, self._max_norm / (size + 1e-6) if size > self._max_norm else 1.0)
+            self._optimizer.step(lr, max_norm / (norm + 1e-6) if norm > max_norm else 1.0)
             with phase("copying weights"):
                 self._weights.publish()
-        self._optimizer.drop_gradients()
-        return size
+        self._optimizer.zero_grad()
+        return norm
 
     def _cut(self, trajectories: Sequence[Trajectory]) -> list[list[Trajectory]]:
         return cut(trajectories, self.token_budget, packed=self._weights.trained.is_native)
 
-    def _micro_batches(self, parts: list[list[Trajectory]]) -> Iterator[tuple[MicroBatch, bool]]:
-        """Each pass is a collective, so a rank with less to do makes up the number with fillers."""
+    def _micro_batches(self, splits: list[list[Trajectory]]) -> Iterator[tuple[MicroBatch, bool]]:
+        """Yield each micro-batch, and whether it is real.
+
+        Each pass is a collective, so a rank that has fewer micro-batches than another adds dummy ones.
+        """
         packed = self._weights.trained.is_native
-        count = torch.tensor(len(parts))
+        count = torch.tensor(len(splits))
         if dist.is_initialized():
             dist.all_reduce(count, dist.ReduceOp.MAX)
         for index in range(int(count)):
-            real = index < len(parts)
-            yield collate(parts[index] if real else [_FILLER], self._device.torch, packed=packed), real
+            is_real = index < len(splits)
+            yield collate(splits[index] if is_real else [_DUMMY], self._device.torch, packed=packed), is_real
             note_progress()
 
     def keep_copy(self, name: str, model: LanguageModel | None, *, on_host: bool = False) -> None:
-        """Of the masters as they are now, in float32. A model that is given follows the copy."""
+        """Keep a float32 copy of the current master weights. `model`, if given, follows the copy."""
         self._copies[name] = {}
         for key, master in self._weights.masters.items():
-            own = share(master)
-            rows = own.rows.to("cpu" if on_host else own.rows.device, torch.float32, copy=True)
-            self._copies[name][key] = own._replace(rows=rows)
-        self._followers |= {name: model} if model else {}
+            shard = local_shard(master)
+            rows = shard.rows.to("cpu" if on_host else shard.rows.device, torch.float32, copy=True)
+            self._copies[name][key] = shard._replace(rows=rows)
+        if model:
+            self._followers[name] = model
 
     def add_model(self, name: str, model: LanguageModel) -> None:
         """Add a model that only scores. If a copy has the same name, the model follows that copy."""
@@ -125,30 +138,31 @@ class Trainer:
             self._followers[name] = model
             self._weights.fill(model, self._copies[name])
 
-    def update_ema(self, name: str, part: float) -> None:
-        """Move a copy this part of the way to the weights."""
+    def update_ema(self, name: str, rate: float) -> None:
+        """Update an EMA copy of the policy: `ema += rate * (policy - ema)`."""
         wait(self.readers)
         for key, master in self._weights.masters.items():
             rows = self._copies[name][key].rows
-            rows.lerp_(share(master).rows.to(rows.device, torch.float32), part)
+            rows.lerp_(local_shard(master).rows.to(rows.device, torch.float32), rate)
             note_progress()
         if name in self._followers:
             self._weights.fill(self._followers[name], self._copies[name])
 
     def restart(self, name: str | None) -> None:
-        """With a new optimizer, and the weights of a copy if one is named."""
+        """Reset the optimizer, and if a copy is named, reset the weights to that copy."""
         wait(self.readers)
-        for key, kept in self._copies[name].items() if name else ():
-            share(self._weights.masters[key]).rows.copy_(kept.rows)
+        if name:
+            for key, copy in self._copies[name].items():
+                local_shard(self._weights.masters[key]).rows.copy_(copy.rows)
         self._optimizer.reset()
         self._weights.publish()
 
     def publish(self) -> None:
-        """Bring every model up to date with the state."""
+        """Bring every model up to date with the master weights and the copies."""
         self._weights.publish()
         for name, model in self._followers.items():
             self._weights.fill(model, self._copies[name])
 
     def state(self) -> dict[str, Values]:
-        """The live tensors, by kind of file."""
+        """Return the live tensors, by the kind of checkpoint file that holds them."""
         return {WEIGHTS: self._weights.masters, OPTIMIZER: self._optimizer.state, **self._copies}

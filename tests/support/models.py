@@ -45,7 +45,7 @@ ARCHITECTURES = {
     "gpt2": ("gpt2", {"n_embd": 48, "n_layer": 2, "n_head": 4, "n_positions": 512}),
     "capped_gemma2": ("gemma2", _LLAMA_LIKE | {"sliding_window": 8, "final_logit_softcapping": 2.0}),
 }
-TUNED = ["llama", "qwen2", "qwen3"]
+NATIVE = ["llama", "qwen2", "qwen3"]
 
 
 def make_tokenizer(template=TEMPLATE):
@@ -65,7 +65,7 @@ def make_tokenizer(template=TEMPLATE):
 
 
 def make_model(folder, architecture="qwen3", template=TEMPLATE, stops=15, **changes):
-    """With `stops` beside EOS, one token in 16 ends a reply, so that replies differ in length."""
+    """With `stops` beside EOS, one token in 16 ends a completion, so that completions differ in length."""
     model_type, sizes = ARCHITECTURES[architecture]
     settings = {"vocab_size": VOCABULARY, "initializer_range": 0.1, "bos_token_id": BOS, "eos_token_id": EOS}
     config = transformers.AutoConfig.for_model(model_type, **settings | sizes | changes)

@@ -1,4 +1,4 @@
-"""The tuned sampler: continuous batching over a paged cache, with one prefill per group."""
+"""The native sampler: continuous batching over a paged KV cache, with one prefill for each group."""
 
 from collections.abc import Iterable, Mapping
 
@@ -9,7 +9,7 @@ from torch.profiler import record_function
 from rlctl.engine.common.trajectory import Completion, Key, Request
 from rlctl.engine.devices import Device
 from rlctl.engine.inference.native.kv_cache import PagedKVCache
-from rlctl.engine.inference.native.model_runner import Burst, ModelRunner
+from rlctl.engine.inference.native.model_runner import ModelRunner, PendingTokens
 from rlctl.engine.inference.native.scheduler import Scheduler, pages_for
 from rlctl.engine.models.language_model import LanguageModel
 from rlctl.engine.models.memory_estimate import MemorySettings
@@ -20,43 +20,44 @@ class NativeSampler:
     def __init__(
         self,
         model: LanguageModel,
-        plan: ModelInfo,
+        info: ModelInfo,
         device: Device,
         tuning: MemorySettings,
         longest_sequence: int,
-        sequences: int,
-        share: float,
+        max_sequences: int,
+        memory_fraction: float,
     ) -> None:
-        """Its cache holds at most so many `sequences`, in at most this `share` of the spare memory."""
-        self._device, self._tuning, self._sequences, self._share = device, tuning, sequences, share
-        self._stop_tokens = frozenset(plan.stop_tokens)
-        self._longest_pages = pages_for(longest_sequence)
-        self._cache = PagedKVCache(model, plan.shape)
-        self._decoder = ModelRunner(model, self._cache, device, tuning.batch_size, self._longest_pages)
+        """The KV cache holds at most `max_sequences`, in at most `memory_fraction` of the spare memory."""
+        self._device, self._tuning = device, tuning
+        self._max_sequences, self._memory_fraction = max_sequences, memory_fraction
+        self._stop_tokens = frozenset(info.stop_tokens)
+        self._max_pages = pages_for(longest_sequence)
+        self._cache = PagedKVCache(model)
+        self._runner = ModelRunner(model, self._cache, device, tuning.batch_size, self._max_pages)
         self._scheduler: Scheduler | None = None
-        """There is one for as long as the cache has memory."""
-        self._unread: Burst | None = None
+        """The scheduler exists only while the KV cache is allocated."""
+        self._unread: PendingTokens | None = None
 
     @property
     def busy(self) -> bool:
         return bool(self._scheduler)
 
     def add(self, requests: Mapping[int, Request]) -> None:
-        if any(
-            pages_for(len(one.prompt) + one.max_tokens) > self._longest_pages for one in requests.values()
-        ):
+        lengths = (len(request.prompt) + request.max_tokens for request in requests.values())
+        if pages_for(max(lengths, default=0)) > self._max_pages:
             raise ValueError("a request is longer than the longest sequence that the sampler was built for")
         if self._scheduler is None:
-            affordable = int(self._share * self._device.spare_memory()) // self._cache.page_bytes
-            useful = self._sequences * (self._longest_pages + 1)
-            self._cache.allocate(pages := max(self._longest_pages, min(affordable, useful)))
+            affordable = int(self._memory_fraction * self._device.spare_memory()) // self._cache.page_bytes
+            useful = self._max_sequences * (self._max_pages + 1)
+            pages = max(self._max_pages, min(affordable, useful))
+            self._cache.allocate(pages)
             self._scheduler = Scheduler(pages, self._tuning.batch_size, self._tuning.micro_batch_tokens)
         self._scheduler.add(requests)
 
     def cancel(self, ids: Iterable[int], episodes: Iterable[Key] = ()) -> None:
         if self._scheduler is not None:
             self._scheduler.remove(ids)
-            self._scheduler.forget(episodes)
+            self._scheduler.evict(episodes)
 
     def release(self) -> None:
         self._scheduler = self._unread = None
@@ -64,48 +65,47 @@ class NativeSampler:
 
     @torch.no_grad()
     def step(self) -> dict[int, Completion]:
-        """Start the replies that there is room for, or else continue the others. Returns those that ended.
+        """Prefill the requests that fit, or else decode the running ones. Return the completions that ended.
 
-        A device that runs ahead gets its next burst before the last is read, so it never waits for the host.
+        An asynchronous device gets its next launch before the last is read, so it never waits for the host.
         """
         assert self._scheduler
-        burst = self._launch(self._scheduler)
-        if self._device.runs_ahead:
-            burst, self._unread = self._unread, burst
+        pending = self._launch(self._scheduler)
+        if self._device.is_async:
+            pending, self._unread = self._unread, pending
         with record_function("read tokens"):
-            return self._read(burst, self._scheduler) if burst else {}
+            return self._read(pending, self._scheduler) if pending else {}
 
-    def _launch(self, scheduler: Scheduler) -> Burst | None:
-        if drafts := scheduler.resume():
+    def _launch(self, scheduler: Scheduler) -> PendingTokens | None:
+        if seqs := scheduler.schedule_extend():
             with record_function("prefill"):
-                return self._decoder.extend(drafts)
-        if groups := scheduler.admit():
+                return self._runner.extend(seqs)
+        if groups := scheduler.schedule_prefill():
             with record_function("prefill"):
-                return self._decoder.prefill(groups)
-        drafts, count = scheduler.advance(self._device.tokens_per_burst)
+                return self._runner.prefill(groups)
+        seqs, count = scheduler.schedule_decode(self._device.decode_steps)
         with record_function("decode"):
-            return self._decoder.decode(drafts, count, self._unread) if drafts else None
+            return self._runner.decode(seqs, count, self._unread) if seqs else None
 
-    def _read(self, burst: Burst, scheduler: Scheduler) -> dict[int, Completion]:
+    def _read(self, pending: PendingTokens, scheduler: Scheduler) -> dict[int, Completion]:
         finished = {}
-        for draft, tokens, logprobs, entropy in zip(
-            burst.drafts, *(part.tolist() for part in burst.fetch()), strict=True
-        ):
-            if draft not in scheduler:  # it was cancelled, or ended in the burst before
+        columns = [column.tolist() for column in pending.fetch()]
+        for seq, tokens, logprobs, entropy in zip(pending.seqs, *columns, strict=True):
+            if seq not in scheduler:  # it was cancelled, or ended in the previous launch
                 continue
             stop = next((index + 1 for index, token in enumerate(tokens) if token in self._stop_tokens), None)
-            draft.tokens += tokens[:stop]
-            draft.logprobs += logprobs[:stop]
-            draft.entropy += entropy[:stop]
-            if stop or len(draft.tokens) == draft.request.max_tokens:
-                finished[draft.id] = Completion(
-                    draft.tokens,
-                    np.array(draft.logprobs, np.float32),
-                    np.array(draft.entropy, np.float32),
+            seq.tokens += tokens[:stop]
+            seq.logprobs += logprobs[:stop]
+            seq.entropy += entropy[:stop]
+            if stop or len(seq.tokens) == seq.request.max_tokens:
+                finished[seq.id] = Completion(
+                    seq.tokens,
+                    np.array(seq.logprobs, np.float32),
+                    np.array(seq.entropy, np.float32),
                     "stop" if stop else "length",
-                    draft.prefilled,
+                    seq.prefilled,
                 )
-                if stop and draft.request.goes_on:
-                    scheduler.park(draft)
+                if stop and seq.request.goes_on:
+                    scheduler.cache_prefix(seq)
         scheduler.remove(finished)
         return finished

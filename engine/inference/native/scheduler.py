@@ -1,10 +1,11 @@
-"""Which replies are written next, and which pages of the cache are theirs. It touches no tensor.
+"""Decides which sequences run next, and which pages of the KV cache they hold. It touches no tensor.
 
-A reply takes pages as it grows. When none is left, the newest reply gives up its own and waits, and its keys
-and values are computed again when there is room. The oldest always goes on, so every reply ends.
+A sequence takes pages as it grows, and the sequences of a group share the full pages of their prompt. When no
+page is free, the newest sequence is preempted: it gives up its pages, and is recomputed when enough are free.
+The oldest sequence is never preempted, so every completion ends.
 
-Between two turns an episode is parked, with its pages. Those are taken first for a reply that grows,
-but a new one gets them only if nothing else could run.
+Between two turns, an episode's pages stay in a prefix cache. They are evicted before a running sequence is
+preempted, but for a new sequence only if nothing else can run.
 """
 
 from collections import Counter
@@ -13,16 +14,16 @@ from dataclasses import dataclass, field
 from itertools import groupby, islice
 
 from rlctl.engine.common.trajectory import Floats, Key, Request
-from rlctl.engine.kernels.attention import PAGE
+from rlctl.engine.kernels.attention import PAGE_SIZE
 
 
 def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE)
+    return -(-tokens // PAGE_SIZE)
 
 
 @dataclass(eq=False)
-class Draft:
-    """A reply that is being written."""
+class Sequence:
+    """A request, and the state of its completion so far."""
 
     id: int
     request: Request
@@ -32,9 +33,9 @@ class Draft:
     logprobs: list[float] = field(default_factory=list)
     entropy: list[float] = field(default_factory=list)
     launched: int = 0
-    """Its tokens so far, with those that the device has been told to write."""
+    """The number of completion tokens, including those that the host has not read from the device yet."""
     cached: int = 0
-    """The tokens of its prompt that its last turn left in its pages."""
+    """The number of prompt tokens that the episode's previous turn left in `pages`."""
     prefilled: int = 0
 
     @property
@@ -44,131 +45,143 @@ class Draft:
 
 class Scheduler:
     def __init__(self, pages: int, batch_size: int, prefill_tokens: int) -> None:
-        """Pages are numbered from 1, and must suffice for any one reply."""
+        """Pages are numbered from 1. There must be enough of them for any one sequence."""
         self._batch_size, self._prefill_tokens = batch_size, prefill_tokens
         self._free = list(range(pages, 0, -1))
-        self._users: Counter[int] = Counter()
-        self._waiting: dict[int, Draft] = {}
-        self._running: dict[int, Draft] = {}
-        self._parked: dict[Key, Draft] = {}
-        self._returning: dict[int, Draft] = {}
-        """Next turns, which have their episodes' pages and wait to run."""
+        self._ref_counts: Counter[int] = Counter()
+        self._waiting: dict[int, Sequence] = {}
+        self._running: dict[int, Sequence] = {}
+        self._prefix_cache: dict[Key, Sequence] = {}
+        """The finished turn of each episode that is between two turns."""
+        self._cache_hits: dict[int, Sequence] = {}
+        """Next turns that have taken their pages from the prefix cache, and wait to run."""
 
     def __len__(self) -> int:
-        return len(self._waiting) + len(self._running) + len(self._returning)
+        return len(self._waiting) + len(self._running) + len(self._cache_hits)
 
-    def __contains__(self, draft: Draft) -> bool:
-        return draft in (self._running.get(draft.id), self._waiting.get(draft.id))
+    def __contains__(self, seq: Sequence) -> bool:
+        return seq in (self._running.get(seq.id), self._waiting.get(seq.id))
 
     def add(self, requests: Mapping[int, Request]) -> None:
         for id, request in requests.items():
-            draft = Draft(id, request, request.key.uniforms(request.max_tokens))
-            last = self._parked.get(request.key.episode)
-            stored = last.request.prompt + last.tokens[:-1] if last else []
-            if last and request.prompt[:-1][: len(stored)] == stored:
-                draft.pages, draft.cached, last.pages = last.pages, len(stored), []
-            self.forget([request.key.episode])
-            (self._returning if draft.cached else self._waiting)[id] = draft
+            seq = Sequence(id, request, request.key.uniforms(request.max_tokens))
+            if previous := self._prefix_cache.get(request.key.episode):
+                prefix = previous.request.prompt + previous.tokens[:-1]
+                if request.prompt[:-1][: len(prefix)] == prefix:
+                    seq.pages, previous.pages = previous.pages, []
+                    seq.cached = len(prefix)
+                self.evict([request.key.episode])
+            queue = self._cache_hits if seq.cached else self._waiting
+            queue[id] = seq
 
     def remove(self, ids: Iterable[int]) -> None:
         for id in ids:
             self._waiting.pop(id, None)
-            if draft := self._running.pop(id, None) or self._returning.pop(id, None):
-                self._shrink(draft)
+            if seq := self._running.pop(id, None) or self._cache_hits.pop(id, None):
+                self._free_pages(seq)
 
-    def park(self, draft: Draft) -> None:
-        """In place of removing a draft that has ended. Its last token's key was never stored."""
-        if self._running.pop(draft.id, None):
-            self._shrink(draft, pages_for(len(draft.request.prompt) + len(draft.tokens) - 1))
-            self.forget([draft.request.key.episode])
-            self._parked[draft.request.key.episode] = draft
+    def cache_prefix(self, seq: Sequence) -> None:
+        """Keep a finished turn's pages for the next turn. Its last token is not in the KV cache."""
+        if self._running.pop(seq.id, None):
+            self._free_pages(seq, keep=pages_for(len(seq.request.prompt) + len(seq.tokens) - 1))
+            self.evict([seq.request.key.episode])
+            self._prefix_cache[seq.request.key.episode] = seq
 
-    def forget(self, episodes: Iterable[Key]) -> None:
+    def evict(self, episodes: Iterable[Key]) -> None:
         for episode in episodes:
-            if draft := self._parked.pop(episode, None):
-                self._shrink(draft)
+            if seq := self._prefix_cache.pop(episode, None):
+                self._free_pages(seq)
 
-    def _shrink(self, draft: Draft, pages: int = 0) -> None:
-        draft.pages, given_up = draft.pages[:pages], draft.pages[pages:]
-        self._users.subtract(given_up)
-        self._free += [page for page in given_up if not self._users[page]]
+    def _free_pages(self, seq: Sequence, keep: int = 0) -> None:
+        seq.pages, released = seq.pages[:keep], seq.pages[keep:]
+        self._ref_counts.subtract(released)
+        self._free += [page for page in released if not self._ref_counts[page]]
 
-    def _grow(self, draft: Draft) -> None:
-        draft.pages.append(self._free.pop())
-        self._users[draft.pages[-1]] = 1
+    def _append_page(self, seq: Sequence) -> None:
+        seq.pages.append(self._free.pop())
+        self._ref_counts[seq.pages[-1]] = 1
+
+    def _preempt(self, seq: Sequence) -> None:
+        self.remove([seq.id])
+        self._waiting = {seq.id: seq} | self._waiting
 
     def _reclaim(self) -> bool:
-        """Take the pages of an episode that is not running. Returns whether there was any."""
-        if self._parked:
-            self.forget([next(iter(self._parked))])
-        elif self._returning:
-            self._shrink(draft := self._returning.popitem()[1])
-            self._waiting = {draft.id: draft} | self._waiting
+        """Free the pages of one episode that is not running. Return whether there was such an episode."""
+        if self._prefix_cache:
+            self.evict([next(iter(self._prefix_cache))])
+        elif self._cache_hits:
+            self._preempt(next(reversed(self._cache_hits.values())))
         else:
             return False
         return True
 
-    def resume(self) -> list[Draft]:
-        """Next turns, of whose prompts only the end is to be computed. They go before new replies."""
-        drafts, tokens = list[Draft](), 0
-        while self._returning and len(self._running) < self._batch_size:
-            draft = next(iter(self._returning.values()))
-            if (needed := pages_for(draft.length) - len(draft.pages)) > len(self._free):
+    def schedule_extend(self) -> list[Sequence]:
+        """Start next turns whose prompts are cached but for their ends. These go before new sequences."""
+        seqs: list[Sequence] = []
+        tokens = 0
+        while self._cache_hits and len(self._running) < self._batch_size:
+            seq = next(iter(self._cache_hits.values()))
+            needed = pages_for(seq.length) - len(seq.pages)
+            if needed > len(self._free):
                 if self._running:
                     break
                 self._reclaim()
                 continue
-            if drafts and tokens + draft.length - draft.cached > self._prefill_tokens:
+            tokens += seq.length - seq.cached
+            if seqs and tokens > self._prefill_tokens:
                 break
             for _ in range(needed):
-                self._grow(draft)
-            self._running[draft.id] = self._returning.pop(draft.id)
-            drafts, tokens = [*drafts, draft], tokens + draft.length - draft.cached
-        return drafts
+                self._append_page(seq)
+            self._running[seq.id] = self._cache_hits.pop(seq.id)
+            seqs.append(seq)
+        return seqs
 
-    def admit(self) -> list[list[Draft]]:
-        """Groups to prefill. Neighbours with one prompt go together, unless that is too much."""
-        if self._returning:
+    def schedule_prefill(self) -> list[list[Sequence]]:
+        """Start waiting sequences. Neighbors with the same prompt form a group, as far as they fit."""
+        if self._cache_hits:
             return []
-        groups: list[list[Draft]] = []
+        groups: list[list[Sequence]] = []
         tokens = 0
-        for prompt, neighbours in groupby(self._waiting.values(), key=lambda draft: draft.request.prompt):
-            members, shared = list(islice(neighbours, self._batch_size)), len(prompt) // PAGE
-            while len(members) > 1 and sum(draft.launched for draft in members) > self._prefill_tokens:
-                members.pop()
-            while members and not self._has_room(members, shared):
-                members = [] if self._running else members if self._reclaim() else members[:-1]
-            tokens += len(prompt) + sum(draft.launched for draft in members)
-            if not members or (groups and tokens > self._prefill_tokens):
+        for prompt, neighbors in groupby(self._waiting.values(), key=lambda seq: seq.request.prompt):
+            group = list(islice(neighbors, self._batch_size))
+            shared = len(prompt) // PAGE_SIZE
+            while len(group) > 1 and sum(seq.launched for seq in group) > self._prefill_tokens:
+                group.pop()
+            while group and not self._fits(group, shared):
+                if self._running:
+                    group = []
+                elif not self._reclaim():
+                    group.pop()
+            tokens += len(prompt) + sum(seq.launched for seq in group)
+            if not group or (groups and tokens > self._prefill_tokens):
                 break
             prefix = [self._free.pop() for _ in range(shared)]
-            for draft in members:
-                draft.pages = prefix + [self._free.pop() for _ in range(pages_for(draft.length) - shared)]
-                self._users.update(draft.pages)
-                self._running[draft.id] = draft
-            groups.append(members)
+            for seq in group:
+                seq.pages = prefix + [self._free.pop() for _ in range(pages_for(seq.length) - shared)]
+                self._ref_counts.update(seq.pages)
+                self._running[seq.id] = seq
+            groups.append(group)
         for group in groups:
-            for draft in group:
-                del self._waiting[draft.id]
+            for seq in group:
+                del self._waiting[seq.id]
         return groups
 
-    def _has_room(self, members: list[Draft], shared: int) -> bool:
-        """A page is left over for each reply, so that admitting one does not evict another at once."""
-        replies = len(self._running) + len(members)
-        needed = shared + sum(pages_for(draft.length) - shared for draft in members)
-        return replies <= self._batch_size and needed + replies * (replies > 1) <= len(self._free)
+    def _fits(self, group: list[Sequence], shared: int) -> bool:
+        """Each sequence needs a spare page, so that admitting one does not preempt another at once."""
+        running = len(self._running) + len(group)
+        needed = shared + sum(pages_for(seq.length) - shared for seq in group)
+        spare = running if running > 1 else 0
+        return running <= self._batch_size and needed + spare <= len(self._free)
 
-    def advance(self, most: int) -> tuple[list[Draft], int]:
-        """The replies to decode, and for how many tokens. They have the pages for those."""
-        drafts = [draft for draft in self._running.values() if draft.launched < draft.request.max_tokens]
-        count = min([most, *(draft.request.max_tokens - draft.launched for draft in drafts)])
-        for draft in drafts:
-            # A token's key is stored when it is read, so the last one's never is.
-            while draft.id in self._running and len(draft.pages) < pages_for(draft.length + count - 1):
+    def schedule_decode(self, max_steps: int) -> tuple[list[Sequence], int]:
+        """Return the sequences to decode and the number of steps, with pages allocated for those steps."""
+        seqs = [seq for seq in self._running.values() if seq.launched < seq.request.max_tokens]
+        steps = min([max_steps, *(seq.request.max_tokens - seq.launched for seq in seqs)])
+        for seq in seqs:
+            # A token enters the KV cache when it is an input, so the last token never does.
+            while seq.id in self._running and len(seq.pages) < pages_for(seq.length + steps - 1):
                 if self._free:
-                    self._grow(draft)
+                    self._append_page(seq)
                 elif not self._reclaim():
-                    newest = next(reversed(self._running.values()))
-                    self.remove([newest.id])
-                    self._waiting = {newest.id: newest} | self._waiting
-        return [draft for draft in drafts if draft.id in self._running], count
+                    self._preempt(next(reversed(self._running.values())))
+        return [seq for seq in seqs if seq.id in self._running], steps

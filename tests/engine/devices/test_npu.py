@@ -52,7 +52,7 @@ def test_an_error_of_torch_npu_is_told_by_its_words(text, kind):
         ("import a_module_of_cann", ["a_module_of_cann", "set_env.sh"]),
     ],
 )
-def test_a_torch_npu_that_is_amiss_is_explained(source, values, tmp_path, monkeypatch):
+def test_a_torch_npu_that_is_broken_is_explained(source, values, tmp_path, monkeypatch):
     (tmp_path / "torch_npu.py").write_text(source)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "torch_npu", raising=False)

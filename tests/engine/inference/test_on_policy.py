@@ -67,20 +67,20 @@ def test_the_gap_is_zero_at_every_step(architecture, settings, accelerator, mode
 
 
 @pytest.mark.parametrize("accelerator", ACCELERATORS)
-def test_the_gap_is_zero_when_replies_are_evicted_and_recomputed(accelerator, tmp_path, monkeypatch):
-    model = make_model(tmp_path / "model", stops=0, vocab_size=5003)  # so that replies run to the limit
+def test_the_gap_is_zero_when_completions_are_preempted_and_recomputed(accelerator, tmp_path, monkeypatch):
+    model = make_model(tmp_path / "model", stops=0, vocab_size=5003)  # so that completions run to the limit
     page_bytes = 2**16 if accelerator == "cpu" else 2**15
     for kind in (devices.Device, devices.Cuda):
         monkeypatch.setattr(kind, "spare_memory", lambda self: 6 * page_bytes)
     prefill, recomputed = ModelRunner.prefill, []
 
     def noting(self, groups):
-        recomputed.extend(draft for group in groups for draft in group if draft.tokens)
+        recomputed.extend(seq for group in groups for seq in group if seq.tokens)
         return prefill(self, groups)
 
     monkeypatch.setattr(ModelRunner, "prefill", noting)
     recipe = exact_recipe(tmp_path, model, accelerator)
-    # The prompt nearly fills a page, so each reply needs two more.
+    # The prompt nearly fills a page, so each completion needs two more.
     write_rows(tmp_path / "rows.jsonl", [{"question": "?" * 44, "answer": "1"}])
     result = local.run(recipe, "train.steps=1", "rollout.prompts_per_step=1")
     assert gaps(result) == [0.0] and recomputed
@@ -112,9 +112,9 @@ def test_the_fastest_kernels_of_a_gpu_are_close(model, tmp_path):
 def test_on_a_library_whose_rows_depend_on_the_batch_true_pays_for_tiles_and_auto_does_not(
     model, tmp_path, monkeypatch
 ):
-    product = torch.nn.functional.linear
-    monkeypatch.setattr(matmul.F, "linear", lambda rows, *rest: product(rows, *rest) + 1e-6 * len(rows))
-    monkeypatch.setattr(exactness, "_AFFORDABLE", 1)
+    linear = torch.nn.functional.linear
+    monkeypatch.setattr(matmul.F, "linear", lambda rows, *rest: linear(rows, *rest) + 1e-6 * len(rows))
+    monkeypatch.setattr(exactness, "_MAX_AUTO_OVERHEAD", 1)
     recipe = exact_recipe(tmp_path, model)
     assert gaps(local.run(recipe, *BRIEF)) == [0.0]
     relaxed = local.run(recipe, *BRIEF, "rollout.true_on_policy=auto")
@@ -146,13 +146,15 @@ def test_a_trainer_that_differs_from_the_sampler_fails_the_run(factor, model, tm
     monkeypatch.setattr(vocabulary, "score", lambda logits, *rest: score(logits * factor, *rest))
     result = local.run(exact_recipe(tmp_path, model), "rollout.max_response_tokens=8")
     assert (result.state, list(result.metrics)) == ("failed", [1])
-    assert ("true_on_policy", "stop") in [(one.guard, one.action) for one in result.of_kind(events.Fired)]
+    assert ("true_on_policy", "stop") in [
+        (fired.guard, fired.action) for fired in result.of_kind(events.Fired)
+    ]
 
 
 def test_under_auto_a_gap_is_a_warning(model, tmp_path, monkeypatch):
     score = vocabulary.score
     monkeypatch.setattr(vocabulary, "score", lambda logits, *rest: score(logits * 1.001, *rest))
-    monkeypatch.setattr(exactness, "_AFFORDABLE", 1)
+    monkeypatch.setattr(exactness, "_MAX_AUTO_OVERHEAD", 1)
     result = local.run(write_recipe(tmp_path, model, rollout=SHORT))
     assert result.state == "succeeded"
     (fired,) = result.of_kind(events.Fired)

@@ -17,7 +17,7 @@ from rlctl.engine.kernels import matmul, vocabulary
 from rlctl.engine.models.language_model import LanguageModel
 from rlctl.engine.rollout.dispatch import Dispatcher
 from tests.support.local import ACCELERATORS, LocalGroup, lay_out, loaded_worker, sample_all
-from tests.support.models import ARCHITECTURES, TUNED, VOCABULARY, load_plain, make_model
+from tests.support.models import ARCHITECTURES, NATIVE, VOCABULARY, load_plain, make_model
 from tests.support.recipes import write_recipe
 from tests.support.reference import chosen, distributions, logprobs_and_entropy
 
@@ -47,82 +47,89 @@ def requests(lengths, samples=1, temperature=1.0, max_tokens=40):
     ]
 
 
-def as_bits(replies):
-    return [(one.tokens, one.logprobs.tobytes(), one.entropy.tobytes(), one.finish) for one in replies]
+def as_bits(completions):
+    return [
+        (completion.tokens, completion.logprobs.tobytes(), completion.entropy.tobytes(), completion.finish)
+        for completion in completions
+    ]
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_greedy_replies_and_logprobs_match_transformers(architecture, model_of, folder_of):
+def test_greedy_completions_and_logprobs_match_transformers(architecture, model_of, folder_of):
     worker, plain = loaded_worker(folder_of(architecture)), load_plain(model_of(architecture))
     greedy = requests([1, 9, 63, 64, 70], temperature=0.0, max_tokens=16)
     warm = requests([5, 60, 129], 2, temperature=0.7, max_tokens=16)
-    replies = sample_all(worker, greedy + warm)
+    completions = sample_all(worker, greedy + warm)
 
-    for request, reply in zip(greedy + warm, replies, strict=True):
-        pair = [(request.prompt, reply.tokens)]
+    for request, completion in zip(greedy + warm, completions, strict=True):
+        pair = [(request.prompt, completion.tokens)]
         with torch.no_grad():
             expected = distributions(plain, pair, request.temperature or 1)
         if not request.temperature:
-            assert reply.tokens == expected.argmax(1).tolist()
-        np.testing.assert_allclose(reply.logprobs, chosen(expected, pair), atol=1e-4)
-        np.testing.assert_allclose(reply.entropy, -(expected.exp() * expected).sum(1), atol=1e-4)
-        assert reply.finish == ("stop" if reply.tokens[-1] in STOPS else "length")
-        assert reply.finish == "stop" or len(reply.tokens) == request.max_tokens
-        assert not set(reply.tokens[:-1]) & set(STOPS)
+            assert completion.tokens == expected.argmax(1).tolist()
+        np.testing.assert_allclose(completion.logprobs, chosen(expected, pair), atol=1e-4)
+        np.testing.assert_allclose(completion.entropy, -(expected.exp() * expected).sum(1), atol=1e-4)
+        assert completion.finish == ("stop" if completion.tokens[-1] in STOPS else "length")
+        assert completion.finish == "stop" or len(completion.tokens) == request.max_tokens
+        assert not set(completion.tokens[:-1]) & set(STOPS)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("architecture", TUNED)
+@pytest.mark.parametrize("architecture", NATIVE)
 def test_logprobs_on_a_gpu_match_transformers_within_bfloat16(architecture, model_of, folder_of):
-    asked = requests([1, 9, 63, 64, 70, 129], 4, temperature=0.7)
-    replies = sample_all(loaded_worker(folder_of(architecture, "gpu")), asked)
-    pairs = [(request.prompt, reply.tokens) for request, reply in zip(asked, replies, strict=True)]
+    batch = requests([1, 9, 63, 64, 70, 129], 4, temperature=0.7)
+    completions = sample_all(loaded_worker(folder_of(architecture, "gpu")), batch)
+    pairs = [
+        (request.prompt, completion.tokens) for request, completion in zip(batch, completions, strict=True)
+    ]
     with torch.no_grad():
         logprobs, _, mask = logprobs_and_entropy(load_plain(model_of(architecture)), pairs, 0.7)
-    difference = np.concatenate([reply.logprobs for reply in replies]) - logprobs[mask.bool()].numpy()
+    difference = (
+        np.concatenate([completion.logprobs for completion in completions]) - logprobs[mask.bool()].numpy()
+    )
     assert np.abs(difference).mean() < 0.03
 
 
 @pytest.mark.parametrize("accelerator", ACCELERATORS)
-@pytest.mark.parametrize("architecture", TUNED)
-def test_a_reply_does_not_depend_on_its_batch_mates(architecture, accelerator, folder_of):
-    folder, asked = folder_of(architecture, accelerator), requests([2, 30, 61, 64, 120], 7, max_tokens=12)
+@pytest.mark.parametrize("architecture", NATIVE)
+def test_a_completion_does_not_depend_on_its_batch_mates(architecture, accelerator, folder_of):
+    folder, batch = folder_of(architecture, accelerator), requests([2, 30, 61, 64, 120], 7, max_tokens=12)
     worker = loaded_worker(folder, batch_size=64)
-    together = as_bits(sample_all(worker, asked))
+    together = as_bits(sample_all(worker, batch))
     assert len({len(tokens) for tokens, *_ in together}) > 5
 
-    assert [as_bits(sample_all(worker, [request]))[0] for request in asked[::6]] == together[::6]
-    assert as_bits(sample_all(worker, asked[::-1]))[::-1] == together
-    assert as_bits(sample_all(loaded_worker(folder, batch_size=5), asked)) == together
+    assert [as_bits(sample_all(worker, [request]))[0] for request in batch[::6]] == together[::6]
+    assert as_bits(sample_all(worker, batch[::-1]))[::-1] == together
+    assert as_bits(sample_all(loaded_worker(folder, batch_size=5), batch)) == together
 
 
 @pytest.mark.parametrize(
-    ("accelerator", "burst"), [("cpu", 1), ("cpu", 8), pytest.param("gpu", 8, marks=pytest.mark.gpu)]
+    ("accelerator", "decode_steps"), [("cpu", 1), ("cpu", 8), pytest.param("gpu", 8, marks=pytest.mark.gpu)]
 )
-def test_when_the_cache_is_full_replies_wait_or_are_recomputed_and_come_out_the_same(
-    accelerator, burst, tmp_path, monkeypatch
+def test_when_the_cache_is_full_completions_wait_or_are_recomputed_and_come_out_the_same(
+    accelerator, decode_steps, tmp_path, monkeypatch
 ):
-    """With bursts of 8, the CPU stands in for a device that runs ahead of the host."""
+    """With 8 decode steps a launch, the CPU stands in for a device that runs ahead of the host."""
     tables = {"rollout": {"max_response_tokens": 150}, "resources": {"accelerator": accelerator}}
     folder = lay_out(write_recipe(tmp_path, make_model(tmp_path / "model", stops=1), **tables))
-    asked = requests([2, 61, 100], 4, max_tokens=150) + requests([64], 2, max_tokens=1)
-    roomy = as_bits(sample_all(loaded_worker(folder), asked))
-    assert {finish for *_, finish in roomy[:12]} == {"stop", "length"}
+    batch = requests([2, 61, 100], 4, max_tokens=150) + requests([64], 2, max_tokens=1)
+    unconstrained = as_bits(sample_all(loaded_worker(folder), batch))
+    assert {finish for *_, finish in unconstrained[:12]} == {"stop", "length"}
 
     prefill, redone = ModelRunner.prefill, []
 
     def counting(self, groups):
-        redone.extend(draft.id for group in groups for draft in group if draft.tokens)
+        redone.extend(seq.id for group in groups for seq in group if seq.tokens)
         return prefill(self, groups)
 
     monkeypatch.setattr(ModelRunner, "prefill", counting)
-    monkeypatch.setattr(devices.Device, "runs_ahead", burst > 1)
-    monkeypatch.setattr(devices.Device, "tokens_per_burst", burst)
+    monkeypatch.setattr(devices.Device, "is_async", decode_steps > 1)
+    monkeypatch.setattr(devices.Device, "decode_steps", decode_steps)
     page_bytes = 2**16 if accelerator == "cpu" else 2**15
     for pages in (0, 10):
         for kind in (devices.Device, devices.Cuda):
             monkeypatch.setattr(kind, "spare_memory", lambda self, size=pages * page_bytes: size)
-        assert as_bits(sample_all(loaded_worker(folder), asked)) == roomy
+        assert as_bits(sample_all(loaded_worker(folder), batch)) == unconstrained
     assert redone
 
 
@@ -137,75 +144,77 @@ def test_a_group_fits_in_a_cache_that_holds_its_prompt_once(folder_of, monkeypat
 
 
 @pytest.mark.gpu
-def test_on_a_gpu_decoding_waits_for_nothing_but_a_burst_that_is_behind_it(folder_of):
-    worker, asked = loaded_worker(folder_of("qwen3", "gpu"), batch_size=64), requests([9, 70], 20)
-    expected = as_bits(sample_all(worker, asked))  # this allocates the cache, and records the graphs
+def test_on_a_gpu_decoding_waits_for_nothing_but_the_previous_launch(folder_of):
+    worker, batch = loaded_worker(folder_of("qwen3", "gpu"), batch_size=64), requests([9, 70], 20)
+    expected = as_bits(sample_all(worker, batch))  # this allocates the cache, and captures the CUDA graphs
     torch.cuda.set_sync_debug_mode("error")  # for any wait on the whole stream
     try:
-        assert as_bits(sample_all(worker, asked)) == expected
+        assert as_bits(sample_all(worker, batch)) == expected
     finally:
         torch.cuda.set_sync_debug_mode("default")
 
 
 @pytest.mark.gpu
-def test_a_graph_is_recorded_while_an_old_one_is_garbage():
+def test_a_cuda_graph_is_captured_while_an_old_one_is_garbage():
     ones = torch.ones(4, device="cuda")
-    old = [devices.Cuda(exact=True).record(lambda: ones + 1)]
+    old = [devices.Cuda(exact=True).capture_graph(lambda: ones + 1)]
     gc.collect()
 
     def step():
         if torch.cuda.is_current_stream_capturing():
-            (ring := [old.pop()]).append(ring)
-            del ring
+            (cycle := [old.pop()]).append(cycle)
+            del cycle
             assert [[] for _ in range(10**5)]  # enough to set the collector off
         return ones * 3
 
-    assert devices.Cuda(exact=True).record(step)().tolist() == [3] * 4
+    assert devices.Cuda(exact=True).capture_graph(step)().tolist() == [3] * 4
 
 
-def test_fixed_tiles_keep_replies_independent_on_a_library_whose_rows_are_not(folder_of, monkeypatch):
-    product = torch.nn.functional.linear
-    monkeypatch.setattr(matmul.F, "linear", lambda rows, *rest: product(rows, *rest) + 1e-7 * len(rows))
-    worker, asked = loaded_worker(folder_of("qwen3"), batch_size=64), requests([2, 30, 61], 8, max_tokens=8)
-    assert as_bits(sample_all(worker, asked))[:1] == as_bits(sample_all(worker, asked[:1]))
+def test_fixed_tiles_keep_completions_independent_on_a_library_whose_rows_are_not(folder_of, monkeypatch):
+    linear = torch.nn.functional.linear
+    monkeypatch.setattr(matmul.F, "linear", lambda rows, *rest: linear(rows, *rest) + 1e-7 * len(rows))
+    worker, batch = loaded_worker(folder_of("qwen3"), batch_size=64), requests([2, 30, 61], 8, max_tokens=8)
+    assert as_bits(sample_all(worker, batch))[:1] == as_bits(sample_all(worker, batch[:1]))
 
 
 def test_the_probe_notices_another_order_of_summing_that_bfloat16_would_hide(monkeypatch):
-    def product(rows, weight, bias):
+    def linear(rows, weight, bias):
         terms = rows[:, None].float() * weight.float()
         return sum((terms.flip(2) if len(rows) == odd_one else terms).unbind(2)).bfloat16()
 
-    monkeypatch.setattr(matmul.F, "linear", product)
+    monkeypatch.setattr(matmul.F, "linear", linear)
     for odd_one in (None, 16):
         like = torch.zeros(1, dtype=torch.bfloat16)
         assert matmul.rows_are_independent((64, 63, True), like) == (odd_one is None)
 
 
 def test_a_group_is_prefilled_once(folder_of, monkeypatch):
-    worker, forwarded, hidden = loaded_worker(folder_of("qwen3")), [], LanguageModel.hidden
+    worker, forwarded, hidden = loaded_worker(folder_of("qwen3")), [], LanguageModel.forward_native
 
     def counting(self, tokens, *rest):
         forwarded.append(len(tokens))
         return hidden(self, tokens, *rest)
 
-    monkeypatch.setattr(LanguageModel, "hidden", counting)
-    replies = sample_all(worker, requests([70, 20], 6))
-    assert sum(forwarded) == 70 + 20 + sum(len(reply.tokens) - 1 for reply in replies)
+    monkeypatch.setattr(LanguageModel, "forward_native", counting)
+    completions = sample_all(worker, requests([70, 20], 6))
+    assert sum(forwarded) == 70 + 20 + sum(len(completion.tokens) - 1 for completion in completions)
 
 
-def test_every_part_of_the_key_changes_the_reply(folder_of):
+def test_every_part_of_the_key_changes_the_completion(folder_of):
     first = Key(1, "train", 1)
     changes = {"seed": 2, "purpose": "evaluate", "step": 2, "round": 1, "prompt": 1, "sample": 1, "turn": 1}
     keys = [first, first, *(first._replace(**{name: value}) for name, value in changes.items())]
-    replies = sample_all(loaded_worker(folder_of("qwen3")), [Request(key, [5, 6], 20, 1.0) for key in keys])
-    assert replies[0].tokens == replies[1].tokens
-    assert len({tuple(reply.tokens) for reply in replies}) == len(keys) - 1
+    completions = sample_all(
+        loaded_worker(folder_of("qwen3")), [Request(key, [5, 6], 20, 1.0) for key in keys]
+    )
+    assert completions[0].tokens == completions[1].tokens
+    assert len({tuple(completion.tokens) for completion in completions}) == len(keys) - 1
 
 
 def test_tokens_are_drawn_with_their_probabilities():
     logits = torch.tensor([0.5, 0.0, 0.3, 0.2]).log().expand(20_000, 4)
     uniforms = torch.from_numpy(Key(1, "train", 1).uniforms(20_000))
-    counts = Counter(vocabulary.choose(logits, torch.ones(20_000), uniforms).tokens.tolist())
+    counts = Counter(vocabulary.sample(logits, torch.ones(20_000), uniforms).tokens.tolist())
     assert {token: count / 20_000 for token, count in counts.items()} == pytest.approx(
         {0: 0.5, 2: 0.3, 3: 0.2}, abs=0.01
     )
@@ -213,40 +222,46 @@ def test_tokens_are_drawn_with_their_probabilities():
 
 def test_sampler_and_trainer_apply_the_temperature_alike():
     logits = torch.tensor([[2.0, 0.0]])
-    choice = vocabulary.choose(logits, torch.tensor([0.5]), torch.tensor([0.1]))
+    choice = vocabulary.sample(logits, torch.tensor([0.5]), torch.tensor([0.1]))
     assert (choice.tokens.item(), round(choice.logprobs.item(), 4)) == (0, -0.0181)
     assert vocabulary.score(logits, choice.tokens, 0.5)[0] == choice.logprobs
 
 
-@pytest.mark.parametrize("runs_ahead", [False, True])
-async def test_a_cancelled_request_frees_its_place_and_disturbs_no_other(runs_ahead, folder_of, monkeypatch):
-    monkeypatch.setattr(devices.Device, "runs_ahead", runs_ahead)
-    worker, asked = loaded_worker(folder_of("qwen3"), batch_size=4), requests([9, 30], 4)
-    expected = as_bits(sample_all(worker, asked[4:]))
+@pytest.mark.parametrize("is_async", [False, True])
+async def test_a_cancelled_request_frees_its_place_and_disturbs_no_other(is_async, folder_of, monkeypatch):
+    monkeypatch.setattr(devices.Device, "is_async", is_async)
+    worker, batch = loaded_worker(folder_of("qwen3"), batch_size=4), requests([9, 30], 4)
+    expected = as_bits(sample_all(worker, batch[4:]))
     monkeypatch.setattr(
         "rlctl.engine.workers.inference_worker._SAMPLING_SLICE_SECONDS", 1e-4
     )  # one token a call
     dispatcher = Dispatcher(LocalGroup(worker))
-    tasks = [asyncio.create_task(dispatcher.sample(request)) for request in asked]
+    tasks = [asyncio.create_task(dispatcher.sample(request)) for request in batch]
     for _ in range(4):
         await asyncio.sleep(0)
     assert any([task.cancel() for task in tasks[:4]])  # noqa: C419 (all four must be cancelled)
     assert as_bits(await asyncio.gather(*tasks[4:])) == expected
 
 
-def test_evicted_replies_are_recomputed_within_the_token_budget():
+def test_preempted_completions_are_recomputed_within_the_token_budget():
     scheduler = Scheduler(pages=100, batch_size=8, prefill_tokens=250)
     scheduler.add(dict(enumerate(requests([10], 8, max_tokens=150))))
-    for draft in scheduler._waiting.values():
-        draft.launched = 100
-    assert [[len(group) for group in scheduler.admit()] for _ in range(5)] == [[2], [2], [2], [2], []]
+    for seq in scheduler._waiting.values():
+        seq.launched = 100
+    assert [[len(group) for group in scheduler.schedule_prefill()] for _ in range(5)] == [
+        [2],
+        [2],
+        [2],
+        [2],
+        [],
+    ]
 
 
 def test_a_thinning_batch_takes_the_smallest_graph_that_is_no_slower_than_a_larger(folder_of, monkeypatch):
     times = {16: 9.0, 32: 1.0, 48: 4.0, 64: 2.0, 96: 3.0}
-    monkeypatch.setattr(devices.Device, "seconds", lambda self, step: times[len(step().tokens)])
+    monkeypatch.setattr(devices.Device, "best_seconds", lambda self, step: times[len(step().tokens)])
     sampler = loaded_worker(folder_of("qwen3"), batch_size=90)._sampler("policy")
     sampler.add({})
     with torch.no_grad():
-        rows = [sampler._decoder._graph_for(replies)[0] for replies in (90, 65, 64, 40, 32, 1)]
+        rows = [sampler._runner._graph_for(completions)[0] for completions in (90, 65, 64, 40, 32, 1)]
     assert rows == [96, 96, 64, 64, 32, 32]

@@ -22,7 +22,7 @@ def test_chunks_give_the_wholes_values_and_gradients_and_keep_nothing():
     def run(function):
         first, second, third = function()
         gradients = torch.autograd.grad((first * torch.arange(7) + third).sum(), (rows, weight))
-        return [one.detach() for one in (first, second, third, *gradients)]
+        return [tensor.detach() for tensor in (first, second, third, *gradients)]
 
     chunked = run(lambda: in_chunks(columns, rows, [3, 1, 3], [weight, torch.ones(1)]))
     assert len(made) == 6

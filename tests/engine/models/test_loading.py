@@ -23,7 +23,7 @@ from tests.support.reference import GRADIENT_IN_CHECKPOINT, distance
 from tests.support.refusals import assert_names, refused
 
 _EXPERTS = ARCHITECTURES["llama"][1] | {"num_experts_per_tok": 2, "intermediate_size": 16}
-OTHER_MIXTURES = {
+OTHER_MOES = {
     "mixtral": _EXPERTS
     | {"num_local_experts": 11},  # its files name the layers otherwise, and 10 sorts before 2
     "glm4_moe": _EXPERTS | {"n_routed_experts": 4, "moe_intermediate_size": 16},  # it has a stored buffer
@@ -31,23 +31,25 @@ OTHER_MIXTURES = {
 
 
 def in_files(folder):
-    return {name: one for path in folder.glob("model*.safetensors") for name, one in load_file(path).items()}
+    return {
+        name: tensor for path in folder.glob("model*.safetensors") for name, tensor in load_file(path).items()
+    }
 
 
 def weights_of(worker, *, stored):
-    return {name: one.cpu().clone() for name, one in worker.policy_weights(stored=stored)}
+    return {name: tensor.cpu().clone() for name, tensor in worker.policy_weights(stored=stored)}
 
 
-def assert_same(found, expected):
-    assert found.keys() == expected.keys()
-    assert [name for name in found if not torch.equal(found[name], expected[name])] == []
+def assert_same(actual, expected):
+    assert actual.keys() == expected.keys()
+    assert [name for name in actual if not torch.equal(actual[name], expected[name])] == []
 
 
-@pytest.mark.parametrize("architecture", ["llama", "qwen3", "gpt2", "qwen3_moe", *OTHER_MIXTURES])
+@pytest.mark.parametrize("architecture", ["llama", "qwen3", "gpt2", "qwen3_moe", *OTHER_MOES])
 def test_the_policy_is_given_as_transformers_holds_it_and_as_its_files_do(
     architecture, tmp_path, monkeypatch
 ):
-    for name, sizes in OTHER_MIXTURES.items():
+    for name, sizes in OTHER_MOES.items():
         monkeypatch.setitem(ARCHITECTURES, name, (name, sizes))
     plain = load_plain(model := make_model(tmp_path / "model", architecture))
     for name, buffer in plain.named_buffers():
@@ -62,7 +64,7 @@ def test_the_policy_is_given_as_transformers_holds_it_and_as_its_files_do(
 
 @pytest.mark.parametrize("accelerator", ACCELERATORS)
 @pytest.mark.parametrize("train", ["lora.rank=4", 'train.offload=["parameters"]'])
-def test_a_trained_mixture_goes_to_a_server_as_it_is_exported(train, accelerator, model_of, tmp_path):
+def test_a_trained_moe_goes_to_a_server_as_it_is_exported(train, accelerator, model_of, tmp_path):
     model = model_of("qwen3_moe")
     recipe = write_recipe(tmp_path, model, train={"lr": 1e-2}, resources={"accelerator": accelerator})
     result = local.run(recipe, train, "model.dtype=bfloat16")
@@ -70,9 +72,9 @@ def test_a_trained_mixture_goes_to_a_server_as_it_is_exported(train, accelerator
     worker = local.loaded_worker(result.folder)
     worker.restore(CheckpointFolder(result.folder.checkpoints).path(1))
     worker.step_aside()
-    found = weights_of(worker, stored=True)
-    assert {one.dtype for one in found.values()} == {torch.bfloat16}
-    assert distance(found, in_files(tmp_path / "out")) < 3e-3 < 3e-2 < distance(found, in_files(model))
+    actual = weights_of(worker, stored=True)
+    assert {tensor.dtype for tensor in actual.values()} == {torch.bfloat16}
+    assert distance(actual, in_files(tmp_path / "out")) < 3e-3 < 3e-2 < distance(actual, in_files(model))
 
 
 def test_a_tied_weight_that_is_stored_twice_must_be_the_same_twice(model, tmp_path):
@@ -85,9 +87,11 @@ def test_a_tied_weight_that_is_stored_twice_must_be_the_same_twice(model, tmp_pa
         local.run(recipe)
 
 
-def test_a_mixture_that_lacks_an_expert_is_refused(model_of, tmp_path):
+def test_an_moe_that_lacks_an_expert_is_refused(model_of, tmp_path):
     path = shutil.copytree(model_of("qwen3_moe"), tmp_path / "model") / "model.safetensors"
-    save_file({name: one for name, one in in_files(path.parent).items() if "3.up_proj" not in name}, path)
+    save_file(
+        {name: tensor for name, tensor in in_files(path.parent).items() if "3.up_proj" not in name}, path
+    )
     with refused("model.path", "experts.gate_up_proj"):
         local.lay_out(write_recipe(tmp_path, path.parent))
 
@@ -100,16 +104,16 @@ def test_an_evaluation_on_a_server_holds_no_model_and_can_still_give_its_weights
     rollout = {"engine": "vllm", "prompts_per_step": None, "samples_per_prompt": None}
     plan = local.plan_of(write_recipe(tmp_path, model, rollout=rollout, **tables))
     monkeypatch.delattr(LanguageModel, "__init__")
-    station = open_worker(plan, "trainer", 0, None, {})
-    station.load_models(station.tune(), CheckpointFolder(trained.folder.checkpoints).path(1))
-    assert_same(load_file(station.pack(0, [0], tmp_path).path), trained.tensors(1))
+    worker = open_worker(plan, "trainer", 0, None, {})
+    worker.load_models(worker.tune(), CheckpointFolder(trained.folder.checkpoints).path(1))
+    assert_same(load_file(worker.pack(0, [0], tmp_path).path), trained.tensors(1))
 
 
 def test_with_a_server_the_log_and_the_fingerprint_say_so(model, tmp_path, any_server):
     recipe = write_recipe(tmp_path, model)
     native, served = (
-        open_worker(local.plan_of(recipe, f"rollout.engine={one}"), "trainer", 0, None, {})
-        for one in ("native", "sglang")
+        open_worker(local.plan_of(recipe, f"rollout.engine={engine}"), "trainer", 0, None, {})
+        for engine in ("native", "sglang")
     )
     assert_names(native.load_models(native.tune()).lines[0], "paged")
     lines, exact = served.load_models(served.tune())
@@ -119,12 +123,12 @@ def test_with_a_server_the_log_and_the_fingerprint_say_so(model, tmp_path, any_s
 
 
 @pytest.fixture(scope="module")
-def own_model(tmp_path_factory):
+def custom_model(tmp_path_factory):
     return make_own_model(tmp_path_factory.mktemp("own"))
 
 
-def test_a_models_own_code_runs_only_if_the_recipe_says_so(own_model, model, tmp_path):
-    folder = shutil.copytree(own_model, tmp_path / "model")
+def test_a_models_own_code_runs_only_if_the_recipe_says_so(custom_model, model, tmp_path):
+    folder = shutil.copytree(custom_model, tmp_path / "model")
     with (folder / "own.py").open("a") as code:
         code.write(f"\nopen({str(tmp_path / 'ran')!r}, 'w').close()\n")
     with refused("model.trust_remote_code"):
@@ -137,7 +141,7 @@ def test_a_models_own_code_runs_only_if_the_recipe_says_so(own_model, model, tmp
     assert (tmp_path / "ran").exists()
 
 
-def test_a_model_with_its_own_code_trains_and_its_export_loads(own_model, tmp_path, monkeypatch):
+def test_a_model_with_its_own_code_trains_and_its_export_loads(custom_model, tmp_path, monkeypatch):
     def load(folder):
         return transformers.AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True).eval()
 
@@ -146,17 +150,19 @@ def test_a_model_with_its_own_code_trains_and_its_export_loads(own_model, tmp_pa
         plain.load_state_dict(in_files(folder))
         return plain.eval()
 
-    folder = shutil.copytree(own_model, tmp_path / "model")
+    folder = shutil.copytree(custom_model, tmp_path / "model")
     result = local.run(
         write_recipe(tmp_path, folder, train=GRADIENT_IN_CHECKPOINT), "model.trust_remote_code=true"
     )
     monkeypatch.setattr(reference, "load_plain", built)
-    samples, found = result.samples(1), result.tensors(1, "exp_avg")
+    samples, actual = result.samples(1), result.tensors(1, "exp_avg")
     _, gradients = reference.first_step(
-        folder, reference.pairs_of(samples), [one.reward for one in samples], 4
+        folder, reference.pairs_of(samples), [sample.reward for sample in samples], 4
     )
     assert (
-        distance(found, {name: 0 * found[name] if one is None else one for name, one in gradients.items()})
+        distance(
+            actual, {name: 0 * actual[name] if grad is None else grad for name, grad in gradients.items()}
+        )
         < 1e-4
     )
 
@@ -167,10 +173,10 @@ def test_a_model_with_its_own_code_trains_and_its_export_loads(own_model, tmp_pa
         local.attempt(result.folder)
 
 
-def test_code_is_fetched_from_the_hub_only_if_it_is_trusted(own_model, tmp_path, monkeypatch):
+def test_code_is_fetched_from_the_hub_only_if_it_is_trusted(custom_model, tmp_path, monkeypatch):
     def download(name, allow_patterns, **_):
         (snapshot := tmp_path / ("0" * 40)).mkdir(exist_ok=True)
-        for path in (path for pattern in allow_patterns for path in own_model.glob(pattern)):
+        for path in (path for pattern in allow_patterns for path in custom_model.glob(pattern)):
             shutil.copy(path, snapshot)
         return snapshot
 

@@ -38,10 +38,12 @@ def second_step(model, result, folder):
     with plain.disable_adapter(), torch.no_grad():
         start, _, _ = reference.logprobs_and_entropy(plain, reference.pairs_of(samples))
     kl = (start - logprobs).exp() - (start - logprobs) - 1
-    losses = -torch.tensor([one.advantage for one in samples])[:, None] * logprobs + 0.5 * kl
+    losses = -torch.tensor([sample.advantage for sample in samples])[:, None] * logprobs + 0.5 * kl
     reference.aggregate(losses, mask, "token_mean", 1).backward()
-    trained = {name: one for name, one in plain.base_model.model.named_parameters() if one.requires_grad}
-    return {name: one.grad for name, one in trained.items()}, ((kl * mask).sum() / mask.sum()).item()
+    trained = {
+        name: tensor for name, tensor in plain.base_model.model.named_parameters() if tensor.requires_grad
+    }
+    return {name: tensor.grad for name, tensor in trained.items()}, ((kl * mask).sum() / mask.sum()).item()
 
 
 def two_steps(folder, model, lora=LORA, train=None, **tables):
@@ -73,9 +75,9 @@ def test_the_gradient_and_the_reference_are_pefts(architecture, targets, train, 
     assert_names(result.log, sum(map(torch.numel, gradients.values())))
 
     merged = in_peft(model, exported(result, 2, tmp_path / "second", adapter=True)).merge_and_unload()
-    found = load_plain(exported(result, 2, tmp_path / "merged")).state_dict()
+    actual = load_plain(exported(result, 2, tmp_path / "merged")).state_dict()
     assert (
-        distance(found, merged.state_dict()) < 1e-6 < 1e-2 < distance(found, load_plain(model).state_dict())
+        distance(actual, merged.state_dict()) < 1e-6 < 1e-2 < distance(actual, load_plain(model).state_dict())
     )
 
 
@@ -112,8 +114,8 @@ def test_the_model_is_held_once_and_in_the_compute_dtype(model, tmp_path, monkey
     )
     result = local.run(two_steps(tmp_path, model, rollout=SHORT), "model.dtype=bfloat16")
     assert result.metrics[2]["kl"] > 0
-    assert [{one.dtype for one in each.parameters()} for each in built] == [{torch.bfloat16}]
-    assert {one.dtype for one in result.tensors(2).values()} == {torch.float32}
+    assert [{tensor.dtype for tensor in each.parameters()} for each in built] == [{torch.bfloat16}]
+    assert {tensor.dtype for tensor in result.tensors(2).values()} == {torch.float32}
 
 
 def test_the_adapter_starts_as_the_seed_says(model, tmp_path):
@@ -150,7 +152,10 @@ def test_algorithms_that_keep_other_models_resume_bit_for_bit(algorithm, model, 
     assert resumed.metrics[2]["loss"] == unbroken.metrics[2]["loss"]
     assert distance(resumed.tensors(2), unbroken.tensors(2)) == 0 < unbroken.metrics[2]["grad_norm"]
     manifest = checkpoints.read_manifest(CheckpointFolder(folder.checkpoints).path(2))
-    assert max(one.size for one in manifest.files.values()) < (model / "model.safetensors").stat().st_size / 3
+    assert (
+        max(digest.size for digest in manifest.files.values())
+        < (model / "model.safetensors").stat().st_size / 3
+    )
 
 
 @pytest.mark.parametrize(

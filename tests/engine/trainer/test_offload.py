@@ -61,7 +61,7 @@ def test_offloading_changes_no_bit(
     architecture, offloaded, recomputes, accelerator, kept_on_device, monkeypatch
 ):
     recipe, kept = kept_on_device(architecture, recomputes, accelerator)
-    monkeypatch.setattr(adamw, "_PIECE", 1024)
+    monkeypatch.setattr(adamw, "_CHUNK_VALUES", 1024)
     folder = local.lay_out(recipe, "model.dtype=bfloat16", offloaded)
     log = local.attempt(folder, pause_after=1).log
     assert_names(log, *Plan.read(folder.plan).recipe_table["train"]["offload"])
@@ -95,7 +95,7 @@ def test_the_update_is_torchs_adamw_with_clipping(model, tmp_path):
         now = result.tensors(step, "exp_avg")
         for name, parameter in plain.named_parameters():
             parameter.grad = 2 * now[name] - before.get(name, 0)
-        assert torch.nn.utils.get_total_norm([one.grad for one in plain.parameters()]) == pytest.approx(
+        assert torch.nn.utils.get_total_norm([tensor.grad for tensor in plain.parameters()]) == pytest.approx(
             0.1, 1e-4
         )
         optimizer.step()
@@ -120,7 +120,7 @@ def test_activations_leave_and_weights_stay(recomputes, model, tmp_path, monkeyp
 
 
 @pytest.mark.parametrize("accelerator", ACCELERATORS)
-def test_stepping_aside_empties_the_device_and_changes_nothing(accelerator, tmp_path, any_server):
+def test_yielding_to_a_server_empties_the_device_and_changes_nothing(accelerator, tmp_path, any_server):
     width = 8000 if accelerator == "gpu" else 100  # only on a GPU is the memory measured
     model = make_model(tmp_path / "model", intermediate_size=width + 192)
     teacher = make_model(tmp_path / "teacher", intermediate_size=width)
@@ -150,21 +150,23 @@ def test_stepping_aside_empties_the_device_and_changes_nothing(accelerator, tmp_
 
 @pytest.mark.parametrize("accelerator", ACCELERATORS)
 @pytest.mark.parametrize("offloaded", ["train.offload=[]", ALL])
-def test_masters_in_bfloat16_are_saved_so_and_come_with_a_note(offloaded, accelerator, model, tmp_path):
+def test_master_weights_in_bfloat16_are_saved_so_and_come_with_a_note(
+    offloaded, accelerator, model, tmp_path
+):
     train = {"steps": 2, "lr": 1e-3, "master_dtype": "bfloat16", "deterministic": True}
     recipe = write_recipe(tmp_path, model, train=train, rollout=SMALL, resources={"accelerator": accelerator})
     unbroken, folder = (f(recipe, "model.dtype=bfloat16", offloaded) for f in (local.run, local.lay_out))
     local.attempt(folder, pause_after=1)
-    found, start = local.attempt(folder).tensors(2), load_plain(model).bfloat16().state_dict()
-    assert distance(found, unbroken.tensors(2)) == 0
-    assert {one.dtype for one in found.values()} == {torch.bfloat16}
+    actual, start = local.attempt(folder).tensors(2), load_plain(model).bfloat16().state_dict()
+    assert distance(actual, unbroken.tensors(2)) == 0
+    assert {tensor.dtype for tensor in actual.values()} == {torch.bfloat16}
     (note,) = (note for note in Plan.read(folder.plan).notes if "train.master_dtype" in note)
     assert_names(note, 0.4)  # at this rate, the largest weight that an update still moves
-    moved = {name: (one != start[name]).float().mean() for name, one in found.items()}
+    moved = {name: (tensor != start[name]).float().mean() for name, tensor in actual.items()}
     assert moved["model.norm.weight"] == 0  # these are near 1
     assert moved["model.layers.0.mlp.up_proj.weight"] > 0.5
 
 
-def test_masters_in_bfloat16_are_refused_for_a_model_that_computes_in_float32(model, tmp_path):
+def test_master_weights_in_bfloat16_are_refused_for_a_model_that_computes_in_float32(model, tmp_path):
     with refused("train.master_dtype", "float32", "model.dtype"):
         local.lay_out(write_recipe(tmp_path, model), "train.master_dtype=bfloat16", "model.dtype=float32")

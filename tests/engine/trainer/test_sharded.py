@@ -25,7 +25,7 @@ def ranks():
 
 
 def two_steps(folder, model, **tables):
-    """The ranks get different numbers of micro-batches, so one of them runs fillers."""
+    """The ranks get different numbers of micro-batches, so one of them runs dummy micro-batches."""
     train = GRADIENT_IN_CHECKPOINT | {"steps": 2, "micro_batch_tokens": 60, "eps": 1e-3, "lr": 1e-2}
     tables = {"algorithm": {"kl_coef": 0.5}, "checkpoint": {"every_steps": 1}} | tables
     return write_recipe(folder, model, train=train, rollout=SHORT, **tables)
@@ -56,7 +56,7 @@ def test_two_ranks_train_as_one_does(architecture, overrides, ranks, model_of, t
 
 def test_an_expert_that_gets_no_token_on_one_rank_does_not_upset_the_others(ranks, tmp_path):
     recipe = two_steps(tmp_path, make_own_model(tmp_path / "model"))
-    assert_alike(*(one.run(recipe, "model.trust_remote_code=true") for one in (ranks, local)))
+    assert_alike(*(group.run(recipe, "model.trust_remote_code=true") for group in (ranks, local)))
 
 
 def test_a_checkpoint_of_two_ranks_resumes_on_one_and_back(ranks, model_of, tmp_path):
@@ -71,19 +71,19 @@ def test_a_checkpoint_of_two_ranks_resumes_on_one_and_back(ranks, model_of, tmp_
         assert distance(resumed.tensors(2), source.tensors(2)) < 1e-4
 
 
-def test_ranks_get_as_many_tokens_each_and_not_as_many_replies(ranks, model, tmp_path):
+def test_ranks_get_as_many_tokens_each_and_not_as_many_completions(ranks, model, tmp_path):
     rows = [{"question": "word " * length, "answer": "1"} for length in (60, 1, 2, 3)]
     ranks.run(
         write_recipe(tmp_path, model, rows=rows, data={"shuffle": False}, rollout={"prompts_per_step": 4})
     )
     shares = [arguments[0] for _, method, arguments in ranks.calls if method == "train"]
-    first, second = (sum(len(one.prompt) + one.response_length for one in share) for share in shares)
-    assert abs(first - second) < 330 < first  # the longest reply with its prompt
+    first, second = (sum(len(sample.prompt) + sample.response_length for sample in share) for share in shares)
+    assert abs(first - second) < 330 < first  # the longest completion with its prompt
     assert len(shares[0]) < len(shares[1]) / 3
 
 
 def test_no_rank_has_the_whole_model_at_any_moment_of_loading(ranks, tmp_path, any_server):
-    """On the tuned path, where loading runs no collective: the profiler misses what gloo's threads free."""
+    """A native model loads with no collective. The profiler misses what gloo's threads free."""
     model = make_model(tmp_path / "model", "qwen3", num_hidden_layers=12)
     recipe = write_recipe(tmp_path, model, rollout={"engine": "vllm"}, lora={"rank": 2, "targets": "q_proj"})
     plan = Plan.read(ranks.lay_out(recipe).plan)
@@ -99,8 +99,8 @@ def test_where_others_sample_a_rank_holds_only_its_share_and_still_gives_every_w
     plan = Plan.read(ranks.lay_out(recipe, f"lora.rank={lora}").plan)
     ranks.open(plan).on_all("load_models", ranks.on_all("tune")[0])
     assert ranks.on_all(values_held) == [(plan.model.shape.parameters + plan.model.shape.adapter) // 2] * 2
-    for found in ranks.on_all(weights_of, True):
-        tensors = {name: torch.from_numpy(one) for name, one in found.items()}
+    for actual in ranks.on_all(weights_of, True):
+        tensors = {name: torch.from_numpy(tensor) for name, tensor in actual.items()}
         assert distance(tensors, load_file(model / "model.safetensors")) == 0
     alone = local.loaded_worker(local.lay_out(recipe))
     assert ranks.on_all("fingerprint", "policy") == [alone.fingerprint("policy")] * 2

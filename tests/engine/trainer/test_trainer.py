@@ -23,7 +23,7 @@ from rlctl.run.events import Segment
 from rlctl.run.plan import Plan
 from tests.support import local, reference
 from tests.support.cli import until
-from tests.support.models import ARCHITECTURES, EOS, TUNED, load_plain
+from tests.support.models import ARCHITECTURES, EOS, NATIVE, load_plain
 from tests.support.recipes import write_recipe
 from tests.support.reference import GRADIENT_IN_CHECKPOINT, distance
 from tests.support.refusals import assert_names
@@ -31,8 +31,8 @@ from tests.support.refusals import assert_names
 
 def expected_of(result, model, **options):
     samples = result.samples(1)
-    sequences = [(one.segments[0].tokens, one.segments[1].tokens) for one in samples]
-    return reference.first_step(model, sequences, [one.reward for one in samples], 4, **options)
+    sequences = [(sample.segments[0].tokens, sample.segments[1].tokens) for sample in samples]
+    return reference.first_step(model, sequences, [sample.reward for sample in samples], 4, **options)
 
 
 def assert_matches_reference(result, model, **options):
@@ -58,20 +58,21 @@ def test_loss_and_gradient_equal_the_plain_reference(architecture, model_of, tmp
     )
     assert_matches_reference(result, model, temperature=0.7, entropy_coef=0.05)
     plan = Plan.read(result.folder.plan)
-    assert plan.model.is_native == (architecture in TUNED)
-    assert_names(result.log, "tuned" if plan.model.is_native else "padded", plan.model.path_reason)
+    assert plan.model.is_native == (architecture in NATIVE)
+    assert_names(result.log, plan.model.path_reason)
+    assert ("packed training" in result.log) == plan.model.is_native
     assert "logits" not in result.log
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("architecture", [*TUNED, "qwen3_moe", "qwen3_5", "gpt2"])
-def test_on_a_gpu_the_gradient_is_close_and_the_tuned_path_has_no_gap(architecture, model_of, tmp_path):
+@pytest.mark.parametrize("architecture", [*NATIVE, "qwen3_moe", "qwen3_5", "gpt2"])
+def test_on_a_gpu_the_gradient_is_close_and_the_native_path_has_no_gap(architecture, model_of, tmp_path):
     model, train = model_of(architecture), GRADIENT_IN_CHECKPOINT | {"micro_batch_tokens": 200}
     result = local.run(write_recipe(tmp_path, model, train=train, resources={"accelerator": "gpu"}))
     assert distance(result.tensors(1, "exp_avg"), expected_of(result, model)[1]) < (
-        0.05 if architecture in TUNED else 0.25
+        0.05 if architecture in NATIVE else 0.25
     )
-    assert result.metrics[1]["logprob_gap/mean"] <= (0 if architecture in TUNED else 0.05)
+    assert result.metrics[1]["logprob_gap/mean"] <= (0 if architecture in NATIVE else 0.05)
 
 
 @pytest.mark.parametrize(
@@ -129,7 +130,7 @@ def test_groups_of_equal_reward_are_not_forwarded_but_count_in_the_denominator(m
     )
     assert result.metrics[1]["zero_variance_fraction"] == pytest.approx(1 / 3)
     assert result.metrics[1]["trained_tokens"] == sum(
-        one.response_tokens for one in result.samples(1) if one.row != 2
+        sample.response_tokens for sample in result.samples(1) if sample.row != 2
     )
     assert_matches_reference(result, model)
 
@@ -157,9 +158,9 @@ def test_the_end_token_is_trained_on_though_it_is_the_pad_token_and_tool_output_
     expected, _, _ = reference.logprobs_and_entropy(
         load_plain(model_of(architecture)), [([5, 6], [7, EOS, 8, 9, EOS]), ([5, 6], [EOS])]
     )
-    found = worker.score(episodes, "policy", 1.0)
-    np.testing.assert_allclose(found[0], expected[0, [0, 1, 4]].detach(), atol=1e-5)
-    np.testing.assert_allclose(found[1], expected[1, :1].detach(), atol=1e-5)
+    actual = worker.score(episodes, "policy", 1.0)
+    np.testing.assert_allclose(actual[0], expected[0, [0, 1, 4]].detach(), atol=1e-5)
+    np.testing.assert_allclose(actual[1], expected[1, :1].detach(), atol=1e-5)
 
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen3"], ids=["untied", "tied"])
@@ -168,8 +169,8 @@ def test_after_an_update_the_sampler_equals_a_fresh_one_on_the_new_weights(
     architecture, dtype, model_of, tmp_path
 ):
     folder = local.lay_out(write_recipe(tmp_path, model_of(architecture)), f"model.dtype={dtype}")
-    worker, asked = local.loaded_worker(folder), [Request(Key(1, "train", 1), list(range(2, 72)), 8, 1.0)]
-    (before,) = local.sample_all(worker, asked)
+    worker, batch = local.loaded_worker(folder), [Request(Key(1, "train", 1), list(range(2, 72)), 8, 1.0)]
+    (before,) = local.sample_all(worker, batch)
     worker.train(
         [trajectory([5, 6], ("model", [7, 8]), advantage=1, weight=1)],
         PolicyLoss(GrpoSettings(correction="none"), 1.0),
@@ -180,7 +181,7 @@ def test_after_an_update_the_sampler_equals_a_fresh_one_on_the_new_weights(
     until(worker.saved)
     fresh = local.loaded_worker(folder)
     fresh.restore(tmp_path / "saved")
-    (after,), (expected,) = local.sample_all(worker, asked), local.sample_all(fresh, asked)
+    (after,), (expected,) = local.sample_all(worker, batch), local.sample_all(fresh, batch)
     assert after.logprobs.tolist() == expected.logprobs.tolist() != before.logprobs.tolist()
 
 
@@ -194,7 +195,7 @@ def test_small_updates_add_up_under_bfloat16_compute_only_in_float32_masters(mas
             self.hf = torch.nn.ParameterDict({"weight": torch.ones(1, device="meta")})
             self.plain_parameters, self.lay_out = dict, dict
 
-        def forward(self, batch, temperature):
+        def forward(self, batch, temperature, teacher):
             return self.hf["weight"].float(), torch.zeros(1)
 
     placement = Placement(torch.device("cpu"), torch.bfloat16, getattr(torch, master_dtype))
