@@ -1,4 +1,4 @@
-"""Data sets on loopback, served through the three requests that huggingface_hub makes of the hub."""
+"""A mock hub on loopback, which serves datasets through the three requests that huggingface_hub makes."""
 
 import hashlib
 import json
@@ -31,24 +31,25 @@ class Hub(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, unquote(urlsplit(self.path).path)
-        asked = _INFO.fullmatch(path) or _TREE.fullmatch(path) or _FILE.fullmatch(path)
-        if not asked or asked[1] not in hub.refs:
+        request = _INFO.fullmatch(path) or _TREE.fullmatch(path) or _FILE.fullmatch(path)
+        if not request or request[1] not in hub.refs:
             return self._send(404, b"", {"X-Error-Code": "RepoNotFound"})
-        if asked[1] in hub.tokens and self.headers["Authorization"] != f"Bearer {hub.tokens[asked[1]]}":
+        if request[1] in hub.tokens and self.headers["Authorization"] != f"Bearer {hub.tokens[request[1]]}":
             return self._send(401, b"", {"X-Error-Code": "GatedRepo"})
-        if not (commit := hub.refs[asked[1]].get(asked[2] or "main")):
+        if not (commit := hub.refs[request[1]].get(request[2] or "main")):
             return self._send(404, b"", {"X-Error-Code": "RevisionNotFound"})
         files = hub.commits[commit]
         ids = {name: hashlib.sha1(data).hexdigest() for name, data in files.items()}
-        if asked.re is _INFO:
-            return self._send(200, json.dumps({"id": asked[1], "sha": commit}).encode(), {})
-        if asked.re is _TREE:
+        if request.re is _INFO:
+            return self._send(200, json.dumps({"id": request[1], "sha": commit}).encode(), {})
+        if request.re is _TREE:
             tree = [
                 {"type": "file", "path": name, "size": len(files[name]), "oid": ids[name]} for name in files
             ]
             return self._send(200, json.dumps(tree).encode(), {})
-        hub.downloads += [asked[3]] * (self.command == "GET")
-        return self._send(200, files[asked[3]], {"X-Repo-Commit": commit, "ETag": f'"{ids[asked[3]]}"'})
+        if self.command == "GET":
+            hub.downloads.append(request[3])
+        return self._send(200, files[request[3]], {"X-Repo-Commit": commit, "ETag": f'"{ids[request[3]]}"'})
 
     do_HEAD = do_GET
 
@@ -57,7 +58,8 @@ class _Handler(BaseHTTPRequestHandler):
         for name, value in {"Content-Length": len(body), **headers}.items():
             self.send_header(name, str(value))
         self.end_headers()
-        self.wfile.write(body * (self.command == "GET"))
+        if self.command == "GET":
+            self.wfile.write(body)
 
     def log_message(self, *arguments):
         pass

@@ -34,9 +34,8 @@ def cells_of(rows):
 
 
 def csv_text(rows, separator=",", **options):
-    csv.writer(text := io.StringIO(), delimiter=separator, lineterminator="\n", **options).writerows(
-        cells_of(rows)
-    )
+    text = io.StringIO()
+    csv.writer(text, delimiter=separator, lineterminator="\n", **options).writerows(cells_of(rows))
     return text.getvalue()
 
 
@@ -51,7 +50,8 @@ def write(path, content):
 
 
 def parquet_bytes(rows):
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), file := io.BytesIO())
+    file = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), file)
     return file.getvalue()
 
 
@@ -63,9 +63,9 @@ def write_workbook(path, **sheets):
         sheet = book.create_sheet(title)
         for row, cells in enumerate(lines, 1):
             for column, cell in enumerate(cells, 1):
-                value, shape = cell if isinstance(cell, tuple) else (cell, None)
+                value, number_format = cell if isinstance(cell, tuple) else (cell, None)
                 written = sheet.cell(row, column, value)
-                written.number_format = shape or written.number_format
+                written.number_format = number_format or written.number_format
     book.save(path)
     return path
 
@@ -78,15 +78,15 @@ def checked(train, algorithm="grpo", reward="exact", split="train", **data):
         "reward": [{"type": reward}] if algorithm == "grpo" else [],
     }
     recipe, decode = Recipe.model_validate(table), _tokenizer().decode
-    own = open_splits(recipe)[split]
-    prompts = list(own.prompts(Renderer(_tokenizer(), recipe, [EOS], ""), [], None))
+    opened = open_splits(recipe)[split]
+    prompts = list(opened.prompts(Renderer(_tokenizer(), recipe, [EOS], ""), [], None))
     return SimpleNamespace(
         prompts=prompts,
-        read=[(decode(one.tokens), one.truth.ground_truth) for one in prompts],
-        replies=[decode(episode[-1].tokens) for one in prompts for episode in one.episodes],
-        notes=[*own.notes, *(note for source in own.sources for note in source.notes)],
-        names=[source.name for source in own.sources],
-        dropped=own.drops.account,
+        read=[(decode(prompt.tokens), prompt.truth.ground_truth) for prompt in prompts],
+        completions=[decode(episode[-1].tokens) for prompt in prompts for episode in prompt.episodes],
+        notes=[*opened.notes, *(note for source in opened.sources for note in source.notes)],
+        names=[source.name for source in opened.sources],
+        dropped=opened.drops.account,
     )
 
 

@@ -6,8 +6,8 @@ import pytest
 import transformers
 
 from rlctl.config.load import recipe_file
+from rlctl.engine.algorithms.chat_text import ChatText
 from rlctl.engine.chat.renderer import Renderer
-from rlctl.engine.driver.context import DriverContext
 from rlctl.engine.jobs import grade
 from rlctl.engine.rewards import models
 from rlctl.rewards.model import ClassifierReward
@@ -135,8 +135,8 @@ def test_rft_keeps_a_completion_with_the_tag_that_the_template_wrote(tmp_path, m
         reward=[EXACT],
         train={"steps": None},
     )
-    kept = (local.run(recipe).folder.rounds / "round-1.jsonl").read_text().splitlines()
-    assert {json.loads(line)["messages"][-1]["content"] for line in kept} == {"<think>Hm.</think>12"}
+    lines = (local.run(recipe).folder.rounds / "round-1.jsonl").read_text().splitlines()
+    assert {json.loads(line)["messages"][-1]["content"] for line in lines} == {"<think>Hm.</think>12"}
 
 
 @pytest.mark.landlock
@@ -215,13 +215,13 @@ def test_a_reward_model_reads_one_think_tag_as_its_own_token(prefill, response, 
 def test_sdpos_teacher_is_shown_a_solution_without_its_thinking(tmp_path, monkeypatch):
     model = make_model(tmp_path / "model", template=chatml(opening="<think>"))
     script(monkeypatch, lambda request: "Hm.</think>12" if request.key.sample == 0 else "12</think>No.")
-    render, shown = DriverContext.render, []
+    render, shown = ChatText.render, []
 
-    def recording(context, messages, prompt):
+    def recording(chat, messages, prompt):
         shown.append(messages[-1]["content"])
-        return render(context, messages, prompt)
+        return render(chat, messages, prompt)
 
-    monkeypatch.setattr(DriverContext, "render", recording)
+    monkeypatch.setattr(ChatText, "render", recording)
     recipe = write_recipe(
         tmp_path,
         model,

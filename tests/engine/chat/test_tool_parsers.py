@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from rlctl.engine.chat.tool_calls import TOO_DEEP, Call, MalformedCall, Turn, parse_turn
 from rlctl.engine.chat.tool_formats.registry import FORMATS
 
-BY_NAME = {syntax.name: syntax for syntax in FORMATS}
+BY_NAME = {tool_format.name: tool_format for tool_format in FORMATS}
 NESTED = {"s": 'a, "b"}', "o": {"l": [1.5, True, None, []]}}
 JSON = r'{"s": "a, \"b\"}", "o": {"l": [1.5, true, null, []]}}'
 CALLS = {

@@ -14,7 +14,7 @@ PROMPT = "<s>[system]Be brief.[user]Hi[assistant]It's me[user]Add:\n2 3[assistan
 ALPACA = {"system": "Be brief.", "history": [["Hi", "It's me"]], "instruction": "Add:", "input": "2 3"}
 FORMS = {
     "messages": {"messages": MESSAGES, "answer": "5"},
-    "capitals": {"messages": [one | {"role": one["role"].title()} for one in MESSAGES], "answer": "5"},
+    "capitals": {"messages": [turn | {"role": turn["role"].title()} for turn in MESSAGES], "answer": "5"},
     "sharegpt": {"conversations": SHAREGPT, "answer": "5"},
     "sharegpt with a system column": {"conversations": SHAREGPT[1:], "system": "Be brief.", "answer": "5"},
     "alpaca": ALPACA | {"output": "5"},
@@ -39,8 +39,8 @@ def test_every_form_of_a_chat_gives_the_same_prompt(form, tmp_path):
 def test_sft_learns_the_last_turn_of_sharegpt_and_alpacas_output(tmp_path):
     ended = {"conversations": [*SHAREGPT, {"from": "gpt", "value": "5"}]}
     for row in (ended, FORMS["alpaca"]):
-        found = checked(write(tmp_path / "a.jsonl", jsonl_text([row])), algorithm="sft")
-        assert (found.read[0][0], found.replies[-1]) == (PROMPT, "5</s>")
+        result = checked(write(tmp_path / "a.jsonl", jsonl_text([row])), algorithm="sft")
+        assert (result.read[0][0], result.completions[-1]) == (PROMPT, "5</s>")
 
 
 def test_an_alpaca_row_with_no_input_is_its_instruction(tmp_path):
@@ -53,8 +53,8 @@ def test_a_pair_of_whole_conversations_in_cells_needs_no_prompt(tmp_path):
         name: json.dumps([*MESSAGES, {"role": "assistant", "content": name}])
         for name in ("chosen", "rejected")
     }
-    found = checked(write(tmp_path / "a.csv", csv_text([pair])), algorithm="dpo")
-    assert (found.read[0][0], found.replies) == (PROMPT, ["chosen</s>", "rejected</s>"])
+    result = checked(write(tmp_path / "a.csv", csv_text([pair])), algorithm="dpo")
+    assert (result.read[0][0], result.completions) == (PROMPT, ["chosen</s>", "rejected</s>"])
 
 
 @pytest.mark.parametrize(
@@ -68,7 +68,7 @@ def test_a_pair_of_whole_conversations_in_cells_needs_no_prompt(tmp_path):
         '{"role": "user", "content": "x"} lacks what?',
         '[{"from": "Paris", "value": 3}]',
         '{"log": [{"role": "user", "content": "x"}]}',
-        'Mend this: [{"role": "user", "content": "x"}',
+        'Fix this: [{"role": "user", "content": "x"}',
     ],
 )
 def test_a_prompt_that_only_looks_like_json_stays_text(text, tmp_path):
@@ -88,9 +88,9 @@ def test_a_prompt_that_only_looks_like_json_stays_text(text, tmp_path):
 )
 def test_verls_nested_columns_are_read_from_cells(row, tmp_path):
     numpy = "[{'content': 'a} {b', 'role': 'system'} {'content': 'Hi', 'role': 'user'}\n {'content': '?', 'role': 'user'}]"  # noqa: E501
-    found = checked(write(tmp_path / "a.csv", csv_text([{"data_source": "sums", "prompt": numpy} | row])))
-    assert found.read[0][0] == "<s>[system]a} {b[user]Hi[user]?[assistant]"
-    assert found.prompts[0].truth == ("sums", "007", {"index": 3, "hard": True})
+    result = checked(write(tmp_path / "a.csv", csv_text([{"data_source": "sums", "prompt": numpy} | row])))
+    assert result.read[0][0] == "<s>[system]a} {b[user]Hi[user]?[assistant]"
+    assert result.prompts[0].truth == ("sums", "007", {"index": 3, "hard": True})
 
 
 def test_verls_nested_columns_are_read_when_flattened(tmp_path):
@@ -124,5 +124,5 @@ def test_a_broken_chat_is_refused_by_its_line(row, named, tmp_path):
 
 def test_a_row_that_the_tokenizer_rejects_is_dropped_alone(tmp_path):
     rows = [{"prompt": "q", "answer": "1", "tools": [{"name": name}]} for name in ("a", "\ud83d", "c")]
-    found = checked(write(tmp_path / "a.json", json.dumps(rows)))
-    assert ([one.row for one in found.prompts], found.dropped[0].count) == ([1, 3], 1)
+    result = checked(write(tmp_path / "a.json", json.dumps(rows)))
+    assert ([prompt.row for prompt in result.prompts], result.dropped[0].count) == ([1, 3], 1)

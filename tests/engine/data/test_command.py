@@ -20,8 +20,8 @@ system = "Coûte 5 €."
 
 
 def test_check_gives_the_same_rows_and_prompt_for_data_and_a_recipe_in_other_forms(hub, model, tmp_path):
-    respelt = [{"Question ": row["question"], "ANSWER": row["answer"]} for row in ROWS]
-    write(tmp_path / "a.csv", f"Sums\n\n{csv_text(respelt, ';')}".replace("\n", "\r\n").encode("cp1252"))
+    respelled = [{"Question ": row["question"], "ANSWER": row["answer"]} for row in ROWS]
+    write(tmp_path / "a.csv", f"Sums\n\n{csv_text(respelled, ';')}".replace("\n", "\r\n").encode("cp1252"))
     write(tmp_path / "more" / "b.json.gz", gzip.compress(json.dumps(ROWS).encode("utf-8-sig")))
     write_workbook(tmp_path / "more" / "c.xlsx", s=cells_of(ROWS))
     commit = hub.push("org/sums", {"train.parquet": (parquet := parquet_bytes(ROWS))})

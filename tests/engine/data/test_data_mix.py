@@ -1,4 +1,4 @@
-"""Weighted mixtures: what a weight means, and that a run is still a function of recipe, data and seed."""
+"""Data mixes: what a weight means, and that a run is still a function of recipe, data and seed."""
 
 import shutil
 from collections import Counter
@@ -29,7 +29,7 @@ def recipe(model, tmp_path):
 
 
 def drawn(folder, start, count, seed):
-    return [one.row for one in Prompts(folder.prompts("train")).draw(start, count, seed)]
+    return [prompt.row for prompt in Prompts(folder.prompts("train")).draw(start, count, seed)]
 
 
 def test_a_weight_is_a_share_of_the_draws_whatever_the_size(recipe):
@@ -62,14 +62,14 @@ def test_the_stream_is_the_same_from_any_position_and_keeps_to_the_shares(parts,
     assert abs(sum(row < sizes[0] for row in whole) - 120 * weights[0] / sum(weights)) <= len(parts) / 2
 
 
-def test_a_mixture_resumes_bit_for_bit_and_an_epoch_is_as_many_draws_as_rows(recipe):
+def test_a_data_mix_resumes_bit_for_bit_and_an_epoch_is_as_many_draws_as_rows(recipe):
     changes = ("train.epochs=1.5", "checkpoint.every_steps=1")
     whole, broken = local.run(recipe, *changes), local.lay_out(recipe, *changes)
     local.crash(broken, after=3)
     resumed = local.attempt(broken)
     assert [whole.metrics[step]["epoch"] for step in (1, 2, 3, 4)] == [3 / 8, 6 / 8, 9 / 8, 12 / 8]
-    assert sum(one.row >= 7 for step in (1, 2, 3, 4) for one in whole.samples(step)) == 9 * 4
-    assert [one.row for one in resumed.samples(4)] == [one.row for one in whole.samples(4)]
+    assert sum(sample.row >= 7 for step in (1, 2, 3, 4) for sample in whole.samples(step)) == 9 * 4
+    assert [sample.row for sample in resumed.samples(4)] == [sample.row for sample in whole.samples(4)]
     torch.testing.assert_close(resumed.tensors(4), whole.tensors(4), rtol=0, atol=0)
 
 
@@ -79,15 +79,15 @@ def test_a_fork_goes_on_with_its_parents_draws(recipe, tmp_path):
     shutil.copytree(parent.folder.code, fork.code)
     (tmp_path / "rows.jsonl").unlink()
     check(plan.recipe, plan.demand, fork, [], origin=parent.folder)
-    shutil.copytree(*(CheckpointFolder(one.checkpoints).path(1) for one in (parent.folder, fork)))
-    rows = [one.row for one in local.attempt(fork).samples(2)]
-    assert rows == [one.row for one in parent.samples(2)] and sum(row >= 7 for row in rows) == 2 * 4
+    shutil.copytree(*(CheckpointFolder(run.checkpoints).path(1) for run in (parent.folder, fork)))
+    rows = [sample.row for sample in local.attempt(fork).samples(2)]
+    assert rows == [sample.row for sample in parent.samples(2)] and sum(row >= 7 for row in rows) == 2 * 4
 
 
-def test_a_round_of_rejection_sampling_draws_from_the_mixture(recipe):
+def test_a_round_of_rejection_sampling_draws_from_the_data_mix(recipe):
     result = local.run(recipe, "algorithm.type=rft", "algorithm.rounds=1", "algorithm.outcome_threshold=0")
     assert result.state == "succeeded"
-    assert sum(one.row >= 7 for one in result.samples(1)) == 6 * 4
+    assert sum(sample.row >= 7 for sample in result.samples(1)) == 6 * 4
 
 
 @pytest.mark.parametrize(

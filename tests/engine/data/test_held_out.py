@@ -109,9 +109,9 @@ def test_a_conversation_that_teaches_an_evaluation_prompt_in_an_earlier_turn_is_
     assert questions(run, "train") == ["R"]
 
 
-def test_evaluation_rows_are_left_out_of_priming(model, tmp_path):
-    write_rows(tmp_path / "lessons.jsonl", [chat("a 0", "1"), chat("other", "2")])
-    tables = {"priming": {"data": "lessons.jsonl", "steps": 1}, "train_": {"steps": 2}}
+def test_evaluation_rows_are_left_out_of_the_sft_warm_up(model, tmp_path):
+    write_rows(tmp_path / "warm_up.jsonl", [chat("a 0", "1"), chat("other", "2")])
+    tables = {"priming": {"data": "warm_up.jsonl", "steps": 1}, "train_": {"steps": 2}}
     run = lay_out(tmp_path, model, rows_of("t", 3), rows_of("a", 2), **tables)
     assert questions(run, "priming") == ["other"]
     assert [(entry.split, entry.count) for entry in Plan.read(run.plan).dropped] == [("priming.data", 1)]

@@ -1,4 +1,4 @@
-"""`hf:` data sets, from a stand-in for the hub."""
+"""`hf:` datasets, from a mock hub."""
 
 import pytest
 from huggingface_hub import constants
@@ -87,7 +87,7 @@ def test_a_revision_is_pinned_and_a_second_check_needs_no_network(hub, monkeypat
             assert checked(f"hf:org/sums:train@{revision}").names == [f"hf:org/sums@{old}/a.jsonl"]
 
 
-def test_a_gated_data_set_takes_the_token(hub, monkeypatch):
+def test_a_gated_dataset_takes_the_token(hub, monkeypatch):
     hub.push("org/sums", files("a.jsonl"))
     hub.tokens["org/sums"] = "made-up"
     assert_refused("hf:org/sums", "data.train", "GatedRepoError", "HF_TOKEN")

@@ -39,8 +39,8 @@ def test_a_completion_matches_a_float32_label(reward, tmp_path):
 def test_floats_are_restored_at_any_depth_and_doubles_stay(kind, value, tmp_path):
     given = [tuple(pair) for pair in value] if pyarrow.types.is_map(kind) else value
     path = saved(tmp_path, question=["q"], answer=["1"], more=pyarrow.array([given], kind))
-    found = checked(path).prompts[0].truth.extra_info["more"]
-    assert found in (value, given)
+    result = checked(path).prompts[0].truth.extra_info["more"]
+    assert result in (value, given)
 
 
 def test_a_nested_label_and_a_float16_label_are_restored(tmp_path):

@@ -40,9 +40,9 @@ def test_a_folder_is_its_data_files_in_order_at_any_depth(tmp_path):
     write_workbook(folder / "c.xlsx", s=cells_of(ROWS[2:]))
     for name in ("README.md", "dataset_info.json", "~$c.xlsx", ".cache/x.json", "__MACOSX/a.csv", "c.xls"):
         write(folder / name, "no rows")
-    found = checked(folder)
-    assert found.read == READ
-    (note,) = found.notes
+    result = checked(folder)
+    assert result.read == READ
+    (note,) = result.notes
     assert note.startswith(str(folder))
     assert_names(note.removeprefix(str(folder)), 2, "c.xls, dataset_info.json")
 
@@ -117,9 +117,9 @@ def test_a_row_over_the_limit_is_refused(name, content, place, tmp_path):
 
 
 def test_a_huge_prompt_within_the_limit_is_dropped(tmp_path):
-    found = checked(write(tmp_path / "a.jsonl", jsonl_text([{"question": LONG[99:], "answer": "1"}, *ROWS])))
-    assert found.read == READ
-    assert_names(found.dropped[0].reason, "data.max_prompt_tokens", 2048)
+    result = checked(write(tmp_path / "a.jsonl", jsonl_text([{"question": LONG[99:], "answer": "1"}, *ROWS])))
+    assert result.read == READ
+    assert_names(result.dropped[0].reason, "data.max_prompt_tokens", 2048)
 
 
 def test_a_file_that_is_too_large_or_unpacks_to_too_much_is_refused(tmp_path):
@@ -134,24 +134,26 @@ def test_a_file_that_is_too_large_or_unpacks_to_too_much_is_refused(tmp_path):
     assert_refused(tmp_path / "a.xlsx", "a.xlsx", 500)
 
 
-def test_held_out_and_priming_rows_come_in_any_format(model, tmp_path):
+def test_held_out_and_warm_up_rows_come_in_any_format(model, tmp_path):
     write_workbook(tmp_path / "book.xlsx", held=cells_of(ROWS), other=cells_of(ROWS[:1]))
-    write(tmp_path / "lessons" / "a.tsv", "Instruction\tOutput\nHi\tHello\n")
-    tables = {"data": {"eval": "book.xlsx#held"}, "priming": {"data": "lessons", "steps": 1}}
+    write(tmp_path / "warm_up" / "a.tsv", "Instruction\tOutput\nHi\tHello\n")
+    tables = {"data": {"eval": "book.xlsx#held"}, "priming": {"data": "warm_up", "steps": 1}}
     folder = local.lay_out(
         write_recipe(tmp_path, model, **tables, eval={"max_prompts": 2}, train={"steps": 2})
     )
-    assert [one.truth.ground_truth for one in Prompts(folder.prompts("eval"))] == ["1,234", "007"]
+    assert [prompt.truth.ground_truth for prompt in Prompts(folder.prompts("eval"))] == ["1,234", "007"]
     assert Prompts(folder.prompts("priming"))[0].messages == [{"role": "user", "content": "Hi"}]
     assert f"{tmp_path}/book.xlsx#held" in Plan.read(folder.plan).data_sha256
 
 
-def test_replies_to_grade_come_in_any_format(model, tmp_path):
-    write(tmp_path / "replies" / "a.csv", "Marks\nResponse;Answer\n007;007\n7;007\n;007\n".encode("utf-16"))
-    write_workbook(tmp_path / "replies" / "b.xlsx", s=[["response", "label"], [42, 42]])
+def test_completions_to_grade_come_in_any_format(model, tmp_path):
+    write(
+        tmp_path / "completions" / "a.csv", "Marks\nResponse;Answer\n007;007\n7;007\n;007\n".encode("utf-16")
+    )
+    write_workbook(tmp_path / "completions" / "b.xlsx", s=[["response", "label"], [42, 42]])
     recipe = recipe_file.load(str(write_recipe(tmp_path, model, reward=[{"type": "exact"}])))
-    scores = grade.run(recipe.model_dump(mode="json"), str(tmp_path / "replies"), debug=True)
-    assert [one["reward"] for one in scores] == [1, 0, 0, 1]
+    scores = grade.run(recipe.model_dump(mode="json"), str(tmp_path / "completions"), debug=True)
+    assert [score["reward"] for score in scores] == [1, 0, 0, 1]
 
 
 @pytest.mark.landlock
@@ -160,8 +162,8 @@ def test_seed_tasks_come_in_any_format(model, tmp_path):
     rows = [row | {"input": "4", "inputs": ""}, row | {"input": "", "inputs": '["4", "9"]'}]
     write(tmp_path / "in [1]" / "seeds.csv", csv_text(rows))
     folder = local.lay_out(selfplay_recipe(tmp_path / "in [1]", model, {"seed_tasks": "*.csv"}))
-    found = tasks.unpack(folder.seed_tasks.read_bytes())
-    assert {task.type: task.outputs for task in found} == {
+    result = tasks.unpack(folder.seed_tasks.read_bytes())
+    assert {task.type: task.outputs for task in result} == {
         "deduction": ["2"],
         "abduction": ["2"],
         "induction": ["2", "3"],

@@ -11,13 +11,13 @@ from hypothesis import strategies as st
 from tests.support.refusals import assert_names
 from tests.support.rows import READ, ROWS, assert_refused, checked, csv_text, jsonl_text, write
 
-RESPELT = [{" QUESTION ": row["question"], "Ground Truth": row["answer"]} for row in ROWS]
+RESPELLED = [{" QUESTION ": row["question"], "Ground Truth": row["answer"]} for row in ROWS]
 CSV = csv_text(ROWS)
 FORMS = {
     "lines.jsonl": jsonl_text(ROWS),
     "lines.json": jsonl_text(ROWS),
     "blank.ndjson": "\n" + jsonl_text(ROWS).replace("}\n", "}\n  \n"),
-    "respelt.jsonl": jsonl_text(RESPELT),
+    "respelled.jsonl": jsonl_text(RESPELLED),
     "array.json": json.dumps(ROWS, ensure_ascii=False),
     "indented.JSON": "\n" + json.dumps(ROWS, indent=2, ensure_ascii=False),
     "array.jsonl": json.dumps(ROWS),
@@ -27,7 +27,7 @@ FORMS = {
     "semicolons.csv": csv_text(ROWS, ";"),
     "told.csv": "sep=;\n" + csv_text(ROWS, ";"),
     "quoted.csv": csv_text(ROWS, ";", quoting=csv.QUOTE_ALL),
-    "respelt.csv": csv_text(RESPELT),
+    "respelled.csv": csv_text(RESPELLED),
     "title.csv": "Sums, March\n\n" + CSV,
     "title-semicolons.csv": "Sums, easy, hard, all;\n;\n" + csv_text(ROWS, ";"),
     "title-like-a-column.csv": "Test\n" + CSV,
@@ -133,16 +133,16 @@ def test_a_table_that_pandas_wrote_as_one_object_is_refused(table, tmp_path):
 
 
 @pytest.mark.parametrize("header", ["prompt,completion", " Prompt ,Completion "])
-def test_a_prompt_and_a_reply_keep_the_spaces_around_them(header, tmp_path):
-    found = checked(write(tmp_path / "a.csv", f"{header}\n  x = ,    return x\n"), algorithm="sft")
-    assert (found.read[0][0], found.replies) == ("<s>[user]  x = [assistant]", ["    return x</s>"])
+def test_a_prompt_and_a_completion_keep_the_spaces_around_them(header, tmp_path):
+    result = checked(write(tmp_path / "a.csv", f"{header}\n  x = ,    return x\n"), algorithm="sft")
+    assert (result.read[0][0], result.completions) == ("<s>[user]  x = [assistant]", ["    return x</s>"])
 
 
 @pytest.mark.parametrize("indent", [None, 1])
 def test_an_array_far_longer_than_its_window_loses_no_row(indent, tmp_path):
     rows = [{"question": "q", "answer": f"{n}]}}," * (40_000 if n == 77 else n % 90 + 1)} for n in range(900)]
-    found = checked(write(tmp_path / "a.json", json.dumps(rows, indent=indent))).read
-    assert [answer for _, answer in found] == [row["answer"] for row in rows]
+    result = checked(write(tmp_path / "a.json", json.dumps(rows, indent=indent))).read
+    assert [answer for _, answer in result] == [row["answer"] for row in rows]
 
 
 _CELL = st.text("ab07,;\t|\"'\n é\u2028\\").filter(str.strip)
@@ -152,5 +152,5 @@ _CELL = st.text("ab07,;\t|\"'\n é\u2028\\").filter(str.strip)
 @given(st.lists(st.tuples(_CELL, _CELL.map("x{}y".format)), min_size=1, max_size=4), st.sampled_from(",;\t|"))
 def test_whatever_pythons_csv_writes_is_read_back(tmp_path_factory, pairs, separator):
     text = csv_text([{"question": asked, "answer": answer} for asked, answer in pairs], separator)
-    found = checked(write(tmp_path_factory.getbasetemp() / "any.csv", text)).prompts
-    assert [(one.messages[0]["content"], one.truth.ground_truth) for one in found] == pairs
+    result = checked(write(tmp_path_factory.getbasetemp() / "any.csv", text)).prompts
+    assert [(prompt.messages[0]["content"], prompt.truth.ground_truth) for prompt in result] == pairs

@@ -305,10 +305,10 @@ def test_a_row_with_every_turn_skipped_is_dropped(taught):
 
 
 def test_check_shows_every_token_that_is_trained_on(tmp_path, capsys, monkeypatch):
-    said = [ASKED, assistant("It is 4."), ASKED, assistant("No.", weight=0), ASKED, assistant("It is 5.")]
+    messages = [ASKED, assistant("It is 4."), ASKED, assistant("No.", weight=0), ASKED, assistant("It is 5.")]
     model = make_model(tmp_path / "model", template=PLAIN, stops=0)
     tables = {"algorithm": {"type": "sft"}, "rollout": NO_ROLLOUT, "reward": None}
-    recipe = write_recipe(tmp_path, model, rows=[{"messages": said}], **tables)
+    recipe = write_recipe(tmp_path, model, rows=[{"messages": messages}], **tables)
     plan = local.plan_of(recipe)
     shown = msgspec.to_builtins(plan)
     assert shown["replies"] == ["It is 4.</s>", "It is 5.</s>"]

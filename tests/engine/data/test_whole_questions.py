@@ -57,7 +57,7 @@ def test_an_empty_media_or_options_column_is_ignored(blank, file):
     assert checked(file({"images": blank, "choices": blank})).read == [(prompt("Capital?"), "B")]
 
 
-@pytest.mark.parametrize("text", ["What is the <video> tag?", "Explain `<image>`.", "Mend <image>a</image>"])
+@pytest.mark.parametrize("text", ["What is the <video> tag?", "Explain `<image>`.", "Fix <image>a</image>"])
 def test_markup_is_no_media_marker(text, file):
     assert checked(file({"question": text})).read == [(prompt(text), "B")]
 
@@ -92,8 +92,8 @@ def test_options_are_in_the_prompt_and_the_answer_is_their_letter(row, file, tmp
 
 @pytest.mark.parametrize("answers", [(1, 0), ("1", "0"), ("1.0", "0.0")])
 def test_an_index_becomes_its_options_letter(answers, file):
-    found = checked(file(*({"choices": CITIES, "answer": answer} for answer in answers)))
-    assert found.read == [(prompt(LISTED), "B"), (prompt(LISTED), "A")]
+    result = checked(file(*({"choices": CITIES, "answer": answer} for answer in answers)))
+    assert result.read == [(prompt(LISTED), "B"), (prompt(LISTED), "A")]
 
 
 def test_arcs_answer_column_is_found(tmp_path):
@@ -105,8 +105,8 @@ def test_arcs_answer_column_is_found(tmp_path):
     ("options", "answer", "letters"), [(CITIES, 0, "CA"), (CITIES, 3, "BC"), (["7", "8", "9"], 8, "AB")]
 )
 def test_the_whole_file_tells_whether_a_number_is_an_index_or_a_text(options, answer, letters, file):
-    found = checked(file({"choices": ["2", "5", "6"], "answer": 2}, {"choices": options, "answer": answer}))
-    assert ("".join(answer for _, answer in found.read), found.notes) == (letters, [])
+    result = checked(file({"choices": ["2", "5", "6"], "answer": 2}, {"choices": options, "answer": answer}))
+    assert ("".join(answer for _, answer in result.read), result.notes) == (letters, [])
 
 
 @pytest.mark.parametrize(
@@ -123,18 +123,18 @@ def test_options_that_the_question_lists_are_not_repeated(question, answer, file
 
 
 def test_options_that_the_question_only_mentions_get_their_letters(file):
-    found = checked(file({"question": "Rome or Paris?", "choices": CITIES[:2]}))
-    assert found.read == [(prompt("Rome or Paris?\n\nA. Rome\nB. Paris"), "B")]
+    result = checked(file({"question": "Rome or Paris?", "choices": CITIES[:2]}))
+    assert result.read == [(prompt("Rome or Paris?\n\nA. Rome\nB. Paris"), "B")]
 
 
 def test_options_in_one_text_are_added_as_they_are(file):
-    found = checked(file({"options": "a ) Rome , b ) Paris", "answer": "b"}))
-    assert found.read == [(prompt("Capital?\n\na ) Rome , b ) Paris"), "b")]
+    result = checked(file({"options": "a ) Rome , b ) Paris", "answer": "b"}))
+    assert result.read == [(prompt("Capital?\n\na ) Rome , b ) Paris"), "b")]
 
 
 def test_sft_learns_the_letter_and_not_the_index(file):
-    found = checked(file({"choices": CITIES, "answer": 0}), algorithm="sft")
-    assert (found.read[0][0], found.replies) == (prompt(LISTED), ["A</s>"])
+    result = checked(file({"choices": CITIES, "answer": 0}), algorithm="sft")
+    assert (result.read[0][0], result.completions) == (prompt(LISTED), ["A</s>"])
 
 
 def test_a_reward_that_reads_no_answer_leaves_it_as_written(file):
@@ -172,8 +172,8 @@ def test_a_question_that_cannot_be_asked_or_graded_is_refused(row, named, file):
     ],
 )
 def test_a_passage_or_an_input_is_in_the_prompt(row, asked, file):
-    found = checked(file(row))
-    assert (found.read, found.notes) == ([(prompt(asked), "B")], [])
+    result = checked(file(row))
+    assert (result.read, result.notes) == ([(prompt(asked), "B")], [])
 
 
 @pytest.mark.parametrize("column", ["System", "system_prompt"])
@@ -184,6 +184,6 @@ def test_a_system_column_is_the_system_message_of_any_row(column, file):
 def test_a_prompt_that_is_named_or_is_a_chat_gets_no_context_and_a_note_says_so(file):
     named = checked(file({}, {"context": "In France."}), prompt_key="question")
     chat = checked(file({"question": [{"role": "user", "content": "Capital?"}], "context": "In France."}))
-    for found in (named, chat):
-        assert found.read[-1][0] == prompt("Capital?")
-        assert_names(found.notes[0], "'context'", "'question'")
+    for result in (named, chat):
+        assert result.read[-1][0] == prompt("Capital?")
+        assert_names(result.notes[0], "'context'", "'question'")

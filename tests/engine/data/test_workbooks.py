@@ -30,11 +30,11 @@ def test_a_table_is_found_below_a_title_and_beside_notes(tmp_path):
     _, first, *others = cells_of(ROWS)
     table = [["Sums"], [], [None, "Question ", "ANSWER"], [None, *first, None, "aside"], []]
     path = write_workbook(
-        tmp_path / "a.xlsx", Notes=[["Read me"]], Sums=table + [[None, *one] for one in others]
+        tmp_path / "a.xlsx", Notes=[["Read me"]], Sums=table + [[None, *cells] for cells in others]
     )
-    found = checked(path)
-    assert found.read == READ
-    assert_names(found.notes[0], path, "'Sums'")
+    result = checked(path)
+    assert result.read == READ
+    assert_names(result.notes[0], path, "'Sums'")
 
 
 def test_several_sheets_with_rows_must_be_named(tmp_path):
@@ -75,7 +75,7 @@ def test_a_number_is_the_text_that_its_cell_shows(tmp_path):
         ("#DIV/0!", ["#DIV/0!"]),
     ],
 )
-def test_a_doubtful_cell_is_refused_only_in_a_column_that_is_read(cell, named, tmp_path):
+def test_an_ambiguous_cell_is_refused_only_in_a_column_that_is_read(cell, named, tmp_path):
     path = write_workbook(tmp_path / "a.xlsx", s=[[*HEADER, "remark"], ["q", "1", cell], ["q", cell, "x"]])
     assert_refused(path, "a.xlsx#s, row 3", "'answer'", *named)
 

@@ -1,4 +1,4 @@
-"""Columns beside a prompt do not change what a clear row says, and a row with two readings is refused."""
+"""Columns beside a prompt do not change what a clear row says, and an ambiguous row is refused."""
 
 import pytest
 
@@ -31,8 +31,8 @@ def chat(question, answer):
     ],
 )
 def test_a_finished_conversation_beside_a_pair_is_no_prefill(row, file):
-    found = checked(file(row), algorithm="dpo")
-    assert (found.read[0][0], found.replies) == (prompt("Q"), ["good</s>", "bad</s>"])
+    result = checked(file(row), algorithm="dpo")
+    assert (result.read[0][0], result.completions) == (prompt("Q"), ["good</s>", "bad</s>"])
 
 
 def test_a_last_turn_that_may_be_a_prefill_or_a_third_completion_is_refused(file):
@@ -55,8 +55,8 @@ def test_a_text_that_may_be_the_reference_answer_is_not_put_in_the_prompt(column
 
 def test_a_question_that_offers_the_options_in_words_keeps_its_answer(file):
     asked = "Is ice cold? Answer yes or no."
-    found = checked(file({"question": asked, "choices": ["yes", "no"], "answer": "yes"}))
-    assert found.read == [(prompt(asked), "yes")]
+    result = checked(file({"question": asked, "choices": ["yes", "no"], "answer": "yes"}))
+    assert result.read == [(prompt(asked), "yes")]
 
 
 @pytest.mark.parametrize(
@@ -77,10 +77,10 @@ def test_an_answer_gets_the_letter_that_the_question_gives_its_option(answer, fi
 
 def test_lettered_statements_are_not_taken_for_the_options(file):
     asked = "Which are true?\nA. Ice is cold\nB. Fire is cold"
-    found = checked(file({"question": asked, "options": ["A", "B"], "answer": 0}))
-    assert found.read[0][1] == "A"
-    found = checked(file({"question": asked, "options": ["Both", "A only"], "answer": "B"}))
-    assert found.read == [(prompt(f"{asked}\n\nA. Both\nB. A only"), "B")]
+    result = checked(file({"question": asked, "options": ["A", "B"], "answer": 0}))
+    assert result.read[0][1] == "A"
+    result = checked(file({"question": asked, "options": ["Both", "A only"], "answer": "B"}))
+    assert result.read == [(prompt(f"{asked}\n\nA. Both\nB. A only"), "B")]
 
 
 @pytest.mark.parametrize(("options", "answers"), [(CITIES, [1, 2]), (["2", "5", "6"], ["2"])])
@@ -98,5 +98,5 @@ def test_the_order_of_columns_does_not_hide_an_environments_evaluation_row():
 
 def test_a_system_column_is_not_repeated_before_a_prompt_that_has_its_text(file):
     asked = "### System: Be brief.\n### User: Why?"
-    found = checked(file({"system": "Be brief.", "prompt": asked, "response": "So."}), algorithm="sft")
-    assert (found.read[0][0], found.notes) == (prompt(asked), [])
+    result = checked(file({"system": "Be brief.", "prompt": asked, "response": "So."}), algorithm="sft")
+    assert (result.read[0][0], result.notes) == (prompt(asked), [])
