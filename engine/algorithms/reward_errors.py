@@ -1,10 +1,11 @@
-"""Completions whose reward raised an error: how many a run tolerates, and the failure when there are more."""
+"""Counts the completions whose reward raised an error, and fails the run if there are too many."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from rlctl.engine.algorithms.context import Rollout
 from rlctl.errors import RlctlError
+from rlctl.rewards.types import Score
 from rlctl.text.display import whole_words
 
 _TOLERATED_SHARE = 0.1
@@ -16,9 +17,14 @@ class TooManyRewardErrors(RlctlError):
     pass
 
 
+def without_error_text(score: Score) -> Score:
+    """Prepare a score for a cache. An error's text may hold a secret, and the reward is retried anyway."""
+    return Score(None, error="failed") if score.error else score
+
+
 @dataclass
 class RewardErrors:
-    """A count over some completions, with the first that had an error."""
+    """The error count of some completions, with the first failed completion as an example."""
 
     samples: int = 0
     errors: int = 0
@@ -60,7 +66,7 @@ class RecentRewardErrors:
 
     def __init__(self, counts: Iterable[list[int]] = ()) -> None:
         self.counts = list(counts)
-        """Samples and errors for each step, as a checkpoint stores them."""
+        """The number of samples and of errors in each step, as a checkpoint stores them."""
         # The example is not stored, so errors from before a reward was fixed cannot fail a run on their own.
         self._example: Rollout | None = None
 

@@ -1,4 +1,4 @@
-"""Generating groups of scored completions, and computing their metrics."""
+"""Generates groups of scored completions, and computes their metrics."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""The learning rate at each step, also when a run's length changes on the way."""
+"""Learning-rate schedules that stay continuous when a run's length or schedule is edited."""
 
 import math
 from typing import NamedTuple
@@ -16,8 +16,8 @@ class Decay(NamedTuple):
     anchor_progress: float = 0.0
     """How far along the curve that step was, from 0 to 1."""
 
-    def share(self, step: int, warmup_steps: int) -> float:
-        """The share of the way from `min_lr` to the peak at which the rate is."""
+    def factor(self, step: int, warmup_steps: int) -> float:
+        """Return where the learning rate is between `min_lr` (0) and the peak (1)."""
         start, progress = warmup_steps + 1, 0.0
         if self.anchor_step > start:
             start, progress = self.anchor_step, self.anchor_progress
@@ -29,11 +29,11 @@ class Decay(NamedTuple):
         return 1.0
 
     def continued(self, settings: Train, step: int, steps: int) -> "Decay":
-        """The decay from `step` on. A new length or schedule goes on from the rate of the step before."""
+        """Return the decay from `step` on. A new length or schedule continues from the previous rate."""
         if (settings.schedule, steps) == (self.schedule, self.steps):
             return self
-        share = self.share(step - 1, settings.warmup_steps)
-        progress = math.acos(2 * share - 1) / math.pi if settings.schedule == "cosine" else 1 - share
+        factor = self.factor(step - 1, settings.warmup_steps)
+        progress = math.acos(2 * factor - 1) / math.pi if settings.schedule == "cosine" else 1 - factor
         return Decay(settings.schedule, steps, step - 1, progress)
 
     def learning_rate(self, settings: Train, step: int) -> float:
@@ -42,9 +42,9 @@ class Decay(NamedTuple):
             return settings.lr * step / settings.warmup_steps
         if self.schedule == "constant":
             return settings.lr
-        return settings.min_lr + (settings.lr - settings.min_lr) * self.share(step, settings.warmup_steps)
+        return settings.min_lr + (settings.lr - settings.min_lr) * self.factor(step, settings.warmup_steps)
 
 
 def learning_rate(settings: Train, step: int, steps: int) -> float:
-    """The rate in a schedule whose length is fixed."""
+    """Return the learning rate in a schedule of fixed length."""
     return Decay(settings.schedule, steps).learning_rate(settings, step)

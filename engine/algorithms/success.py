@@ -1,11 +1,11 @@
-"""Which reward says whether a completion is right, and what score that takes.
+"""Decides which reward says whether a completion is right, and what score it must give.
 
-The total cannot say so: a format bonus lifts a wrong completion, and a length penalty sinks a right one.
+The total reward cannot decide that: a format bonus lifts a wrong completion, and a length penalty sinks a
+right completion.
 """
 
 from typing import NamedTuple
 
-from rlctl.config.algorithms.rft import RftSettings
 from rlctl.config.recipe import Recipe
 from rlctl.config.schema.eval import Eval
 from rlctl.rewards.model import ClassifierReward
@@ -28,23 +28,22 @@ class PassMark(NamedTuple):
         return f"{'at least' if self.inclusive else 'above'} {self.score:g}"
 
 
-def strict_pass_mark(recipe: Recipe) -> PassMark:
-    """Full marks from the deciding reward, or `eval.pass_score` if that is the first reward."""
-    name = min(_outcome_rewards(recipe).items(), key=lambda named: (_precedence(named[1]), -named[1].weight))[
-        0
-    ]
+def strict_pass_mark(recipe: Recipe, process_reward: str | None = None) -> PassMark:
+    """Require full marks from the deciding reward, or `eval.pass_score` if that is the first reward."""
+    rewards = _outcome_rewards(recipe, process_reward)
+    name = min(rewards, key=lambda name: (_precedence(rewards[name]), -rewards[name].weight))
     return PassMark(name, recipe.eval.pass_score if name == recipe.reward_names[0] else _FULL_MARKS)
 
 
-def pass_mark(recipe: Recipe) -> PassMark | None:
-    """The mark for rejection sampling, which allows for rewards that seldom or never give exactly 1.
+def pass_mark(recipe: Recipe, process_reward: str | None = None) -> PassMark | None:
+    """Return the mark for rejection sampling, which allows for rewards that seldom or never give exactly 1.
 
     None means that the rewards have no scale, so that they can only compare the completions of one prompt.
     """
-    rewards = _outcome_rewards(recipe)
+    rewards = _outcome_rewards(recipe, process_reward)
     if not rewards:
         return None
-    mark = strict_pass_mark(recipe)
+    mark = strict_pass_mark(recipe, process_reward)
     reward = rewards[mark.reward]
     if reward.weight < 0:
         return None
@@ -56,15 +55,13 @@ def pass_mark(recipe: Recipe) -> PassMark | None:
     return None if reward.type in ("classifier", "length") else mark
 
 
-def _outcome_rewards(recipe: Recipe) -> dict[str, Reward]:
+def _outcome_rewards(recipe: Recipe, process_reward: str | None) -> dict[str, Reward]:
     named = zip(recipe.reward_names, recipe.reward, strict=True)
-    settings = recipe.algorithm
-    process_reward = settings.process_reward_name(recipe) if isinstance(settings, RftSettings) else None
     return {name: reward for name, reward in named if name != process_reward}
 
 
 def _precedence(reward: Reward) -> int:
-    """The lowest decides, and of several such rewards the first with the largest weight."""
+    """Rank a reward. The lowest rank decides, and among equals the first with the largest weight."""
     if reward.weight == 0:  # it is only measured
         return 4
     if reward.weight < 0:  # a penalty

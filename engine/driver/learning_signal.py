@@ -1,4 +1,4 @@
-"""Whether a run has ever had anything to learn from. A run that has not must not succeed."""
+"""Tracks whether a run has ever had anything to learn from. A run without a signal must not succeed."""
 
 import json
 import math
@@ -19,28 +19,27 @@ PATIENCE_STEPS = 20
 
 @dataclass
 class LearningSignal:
-    """It is part of a checkpoint. Steps of `[priming]` are not shown to it."""
+    """This state is saved in checkpoints. It does not observe the steps of the SFT warm-up."""
 
     seen: bool = False
     idle_steps: int = 0
     """Steps without a signal, while there has never been one."""
     skipped_steps: int = 0
-    """Those of the idle steps that had a signal, but no finite gradient."""
+    """The idle steps that had a signal, but no finite gradient."""
     samples: int = 0
     truncated: int = 0
     lowest_reward: float | None = None
     highest_reward: float | None = None
     reward_digest: int | None = None
-    """Of the settings under which all this was observed. A checkpoint of 0.1.0 has none."""
+    """A hash of the reward settings under which this was observed. A checkpoint of 0.1.0 has none."""
 
     def carried_to(self, recipe: Recipe) -> "LearningSignal":
-        """A fork that is rewarded differently starts afresh: its parent's signal says nothing about it."""
+        """Start afresh in a fork with other rewards, about which its parent's signal says nothing."""
         rewards = [reward.model_dump(mode="json", exclude_defaults=True) for reward in recipe.reward]
         settings = [rewards, recipe.rollout.max_response_tokens]
         digest = zlib.crc32(json.dumps(settings, sort_keys=True).encode())
-        return replace(
-            self if self.reward_digest in (None, digest) else LearningSignal(), reward_digest=digest
-        )
+        signal = self if self.reward_digest in (None, digest) else LearningSignal()
+        return replace(signal, reward_digest=digest)
 
     def observe(self, algorithm: Algorithm[Any], step: Step[Any], output: StepOutput) -> None:
         if self.seen:
@@ -54,8 +53,10 @@ class LearningSignal:
 
         has_signal = algorithm.has_learning_signal(step, output, rewards_differ=self._rewards_differ)
         self.seen = has_signal and _was_applied(step.recipe, output)
-        self.idle_steps += not self.seen
-        self.skipped_steps += has_signal and not self.seen
+        if not self.seen:
+            self.idle_steps += 1
+            if has_signal:
+                self.skipped_steps += 1
 
     @property
     def _rewards_differ(self) -> bool:
@@ -67,7 +68,7 @@ class LearningSignal:
 
     @property
     def is_overdue(self) -> bool:
-        """True again after as many more steps, so that a run with a sparse reward can be resumed."""
+        """True after every `PATIENCE_STEPS` idle steps, so that a run with a sparse reward can be resumed."""
         return self.is_missing and self.idle_steps % PATIENCE_STEPS == 0
 
     def failure(self, algorithm: Algorithm[Any], step: Step[Any]) -> RlctlError:
@@ -98,7 +99,7 @@ class LearningSignal:
 
 def _was_applied(recipe: Recipe, output: StepOutput) -> bool:
     """Whether at least one of the step's updates had a finite gradient, and so reached the weights."""
-    if "grad_norm" not in output.metrics:  # only PPO's critic was trained
+    if "grad_norm" not in output.metrics:  # the step trained another model, such as a critic
         return True
     finite = math.isfinite(output.metrics["grad_norm"])
     return finite or output.metrics["skipped_updates"] < recipe.train.updates_per_step

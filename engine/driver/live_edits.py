@@ -1,4 +1,4 @@
-"""The driver's side of live edits: taking them at a step boundary, and replaying them after a crash."""
+"""The driver's side of live edits: applying them at a step boundary, and replaying them after a crash."""
 
 from typing import Any
 
@@ -13,37 +13,40 @@ from rlctl.run.plan import Plan
 
 
 class LiveEdits:
-    def __init__(self, folder: RunFolder, plan: Plan, record: Recorder) -> None:
-        self._folder, self._plan, self._record = folder, plan, record
+    def __init__(self, folder: RunFolder, plan: Plan, recorder: Recorder) -> None:
+        self._folder = folder
+        self._plan = plan
+        self._recorder = recorder
         self.ledger = edits.AppliedEdits.read(folder.applied_edits)
 
     def orders(self) -> edits.RequestedEdits:
         return edits.RequestedEdits.read(self._folder.requested_edits)
 
     def values(self, step: int) -> dict[str, Any]:
-        """The keys that have been edited by a step."""
+        """Return the edited keys and their values, as of a step."""
         return {key: value for edit in self.ledger.until(step) for key, value in edit.values.items()}
 
     def recipe(self, step: int) -> Recipe:
         return edits.recipe_with(self._plan, self.ledger.until(step))
 
     def take(self, step: int) -> Recipe:
-        """The recipe of the step that comes next, with whatever has been asked for since the last one."""
+        """Apply the edits that are due at the next step, journal them, and return that step's recipe."""
         if due := [edit for edit in self.ledger.pending(self.orders()) if edit.step <= step]:
             self.add(*(msgspec.structs.replace(edit, step=step) for edit in due))
-        for edit in (edit for edit in self.ledger.edits if edit.step == step):
-            self._record.write(edit)
-            self._record.log(f"step {step}: {edit.describe()}")
+        for edit in self.ledger.edits:
+            if edit.step == step:
+                self._recorder.write(edit)
+                self._recorder.log(f"step {step}: {edit.describe()}")
         return self.recipe(step)
 
-    def add(self, *taken: Edit) -> None:
-        self.ledger.edits += taken
+    def add(self, *applied: Edit) -> None:
+        self.ledger.edits += applied
         self.ledger.write(self._folder.applied_edits)
 
     def hold(self, guard: str, steps: list[int]) -> None:
-        """Keep the checkpoints from before a guard first fired."""
-        steps = [step for step in steps if step > 0]  # the starting model can always be had again
+        """Protect the checkpoints from before a guard first fired against pruning."""
+        steps = [step for step in steps if step > 0]  # the starting model can always be loaded again
         if steps and guard not in self.ledger.held:
             self.ledger.held[guard] = steps
             self.ledger.write(self._folder.applied_edits)
-            self._record.log(f"guard {guard}: the checkpoints of steps {steps} will not be pruned")
+            self._recorder.log(f"guard {guard}: the checkpoints of steps {steps} will not be pruned")

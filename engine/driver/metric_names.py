@@ -1,4 +1,4 @@
-"""The limit on how many different metrics a run records, over all its attempts."""
+"""Limits the number of distinct metrics that a run records, over all its attempts."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -8,7 +8,7 @@ import msgspec
 from rlctl.errors import RlctlError, too_new
 from rlctl.system.files import write_atomically
 
-MOST_NAMES = 2000
+MAX_NAMES = 2000
 _FORMAT = 1
 _BY_GROUP = "eval/by/"  # `check` limits these, from the rows
 
@@ -20,7 +20,7 @@ class _Stored(msgspec.Struct):
 
 class MetricNames:
     def __init__(self, path: Path | None) -> None:
-        """The names are kept in `path` for the next attempt."""
+        """The names are stored in `path` for the next attempt."""
         self._path = path
         self._first_steps: dict[str, int] = {}
         if path and path.exists():
@@ -35,23 +35,23 @@ class MetricNames:
         if not new:
             return
         count = len(self._first_steps) + len(new)
-        if count > MOST_NAMES:
+        if count > MAX_NAMES:
             raise RlctlError(
                 f"metrics, at step {step}",
-                f"the run would have {count:,} different metrics, and the limit is {MOST_NAMES:,}. "
+                f"the run would have {count:,} different metrics, and the limit is {MAX_NAMES:,}. "
                 f"{len(new):,} are new in this step, such as {new[len(new) // 2]!r}",
                 "Have rewards and plug-ins return the same few keys each time. "
                 "Then `rlctl resume RUN --reload-code`.",
             )
-        self._keep(self._first_steps | dict.fromkeys(new, step))
+        self._store(self._first_steps | dict.fromkeys(new, step))
 
     def rewind(self, step: int) -> None:
-        """Forget the names that only steps from this one on had, since those steps are replaced."""
+        """Forget the names that first appeared at `step` or later, since those steps are being replaced."""
         earlier = {name: first for name, first in self._first_steps.items() if first < step}
         if earlier != self._first_steps:
-            self._keep(earlier)
+            self._store(earlier)
 
-    def _keep(self, first_steps: dict[str, int]) -> None:
+    def _store(self, first_steps: dict[str, int]) -> None:
         self._first_steps = first_steps
         if self._path:
             write_atomically(self._path, msgspec.json.encode(_Stored(first_steps)))

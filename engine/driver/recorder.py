@@ -1,8 +1,8 @@
-"""What a driver puts in its journal, with the run's secrets taken out and each text's length limited."""
+"""Writes the driver's events to its journal, with secrets redacted and long texts truncated."""
 
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
@@ -16,13 +16,15 @@ from rlctl.run import events
 from rlctl.run.journal import Journal
 
 if TYPE_CHECKING:
-    from rlctl.engine.algorithms.context import Rollout
+    from rlctl.engine.algorithms.context import Groups, Rollout
 
-_UNSTORED = ("advantage", "weight", "old_logprob")  # they say little, and would double a sample's size
-_LONGEST_LINE, _LONGEST_FEEDBACK = 8192, 2000
-_LONGEST_ERROR, _LONGEST_MESSAGE = 8000, 2**15
-_MOST_OUTPUT = 2**18  # bytes taken from each process at each look; four looks a second
-_LARGEST_FILE = 2**26  # past this it is emptied, having been journalled
+_UNSTORED_ARRAYS = ("advantage", "weight", "old_logprob")  # they say little, and would double a sample's size
+_MAX_LINE = 8192
+_MAX_FEEDBACK = 2000
+_MAX_ERROR = 8000
+_MAX_MESSAGE = 2**15
+_MAX_OUTPUT_BYTES = 2**18  # for each process at each poll, of which there are four a second
+_MAX_FILE_BYTES = 2**26  # a larger output file is emptied after it has been journaled
 
 
 class Recorder:
@@ -30,27 +32,29 @@ class Recorder:
         self, journal: Journal, redact: Callable[[str], str], metric_names: Path | None = None
     ) -> None:
         """`metric_names` is the file that carries the run's count of metrics from attempt to attempt."""
-        self._scribe, self._metric_names = JournalWriter(journal), MetricNames(metric_names)
-        self.sync = self._scribe.sync
+        self._writer = JournalWriter(journal)
+        self._metric_names = MetricNames(metric_names)
+        self.sync = self._writer.sync
         self.redact = redact
 
     def write(self, event: events.Event) -> None:
-        """Raises RlctlError for metrics that would take the run past its limit."""
+        """Journal an event. Metrics that would exceed the run's limit on names raise `RlctlError`."""
         if isinstance(event, events.Metrics):
             values = {self._clean(name): value for name, value in event.values.items()}
             self._metric_names.admit(event.step, values)
             event = events.Metrics(event.step, values)
         elif isinstance(event, events.Rewind):
             self._metric_names.rewind(event.step)
-        self._scribe.write(event)
+        self._writer.write(event)
 
     def _clean(self, text: str) -> str:
         return self.redact(text).encode(errors="backslashreplace").decode()
 
     def _message(self, text: str) -> str:
-        """A clean text of limited length. Its middle is left out, since a traceback ends with its cause."""
-        text, half = self._clean(text), _LONGEST_MESSAGE // 2
-        if len(text) <= _LONGEST_MESSAGE:
+        """Redact a message and cut the middle out of a long one, since a traceback ends with its cause."""
+        text = self._clean(text)
+        half = _MAX_MESSAGE // 2
+        if len(text) <= _MAX_MESSAGE:
             return text
         return f"{text[:half]}\n[{len(text) - 2 * half:,} characters were left out]\n{text[-half:]}"
 
@@ -58,7 +62,8 @@ class Recorder:
         self.write(events.Log("driver", level, self._message(text)))
 
     def end(self, end: events.Ended) -> None:
-        if (error := self._scribe.take_error()) and end.state == "succeeded":
+        error = self._writer.take_error()
+        if error and end.state == "succeeded":
             end = faults.ending(error)
         if end.reason:
             self.log(f"{end.reason}\n{end.traceback}".strip(), "error")
@@ -66,58 +71,56 @@ class Recorder:
         self.write(msgspec.structs.replace(end, reason=reason, traceback=traceback))
         self.sync()
 
-    def samples(
-        self, step: int, groups: "Sequence[Sequence[Rollout]]", text: Callable[..., str], *, eval: bool
-    ) -> None:
+    def samples(self, step: int, groups: "Groups", decode: Callable[..., str], *, eval: bool) -> None:
         samples = []
         for index, group in enumerate(groups):
-            prompt = text(first := group[0].prompt.tokens, special=True)
-            samples += [
-                msgspec.structs.replace(
-                    self._words(one, prompt if one.prompt.tokens == first else "", text, step, eval),
-                    group=index,
-                    segments=one.trajectory.segments,
-                    arrays={
-                        name: data
-                        for name, data in one.trajectory.packed_arrays.items()
-                        if name not in _UNSTORED
-                    },
-                )
-                for one in group
-            ]
+            tokens = group[0].prompt.tokens
+            shared_prompt = decode(tokens, special=True)
+            for rollout in group:
+                is_shared = rollout.prompt.tokens == tokens
+                prompt = shared_prompt if is_shared else decode(rollout.prompt.tokens, special=True)
+                sample = self._text_sample(rollout, prompt, step, eval)
+                packed = rollout.trajectory.packed_arrays
+                arrays = {name: data for name, data in packed.items() if name not in _UNSTORED_ARRAYS}
+                segments = rollout.trajectory.segments
+                samples.append(msgspec.structs.replace(sample, group=index, segments=segments, arrays=arrays))
         self.write(events.Samples(step, samples))
 
-    def progress(self, now: events.Progress, new: "Sequence[Rollout]", text: Callable[..., str]) -> None:
-        replies = [self._words(one, "", text, now.step, now.eval) for one in new]
-        self.write(msgspec.structs.replace(now, replies=replies))
+    def progress(self, progress: events.Progress, new: "list[Rollout]", decode: Callable[..., str]) -> None:
+        previews = [
+            self._text_sample(
+                rollout, decode(rollout.prompt.tokens, special=True), progress.step, progress.eval
+            )
+            for rollout in new
+        ]
+        self.write(msgspec.structs.replace(progress, replies=previews))
 
-    def _words(
-        self, one: "Rollout", prompt: str, text: Callable[..., str], step: int, eval: bool
-    ) -> events.Sample:
+    def _text_sample(self, rollout: "Rollout", prompt: str, step: int, eval: bool) -> events.Sample:
+        """Build a sample without its tokens and per-token arrays."""
         return events.Sample(
             step=step,
             eval=eval,
-            row=one.prompt.row,
-            group=one.trajectory.key.prompt,
-            prompt=prompt or text(one.prompt.tokens, special=True),
-            response=one.trajectory.text,
-            reward=one.score.reward,
-            rewards=one.score.parts,
-            advantage=one.advantage,
-            finish=one.trajectory.finish,
-            error=one.score.error and self._clean(one.score.error)[:_LONGEST_ERROR],
-            response_tokens=one.trajectory.response_length,
+            row=rollout.prompt.row,
+            group=rollout.trajectory.key.prompt,
+            prompt=prompt,
+            response=rollout.trajectory.text,
+            reward=rollout.score.reward,
+            rewards=rollout.score.parts,
+            advantage=rollout.advantage,
+            finish=rollout.trajectory.finish,
+            error=rollout.score.error and self._clean(rollout.score.error)[:_MAX_ERROR],
+            response_tokens=rollout.trajectory.response_length,
             segments=[],
             arrays={},
-            selection=one.selection,
-            feedback=one.score.feedback and self._clean(one.score.feedback)[:_LONGEST_FEEDBACK],
-            label=one.label,
-            observations=one.trajectory.observations,
+            selection=rollout.selection,
+            feedback=rollout.score.feedback and self._clean(rollout.score.feedback)[:_MAX_FEEDBACK],
+            label=rollout.label,
+            observations=rollout.trajectory.observations,
         )
 
     @contextmanager
     def relaying(self, folder: Path) -> Iterator[None]:
-        """Meanwhile, journal what the attempt's processes print to the `ROLE.out` files in a folder."""
+        """During the block, journal what the attempt's processes print to a folder's `ROLE.out` files."""
         offsets: dict[Path, int] = {}
         done = threading.Event()
 
@@ -140,17 +143,18 @@ class Recorder:
         for path in sorted(folder.glob("*.out")):
             start, end = offsets.get(path, 0), path.stat().st_size
             with path.open("rb") as file:
-                skipped = file.seek(max(start, end - _MOST_OUTPUT)) - start
-                data = file.read(_MOST_OUTPUT)
+                skipped = file.seek(max(start, end - _MAX_OUTPUT_BYTES)) - start
+                data = file.read(_MAX_OUTPUT_BYTES)
             if not final:
                 data = data[: data.rfind(b"\n") + 1]
             offsets[path] = start + skipped + len(data)
-            if end > _LARGEST_FILE:
+            if end > _MAX_FILE_BYTES:
                 os.truncate(path, 0)
                 offsets[path] = 0
-            if skipped:
-                self.log(f"{path.stem} printed too fast: {skipped} bytes were left out", "warning")
             lines = self.redact(data.decode(errors="replace")).split("\n")
-            for line in lines[bool(skipped) :]:
+            if skipped:
+                del lines[0]  # it starts in the middle
+                self.log(f"{path.stem} printed too fast: {skipped} bytes were left out", "warning")
+            for line in lines:
                 if shown := line.rstrip().rpartition("\r")[2]:  # a progress bar's last state
-                    self.write(events.Log(path.stem, "output", shown[:_LONGEST_LINE]))
+                    self.write(events.Log(path.stem, "output", shown[:_MAX_LINE]))

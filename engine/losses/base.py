@@ -1,4 +1,4 @@
-"""What a loss is given, and what an optimizer step returns."""
+"""The interface of a loss, and the result of an optimizer step."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,17 +11,17 @@ from rlctl.engine.losses.divergences import Comparison
 
 
 class Loss(Protocol):
-    """Runs on the trainers, on one micro-batch's sampled tokens."""
+    """A loss runs on the train workers, on one micro-batch's sampled tokens."""
 
     @property
     def temperature(self) -> float: ...
 
     @property
     def comparison(self) -> Comparison | None:
-        """With one, each trajectory's teacher adds the arrays `divergence` and `teacher_logprob`."""
+        """The distillation divergence, if any. The trainer then adds `divergence` and `teacher_logprob`."""
 
     def __call__(self, logprobs: Tensor, entropy: Tensor, arrays: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Named sums over the tokens. The one named `loss` is differentiated."""
+        """Return named sums over the tokens. The sum named `loss` is differentiated."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,6 @@ class Update:
     grad_norm: float
     sums: dict[str, float]
     logprobs: list[Floats]
-    """From the training forward pass, before the update."""
+    """The log-probabilities from the training forward pass, before the update."""
     arrays: dict[str, list[Floats]] = field(default_factory=dict)
-    """Those that a comparison added."""
+    """The per-token arrays that the loss's `comparison` added."""

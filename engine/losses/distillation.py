@@ -13,7 +13,7 @@ from rlctl.engine.losses.policy import PolicyLoss, Surrogate, beyond_rounding, b
 
 @dataclass(frozen=True)
 class DistillLoss:
-    """Reads what the policy loss does, and `divergence`, or with no comparison, `teacher_logprob`."""
+    """Reads the policy loss's arrays, and `divergence` if it has a comparison or else `teacher_logprob`."""
 
     settings: DistillSettings
     temperature: float
@@ -43,16 +43,13 @@ class DistillLoss:
         if self.surrogate:
             sums.pop("clip_fraction", None)
         if settings.policy_gradient:
-            bare = PolicyLoss(
-                settings.model_copy(update={"kl_coef": 0, "entropy_coef": 0}),
-                self.temperature,
-                self.surrogate,
-            )
-            own = bare(logprobs, entropy, {**arrays, "advantage": -divergence.detach()})
+            unregularized = settings.model_copy(update={"kl_coef": 0, "entropy_coef": 0})
+            policy_loss = PolicyLoss(unregularized, self.temperature, self.surrogate)
+            distill_sums = policy_loss(logprobs, entropy, {**arrays, "advantage": -divergence.detach()})
         else:
-            own = {"loss": (arrays["weight"] * divergence).sum()}
-        loss = sums["loss"] + settings.distill_coef * own["loss"]
-        return sums | own | {"loss": loss, "divergence": divergence.sum()}
+            distill_sums = {"loss": (arrays["weight"] * divergence).sum()}
+        loss = sums["loss"] + settings.distill_coef * distill_sums["loss"]
+        return sums | distill_sums | {"loss": loss, "divergence": divergence.sum()}
 
 
 @dataclass(frozen=True)
@@ -67,9 +64,9 @@ class SdpoLoss:
         return Comparison(Jsd(self.settings.jsd_alpha, self.settings.top_k), self.temperature)
 
     def __call__(self, logprobs: Tensor, entropy: Tensor, arrays: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        now, divergence = logprobs.detach(), arrays["divergence"]
-        old = arrays.get("old_logprob", now)
-        log_ratio = now - old
+        divergence = arrays["divergence"]
+        old = arrays.get("old_logprob", logprobs.detach())
+        log_ratio = logprobs.detach() - old
         if self.settings.correction == "auto":
             log_ratio = log_ratio + beyond_rounding(old - arrays["sampler_logprob"])
         ratio = bounded(log_ratio).exp().clamp(max=self.settings.max_ratio)
@@ -77,18 +74,20 @@ class SdpoLoss:
 
 
 class ReverseKl:
-    """For evaluation: the exact divergence at temperature 1, whichever the run trains on."""
+    """The exact reverse KL at temperature 1, for evaluation, whichever divergence the run trains on."""
 
-    temperature, comparison = 1.0, Comparison(Jsd(1.0))
+    temperature = 1.0
+    comparison = Comparison(Jsd(1.0))
 
     def __call__(self, logprobs: Tensor, entropy: Tensor, arrays: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return {"loss": arrays["divergence"].sum()}
 
 
 class SampledReverseKl:
-    """The same, estimated from `teacher_logprob` by k3, for a teacher that gives no whole distribution."""
+    """The k3 estimate of the reverse KL, for a teacher server, which gives no full distribution."""
 
-    temperature, comparison = 1.0, None
+    temperature = 1.0
+    comparison = None
 
     def __call__(self, logprobs: Tensor, entropy: Tensor, arrays: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return {"loss": kl("k3", logprobs - arrays["teacher_logprob"]).sum()}

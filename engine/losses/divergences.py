@@ -1,6 +1,6 @@
-"""Distances between the model's and a teacher's distributions over the next token.
+"""Divergences between the student's and a teacher's next-token distributions.
 
-Each takes two [tokens, vocabulary] tensors of log-probabilities, the model's first, and gives one per token.
+Each takes two [tokens, vocabulary] tensors of log-probabilities, and returns a value for each token.
 """
 
 import math
@@ -13,7 +13,7 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Comparison:
-    """How a loss wants the model compared with a teacher."""
+    """The divergence that a loss needs between the student and a teacher."""
 
     divergence: Callable[[Tensor, Tensor], Tensor]
     teacher_temperature: float = 1.0
@@ -26,16 +26,16 @@ class Jsd:
 
     alpha: float
     top_k: int = 0
-    """If given, both are cut to this many of the model's likeliest tokens, and one bucket for the rest."""
+    """If set, both distributions are cut to the student's top k tokens, plus one bucket for the tail."""
 
-    def __call__(self, own: Tensor, teacher: Tensor) -> Tensor:
-        if 0 < self.top_k < own.shape[1]:
-            top = own.topk(self.top_k).indices
-            own, teacher = _with_the_rest(own, top), _with_the_rest(teacher, top)
+    def __call__(self, student: Tensor, teacher: Tensor) -> Tensor:
+        if 0 < self.top_k < student.shape[1]:
+            top = student.topk(self.top_k).indices
+            student, teacher = _top_and_tail(student, top), _top_and_tail(teacher, top)
         if self.alpha in (0, 1):
-            return _kl(own, teacher) if self.alpha else _kl(teacher, own)
-        mixture = torch.logaddexp(own + math.log1p(-self.alpha), teacher + math.log(self.alpha))
-        return (1 - self.alpha) * _kl(own, mixture) + self.alpha * _kl(teacher, mixture)
+            return _kl(student, teacher) if self.alpha else _kl(teacher, student)
+        mixture = torch.logaddexp(student + math.log1p(-self.alpha), teacher + math.log(self.alpha))
+        return (1 - self.alpha) * _kl(student, mixture) + self.alpha * _kl(teacher, mixture)
 
 
 @dataclass(frozen=True)
@@ -45,16 +45,16 @@ class TopKl:
     top_k: int
     floor: float
 
-    def __call__(self, own: Tensor, teacher: Tensor) -> Tensor:
-        theirs, top = teacher.topk(min(self.top_k, teacher.shape[1]))
-        return _kl(theirs.clamp(min=self.floor), own.gather(1, top).clamp(min=self.floor))
+    def __call__(self, student: Tensor, teacher: Tensor) -> Tensor:
+        teacher_top, top = teacher.topk(min(self.top_k, teacher.shape[1]))
+        return _kl(teacher_top.clamp(min=self.floor), student.gather(1, top).clamp(min=self.floor))
 
 
 def _kl(first: Tensor, second: Tensor) -> Tensor:
     return (first.exp() * (first - second)).sum(1)
 
 
-def _with_the_rest(logprobs: Tensor, top: Tensor) -> Tensor:
-    """The rest is summed, since 1 minus the top's share can round to 0."""
-    rest = logprobs.scatter(1, top, -math.inf).logsumexp(1, keepdim=True)
-    return torch.cat([logprobs.gather(1, top), rest], 1)
+def _top_and_tail(logprobs: Tensor, top: Tensor) -> Tensor:
+    """Keep the top tokens and a tail bucket. The tail is summed, since 1 minus the top can round to 0."""
+    tail = logprobs.scatter(1, top, -math.inf).logsumexp(1, keepdim=True)
+    return torch.cat([logprobs.gather(1, top), tail], 1)

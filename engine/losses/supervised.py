@@ -10,20 +10,21 @@ from torch import Tensor
 from rlctl.engine.losses.policy import per_sequence
 
 
-class _Plain:
-    temperature, comparison = 1.0, None
+class _WithoutTeacher:
+    temperature = 1.0
+    comparison = None
 
 
 @dataclass(frozen=True)
-class SftLoss(_Plain):
-    """Cross-entropy, by `weight`."""
+class SftLoss(_WithoutTeacher):
+    """The cross-entropy, with each token weighted by the array `weight`."""
 
     def __call__(self, logprobs: Tensor, entropy: Tensor, arrays: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return {"loss": -(arrays["weight"] * logprobs).sum()}
 
 
 @dataclass(frozen=True)
-class DpoLoss(_Plain):
+class DpoLoss(_WithoutTeacher):
     """Reads `reference_logprob`. Each chosen sequence is followed by its rejected one. All sums are shares of
     a mean over the mini-batch's `pairs`."""
 
@@ -32,8 +33,8 @@ class DpoLoss(_Plain):
 
     def __call__(self, logprobs: Tensor, entropy: Tensor, arrays: Mapping[str, Tensor]) -> dict[str, Tensor]:
         sequence = arrays["sequence"]
-        firsts = sequence.diff(prepend=sequence[:1] - 1) > 0
-        rewards = self.beta * per_sequence(logprobs - arrays["reference_logprob"], sequence)[firsts]
+        is_first_token = sequence.diff(prepend=sequence[:1] - 1) > 0
+        rewards = self.beta * per_sequence(logprobs - arrays["reference_logprob"], sequence)[is_first_token]
         chosen, rejected = rewards.view(-1, 2).unbind(1)
         margin = chosen - rejected
         terms = {"loss": -F.logsigmoid(margin), "dpo/accuracy": margin > 0, "dpo/margin": margin}
@@ -42,14 +43,15 @@ class DpoLoss(_Plain):
 
 
 @dataclass(frozen=True)
-class ValueLoss(_Plain):
-    """For a critic, whose outputs are values. Reads `value` (before the step), `return` and `weight`."""
+class ValueLoss(_WithoutTeacher):
+    """PPO's clipped value loss. It reads the arrays `value` (from before the step), `return` and `weight`."""
 
     clip: float
 
     def __call__(self, logprobs: Tensor, entropy: Tensor, arrays: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        values, old, target = logprobs, arrays["value"], arrays["return"]
-        free = (values - target).square()
-        held = (values.clamp(old - self.clip, old + self.clip) - target).square()
-        losses = torch.where(held > free, held, free) / 2
-        return {"loss": (arrays["weight"] * losses).sum(), "clip_fraction": (held > free).sum()}
+        values = logprobs  # a critic outputs values in their place
+        old, target = arrays["value"], arrays["return"]
+        unclipped = (values - target).square()
+        clipped = (values.clamp(old - self.clip, old + self.clip) - target).square()
+        losses = torch.where(clipped > unclipped, clipped, unclipped) / 2
+        return {"loss": (arrays["weight"] * losses).sum(), "clip_fraction": (clipped > unclipped).sum()}

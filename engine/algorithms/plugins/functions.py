@@ -1,4 +1,4 @@
-"""Loading the user's functions, calling them by keyword, and checking what they return."""
+"""Loads the user's functions, calls them by keyword, and checks what they return."""
 
 import inspect
 import re

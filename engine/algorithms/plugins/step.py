@@ -1,4 +1,4 @@
-"""Running a plug-in step, and checking the advantages, state and metrics that it leaves."""
+"""Runs a plug-in step, and checks the advantages, state and metrics that it leaves."""
 
 import asyncio
 import json

@@ -1,4 +1,4 @@
-"""Trying the user's functions before a run is queued."""
+"""Tries the user's functions at `check`, before a run is queued."""
 
 import inspect
 from pathlib import Path

@@ -1,1 +1,1 @@
-"""Rejection-sampling fine-tuning."""
+"""Rejection-sampling fine-tuning (RFT)."""

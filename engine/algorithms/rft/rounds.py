@@ -1,25 +1,18 @@
-"""What a round of rejection sampling selected: as tokens to train on, and as JSONL for the user to keep."""
+"""Stores the examples that a round selected: as tokens to train on, and as JSONL for the user."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple, TextIO
+from typing import TextIO
 
+from rlctl.engine.algorithms.context import Rollout
 from rlctl.engine.common.trajectory import Trajectory
 from rlctl.engine.data import prompts
 from rlctl.engine.data.prompts import Prompt, Prompts
-from rlctl.rewards.types import Score
 from rlctl.run.folder import RunFolder
 from rlctl.system.files import sync
-
-
-class Example(NamedTuple):
-    prompt: Prompt
-    replies: list[Trajectory]
-    """The selected one, and for a pair, the rejected."""
-    score: Score
 
 
 def _path(folder: RunFolder, round: int, suffix: str) -> Path:
@@ -30,52 +23,57 @@ def read(folder: RunFolder, round: int) -> Prompts:
     return Prompts(_path(folder, round, ".arrow"))
 
 
-class Selection:
-    def __init__(self, append: Callable[[Iterable[Prompt]], None], lines: TextIO) -> None:
-        self._append, self._lines, self.count = append, lines, 0
+class SelectionWriter:
+    def __init__(self, append_tokens: Callable[[Iterable[Prompt]], None], jsonl: TextIO) -> None:
+        self._append_tokens = append_tokens
+        self._jsonl = jsonl
+        self.count = 0
 
-    def add(self, examples: Sequence[Example]) -> None:
-        self.count += len(examples)
-        self._append(
-            replace(one.prompt, episodes=[reply.segments for reply in one.replies]) for one in examples
+    def add(self, group: Sequence[Rollout]) -> None:
+        """Write an example for each selected completion, paired with the rejected one if the group has it."""
+        selected = [rollout for rollout in group if rollout.selection == "selected"]
+        rejected = [rollout.trajectory for rollout in group if rollout.selection == "rejected"]
+        self.count += len(selected)
+        self._append_tokens(
+            replace(rollout.prompt, episodes=[side.segments for side in (rollout.trajectory, *rejected)])
+            for rollout in selected
         )
-        self._lines.writelines(
-            json.dumps(_row(one), ensure_ascii=False, default=str) + "\n" for one in examples
-        )
+        for rollout in selected:
+            self._jsonl.write(json.dumps(_row(rollout, rejected), ensure_ascii=False, default=str) + "\n")
 
 
-def _row(example: Example) -> dict[str, object]:
-    """In a form that `sft` and `dpo` read, as does TRL."""
-    prompt, (chosen, *rejected) = (
-        example.prompt,
-        ([{"role": "assistant", "content": one.text}] for one in example.replies),
-    )
-    pair = {"prompt": prompt.messages, "chosen": chosen, "rejected": rejected[0]} if rejected else None
-    return {
-        **(pair or {"messages": prompt.messages + chosen}),
-        **({"tools": prompt.tools} if prompt.tools else {}),
+def _row(chosen: Rollout, rejected: list[Trajectory]) -> dict[str, object]:
+    """Build a row in the format that `sft`, `dpo` and TRL read."""
+    prompt = chosen.prompt
+    chosen_turn = [{"role": "assistant", "content": chosen.trajectory.text}]
+    row: dict[str, object] = {"messages": prompt.messages + chosen_turn}
+    if rejected:
+        rejected_turn = [{"role": "assistant", "content": rejected[0].text}]
+        row = {"prompt": prompt.messages, "chosen": chosen_turn, "rejected": rejected_turn}
+    if prompt.tools:
+        row["tools"] = prompt.tools
+    return row | {
         "answer": prompt.truth.ground_truth,
         "row": prompt.row,
-        "finish": example.replies[0].finish,
-        "rewards": example.score.parts,
+        "finish": chosen.trajectory.finish,
+        "rewards": chosen.score.parts,
     }
 
 
 @contextmanager
-def writing(folder: RunFolder, round: int) -> Iterator[Selection]:
-    """The files are whole or absent. Any of this round or a later one are from a replaced history."""
+def writing(folder: RunFolder, round: int) -> Iterator[SelectionWriter]:
+    """Write a round's files atomically. Existing files of this or later rounds are stale, and are deleted."""
     folder.rounds.mkdir(exist_ok=True)
     for path in folder.rounds.glob("round-*"):
-        if (number := path.name.removeprefix("round-").partition(".")[0]).isdecimal() and int(
-            number
-        ) >= round:
+        number = path.name.removeprefix("round-").partition(".")[0]
+        if number.isdecimal() and int(number) >= round:
             path.unlink()
-    tokens, text = (_path(folder, round, f"{suffix}.partial") for suffix in (".arrow", ".jsonl"))
+    tokens, text = _path(folder, round, ".arrow.partial"), _path(folder, round, ".jsonl.partial")
     with (
         prompts.writing(tokens) as append,
-        text.open("w", encoding="utf-8", errors="backslashreplace") as lines,
+        text.open("w", encoding="utf-8", errors="backslashreplace") as jsonl,
     ):
-        yield Selection(append, lines)
+        yield SelectionWriter(append, jsonl)
     for path in (tokens, text):
         sync(path)
         path.rename(path.with_suffix(""))

@@ -1,4 +1,4 @@
-"""Which of a prompt's completions rejection sampling trains on."""
+"""Decides which of a prompt's completions rejection sampling trains on."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -28,7 +28,7 @@ VERDICTS = (
 class Candidate(NamedTuple):
     text: str
     outcome: float | None
-    """None where the recipe has no such score."""
+    """The outcome score, or None if the recipe has no outcome reward. `process` is alike."""
     process: float | None
     failed: bool = False
     sampled: bool = True
@@ -37,7 +37,7 @@ class Candidate(NamedTuple):
     """The score from the reward that the pass mark names."""
 
 
-def _normalised(scores: Sequence[float | None]) -> list[float]:
+def _normalized(scores: Sequence[float | None]) -> list[float]:
     values = [score or 0.0 for score in scores]
     low, high = min(values, default=0), max(values, default=0)
     return [(value - low) / (high - low) if high > low else 0.0 for value in values]
@@ -45,24 +45,25 @@ def _normalised(scores: Sequence[float | None]) -> list[float]:
 
 @dataclass
 class Selector:
-    """For one round, counted from 1. It keeps an account of what it has seen."""
+    """Selects for one round, counted from 1, and keeps the statistics that explain an empty selection."""
 
     settings: RftSettings
     round: int
     mark: PassMark | None = None
-    """What makes a completion right where there is no `outcome_threshold`."""
+    """The mark that makes a completion right if there is no `outcome_threshold`."""
     verdicts: Counter[str] = field(default_factory=Counter)
     _outcomes: list[float] = field(default_factory=list)
-    """The scores that were held against the threshold or the pass mark."""
+    """The scores that were compared with the threshold or the pass mark."""
     _processes: list[float] = field(default_factory=list)
-    """Of the right completions."""
+    """The process scores of the right completions."""
 
-    def _of_this_round(self, thresholds: list[float]) -> float:
+    def _threshold(self, thresholds: list[float]) -> float:
         return thresholds[: self.round][-1]
 
     def __call__(self, group: Sequence[Candidate]) -> list[str]:
-        """One of `VERDICTS` for each. Of two that rank alike, the earlier comes first."""
-        settings, least_process = self.settings, self._of_this_round(self.settings.process_threshold)
+        """Give each completion one of `VERDICTS`. If two completions tie, the earlier ranks first."""
+        settings = self.settings
+        process_threshold = self._threshold(settings.process_threshold)
         verdicts = ["failed" if candidate.failed else "truncated" for candidate in group]
         scored = {
             index: candidate
@@ -70,9 +71,12 @@ class Selector:
             if not candidate.failed and (settings.keep_truncated or not candidate.truncated)
         }
         right = self._right(scored)
-        outcomes = _normalised([candidate.outcome for candidate in scored.values()])
-        processes = _normalised([candidate.process for candidate in scored.values()])
-        ranks = {index: 10 * a + b for index, a, b in zip(scored, outcomes, processes, strict=True)}
+        outcomes = _normalized([candidate.outcome for candidate in scored.values()])
+        processes = _normalized([candidate.process for candidate in scored.values()])
+        ranks = {
+            index: 10 * outcome + process
+            for index, outcome, process in zip(scored, outcomes, processes, strict=True)
+        }
         sampled = {
             index for index, candidate in enumerate(group) if candidate.sampled and not candidate.failed
         }
@@ -84,7 +88,7 @@ class Selector:
             text, process = group[index].text.strip(), group[index].process
             if index not in right:
                 verdicts[index] = "wrong"
-            elif process is not None and not process > least_process:
+            elif process is not None and not process > process_threshold:
                 verdicts[index] = "doubtful"
             elif too_easy or text in seen:
                 verdicts[index] = "easy" if too_easy else "duplicate"
@@ -100,44 +104,51 @@ class Selector:
                 verdicts = ["unpaired" if verdict == "selected" else verdict for verdict in verdicts]
 
         self.verdicts.update(verdicts)
-        self._processes += [score for index in right if (score := group[index].process) is not None]
+        process_scores = [group[index].process for index in right]
+        self._processes += [score for score in process_scores if score is not None]
         return verdicts
 
     def _right(self, scored: dict[int, Candidate]) -> set[int]:
-        """The indices of the right completions. With no outcome reward, all are right."""
-        outcomes = {index: found.outcome for index, found in scored.items() if found.outcome is not None}
+        """Return the indices of the right completions. With no outcome reward, all completions are right."""
+        outcomes = {
+            index: candidate.outcome for index, candidate in scored.items() if candidate.outcome is not None
+        }
         if not outcomes:
             return set(scored)
         if thresholds := self.settings.outcome_threshold:
             self._outcomes += outcomes.values()
-            return {index for index, score in outcomes.items() if score > self._of_this_round(thresholds)}
+            return {index for index, score in outcomes.items() if score > self._threshold(thresholds)}
         if self.mark:
-            scores = {index: found.deciding for index, found in scored.items() if found.deciding is not None}
+            scores = {
+                index: candidate.deciding
+                for index, candidate in scored.items()
+                if candidate.deciding is not None
+            }
             self._outcomes += scores.values()
             return {index for index, score in scores.items() if self.mark.is_met(score)}
         average = mean(outcomes.values())  # exact, so that equal scores all reach it
         return {index for index, score in outcomes.items() if score >= average}
 
-    def why_nothing(self) -> tuple[str, str]:
-        """The cause, with the distribution of the scores, and the fix."""
+    def explain_empty_selection(self) -> tuple[str, str]:
+        """Return the cause, with the distribution of the scores, and the fix."""
         counts = ", ".join(f"{self.verdicts[name]} {name}" for name in VERDICTS if self.verdicts[name])
-        lines = [f"nothing was selected. Of {self.verdicts.total()} replies: {counts}."]
+        lines = [f"nothing was selected. Of {self.verdicts.total()} completions: {counts}."]
         if self._outcomes and (thresholds := self.settings.outcome_threshold):
-            least = self._of_this_round(thresholds)
-            lines.append(f"Outcome scores, which must be above {least:g}: {_quartiles(self._outcomes)}")
+            threshold = self._threshold(thresholds)
+            lines.append(f"Outcome scores, which must be above {threshold:g}: {_quartiles(self._outcomes)}")
         elif self._outcomes and self.mark:
             title = f"Scores of the reward {self.mark.reward}, which must be {self.mark}"
             lines.append(f"{title}: {_quartiles(self._outcomes)}")
         if self._processes:
-            least = self._of_this_round(self.settings.process_threshold)
-            title = f"Process scores of the right replies, which must be above {least:g}"
+            threshold = self._threshold(self.settings.process_threshold)
+            title = f"Process scores of the right completions, which must be above {threshold:g}"
             lines.append(f"{title}: {_quartiles(self._processes)}")
-        return "\n".join(lines), self._fix()
+        return "\n".join(lines), self._suggest_fix()
 
-    def _fix(self) -> str:
+    def _suggest_fix(self) -> str:
         verdicts = self.verdicts
         if verdicts["unpaired"]:
-            return 'No prompt had both a right and a wrong reply. Use algorithm.method = "sft".'
+            return 'No prompt had both a right and a wrong completion. Use algorithm.method = "sft".'
         if verdicts["easy"] or verdicts["doubtful"]:
             key = "max_solve_rate" if verdicts["easy"] else "process_threshold"
         else:
@@ -151,5 +162,6 @@ class Selector:
 
 
 def _quartiles(scores: list[float]) -> str:
-    names, values = ("least", "25%", "median", "75%", "most"), np.percentile(scores, range(0, 101, 25))
+    names = ("least", "25%", "median", "75%", "most")
+    values = np.percentile(scores, range(0, 101, 25))
     return ", ".join(f"{name} {value:.3g}" for name, value in zip(names, values, strict=True))

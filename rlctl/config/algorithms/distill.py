@@ -19,14 +19,15 @@ from rlctl.fields import Count, Positive, Share, UnusedKeys
 
 
 class DistillSettings(PolicyGradientSettings):
-    """The model samples, and moves towards what a `[[teacher]]` would have written at each token."""
+    """On-policy distillation: the policy generates, and moves towards a `[[teacher]]` at each token."""
 
     type: Literal["distill"]
     divergence: Literal["k1", "abs", "k2", "k3", "top_k_kl", "forward_kl", "reverse_kl", "jsd"] = "reverse_kl"
-    """The distance at each token. The first four use the sampled token, the last three the vocabulary."""
+    """The per-token divergence. `k1`, `abs`, `k2` and `k3` use only the sampled token, `top_k_kl` the
+    teacher's top tokens, and the others the full vocabulary."""
     policy_gradient: bool = False
-    """For the first four: use minus the distance as an advantage, and do not differentiate it. The default
-    with `k1` is true."""
+    """Use minus the divergence as an advantage, instead of differentiating it. This needs a divergence of
+    the sampled token. The default with `k1` is true."""
     top_k: Count = 32
     """For `top_k_kl`, how many of the teacher's likeliest tokens count."""
     min_logprob: Annotated[float, Field(lt=0)] = -10.0
@@ -34,11 +35,11 @@ class DistillSettings(PolicyGradientSettings):
     jsd_alpha: Share = 0.5
     """For `jsd`, the teacher's share of the mixture. 0 means `forward_kl`, and 1 `reverse_kl`."""
     max_divergence: Positive | None = 10.0
-    """The distance is held within plus and minus this. Over the whole vocabulary, the default is no limit."""
+    """The divergence is clamped to plus or minus this. Over the full vocabulary, the default is no limit."""
     task_rewards: bool = False
-    """Add the policy loss of the rewards. Otherwise they are only measured."""
+    """Add the policy loss of the rewards. Otherwise the rewards are only logged."""
     estimator: Estimator = "grpo"
-    """With `task_rewards`, how they become advantages."""
+    """The advantage estimator for `task_rewards`."""
     distill_coef: Positive = 1.0
     """The weight of the distillation loss."""
 

@@ -8,11 +8,11 @@ from rlctl.fields import Positive
 
 
 class DpoSettings(SupervisedSettings):
-    """Direct preference optimisation on pairs of a chosen and a rejected completion."""
+    """Direct preference optimization on pairs of a chosen and a rejected completion."""
 
     type: Literal["dpo"]
     beta: Positive = 0.1
-    """The scale of the log-probability ratios."""
+    """DPO's beta, which scales the log-probability ratios."""
 
     implementation = "rlctl.engine.algorithms.supervised:Supervised"
     template = {

@@ -18,15 +18,15 @@ from rlctl.fields import Whole
 
 
 class GrpoSettings(PolicyGradientSettings):
-    """Compares the completions to one prompt, and moves towards the better ones."""
+    """GRPO and its variants: sample a group for each prompt, and move towards its better completions."""
 
     type: Literal["grpo"] = "grpo"
     estimator: Estimator = "grpo"
-    """How rewards become advantages."""
+    """The advantage estimator."""
     resample_rounds: Annotated[int, Field(ge=0, le=1000)] = 0
-    """DAPO: drop groups of equal reward, and sample up to this many more rounds to replace them."""
+    """DAPO's dynamic sampling: drop groups of equal reward, and replace them in up to this many rounds."""
     overlong_buffer_tokens: Whole = 0
-    """DAPO: a penalty that grows from 0 to 1 over the last this many tokens that a completion may have."""
+    """DAPO's overlong penalty grows from 0 to 1 over this many tokens before the length limit."""
 
     implementation = "rlctl.engine.algorithms.grpo:Grpo"
     template = {"algorithm": {"estimator": "grpo", "kl_coef": 0.0}, **REWARDED_TEMPLATE}

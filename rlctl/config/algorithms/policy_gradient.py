@@ -30,30 +30,31 @@ class PolicyGradientSettings(AlgorithmSettings):
     """The keys of the policy loss."""
 
     loss: Literal["clip", "gspo", "cispo"] = "clip"
-    """The policy loss."""
+    """The surrogate loss: PPO's clipped objective, GSPO or CISPO."""
     clip_low: Annotated[float, Field(ge=0, le=1)] = 0.2
-    """The ratio is clipped below at 1 minus this. With `gspo` the default is 0.0003."""
+    """The importance ratio is clipped below at `1 - clip_low`. With `gspo` the default is 0.0003."""
     clip_high: NonNegative = 0.2
-    """The ratio is clipped above at 1 plus this. With `gspo` the default is 0.0004."""
+    """The importance ratio is clipped above at `1 + clip_high`. With `gspo` the default is 0.0004."""
     dual_clip: Annotated[float, Field(gt=1)] | None = None
-    """Caps the ratio where the advantage is negative."""
+    """Dual-clip PPO: the cap on the importance ratio where the advantage is negative."""
     aggregation: Aggregation = "token_mean"
-    """How token losses become one number. The default is `sequence_mean` with `gspo`, and
+    """How token losses are aggregated. The default is `sequence_mean` with `gspo`, and
     `constant` with `dr_grpo`."""
     kl_coef: NonNegative = 0.0
-    """The weight of the KL divergence from the starting model."""
+    """The coefficient of the KL divergence from the reference model, which is the starting model."""
     kl_estimator: KlEstimator = "k3"
-    """How that divergence is estimated from the sampled tokens."""
+    """How the KL divergence is estimated from the sampled tokens."""
     kl_in: Literal["loss", "reward"] = "loss"
-    """Whether it is differentiated, or subtracted from each token's reward. With `reward`, the default
-    estimator is `k1`."""
+    """Whether the KL term is added to the loss, or subtracted from each token's reward. With `reward`, the
+    default estimator is `k1`."""
     entropy_coef: NonNegative = 0.0
-    """The weight of the entropy bonus."""
+    """The coefficient of the entropy bonus."""
     correction: Literal["auto", "none", "truncate", "mask"] = "auto"
-    """Weigh the loss by the trainer's probability over the sampler's: capped, or zero outside a band. `auto`
-    is `truncate` for each token on which the two differ by more than float32's rounding."""
+    """Importance sampling by the trainer's probability over the sampler's. `truncate` caps the weight, and
+    `mask` zeroes it outside a band. `auto` is `truncate` for each token on which the two differ by more than
+    float32's rounding."""
     correction_level: Literal["token", "sequence"] = "token"
-    """Whether that weight is taken per token or over a whole completion."""
+    """Whether the importance weight is computed per token or per completion."""
     correction_low: NonNegative = 0.5
     """The lower end of the band, for `mask`."""
     correction_high: Positive = 2.0

@@ -10,21 +10,21 @@ from rlctl.fields import Positive, Share, Whole
 
 
 class PpoSettings(PolicyGradientSettings):
-    """A critic, made from the starting model, gives each token its own advantage."""
+    """PPO with GAE. The critic is initialized from the starting model."""
 
     type: Literal["ppo"]
     kl_in: Literal["loss", "reward"] = "reward"
-    """As above, with another default."""
+    """Whether the KL term is added to the loss, or subtracted from each token's reward."""
     gamma: Share = 1.0
-    """The discount per token."""
+    """The discount factor per token."""
     gae_lambda: Share = 0.95
     """GAE's lambda."""
     value_clip: Positive = 0.5
-    """How far a step is rewarded for moving a value."""
+    """The clip range of the value loss, around the critic's values from before the step."""
     critic_lr: Positive = 1e-5
     """The critic's learning rate, which is constant."""
     critic_warmup_steps: Whole = 0
-    """In this many first steps, only the critic is trained."""
+    """The number of steps at the start in which only the critic is trained."""
 
     implementation = "rlctl.engine.algorithms.ppo:Ppo"
     template = {"algorithm": {"critic_lr": 1e-5, "gae_lambda": 0.95, "kl_coef": 0.0}, **REWARDED_TEMPLATE}

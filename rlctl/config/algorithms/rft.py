@@ -27,20 +27,21 @@ Thresholds = Annotated[
 
 
 class RftSettings(AlgorithmSettings):
-    """Rounds of sampling, selecting the best completions, and training on them. With a `[[teacher]]`, the
-    teacher samples."""
+    """Rejection-sampling fine-tuning: rounds of sampling, selecting the best completions, and training on
+    them. With a `[[teacher]]`, the teacher samples."""
 
     type: Literal["rft"]
     rounds: Count = 3
-    """Rounds to run."""
+    """The number of rounds."""
     prompts_per_round: Count | None = None
-    """The default is every row."""
+    """The number of prompts that a round samples for. The default is every row."""
     process_reward: Name | None = None
     """The name of the reward that is the process score. The default is the one of type `process`. The
     weighted sum of the others is the outcome score."""
     outcome_threshold: Thresholds | None = None
-    """A completion is right if its outcome score is above this. A list has one for each round; its last
-    stays. By default the reward that checks the answer must pass it, whatever the other rewards add."""
+    """A completion is right if its outcome score is above this. A list has a value for each round, and its
+    last value repeats. By default a completion must pass the reward that checks the answer, whatever the
+    other rewards add."""
     process_threshold: Thresholds = [0.0]
     """A right completion is eligible if its process score is above this. A list is read in the same way."""
     keep_per_prompt: Count = 5
@@ -56,11 +57,12 @@ class RftSettings(AlgorithmSettings):
     beta: Positive = 0.3
     """For `dpo`, the scale of the log-probability ratios."""
     epochs_per_round: Annotated[float, Field(gt=0, le=1e6)] = 1.0
-    """Passes over a round's selection, rounded up to whole steps."""
+    """The number of passes over a round's selection, rounded up to whole steps."""
     continue_from: Literal["last", "best", "first"] = "last"
-    """The model that a round trains. `best`, by `eval/reward`, also samples; with `first`, the last does."""
+    """The weights that a round starts training from. `best` ranks by `eval/reward`, and also samples from
+    those weights. With `first`, the latest weights still sample."""
     cache: Text | None = None
-    """A folder for samples and scores that several runs share. The default is in the run's own."""
+    """A folder for samples and scores that several runs share. The default is in the run's folder."""
 
     implementation = "rlctl.engine.algorithms.rft.algorithm:Rft"
     template = {

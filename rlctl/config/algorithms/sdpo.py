@@ -19,26 +19,26 @@ from rlctl.fields import Count, Share, Text, UnusedKeys, Whole
 
 
 class SdpoSettings(AlgorithmSettings):
-    """The teacher is an EMA of the policy, shown a successful completion or the reward's feedback."""
+    """Self-distillation: the teacher is an EMA of the policy that sees a success or the reward's feedback."""
 
     type: Literal["sdpo"]
     success_score: float | None = None
     """A finished completion with at least this total reward is shown to the teacher of the others in its
-    group. By default the reward that checks the answer must pass it, whatever the other rewards add."""
+    group. By default the completion must pass the reward that checks the answer, whatever the others add."""
     solution_template: Text = "{prompt}\n\nHere is a correct reply:\n\n{solution}\n\nNow reply yourself."
-    """The teacher's version of the last user message."""
+    """The teacher's version of the last user message, if another completion in the group succeeded."""
     feedback_template: Text = "{prompt}\n\nAn earlier reply got this feedback:\n\n{feedback}\n\nReply again."
-    """The same where no other completion succeeded."""
+    """The teacher's version of the last user message, if no other completion succeeded."""
     max_teacher_prompt_tokens: Count = 8192
     """A completion whose teacher's prompt would be longer is counted, and not trained on."""
     top_k: Whole = 100
-    """The distributions are cut to this many of the model's likeliest tokens, and the rest. 0 keeps all."""
+    """Both distributions are cut to the student's top k tokens, plus a tail bucket. 0 keeps all tokens."""
     jsd_alpha: Share = 0.5
     """The teacher's share of the mixture. 0 means the forward KL divergence, and 1 the reverse."""
     max_ratio: Annotated[float, Field(ge=1)] = 2.0
     """The cap on a token's importance weight."""
     correction: Literal["auto", "none"] = "auto"
-    """With `auto`, that weight also corrects for a sampler whose probabilities are not the trainer's."""
+    """With `auto`, the importance weight also corrects for the gap between sampler and trainer."""
     teacher_rate: Share = 0.05
     """The rate of the EMA. After each step, `teacher += teacher_rate * (policy - teacher)`."""
 

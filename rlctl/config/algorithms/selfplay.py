@@ -14,27 +14,27 @@ from rlctl.fields import Share, Text, UnusedKeys, has_duplicates
 
 
 class SelfPlaySettings(PolicyGradientSettings):
-    """The model sets itself tasks about Python programs, and solves them. It needs no data."""
+    """Self-play: the policy proposes tasks about Python programs, and solves them. It needs no data."""
 
     type: Literal["selfplay"]
     task_types: Annotated[list[TaskType], Field(min_length=1)] = list(get_args(TaskType))
-    """Each gets `rollout.prompts_per_step` prompts to propose, and as many to solve."""
+    """The task types. Each gets `rollout.prompts_per_step` prompts to propose, and as many to solve."""
     seed_tasks: Text | None = None
     """A data file of tasks to start from. The default is the identity function."""
     references: Annotated[int, Field(ge=0, le=100)] = 6
-    """Earlier tasks that a proposer is shown, as far as they fit `data.max_prompt_tokens`."""
+    """The number of earlier tasks that a proposer is shown, as far as they fit `data.max_prompt_tokens`."""
     attempts: Annotated[int, Field(ge=2, le=1024)] = 8
-    """Fresh attempts that measure a proposal's solve rate. They are not trained on."""
+    """The number of attempts that measure a proposal's solve rate. They are not trained on."""
     induction_inputs: Annotated[int, Field(ge=2, le=100)] = 10
-    """The inputs of an induction task. The solver sees the first half."""
+    """The number of inputs in an induction task. The solver sees the first half."""
     keep: Literal["all", "not_trivial", "learnable"] = "all"
     """The valid tasks that enter a buffer: all, those not always solved, or those sometimes solved."""
     buffer_tasks: Annotated[int, Field(ge=1, le=2**17)] = 16384
-    """A full buffer drops its oldest task."""
+    """The capacity of each task type's buffer. A full buffer drops its oldest task."""
     composite_share: Share = 0.0
     """The share of deduction and abduction proposals that must call stored functions."""
     composite_functions: Annotated[int, Field(ge=1, le=16)] = 3
-    """The most functions that such a proposal must call."""
+    """The largest number of stored functions that a composite proposal must call."""
     train_proposer: bool = True
     """With `false`, only the solver's completions are trained on."""
 

@@ -193,13 +193,13 @@ def test_evaluation_gives_pass_at_k_and_does_not_disturb_training(model, tmp_pat
     assert reference.distance(result.tensors(3), without.tensors(3)) == 0
 
 
-def test_greedy_evaluation_gives_the_same_reply_each_time(model, tmp_path):
+def test_greedy_evaluation_gives_the_same_completion_each_time(model, tmp_path):
     tables = {"data": {"eval": "rows.jsonl"}, "eval": {"temperature": 0.0, "samples_per_prompt": 2}}
-    replies = [
+    completions = [
         one.segments[1].tokens
         for one in local.run(write_recipe(tmp_path, model, **tables)).samples(0, eval=True)
     ]
-    assert replies[::2] == replies[1::2]
+    assert completions[::2] == completions[1::2]
 
 
 def test_each_epoch_has_every_row_once_in_a_new_order(model, tmp_path):

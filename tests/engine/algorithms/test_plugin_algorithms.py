@@ -139,7 +139,8 @@ def test_restating_the_built_in_trains_the_same_bits_and_another_plugin_does_not
 
 @pytest.mark.parametrize("functions", [{"advantage": "normalized"}, {"step": "grpo"}])
 def test_with_grpos_advantages_ppos_policy_trains_as_in_grpo_and_its_critic_as_in_ppo(functions, recipe):
-    grpo, ppo = local.run(recipe("grpo")), local.run(recipe("ppo"))
+    # With a plug-in loss, GRPO too forwards the completions whose advantage is 0, and so rounds like PPO.
+    grpo, ppo = local.run(recipe("grpo", loss="clipped")), local.run(recipe("ppo"))
     result = run_and_resume(recipe("ppo", **functions))
     assert distance(policy_weights(result, grpo), grpo.tensors(2)) == 0
     assert distance(policy_weights(ppo, grpo), grpo.tensors(2)) > 0

@@ -66,7 +66,7 @@ def first_steps(result):
 
 
 class Requests:
-    """Counts the replies that are asked of the samplers."""
+    """Counts the completions that are asked of the samplers."""
 
     count = 0
 
@@ -129,7 +129,7 @@ def test_rounds_leave_their_selection_as_data_that_trains_again(name, accelerato
 
 @pytest.mark.parametrize("start", ["last", "first", "best"])
 def test_a_round_samples_and_trains_the_model_that_was_asked_for(start, model, model_of, tmp_path):
-    # 6 held-out replies, then 24 a round: the evaluation after round 1 is the best.
+    # 6 held-out completions, then 24 a round: the evaluation after round 1 is the best.
     code = """
         import itertools, zlib
         calls = itertools.count()
@@ -177,7 +177,7 @@ def test_samples_can_come_from_each_rows_teacher(model_of, tmp_path):
 
 
 @pytest.mark.parametrize(("use", "rows"), [("mix", 12), ("compete", 6)])
-def test_a_rows_own_reply_is_mixed_in_or_competes(use, rows, model, tmp_path):
+def test_a_rows_own_completion_is_mixed_in_or_competes(use, rows, model, tmp_path):
     code = pure(
         "compute_score = lambda solution_str, ground_truth, **_: 1 + (solution_str == ground_truth == '3')"
     )

@@ -7,7 +7,7 @@ from statistics import fmean, stdev
 import pytest
 
 from rlctl.config.schema.tool import Sandbox
-from rlctl.engine.algorithms.selfplay.referee import Invalid, Referee
+from rlctl.engine.algorithms.selfplay.verifier import Invalid, Verifier
 from rlctl.engine.data.builtin import BUILTIN
 from rlctl.engine.sandbox.service import SandboxService
 from rlctl.run import events, tasks
@@ -24,7 +24,7 @@ pytestmark = pytest.mark.landlock
 SQUARE = "def f(x):\n    return x * x"
 
 
-def reply(**blocks):
+def completion(**blocks):
     pairs = [
         (mark, one)
         for mark, texts in blocks.items()
@@ -44,7 +44,7 @@ def model(tmp_path_factory):
 
 @pytest.fixture
 def play(model, tmp_path, monkeypatch):
-    """`lines` has, for each role, a function from a key to the reply."""
+    """`lines` has, for each role, a function from a key to the completion."""
 
     def run(lines, count, seeds=(), steps=1, data=(), **algorithm):
         script(monkeypatch, lambda one: lines.get(one.key.purpose.split()[1], lambda key: "?")(one.key))
@@ -68,27 +68,29 @@ def play(model, tmp_path, monkeypatch):
 
 INVALID = [
     ("No blocks.", "python"),
-    (reply(python=SQUARE), "input"),
-    ("<think>" + reply(python=SQUARE, input="1"), "python"),
-    ("." * 270 + reply(python=SQUARE, input="1"), "token limit"),
-    (reply(python="def f(x:", input="1"), "SyntaxError"),
-    (reply(python=SQUARE + "\ndef g(): pass", input="1"), "function"),
-    (reply(python="import socket\n" + SQUARE, input="1"), "socket"),
+    (completion(python=SQUARE), "input"),
+    ("<think>" + completion(python=SQUARE, input="1"), "python"),
+    ("." * 270 + completion(python=SQUARE, input="1"), "token limit"),
+    (completion(python="def f(x:", input="1"), "SyntaxError"),
+    (completion(python=SQUARE + "\ndef g(): pass", input="1"), "function"),
+    (completion(python="import socket\n" + SQUARE, input="1"), "socket"),
     (
-        reply(python="def f(x):\n    from random import random\n    return x", input="1"),
+        completion(python="def f(x):\n    from random import random\n    return x", input="1"),
         "random",
     ),
-    (reply(python="def f(x):\n    return __import__('time').time()", input="1"), "__import__"),
-    (reply(python="def f(x):\n    return 1 / x", input="0"), "ZeroDivisionError"),
-    (reply(python="def f(x):\n    print(x)", input="0"), "return"),
-    (reply(python="def f(x):\n    return iter(x)", input="[]"), "output"),
-    (reply(python="def f(x):\n    exit()", input="1"), "SystemExit"),
-    (reply(python=SQUARE, input="len('ab')"), "literal"),
+    (completion(python="def f(x):\n    return __import__('time').time()", input="1"), "__import__"),
+    (completion(python="def f(x):\n    return 1 / x", input="0"), "ZeroDivisionError"),
+    (completion(python="def f(x):\n    print(x)", input="0"), "return"),
+    (completion(python="def f(x):\n    return iter(x)", input="[]"), "output"),
+    (completion(python="def f(x):\n    exit()", input="1"), "SystemExit"),
+    (completion(python=SQUARE, input="len('ab')"), "literal"),
     (
-        reply(python="import json\ndef f(x):\n    return json.codecs.sys.modules['os'].getpid()", input="1"),
+        completion(
+            python="import json\ndef f(x):\n    return json.codecs.sys.modules['os'].getpid()", input="1"
+        ),
         "second",
     ),
-    (reply(python="def f(x):\n    return x * 400", input="'a'"), "data.max_prompt_tokens"),
+    (completion(python="def f(x):\n    return x * 400", input="'a'"), "data.max_prompt_tokens"),
 ]
 
 
@@ -101,9 +103,9 @@ def test_an_invalid_proposal_gets_minus_one_and_the_reason(play):
 
 
 async def test_a_proposal_that_never_ends_is_invalid():
-    proposal = reply(python="def f(x):\n    while x: pass", input=1)
+    proposal = completion(python="def f(x):\n    while x: pass", input=1)
     with closing(SandboxService(Sandbox(timeout_seconds=0.2))) as sandbox, pytest.raises(Invalid) as invalid:
-        await Referee(sandbox.run).proposed("abduction", proposal, [])
+        await Verifier(sandbox.run).proposed("abduction", proposal, [])
     assert_names(str(invalid.value), "time")
 
 
@@ -112,8 +114,8 @@ def test_a_proposer_is_rewarded_by_fresh_attempts_and_its_task_is_kept(keep, kep
     inputs = [0, 1, 3, 4, 1]  # as many of the four attempts are right
     messy = 'def f(x):\n    "Squares."\n    "9"\n    return x * x  # 9\nprint(f(3))\na = f(3)\nb: int = f(3)'
     lines = {
-        "proposer": lambda key: reply(python=messy, input=f"f({inputs[key.prompt]})"),
-        "attempt": lambda key: reply(
+        "proposer": lambda key: completion(python=messy, input=f"f({inputs[key.prompt]})"),
+        "attempt": lambda key: completion(
             output=inputs[key.prompt] ** 2 if key.sample < inputs[key.prompt] else -1
         ),
     }
@@ -156,7 +158,7 @@ def test_each_type_is_solved_by_running_code_and_advantages_stay_within_a_type_a
 
     def solve(key):
         answer, _ = ANSWERS[type := key.purpose.split()[0]][key.prompt]
-        return reply(**{marks[type]: answer}) if answer else "It is 9."
+        return completion(**{marks[type]: answer}) if answer else "It is 9."
 
     seeds = [
         {"snippet": "def f(x):\n    return {'a': x * x, 'b': 1}", "input": "3", "output": "not trusted"},
@@ -175,9 +177,9 @@ def test_each_type_is_solved_by_running_code_and_advantages_stay_within_a_type_a
 
 def test_an_induction_proposal_is_inputs_and_a_hint_for_a_stored_function(play):
     proposals = [
-        reply(input=["2", "5"], hint="Areas."),
-        reply(input=["2", "f(2)"], hint="Hm."),
-        reply(input="2", hint="Hm."),
+        completion(input=["2", "5"], hint="Areas."),
+        completion(input=["2", "f(2)"], hint="Hm."),
+        completion(input="2", hint="Hm."),
     ]
     lines = {"proposer": lambda key: proposals[key.prompt]}
     result = play(
@@ -194,7 +196,7 @@ def test_an_induction_proposal_is_inputs_and_a_hint_for_a_stored_function(play):
 
 def test_a_composite_task_calls_each_stored_function_and_redefines_none(play):
     bodies = ["return g_0(x) + 1", "return x", "g_0 = abs\n    return g_0(x)"]
-    lines = {"proposer": lambda key: reply(python=f"def f(x):\n    {bodies[key.prompt]}", input="4")}
+    lines = {"proposer": lambda key: completion(python=f"def f(x):\n    {bodies[key.prompt]}", input="4")}
     factorial = "def f(n):\n    return n * f(n - 1) if n else len(f'{n}')"
     result = play(
         lines,
@@ -215,7 +217,7 @@ def test_a_composite_task_calls_each_stored_function_and_redefines_none(play):
 
 
 def test_a_full_buffer_drops_its_oldest_and_a_proposer_sees_as_many_as_fit(play):
-    lines = {"proposer": lambda key: reply(python=SQUARE, input=10 * key.step + key.prompt)}
+    lines = {"proposer": lambda key: completion(python=SQUARE, input=10 * key.step + key.prompt)}
     result = play(
         lines,
         2,
@@ -276,7 +278,7 @@ def test_the_priming_examples_are_right_by_python():
     for row in rows:
         _, program, question = row["messages"][0]["content"].split("```")
         exec(program.removeprefix("python"), space := {})
-        assert row["response"] == reply(output=eval(question.split()[2], space)).strip()
+        assert row["response"] == completion(output=eval(question.split()[2], space)).strip()
 
 
 def test_the_buffers_are_part_of_a_checkpoint_and_a_run_resumes_bit_for_bit(tmp_path):

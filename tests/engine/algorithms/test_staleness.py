@@ -57,7 +57,7 @@ def at_version(result, model, version):
     return plain
 
 
-def test_replies_are_as_stale_as_allowed_and_are_of_the_version_that_they_name(ahead, recipe, model):
+def test_completions_are_as_stale_as_allowed_and_are_of_the_version_that_they_name(ahead, recipe, model):
     steps = range(1, 7)
     assert [versions(ahead, step) for step in steps] == [{0}, {0}, {0}, {1}, {2}, {3}]
     assert [ahead.metrics[step]["staleness/max"] for step in steps] == [0, 1, 2, 2, 2, 2]
@@ -162,13 +162,13 @@ def test_a_new_temperature_applies_to_what_was_sampled_ahead_too(ahead, recipe, 
     assert rows(result, range(1, 7)) == rows(ahead, range(1, 7))
 
 
-def test_a_new_batch_size_loses_no_reply_that_is_under_way(model, tmp_path, monkeypatch):
+def test_a_new_batch_size_loses_no_completion_that_is_under_way(model, tmp_path, monkeypatch):
     monkeypatch.setattr(inference_worker, "_SAMPLING_SLICE_SECONDS", 1e-3)  # so that a batch outlasts a step
     recipe = recipe_of(tmp_path, model, 4, rollout={"max_batch_size": 2, "max_response_tokens": 4})
     sizes, calls, build = [], count(), NativeSampler.__init__
 
     def watch(*_):
-        assert next(calls) < 20_000, "the driver waits for replies that nobody is writing"
+        assert next(calls) < 20_000, "the driver waits for completions that nobody is writing"
 
     def note(self, model, plan, device, tuning, *rest):
         sizes.append(tuning.batch_size)

@@ -74,7 +74,7 @@ def verdicts(tmp_path, rewards, scores, *overrides):
     """Of one prompt's finished completions. Each has a score from each reward."""
     path = write_recipe(tmp_path, "org/model", algorithm={"type": "rft"}, reward=rewards)
     recipe = recipe_file.load(str(path), overrides)
-    mark, group = pass_mark(recipe), []
+    mark, group = pass_mark(recipe, recipe.algorithm.process_reward_name(recipe)), []
     for index, row in enumerate(scores):
         total = sum(reward.weight * score for reward, score in zip(recipe.reward, row, strict=True))
         deciding = row[recipe.reward_names.index(mark.reward)] if mark else None

@@ -54,7 +54,7 @@ def episodes(folder, model, row, kind="sft", **tables):
         {"question": "Q", "answer": 7},
     ],
 )
-def test_sft_learns_the_reply_and_its_end_in_any_shape_of_row(row, tmp_path):
+def test_sft_learns_the_completion_and_its_end_in_any_shape_of_row(row, tmp_path):
     assert episodes(tmp_path, chat_model(tmp_path), row) == ["[user]Q</s>\n[assistant]{7</s>}"]
 
 
@@ -70,7 +70,7 @@ def test_sft_learns_the_reply_and_its_end_in_any_shape_of_row(row, tmp_path):
 )
 def test_dpo_reads_a_pair_in_any_shape_of_row(row, tmp_path):
     found = episodes(tmp_path, chat_model(tmp_path), row, "dpo", data={"system": "S"})
-    assert found == [f"[system]S</s>\n[user]Q</s>\n[assistant]{{{reply}</s>}}" for reply in "AB"]
+    assert found == [f"[system]S</s>\n[user]Q</s>\n[assistant]{{{completion}</s>}}" for completion in "AB"]
 
 
 def test_each_turn_is_learnt_after_just_the_prompt_that_the_model_would_get(tmp_path):
@@ -176,7 +176,7 @@ def test_the_best_step_has_the_lowest_loss_unless_there_is_a_reward(model_of, tm
 @pytest.mark.parametrize(
     "keys", [{}, {"response_key": "response", "answer_key": "answer"}], ids=["detected", "named"]
 )
-def test_a_held_out_rows_answer_is_not_taken_for_its_reply(keys, model, tmp_path):
+def test_a_held_out_rows_answer_is_not_taken_for_its_completion(keys, model, tmp_path):
     write_rows(tmp_path / "test.jsonl", [{"prompt": "R", "answer": "4"}])
     recipe = supervised(tmp_path, model, [{"prompt": "Q", "response": "So 4."}], data=keys)
     changes = (

@@ -48,9 +48,9 @@ def test_advantages(estimator, expected):
 
 
 def advantages_of(estimator, groups):
-    """Of replies given as (reward, length). All of a reply's tokens have the same."""
+    """Of completions given as (reward, length). All of a completion's tokens have the same."""
     rewards = [[torch.tensor([0] * (n - 1) + [r], dtype=torch.float64) for r, n in one] for one in groups]
-    return [reply.unique().item() for reply in advantages(estimator, rewards)]
+    return [completion.unique().item() for completion in advantages(estimator, rewards)]
 
 
 @pytest.mark.parametrize("estimator", ["grpo", "dr_grpo", "rloo", "reinforce++"])

@@ -1,0 +1,98 @@
+"""Generates and scores a round's completions a batch at a time, reusing those that are in the cache."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Sequence
+from dataclasses import replace
+
+from rlctl.config.recipe import Recipe
+from rlctl.engine.algorithms.chat_text import reward_input
+from rlctl.engine.algorithms.context import Groups, Rollout, Runtime
+from rlctl.engine.algorithms.rft.sample_cache import SampleCache
+from rlctl.engine.algorithms.rollouts import flatten, require_a_score
+from rlctl.engine.algorithms.supervised import trajectory_from_data
+from rlctl.engine.common.concurrency import gather_or_cancel
+from rlctl.engine.common.trajectory import Key, Request
+from rlctl.engine.data.prompts import Prompt
+from rlctl.rewards.types import Score
+
+
+class CachedSampler:
+    def __init__(self, runtime: Runtime, recipe: Recipe, cache: SampleCache, round: int, step: int) -> None:
+        self._runtime = runtime
+        self._recipe = recipe
+        self._cache = cache
+        self._step = step
+        # The key omits the step, which an earlier round's threshold changes: a teacher's samples stay valid.
+        self._key = Key(recipe.seed, "train", 0, round)
+        self.cache_hits = 0
+
+    async def batches(self, prompts: Sequence[Prompt], *, with_originals: bool) -> AsyncGenerator[Groups]:
+        """Yield scored batches. The next batch is generated while the current batch is scored."""
+        size, samples = self._recipe.rollout.prompts_per_step, self._recipe.rollout.samples_per_prompt
+        models = [f"teacher.{index}" for index in range(len(self._recipe.teacher))] or ["policy"]
+        fingerprints = {model: await self._runtime.weights.fingerprint(model) for model in models}
+
+        def start_batch(first: int) -> asyncio.Task[Groups]:
+            self._runtime.progress.allow_pause(max(0, len(prompts) - first - size) * samples)
+            return asyncio.create_task(self._generate(prompts[first : first + size], first, fingerprints))
+
+        next_batch = start_batch(0)
+        try:
+            for first in range(0, len(prompts), size):
+                groups = await next_batch
+                if first + size < len(prompts):
+                    next_batch = start_batch(first + size)
+                if with_originals:
+                    for group in groups:
+                        group.append(self._original(group))
+                await self._score(flatten(groups))
+                yield groups
+        finally:
+            next_batch.cancel()
+
+    def _original(self, group: list[Rollout]) -> Rollout:
+        prompt = group[0].prompt
+        key = group[0].trajectory.key._replace(sample=len(group))
+        return Rollout(prompt, trajectory_from_data(self._runtime.chat, prompt.episodes[0], key), Score(None))
+
+    async def _generate(self, prompts: Sequence[Prompt], first: int, fingerprints: dict[str, str]) -> Groups:
+        """Whole batches are cached, since on the transformers fallback a completion depends on its batch."""
+        settings = self._recipe.rollout
+        requests = [
+            Request(
+                self._key._replace(prompt=index, sample=sample),
+                prompt.tokens,
+                settings.max_response_tokens,
+                settings.temperature,
+                self._recipe.teacher_of(prompt.columns) or "policy",
+            )
+            for index, prompt in enumerate(prompts, first)
+            for sample in range(settings.samples_per_prompt)
+        ]
+        cache_key = [replace(request, model=fingerprints[request.model]) for request in requests]
+        trajectories = await asyncio.to_thread(self._cache.read_completions, cache_key)
+        self.cache_hits += len(trajectories)
+        if not trajectories:
+            trajectories = await gather_or_cancel(map(self._runtime.context.generate, requests))
+            await asyncio.to_thread(self._cache.write_completions, cache_key, trajectories)
+        remaining = iter(trajectories)
+        return [
+            [Rollout(prompt, next(remaining), Score(None)) for _ in range(settings.samples_per_prompt)]
+            for prompt in prompts
+        ]
+
+    async def _score(self, rollouts: list[Rollout]) -> None:
+        inputs = [reward_input(rollout.prompt, rollout.trajectory) for rollout in rollouts]
+        cached = await asyncio.to_thread(self._cache.read_scores, inputs)
+
+        async def score(index: int, rollout: Rollout) -> Score:
+            if cached and not cached[index].error:
+                rollout.score = cached[index]
+            else:
+                rollout.score = await self._runtime.context.reward(rollout.prompt, rollout.trajectory)
+            return rollout.score
+
+        scores = await gather_or_cancel(score(index, rollout) for index, rollout in enumerate(rollouts))
+        require_a_score(rollouts, self._step)
+        if scores != cached:
+            await asyncio.to_thread(self._cache.write_scores, inputs, scores)
