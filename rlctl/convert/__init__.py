@@ -1,1 +1,1 @@
-"""Turning another trainer's arguments into a recipe."""
+"""Converts another trainer's command line to a recipe."""

@@ -1,4 +1,4 @@
-"""Another trainer's flags: reading each as the type that it must have, and the verdict on it."""
+"""Reads another trainer's flags by type, and records which flags are refused or not needed."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -7,6 +7,8 @@ from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+MAX_DEPTH = 20
+"""How deeply a flag's lists and tables may be nested."""
 _VARIABLE = re.compile(r"(^|[/:])\$[A-Za-z_(]|\$\{")
 
 
@@ -14,11 +16,15 @@ _VARIABLE = re.compile(r"(^|[/:])\$[A-Za-z_(]|\$\{")
 class Flag:
     value: Any
     text: str | None = None
-    """A single value as it was typed, so that a name such as `007` stays what it is."""
+    """A scalar value as it was typed, so that a name such as `1e5` is not turned into a number."""
 
 
 class Flags:
-    """A reader gives its default for a flag that is absent or null. It refuses a bad one, and goes on."""
+    """The flags of one command line.
+
+    The typed readers return their default for a flag that is absent or null. They also return it after
+    refusing a bad value, so that one conversion reports every bad flag.
+    """
 
     def __init__(self, tool: str) -> None:
         self.tool = tool
@@ -31,7 +37,7 @@ class Flags:
         self.refused.setdefault(name, why)
 
     def skip(self, why: str, *patterns: str) -> None:
-        """Say why the flags that match are not needed, unless the recipe uses them. The first reason wins."""
+        """Record why matching flags are not needed, unless the recipe uses them. The first reason wins."""
         self._skipped += [(pattern, why) for pattern in patterns]
 
     def why_skipped(self, name: str) -> str | None:
@@ -40,19 +46,19 @@ class Flags:
     def matching(self, pattern: str) -> list[str]:
         return [name for name in self.given if fnmatchcase(name, pattern)]
 
-    def first(self, *names: str) -> str:
-        """Of the names that a setting has had, the first that is given; otherwise the first."""
+    def first_given(self, *names: str) -> str:
+        """Return the first of a setting's aliases that is given, or else its first alias."""
         self.read.update(names)
         given = [name for name in names if self.value(name) is not None]
         if given:
-            self.skip(f"{given[0]} comes first", *given[1:])
+            self.skip(f"{given[0]} takes precedence", *given[1:])
         return (given or names)[0]
 
     def value(self, name: str) -> Any:
         self.read.add(name)
         value = self.given[name].value if name in self.given else None
         if any(_VARIABLE.search(text) for text in _texts_in(value)):
-            self.refuse(name, "it holds a variable that was not expanded. Write its value out")
+            self.refuse(name, "it contains an unexpanded variable. Write out its value")
             return None
         return value
 
@@ -60,56 +66,60 @@ class Flags:
         value = self.value(name)
         if type(value) in (int, float) and abs(value) < 2**63:
             return float(value)
-        return self._otherwise(name, "a number", default)
+        return self._fall_back(name, "a number", default)
 
-    def whole(self, name: str, default: T) -> int | T:
+    def integer(self, name: str, default: T) -> int | T:
         value = self.value(name)
         if type(value) in (int, float) and abs(value) < 2**63 and value == int(value):
             return int(value)
-        return self._otherwise(name, "a whole number", default)
+        return self._fall_back(name, "an integer", default)
 
     def count(self, name: str, default: T) -> int | T:
-        if (value := self.whole(name, 0)) >= 1:
-            return value
-        return self._otherwise(name, "a whole number of 1 or more", default)
+        value = self.integer(name, 0)
+        return value if value >= 1 else self._fall_back(name, "an integer of 1 or more", default)
 
-    def switch(self, name: str, default: T) -> bool | T:
-        if isinstance(value := self.value(name), bool):
+    def boolean(self, name: str, default: T) -> bool | T:
+        value = self.value(name)
+        if isinstance(value, bool):
             return value
-        return self._otherwise(name, "no value" if name.startswith("--") else "True or False", default)
+        return self._fall_back(name, "no value" if name.startswith("--") else "True or False", default)
 
     def text(self, name: str, default: T) -> str | T:
         if self.value(name) is not None and (text := self.given[name].text):
             return text
-        return self._otherwise(name, "one value", default)
+        return self._fall_back(name, "one value", default)
 
     def texts(self, name: str) -> list[str]:
-        if isinstance(value := self.value(name), list):
-            if all(isinstance(one, str) and one for one in value):
-                return value
-            return self._otherwise(name, "a list of text", [])
-        return [text] if (text := self.text(name, None)) else []
+        value = self.value(name)
+        if not isinstance(value, list):
+            text = self.text(name, None)
+            return [text] if text else []
+        if all(isinstance(item, str) and item for item in value):
+            return value
+        return self._fall_back(name, "a list of strings", [])
 
     def choice(self, name: str, default: str, meanings: Mapping[str, T]) -> T:
-        if (word := self.text(name, default)) not in meanings:
+        word = self.text(name, default)
+        if word not in meanings:
             self.refuse(name, f"rlctl has no equivalent of {word!r}, only of {', '.join(meanings)}")
             word = default
         return meanings[word]
 
     def table(self, name: str) -> tuple[dict[str, Any], list[str]]:
-        """The flags under a dotted name as nested tables, and their names."""
-        names, root = [*self.matching(name), *self.matching(f"{name}.*")], dict[str, Any]()
-        for one in names:
-            *parents, last = f"root{one.removeprefix(name)}".split(".")
-            node = root
+        """Return the flags under a dotted name as nested dicts, along with the names of those flags."""
+        names = [*self.matching(name), *self.matching(f"{name}.*")]
+        tree: dict[str, Any] = {}
+        for flag in names:
+            *parents, last = f"root{flag.removeprefix(name)}".split(".")
+            node = tree
             for part in parents:
                 node = node.setdefault(part, {})
-            node[last] = self.value(one)
-        if isinstance(found := root.get("root"), dict):
-            return found, names
-        return self._otherwise(name, "a table", {}), names
+            node[last] = self.value(flag)
+        if isinstance(tree.get("root"), dict):
+            return tree["root"], names
+        return self._fall_back(name, "a table", {}), names
 
-    def insist(self, name: str, allowed: Any, why: str) -> None:
+    def allow_only(self, name: str, allowed: Any, why: str) -> None:
         """Refuse a flag unless it is null or has the one value that rlctl can honour."""
         if self.value(name) not in (None, allowed):
             self.refuse(name, why)
@@ -118,7 +128,8 @@ class Flags:
         if self.value(name) is None:
             self.refuse(name, why)
 
-    def _otherwise(self, name: str, wanted: str, default: T) -> T:
+    def _fall_back(self, name: str, wanted: str, default: T) -> T:
+        """Return the default. If the flag has a value, refuse it for not being of the wanted type."""
         if (value := self.value(name)) == "":
             self.refuse(name, "it is empty, as if a variable was not set")
         elif value is not None:

@@ -1,38 +1,32 @@
-"""Miles's arguments as a recipe: the model, data, optimizer and schedule."""
+"""Converts Miles's arguments to a recipe: the order of the steps, and the model, data and sampling keys."""
 
 import json
 from collections.abc import Sequence
 
 from rlctl.convert import common
-from rlctl.convert.draft import Converted, Draft
+from rlctl.convert.builder import Conversion, RecipeBuilder
+from rlctl.convert.command_line import number_or_text, trainer_arguments
 from rlctl.convert.flags import Flag, Flags
-from rlctl.convert.miles import algorithm, engines, rest, results
-from rlctl.convert.words import number_or_text, trainers_words
+from rlctl.convert.miles import algorithm, eval_and_logging, resources, training, unmapped
 
 _NEGATABLE = ("rollout-shuffle", "gradient-checkpointing", "deterministic-mode", "fsdp-cpu-offload")
 
 
-def convert(arguments: Sequence[str]) -> Converted:
+def convert(arguments: Sequence[str]) -> Conversion:
     flags = Flags("Miles")
-    _read_options(trainers_words(arguments, flags, "train.py"), flags)
-    draft = Draft(flags)
-    for part in (
-        _data,
-        _sampling,
-        _length,
-        _optimizer,
-        _schedule,
-        results.convert,
-        algorithm.convert,
-        engines.convert,
-        rest.convert,
-    ):
-        part(flags, draft)
-    return draft.finish()
+    _read_options(trainer_arguments(arguments, flags, "train.py"), flags)
+    recipe = RecipeBuilder(flags)
+    # The order matters, because a step reads the keys that earlier steps have set.
+    _data(flags, recipe)
+    _chat_template(flags, recipe)
+    _sampling(flags, recipe)
+    for module in (training, eval_and_logging, algorithm, resources, unmapped):
+        module.convert(flags, recipe)
+    return recipe.finish()
 
 
 def _read_options(words: Sequence[str], flags: Flags) -> None:
-    """As argparse does: a flag has the words up to the next one, and the last of its kind wins."""
+    """Parse options as argparse does: a flag takes the words up to the next flag, and its last use wins."""
     options: list[tuple[str, list[str]]] = []
     for word in words:
         if word.startswith("--"):
@@ -41,7 +35,7 @@ def _read_options(words: Sequence[str], flags: Flags) -> None:
         elif options and not word.endswith("[@]}"):
             options[-1][1].append(word)
         else:
-            flags.refuse(word, "this is not a flag. If it is a variable, write its value out")
+            flags.refuse(word, "this is not a flag. If it is a variable, write out its value")
     for name, values in options:
         if name.removeprefix("--no-") in _NEGATABLE and not values:
             flags.given[name.replace("no-", "", 1)] = Flag(False)
@@ -51,99 +45,44 @@ def _read_options(words: Sequence[str], flags: Flags) -> None:
             flags.given[name] = Flag(values or True)
 
 
-def _data(flags: Flags, draft: Draft) -> None:
-    common.name_the_run(flags, draft, "--wandb-group")
-    seed = flags.first("--rollout-seed", "--seed")
-    draft.set("seed", flags.whole(seed, None), seed)
+def _data(flags: Flags, recipe: RecipeBuilder) -> None:
+    common.set_run_name(flags, recipe, "--wandb-group")
+    recipe.copy("seed", flags.integer, flags.first_given("--rollout-seed", "--seed"))
     for key, flag in (("model.path", "--hf-checkpoint"), ("data.train", "--prompt-data")):
         flags.require(flag)
-        draft.set(key, flags.text(flag, None), flag)
-    if "@[" in flags.text(flag := "--prompt-data", ""):
-        flags.refuse(flag, "rlctl trains on every row. Make a smaller file")
-    draft.set("data.prompt_key", flags.text(flag := "--input-key", "input"), flag)
-    draft.set("data.answer_key", flags.text(flag := "--label-key", None), flag)
-    longest = flags.count(flag := "--rollout-max-prompt-len", common.NEVER)
-    draft.set("data.max_prompt_tokens", longest, flag, why="Miles has no limit" * (longest == common.NEVER))
-    draft.set("data.shuffle", flags.switch(flag := "--rollout-shuffle", False), flag)
-    if flag not in flags.given:
-        draft.differs("rows keep their order. Some versions of Miles shuffle them unless told not to.")
-    _template(flags, draft)
+        recipe.copy(key, flags.text, flag)
+    if "@[" in flags.text("--prompt-data", ""):
+        flags.refuse("--prompt-data", "rlctl trains on every row. Make a smaller file")
+    recipe.copy("data.prompt_key", flags.text, "--input-key", "input")
+    recipe.copy("data.answer_key", flags.text, "--label-key")
+    max_tokens = flags.count("--rollout-max-prompt-len", common.UNLIMITED)
+    why = "Miles has no limit" if max_tokens == common.UNLIMITED else ""
+    recipe.set("data.max_prompt_tokens", max_tokens, "--rollout-max-prompt-len", why=why)
+    recipe.copy("data.shuffle", flags.boolean, "--rollout-shuffle", False)
+    if "--rollout-shuffle" not in flags.given:
+        recipe.differs("rows keep their order. Some versions of Miles shuffle them by default.")
 
 
-def _template(flags: Flags, draft: Draft) -> None:
-    switch, file, kwargs = "--apply-chat-template", "--chat-template-path", "--apply-chat-template-kwargs"
-    if not flags.switch(switch, False):
-        draft.set("data.chat_template", "none", why=f"there is no {switch}")
-        flags.skip("no template is applied", file, kwargs)
+def _chat_template(flags: Flags, recipe: RecipeBuilder) -> None:
+    switch = "--apply-chat-template"
+    kwargs = "--apply-chat-template-kwargs"
+    if not flags.boolean(switch, False):
+        recipe.set("data.chat_template", "none", why=f"there is no {switch}")
+        flags.skip("no chat template is applied", "--chat-template-path", kwargs)
         return
     flags.skip("rlctl applies the chat template by default", switch)
-    draft.set("data.chat_template", flags.text(file, None), file)
+    recipe.copy("data.chat_template", flags.text, "--chat-template-path")
     try:
-        draft.set("data.template_kwargs", json.loads(flags.text(kwargs, "{}")) or None, kwargs)
+        recipe.set("data.template_kwargs", json.loads(flags.text(kwargs, "{}")) or None, kwargs)
     except (ValueError, RecursionError):
         flags.refuse(kwargs, "it takes a JSON object")
 
 
-def _sampling(flags: Flags, draft: Draft) -> None:
-    flags.require(flag := "--rollout-batch-size")
-    draft.set("rollout.prompts_per_step", flags.count(flag, 1), flag)
-    draft.set("rollout.samples_per_prompt", flags.count(flag := "--n-samples-per-prompt", 1), flag)
-    flags.require(flag := "--rollout-max-response-len", "Miles has no limit by default, and rlctl needs one")
-    draft.set("rollout.max_response_tokens", flags.count(flag, 1), flag)
-    draft.set("rollout.temperature", flags.number(flag := "--rollout-temperature", 1.0), flag)
-    common.whole_distribution(flags, "--rollout-top-p", "--rollout-top-k")
-
-
-def _length(flags: Flags, draft: Draft) -> None:
-    flags.require(length := flags.first("--num-rollout", "--num-epoch"), "it, or --num-epoch, is required")
-    draft.set("train.steps" if length == "--num-rollout" else "train.epochs", flags.count(length, 1), length)
-    replies = draft.get("rollout.prompts_per_step") * draft.get("rollout.samples_per_prompt")
-    size, count = "--global-batch-size", "--num-steps-per-rollout"
-    each = flags.count(size, max(1, replies // flags.count(count, 1)))
-    is_known = not {"--rollout-batch-size", "--n-samples-per-prompt"} & {*flags.refused}
-    if is_known and (replies % each or flags.count(count, replies // each) != replies // each):
-        flags.refuse(flags.first(size, count), f"it does not split a step's {replies} replies evenly")
-    why = "" if {size, count} & {*flags.given} else f"there is no {size}"
-    if why:
-        draft.differs(f"with no {size}, a step is one update. Give it, if Miles made more.")
-    draft.set("train.updates_per_step", max(1, replies // each), size, count, why=why)
-    if flags.switch(flag := "--use-dynamic-batch-size", False):
-        tokens = "--max-tokens-per-gpu"
-        draft.set("train.micro_batch_tokens", flags.count(tokens, None), tokens, flag)
-
-
-def _optimizer(flags: Flags, draft: Draft) -> None:
-    """Each backend has its own defaults."""
-    is_fsdp = rest.is_fsdp(flags)
-    draft.set("train.lr", flags.number(flag := "--lr", 1e-6), flag)
-    betas = [flags.number("--adam-beta1", 0.9), flags.number("--adam-beta2", 0.95 if is_fsdp else 0.999)]
-    draft.set("train.betas", betas, "--adam-beta1", "--adam-beta2")
-    draft.set("train.eps", flags.number(flag := "--adam-eps", 1e-8), flag)
-    draft.set("train.weight_decay", flags.number(flag := "--weight-decay", 0.0 if is_fsdp else 0.01), flag)
-    draft.set("train.max_grad_norm", flags.number(flag := "--clip-grad", 1.0), flag)
-    if flags.switch(flag := "--disable-fp32-master", False):
-        draft.set("model.dtype", "bfloat16", flag)
-        draft.set("train.master_dtype", "bfloat16", flag)
-    if not is_fsdp and draft.get("train.weight_decay"):
-        draft.differs(common.MEGATRONS_DECAY)
-
-
-def _schedule(flags: Flags, draft: Draft) -> None:
-    """Miles counts updates, and rlctl steps."""
-    styles, usual = ("constant", "linear", "cosine"), "constant" if rest.is_fsdp(flags) else "linear"
-    style = flags.choice(flag := "--lr-decay-style", usual, {one: one for one in styles})
-    draft.set("train.schedule", style, flag)
-    updates, steps = draft.get("train.updates_per_step"), draft.get("train.steps")
-    if style != "constant":
-        draft.set("train.min_lr", flags.number(flag := "--min-lr", 0.0), flag)
-    flags.skip("the rate is constant", "--min-lr")
-    flags.insist("--lr-decay-iters", steps and steps * updates, "rlctl's schedule spans the whole run")
-    if share := flags.number(flag := "--lr-warmup-fraction", None):
-        if not steps:
-            flags.refuse(flag, "it needs --num-rollout. Give that, or --lr-warmup-iters")
-        common.warm_up(draft, round(share * (steps or 0)), flag)
-        flags.skip("--lr-warmup-fraction comes first", "--lr-warmup-iters")
-    else:
-        common.warm_up(draft, -(-flags.whole(flag := "--lr-warmup-iters", 0) // updates), flag)
-    if updates > 1 and (style != "constant" or draft.get("train.warmup_steps")):
-        draft.differs("the rate changes once a step, where Miles changes it at each update.")
+def _sampling(flags: Flags, recipe: RecipeBuilder) -> None:
+    flags.require("--rollout-batch-size")
+    recipe.copy("rollout.prompts_per_step", flags.count, "--rollout-batch-size", 1)
+    recipe.copy("rollout.samples_per_prompt", flags.count, "--n-samples-per-prompt", 1)
+    flags.require("--rollout-max-response-len", "Miles has no limit by default, and rlctl needs one")
+    recipe.copy("rollout.max_response_tokens", flags.count, "--rollout-max-response-len", 1)
+    recipe.copy("rollout.temperature", flags.number, "--rollout-temperature", 1.0)
+    common.refuse_top_p_and_top_k(flags, "--rollout-top-p", "--rollout-top-k")

@@ -1,11 +1,13 @@
-"""verl's advantages, losses, critic and distillation as a recipe's `[algorithm]`."""
+"""Converts verl's advantages, losses, critic and rollout correction to `[algorithm]`."""
 
 from rlctl.convert import common
-from rlctl.convert.draft import Draft
+from rlctl.convert.builder import RecipeBuilder
 from rlctl.convert.flags import Flags
-from rlctl.convert.verl.rest import ACTOR, MODEL
+from rlctl.convert.verl.prefixes import ACTOR, MODEL
 
 _ESTIMATOR = "algorithm.adv_estimator"
+_DIVIDE_BY_STD = "algorithm.norm_adv_by_std_in_grpo"
+_CRITIC_WARMUP = "trainer.critic_warmup"
 _ESTIMATORS = {"gae": "gae", "grpo": "grpo", "grpo_vectorized": "grpo", "rloo": "rloo"}
 _ESTIMATORS |= {"rloo_vectorized": "rloo", "reinforce_plus_plus": "reinforce++"}
 _AGGREGATIONS = {
@@ -26,168 +28,166 @@ KL_ESTIMATORS = {
 _LOSSES = {"vanilla": "clip", "gspo": "gspo", "cispo": "cispo"}
 
 
-def convert(flags: Flags, draft: Draft) -> None:
+def convert(flags: Flags, recipe: RecipeBuilder) -> None:
     estimator = flags.choice(_ESTIMATOR, "gae", _ESTIMATORS)
-    if _ESTIMATOR in flags.refused:  # so that a critic which nobody asked for is not judged too
+    if _ESTIMATOR in flags.refused:  # the default, GAE, would add refusals about a critic that nobody wants
         estimator = "grpo"
     if estimator == "gae":
-        _critic(flags, draft)
+        _ppo(flags, recipe)
     else:
-        _groups(flags, draft, estimator)
-    _policy_loss(flags, draft)
-    _kl(flags, draft)
-    _correction(flags, draft)
+        _group_advantages(flags, recipe, estimator)
+    _policy_loss(flags, recipe)
+    _kl(flags, recipe)
+    _rollout_correction(flags, recipe)
 
 
-def _groups(flags: Flags, draft: Draft, estimator: str) -> None:
-    draft.set("algorithm.type", "grpo", _ESTIMATOR)
-    scaled = "algorithm.norm_adv_by_std_in_grpo"
-    if estimator != "reinforce++" and draft.get("rollout.samples_per_prompt") == 1:
-        draft.set(
-            "algorithm.estimator", "reinforce", _ESTIMATOR, why="what it comes to with one sample a prompt"
-        )
+def _group_advantages(flags: Flags, recipe: RecipeBuilder, estimator: str) -> None:
+    recipe.set("algorithm.type", "grpo", _ESTIMATOR)
+    if estimator != "reinforce++" and recipe.get("rollout.samples_per_prompt") == 1:
+        recipe.set("algorithm.estimator", "reinforce", _ESTIMATOR, why="equivalent, with groups of 1")
     elif estimator == "grpo":
-        draft.set(
-            "algorithm.estimator", "grpo" if flags.switch(scaled, True) else "dr_grpo", _ESTIMATOR, scaled
-        )
+        variant = "grpo" if flags.boolean(_DIVIDE_BY_STD, True) else "dr_grpo"
+        recipe.set("algorithm.estimator", variant, _ESTIMATOR, _DIVIDE_BY_STD)
     else:
-        draft.set("algorithm.estimator", estimator, _ESTIMATOR)
+        recipe.set("algorithm.estimator", estimator, _ESTIMATOR)
     if estimator == "reinforce++":
-        flags.insist("algorithm.gamma", 1, "rlctl's reinforce++ has no discount")
-    flags.skip("this estimator does not read it", scaled, "algorithm.gamma", "algorithm.lam")
-    if flags.whole(flag := "trainer.critic_warmup", 0) > 1:
-        flags.refuse(flag, "with no critic, it would only hold training back")
-    flags.insist("critic.enable", False, "rlctl has a critic only with GAE")
-    flags.skip("there is no critic", "critic.*", flag)
+        flags.allow_only("algorithm.gamma", 1, common.NO_DISCOUNT)
+    flags.skip("this estimator does not read it", _DIVIDE_BY_STD, "algorithm.gamma", "algorithm.lam")
+    if flags.integer(_CRITIC_WARMUP, 0) > 1:
+        flags.refuse(_CRITIC_WARMUP, "with no critic, it would only delay training")
+    flags.allow_only("critic.enable", False, "rlctl has a critic only with GAE")
+    flags.skip("there is no critic", "critic.*", _CRITIC_WARMUP)
 
 
-def _critic(flags: Flags, draft: Draft) -> None:
-    draft.set("algorithm.type", "ppo", _ESTIMATOR)
-    draft.set("algorithm.gamma", flags.number(flag := "algorithm.gamma", 1.0), flag)
-    draft.set("algorithm.gae_lambda", flags.number(flag := "algorithm.lam", 1.0), flag)
-    draft.set("algorithm.value_clip", flags.number(flag := "critic.cliprange_value", 0.5), flag)
-    draft.set("algorithm.critic_lr", flags.number(flag := "critic.optim.lr", 1e-5), flag)
-    if (first := flags.whole(flag := "trainer.critic_warmup", 0)) > 1:
-        draft.set(
-            "algorithm.critic_warmup_steps", first - 1, flag, why="verl trains the actor from that step on"
-        )
-    flags.skip("GAE does not read it", "algorithm.norm_adv_by_std_in_grpo")
-    flags.insist("critic.enable", True, "GAE needs the critic")
-    mini = draft.get("rollout.prompts_per_step") // draft.get("train.updates_per_step")
-    # Each is the actor's in rlctl. In verl it has the first value, unless it is given.
-    for flag, default, actors in (
-        ("critic.model.path", draft.get("model.path"), draft.get("model.path")),
-        ("critic.model.lora_rank", 0, draft.get("lora.rank") or 0),
-        ("critic.optim.weight_decay", 0.01, draft.get("train.weight_decay")),
-        ("critic.optim.betas", [0.9, 0.999], draft.get("train.betas")),
-        (flags.first("critic.optim.clip_grad", "critic.grad_clip"), 1.0, draft.get("train.max_grad_norm")),
-        ("critic.ppo_mini_batch_size", mini, mini),
-        ("critic.loss_agg_mode", *[flags.text(f"{ACTOR}.loss_agg_mode", "token-mean")] * 2),
+def _ppo(flags: Flags, recipe: RecipeBuilder) -> None:
+    recipe.set("algorithm.type", "ppo", _ESTIMATOR)
+    recipe.copy("algorithm.gamma", flags.number, "algorithm.gamma", 1.0)
+    recipe.copy("algorithm.gae_lambda", flags.number, "algorithm.lam", 1.0)
+    recipe.copy("algorithm.value_clip", flags.number, "critic.cliprange_value", 0.5)
+    recipe.copy("algorithm.critic_lr", flags.number, "critic.optim.lr", 1e-5)
+    first_actor_step = flags.integer(_CRITIC_WARMUP, 0)
+    if first_actor_step > 1:
+        why = "verl trains the actor from that step on"
+        recipe.set("algorithm.critic_warmup_steps", first_actor_step - 1, _CRITIC_WARMUP, why=why)
+    flags.skip("GAE does not read it", _DIVIDE_BY_STD)
+    flags.allow_only("critic.enable", True, "GAE needs the critic")
+    mini_batch = recipe.get("rollout.prompts_per_step") // recipe.get("train.updates_per_step")
+    grad_clip = flags.first_given("critic.optim.clip_grad", "critic.grad_clip")
+    aggregation = flags.text(f"{ACTOR}.loss_agg_mode", "token-mean")
+    # rlctl's critic shares these settings with the actor, so verl's value, or its default, must be the same.
+    for flag, default, actor_value in (
+        ("critic.model.path", recipe.get("model.path"), recipe.get("model.path")),
+        ("critic.model.lora_rank", 0, recipe.get("lora.rank") or 0),
+        ("critic.optim.weight_decay", 0.01, recipe.get("train.weight_decay")),
+        ("critic.optim.betas", [0.9, 0.999], recipe.get("train.betas")),
+        (grad_clip, 1.0, recipe.get("train.max_grad_norm")),
+        ("critic.ppo_mini_batch_size", mini_batch, mini_batch),
+        ("critic.loss_agg_mode", aggregation, aggregation),
     ):
-        if (own := default if flags.value(flag) is None else flags.value(flag)) != actors:
-            flags.refuse(flag, f"it is {own}, and rlctl's critic has the actor's, which is {actors}")
-        flags.skip("the critic has the actor's", flag)
-    constant = "the critic's rate is constant in rlctl"
-    for name, value in (
-        ("lr_warmup_steps_ratio", 0),
-        ("lr_scheduler_type", "constant"),
-        ("warmup_style", "constant"),
-    ):
-        flags.insist(f"critic.optim.{name}", value, constant)
-    if flags.whole(flag := "critic.optim.lr_warmup_steps", -1) > 0:
-        flags.refuse(flag, constant)
-    flags.skip(f"{MODEL}'s holds for the critic too", "critic.model.trust_remote_code")
-    draft.differs("the critic's output starts at 0, where verl's starts at random.")
+        value = default if flags.value(flag) is None else flags.value(flag)
+        if value != actor_value:
+            flags.refuse(flag, f"it is {value}, but rlctl's critic uses the actor's value, {actor_value}")
+        flags.skip("the critic uses the actor's value", flag)
+    flags.allow_only("critic.optim.lr_warmup_steps_ratio", 0, common.CONSTANT_CRITIC_LR)
+    flags.allow_only("critic.optim.lr_scheduler_type", "constant", common.CONSTANT_CRITIC_LR)
+    flags.allow_only("critic.optim.warmup_style", "constant", common.CONSTANT_CRITIC_LR)
+    if flags.integer("critic.optim.lr_warmup_steps", -1) > 0:
+        flags.refuse("critic.optim.lr_warmup_steps", common.CONSTANT_CRITIC_LR)
+    flags.skip(f"the setting under {MODEL} applies to the critic too", "critic.model.trust_remote_code")
+    recipe.differs("the value head starts at 0, whereas verl initializes it at random.")
 
 
-def clip_range(flags: Flags, draft: Draft, group: str) -> list[tuple[float, str]]:
-    """Each end of the range, with its flag. verl reads `clip_ratio` only for an end that is set to null."""
-    both, ends = flags.number(shared := f"{group}.clip_ratio", 0.2), []
+def clip_range(flags: Flags, recipe: RecipeBuilder, group: str) -> list[tuple[float, str]]:
+    """Return the low and high clip ratios with their flags. verl reads `clip_ratio` only for a null end."""
+    shared = f"{group}.clip_ratio"
+    ratio = flags.number(shared, 0.2)
+    ends = []
     for flag in (f"{shared}_low", f"{shared}_high"):
         is_null = flag in flags.given and flags.value(flag) is None
-        ends.append((both, shared) if is_null else (flags.number(flag, 0.2), flag))
-    if both != 0.2 and not all(flag in flags.given for _, flag in ends):
-        draft.differs(f"{shared} is ignored, as verl ignores it. To have {both}, set its _low and _high.")
-    flags.skip("verl reads clip_ratio_low and clip_ratio_high in its place", shared)
+        ends.append((ratio, shared) if is_null else (flags.number(flag, 0.2), flag))
+    if ratio != 0.2 and not all(flag in flags.given for _, flag in ends):
+        recipe.differs(f"{shared} is ignored, as it is in verl. To use {ratio}, set its _low and _high.")
+    flags.skip("verl reads clip_ratio_low and clip_ratio_high instead", shared)
     return ends
 
 
-def _policy_loss(flags: Flags, draft: Draft) -> None:
-    draft.set(
-        "algorithm.loss", flags.choice(flag := f"{ACTOR}.policy_loss.loss_mode", "vanilla", _LOSSES), flag
-    )
-    low, high = clip_range(flags, draft, ACTOR)
-    draft.set("algorithm.clip_low", min(low[0], 1.0), low[1])  # a ratio is never below 0
-    draft.set("algorithm.clip_high", *high)
-    if draft.get("algorithm.loss") == "clip":
-        draft.set("algorithm.dual_clip", flags.number(flag := f"{ACTOR}.clip_ratio_c", 3.0), flag)
+def _policy_loss(flags: Flags, recipe: RecipeBuilder) -> None:
+    recipe.copy_choice("algorithm.loss", f"{ACTOR}.policy_loss.loss_mode", "vanilla", _LOSSES)
+    (low, low_flag), (high, high_flag) = clip_range(flags, recipe, ACTOR)
+    recipe.set("algorithm.clip_low", min(low, 1.0), low_flag)  # a ratio is never below 0
+    recipe.set("algorithm.clip_high", high, high_flag)
+    if recipe.get("algorithm.loss") == "clip":
+        recipe.copy("algorithm.dual_clip", flags.number, f"{ACTOR}.clip_ratio_c", 3.0)
     flags.skip("this loss has no dual clip", f"{ACTOR}.clip_ratio_c")
-    mode, scale = f"{ACTOR}.loss_agg_mode", f"{ACTOR}.loss_scale_factor"
-    draft.set("algorithm.aggregation", flags.choice(mode, "token-mean", _AGGREGATIONS), mode)
-    if draft.get("algorithm.aggregation") == "constant":
-        flags.insist(
-            scale, draft.get("rollout.max_response_tokens"), "rlctl divides by the longest reply allowed"
+    scale = f"{ACTOR}.loss_scale_factor"
+    recipe.copy_choice("algorithm.aggregation", f"{ACTOR}.loss_agg_mode", "token-mean", _AGGREGATIONS)
+    if recipe.get("algorithm.aggregation") == "constant":
+        flags.allow_only(
+            scale, recipe.get("rollout.max_response_tokens"), "rlctl divides by the length limit"
         )
         if flags.value(scale) is None:
-            draft.differs("the loss is divided by max_response_tokens, where verl takes the padded width.")
+            recipe.differs("the loss is divided by max_response_tokens, whereas verl takes the padded width.")
     else:
         flags.skip("this aggregation does not read it", scale)
-    draft.set("algorithm.entropy_coef", flags.number(flag := f"{ACTOR}.entropy_coeff", 0.0), flag)
+    recipe.copy("algorithm.entropy_coef", flags.number, f"{ACTOR}.entropy_coeff", 0.0)
 
 
-def _kl(flags: Flags, draft: Draft) -> None:
+def _kl(flags: Flags, recipe: RecipeBuilder) -> None:
     places = {
         "loss": (f"{ACTOR}.use_kl_loss", f"{ACTOR}.kl_loss_coef", f"{ACTOR}.kl_loss_type", "low_var_kl"),
         "reward": ("algorithm.use_kl_in_reward", "algorithm.kl_ctrl.kl_coef", "algorithm.kl_penalty", "kl"),
     }
-    for place, (switch, coef, kind, usual) in places.items():
-        if not flags.switch(switch, False) or flags.number(coef, 0.001) == 0:
+    for place, (switch, coef, kind, default) in places.items():
+        if not flags.boolean(switch, False) or flags.number(coef, 0.001) == 0:
             flags.skip(f"there is no KL term in the {place}", switch, coef, kind)
             continue
-        if draft.get("algorithm.kl_coef"):
-            flags.refuse(switch, "rlctl has a KL term in the loss or in the reward, and not in both")
-        draft.set("algorithm.kl_coef", flags.number(coef, 0.001), coef)
-        draft.set("algorithm.kl_estimator", flags.choice(kind, usual, KL_ESTIMATORS), kind)
-        draft.set("algorithm.kl_in", place, switch)
-    if draft.get("algorithm.kl_in") == "reward":
-        flags.insist("algorithm.kl_ctrl.type", "fixed", "rlctl's KL coefficient is fixed")
-    flags.skip(
-        "no KL coefficient is adapted",
-        *(f"algorithm.kl_ctrl.{one}" for one in ("type", "horizon", "target_kl")),
-    )
+        if recipe.get("algorithm.kl_coef"):
+            flags.refuse(switch, common.ONE_KL_TERM)
+        recipe.copy("algorithm.kl_coef", flags.number, coef, 0.001)
+        recipe.copy_choice("algorithm.kl_estimator", kind, default, KL_ESTIMATORS)
+        recipe.set("algorithm.kl_in", place, switch)
+    if recipe.get("algorithm.kl_in") == "reward":
+        flags.allow_only("algorithm.kl_ctrl.type", "fixed", "rlctl's KL coefficient is fixed")
+    for name in ("type", "horizon", "target_kl"):
+        flags.skip("there is no adaptive KL controller", f"algorithm.kl_ctrl.{name}")
 
 
-def _correction(flags: Flags, draft: Draft) -> None:
-    level, limit = (f"algorithm.rollout_correction.{name}" for name in ("rollout_is", "rollout_is_threshold"))
+def _rollout_correction(flags: Flags, recipe: RecipeBuilder) -> None:
+    level = "algorithm.rollout_correction.rollout_is"
+    limit = f"{level}_threshold"
     if flags.value(level) is None:
-        draft.set("algorithm.correction", "none")
-        flags.skip("there is no sampler correction", level, limit)
+        recipe.set("algorithm.correction", "none")
+        flags.skip("there is no rollout correction", level, limit)
         return
     try:
         *low, high = map(float, flags.text(limit, "2").split("_", 1))
     except ValueError:
         flags.refuse(limit, "it takes a number, or LOW_HIGH")
         return
-    draft.set("algorithm.correction", "mask" if low else "truncate", level)
-    levels = {"token": "token", "sequence": "sequence"}
-    draft.set("algorithm.correction_level", flags.choice(level, "token", levels), level)
-    draft.set("algorithm.correction_low", low[0] if low else None, limit)
-    draft.set("algorithm.correction_high", high, limit)
+    recipe.set("algorithm.correction", "mask" if low else "truncate", level)
+    recipe.copy_choice(
+        "algorithm.correction_level", level, "token", {"token": "token", "sequence": "sequence"}
+    )
+    recipe.set("algorithm.correction_low", low[0] if low else None, limit)
+    recipe.set("algorithm.correction_high", high, limit)
 
 
-def resampling(flags: Flags, draft: Draft) -> None:
-    """DAPO's filter. It comes after distillation has had its say on the type."""
+def dynamic_sampling(flags: Flags, recipe: RecipeBuilder) -> None:
+    """Convert DAPO's group filter. Call this after distillation, which may change `algorithm.type`."""
     group = "algorithm.filter_groups"
-    if not flags.switch(switch := f"{group}.enable", False):
+    if not flags.boolean(f"{group}.enable", False):
         flags.skip("groups are not filtered", f"{group}.*")
         return
-    if draft.get("algorithm.type") != "grpo":
-        flags.refuse(switch, "rlctl filters groups only with no critic and no teacher")
+    if recipe.get("algorithm.type") != "grpo":
+        flags.refuse(f"{group}.enable", "rlctl filters groups only with no critic and no teacher")
         return
-    metrics = dict.fromkeys(("reward", "score", "seq_reward", "seq_final_reward"), False) | {"acc": True}
-    if flags.choice(f"{group}.metric", "reward", metrics):
-        draft.differs("a group is dropped if its rewards are equal, where verl looks at `acc`.")
-    batches = flags.whole(most := f"{group}.max_num_gen_batches", 0)
-    rounds = min(max(1, batches - 1), common.MOST_ROUNDS) if batches > 0 else common.MOST_ROUNDS
-    draft.set("algorithm.resample_rounds", rounds, switch, most, f"{group}.metric")
-    flags.skip(common.SPEED, f"{group}.max_inflight_gen_batches")
+    is_accuracy = dict.fromkeys(("reward", "score", "seq_reward", "seq_final_reward"), False) | {"acc": True}
+    if flags.choice(f"{group}.metric", "reward", is_accuracy):
+        recipe.differs("a group is dropped if its rewards are equal, whereas verl looks at `acc`.")
+    limit = f"{group}.max_num_gen_batches"
+    batches = flags.integer(limit, 0)
+    rounds = common.MAX_RESAMPLE_ROUNDS
+    if batches > 0:
+        rounds = min(max(1, batches - 1), rounds)
+    recipe.set("algorithm.resample_rounds", rounds, f"{group}.enable", limit, f"{group}.metric")
+    flags.skip(common.ONLY_TUNES_SPEED, f"{group}.max_inflight_gen_batches")

@@ -1,4 +1,4 @@
-"""A command line as people paste it, made into the words that the other trainer would get."""
+"""Turns a pasted command line into the arguments that the other trainer would receive."""
 
 import re
 import shlex
@@ -7,24 +7,25 @@ from collections.abc import Sequence
 from rlctl.convert.flags import Flag, Flags
 from rlctl.errors import BadInput
 
-MAX_WORDS, MAX_CHARACTERS = 2000, 2**18
+MAX_ARGUMENTS = 2000
+_MAX_CHARACTERS = 2**18
 _PYTHON = re.compile(r"(.*/)?python[\d.]*")
-_REST_OF_A_SCRIPTS = ("$@", "${@}", "$*")
+_SCRIPT_ARGUMENTS = ("$@", "${@}", "$*")
 
 
-def trainers_words(arguments: Sequence[str], flags: Flags, program: str) -> list[str]:
-    """`program` is the module or file that the trainer is started by. What leads up to it is left out."""
+def trainer_arguments(arguments: Sequence[str], flags: Flags, program: str) -> list[str]:
+    """Return the arguments after `program`, which is the module or file that starts the trainer."""
     place = f"convert {flags.tool.lower()}"
-    if len(arguments) > MAX_WORDS or sum(map(len, arguments)) > MAX_CHARACTERS:
-        raise BadInput(place, f"the limit is {MAX_WORDS:,} arguments and 256 KiB", "Give only the flags.")
+    if len(arguments) > MAX_ARGUMENTS or sum(map(len, arguments)) > _MAX_CHARACTERS:
+        raise BadInput(place, f"the limit is {MAX_ARGUMENTS:,} arguments and 256 KiB", "Give only the flags.")
     try:
         "".join(arguments).encode()
         words = shlex.split(arguments[0], comments=True) if len(arguments) == 1 else arguments
     except ValueError as error:
         cause = "an argument is not UTF-8" if isinstance(error, UnicodeError) else "a quote is not closed"
-        raise BadInput(place, cause, "Mend it.") from None
-    if len(words) > MAX_WORDS:
-        return trainers_words(words, flags, program)
+        raise BadInput(place, cause, "Fix the argument.") from None
+    if len(words) > MAX_ARGUMENTS:
+        return trainer_arguments(words, flags, program)
     # A backslash at the end of a pasted line leaves white space, or itself.
     words = [word.lstrip().removesuffix("\r") for word in words if word.strip() not in ("", "\\")]
     if not words or (len(words) == 1 and words[0].endswith((".sh", ".py")) and "=" not in words[0]):
@@ -32,24 +33,25 @@ def trainers_words(arguments: Sequence[str], flags: Flags, program: str) -> list
             f"In a copy of your script, put `rlctl {place}` in front of the command that starts the trainer."
         )
         raise BadInput(place, "it takes the trainer's arguments, and neither reads nor runs a script", fix)
-    if (start := _program_at(words, program)) is not None:
-        name, words = words[start], words[start + 1 :]
+    if (start := _find_program(words, program)) is not None:
+        name = words[start]
+        words = words[start + 1 :]
         flags.given[name] = Flag(None)
         flags.skip(f"it, and what comes before it, only starts {flags.tool}", name)
         if name.rpartition("/")[2] != program:
             flags.refuse(name, f"only {program} is known, and another program may train in another way")
-    for word in {*words} & {*_REST_OF_A_SCRIPTS}:
+    for word in set(words).intersection(_SCRIPT_ARGUMENTS):
         flags.given[word] = Flag(None)
         flags.skip("it stands for a script's own arguments. If it was given any, add them", word)
-    return [word for word in words if word not in _REST_OF_A_SCRIPTS]
+    return [word for word in words if word not in _SCRIPT_ARGUMENTS]
 
 
-def _program_at(words: list[str], program: str) -> int | None:
+def _find_program(words: list[str], program: str) -> int | None:
     if words[0].rpartition("/")[2] == program:
         return 0
     for index, word in enumerate(words):
         if _PYTHON.fullmatch(word):
-            after = index + 1 + (words[index + 1 : index + 2] == ["-u"])
+            after = index + 2 if words[index + 1 : index + 2] == ["-u"] else index + 1
             if words[after : after + 1] == ["-m"] and after + 1 < len(words):
                 return after + 1
             if after < len(words) and words[after].endswith(".py"):
@@ -58,13 +60,12 @@ def _program_at(words: list[str], program: str) -> int | None:
 
 
 def number_or_text(text: str) -> int | float | str:
-    """As Hydra has it, digits with a zero in front are text."""
+    """Parse a number if the text is one. As in Hydra, digits with a leading zero stay text."""
     if re.fullmatch(r"[+-]?(0|[1-9](_?[0-9]){0,30})", text):
         return int(text)
     digits = r"[0-9](_?[0-9])*"
-    whole = r"(0|[1-9](_?[0-9])*)"
-    if re.fullmatch(
-        rf"(?i)[+-]?(({whole}?\.{digits}|{whole}\.)(e[+-]?{digits})?|{whole}e[+-]?{digits}|inf|nan)", text
-    ):
-        return float(text)
-    return text
+    integer = r"(0|[1-9](_?[0-9])*)"
+    decimal = (
+        rf"(?i)[+-]?(({integer}?\.{digits}|{integer}\.)(e[+-]?{digits})?|{integer}e[+-]?{digits}|inf|nan)"
+    )
+    return float(text) if re.fullmatch(decimal, text) else text

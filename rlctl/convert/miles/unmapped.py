@@ -1,13 +1,13 @@
-"""Miles's flags that no key of a recipe comes from: those that must keep one value, and the harmless ones."""
+"""Checks Miles's flags that map to no recipe key: some must keep one value, and the others are not needed."""
 
 from rlctl.convert import common
-from rlctl.convert.draft import Draft
+from rlctl.convert.builder import RecipeBuilder
 from rlctl.convert.flags import Flags
 
-_OWN_CODE = "rlctl cannot call code that was written for Miles. See the recipe's [[tool]] and [plugin]"
+_CUSTOM_CODE = "rlctl cannot call code that was written for Miles. See the recipe's [[tool]] and [plugin]"
 _NO_DROPOUT = "rlctl trains with no dropout"
 
-# A pattern, the one value that rlctl can honour, and why it cannot honour another. With None, there is none.
+# `common.check_unmapped` describes both tables.
 _FIXED: tuple[tuple[str, object, str], ...] = (
     ("--optimizer", "adam", "rlctl has only AdamW"),
     ("--loss-type", "policy_loss", 'only the policy loss is converted. See the algorithm "sft"'),
@@ -17,30 +17,31 @@ _FIXED: tuple[tuple[str, object, str], ...] = (
     ("--fp16", None, "rlctl computes in bfloat16 or float32"),
     ("--tool-key", "tools", "rlctl reads the column `tools`"),
     ("--multimodal-keys", None, "rlctl trains on text only"),
-    ("--rollout-stop*", None, "a reply ends only at an end-of-sequence token"),
-    ("--rollout-max-context-len", None, "rlctl limits the prompt and the reply each on its own"),
-    ("--max-seq-len", None, "rlctl limits the prompt and the reply each on its own"),
-    ("--partial-rollout", None, "rlctl finishes every reply in its step"),
+    ("--rollout-stop*", None, "a completion ends only at an end-of-sequence token"),
+    ("--rollout-max-context-len", None, "rlctl limits the prompt and the completion separately"),
+    ("--max-seq-len", None, "rlctl limits the prompt and the completion separately"),
+    ("--partial-rollout", None, "rlctl finishes every completion in its step"),
     ("--fully-async", None, "leave it out, and see the recipe's rollout.max_staleness_steps"),
     ("--update-weights-interval", 1, "the sampler gets new weights after every step"),
     ("--use-rollout-logprobs", None, "rlctl's ratio is always to the trainer's own log-probability"),
     ("--use-*-replay", None, "rlctl's trainer does not replay the sampler's choices"),
     ("--use-opsm", None, "rlctl has no such mask"),
     ("--use-opd", None, 'leave it out, and see the algorithm "distill"'),
-    ("--start-rollout-id", 0, "rlctl cannot resume a run of Miles's"),
-    ("--custom-*", None, _OWN_CODE),
-    ("--*-function-path", None, _OWN_CODE),
+    ("--start-rollout-id", 0, "rlctl cannot resume a Miles run"),
+    ("--custom-*", None, _CUSTOM_CODE),
+    ("--*-function-path", None, _CUSTOM_CODE),
 )
 
-_HARMLESS = {
+_UNNEEDED = {
     "rlctl takes WANDB_API_KEY from the shell that submits": "--wandb-key",
     "rlctl trains with FSDP2": "--train-backend",
     "rlctl's optimizer is AdamW": "--optimizer",
     _NO_DROPOUT: "--*-dropout",
-    common.LAYOUT: "--*-parallel-size --sequence-parallel --dp-replicate-size --use-distributed-optimizer",
-    common.SPEED: "--micro-batch-size --*max-tokens-per-gpu --use-dynamic-batch-size --balance-data "
-    "--recompute-granularity --recompute-method --recompute-num-layers --offload --offload-train "
-    "--offload-rollout --no-offload-* --overlap-* --use-precision-aware-optimizer --train-memory-margin-*",
+    common.FSDP_ONLY: "--*-parallel-size --sequence-parallel --dp-replicate-size --use-distributed-optimizer",
+    common.ONLY_TUNES_SPEED: "--micro-batch-size --*max-tokens-per-gpu --use-dynamic-batch-size "
+    "--balance-data --recompute-granularity --recompute-method --recompute-num-layers --offload "
+    "--offload-train --offload-rollout --no-offload-* --overlap-* --use-precision-aware-optimizer "
+    "--train-memory-margin-*",
     "rlctl has its own kernels": "--attn-implementation --attention-backend "
     "--bf16 --accumulate-allreduce-grads-in-fp32 --attention-softmax-in-fp32 --transformer-impl --qkv-format "
     "--no-*-fusion --moe-*-fusion --moe-grouped-gemm --moe-token-dispatcher-type",
@@ -52,8 +53,8 @@ _HARMLESS = {
     "--moe-layer-freq --moe-router-topk --moe-router-score-function --moe-router-dtype --model-name "
     "--megatron-to-hf-mode",
     "the model, and its reference, start from --hf-checkpoint": "--ref-load --load",
-    common.FOLDER: "--save --save-hf --async-save",
-    common.RECORDS: "--save-debug-* --dump-details --log-* --use-wandb --wandb-* --disable-wandb-* "
+    common.RUN_KEEPS_CHECKPOINTS: "--save --save-hf --async-save",
+    common.RUN_KEEPS_LOGS: "--save-debug-* --dump-details --log-* --use-wandb --wandb-* --disable-wandb-* "
     "--use-tensorboard --tb-* --tensorboard-dir --get-mismatch-metrics --observe-training-entropy",
     "rlctl does not pass a row's metadata to its own rewards": "--metadata-key",
     "the daemon runs Ray and the workers": "--num-gpus-per-node --cluster-backend --use-miles-router "
@@ -67,12 +68,10 @@ def is_fsdp(flags: Flags) -> bool:
     return flags.choice("--train-backend", "megatron", {"megatron": False, "fsdp": True})
 
 
-def convert(flags: Flags, draft: Draft) -> None:
-    common.account_for(flags, _FIXED, _HARMLESS)
-    if not is_fsdp(flags) and not {"--attention-dropout", "--hidden-dropout"} <= {*flags.given}:
-        draft.differs("there is no dropout, where Megatron's default is 0.1.")
+def convert(flags: Flags, recipe: RecipeBuilder) -> None:
+    common.check_unmapped(flags, _FIXED, _UNNEEDED)
+    if not is_fsdp(flags) and not {"--attention-dropout", "--hidden-dropout"} <= flags.given.keys():
+        recipe.differs("there is no dropout, whereas Megatron's default is 0.1.")
     for flag in ("--ref-load", "--load"):
-        if flag in flags.given and flags.given[flag].text != draft.get("model.path"):
-            draft.differs(
-                f"{flag} is not read. If it has other weights, set model.path to an export of them."
-            )
+        if flag in flags.given and flags.given[flag].text != recipe.get("model.path"):
+            recipe.differs(f"{flag} is not read. If its weights differ, export them and set model.path.")

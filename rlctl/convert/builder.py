@@ -1,23 +1,22 @@
-"""The recipe that a conversion builds: each key with where it came from, and the account of every flag."""
+"""Builds the converted recipe, and accounts for every flag as used, not needed or refused."""
 
 import difflib
 import json
 import re
 import tomllib
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from rlctl.config.load import recipe_file
 from rlctl.config.recipe import Recipe
-from rlctl.convert.flags import Flags
+from rlctl.convert.flags import MAX_DEPTH, Flags
 from rlctl.errors import BadInput
 from rlctl.text.display import one_line
 
-_DEEPEST = 20
-
 
 @dataclass(frozen=True)
-class Converted:
+class Conversion:
     toml: str
     unneeded: dict[str, str]
     """Each flag that the recipe does not use, with the reason."""
@@ -31,7 +30,9 @@ class _Setting:
     why: str
 
 
-class Draft:
+class RecipeBuilder:
+    """Collects recipe keys, each with the flags that it came from."""
+
     def __init__(self, flags: Flags) -> None:
         self._flags = flags
         self._settings: dict[str, _Setting] = {}
@@ -40,56 +41,71 @@ class Draft:
     def set(self, key: str, value: Any, *sources: str, why: str = "") -> None:
         """Set a key such as `reward.0.path`, unless the value is None. `sources` are the flags behind it."""
         if fault := _unwritable(value):
-            self._flags.refuse(sources[0], f"it holds {fault}, which a recipe cannot")
+            self._flags.refuse(sources[0], f"it contains {fault}, which a recipe cannot hold")
         elif value is not None:
             given = tuple(name for name in dict.fromkeys(sources) if name in self._flags.given)
             self._settings[key] = _Setting(value, given, why)
+
+    def copy(self, key: str, read: Callable[[str, Any], Any], flag: str, default: Any = None) -> None:
+        """Set a key to one flag's value. `read` is a typed reader of `Flags`, such as `flags.number`."""
+        self.set(key, read(flag, default), flag)
+
+    def copy_choice(self, key: str, flag: str, default: str, meanings: Mapping[str, str]) -> None:
+        """Set a key to rlctl's name for the choice that a flag makes."""
+        self.set(key, self._flags.choice(flag, default, meanings), flag)
 
     def get(self, key: str) -> Any:
         return self._settings[key].value if key in self._settings else None
 
     def remove(self, *keys: str) -> list[str]:
-        """Returns the flags that they came from."""
+        """Unset keys, and return the flags that they came from."""
         removed = [self._settings.pop(key) for key in keys if key in self._settings]
         return [name for setting in removed for name in setting.sources]
 
     def differs(self, how: str) -> None:
-        """Tell of a difference that no flag can remove."""
+        """Note a difference in behaviour that no flag can remove."""
         self._differences.append(one_line(how, 400))
 
-    def finish(self) -> Converted:
-        flags, unneeded = self._flags, {}
+    def finish(self) -> Conversion:
+        """Return the recipe, or raise one error that names every refused flag."""
+        unneeded = self._explain_unused_flags()
+        toml = self._toml()
+        self._validate(toml)
+        if refused := self._flags.refused:
+            lines = (f"\n  {one_line(name, 200)}: {one_line(why, 400)}" for name, why in refused.items())
+            raise BadInput(
+                f"convert {self._flags.tool.lower()}",
+                f"no recipe is equivalent, because of{''.join(lines)}",
+                "Change these flags, or leave out those that you can do without.",
+            )
+        return Conversion(toml, unneeded, self._differences)
+
+    def _explain_unused_flags(self) -> dict[str, str]:
+        """Return why each unused flag is not needed. A flag that no rule knows is refused."""
+        flags = self._flags
         used = {name for setting in self._settings.values() for name in setting.sources}
-        for name in (name for name in flags.given if name not in used):
+        unneeded = {}
+        for name in flags.given:
+            if name in used:
+                continue
             if why := flags.why_skipped(name):
                 unneeded[name] = why
             elif name in flags.read:
                 unneeded[name] = "with this value, it changes nothing"
             else:
                 close = difflib.get_close_matches(name, flags.read, n=1, cutoff=0.9)
-                guess = f". Did you mean {close[0]}?" if close else ""
-                flags.refuse(name, f"rlctl does not know it, so it may change the mathematics{guess}")
-        toml = self._toml()
-        self._validate(toml)
-        if flags.refused:
-            lines = (
-                f"\n  {one_line(name, 200)}: {one_line(why, 400)}" for name, why in flags.refused.items()
-            )
-            raise BadInput(
-                f"convert {flags.tool.lower()}",
-                f"no recipe is equivalent, because of{''.join(lines)}",
-                "Change these flags, or leave out those that you can do without.",
-            )
-        return Converted(toml, unneeded, self._differences)
+                hint = f". Did you mean {close[0]}?" if close else ""
+                flags.refuse(name, f"rlctl does not know this flag, and it may change the training{hint}")
+        return unneeded
 
     def _validate(self, toml: str) -> None:
-        """What the recipe's own rules refuse is put down to the flag that it came from."""
+        """Validate the recipe, and blame an invalid key on the flag that it came from."""
         try:
             recipe_file.validate(tomllib.loads(toml), "")
         except BadInput as error:
             key = error.place.removeprefix(": ")
             sources = self._settings[key].sources if key in self._settings else ()
-            if sources or not self._flags.refused:  # otherwise it only follows from a refusal
+            if sources or not self._flags.refused:  # otherwise the error only follows from a refusal
                 self._flags.refuse(sources[0] if sources else key, f"as {key}, {error.cause}. {error.fix}")
 
     def _toml(self) -> str:
@@ -105,24 +121,27 @@ class Draft:
         order = ["", *Recipe.model_fields]
         for table in sorted(tables, key=lambda table: order.index(table.partition(".")[0])):
             name, _, position = table.partition(".")
-            heading = [f"[[{name}]]" if position else f"[{name}]"] if name else []
-            lines += ["", *heading, *tables[table]]
+            lines.append("")
+            if name:
+                lines.append(f"[[{name}]]" if position else f"[{name}]")
+            lines += tables[table]
         return "\n".join(lines)
 
 
 def _unwritable(value: Any, depth: int = 0) -> str:
-    if depth > _DEEPEST:
-        return f"values nested more than {_DEEPEST} deep"
+    """Describe the first part of a value that TOML cannot hold, or return an empty string."""
+    if depth > MAX_DEPTH:
+        return f"values nested more than {MAX_DEPTH} deep"
     if isinstance(value, str) and re.search("[\ud800-\udfff]", value):
-        return "half of a character"
+        return "a lone surrogate character"
     if isinstance(value, dict | list):
         items = [*value, *value.values()] if isinstance(value, dict) else value
-        return next(filter(None, (_unwritable(one, depth + 1) for one in items)), "")
+        return next(filter(None, (_unwritable(item, depth + 1) for item in items)), "")
     return "a null" if value is None and depth else ""
 
 
 def _toml_value(value: Any) -> str:
-    """On one line, and with every character that a terminal would act on as an escape."""
+    """Write a value as one line of TOML, escaping every character that a terminal would act on."""
     if isinstance(value, dict):
         pairs = (
             f"{key if key.isascii() and key.isidentifier() else _toml_value(key)} = {_toml_value(inner)}"
@@ -134,4 +153,4 @@ def _toml_value(value: Any) -> str:
     if isinstance(value, float):
         return repr(value)
     text = json.dumps(value, ensure_ascii=False)
-    return "".join(one if one.isprintable() else f"\\U{ord(one):08x}" for one in text)
+    return "".join(char if char.isprintable() else f"\\U{ord(char):08x}" for char in text)
