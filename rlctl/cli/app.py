@@ -1,4 +1,4 @@
-"""The `rlctl` command: which commands there are, and how errors become exit statuses."""
+"""The `rlctl` command: the list of subcommands, and how errors become exit statuses."""
 
 import gc
 import importlib
@@ -11,30 +11,25 @@ from typing import get_args
 from cyclopts import App, ArgumentCollection, CycloptsError, Group, Parameter
 
 import rlctl
-from rlctl.cli.output import tell
+from rlctl.cli.output import echo_err
 from rlctl.errors import RlctlError, explaining_files
 from rlctl.text.urls import require_local
 
-# Each is imported when it is used, which keeps `rlctl ls` quick.
+# Each help group's commands, as MODULE:ATTRIBUTE. A module is imported on demand, to keep `rlctl ls` quick.
 _COMMANDS = {
-    "Set up": (
-        *("start:init", "start:recipes", "convert:convert"),
-        *("start:doctor", "start:schema", "start:completion"),
-    ),
-    "Start": ("submit:submit", "submit:check", "submit:fork", "tools:grade"),
-    "Watch": (
-        *("tools:tui", "runs:ls", "runs:show", "runs:wait"),
-        *("records:logs", "records:events_", "records:metrics", "records:samples", "records:tasks"),
-    ),
-    "Steer": ("steer:pause", "steer:resume", "steer:cancel", "steer:set_", "tools:export"),
-    "Free disk": ("steer:pin", "steer:prune", "steer:rm"),
-    "Cluster": ("daemon:daemon", "cluster:nodes", "cluster:join", "keys:keys"),
+    "Set up": "setup:init setup:recipes convert:convert setup:doctor setup:schema setup:completion",
+    "Start": "submit:submit submit:check submit:fork grade:grade",
+    "Watch": "runs:tui runs:ls runs:show runs:wait "
+    "history:logs history:events_ history:metrics history:samples history:tasks",
+    "Steer": "steer:pause steer:resume steer:cancel steer:set_ export:export",
+    "Free disk": "steer:pin steer:prune steer:rm",
+    "Cluster": "daemon:daemon cluster:nodes cluster:join keys:keys",
 }
-_PATHS_AS_TEXT = ("--runs",)  # it may be empty, which a Path cannot be
+_PATHS_AS_TEXT = ("--runs",)  # its value may be empty, which a Path cannot be
 
 
 def _refuse_urls(arguments: ArgumentCollection) -> None:
-    """Check each argument that is a path, as it was typed."""
+    """Refuse a URL in any path argument, judging by the text that was typed."""
     for argument in arguments:
         if Path in (argument.hint, *get_args(argument.hint)) or argument.name in _PATHS_AS_TEXT:
             for token in argument.tokens:
@@ -42,7 +37,7 @@ def _refuse_urls(arguments: ArgumentCollection) -> None:
 
 
 def _check_paths(app: App) -> None:
-    """Have this command and those below it refuse URLs. A group's validator gets the raw words."""
+    """Make a command and its subcommands refuse URLs. Only a group's validator sees the raw tokens."""
     app.group_arguments = Group("Arguments", validator=_refuse_urls)
     app.group_parameters = Group("Parameters", validator=_refuse_urls)
     for name in app:
@@ -51,7 +46,7 @@ def _check_paths(app: App) -> None:
 
 
 def build(wanted: str = "") -> App:
-    """With the one command that is wanted; with all, if it names none."""
+    """Build the app with only the wanted command, or with every command if `wanted` names none."""
     app = App(
         name="rlctl",
         help="Post-train language models with reinforcement learning. "
@@ -60,18 +55,19 @@ def build(wanted: str = "") -> App:
         default_parameter=Parameter(negative=()),
         result_action="return_value",
     )
-    places = {
-        place.partition(":")[2].rstrip("_"): (title, place)
+    commands = {
+        location.partition(":")[2].rstrip("_"): (title, location)
         for title in _COMMANDS
-        for place in _COMMANDS[title]
+        for location in _COMMANDS[title].split()
     }
     groups = {title: Group.create_ordered(title) for title in _COMMANDS}
-    for position, name in enumerate([wanted] if wanted in places else places):
-        title, place = places[name]
-        module, _, attribute = place.partition(":")
+    for position, name in enumerate([wanted] if wanted in commands else commands):
+        title, location = commands[name]
+        module, _, attribute = location.partition(":")
         command = getattr(importlib.import_module(f"rlctl.cli.{module}"), attribute)
         if isinstance(command, App):
-            command.group, command.sort_key = (groups[title],), position
+            command.group = (groups[title],)
+            command.sort_key = position
             app.command(command)
         else:
             app.command(command, name=name, group=groups[title], sort_key=position)
@@ -79,8 +75,8 @@ def build(wanted: str = "") -> App:
     return app
 
 
-def _shield(arguments: list[str]) -> list[str]:
-    """What follows `convert TOOL` is the other tool's, even a `--version`. After `--`, cyclopts leaves it."""
+def _protect_convert_arguments(arguments: list[str]) -> list[str]:
+    """Insert `--` after `convert TOOL`, so that cyclopts passes on even a `--version` to the converter."""
     command, rest = arguments[:2], arguments[2:]
     if command[:1] != ["convert"] or rest in ([], ["--help"], ["-h"]) or rest[0] == "--":
         return arguments
@@ -89,17 +85,17 @@ def _shield(arguments: list[str]) -> list[str]:
 
 def run(arguments: list[str]) -> int:
     """Run a command, and return its exit status."""
-    arguments = _shield(arguments)
-    words = arguments[1:] if arguments[:1] == ["__complete"] else arguments  # cyclopts' call at a Tab
+    arguments = _protect_convert_arguments(arguments)
+    words = arguments[1:] if arguments[:1] == ["__complete"] else arguments  # shell completion
     try:
         with explaining_files():
             return int(build("".join(words[:1]))(arguments, exit_on_error=False, print_error=False) or 0)
     except CycloptsError as error:
         error.verbose = False
-        tell(f"error: {error}\nFix: see `rlctl {' '.join([*(error.command_chain or ()), '--help'])}`.")
+        echo_err(f"error: {error}\nFix: see `rlctl {' '.join([*(error.command_chain or ()), '--help'])}`.")
         return 2
     except RlctlError as error:
-        tell(f"error: {error}")
+        echo_err(f"error: {error}")
         return error.exit_status
     except KeyboardInterrupt:
         return 130
@@ -109,7 +105,7 @@ def run(arguments: list[str]) -> int:
 
 
 def main() -> None:
-    gc.set_threshold(50_000)  # at the default of 700, collecting takes much of the time of the imports
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a prompt may have letters that the locale has not
+    gc.set_threshold(50_000)  # at the default of 700, garbage collection takes much of the import time
+    if isinstance(sys.stdout, io.TextIOWrapper):  # the locale may lack some characters of a prompt
         sys.stdout.reconfigure(errors="backslashreplace")
     sys.exit(run(sys.argv[1:]))

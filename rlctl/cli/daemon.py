@@ -1,4 +1,4 @@
-"""`daemon start`, `stop` and `status`."""
+"""The `daemon` command, with `start`, `stop` and `status`."""
 
 import contextlib
 import math
@@ -12,8 +12,9 @@ from typing import Annotated
 import msgspec
 from cyclopts import App, Parameter, validators
 
-from rlctl.cli.options import Cpus, Devices, address, devices_named, token_in
-from rlctl.cli.output import Json, say, say_fields, say_json, tell
+from rlctl.cli.arguments import Json
+from rlctl.cli.options import Cpus, Devices, devices_named, parse_address, resolve_token_file
+from rlctl.cli.output import echo, echo_err, print_fields, print_json
 from rlctl.client.connection import Client, destination, ensure_daemon, is_running
 from rlctl.errors import BadInput, Unreachable
 from rlctl.rpc import protocol
@@ -23,7 +24,7 @@ from rlctl.system.environment import Environment, inherited, python
 from rlctl.system.paths import Home
 from rlctl.system.warm.servers import warm_up
 
-daemon = App(name="daemon", help="Start, stop or ask after the daemon. Other commands start it on demand.")
+daemon = App(name="daemon", help="Start, stop or query the daemon. Other commands start it on demand.")
 
 
 @daemon.command
@@ -41,51 +42,51 @@ def start(
     foreground: bool = False,
     json: Json = False,
 ) -> None:
-    """Start the daemon. Every choice is remembered; an empty value, as in --listen '', undoes one.
+    """Start the daemon. Options are saved for later starts. An empty value, as in --listen '', clears one.
 
     Parameters
     ----------
     head
         HOST[:PORT] of this machine at which other nodes can join, with `rlctl join`.
     ray
-        HOST[:PORT] of a Ray to use, in place of one of its own. This machine must be one of its nodes.
+        HOST[:PORT] of an existing Ray cluster to use. This machine must be one of its nodes.
     token_file
-        That Ray's token, if it needs one.
+        That cluster's token, if it needs one.
     listen
         HOST[:PORT] for remote clients, who need a key: see `rlctl keys`. The next port is used too.
     runs
         Where run folders go. With several nodes it must be on shared storage.
     keep_days
-        How long samples and logs are kept. At first, 30.
+        How long samples and logs are kept. Initially 30.
     keep_gib
-        The most that all runs' samples and logs may take. At first, 20.
+        The disk space that all runs' samples and logs may take. Initially 20.
     foreground
         Stay attached and log to stderr, for systemd or Slurm.
     """
     if head and ray:
         raise BadInput("--ray", "--head is given too", "Keep one of the two.")
     if head or ray:
-        head, ray = head or "", ray or ""
+        head, ray = head or "", ray or ""  # choosing one clears the other
+    token = None if ray is None else ""  # a saved token belongs to the previous --ray
     choices = {
         "cpus": cpus,
         **({} if devices is None else msgspec.structs.asdict(devices_named(devices))),
-        "head": head and _own_head(address("--head", head, daemon_settings.RAY_PORT)),
-        "ray": ray and address("--ray", ray, daemon_settings.RAY_PORT),
-        "token_file": str(token_in(token_file)) if token_file else None if ray is None else "",
-        "listen": listen and address("--listen", listen, daemon_settings.CLIENT_PORT),
+        "head": head and _head_address(parse_address("--head", head, daemon_settings.RAY_PORT)),
+        "ray": ray and parse_address("--ray", ray, daemon_settings.RAY_PORT),
+        "token_file": str(resolve_token_file(token_file)) if token_file else token,
+        "listen": listen and parse_address("--listen", listen, daemon_settings.CLIENT_PORT),
         "runs": runs and str(Path(runs).expanduser().resolve()),
         "keep_days": keep_days,
         "keep_gib": keep_gib,
     }
-    home, arguments = Home.current(), []
+    home = Home.current()
+    arguments = []
     if given := {name: value for name, value in choices.items() if value is not None}:
         chosen = msgspec.structs.replace(daemon_settings.Settings.read(home.settings), **given)
         if chosen.ray and (cpus is not None or devices is not None):
-            raise BadInput(
-                "--ray", "that Ray decides what its nodes offer", "Leave out --cpus and --devices."
-            )
+            raise BadInput("--ray", "that cluster sets its own resources", "Leave out --cpus and --devices.")
         if not all(map(math.isfinite, (chosen.keep_days, chosen.keep_gib))):
-            raise BadInput("--keep-days, --keep-gib", "they must be numbers", "Give a positive one.")
+            raise BadInput("--keep-days, --keep-gib", "they must be finite", "Give a positive number.")
         arguments = ["--settings", msgspec.json.encode(chosen).decode()]
     if is_running(home) and (arguments or foreground):
         raise BadInput("daemon", "one is already running", "Run `rlctl daemon stop` first.")
@@ -96,20 +97,18 @@ def start(
     _show_status(home, json)
 
 
-def _own_head(given: str) -> str:
-    """Ray wants an address of this machine, as a number."""
+def _head_address(given: str) -> str:
+    """Resolve `--head` to a numeric address of this machine, as Ray requires."""
     host, port = daemon_settings.split(given)
     try:
+        host = socket.gethostbyname(host)
         with socket.socket() as probe:
-            probe.bind((host := socket.gethostbyname(host), 0))
+            probe.bind((host, 0))
     except OSError as error:
-        raise BadInput(
-            "--head", f"{host} is not this machine's ({error})", "Give an address of its own."
-        ) from None
+        raise BadInput("--head", f"{host} is not this machine ({error})", "Give a local address.") from None
     if host == "0.0.0.0" or port in daemon_settings.RAY_WORKER_PORTS:
-        raise BadInput(
-            "--head", f"Ray cannot use {given}", "Give one address, and no port from 10002 to 19999."
-        )
+        fix = "Give one address, and no port from 10002 to 19999."
+        raise BadInput("--head", f"Ray cannot use {given}", fix)
     return f"{host}:{port}"
 
 
@@ -117,7 +116,7 @@ def _own_head(given: str) -> str:
 def stop(
     *, all: bool = False, grace_seconds: Annotated[float, Parameter(validator=validators.Number(gte=0))] = 120
 ) -> None:
-    """Stop the daemon. Its runs go on, and the next daemon adopts them.
+    """Stop the daemon. Its runs continue, and the next daemon adopts them.
 
     Parameters
     ----------
@@ -129,13 +128,13 @@ def stop(
     if key := Key.current():
         with Client(key) as client:
             client.ask(protocol.Stop(all, grace_seconds))
-        say(f"The daemon at {key.address} is stopping.")
+        echo(f"The daemon at {key.address} is stopping.")
         return
     home = Home.current()
     if not is_running(home) and not (all and home.database.exists()):
-        tell("No daemon is running.")
+        echo_err("No daemon is running.")
         return
-    ensure_daemon(home, ["--drain"])  # runs and Ray may have outlived the last one
+    ensure_daemon(home, ["--drain"])  # runs and Ray may have outlived the last daemon
     with Client(home) as client:
         pid = client.ask(protocol.GetStatus()).pid
         client.ask(protocol.Stop(all, grace_seconds))
@@ -148,12 +147,12 @@ def stop(
         process = psutil.Process(pid)
         while is_alive(process):
             time.sleep(0.05)
-    say("Stopped the daemon, its runs and Ray." if all else "Stopped the daemon. Its runs go on.")
+    echo("Stopped the daemon, its runs and Ray." if all else "Stopped the daemon. Its runs continue.")
 
 
 @daemon.command
 def status(*, json: Json = False) -> None:
-    """Show the daemon's process and what it has free. The exit status is 3 if none runs."""
+    """Show the daemon's process and free resources. The exit status is 3 if no daemon is running."""
     _show_status(destination(), json)
 
 
@@ -161,18 +160,18 @@ def _show_status(where: Home | Key, json: bool) -> None:
     if isinstance(where, Home) and not is_running(where):
         raise Unreachable("daemon", f"none is running for {where.root}", "Run `rlctl daemon start`.")
     with Client(where) as client:
-        found = client.ask(protocol.GetStatus())
+        report = client.ask(protocol.GetStatus())
     if json:
-        say_json(found)
+        print_json(report)
         return
-    say_fields(
+    print_fields(
         [
-            ("daemon", f"rlctl {found.version}, pid {found.pid}"),
-            ("home", found.home),
-            ("you", f"{found.you}, {found.role}"),
-            ("CPU cores", f"{found.free.cpus} of {found.capacity.cpus} free"),
-            ("GPUs", f"{found.free.gpus} of {found.capacity.gpus} free"),
-            ("NPUs", found.capacity.npus and f"{found.free.npus} of {found.capacity.npus} free"),
-            ("Ray", "running" if found.ray_running else "not running now"),
+            ("daemon", f"rlctl {report.version}, pid {report.pid}"),
+            ("home", report.home),
+            ("you", f"{report.you}, {report.role}"),
+            ("CPU cores", f"{report.free.cpus} of {report.capacity.cpus} free"),
+            ("GPUs", f"{report.free.gpus} of {report.capacity.gpus} free"),
+            ("NPUs", report.capacity.npus and f"{report.free.npus} of {report.capacity.npus} free"),
+            ("Ray", "running" if report.ray_running else "not running now"),
         ]
     )

@@ -1,5 +1,6 @@
-"""`keys`: who may reach the daemon over TCP."""
+"""The `keys` command, which controls who may reach the daemon over TCP."""
 
+import re
 import socket
 from pathlib import Path
 from typing import Annotated
@@ -9,7 +10,8 @@ import zmq
 from cyclopts import App, Parameter, validators
 
 from rlctl.cli import options
-from rlctl.cli.output import Json, say, say_json, say_table, tell
+from rlctl.cli.arguments import Json
+from rlctl.cli.output import echo, echo_err, print_json, print_table
 from rlctl.client.connection import connect
 from rlctl.errors import BadInput
 from rlctl.rpc import protocol, reports
@@ -29,7 +31,7 @@ def add(
     file: Path | None = None,
     address: str | None = None,
 ) -> None:
-    """Put someone on the list, and write the key file to give them. They set RLCTL_KEY to its path.
+    """Authorize a client, and write the key file to give them. They set RLCTL_KEY to its path.
 
     Parameters
     ----------
@@ -43,37 +45,31 @@ def add(
     file
         By default NAME.key.
     address
-        HOST[:PORT] at which they reach the daemon, if not where it listens.
+        HOST[:PORT] at which they reach the daemon, if that is not its --listen address.
     """
     public, secret = (key.decode() for key in zmq.curve_keypair())
+    fields = {"name": name, "role": role, "public": public, "max_devices": max_devices}
     try:
-        member = msgspec.convert(
-            {"name": name, "role": role, "public": public, "max_devices": max_devices}, protocol.Member
-        )
+        member = msgspec.convert(fields, protocol.Member)
     except msgspec.ValidationError:
-        raise BadInput(
-            name[:80], "this name, or cap, is not allowed", "Use up to 64 letters, digits and ._@+-"
-        ) from None
+        fix = "Use up to 64 letters, digits and ._@+-"
+        raise BadInput(name[:80], "this name, or --max-devices, is not allowed", fix) from None
     file = file or Path(f"{name}.key")
-    address = address and options.address("--address", address, daemon_settings.CLIENT_PORT)
+    address = address and options.parse_address("--address", address, daemon_settings.CLIENT_PORT)
     file.touch(mode=0o600, exist_ok=False)
     try:
         with connect() as client:
-            door = client.ask(protocol.AddKey(member))
+            endpoint = client.ask(protocol.AddKey(member))
     except BaseException:
         file.unlink()
         raise
-    address = address or door.address.replace(
-        "0.0.0.0:", f"{socket.gethostname()}:", door.address.startswith("0.")
-    )
-    key = Key(address=address, server=door.server, public=public, secret=secret)
+    address = address or re.sub(r"^0\.0\.0\.0:", f"{socket.gethostname()}:", endpoint.address)
+    key = Key(address=address, server=endpoint.server, public=public, secret=secret)
     file.write_bytes(msgspec.json.format(msgspec.json.encode(key)) + b"\n")
-    say(str(file))
-    tell(
-        f"Give this file to {name} alone. With RLCTL_KEY set to its path, rlctl uses the daemon at {address}."
-    )
+    echo(str(file))
+    echo_err(f"Give this file only to {name}. With RLCTL_KEY set to its path, rlctl connects to {address}.")
     if role != "viewer":
-        tell(f"{name} can now run any code as the daemon's user.")
+        echo_err(f"{name} can now run any code as the daemon's user.")
 
 
 @keys.command
@@ -82,10 +78,13 @@ def ls(*, json: Json = False) -> None:
     with connect() as client:
         members = client.ask(protocol.ListKeys())
     if json:
-        say_json(members)
+        print_json(members)
     else:
-        rows = ((one.name, one.role, "-" if one.max_devices is None else one.max_devices) for one in members)
-        say_table(("NAME", "ROLE", "MAX DEVICES"), rows)
+        rows = (
+            (member.name, member.role, "-" if member.max_devices is None else member.max_devices)
+            for member in members
+        )
+        print_table(("NAME", "ROLE", "MAX DEVICES"), rows)
 
 
 keys.default(ls)
@@ -93,7 +92,7 @@ keys.default(ls)
 
 @keys.command
 def rm(name: str, /) -> None:
-    """Take someone off the list, at once. Their runs go on."""
+    """Revoke a key immediately. Its owner's runs continue."""
     with connect() as client:
         client.ask(protocol.RemoveKey(name))
-    say(f"{name} removed")
+    echo(f"{name} removed")

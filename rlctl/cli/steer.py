@@ -1,11 +1,12 @@
-"""Steering runs, and freeing the disk that they take."""
+"""The commands that steer runs and free their disk space."""
 
 from typing import Annotated, Literal
 
 from cyclopts import Parameter, validators
 
-from rlctl.cli.follow import follow_run, until_still
-from rlctl.cli.output import Follow, Json, Overrides, RunName, say, say_json, say_state, say_table, tell
+from rlctl.cli.arguments import CheckpointName, Follow, Json, Overrides, RunName
+from rlctl.cli.follow import follow_run
+from rlctl.cli.output import echo, echo_err, print_json, print_state, print_table
 from rlctl.client.connection import connect
 from rlctl.errors import BadInput
 from rlctl.rpc import protocol
@@ -18,17 +19,17 @@ Step = Annotated[int | None, Parameter(validator=validators.Number(gte=1, lte=2*
 
 def pause(run: RunName, /, *, json: Json = False) -> None:
     """Finish the step, write a checkpoint, and free the run's devices."""
-    _halt(run, "pause", json)
+    _stop_run(run, "pause", json)
 
 
 def cancel(run: RunName, /, *, json: Json = False) -> None:
     """End a run now. Its history and its checkpoints stay."""
-    _halt(run, "cancel", json)
+    _stop_run(run, "cancel", json)
 
 
-def _halt(run: str, action: Literal["pause", "cancel"], json: bool) -> None:
+def _stop_run(run: str, action: Literal["pause", "cancel"], json: bool) -> None:
     with connect() as client:
-        say_state(until_still(client, client.ask(protocol.Steer(run, action)).id), json)
+        print_state(client.until_still(client.ask(protocol.Steer(run, action)).id, echo_err), json)
 
 
 def resume(
@@ -41,31 +42,31 @@ def resume(
     follow: Follow = False,
     json: Json = False,
 ) -> int:
-    """Queue a run that is paused or has ended, to go on from its last checkpoint.
+    """Queue a run that is paused or has ended, to continue from its last checkpoint.
 
     Parameters
     ----------
     steps
-        Its new length in all.
+        The run's new total number of steps.
     reload_code
-        Take your rewards, tools and plug-in anew from where they were submitted. This goes on the record.
+        Copy your rewards, tools and plug-in again from their submitted paths. The run's events show this.
     """
     changes = [*(overrides or ()), *([f"train.steps={steps}"] if steps else [])]
     with connect() as client:
-        seen, found = client.ask(protocol.GetStatus()).seq, client.ask(protocol.GetRun(run))
-        if reload_code and not found.active:
-            if not (mended := code.collect(filter(None, [found.recipe]))):
-                raise BadInput(
-                    "--reload-code", "the run has no Python reward, tool or plug-in", "Leave it out."
-                )
-            tell(f"The code is now {client.ask(protocol.ReplaceCode(found.id, mended), timeout=600)}.")
-        if changes and not found.active:
-            client.ask(protocol.Change(found.id, changes))
-        say_state(client.ask(protocol.Steer(found.id, "resume")), json)
-        for record in client.ask(protocol.GetEvents(seen, found.id, ["steered"])).records:
+        last_seq = client.ask(protocol.GetStatus()).seq
+        detail = client.ask(protocol.GetRun(run))
+        if reload_code and not detail.active:
+            files = code.collect([detail.recipe] if detail.recipe else [])
+            if not files:
+                raise BadInput("--reload-code", "the run has no Python reward, tool or plug-in", "Omit it.")
+            echo_err(f"The code is now {client.ask(protocol.ReplaceCode(detail.id, files), timeout=600)}.")
+        if changes and not detail.active:
+            client.ask(protocol.Change(detail.id, changes))
+        print_state(client.ask(protocol.Steer(detail.id, "resume")), json)
+        for record in client.ask(protocol.GetEvents(last_seq, detail.id, ["steered"])).records:
             if isinstance(record.event, Steered) and record.event.action == "resume" and record.event.detail:
-                tell(f"{record.event.detail.capitalize()}.")
-        return follow_run(client, found.id, seen) if follow else 0
+                echo_err(f"{record.event.detail.capitalize()}.")
+        return follow_run(client, detail.id, last_seq) if follow else 0
 
 
 def set_(
@@ -80,31 +81,39 @@ def set_(
     Parameters
     ----------
     at
-        Make the edit at this step instead.
+        Apply the edit at this step instead.
     """
     if not values:
         raise BadInput("set", "there is nothing to set", f"For example: rlctl set {run} train.lr=1e-5")
     with connect() as client:
         changed = client.ask(protocol.Change(run, list(values), at))
         if json:
-            say_json(client.ask(protocol.GetRun(changed.id)))
+            print_json(client.ask(protocol.GetRun(changed.id)))
             return
-    when = f"at step {at}" if at else "from its next step" if changed.active else "when it is resumed"
-    say(f"{changed.id}: {' '.join(values)}" + f", {when}" * any("priority" not in one for one in values))
+    if all("priority" in value for value in values):  # a new priority applies at once
+        when = ""
+    elif at:
+        when = f", at step {at}"
+    else:
+        when = ", from its next step" if changed.active else ", when it is resumed"
+    echo(f"{changed.id}: {' '.join(values)}{when}")
 
 
 def pin(
-    run: Annotated[str, Parameter(help="RUN for its newest checkpoint, RUN@STEP, or RUN@best.")],
+    run: CheckpointName,
     /,
     *,
     remove: Annotated[bool, Parameter(help="Unpin it.")] = False,
     json: Json = False,
 ) -> None:
-    """Keep a checkpoint from being pruned. A step that is still to come will get one."""
+    """Protect a checkpoint from pruning. Pinning a future step makes the run save a checkpoint there."""
     name, _, which = run.partition("@")
     with connect() as client:
         step = client.ask(protocol.Pin(name, which, remove))
-    say_json({"step": step, "pinned": not remove}) if json else say(f"step {step} is {'un' * remove}pinned")
+    if json:
+        print_json({"step": step, "pinned": not remove})
+    else:
+        echo(f"step {step} is {'unpinned' if remove else 'pinned'}")
 
 
 def rm(run: RunName, /, *more: Annotated[str, Parameter(help="Further runs.")], json: Json = False) -> None:
@@ -114,35 +123,39 @@ def rm(run: RunName, /, *more: Annotated[str, Parameter(help="Further runs.")], 
         for id in ids:
             client.ask(protocol.Remove(id), timeout=600)
             if not json:
-                say(f"{id} removed")
+                echo(f"{id} removed")
     if json:
-        say_json(ids)
+        print_json(ids)
 
 
 def prune(
-    *runs: Annotated[str, Parameter(help="By default, all of yours that are not running.")],
+    *runs: Annotated[str, Parameter(help="By default, all of your runs that are not running.")],
     keep: Annotated[int, Parameter(validator=validators.Number(gte=0, lte=2**31))] = 1,
     all: bool = False,
     dry_run: bool = False,
     json: Json = False,
 ) -> None:
-    """Delete checkpoints. Pinned ones stay, as do those that a queued or unfinished run needs.
+    """Delete checkpoints. Pinned checkpoints stay, as do those that a queued or unfinished run needs.
 
     Parameters
     ----------
     keep
-        How many of each run's newest to keep.
+        How many of each run's newest checkpoints to keep.
     all
         Also delete the best, the milestones and those that a guard holds.
     dry_run
-        Only list what would go.
+        Only list what would be deleted.
     """
     with connect() as client:
         pruned = client.ask(protocol.Prune(list(runs), keep, all, dry_run), timeout=3600)
     if json:
-        say_json(pruned)
+        print_json(pruned)
         return
     if pruned:
-        say_table(("RUN", "CHECKPOINT", "SIZE"), ((one.run, one.name, size(one.bytes)) for one in pruned))
-    total = size(sum(one.bytes for one in pruned))
-    tell(f"{'Would delete' if dry_run else 'Deleted'} {total}." if pruned else "There is nothing to prune.")
+        print_table(
+            ("RUN", "CHECKPOINT", "SIZE"), ((item.run, item.name, size(item.bytes)) for item in pruned)
+        )
+    total = size(sum(item.bytes for item in pruned))
+    echo_err(
+        f"{'Would delete' if dry_run else 'Deleted'} {total}." if pruned else "There is nothing to prune."
+    )

@@ -1,11 +1,12 @@
-"""`submit`, `check` and `fork`."""
+"""The commands that start runs: `submit`, `fork`, and `check`, which only shows the plan."""
 
 from typing import Annotated
 
 from cyclopts import Parameter, validators
 
+from rlctl.cli.arguments import CheckpointName, Follow, Json, Overrides, RecipeName
 from rlctl.cli.follow import follow_runs
-from rlctl.cli.output import Follow, Json, Overrides, RecipeName, say, say_fields, say_json, tell
+from rlctl.cli.output import echo, echo_err, print_fields, print_json
 from rlctl.client import submission
 from rlctl.client.connection import Client, connect
 from rlctl.config.load import sweeps
@@ -16,7 +17,7 @@ from rlctl.text.display import number, size
 Priority = Annotated[
     int,
     Parameter(
-        help="Higher ones start first, and preempt lower ones.",
+        help="A higher priority starts first, and preempts a lower one.",
         validator=validators.Number(gte=-1000, lte=1000),
     ),
 ]
@@ -24,13 +25,13 @@ After = Annotated[
     list[str] | None,
     Parameter(help="Start only when this run has succeeded. Can be repeated.", json_list=False),
 ]
-WaitForNodes = Annotated[bool, Parameter(help="Queue it even if the present nodes could never hold it.")]
+WaitForNodes = Annotated[bool, Parameter(help="Queue the run even if it cannot fit the current nodes.")]
 Sweep = Annotated[
     list[str] | None,
-    Parameter(help="One run for each value, as in train.lr=1e-6,1e-5. Several multiply.", json_list=False),
+    Parameter(help="One run for each value, as in train.lr=1e-6,1e-5. Repeat for a grid.", json_list=False),
 ]
 Profile = Annotated[
-    bool, Parameter(help="Leave a trace for Perfetto of step 2, or of the steps in train.profile_steps.")
+    bool, Parameter(help="Write a Perfetto trace of step 2, or of the steps in train.profile_steps.")
 ]
 
 
@@ -49,15 +50,15 @@ def submit(
 ) -> int:
     """Check a recipe, queue it, and print the run's id."""
     recipes = sweeps.load(recipe, overrides or [], sweep or [])
-    if profile and not any(one.train.profile_steps for one in recipes):  # step 1 also compiles kernels
+    if profile and not any(each.train.profile_steps for each in recipes):  # step 1 also compiles kernels
         recipes = sweeps.load(recipe, [*(overrides or []), "train.profile_steps=[2]"], sweep or [])
     with connect() as client:
         plans = submission.submit(client, recipes, protocol.Queueing(priority, after or [], wait_for_nodes))
-        return _announce(client, plans, json=json, follow=follow, several=bool(sweep))
+        return _report_queued(client, plans, json=json, follow=follow, is_sweep=bool(sweep))
 
 
 def fork(
-    run: Annotated[str, Parameter(help="RUN for its newest checkpoint, RUN@STEP, or RUN@best.")],
+    run: CheckpointName,
     /,
     *,
     overrides: Overrides = None,
@@ -66,10 +67,10 @@ def fork(
     wait_for_nodes: WaitForNodes = False,
     json: Json = False,
 ) -> int:
-    """Start a run that goes on from another's checkpoint, with its optimizer and its place in the data."""
+    """Start a new run from another run's checkpoint, with its optimizer state and data position."""
     with connect() as client:
         plans = submission.fork(client, run, overrides or [], protocol.Queueing(priority, [], wait_for_nodes))
-        return _announce(client, plans, json=json, follow=follow, several=False)
+        return _report_queued(client, plans, json=json, follow=follow, is_sweep=False)
 
 
 def check(
@@ -84,47 +85,42 @@ def check(
     """Run every check of `submit` and show the plan, without queueing anything."""
     (loaded,) = sweeps.load(recipe, overrides or [], [])
     plan = submission.check(loaded, protocol.Queueing(0, after or [], wait_for_nodes))
-    say_json(plan) if json else _show_plan(plan)
+    if json:
+        print_json(plan)
+    else:
+        _print_plan(plan)
 
 
-def _show_plan(plan: Plan) -> None:
-    model, demand, dropped = plan.model, plan.demand, sum(entry.count for entry in plan.dropped)
+def _print_plan(plan: Plan) -> None:
+    model = plan.model
+    path = "native kernels" if model.is_native else "transformers fallback"
     rows = f"{plan.rows:,} {'to train on' if plan.prompt_key else 'seed tasks'}"
-    tried = "the first row's own answer" if plan.answer_key else "a made-up reply to the first row"
-    say_fields(
+    dropped = sum(entry.count for entry in plan.dropped)
+    columns = f"prompt: {plan.prompt_key}, answer: {plan.answer_key or '(none)'}" if plan.prompt_key else ""
+    trial = "the first row's own answer" if plan.answer_key else "a dummy completion of the first row"
+    scorers = [
+        (name, f"{info.architecture}, {info.shape.parameters:,} parameters")
+        for name, info in plan.scorers.items()
+    ]
+    at_most = "at most " if plan.recipe_table["algorithm"]["type"] == "rft" else ""
+    work = f"completions: {plan.completions_per_step:,}, tokens: at most {plan.max_tokens_per_step:,}"
+    other_memory = "".join(f", {name}: {size(need)}" for name, need in plan.other_memory_bytes.items())
+    print_fields(
         [
             ("recipe", f"{plan.name} is ready to submit"),
             ("model", f"{model.architecture}, {model.shape.parameters:,} parameters"),
-            ("path", f"{'tuned' if model.is_native else 'plain padded'}: {model.path_reason}"),
+            ("path", f"{path}: {model.path_reason}"),
             ("rows", f"{rows}, {plan.eval_rows:,} held out, {dropped:,} dropped"),
-            (
-                "columns",
-                f"prompt: {plan.prompt_key}, answer: {plan.answer_key or '(none)'}" * bool(plan.prompt_key)
-                + "".join(f", reply: {key}" for key in plan.completion_keys),
-            ),
+            ("columns", columns + "".join(f", completion: {key}" for key in plan.completion_keys)),
             *_first_row(plan),
-            (
-                "reward",
-                f"{number(plan.trial_reward)} for {tried}" * (plan.trial_reward is not None),
-            ),
-            *(
-                (name, f"{one.architecture}, {one.shape.parameters:,} parameters")
-                for name, one in plan.scorers.items()
-            ),
+            ("reward", "" if plan.trial_reward is None else f"{number(plan.trial_reward)} for {trial}"),
+            *scorers,
             ("tools", ", ".join(plan.tools)),
             ("sandbox", plan.sandbox),
-            ("steps", "at most " * (plan.recipe_table["algorithm"]["type"] == "rft") + f"{plan.steps:,}"),
-            (
-                "each step",
-                f"replies: {plan.completions_per_step:,}, tokens: at most {plan.max_tokens_per_step:,}, "
-                f"updates: {plan.updates_per_step}",
-            ),
-            ("takes", demand),
-            (
-                "memory",
-                f"at least {size(plan.memory_bytes)} per device"
-                + "".join(f", {name}: {size(need)}" for name, need in plan.other_memory_bytes.items()),
-            ),
+            ("steps", f"{at_most}{plan.steps:,}"),
+            ("each step", f"{work}, updates: {plan.updates_per_step}"),
+            ("resources", plan.demand),
+            ("memory", f"at least {size(plan.memory_bytes)} per device{other_memory}"),
             ("disk", f"up to {size(plan.disk_bytes)} of checkpoints"),
             *(("note", note) for note in plan.notes),
         ]
@@ -132,7 +128,7 @@ def _show_plan(plan: Plan) -> None:
 
 
 def _first_row(plan: Plan) -> list[tuple[str, str]]:
-    """The prompt, or every sequence that the row trains on, in which the trained text is told apart."""
+    """Return the first row's prompt, or its training sequences with the trained text set apart."""
     if not plan.sequences:
         return [("prompt", plan.prompt.rstrip("\n"))]
     algorithm = plan.recipe_table["algorithm"]
@@ -142,19 +138,20 @@ def _first_row(plan: Plan) -> list[tuple[str, str]]:
     fields = []
     for prompt, *later in plan.sequences:
         fields.append(("prompt", prompt.text.rstrip("\n")))
-        fields += [
-            ("learns", span.text) if span.trained else ("then", span.text.strip("\n")) for span in later
-        ]
+        for span in later:
+            fields.append(("learns", span.text) if span.trained else ("then", span.text.strip("\n")))
     return fields
 
 
-def _announce(client: Client, plans: dict[str, Plan], *, json: bool, follow: bool, several: bool) -> int:
+def _report_queued(
+    client: Client, plans: dict[str, Plan], *, json: bool, follow: bool, is_sweep: bool
+) -> int:
     ids = list(plans)
     for note in dict.fromkeys(note for plan in plans.values() for note in plan.notes):
-        tell(f"note: {note}")
+        echo_err(f"note: {note}")
     if json:
         runs = [client.ask(protocol.GetRun(id)) for id in ids]
-        say_json(runs if several else runs[0])
+        print_json(runs if is_sweep else runs[0])
     else:
-        say("\n".join(ids))
+        echo("\n".join(ids))
     return follow_runs(client, ids) if follow else 0

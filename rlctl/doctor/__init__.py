@@ -1,6 +1,6 @@
-"""`rlctl doctor`: what on this machine would keep a run from working. It starts no daemon and no Ray.
+"""The checks of `rlctl doctor`, which find what would keep a run from working on this machine.
 
-Each check returns what it found, or raises an error with a fix.
+A check returns what it found, or raises an error with a fix. No check starts a daemon or Ray.
 """
 
 from collections.abc import Callable, Iterator
@@ -19,20 +19,20 @@ class Finding(msgspec.Struct, frozen=True):
     fix: str = ""
 
 
-def examine() -> Iterator[Finding]:
-    found = machine.find_devices()
-    yield _finding("devices", lambda: compute.devices(found))
-    yield _finding("engines", lambda: compute.engine("vllm", found))
-    yield _finding("engines", lambda: compute.engine("sglang", found))
-    yield _finding("sandbox", compute.sandbox)
-    yield _finding("disk", storage.home)
-    yield _finding("disk", storage.runs)
-    yield _finding("disk", storage.sockets)
-    yield _finding("disk", lambda: storage.shared_memory(found))
-    yield _finding("daemon", service.daemon)
+def run_checks() -> Iterator[Finding]:
+    devices = machine.find_devices()
+    yield _run_check("devices", lambda: compute.devices(devices))
+    yield _run_check("engines", lambda: compute.engine("vllm", devices))
+    yield _run_check("engines", lambda: compute.engine("sglang", devices))
+    yield _run_check("sandbox", compute.sandbox)
+    yield _run_check("disk", storage.home)
+    yield _run_check("disk", storage.runs)
+    yield _run_check("disk", storage.sockets)
+    yield _run_check("disk", lambda: storage.shared_memory(devices))
+    yield _run_check("daemon", service.daemon)
 
 
-def _finding(name: str, check: Callable[[], str]) -> Finding:
+def _run_check(name: str, check: Callable[[], str]) -> Finding:
     try:
         with explaining_files():
             return Finding(name, True, check())

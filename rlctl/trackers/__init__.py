@@ -1,1 +1,1 @@
-"""Copying a run's metrics to TensorBoard or Weights & Biases, in a process of its own."""
+"""Copies a run's metrics to TensorBoard or Weights & Biases, in a separate process."""

@@ -89,4 +89,4 @@ def test_ls_loads_nothing_of_the_commands_for_setting_up():
     code = "import sys; from rlctl.cli import app; app.build('ls'); print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert "rlctl.cli.runs" in loaded
-    assert not {"rlctl.cli.start", "pydantic", "cyclopts.completion.bash"} & set(loaded.split())
+    assert not {"rlctl.cli.setup", "pydantic", "cyclopts.completion.bash"} & set(loaded.split())
