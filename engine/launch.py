@@ -1,4 +1,4 @@
-"""How a driver starts: `python -m rlctl.engine.launch FOLDER ATTEMPT LOCK_DESCRIPTOR`.
+"""Starts a driver: `python -m rlctl.engine.launch FOLDER ATTEMPT LOCK_DESCRIPTOR`.
 
 An attempt imports modules and starts reward processes for days, during which rlctl may be upgraded. So it
 runs from a copy of rlctl in the run's folder, as do its workers on every node.
@@ -28,18 +28,19 @@ def _digest(package: Path) -> str:
 
 
 def _copy_bytecode(source: Path, copy: Path) -> None:
-    """Compiling the copy would take each run over a second. Bytecode is valid for one modification time."""
+    """Spare each run over a second of compiling. The bytecode is valid for one modification time only."""
     compileall.compile_file(source, quiet=2)
-    compiled, wanted = (Path(importlib.util.cache_from_source(str(path))) for path in (source, copy))
-    if compiled.exists() and not (wanted.exists() and wanted.read_bytes() == compiled.read_bytes()):
-        wanted.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(compiled, wanted)
+    compiled, target = (Path(importlib.util.cache_from_source(str(path))) for path in (source, copy))
+    if compiled.exists() and not (target.exists() and target.read_bytes() == compiled.read_bytes()):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(compiled, target)
         times = source.stat()
         os.utime(copy, ns=(times.st_atime_ns, times.st_mtime_ns))
 
 
 def freeze(library: Path) -> Path:
-    """The folder to import this version from. A copy that is not whole, or met an upgrade, is made again."""
+    """Copy this version of rlctl, and return the folder to import it from. A copy that is incomplete, or
+    was made during an upgrade, is made again."""
     while True:
         digest = _digest(PACKAGE)
         copy = library / digest / "rlctl"

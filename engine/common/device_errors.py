@@ -1,6 +1,6 @@
-"""Telling from an error whether memory ran out, a device failed, or a peer was lost.
+"""Classifies an error as an OOM, a device fault or a lost peer.
 
-gloo and torch_npu raise plain RuntimeErrors for most of these, so their words are all there is to go by.
+gloo and torch_npu raise plain RuntimeErrors for most of these, so the messages are all there is to go by.
 """
 
 import errno
@@ -28,7 +28,7 @@ _NPU_FAULT = re.compile(
 
 
 def is_device_fault(error: BaseException) -> bool:
-    """An NPU that waited for a lost peer reports a failed task too, but is not to blame."""
+    """Tell whether the device failed. An NPU that waited for a lost peer also reports a failed task."""
     if is_out_of_memory(error):
         return False
     return isinstance(error, torch.AcceleratorError) or bool(
@@ -37,7 +37,7 @@ def is_device_fault(error: BaseException) -> bool:
 
 
 def is_lost_peer(error: BaseException) -> bool:
-    """torch raises the same class for every failure of NCCL, also when NCCL has run out of memory."""
+    """Tell whether a collective lost a rank. torch raises one class for all NCCL failures, even an OOM."""
     if is_out_of_memory(error):
         return False
     return isinstance(error, torch.distributed.DistError) or bool(_LOST_PEER.search(str(error)))

@@ -6,7 +6,7 @@ from rlctl.errors import RlctlError, describe
 from rlctl.run.events import Cause, Ended
 from rlctl.system.files import is_disk_full, is_storage_lost
 
-REMEDIES = {
+OOM_REMEDIES = {
     "loading": "Use more devices (resources.devices_per_node), train.offload, lora.rank or a smaller model.",
     "sampling": "Lower rollout.max_response_tokens or data.max_prompt_tokens.",
     "training": "Lower rollout.max_response_tokens or data.max_prompt_tokens (for sft and dpo, "
@@ -18,32 +18,17 @@ REMEDIES = {
     "copying weights": "Use more devices (resources.devices_per_node), train.offload or lora.rank.",
     "rewarding": "Give the reward model devices of its own, with its key devices_per_node.",
     "saving": 'Use hosts with more memory, or set checkpoint.save = "weights".',
-    "tracing": "Resume with --set 'profile_steps=[]', and trace a run of shorter replies.",
+    "tracing": "Resume with --set 'profile_steps=[]', and trace a run of shorter completions.",
 }
-"""For running out of memory, by phase."""
-_METHODS = {
-    "sampling": ("sample", "wake", "sleep"),
-    "training": ("train",),
-    "scoring": ("score", "states", "head"),
-    "weight sync": ("pack", "take", "open", "close", "reload"),
-    "copying weights": ("update_ema", "restart", "fingerprint", "step_aside"),
-    "rewarding": ("grade",),
-    "saving": ("begin_save", "saved"),
-    "tracing": ("begin_trace", "end_trace"),
-}
-
-
-def phase_of(method: str) -> str:
-    """The phase that a call of a worker's method belongs to."""
-    return next((phase for phase, methods in _METHODS.items() if method in methods), "loading")
+"""What the user can do about an OOM, by phase."""
 
 
 class Fault(RlctlError):
-    """Another attempt may well succeed."""
+    """A failure of the machine, after which another attempt may well succeed."""
 
     def __init__(self, place: str, cause: str, kind: Cause, node: str = "") -> None:
         super().__init__(place, cause)
-        self.args = (place, cause, kind, node)  # for it to be rebuilt in another process
+        self.args = (place, cause, kind, node)  # so that it can be unpickled in another process
         self.kind, self.node = kind, node
 
 
@@ -52,26 +37,27 @@ class WorkerDied(Fault):
 
 
 class OutOfMemory(RlctlError):
-    """`place` is the phase. It becomes a `Fault` if there is a setting left to lower."""
+    """An OOM, whose `place` is the phase. It becomes a `Fault` if there is a setting left to lower."""
 
 
 class OutOfHostMemory(OutOfMemory):
-    """A worker was ended for its node's memory. The phase is only what it was doing then."""
+    """Ray killed a worker to free its node's memory. The phase is only what the worker was doing then."""
 
 
 def out_of_memory(phase: str, error: BaseException) -> OutOfMemory:
-    said = error.cause if isinstance(error, RlctlError) else str(error)
-    return OutOfMemory(phase, f"out of memory ({' '.join(said.split())[:300]})", REMEDIES[phase])
+    message = error.cause if isinstance(error, RlctlError) else str(error)
+    return OutOfMemory(phase, f"out of memory ({' '.join(message.split())[:300]})", OOM_REMEDIES[phase])
 
 
 def ending(error: Exception) -> Ended:
+    """Decide from an error whether the run is queued again, pauses or fails."""
     notes = "".join(getattr(error, "__notes__", [])).strip()
     if isinstance(error, Fault):
         return Ended("queued", str(error), notes, error.kind, error.node)
+    if isinstance(error, OutOfMemory):
+        return Ended("failed", str(error), notes, "out_of_memory")
     if isinstance(error, RlctlError):
-        return Ended(
-            "failed", str(error), notes, "out_of_memory" if isinstance(error, OutOfMemory) else "error"
-        )
+        return Ended("failed", str(error), notes, "error")
     if is_disk_full(error):
         return Ended("paused", describe(error), cause="disk_full")
     trace = "".join(traceback.format_exception(error))

@@ -1,15 +1,15 @@
-"""Printing a process's stacks shortly before the daemon would end it as hung."""
+"""Prints a process's stacks shortly before the daemon would end it as hung."""
 
 import contextlib
 import faulthandler
 from collections.abc import Iterator
 
-_BEFORE_THE_END = 0.8
+_SHARE_OF_HANG_TIME = 0.8
 
 
 def dump_stacks_before(hang_minutes: float) -> None:
-    """The timer is a thread in C: it needs no signal, so it works on any node, and not the GIL either."""
-    faulthandler.dump_traceback_later(60 * hang_minutes * _BEFORE_THE_END, file=2)
+    """Arm the timer: a thread in C that needs neither the GIL nor a signal, so it works on any node."""
+    faulthandler.dump_traceback_later(60 * hang_minutes * _SHARE_OF_HANG_TIME, file=2)
 
 
 @contextlib.contextmanager

@@ -14,13 +14,13 @@ Floats = NDArray[np.float32]
 
 
 def keyed_bits(count: int, *key: object) -> NDArray[np.uint64]:
-    """Random bits that are a function of the key alone. NumPy keeps a bit generator's stream stable."""
+    """Return random bits that depend on the key alone. NumPy keeps a bit generator's stream stable."""
     digest = hashlib.blake2b(json.dumps(key).encode(), digest_size=16).digest()
     return np.random.Philox(key=int.from_bytes(digest, "little")).random_raw(count)
 
 
 class Key(NamedTuple):
-    """Names one reply, and decides its randomness."""
+    """Names one completion, and decides its randomness."""
 
     seed: int
     purpose: str
@@ -34,11 +34,11 @@ class Key(NamedTuple):
 
     @property
     def episode(self) -> "Key":
-        """The same for all its turns."""
+        """The key that all turns of an episode share."""
         return self._replace(turn=0)
 
     def uniforms(self, count: int) -> Floats:
-        """A number in [0, 1) for each position of the reply."""
+        """Return a number in [0, 1) for each position of the completion."""
         return (keyed_bits(count, *self) >> np.uint64(40)).astype(np.float32) / np.float32(2**24)
 
 
@@ -51,22 +51,22 @@ class Request:
     """0 is greedy, with log-probabilities at temperature 1."""
     model: str = "policy"
     goes_on: bool = False
-    """Another turn may follow, whose prompt begins with this one and its reply."""
+    """Whether another turn may follow, whose prompt begins with this prompt and its completion."""
     alone: bool = False
-    """When it is asked for depends on the clock. So it shares no batch where that would change it."""
+    """Whether its arrival depends on timing, so that a sampler that is not batch-invariant runs it alone."""
 
 
 @dataclass(frozen=True)
 class Completion:
     tokens: list[int]
-    """With the stop token, if there was one."""
+    """The generated tokens, with the stop token if there was one."""
     logprobs: Floats
     entropy: Floats
     finish: Literal["stop", "length"]
     prefilled: int = 0
-    """Tokens that were computed for it before decoding. A prompt that a group shares counts for one."""
+    """The tokens prefilled for it. A prompt that a group shares counts for only one of the completions."""
     version: int | None = None
-    """The steps that the policy had been trained when it wrote this. The driver fills it in."""
+    """The weight version that generated it, as the number of steps trained. The driver fills this in."""
 
 
 @dataclass(frozen=True)
@@ -83,17 +83,17 @@ class Trajectory:
     teacher: str = ""
     """The model that a loss compares the policy with."""
     teacher_prompt: list[int] | None = None
-    """What that model reads in place of the prompt."""
+    """What the teacher reads in place of the prompt."""
     tied: bool = False
-    """Whether a loss needs it in one micro-batch with the trajectory before it."""
+    """Whether a loss needs this trajectory in one micro-batch with the trajectory before it."""
     counts: dict[str, int] = field(default_factory=dict)
     """What happened in an episode with tools, by the names of metrics."""
     observations: list[Observation] = field(default_factory=list)
     earned: float = 0.0
-    """What its environment and tools gave it."""
+    """The reward from the episode's environment and tools."""
     tool_rewards: list[float] = field(default_factory=list)
     error: str | None = None
-    """Why it cannot be rewarded, through no fault of the model's."""
+    """Why the episode cannot be rewarded, through no fault of the model's."""
 
     @property
     def prompt(self) -> list[int]:
@@ -109,6 +109,10 @@ class Trajectory:
         """Which tokens of the response are the model's."""
         rest = self.segments[1:]
         return np.repeat([part.role == "model" for part in rest], [len(part.tokens) for part in rest])
+
+    @property
+    def sampled_tokens(self) -> list[int]:
+        return [token for segment in self.segments if segment.role == "model" for token in segment.tokens]
 
     @property
     def sampled_count(self) -> int:
@@ -127,7 +131,7 @@ class Trajectory:
         return {name: values.astype("<f4").tobytes() for name, values in self.arrays.items()}
 
     def with_arrays(self, **arrays: Floats | float) -> "Trajectory":
-        """A copy with more arrays. A single number stands for every token."""
+        """Return a copy with more arrays. A single number stands for every token."""
         full = {name: np.full(self.sampled_count, value, np.float32) for name, value in arrays.items()}
         return replace(self, arrays=self.arrays | full)
 

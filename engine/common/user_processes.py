@@ -1,4 +1,4 @@
-"""Starting and ending the processes that run the user's rewards and tools."""
+"""Starts and ends the processes that run the user's rewards and tools."""
 
 import asyncio
 import contextlib
@@ -18,7 +18,7 @@ async def start(
     defaults: Mapping[str, str],
     **streams: Any,
 ) -> asyncio.subprocess.Process:
-    """In a process group of its own. What it prints goes to `output`, or else to this process's stderr."""
+    """Start a command in a new process group. It prints to `output`, or else to this process's stderr."""
     with output.open("ab") if output else contextlib.nullcontext(2) as printed:
         streams = {"stdout": printed, "stderr": printed} | streams
         return await asyncio.create_subprocess_exec(

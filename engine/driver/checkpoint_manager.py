@@ -11,7 +11,8 @@ from pathlib import Path
 from rlctl.config.schema.checkpoint import Checkpoint
 from rlctl.engine.driver.live_edits import LiveEdits
 from rlctl.engine.driver.recorder import Recorder
-from rlctl.engine.workers.group import WorkerGroup, on_all
+from rlctl.engine.workers.group import WorkerGroup
+from rlctl.engine.workers.parts.checkpoint_shards import CheckpointShards
 from rlctl.run import checkpoints, events
 from rlctl.run.checkpoints import CheckpointFolder, Digest, Manifest
 from rlctl.system.files import write_atomically
@@ -21,18 +22,19 @@ _POLL_SECONDS = 0.1
 
 class CheckpointManager:
     def __init__(
-        self, folder: CheckpointFolder, workers: WorkerGroup, editor: LiveEdits, record: Recorder
+        self, folder: CheckpointFolder, trainers: WorkerGroup, edits: LiveEdits, recorder: Recorder
     ) -> None:
-        self.folder, self._workers, self._editor, self._record = folder, workers, editor, record
+        self.folder = folder
+        self._trainers, self._edits, self._recorder = trainers, edits, recorder
         self._writing: asyncio.Task[None] | None = None
         self._newest: Manifest | None = None
         self._newest_is_full = True
         self._saved_at = time.monotonic()
-        self.holds_a_copy = False
-        """Whether the workers have a checkpoint in host memory."""
+        self.has_host_copy = False
+        """Whether the train workers have a checkpoint in host memory."""
 
-    def find_whole(self) -> Manifest | None:
-        """The newest checkpoint that a run can go on from, with every byte verified."""
+    def find_resumable(self) -> Manifest | None:
+        """Return the newest checkpoint that the run can resume from, with every byte verified."""
         for leftover in self.folder.leftovers():
             shutil.rmtree(leftover, ignore_errors=True)
         for step in reversed(self.folder.steps()):
@@ -43,28 +45,29 @@ class CheckpointManager:
                 self._newest = manifest
                 return manifest
             moved = self.folder.set_aside(step)
-            self._record.log(f"the checkpoint of step {step} is damaged, and was moved to {moved}", "warning")
+            self._recorder.log(
+                f"the checkpoint of step {step} is damaged, and was moved to {moved}", "warning"
+            )
         return None
 
     def can_resume_at(self, step: int) -> bool:
-        """Once what is being written is published."""
+        """Tell whether the run could resume at a step, once the checkpoint being written is published."""
         if not self._newest or self._newest.step == 0:
             return step == 0
         return self._newest_is_full and step == self._newest.step
 
-    def _rules(self, settings: Checkpoint) -> Checkpoint:
-        nothing = {"keep": 0, "keep_best": 0, "keep_every_steps": None} if settings.save == "off" else {}
-        return self._editor.orders().widen(settings.model_copy(update=nothing))
+    def _retention_rules(self, settings: Checkpoint) -> Checkpoint:
+        if settings.save == "off":
+            settings = settings.model_copy(update={"keep": 0, "keep_best": 0, "keep_every_steps": None})
+        return self._edits.orders().widen(settings)
 
     def is_due(self, step: int, score: float | None, settings: Checkpoint, *, last: bool) -> bool:
         if self._writing and self._writing.done():
             self._writing.result()  # a failure ends the attempt now, not at the next checkpoint
         if self._newest and self._newest.step == step:
             return False
-        rules = self._rules(settings)
-        is_best = score is not None and self._is_among_the_best(
-            Manifest(step, {}, score, {}), rules.keep_best
-        )
+        rules = self._retention_rules(settings)
+        is_best = score is not None and self._is_among_best(Manifest(step, {}, score, {}), rules.keep_best)
         if step == 0:
             return is_best or self.folder.path(step).exists()
         overdue = time.monotonic() - self._saved_at >= 60 * rules.every_minutes
@@ -72,78 +75,84 @@ class CheckpointManager:
             (rules.save != "off" and (overdue or step % rules.every_steps == 0))
             or (last and rules.keep > 0)
             or (rules.keep_every_steps is not None and step % rules.keep_every_steps == 0)
-            or step in self._editor.orders().spared
-            or self.folder.path(step).exists()  # of weights only, from an attempt that this one replaces
+            or step in self._edits.orders().spared
+            or self.folder.path(step).exists()  # an earlier attempt left one with only weights
             or is_best
         )
 
-    def _is_among_the_best(self, candidate: Manifest, count: int) -> bool:
-        rivals = {one.step: one for one in filter(None, [*self.folder.manifests(), self._newest, candidate])}
+    def _is_among_best(self, candidate: Manifest, count: int) -> bool:
+        manifests = [*self.folder.manifests(), self._newest, candidate]
+        rivals = {manifest.step: manifest for manifest in manifests if manifest}
         return candidate.step in checkpoints.best(rivals.values(), count)
 
     async def begin(
-        self, manifest: Manifest, own: dict[str, bytes], settings: Checkpoint, *, full: bool
+        self, manifest: Manifest, extra_files: dict[str, bytes], settings: Checkpoint, *, full: bool
     ) -> None:
-        """Returns at once, unless an earlier one is unfinished. `manifest` has all but the files, of which
-        `own` are the algorithm's."""
-        await self.settle()
-        # A name of its own, since a worker of an earlier attempt may live on, on a node that was cut off.
+        """Start writing a checkpoint, once any earlier one is published. `manifest` lists no files yet, and
+        `extra_files` are the algorithm's."""
+        await self.wait_published()
+        # The name is unique, since a worker of an earlier attempt may live on, on a node that was cut off.
         partial = self.folder.root / f"partial-{secrets.token_hex(4)}"
         partial.mkdir(parents=True)
-        self.holds_a_copy = True
-        await on_all(self._workers, "begin_save", partial, full)
-        self._newest, self._newest_is_full, self._saved_at = manifest, full, time.monotonic()
-        self._writing = asyncio.create_task(self._finish(partial, manifest, own, settings))
+        self.has_host_copy = True
+        await self._trainers.call_all(CheckpointShards.begin_save, partial, full)
+        self._newest, self._newest_is_full = manifest, full
+        self._saved_at = time.monotonic()
+        self._writing = asyncio.create_task(self._finish(partial, manifest, extra_files, settings))
 
     async def _finish(
-        self, partial: Path, manifest: Manifest, own: dict[str, bytes], settings: Checkpoint
+        self, partial: Path, manifest: Manifest, extra_files: dict[str, bytes], settings: Checkpoint
     ) -> None:
         step = manifest.step
         try:
-            shares: list[dict[str, Digest] | None]
-            while None in (shares := await on_all(self._workers, "saved")):
+            while True:
+                shards = await self._trainers.call_all(CheckpointShards.poll_save)
+                if None not in shards:
+                    break
                 await asyncio.sleep(_POLL_SECONDS)
-            self.holds_a_copy = False
-            for share in filter(None, shares):
-                manifest.files.update(share)
-            await asyncio.to_thread(self._publish, partial, manifest, own)
+            self.has_host_copy = False
+            for digests in shards:
+                manifest.files.update(digests or {})
+            await asyncio.to_thread(self._publish, partial, manifest, extra_files)
         except OSError as error:
             shutil.rmtree(partial, ignore_errors=True)
             raise OSError(
                 error.errno, f"{error.strerror}, in the checkpoint of step {step}", str(self.folder.root)
             ) from error
-        self._record.log(f"step {step}: checkpoint saved")
+        self._recorder.log(f"step {step}: checkpoint saved")
         await self.prune(settings)
 
-    def _publish(self, partial: Path, manifest: Manifest, own: dict[str, bytes]) -> None:
-        for name, data in own.items():
+    def _publish(self, partial: Path, manifest: Manifest, extra_files: dict[str, bytes]) -> None:
+        for name, data in extra_files.items():
             write_atomically(partial / name, data)
             manifest.files[name] = Digest(len(data), zlib.crc32(data))
-        self._record.sync()  # a checkpoint must never be ahead of the history
+        self._recorder.sync()  # a checkpoint must never be ahead of the history
         if self.folder.path(manifest.step).exists():
             shutil.rmtree(self.folder.withdraw(manifest.step))
         checkpoints.publish(partial, self.folder.path(manifest.step), manifest)
 
-    async def settle(self) -> None:
+    async def wait_published(self) -> None:
         """Wait until the checkpoint that is being written is published."""
         writing, self._writing = self._writing, None
         if writing:
             await writing
 
     async def salvage(self, seconds: float) -> None:
-        """The attempt is failing, but the checkpoint that is being written is still good."""
+        """Give a failing attempt some time to publish the checkpoint being written, which is still good."""
         with contextlib.suppress(Exception):
-            await asyncio.wait_for(self.settle(), seconds)
+            await asyncio.wait_for(self.wait_published(), seconds)
 
     async def prune(self, settings: Checkpoint, final_step: int | None = None) -> None:
         manifests = self.folder.manifests()
-        kept = checkpoints.worth_keeping(
-            [one for one in manifests if final_step is None or one.step <= final_step],
-            self._rules(settings),
-            self._editor.ledger.held_steps | self._editor.orders().spared,
+        keep = checkpoints.worth_keeping(
+            [manifest for manifest in manifests if final_step is None or manifest.step <= final_step],
+            self._retention_rules(settings),
+            self._edits.ledger.held_steps | self._edits.orders().spared,
             unfinished=final_step is None,
         )
-        doomed = [self.folder.withdraw(one.step) for one in manifests if one.step not in kept]
-        self._record.write(events.Checkpoints(self.folder.steps()))
-        for path in doomed:
+        withdrawn = [
+            self.folder.withdraw(manifest.step) for manifest in manifests if manifest.step not in keep
+        ]
+        self._recorder.write(events.Checkpoints(self.folder.steps()))
+        for path in withdrawn:
             await asyncio.to_thread(shutil.rmtree, path, ignore_errors=True)

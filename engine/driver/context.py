@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from itertools import pairwise
 
 import numpy as np
 
@@ -18,7 +18,9 @@ from rlctl.engine.rewards.pool import RewardPool
 from rlctl.engine.rollout.episodes import Episodes
 from rlctl.engine.rollout.router import RolloutRouter
 from rlctl.engine.sandbox.results import Result
-from rlctl.engine.workers.group import WorkerGroup, holders, on_all
+from rlctl.engine.workers.interface import Worker
+from rlctl.engine.workers.run_workers import RunWorkers
+from rlctl.engine.workers.train_worker import TrainWorker
 from rlctl.rewards.types import Score
 from rlctl.run.events import Segment
 
@@ -28,59 +30,61 @@ class DriverContext:
 
     def __init__(
         self,
-        workers: WorkerGroup,
-        samplers: RolloutRouter,
+        workers: RunWorkers,
+        router: RolloutRouter,
         rewards: RewardPool,
         chat: ChatText,
         episodes: Episodes | None,
         progress: ProgressReporter,
-        clock: StepTimer,
+        timer: StepTimer,
     ) -> None:
         self._workers = workers
-        self._samplers = samplers
+        self._router = router
         self._rewards = rewards
         self._chat = chat
         self._episodes = episodes
         self._progress = progress
-        self.clock = clock
+        self._timer = timer
 
     async def sync_weights(self) -> None:
-        with self.clock.phase("sample"):
-            await self._samplers.sync_weights()
+        with self._timer.phase("sample"):
+            await self._router.sync_weights()
 
-    async def _turn(self, request: Request) -> Completion:
-        with self.clock.phase("sample"):
-            reply = await self._samplers.sample(request)
-        self._progress.counts_of(request.key).sampled_tokens += len(reply.tokens)
-        return reply
+    async def _generate_turn(self, request: Request) -> Completion:
+        with self._timer.phase("sample"):
+            completion = await self._router.sample(request)
+        self._progress.counts_of(request.key).sampled_tokens += len(completion.tokens)
+        return completion
 
     async def generate(self, request: Request) -> Trajectory:
         self._progress.counts_of(request.key).requested += 1
-        reply = await self._turn(request)
-        own = Segment("model", reply.tokens, reply.version)
-        arrays = {"sampler_logprob": reply.logprobs, "entropy": reply.entropy}
-        segments = [Segment("prompt", request.prompt), own]
-        text = self._chat.completion_text(request.prompt, reply.tokens)
-        return Trajectory(request.key, segments, reply.finish, arrays, text)
+        completion = await self._generate_turn(request)
+        arrays = {"sampler_logprob": completion.logprobs, "entropy": completion.entropy}
+        segments = [
+            Segment("prompt", request.prompt),
+            Segment("model", completion.tokens, completion.version),
+        ]
+        text = self._chat.completion_text(request.prompt, completion.tokens)
+        return Trajectory(request.key, segments, completion.finish, arrays, text)
 
     async def generate_episode(self, prompt: Prompt, request: Request) -> tuple[Prompt, Trajectory]:
         if not self._episodes:
             return prompt, await self.generate(request)
         self._progress.counts_of(request.key).requested += 1
         try:
-            with self.clock.phase("tools"):
-                return await self._episodes.play(prompt, request, self._turn)
+            with self._timer.phase("tools"):
+                return await self._episodes.play(prompt, request, self._generate_turn)
         finally:
-            self._samplers.end(request)
+            self._router.end_episode(request)
 
     async def run_program(self, code: str, stdin: str) -> Result:
-        with self.clock.phase("reward"):
+        with self._timer.phase("reward"):
             return await self._rewards.sandbox.run(code, stdin)
 
     async def reward(self, prompt: Prompt, trajectory: Trajectory) -> Score:
         score = Score(None, error=trajectory.error)
         if not trajectory.error:
-            with self.clock.phase("reward"):
+            with self._timer.phase("reward"):
                 score = await self._rewards.score(reward_input(prompt, trajectory))
         self._progress.report_scored(Rollout(prompt, trajectory, score))
         return score
@@ -88,18 +92,25 @@ class DriverContext:
     async def logprobs(
         self, model: str, trajectories: Sequence[Trajectory], temperature: float
     ) -> list[Floats]:
-        with self.clock.phase("score"):
-            async with self._samplers.giving_way():
-                group = holders(self._workers, model)
-                shares = await _spread(group, "score", trajectories, model, temperature)
+        with self._timer.phase("score"):
+            async with self._router.trainers_turn():
+                group = self._workers.scoring_group(model)
+                shares = await gather_or_cancel(
+                    group.call(rank, Worker.score, share, model, temperature)
+                    for rank, share in enumerate(_split(trajectories, group.size))
+                )
         return [logprobs for share in shares for logprobs in share]
 
     async def train_step(
         self, trajectories: Sequence[Trajectory], loss: Loss, lr: float | None, model: str = "policy"
     ) -> Update:
-        with self.clock.phase("score" if lr is None else "train"):
-            async with self._samplers.giving_way(to_an_update=True):
-                shares: list[Update] = await _spread(self._workers, "train", trajectories, loss, lr, model)
+        with self._timer.phase("score" if lr is None else "train"):
+            async with self._router.trainers_turn(updates_weights=True):
+                trainers = self._workers.trainers
+                shares = await gather_or_cancel(
+                    trainers.call(rank, TrainWorker.train, share, loss, lr, model)
+                    for rank, share in enumerate(_split(trajectories, trainers.size))
+                )
         sums: defaultdict[str, float] = defaultdict(float)
         arrays: defaultdict[str, list[Floats]] = defaultdict(list)
         for share in shares:
@@ -114,33 +125,29 @@ class DriverContext:
 class DriverWeights:
     """Implements `PolicyWeights`."""
 
-    def __init__(self, workers: WorkerGroup, samplers: RolloutRouter) -> None:
+    def __init__(self, workers: RunWorkers, router: RolloutRouter) -> None:
         self._workers = workers
-        self._samplers = samplers
+        self._router = router
 
     async def update_ema(self, copy: str, rate: float = 1.0) -> None:
-        async with self._samplers.giving_way():
-            await on_all(self._workers, "update_ema", copy, rate)
+        async with self._router.trainers_turn():
+            await self._workers.trainers.call_all(TrainWorker.update_ema, copy, rate)
 
     async def reset(self, copy: str | None) -> None:
-        async with self._samplers.giving_way(to_an_update=True):
-            await on_all(self._workers, "restart", copy)
-        self._samplers.outdate()
+        async with self._router.trainers_turn(updates_weights=True):
+            await self._workers.trainers.call_all(TrainWorker.reset_optimizer, copy)
+        self._router.mark_stale()
 
     async def fingerprint(self, model: str) -> str:
-        async with self._samplers.giving_way():
-            return str((await on_all(holders(self._workers, model), "fingerprint", model))[0])
+        async with self._router.trainers_turn():
+            fingerprints = await self._workers.scoring_group(model).call_all(Worker.fingerprint, model)
+        return fingerprints[0]
 
 
-async def _spread(
-    group: WorkerGroup, method: str, trajectories: Sequence[Trajectory], *arguments: Any
-) -> list[Any]:
-    """Give each rank a run of neighbours with about as many tokens, so that groups stay together."""
-    sizes = np.array([len(one.prompt) + one.response_length for one in trajectories], np.int64)
-    even = np.searchsorted(sizes.cumsum() - sizes / 2, sizes.sum() * np.arange(group.size + 1) / group.size)
-    starts = np.flatnonzero([*(not one.tied for one in trajectories), True])
-    edges = starts[np.searchsorted(starts, even)]
-    return await gather_or_cancel(
-        group.call(rank, method, trajectories[edges[rank] : edges[rank + 1]], *arguments)
-        for rank in range(group.size)
-    )
+def _split(trajectories: Sequence[Trajectory], ranks: int) -> list[Sequence[Trajectory]]:
+    """Give each rank consecutive trajectories with about as many tokens, so that groups stay together."""
+    sizes = np.array([len(item.prompt) + item.response_length for item in trajectories], np.int64)
+    even_cuts = np.searchsorted(sizes.cumsum() - sizes / 2, sizes.sum() * np.arange(ranks + 1) / ranks)
+    allowed_cuts = np.flatnonzero([not trajectory.tied for trajectory in trajectories] + [True])
+    cuts = allowed_cuts[np.searchsorted(allowed_cuts, even_cuts)]
+    return [trajectories[start:end] for start, end in pairwise(cuts)]

@@ -1,6 +1,6 @@
 """The driver's process, which `launch.py` starts.
 
-It needs nothing from the daemon once started, and says all that it has to say in the journal.
+Once started, the driver needs nothing from the daemon, and reports everything through its journal.
 """
 
 import asyncio
@@ -18,9 +18,9 @@ from rlctl.engine.driver.recorder import Recorder
 from rlctl.engine.driver.replacement import TrainerReplacement
 from rlctl.engine.rewards.pool import RewardPool
 from rlctl.engine.rollout.tools.toolbox import Toolbox
-from rlctl.engine.workers.group import grading
 from rlctl.engine.workers.heartbeat import Heartbeat
-from rlctl.engine.workers.ray_group import start_workers
+from rlctl.engine.workers.pools import Pool
+from rlctl.engine.workers.ray_placement import start_workers
 from rlctl.run import edits, events
 from rlctl.run.folder import RunFolder
 from rlctl.run.journal import Journal
@@ -30,46 +30,54 @@ from rlctl.system.files import is_disk_full
 from rlctl.system.processes import DISK_FULL, LOCK_DESCRIPTOR
 
 
-async def drive(folder: RunFolder, attempt: int, record: Recorder) -> events.Ended:
+async def drive(folder: RunFolder, attempt: int, recorder: Recorder) -> events.Ended:
     plan = Plan.read(folder.plan)
 
     def with_all_edits() -> Recipe:
         return edits.recipe_with(plan, edits.RequestedEdits.read(folder.requested_edits).edits)
 
     recipe = with_all_edits()
-    pulse = Heartbeat(folder.heartbeat(attempt), recipe.recovery.hang_minutes)
-    pulse.beat()
+    heartbeat = Heartbeat(folder.heartbeat(attempt), recipe.recovery.hang_minutes)
+    heartbeat.beat()
     for note in plan.notes:
-        record.log(f"note: {note}")
+        recorder.log(f"note: {note}")
     for name in ("torch", "transformers"):
-        if (now := version(name)) != plan.versions[name]:
-            record.log(f"{name} is {now}, and was {plan.versions[name]}: results may differ", "warning")
-    record.log(f"attempt {attempt}: starting the workers")
+        now = version(name)
+        if now != plan.versions[name]:
+            recorder.log(f"{name} is {now}, and was {plan.versions[name]}: results may differ", "warning")
+    recorder.log(f"attempt {attempt}: starting the workers")
 
     def announce() -> None:
         driver = events.Worker("driver", socket.gethostname(), os.getpid())
         code = f"{rlctl.__version__}+{Path(rlctl.__file__).parents[1].name}"
-        record.write(events.Started([driver, *workers.processes], code))
+        recorder.write(events.Started([driver, *trainers.processes], code))
 
-    def tell(loss: faults.Fault | None) -> None:
+    def report_pool_loss(loss: faults.Fault | None) -> None:
         if loss:
-            record.log(f"{loss}; it is being replaced", "warning")
+            recorder.log(f"{loss}; it is being replaced", "warning")
         else:
             announce()
 
-    workers = start_workers(folder, attempt, plan, recipe, pulse, tell)
+    trainers = start_workers(folder, attempt, plan, recipe, heartbeat)
 
-    from rlctl.engine.driver.loop import Loop  # this brings in torch, while the workers do the same
+    # These import torch, which the driver does only now, while the workers do the same.
+    from rlctl.engine.driver.loop import TrainingLoop
+    from rlctl.engine.workers.run_workers import RunWorkers
 
+    pools = {name: Pool(group, report_pool_loss) for name, group in trainers.pools.items()}
+    workers = RunWorkers(trainers, pools)
     async with (
-        RewardPool(recipe, folder.code, folder.output(attempt, "reward"), grading(workers)) as rewards,
-        Toolbox(recipe, folder.code, rewards.sandbox, folder.output(attempt, "tool"), record.redact) as tools,
+        RewardPool(recipe, folder.code, folder.output(attempt, "reward"), workers.reward) as rewards,
+        Toolbox(
+            recipe, folder.code, rewards.sandbox, folder.output(attempt, "tool"), recorder.redact
+        ) as tools,
     ):
-        terminated, loss = asyncio.Event(), ""
-        replacement = TrainerReplacement(workers, folder.checkpoints)
+        terminated = asyncio.Event()
+        loss = ""
+        replacement = TrainerReplacement(trainers, folder.checkpoints)
         while True:
-            loop = Loop(folder, plan, workers, rewards, tools, record, pulse.beat)
-            await loop.prepare(asyncio.ensure_future(workers.started()), loss)
+            loop = TrainingLoop(folder, plan, workers, rewards, tools, recorder, heartbeat.beat)
+            await loop.prepare(asyncio.ensure_future(trainers.wait_started()), loss)
             asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminated.set)
             announce()
             try:
@@ -78,9 +86,9 @@ async def drive(folder: RunFolder, attempt: int, record: Recorder) -> events.End
             except faults.WorkerDied as death:
                 if loop.guard_has_halted or not replacement.is_possible(with_all_edits().recovery):
                     raise
-                record.log(f"{death}; the trainers are being replaced", "warning")
+                recorder.log(f"{death}; the trainers are being replaced", "warning")
                 loss = str(death)
-            await replacement.carry_out()
+            await replacement.replace()
     if end.cause == "requested" and terminated.is_set():
         return events.Ended("queued", "the driver got SIGTERM, and saved a checkpoint", cause="preempted")
     return end
@@ -91,13 +99,13 @@ def main() -> None:
     os.set_inheritable(int(os.environ.pop(LOCK_DESCRIPTOR)), False)
     try:
         redact = Environment.read(folder.environment).redact
-        record = Recorder(Journal(folder.journal(attempt)), redact, folder.metric_names)
+        recorder = Recorder(Journal(folder.journal(attempt)), redact, folder.metric_names)
         try:
-            with record.relaying(folder.attempt(attempt)):
-                end = asyncio.run(drive(folder, attempt, record))
+            with recorder.relaying(folder.attempt(attempt)):
+                end = asyncio.run(drive(folder, attempt, recorder))
         except Exception as error:
             end = faults.ending(error)
-        record.end(end)
+        recorder.end(end)
     except OSError as error:
         if not is_disk_full(error):
             raise

@@ -1,4 +1,4 @@
-"""Going on after a trainer's death with the same driver, reward processes, tools and sandbox."""
+"""Replaces the trainers after one dies, and keeps the driver, reward processes, tools and sandbox."""
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
@@ -30,10 +30,13 @@ class TrainerReplacement:
         made_progress = self._replaced_at is None or self._newest_checkpoint() > self._replaced_at
         return settings.retries > 0 and made_progress and self._trainers.is_replaceable
 
-    async def carry_out(self) -> None:
-        """End the other ranks and all that waits for them, and start new trainers."""
+    async def replace(self) -> None:
+        """End the other ranks and every task that waits for them, and start new trainers."""
         await self._trainers.stop()
-        while tasks := asyncio.all_tasks() - self._lasting_tasks:
+        while True:
+            tasks = asyncio.all_tasks() - self._lasting_tasks
+            if not tasks:
+                break
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
@@ -41,4 +44,4 @@ class TrainerReplacement:
         old_threads, self._threads = self._threads, self._new_threads()
         await asyncio.to_thread(old_threads.shutdown)
         self._replaced_at = self._newest_checkpoint()
-        await self._trainers.start_anew()
+        await self._trainers.start_again()

@@ -1,7 +1,7 @@
-"""Weights on their way from the trainers to the samplers, in safetensors files of a bounded size.
+"""Weights on their way from the trainers to the rollout workers, in safetensors files of a bounded size.
 
-Each node has both kinds of worker, so a bucket need not leave its node. It is a file in memory with no name,
-which other processes open through /proc: it needs no room in /dev/shm, and cannot outlive its writer.
+Each node has both kinds of worker, so a bucket need not leave its node. It is a memfd, which other processes
+open through /proc: it needs no space in /dev/shm, and cannot outlive its writer.
 """
 
 import os
@@ -19,27 +19,34 @@ from rlctl.system.liveness import note_progress
 
 class Bucket(NamedTuple):
     path: Path | None
-    """None from a rank that only helped to gather it. One in memory lasts until the next is packed."""
+    """None from a rank that only helped to gather the weights. A memfd lasts until the next is packed."""
     names: list[str]
 
 
-class Outbox:
-    def __init__(self, most_bytes: int) -> None:
-        self.most_bytes, self._held = most_bytes, list[int]()
+class BucketWriter:
+    def __init__(self, max_bytes: int) -> None:
+        self.max_bytes = max_bytes
+        self._memfd: int | None = None
 
     def begin(self, weights: Iterator[tuple[str, Tensor]]) -> None:
-        self._weights, self._count = weights, 0
+        self._weights = weights
+        self._count = 0
         self._next = next(weights, None)
 
     def pack(self, folder: Path | None, *, writes: bool) -> Bucket | None:
-        """The next bucket: into a folder, or else into memory."""
-        while self._held:
-            os.close(self._held.pop())
-        names, tensors, size = list[str](), dict[str, Tensor](), 0
-        while self._next and (not names or size + self._next[1].nbytes <= self.most_bytes):
+        """Write the next bucket into a folder, or else into memory. Returns None after the last bucket."""
+        if self._memfd is not None:
+            os.close(self._memfd)
+            self._memfd = None
+        names: list[str] = []
+        tensors: dict[str, Tensor] = {}
+        size = 0
+        while self._next and (not names or size + self._next[1].nbytes <= self.max_bytes):
             name, tensor = self._next
-            names, size = [*names, name], size + tensor.nbytes
-            tensors |= {name: tensor.cpu().contiguous()} if writes else {}
+            names.append(name)
+            size += tensor.nbytes
+            if writes:
+                tensors[name] = tensor.cpu().contiguous()
             self._next = next(self._weights, None)
         if not names or not writes:
             return Bucket(None, names) if names else None
@@ -47,8 +54,8 @@ class Outbox:
         if folder:
             path = folder / f"model-{self._count:05}.safetensors"
         else:
-            self._held.append(os.memfd_create("rlctl-weights"))
-            path = Path(f"/proc/{os.getpid()}/fd/{self._held[0]}")
+            self._memfd = os.memfd_create("rlctl-weights")
+            path = Path(f"/proc/{os.getpid()}/fd/{self._memfd}")
         shards.write(path, tensors)
         return Bucket(path, names)
 

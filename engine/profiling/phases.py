@@ -1,4 +1,4 @@
-"""Naming what a worker is doing, for traces and for the remedy when it fails."""
+"""Names what a worker is doing, for traces and for the remedy when it runs out of memory."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,7 +14,7 @@ _NOT_DETERMINISTIC = "does not have a deterministic implementation"
 
 @contextmanager
 def phase(name: str) -> Iterator[None]:
-    """`name` is a key of `faults.REMEDIES`. Of nested phases, the innermost gets the blame for an OOM."""
+    """Mark a phase, by its key in `faults.OOM_REMEDIES`. The innermost phase gets the blame for an OOM."""
     try:
         with torch.profiler.record_function(name):
             yield
@@ -23,8 +23,8 @@ def phase(name: str) -> Iterator[None]:
     except Exception as error:
         if devices.is_out_of_memory(error):
             raise out_of_memory(name, error) from error
-        operation, found, _ = str(error).partition(_NOT_DETERMINISTIC)
-        if found and not isinstance(error, RlctlError):
+        operation, complaint, _ = str(error).partition(_NOT_DETERMINISTIC)
+        if complaint and not isinstance(error, RlctlError):
             fix = "Set train.deterministic = false. The run then does not resume bit for bit."
-            raise RlctlError("train.deterministic", operation + found, fix) from error
+            raise RlctlError("train.deterministic", operation + complaint, fix) from error
         raise

@@ -1,4 +1,4 @@
-"""Where a step's time goes."""
+"""Measures how much of a step's time each phase takes."""
 
 import time
 from collections import Counter
@@ -25,34 +25,35 @@ class StepTimer:
     def current(self) -> str:
         return next(phase for phase in PHASES if self._active[phase])
 
-    def _settle(self) -> None:
+    def _accumulate(self) -> None:
         now = time.perf_counter()
         self._spent[self.current()] += now - self._since
         self._since = now
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
-        self._count(name, 1)
+        self._change_active(name, 1)
         try:
             yield
         finally:
-            self._count(name, -1)
+            self._change_active(name, -1)
 
-    def _count(self, name: str, change: int) -> None:
-        self._settle()
+    def _change_active(self, name: str, change: int) -> None:
+        self._accumulate()
         self._active[name] += change
-        if (phase := self.current()) != self._changes[-1][0]:
+        phase = self.current()
+        if phase != self._changes[-1][0]:
             self._changes.append((phase, time.time_ns()))
         self._beat(phase)
 
     def stretches(self) -> list[Stretch]:
-        """The phases since the last lap, in order."""
+        """Return the phases since the last lap, in order."""
         changes = pairwise([*self._changes, ("", time.time_ns())])
         return [Stretch(phase, start, end) for (phase, start), (_, end) in changes]
 
     def lap(self) -> dict[str, float]:
-        """The seconds in each phase since the last lap."""
-        self._settle()
+        """Return the seconds in each phase since the last lap."""
+        self._accumulate()
         self._changes = [(self.current(), time.time_ns())]
         spent, self._spent = self._spent, dict.fromkeys(PHASES, 0.0)
         return spent

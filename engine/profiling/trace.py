@@ -3,6 +3,7 @@
 import gzip
 import json
 import re
+import shutil
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
@@ -10,11 +11,11 @@ from typing import NamedTuple
 from rlctl.engine.devices import Device
 
 _HEADER_BYTES = 2**20
-_DRIVER = 2**30  # in place of a process id, which on another node could be the worker's own
+_DRIVER_TRACK = 2**30  # in place of a process id, which on another node could be the worker's own
 
 
 class Stretch(NamedTuple):
-    """Of time that the driver spent in a phase, in nanoseconds of the wall clock."""
+    """A span of time that the driver spent in a phase, in nanoseconds of the wall clock."""
 
     phase: str
     start: int
@@ -26,24 +27,25 @@ class Trace:
         self._finish = device.trace()
 
     def save(self, path: Path, phases: list[Stretch]) -> None:
-        """torch's events are passed on unparsed, since there can be millions."""
+        """Stop, and write the file. torch's events are copied unparsed, since there can be millions."""
         path.parent.mkdir(exist_ok=True)
         with tempfile.TemporaryDirectory(prefix="partial-", dir=path.parent) as scratch:
-            self._finish(plain := Path(scratch, "trace.json"))
-            with plain.open("rb") as source, gzip.open(packed := Path(scratch, path.name), "wb", 1) as target:
+            plain, packed = Path(scratch, "trace.json"), Path(scratch, path.name)
+            self._finish(plain)
+            with plain.open("rb") as source, gzip.open(packed, "wb", 1) as target:
                 target.write(_with_phases(source.read(_HEADER_BYTES), phases))
-                while chunk := source.read(_HEADER_BYTES):
-                    target.write(chunk)
+                shutil.copyfileobj(source, target, _HEADER_BYTES)
             packed.replace(path)
 
 
 def _with_phases(start: bytes, phases: list[Stretch]) -> bytes:
     """Add a track for the driver to the start of a trace, whose times are microseconds from a base.
 
-    torch_npu's is a bare list of events, with the wall clock's times.
+    torch_npu's trace is a bare list of events, with the wall clock's times.
     """
-    base = int(found[1]) if (found := re.search(rb'"baseTimeNanoseconds":\s*(\d+)', start)) else 0
-    track = {"pid": _DRIVER, "tid": _DRIVER}
+    match = re.search(rb'"baseTimeNanoseconds":\s*(\d+)', start)
+    base = int(match[1]) if match else 0
+    track = {"pid": _DRIVER_TRACK, "tid": _DRIVER_TRACK}
     events: list[object] = [{"ph": "M", "name": "process_name", "args": {"name": "driver"}} | track]
     events += [
         {"ph": "X", "cat": "phase", "name": phase, "ts": (begin - base) // 1000, "dur": (end - begin) // 1000}

@@ -1,4 +1,4 @@
-"""The driver's side of sampling: one awaitable call per request, batched on the way to the workers."""
+"""Turns generation into one awaitable call for each request, and batches the requests to each worker."""
 
 import asyncio
 import itertools
@@ -6,63 +6,65 @@ from dataclasses import dataclass, field
 
 from rlctl.engine.common.trajectory import Completion, Key, Request
 from rlctl.engine.workers.group import WorkerGroup
+from rlctl.engine.workers.interface import Worker
 
 
 @dataclass
-class _Lane:
-    """The traffic to one rank."""
+class _RankQueue:
+    """What the next call of `Worker.sample` on one rank will carry, and who waits for that rank."""
 
     unsent: dict[int, Request] = field(default_factory=dict)
     cancelled: list[int] = field(default_factory=list)
     ended: list[Key] = field(default_factory=list)
-    awaited: dict[int, asyncio.Future[Completion]] = field(default_factory=dict)
-    pump: asyncio.Task[None] | None = None
+    futures: dict[int, asyncio.Future[Completion]] = field(default_factory=dict)
+    poller: asyncio.Task[None] | None = None
 
 
 class Dispatcher:
     def __init__(self, workers: WorkerGroup, model: str = "policy") -> None:
         self._workers, self._model = workers, model
-        self._lanes = [_Lane() for _ in range(workers.size)]
+        self._queues = [_RankQueue() for _ in range(workers.size)]
         self._ids = itertools.count()
 
     def rank(self, key: Key) -> int:
-        """A group stays together, to share its prompt, and an episode where its earlier turns are."""
-        return key.prompt % len(self._lanes)
+        """Choose a request's rank. A group shares its prompt's KV cache there, as do an episode's turns."""
+        return key.prompt % len(self._queues)
 
-    def end(self, episode: Key) -> None:
-        """The sampler hears of it with its next work."""
-        self._lanes[self.rank(episode)].ended.append(episode)
+    def end_episode(self, episode: Key) -> None:
+        """Let the sampler free an episode's KV cache. The sampler is told with its next call."""
+        self._queues[self.rank(episode)].ended.append(episode)
 
     async def sample(self, request: Request) -> Completion:
         rank = self.rank(request.key)
-        lane, id = self._lanes[rank], next(self._ids)
-        lane.unsent[id] = request
-        lane.awaited[id] = asyncio.Future()
-        if lane.pump is None or lane.pump.done():
-            lane.pump = asyncio.create_task(self._pump(rank))
+        queue = self._queues[rank]
+        id = next(self._ids)
+        queue.unsent[id] = request
+        queue.futures[id] = asyncio.Future()
+        if queue.poller is None or queue.poller.done():
+            queue.poller = asyncio.create_task(self._poll(rank))
         try:
-            return await lane.awaited[id]
+            return await queue.futures[id]
         except asyncio.CancelledError:
-            if lane.unsent.pop(id, None) is None:
-                lane.cancelled.append(id)
+            if queue.unsent.pop(id, None) is None:
+                queue.cancelled.append(id)
             raise
         finally:
-            del lane.awaited[id]
+            del queue.futures[id]
 
-    async def _pump(self, rank: int) -> None:
-        lane = self._lanes[rank]
+    async def _poll(self, rank: int) -> None:
+        queue = self._queues[rank]
         try:
-            while lane.cancelled or not all(future.done() for future in lane.awaited.values()):
-                unsent, cancelled, ended = lane.unsent, lane.cancelled, lane.ended
-                lane.unsent, lane.cancelled, lane.ended = {}, [], []
-                replies: dict[int, Completion] = await self._workers.call(
-                    rank, "sample", unsent, cancelled, self._model, ended
+            while queue.cancelled or not all(future.done() for future in queue.futures.values()):
+                unsent, cancelled, ended = queue.unsent, queue.cancelled, queue.ended
+                queue.unsent, queue.cancelled, queue.ended = {}, [], []
+                finished = await self._workers.call(
+                    rank, Worker.sample, unsent, cancelled, self._model, ended
                 )
-                for id, reply in replies.items():
-                    if id in lane.awaited and not lane.awaited[id].done():
-                        lane.awaited[id].set_result(reply)
+                for id, completion in finished.items():
+                    if id in queue.futures and not queue.futures[id].done():
+                        queue.futures[id].set_result(completion)
         except Exception as error:
-            lane.unsent.clear()
-            for future in lane.awaited.values():
+            queue.unsent.clear()
+            for future in queue.futures.values():
                 if not future.done():
                     future.set_exception(error)

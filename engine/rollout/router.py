@@ -1,4 +1,4 @@
-"""All that sample in a run, by model, and the version of the policy that they are to have."""
+"""Routes generation requests to rollout workers, and tracks the weight version that they should have."""
 
 import contextlib
 from contextlib import AbstractAsyncContextManager
@@ -12,59 +12,68 @@ from rlctl.engine.profiling.step_timer import StepTimer
 from rlctl.engine.rollout.dispatch import Dispatcher
 from rlctl.engine.rollout.sampler_pool import SamplerPool
 from rlctl.engine.rollout.weight_sync import WeightSync
-from rlctl.engine.workers.group import WorkerGroup, on_all
+from rlctl.engine.workers.run_workers import RunWorkers
+from rlctl.engine.workers.server_worker import ServerWorker
 from rlctl.run.plan import Plan
 
 
 class RolloutRouter:
     def __init__(
-        self, workers: WorkerGroup, recipe: Recipe, plan: Plan, scratch: Path, clock: StepTimer
+        self, workers: RunWorkers, recipe: Recipe, plan: Plan, scratch: Path, timer: StepTimer
     ) -> None:
-        self._workers, self._version = workers, 0
-        self._speculates = (
-            recipe.generates and recipe.rollout.is_server and recipe.rollout.speculation != "none"
-        )
-        self._samplers: dict[str, Dispatcher | SamplerPool] = {
-            name: SamplerPool(workers.pools[name], name)
-            if name in workers.pools
-            else Dispatcher(workers, name)
-            for name in ("policy", *recipe.scorers)
-        }
-        self._apart: SamplerPool | None = None
+        self._workers = workers
+        self._version = 0
+        self._speculates = recipe.rollout.is_server and recipe.rollout.speculation != "none"
+        self._policy_pool: SamplerPool | None = None
+        """None if the train workers sample the policy themselves, and so need no weight sync."""
         if pool := workers.pools.get("policy"):
-            handover = WeightSync(workers, pool, recipe, Path(plan.model.folder), scratch)
-            self._samplers["policy"] = self._apart = SamplerPool(
+            weight_sync = WeightSync(workers.trainers, pool, recipe, Path(plan.model.folder), scratch)
+            self._policy_pool = SamplerPool(
                 pool,
                 "policy",
-                handover if recipe.algorithm.trains or plan.source else None,
-                hosts=None if recipe.rollout.devices_per_node else workers,
-                timing=partial(clock.phase, "weights"),
+                weight_sync if recipe.algorithm.trains or plan.source else None,
+                colocated_with=None if recipe.rollout.devices_per_node else workers.trainers,
+                timing=partial(timer.phase, "weights"),
             )
+        self._samplers: dict[str, Dispatcher | SamplerPool] = {
+            "policy": self._policy_pool or Dispatcher(workers.trainers)
+        }
+        for name in recipe.scorers:
+            pool = workers.pools.get(name)
+            self._samplers[name] = SamplerPool(pool, name) if pool else Dispatcher(workers.trainers, name)
 
     async def sample(self, request: Request) -> Completion:
-        reply = await self._samplers[request.model].sample(request)
-        return reply if self._apart or request.model != "policy" else replace(reply, version=self._version)
+        completion = await self._samplers[request.model].sample(request)
+        if request.model == "policy" and not self._policy_pool:
+            return replace(completion, version=self._version)
+        return completion
 
-    def end(self, episode: Request) -> None:
-        self._samplers[episode.model].end(episode.key)
+    def end_episode(self, episode: Request) -> None:
+        self._samplers[episode.model].end_episode(episode.key)
 
-    def outdate(self, version: int | None = None) -> None:
-        """The trainers' weights have changed. A `version` is the number of steps that they have had."""
-        self._version = self._version if version is None else version
-        if self._apart:
-            self._apart.outdate(self._version)
+    def mark_stale(self, version: int | None = None) -> None:
+        """Note that the trainers' weights have changed. `version` is the number of steps trained so far."""
+        if version is not None:
+            self._version = version
+        if self._policy_pool:
+            self._policy_pool.mark_stale(self._version)
 
     async def sync_weights(self) -> None:
-        if self._apart:
-            await self._apart.sync_weights()
+        if self._policy_pool:
+            await self._policy_pool.sync_weights()
 
-    def giving_way(self, *, to_an_update: bool = False) -> AbstractAsyncContextManager[None]:
-        return self._apart.giving_way(to_an_update=to_an_update) if self._apart else contextlib.nullcontext()
+    def trainers_turn(self, *, updates_weights: bool = False) -> AbstractAsyncContextManager[None]:
+        """Return the context for any work on the train workers. See `SamplerPool.trainers_turn`."""
+        if self._policy_pool:
+            return self._policy_pool.trainers_turn(updates_weights=updates_weights)
+        return contextlib.nullcontext()
 
     async def take_metrics(self) -> dict[str, float]:
-        if not (self._speculates and self._apart):
+        """Return the acceptance rate of speculative decoding since the last call, if there is one."""
+        if not (self._speculates and self._policy_pool):
             return {}
-        await self._apart.make_room()  # a server that is found dead now is started again at once
-        counts = await on_all(self._workers.pools["policy"], "take_guesses")
-        guessed, accepted = (sum(one[kind] for one in counts) for kind in (0, 1))
-        return {"speculation/acceptance": accepted / guessed} if guessed else {}
+        await self._policy_pool.release_trainers_devices()  # a server found dead now is restarted at once
+        replicas = await self._workers.pools["policy"].call_all(ServerWorker.take_draft_counts)
+        drafted = sum(counts.drafted for counts in replicas)
+        accepted = sum(counts.accepted for counts in replicas)
+        return {"speculation/acceptance": accepted / drafted} if drafted else {}

@@ -1,6 +1,6 @@
-"""The driver's side of samplers that are no trainers: it keeps them awake, current, and asked.
+"""Drives a pool of rollout workers: wakes them, syncs their weights, and retries a lost worker's requests.
 
-Weights change only while a sampler is idle, so that each reply is of one version.
+Weights change only while a worker is idle, so that each completion comes from one weight version.
 """
 
 import asyncio
@@ -9,12 +9,13 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 
-from rlctl.engine.common.concurrency import gather_or_cancel
 from rlctl.engine.common.trajectory import Completion, Request
 from rlctl.engine.rollout.dispatch import Dispatcher
 from rlctl.engine.rollout.weight_sync import WeightSync
-from rlctl.engine.workers.group import WorkerGroup, on_all
-from rlctl.engine.workers.pools import Pool, Replaced
+from rlctl.engine.workers.group import WorkerGroup
+from rlctl.engine.workers.interface import NativeWorker
+from rlctl.engine.workers.pools import Pool, WorkerReplaced
+from rlctl.engine.workers.server_worker import ServerWorker
 
 
 class SamplerPool:
@@ -22,92 +23,103 @@ class SamplerPool:
         self,
         pool: Pool,
         model: str,
-        handover: WeightSync | None = None,
-        hosts: WorkerGroup | None = None,
+        weight_sync: WeightSync | None = None,
+        colocated_with: WorkerGroup | None = None,
         timing: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext,
     ) -> None:
-        """With no `handover`, its weights never change. `hosts` are the trainers whose devices it uses."""
-        self._pool, self._handover, self._hosts, self._timing = pool, handover, hosts, timing
-        self._dispatcher, self._ranks = Dispatcher(pool, model), range(pool.size)
-        self.end = self._dispatcher.end
+        """With no `weight_sync`, the weights never change. `colocated_with` is the trainers' group, if the
+        pool's servers share its devices."""
+        self._pool, self._weight_sync, self._trainers, self._timing = (
+            pool,
+            weight_sync,
+            colocated_with,
+            timing,
+        )
+        self._dispatcher = Dispatcher(pool, model)
+        self.end_episode = self._dispatcher.end_episode
+        self._ranks = range(pool.size)
         self._version: int | None = 0 if model == "policy" else None
-        self._editions = 0
-        self._outdated, self._asleep = set(self._ranks), bool(hosts)
-        self._versions = [self._version] * pool.size
-        self._asked = [0] * pool.size
-        self._one_is_idle, self._trainers_free = asyncio.Event(), asyncio.Lock()
-        self._catching_up: asyncio.Task[None] | None = None
+        self._rank_versions = [self._version] * pool.size
+        self._sync_count = 0
+        self._stale = set(self._ranks)
+        self._asleep = colocated_with is not None
+        self._in_flight = [0] * pool.size
+        self._rank_became_idle = asyncio.Event()
+        self._weights_lock = asyncio.Lock()
+        self._syncing: asyncio.Task[None] | None = None
 
-    def outdate(self, version: int) -> None:
-        """The trainers have new weights, for all requests from now on."""
-        self._version, self._outdated = version, set(self._ranks)
+    def mark_stale(self, version: int) -> None:
+        """Note that the trainers have new weights, which all requests from now on must use."""
+        self._version = version
+        self._stale = set(self._ranks)
 
     async def sample(self, request: Request) -> Completion:
         rank = self._dispatcher.rank(request.key)
         while True:
             await self.sync_weights()
-            self._asked[rank] += 1
+            self._in_flight[rank] += 1
             try:
-                with contextlib.suppress(Replaced):
-                    return replace(await self._dispatcher.sample(request), version=self._versions[rank])
+                with contextlib.suppress(WorkerReplaced):
+                    return replace(await self._dispatcher.sample(request), version=self._rank_versions[rank])
             finally:
-                self._asked[rank] -= 1
-                if not self._asked[rank]:
-                    self._one_is_idle.set()
+                self._in_flight[rank] -= 1
+                if not self._in_flight[rank]:
+                    self._rank_became_idle.set()
 
     @property
     def _is_ready(self) -> bool:
-        return not (self._outdated or self._pool.new or self._asleep)
+        return not (self._stale or self._pool.replaced or self._asleep)
 
     async def sync_weights(self) -> None:
-        """All who wait go on at the same moment and in order, so that a group still arrives together."""
-        while self._catching_up or not self._is_ready:
-            self._catching_up = self._catching_up or asyncio.create_task(self._make_ready())
-            await asyncio.shield(self._catching_up)
+        """Wait until every worker is awake with the newest weights. All callers then go on at once and in
+        order, so that a group's requests still arrive together."""
+        while self._syncing or not self._is_ready:
+            self._syncing = self._syncing or asyncio.create_task(self._sync_until_ready())
+            await asyncio.shield(self._syncing)
 
-    async def _make_ready(self) -> None:
+    async def _sync_until_ready(self) -> None:
         while not self._is_ready:
-            ranks = sorted(self._ranks if self._asleep else self._outdated | self._pool.new)
-            await self._idle(ranks)
-            self._pool.new.difference_update(ranks)
+            ranks = sorted(self._ranks if self._asleep else self._stale | self._pool.replaced)
+            await self._drain(ranks)
+            self._pool.replaced.difference_update(ranks)
             try:
                 with self._timing():
-                    await self._bring_up(ranks)
-            except Replaced:
-                self._outdated.update(ranks)  # the others may have only some of the buckets
-        self._catching_up = None
+                    await self._sync_and_wake(ranks)
+            except WorkerReplaced:
+                self._stale.update(ranks)  # the other ranks may have only some of the buckets
+        self._syncing = None
 
-    async def _idle(self, ranks: Sequence[int]) -> None:
-        while any(self._asked[rank] for rank in ranks):
-            self._one_is_idle.clear()
-            await self._one_is_idle.wait()
+    async def _drain(self, ranks: Sequence[int]) -> None:
+        while any(self._in_flight[rank] for rank in ranks):
+            self._rank_became_idle.clear()
+            await self._rank_became_idle.wait()
 
-    async def _bring_up(self, ranks: Sequence[int]) -> None:
-        async with self._trainers_free:
-            self._outdated.difference_update(ranks)
-            self._editions += 1
+    async def _sync_and_wake(self, ranks: Sequence[int]) -> None:
+        async with self._weights_lock:
+            self._stale.difference_update(ranks)
+            self._sync_count += 1
             version = self._version
-            await self.make_room()
-            if self._handover:
-                await self._handover.to(ranks, f"{version}.{self._editions}")
-            if self._hosts:
-                await self.make_room()
-                await gather_or_cancel(self._pool.call(rank, "wake") for rank in ranks)
+            await self.release_trainers_devices()
+            if self._weight_sync:
+                await self._weight_sync.send(ranks, f"{version}.{self._sync_count}")
+            if self._trainers:
+                await self.release_trainers_devices()
+                await self._pool.call_ranks(ranks, ServerWorker.wake)
                 self._asleep = False
             for rank in ranks:
-                self._versions[rank] = version
+                self._rank_versions[rank] = version
 
-    async def make_room(self) -> None:
-        if self._hosts:
-            await on_all(self._hosts, "step_aside")
+    async def release_trainers_devices(self) -> None:
+        if self._trainers:
+            await self._trainers.call_all(NativeWorker.release_device)
 
     @contextlib.asynccontextmanager
-    async def giving_way(self, *, to_an_update: bool) -> AsyncIterator[None]:
-        """For the trainers' work. No weights are handed over in the middle of an update."""
-        if self._hosts and not self._asleep:
-            await self._idle(self._ranks)
+    async def trainers_turn(self, *, updates_weights: bool) -> AsyncIterator[None]:
+        """Put colocated servers to sleep for the trainers' work. No weight sync runs during an update."""
+        if self._trainers and not self._asleep:
+            await self._drain(self._ranks)
             with self._timing():
-                await on_all(self._pool, "sleep")
+                await self._pool.call_all(ServerWorker.sleep)
             self._asleep = True
-        async with self._trainers_free if to_an_update else contextlib.nullcontext():
+        async with self._weights_lock if updates_weights else contextlib.nullcontext():
             yield

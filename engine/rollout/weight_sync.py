@@ -1,78 +1,82 @@
-"""The driver's side of giving samplers the trainers' weights. It moves only the names of buckets."""
+"""The driver's side of weight sync. The driver passes on the paths of buckets, and never the weights."""
 
+import itertools
 import json
 import shutil
 from collections.abc import AsyncIterator, Sequence
-from itertools import count
 from pathlib import Path
 
 from rlctl.config.recipe import Recipe
 from rlctl.engine.common.concurrency import gather_or_cancel
 from rlctl.engine.common.faults import OutOfMemory
 from rlctl.engine.inference.weight_buckets import Bucket
-from rlctl.engine.workers.group import WorkerGroup, on_all
+from rlctl.engine.workers.group import WorkerGroup
+from rlctl.engine.workers.interface import NativeWorker, RolloutWorker
+from rlctl.engine.workers.parts.weight_sender import WeightSender
+from rlctl.engine.workers.server_worker import ServerWorker
 from rlctl.errors import RlctlError
 
 
 class WeightSync:
     def __init__(
-        self, trainers: WorkerGroup, samplers: WorkerGroup, recipe: Recipe, model: Path, folder: Path
+        self, trainers: WorkerGroup, samplers: WorkerGroup, recipe: Recipe, model: Path, scratch: Path
     ) -> None:
-        """`folder` is for buckets that go through storage, and `model` has the configuration beside them."""
-        self._trainers, self._samplers, self._model, self._folder = trainers, samplers, model, folder
-        self._settings, self._nodes = recipe.rollout, recipe.resources.nodes
+        """Buckets that go through storage are put in `scratch`, with the configuration from `model`."""
+        self._trainers, self._samplers, self._model, self._scratch = trainers, samplers, model, scratch
+        self._to_servers = recipe.rollout.is_server
+        self._through_storage = recipe.rollout.weight_transfer == "storage"
+        self._nodes = recipe.resources.nodes
 
-    async def to(self, ranks: Sequence[int], label: str) -> None:
-        """The trainers' weights must not change meanwhile, and these samplers must be idle."""
-        folder = self._folder if self._settings.weight_transfer == "storage" else None
+    async def send(self, ranks: Sequence[int], version: str) -> None:
+        """Give idle rollout workers the trainers' weights, which must not change meanwhile."""
         try:
-            if folder:
-                folder.mkdir(parents=True, exist_ok=True)
-            if folder and self._settings.is_server:
-                await self._by_folder(ranks, label, folder)
+            if self._through_storage:
+                self._scratch.mkdir(parents=True, exist_ok=True)
+            if self._through_storage and self._to_servers:
+                await self._send_as_model_folder(ranks, version)
             else:
-                await self._by_buckets(ranks, label, folder)
+                await self._send_by_bucket(ranks, version)
         except OutOfMemory:  # the other trainers may be stuck in a collective, and would not answer
             raise
         except (RlctlError, OSError):
-            await on_all(self._trainers, "step_aside")  # if a bucket went with its trainer, that is the news
+            # If a bucket vanished with its trainer, this call raises the loss of that trainer instead.
+            await self._trainers.call_all(NativeWorker.release_device)
             raise
         finally:
-            shutil.rmtree(self._folder, ignore_errors=True)
+            shutil.rmtree(self._scratch, ignore_errors=True)
 
-    async def _each(self, ranks: Sequence[int], method: str, *arguments: object) -> None:
-        await gather_or_cancel(self._samplers.call(rank, method, *arguments) for rank in ranks)
-
-    def _writer(self, rank: int, folder: Path | None) -> int:
-        """The trainer that writes for a sampler: in memory, the first on its node."""
+    def _writer_for(self, rank: int) -> int:
+        """Return the trainer that writes a rollout worker's buckets: in memory, the first on its node."""
         node = rank * self._nodes // self._samplers.size
-        return 0 if folder else node * self._trainers.size // self._nodes
+        return 0 if self._through_storage else node * self._trainers.size // self._nodes
 
-    async def _buckets(self, ranks: Sequence[int], folder: Path | None) -> AsyncIterator[list[Bucket]]:
-        writers = sorted({self._writer(rank, folder) for rank in ranks})
-        for number in count():
-            if not (buckets := await on_all(self._trainers, "pack", number, writers, folder))[0]:
+    async def _pack_buckets(self, ranks: Sequence[int]) -> AsyncIterator[list[Bucket]]:
+        """Yield each bucket in turn, as every trainer returned it."""
+        writers = sorted({self._writer_for(rank) for rank in ranks})
+        folder = self._scratch if self._through_storage else None
+        for index in itertools.count():
+            buckets = await self._trainers.call_all(WeightSender.pack_bucket, index, writers, folder)
+            if not buckets[0]:
                 return
-            yield buckets
+            yield [bucket for bucket in buckets if bucket]
 
-    async def _by_buckets(self, ranks: Sequence[int], label: str, folder: Path | None) -> None:
-        servers = ranks if self._settings.is_server else ()
-        await self._each(servers, "open")
-        async for buckets in self._buckets(ranks, folder):
+    async def _send_by_bucket(self, ranks: Sequence[int], version: str) -> None:
+        servers = ranks if self._to_servers else ()
+        await self._samplers.call_ranks(servers, ServerWorker.begin_weight_update)
+        async for buckets in self._pack_buckets(ranks):
             await gather_or_cancel(
-                self._samplers.call(rank, "take", buckets[self._writer(rank, folder)]) for rank in ranks
+                self._samplers.call(rank, RolloutWorker.load_bucket, buckets[self._writer_for(rank)])
+                for rank in ranks
             )
-        await self._each(servers, "close", label)
+        await self._samplers.call_ranks(servers, ServerWorker.end_weight_update, version)
 
-    async def _by_folder(self, ranks: Sequence[int], label: str, folder: Path) -> None:
-        files = {
-            name: Path(first.path or "").name
-            async for first, *_ in self._buckets(ranks, folder)
-            for name in first.names
-        }
-        (folder / "model.safetensors.index.json").write_text(
-            json.dumps({"metadata": {}, "weight_map": files})
-        )
+    async def _send_as_model_folder(self, ranks: Sequence[int], version: str) -> None:
+        weight_map: dict[str, str] = {}
+        async for bucket, *_ in self._pack_buckets(ranks):
+            assert bucket.path
+            weight_map |= dict.fromkeys(bucket.names, bucket.path.name)
+        index = json.dumps({"metadata": {}, "weight_map": weight_map})
+        (self._scratch / "model.safetensors.index.json").write_text(index)
         for path in (self._model / "config.json", *self._model.glob("*.py")):
-            shutil.copyfile(path, folder / path.name)
-        await self._each(ranks, "reload", folder, label)
+            shutil.copyfile(path, self._scratch / path.name)
+        await self._samplers.call_ranks(ranks, ServerWorker.update_weights_from_disk, self._scratch, version)

@@ -1,4 +1,4 @@
-"""The Ray actor around a worker: it sets up the run's environment before torch is imported."""
+"""The Ray actor around a worker. It sets up the run's environment before torch is imported."""
 
 import os
 import socket
@@ -12,9 +12,11 @@ from typing import Any
 import psutil
 import ray
 
-from rlctl.engine.common.faults import Fault, out_of_memory, phase_of
-from rlctl.engine.workers.group import ascending, title
+from rlctl.engine.common.faults import Fault, out_of_memory
+from rlctl.engine.workers.group import display_role, visible_devices
 from rlctl.engine.workers.heartbeat import WorkerHeartbeat
+from rlctl.engine.workers.interface import Worker
+from rlctl.engine.workers.rpc import Call, Method, P, Rpc
 from rlctl.errors import RlctlError, describe
 from rlctl.run import events
 from rlctl.run.folder import RunFolder
@@ -25,23 +27,20 @@ from rlctl.system.processes import CLUSTER_TAG, START_MINUTES
 from rlctl.system.resources import VISIBLE, Node
 
 _KEPT_FROM_RAY = ("RAY_", "RLCTL_", *VISIBLE.values(), "SPT_NOENV")
-_STARTING = ("start", "load_models", "restore")
 
 
-def _interface(address: str) -> str:
-    for name, entries in psutil.net_if_addrs().items():
-        if any(entry.address == address for entry in entries):
-            return name
-    return "lo0" if sys.platform == "darwin" else "lo"
+def submit(actor: Any, method: Method[P, Any], /, *args: P.args, **kwargs: P.kwargs) -> Any:
+    """Begin a call of a method of `WorkerActor` through Ray's handle, and return the object reference."""
+    return getattr(actor, method.__name__).remote(*args, **kwargs)
 
 
-def _begin_call(name: str, actor: Any, *arguments: Any) -> Callable[[], Any]:
-    """From one worker straight to another, so that large results never pass through the driver."""
-    call = actor.call.remote(*arguments)
+def _begin_teacher_call(name: str, actor: Any, call: Call) -> Callable[[], Any]:
+    """Call from one worker straight to another, so that large results never pass through the driver."""
+    reference = submit(actor, WorkerActor.execute, call)
 
     def wait() -> Any:
         try:
-            result, error = ray.get(call)
+            result, error = ray.get(reference)
         except ray.exceptions.RayError as death:
             raise Fault(name, f"it was lost ({describe(death)[:300]})", "lost_worker") from None
         if error:
@@ -51,91 +50,102 @@ def _begin_call(name: str, actor: Any, *arguments: Any) -> Callable[[], Any]:
     return wait
 
 
+def _network_interface(address: str) -> str:
+    for name, entries in psutil.net_if_addrs().items():
+        if any(entry.address == address for entry in entries):
+            return name
+    return "lo0" if sys.platform == "darwin" else "lo"
+
+
 class WorkerActor:
     def __init__(
         self, folder: RunFolder, attempt: int, role: str, rank: int, node: Node, hang_minutes: float
     ) -> None:
-        self._folder, self._attempt, self._rank, self._node = folder, attempt, rank, node
-        self._role, self._hang_minutes = role, hang_minutes
-        self._name = f"{title(role)} {rank}"
-        self._pulse = WorkerHeartbeat(folder.attempt(attempt), f"{title(role)}-{rank}", hang_minutes)
-        self._worker: Any = None
-        """None too in the process that Ray starts in place of a lost one."""
+        self._folder, self._attempt, self._role, self._rank, self._node = folder, attempt, role, rank, node
+        self._name = f"{display_role(role)} {rank}"
+        self._file_stem = f"{display_role(role)}-{rank}"
+        self._hang_minutes = hang_minutes
+        self._heartbeat = WorkerHeartbeat(folder.attempt(attempt), self._file_stem, hang_minutes)
+        self._worker: Worker | None = None
+        """None until `start`, which includes the process that Ray starts in place of a lost one."""
 
-    def _start(self, pools: dict[str, list[Any]]) -> list[events.Worker]:
-        output = os.open(
-            self._folder.output(self._attempt, f"{title(self._role)}-{self._rank}"),
-            os.O_WRONLY | os.O_CREAT | os.O_APPEND,
-            0o600,
-        )
+    @Rpc(starting=True)
+    def start(self, teachers: dict[str, list[Any]]) -> list[events.Worker]:
+        """Build the worker, and return `processes`. `teachers` has the actors of the pools that score."""
+        path = self._folder.output(self._attempt, self._file_stem)
+        output = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
         for stream in (1, 2):
             os.dup2(output, stream)
         if CLUSTER_TAG in os.environ:  # rlctl started this node's Ray, and no daemon may run here
             ray_logs.prune(Path(os.environ["RAY_TMPDIR"]))
         plan = Plan.read(self._folder.plan)
-        interface = _interface(self._node.address if plan.demand.nodes > 1 else "127.0.0.1")
-        kept = {name: value for name, value in os.environ.items() if name.startswith(_KEPT_FROM_RAY)}
-        if npus := kept.get(VISIBLE["npu"]):
-            kept[VISIBLE["npu"]] = ascending(npus.split(","))
-        os.environ.clear()
-        os.environ.update(GLOO_SOCKET_IFNAME=interface, NCCL_SOCKET_IFNAME=interface)
-        os.environ.update({"HCCL_SOCKET_IFNAME": interface} if plan.demand.nodes > 1 else {})
-        # Read from a file, because Ray writes a runtime environment to its logs, secrets and all.
-        os.environ.update(Environment.read(self._folder.environment).whole() | kept)
+        self._set_environment(multi_node=plan.demand.nodes > 1)
 
         from transformers.utils.logging import disable_progress_bar
 
         from rlctl.engine.workers.roles import open_role
 
         disable_progress_bar()
-        lines = {
-            name: [partial(_begin_call, name, actor) for actor in actors] for name, actors in pools.items()
+        remote = {
+            name: [partial(_begin_teacher_call, name, actor) for actor in actors]
+            for name, actors in teachers.items()
         }
-        self._worker = open_role(plan, self._role, self._rank, self._folder, self._attempt, lines)
-        self._recipe = plan.recipe
-        return self._processes()
+        self._worker = open_role(plan, self._role, self._rank, self._folder, self._attempt, remote)
+        self._accelerator = plan.recipe.resources.accelerator
+        return self.processes()
 
-    def _processes(self) -> list[events.Worker]:
-        """Its own, and its server's."""
-        variable = VISIBLE.get(self._recipe.resources.accelerator, "")
-        pids = {title(self._role): os.getpid(), **getattr(self._worker, "server_pids", {})}
-        return [
-            events.Worker(role, self._node.name, pid, self._rank, os.environ.get(variable, ""))
-            for role, pid in pids.items()
-        ]
+    def _set_environment(self, *, multi_node: bool) -> None:
+        interface = _network_interface(self._node.address if multi_node else "127.0.0.1")
+        from_ray = {name: value for name, value in os.environ.items() if name.startswith(_KEPT_FROM_RAY)}
+        if npus := from_ray.get(VISIBLE["npu"]):
+            from_ray[VISIBLE["npu"]] = visible_devices(npus.split(","))
+        os.environ.clear()
+        os.environ.update(GLOO_SOCKET_IFNAME=interface, NCCL_SOCKET_IFNAME=interface)
+        if multi_node:
+            os.environ["HCCL_SOCKET_IFNAME"] = interface
+        # Read from a file, because Ray writes a runtime environment to its logs, secrets and all.
+        os.environ.update(Environment.read(self._folder.environment).whole() | from_ray)
+
+    @Rpc()
+    def processes(self) -> list[events.Worker]:
+        """List this process, and then its server's if it has a server."""
+        devices = os.environ.get(VISIBLE.get(self._accelerator, ""), "")
+        pids = {display_role(self._role): os.getpid(), **getattr(self._worker, "server_pids", {})}
+        return [events.Worker(role, self._node.name, pid, self._rank, devices) for role, pid in pids.items()]
 
     def ping(self) -> None:
         pass
 
-    def leave(self) -> None:
-        """For Ray to start another, unless this is that one already."""
+    def exit_for_restart(self) -> None:
+        """Exit so that Ray starts a new process, unless this process is the new one already."""
         if self._worker:
             os._exit(1)
 
-    def call(self, method: str, *arguments: Any) -> tuple[Any, Exception | None]:
-        """Errors are returned, so that they reach the driver as what they are, not wrapped by Ray."""
+    def execute(self, call: Call) -> tuple[Any, Exception | None]:
+        """Run a call. An error is returned, so that it reaches the driver as it is, not wrapped by Ray."""
+        minutes = max(self._hang_minutes, START_MINUTES) if call.rpc.starting else self._hang_minutes
         try:
-            with self._pulse.call(max(self._hang_minutes, START_MINUTES * (method in _STARTING))):
-                if method != "start" and not self._worker:
+            with self._heartbeat.during_call(minutes):
+                if self._worker:
+                    return call.run([self._worker, *self._worker.parts, self]), None
+                if not call.is_to(WorkerActor.start):
                     raise Fault(self._name, f"its process on {self._node.name} was lost", "lost_worker")
-                own: dict[str, Any] = {"start": self._start, "processes": self._processes}
-                return (own.get(method) or getattr(self._worker, method))(*arguments), None
+                return call.run([self]), None
         except Exception as error:
-            passed = self._explain(error, phase_of(method))
-            passed.add_note(f"\nIn {self._name}, on {socket.gethostname()}:\n{traceback.format_exc()}")
-            return None, passed
+            explained = self._explain(error, call.rpc.phase)
+            explained.add_note(f"\nIn {self._name}, on {socket.gethostname()}:\n{traceback.format_exc()}")
+            return None, explained
 
     def _explain(self, error: Exception, phase: str) -> Exception:
-        place, devices = self._name, sys.modules.get("rlctl.engine.devices")
+        """Turn a library's error into an OOM, a fault of the machine, or an error of the run."""
+        devices = sys.modules.get("rlctl.engine.devices")  # None if the error came before torch was imported
         if devices and not isinstance(error, RlctlError) and devices.is_out_of_memory(error):
             return out_of_memory(phase, error)
         if isinstance(error, RlctlError | OSError):
             return error
-        if devices:
-            if devices.is_device_fault(error):
-                return Fault(
-                    place, f"its device failed ({describe(error)[:300]})", "lost_worker", self._node.name
-                )
-            if devices.is_lost_peer(error):
-                return Fault(place, f"it lost touch with the others ({describe(error)[:300]})", "lost_worker")
-        return RlctlError(place, describe(error))
+        detail = describe(error)[:300]
+        if devices and devices.is_device_fault(error):
+            return Fault(self._name, f"its device failed ({detail})", "lost_worker", self._node.name)
+        if devices and devices.is_lost_peer(error):
+            return Fault(self._name, f"it lost touch with the others ({detail})", "lost_worker")
+        return RlctlError(self._name, describe(error))

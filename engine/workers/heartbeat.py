@@ -1,7 +1,7 @@
-"""Signs of life. The daemon ends an attempt that gives none, by which time its stacks have been printed.
+"""Heartbeats. The daemon ends an attempt that gives none, by which time its stacks have been printed.
 
-The daemon reads only the driver's pulse. Each worker reports its own progress in a file beside the pulse,
-which works from any node, and the driver beats when one of those files changes.
+The daemon reads only the driver's heartbeat. Each worker reports its own progress in a file beside the
+heartbeat's, which works from any node, and the driver beats when one of those files changes.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ from rlctl.engine.common.stack_dumps import dump_stacks_before, watched
 from rlctl.system import liveness
 from rlctl.system.processes import START_MINUTES
 
-_LONGEST_POLL_SECONDS = 10.0
+_MAX_POLL_SECONDS = 10.0
 
 
 def _on_change(read: Callable[[], object], act: Callable[[], None], hang_minutes: float) -> None:
@@ -26,14 +26,14 @@ def _on_change(read: Callable[[], object], act: Callable[[], None], hang_minutes
     def poll() -> None:
         last = None
         while True:
-            time.sleep(min(_LONGEST_POLL_SECONDS, 60 * hang_minutes / 20))
+            time.sleep(min(_MAX_POLL_SECONDS, 60 * hang_minutes / 20))
             with contextlib.suppress(OSError):  # the work itself meets a full or lost disk soon enough
                 value = read()
                 if value != last:
                     act()
                     last = value
 
-    threading.Thread(target=poll, name="pulse", daemon=True).start()
+    threading.Thread(target=poll, name="heartbeat", daemon=True).start()
 
 
 class WorkerHeartbeat:
@@ -46,7 +46,7 @@ class WorkerHeartbeat:
         _on_change(liveness.progress, self._report, hang_minutes)
 
     @contextlib.contextmanager
-    def call(self, hang_minutes: float) -> Iterator[None]:
+    def during_call(self, hang_minutes: float) -> Iterator[None]:
         with watched(hang_minutes):
             self._call_minutes = hang_minutes
             try:
@@ -64,12 +64,14 @@ class WorkerHeartbeat:
 
 
 class Heartbeat:
-    """The driver's. It also beats for progress in the driver's own threads, and in the workers."""
+    """The driver's heartbeat. It also beats for progress in the driver's own threads, and in the workers."""
 
     def __init__(self, path: Path, hang_minutes: float) -> None:
         self._file = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
-        self._hang_minutes, self._beats = hang_minutes, itertools.count()
-        self._doing, self._armed_at = "starting", -math.inf
+        self._hang_minutes = hang_minutes
+        self._beats = itertools.count()
+        self._phase = "starting"
+        self._armed_at = -math.inf
         self._lock = threading.Lock()
 
         def progress() -> object:
@@ -78,11 +80,12 @@ class Heartbeat:
 
         _on_change(progress, self.beat, hang_minutes)
 
-    def beat(self, doing: str = "") -> None:
+    def beat(self, phase: str = "") -> None:
+        """Tell the daemon that the attempt is alive, and which phase it is in if that has changed."""
         with self._lock:
-            started = self._doing == "starting" and doing
-            self._doing = doing or self._doing
-            os.pwrite(self._file, f"{self._doing} {next(self._beats)}".ljust(48).encode(), 0)
-            if started or time.monotonic() - self._armed_at > 1:  # each time makes a thread
+            just_started = self._phase == "starting" and phase
+            self._phase = phase or self._phase
+            os.pwrite(self._file, f"{self._phase} {next(self._beats)}".ljust(48).encode(), 0)
+            if just_started or time.monotonic() - self._armed_at > 1:  # arming the timer starts a thread
                 self._armed_at = time.monotonic()
-                dump_stacks_before(max(self._hang_minutes, START_MINUTES * (self._doing == "starting")))
+                dump_stacks_before(max(self._hang_minutes, START_MINUTES if self._phase == "starting" else 0))

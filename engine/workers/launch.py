@@ -11,9 +11,10 @@ from rlctl.system.warm.proxy import run_warm
 _PATIENCE_SECONDS = 8.0  # Ray kills a worker that has not registered within 15 s
 _READ_AT_START = ("PYTHON", "GLIBC_", "MALLOC_")
 
-environment, arguments = Environment.read(RunFolder(Path(sys.argv[1])).environment), sys.argv[2:]
+environment = Environment.read(RunFolder(Path(sys.argv[1])).environment)
+arguments = sys.argv[2:]
 run_warm(environment, arguments, os.environ, patience_seconds=_PATIENCE_SECONDS)
-# A fork server starts with these too. The search path is Ray's, which has the run's copy of rlctl in front.
+# No fork server took the job. Start an interpreter with the variables that a fork server starts with.
 early = {name: value for name, value in environment.variables.items() if name.startswith(_READ_AT_START)}
-early.pop("PYTHONPATH", None)
+early.pop("PYTHONPATH", None)  # Ray's search path has the run's copy of rlctl in front
 os.execve(sys.executable, [sys.executable, *arguments], os.environ | early)

@@ -1,6 +1,6 @@
-"""The daemon's eye on a Ray of several nodes: it prints them, as a line of JSON, every second.
+"""Polls Ray for the cluster's nodes, and prints them for the daemon as a line of JSON every second.
 
-A line on its standard input has it measure their loads, which go into the following lines.
+A line on standard input asks for the nodes' loads, which are measured and added to the following lines.
 """
 
 import contextlib
@@ -19,7 +19,7 @@ from rlctl.system.ray_node import NAME_LABEL
 from rlctl.system.resources import Load, Node, Slots
 
 
-def nodes() -> list[Node]:
+def _list_nodes() -> list[Node]:
     return [
         Node(
             name=node["Labels"].get(NAME_LABEL) or node["NodeManagerHostname"],
@@ -38,19 +38,23 @@ def main() -> None:
     ray.init(address=os.environ["RAY_ADDRESS"], log_to_driver=False, logging_level=logging.ERROR)
     measure: Any = ray.remote(machine.measure_loads)
     loads: dict[str, list[Load]] = {}
-    measuring: dict[Any, str] = {}
+    pending: dict[Any, str] = {}  # the node of each measurement that is under way
     while True:
-        for call in ray.wait(list(measuring), num_returns=len(measuring), timeout=0)[0] if measuring else ():
-            loads.pop(id := measuring.pop(call), None)
+        finished = ray.wait(list(pending), num_returns=len(pending), timeout=0)[0] if pending else []
+        for reference in finished:
+            node_id = pending.pop(reference)
+            loads.pop(node_id, None)
             with contextlib.suppress(ray.exceptions.RayError):
-                loads[id] = ray.get(call)
-        reports.write(msgspec.json.encode((present := nodes(), loads)) + b"\n")
+                loads[node_id] = ray.get(reference)
+        nodes = _list_nodes()
+        reports.write(msgspec.json.encode((nodes, loads)) + b"\n")
         if select.select([sys.stdin], [], [], 1)[0]:
             if not os.read(0, 4096):  # the daemon is gone
                 os._exit(0)
-            for id in {node.id for node in present if node.alive} - set(measuring.values()):
-                there = NodeAffinitySchedulingStrategy(id, soft=False)
-                measuring[measure.options(num_cpus=0, max_retries=0, scheduling_strategy=there).remote()] = id
+            for node_id in {node.id for node in nodes if node.alive} - set(pending.values()):
+                on_node = NodeAffinitySchedulingStrategy(node_id, soft=False)
+                task = measure.options(num_cpus=0, max_retries=0, scheduling_strategy=on_node)
+                pending[task.remote()] = node_id
 
 
 if __name__ == "__main__":

@@ -1,80 +1,80 @@
-"""Workers that train nothing, and so can be replaced while the run goes on."""
+"""Pools: groups of workers that train nothing, and so can be replaced while the run goes on."""
 
 import asyncio
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import Any, Protocol
 
 from rlctl.engine.common.faults import Fault
 from rlctl.engine.workers.group import WorkerGroup
+from rlctl.engine.workers.interface import Worker
+from rlctl.engine.workers.rpc import Call
 from rlctl.errors import RlctlError
 
-_SETTING_UP = ("borrow", "load_models", "retune")
-_SELF_CONTAINED = (*_SETTING_UP, "score", "grade", "fingerprint", "take_peak_memory", "take_guesses", "sleep")
-_WORK = ("score", "grade")
-_MOST_IN_A_ROW = 3
+_MAX_LOSSES_IN_A_ROW = 3
 
 
-class Replaced(Exception):
-    """The worker is a new one. It has none of the requests or the weights that the last was given."""
+class WorkerReplaced(Exception):
+    """The worker is a new one. It has none of the requests or the weights that the lost worker was given."""
 
 
-class Replaceable(WorkerGroup, Protocol):
+class RestartableGroup(Protocol):
+    size: int
+
+    async def send(self, rank: int, call: Call) -> Any: ...
+
     async def restart(self, rank: int) -> None:
         """End a worker, and start another in its place."""
 
 
-class Pool:
-    """A group in which a lost worker is replaced. A call that needs nothing from earlier ones is made again.
-    Any other raises `Replaced`, until its caller has taken the rank out of `new`."""
+class Pool(WorkerGroup):
+    """A group in which a lost worker is replaced, and a stateless call is then retried.
 
-    def __init__(self, group: Replaceable, tell: Callable[[Fault | None], None]) -> None:
-        """`tell` hears of each loss, and then of None once it is made good."""
-        self._group, self._tell, self.size = group, tell, group.size
-        self.new: set[int] = set()
-        self._setup: list[dict[str, tuple[Any, ...]]] = [{} for _ in range(self.size)]
-        self._mending: dict[int, asyncio.Task[None]] = {}
+    Any other call raises `WorkerReplaced`, until its caller has taken the rank out of `replaced`.
+    """
+
+    def __init__(self, group: RestartableGroup, report: Callable[[Fault | None], None]) -> None:
+        """`report` is called with each loss, and with None once the replacement is ready."""
+        self.size = group.size
+        self.replaced: set[int] = set()
+        self._group, self._report = group, report
+        self._setup_calls: list[dict[str, Call]] = [{} for _ in range(self.size)]
+        self._replacements: dict[int, asyncio.Task[None]] = {}
         self._losses = [0] * self.size
 
-    @property
-    def pools(self) -> Mapping[str, "Pool"]:
-        return {}
-
-    @property
-    def devices(self) -> Sequence[str]:
-        return self._group.devices
-
-    async def call(self, rank: int, method: str, *arguments: Any) -> Any:
+    async def send(self, rank: int, call: Call) -> Any:
         while True:
-            if mending := self._mending.get(rank):
-                await asyncio.shield(mending)
-            if rank in self.new and method not in _SELF_CONTAINED:
-                raise Replaced
+            replacement = self._replacements.get(rank)
+            if replacement:
+                await asyncio.shield(replacement)
+            if rank in self.replaced and not call.rpc.stateless:
+                raise WorkerReplaced
             try:
-                result = await self._group.call(rank, method, *arguments)
+                result = await self._group.send(rank, call)
             except Fault as fault:
-                if self._mending.get(rank) is mending:  # else another call has met the same loss
-                    self.new.add(rank)
-                    self._mending[rank] = asyncio.create_task(self._replace(rank, fault))
+                if self._replacements.get(rank) is replacement:  # else another call has met the same loss
+                    self.replaced.add(rank)
+                    self._replacements[rank] = asyncio.create_task(self._replace(rank, fault))
                 continue
-            if method in _SETTING_UP:
-                self._setup[rank][method] = arguments
-            if method in _WORK or (method == "sample" and result):
+            if call.rpc.setup:
+                self._setup_calls[rank][call.name] = call
+            if call.rpc.phase in ("scoring", "rewarding") or (call.is_to(Worker.sample) and result):
                 self._losses[rank] = 0
             return result
 
     async def _replace(self, rank: int, fault: Fault) -> None:
-        """One that keeps dying before it has done any work is left to a new attempt, perhaps elsewhere."""
-        while fault.kind == "lost_worker" and self._losses[rank] < _MOST_IN_A_ROW:
+        """A worker that keeps dying before it has done any work is left to a new attempt."""
+        while fault.kind == "lost_worker" and self._losses[rank] < _MAX_LOSSES_IN_A_ROW:
             self._losses[rank] += 1
-            self._tell(fault)
+            self._report(fault)
             try:
                 await self._group.restart(rank)
-                for method, arguments in [*self._setup[rank].items()]:
-                    await self._group.call(rank, method, *arguments)
-            except Fault as another:
-                fault = another
-            except RlctlError as error:  # the last one started with the same settings
+                for call in list(self._setup_calls[rank].values()):
+                    await self._group.send(rank, call)
+            except Fault as next_fault:
+                fault = next_fault
+            except RlctlError as error:  # no mistake of the user's: the lost worker had the same settings
                 fault = Fault(error.place, error.cause, "lost_worker")
             else:
-                return self._tell(None)
+                self._report(None)
+                return
         raise fault

@@ -1,75 +1,75 @@
-"""A worker whose model is in a server. To the driver and the trainers, it is a station like any other."""
+"""The worker whose model is in a vLLM or SGLang server."""
 
 import asyncio
 import os
 from collections.abc import Coroutine, Sequence
 from functools import partial
-from itertools import islice
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from rlctl.engine.common.concurrency import gather_or_cancel
 from rlctl.engine.common.trajectory import Completion, Floats, Key, Request, Trajectory
-from rlctl.engine.inference.servers import launches, top_tokens
-from rlctl.engine.inference.servers.backend import Scored
-from rlctl.engine.inference.servers.server import Server
+from rlctl.engine.inference.servers import top_tokens
+from rlctl.engine.inference.servers.backend import DraftCounts, ScoredToken
+from rlctl.engine.inference.servers.config import server_config
 from rlctl.engine.inference.weight_buckets import Bucket
 from rlctl.engine.models.memory_estimate import MemorySettings
 from rlctl.engine.models.teacher_outputs import UNREAL
 from rlctl.engine.profiling.phases import phase
+from rlctl.engine.workers.interface import LoadReport, RolloutWorker, Teacher
+from rlctl.engine.workers.rpc import R, Rpc
 from rlctl.errors import RlctlError
 from rlctl.run.plan import Plan
 from rlctl.system.liveness import note_progress
 from rlctl.system.resources import VISIBLE
 
-T = TypeVar("T")
-_SLICE_SECONDS = 0.1  # how long finished replies, and new requests, may wait
+_SLICE_SECONDS = 0.1  # how long finished completions, and new requests, may wait
 
 
-class ServerWorker:
+class ServerWorker(RolloutWorker, Teacher):
     def __init__(self, plan: Plan, pool: str, log: Path) -> None:
-        self._plan, self._recipe, self._pool, self._log = plan, plan.recipe, pool, log
-        self._variables = launches.variables(plan, self._recipe, pool)
+        self._plan, self._pool, self._log = plan, pool, log
         self._loop = asyncio.new_event_loop()
         self._waiting: dict[int, Request] = {}
         self._running: dict[int, asyncio.Task[Completion]] = {}
-        self._label: str | None = None
-        self._is_open = False
+        self._weight_version: str | None = None
+        self._is_updating = False
         self._asleep: list[str] = []
-        self._guesses = 0, 0
+        """What the server has moved off its devices. The last entry is woken first."""
+        self._draft_counts = DraftCounts(0, 0)
         self.server_pids: dict[str, int] = {}
 
-    def borrow(self, devices: str) -> None:
-        """Those of the trainers that it takes turns with."""
-        if name := VISIBLE.get(self._recipe.resources.accelerator):
-            os.environ[name] = devices
+    @Rpc(setup=True, stateless=True)
+    def use_devices(self, devices: str) -> None:
+        """Name the trainers' devices on which a colocated server is to start."""
+        variable = VISIBLE.get(self._plan.recipe.resources.accelerator)
+        if variable:
+            os.environ[variable] = devices
 
-    def load_models(self, tuning: MemorySettings, start: Path | None = None) -> None:
-        """The starting model's files. Any other weights come from the trainers."""
+    def load_models(self, settings: MemorySettings, start: Path | None = None) -> LoadReport:
+        """Start the server on the starting model's files. Any other weights come by weight sync."""
+        from rlctl.engine.inference.servers.server import start_server  # only a server's worker needs aiohttp
 
-        async def begin() -> Server:
-            launch_in = partial(launches.describe, self._plan, self._recipe, self._pool)
-            while not await (server := Server(launch_in, self._variables, self._log)).started():
-                pass
-            return server
-
-        self._server = self._loop.run_until_complete(begin())
-        self._dialect, self.server_pids = self._server.dialect, {self._server.name: self._server.pid}
-        self._launch, self._batch_size = self._dialect.launch, tuning.batch_size
-        if not self._launch.settings.devices_per_node:
+        configure = partial(server_config, self._plan, self._plan.recipe, self._pool)
+        self._server = self._loop.run_until_complete(start_server(configure, self._log))
+        self._backend, self._config = self._server.backend, self._server.backend.config
+        self.server_pids = {self._server.name: self._server.pid}
+        self.set_memory_settings(settings)
+        if not self._config.settings.devices_per_node:
             self.sleep()
+        return LoadReport([], exact=False)
 
-    def retune(self, tuning: MemorySettings) -> None:
-        self._batch_size = tuning.batch_size
+    def set_memory_settings(self, settings: MemorySettings) -> None:
+        self._batch_size = settings.batch_size
 
-    def end(self) -> None:
-        self._loop.run_until_complete(self._server.end())
+    def shut_down(self) -> None:
+        self._loop.run_until_complete(self._server.shut_down())
 
-    def _do(self, work: Coroutine[Any, Any, T]) -> T:
-        return self._loop.run_until_complete(self._server.watching(work))
+    def _run(self, work: Coroutine[Any, Any, R]) -> R:
+        return self._loop.run_until_complete(self._server.supervise(work))
 
     def sample(
         self,
@@ -78,106 +78,117 @@ class ServerWorker:
         model: str = "policy",
         ended: Sequence[Key] = (),
     ) -> dict[int, Completion]:
-        """Take in news, wait for a moment, and return the replies that ended."""
         self._waiting |= requests
         for id in cancelled:
             self._waiting.pop(id, None)
-            if task := self._running.pop(id, None):
-                task.cancel()  # both kinds drop a request whose connection closes
-        for id in [*islice(self._waiting, max(0, self._batch_size - len(self._running)))]:
-            self._running[id] = self._loop.create_task(self._reply(self._waiting.pop(id)))
-        return self._do(self._ended())
+            if id in self._running:
+                self._running.pop(id).cancel()  # both engines abort a request whose connection closes
+        while self._waiting and len(self._running) < self._batch_size:
+            id = next(iter(self._waiting))
+            self._running[id] = self._loop.create_task(self._complete(self._waiting.pop(id)))
+        return self._run(self._collect_finished())
 
-    async def _ended(self) -> dict[int, Completion]:
+    async def _collect_finished(self) -> dict[int, Completion]:
         if self._running:
             await asyncio.wait(self._running.values(), timeout=_SLICE_SECONDS)
-        return {id: self._running.pop(id).result() for id, task in [*self._running.items()] if task.done()}
+        finished = [id for id, task in self._running.items() if task.done()]
+        return {id: self._running.pop(id).result() for id in finished}
 
-    async def _reply(self, request: Request) -> Completion:
-        tokens, logprobs, prefilled, labels = await self._dialect.sample(request)
-        stopped = bool(tokens) and tokens[-1] in self._launch.stop_tokens
+    async def _complete(self, request: Request) -> Completion:
+        tokens, logprobs, prefilled, versions = await self._backend.sample(request)
+        stopped = bool(tokens) and tokens[-1] in self._config.stop_tokens
         if len(tokens) != len(logprobs) or (not stopped and len(tokens) != request.max_tokens):
-            cause = f"it ended a reply at {len(tokens)} of {request.max_tokens} tokens, with no stop token"
-            raise RlctlError(self._server.name, cause, "Its cache may be too small: raise memory_share.")
-        if self._label and labels != {self._label}:
-            cause = f"a reply came from the weights {sorted(labels)}, and it was given {self._label!r}"
+            cause = (
+                f"it ended a completion at {len(tokens)} of {request.max_tokens} tokens, with no stop token"
+            )
+            raise RlctlError(self._server.name, cause, "Its KV cache may be too small: raise memory_share.")
+        expected = self._weight_version
+        if expected and versions != {expected}:
+            cause = f"a completion came from the weights {sorted(versions)}, and it was given {expected!r}"
             raise RlctlError(self._server.name, cause)
         values = np.array(logprobs, np.float32)
-        # It gives no entropy. A token's surprise has that as its mean.
+        # A server returns no entropy. The negative log-probability is an unbiased estimate of it.
         return Completion(tokens, values, -values, "stop" if stopped else "length", prefilled)
 
-    def _scored(self, trajectories: Sequence[Trajectory], top_k: int) -> list[list[Scored]]:
-        last, room = self._plan.scorers[self._pool].shape.vocabulary - 1, asyncio.Semaphore(self._batch_size)
+    def _score_sampled(self, trajectories: Sequence[Trajectory], top_k: int) -> list[list[ScoredToken]]:
+        last_token = self._plan.scorers[self._pool].shape.vocabulary - 1
+        slots = asyncio.Semaphore(self._batch_size)
 
-        async def of(one: Trajectory) -> list[Scored]:
-            tokens = one.prompt + [min(token, last) for token in one.response]
-            async with room:
-                found = await self._dialect.score(tokens, len(one.prompt), top_k)
+        async def score(trajectory: Trajectory) -> list[ScoredToken]:
+            tokens = trajectory.prompt + [min(token, last_token) for token in trajectory.response]
+            async with slots:
+                positions = await self._backend.score(tokens, len(trajectory.prompt), top_k)
             note_progress()
             return [
-                each if token < self._plan.real_tokens else each._replace(logprob=UNREAL)
-                for each, token, sampled in zip(found, one.response, one.sampled, strict=True)
+                scored if token < self._plan.real_tokens else scored._replace(logprob=UNREAL)
+                for scored, token, sampled in zip(
+                    positions, trajectory.response, trajectory.sampled, strict=True
+                )
                 if sampled
             ]
 
-        return self._do(gather_or_cancel(map(of, trajectories)))
+        return self._run(gather_or_cancel(score(trajectory) for trajectory in trajectories))
 
     def score(self, trajectories: Sequence[Trajectory], model: str, temperature: float) -> list[Floats]:
-        """A teacher's log-probabilities for the sampled tokens."""
         assert temperature == 1
-        return [np.array([one.logprob for one in row], np.float32) for row in self._scored(trajectories, 0)]
+        rows = self._score_sampled(trajectories, top_k=0)
+        return [np.array([scored.logprob for scored in row], np.float32) for row in rows]
 
-    def states(self, trajectories: Sequence[Trajectory], model: str) -> Tensor:
-        top_k = self._launch.top_k
-        return top_tokens.pack([one for row in self._scored(trajectories, top_k) for one in row], top_k + 1)
+    def hidden_states(self, trajectories: Sequence[Trajectory], model: str) -> Tensor:
+        rows = self._score_sampled(trajectories, self._config.top_k)
+        return top_tokens.pack([scored for row in rows for scored in row], self._config.top_k + 1)
 
-    def head(self, model: str) -> top_tokens.Spread:
-        return top_tokens.Spread()
+    def lm_head(self, model: str) -> top_tokens.TopTokensHead:
+        return top_tokens.TopTokensHead()
 
     def fingerprint(self, model: str) -> str:
-        """A teacher's."""
-        settings = self._launch.settings
+        """Identify a teacher. The policy's fingerprint comes from the trainers."""
+        settings = self._config.settings
         return repr([self._plan.scorers[model].fingerprint, settings.engine, settings.engine_args])
 
-    def take_peak_memory(self) -> int:
-        """A server takes its share from the start."""
-        return 0
-
+    @Rpc("sampling", stateless=True)
     def sleep(self) -> None:
+        """Free the devices for the trainers."""
         if not self._asleep:
-            self._do(self._dialect.sleep())
-            self._asleep = ["cache", "weights"]
+            self._run(self._backend.sleep())
+            self._asleep = ["kv_cache", "weights"]
 
-    def wake(self, keep: int = 0) -> None:
-        while len(self._asleep) > keep:
-            self._do(self._dialect.wake(weights=self._asleep.pop() == "weights"))
+    @Rpc("sampling")
+    def wake(self, *, weights_only: bool = False) -> None:
+        while self._asleep and (self._asleep[-1] == "weights" or not weights_only):
+            self._run(self._backend.wake(weights=self._asleep.pop() == "weights"))
+
+    @Rpc("weight sync")
+    @phase("weight sync")
+    def begin_weight_update(self) -> None:
+        self.wake(weights_only=True)  # the trainer needs the KV cache's memory until the sync is over
+        if self._is_updating:  # the loss of another replica broke the last sync off
+            self.end_weight_update("broken-off")
+        self._run(self._backend.begin_weight_update())
+        self._is_updating = True
 
     @phase("weight sync")
-    def open(self) -> None:
-        """It may be open still, if the loss of another replica broke the last handover off."""
-        self.wake(keep=1)  # the cache's memory is the trainer's until it has handed over
-        if self._is_open:
-            self.close("broken-off")
-        self._do(self._dialect.open())
-        self._is_open = True
-
-    @phase("weight sync")
-    def take(self, bucket: Bucket) -> None:
+    def load_bucket(self, bucket: Bucket) -> None:
         assert bucket.path
-        self._do(self._dialect.take(bucket.path))
+        self._run(self._backend.load_bucket(bucket.path))
 
+    @Rpc("weight sync")
     @phase("weight sync")
-    def close(self, label: str) -> None:
-        self._do(self._dialect.close(label))
-        self._label, self._is_open = label, False
+    def end_weight_update(self, version: str) -> None:
+        self._run(self._backend.end_weight_update(version))
+        self._weight_version = version
+        self._is_updating = False
 
+    @Rpc("weight sync")
     @phase("weight sync")
-    def reload(self, folder: Path, label: str) -> None:
-        self.wake(keep=1)
-        self._do(self._dialect.reload(folder, label))
-        self._label = label
+    def update_weights_from_disk(self, folder: Path, version: str) -> None:
+        self.wake(weights_only=True)
+        self._run(self._backend.update_weights_from_disk(folder, version))
+        self._weight_version = version
 
-    def take_guesses(self) -> tuple[int, int]:
-        """Tokens guessed ahead since the last call, and those accepted."""
-        (guessed, accepted), self._guesses = self._guesses, self._do(self._dialect.guesses())
-        return self._guesses[0] - guessed, self._guesses[1] - accepted
+    @Rpc(stateless=True)
+    def take_draft_counts(self) -> DraftCounts:
+        """Return the counts of speculative decoding since the last call."""
+        before = self._draft_counts
+        now = self._draft_counts = self._run(self._backend.draft_counts())
+        return DraftCounts(now.drafted - before.drafted, now.accepted - before.accepted)

@@ -20,9 +20,9 @@ def phase_of(method, *arguments):
 def attempt(folder, on_phase):
     score = RewardPool.score
 
-    def rewarding(pool, case):
+    def rewarding(pool, reward_input):
         on_phase("reward")
-        return score(pool, case)
+        return score(pool, reward_input)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(RewardPool, "score", rewarding)

@@ -16,15 +16,16 @@ from rlctl.config.load import recipe_file
 from rlctl.config.placement import place
 from rlctl.config.validate.notes import recipe_notes
 from rlctl.engine.common import faults
-from rlctl.engine.driver.loop import Loop
+from rlctl.engine.driver.loop import TrainingLoop
 from rlctl.engine.driver.recorder import Recorder
 from rlctl.engine.jobs.check import check
 from rlctl.engine.rewards.pool import RewardPool
 from rlctl.engine.rollout.tools.toolbox import Toolbox
-from rlctl.engine.workers.group import grading
+from rlctl.engine.workers.group import TrainerGroup
 from rlctl.engine.workers.pools import Pool
-from rlctl.engine.workers.roles import open_role
-from rlctl.engine.workers.train_worker import TrainWorker, open_worker
+from rlctl.engine.workers.roles import open_role, open_worker
+from rlctl.engine.workers.run_workers import RunWorkers
+from rlctl.engine.workers.train_worker import TrainWorker
 from rlctl.errors import RlctlError
 from rlctl.run import code, events, journal
 from rlctl.run.checkpoints import CheckpointFolder
@@ -66,35 +67,39 @@ def loaded_worker(folder, **tuning):
 
 
 def sample_all(worker, requests):
-    replies = worker.sample(dict(enumerate(requests)), [])
-    while len(replies) < len(requests):
-        replies |= worker.sample({}, [])
-    return [replies[index] for index in range(len(requests))]
+    completions = worker.sample(dict(enumerate(requests)), [])
+    while len(completions) < len(requests):
+        completions |= worker.sample({}, [])
+    return [completions[index] for index in range(len(requests))]
 
 
-class LocalGroup:
-    size = 1
+def run_call(worker, call):
+    return call.run([worker, *worker.parts])
+
+
+class LocalGroup(TrainerGroup):
+    size, devices = 1, ("",)
 
     def __init__(self, worker, before_call=None):
-        self.worker, self.pools, self.before_call, self.devices = worker, {}, before_call, [""]
+        self.worker, self.before_call = worker, before_call
 
-    async def call(self, rank, method, *arguments):
+    async def send(self, rank, call):
         await asyncio.sleep(0)
         if self.before_call:
-            self.before_call(method, *arguments)
-        return getattr(self.worker, method)(*arguments)
+            self.before_call(call.name, *call.args)
+        return run_call(self.worker, call)
 
 
 class LocalPool:
     def __init__(self, open_one, size, before_call=None):
         self.open, self.size, self.before_call = open_one, size, before_call
-        self.workers = [*map(open_one, range(size))]
+        self.workers = [open_one(rank) for rank in range(size)]
 
-    async def call(self, rank, method, *arguments):
+    async def send(self, rank, call):
         await asyncio.sleep(0)
         if self.before_call:
-            self.before_call(rank, method, *arguments)
-        return getattr(self.workers[rank], method)(*arguments)
+            self.before_call(rank, call.name, *call.args)
+        return run_call(self.workers[rank], call)
 
     async def restart(self, rank):
         await asyncio.sleep(0)
@@ -166,17 +171,18 @@ def attempt(
         return step == pause_after
 
     async def drive():
-        workers = LocalGroup(open_worker(plan, "trainer", 0, None, {}), before_call)
-        recipe = plan.recipe
-        for name, one in recipe.pools.items():
-            open_one = partial(open_role, plan, name, folder=folder, attempt=1, lines={})
-            pool = LocalPool(open_one, one.devices_per_node or 1, before_pool_call)
-            workers.pools[name] = Pool(pool, lambda loss: loss and record.log(f"replaced: {loss}"))
+        trainers = LocalGroup(open_worker(plan, "trainer", 0, None, {}), before_call)
+        recipe, pools = plan.recipe, {}
+        for name, settings in recipe.pools.items():
+            open_one = partial(open_role, plan, name, folder=folder, attempt=1, teachers={})
+            pool = LocalPool(open_one, settings.devices_per_node or 1, before_pool_call)
+            pools[name] = Pool(pool, lambda loss: loss and record.log(f"replaced: {loss}"))
+        workers = RunWorkers(trainers, pools)
         async with (
-            RewardPool(recipe, folder.code, models=grading(workers)) as rewards,
+            RewardPool(recipe, folder.code, models=workers.reward) as rewards,
             Toolbox(recipe, folder.code, rewards.sandbox) as tools,
         ):
-            loop = Loop(folder, plan, workers, rewards, tools, record, str)
+            loop = TrainingLoop(folder, plan, workers, rewards, tools, record, str)
             await loop.prepare(asyncio.create_task(asyncio.sleep(0)))
             return await loop.run(pause_wanted)
 

@@ -13,16 +13,17 @@ import torch
 import torch.distributed as dist
 
 from rlctl.engine.models.language_model import LanguageModel
+from rlctl.engine.workers.group import TrainerGroup
 from rlctl.engine.workers.train_worker import TrainWorker
 from tests.support import local
 
 _here = {}
 
 
-def _open(plan, rank, meeting_point):
+def _open(plan, rank, rendezvous):
     if dist.is_initialized():
         dist.destroy_process_group()
-    _here["worker"] = TrainWorker(plan, rank, meeting_point)
+    _here["worker"] = TrainWorker(plan, rank, rendezvous)
 
 
 def _call(method, *arguments):
@@ -31,7 +32,9 @@ def _call(method, *arguments):
     return getattr(worker, method)(*arguments) if isinstance(method, str) else method(worker, *arguments)
 
 
-class Ranks:
+class Ranks(TrainerGroup):
+    devices = ()
+
     def __init__(self, size):
         self.size, self.devices = size, [""] * size
         # The ranks share one import of torch. Frozen, its objects are left out of every collection.
@@ -42,17 +45,16 @@ class Ranks:
         self._processes = [ProcessPoolExecutor(1, context, gc.freeze) for _ in range(size)]
 
     def open(self, plan):
-        meeting_point = Path(tempfile.mkdtemp(dir=Path(plan.model.folder).parent), "ranks")
-        opened = [one.submit(_open, plan, rank, meeting_point) for rank, one in enumerate(self._processes)]
-        self.pools, self.calls = {}, []
+        rendezvous = Path(tempfile.mkdtemp(dir=Path(plan.model.folder).parent), "ranks")
+        opened = [one.submit(_open, plan, rank, rendezvous) for rank, one in enumerate(self._processes)]
+        self.calls = []
         [one.result(120) for one in opened]
         return self
 
-    async def call(self, rank, method, *arguments):
-        self.calls.append((rank, method, arguments))
-        return await asyncio.wait_for(
-            asyncio.wrap_future(self._processes[rank].submit(_call, method, *arguments)), 120
-        )
+    async def send(self, rank, call):
+        self.calls.append((rank, call.name, call.args))
+        result = self._processes[rank].submit(_call, local.run_call, call)
+        return await asyncio.wait_for(asyncio.wrap_future(result), 120)
 
     def on_all(self, method, *arguments):
         return [one.result(120) for one in [one.submit(_call, method, *arguments) for one in self._processes]]
@@ -78,7 +80,8 @@ class Ranks:
 
 
 def weights_of(worker, stored):
-    return {name: one.float().numpy().copy() for name, one in worker.policy_weights(stored=stored)}
+    weights = worker.inference.sender.policy_weights(stored=stored)
+    return {name: weight.float().numpy().copy() for name, weight in weights}
 
 
 def peak_bytes_in_loading(worker, file_bytes):

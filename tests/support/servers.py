@@ -74,7 +74,7 @@ def replica_of(folder, pool="policy", record_to=None):
         try:
             yield replica
         finally:
-            replica.end()
+            replica.shut_down()
     if record_to:
         versions = json.dumps({name: plan.versions[name] for name in ENGINES if name in plan.versions})
         text = f'{{"versions": {versions}, "exchanges": [\n' + ",\n".join(exchanges) + "\n]}\n"

@@ -1,1 +1,1 @@
-"""vLLM and SGLang, as server processes that sample and teach."""
+"""vLLM and SGLang, as server processes that generate or serve as teachers."""

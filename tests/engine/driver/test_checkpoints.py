@@ -10,7 +10,7 @@ import torch
 
 from rlctl.engine.common import faults
 from rlctl.engine.models import shards
-from rlctl.engine.workers.train_worker import TrainWorker
+from rlctl.engine.trainer.trainer import Trainer
 from rlctl.errors import RlctlError
 from rlctl.run import events
 from rlctl.run.checkpoints import CheckpointFolder, best
@@ -132,14 +132,14 @@ def test_auto_values_are_not_decided_again_on_a_resume(model, tmp_path, monkeypa
     folder = local.lay_out(write_recipe(tmp_path, model, rollout=SHORT, train={"steps": 2}))
     fresh, tunings = local.copy_of(folder), []
 
-    def note_the_tuning(method, *arguments):
+    def note_memory_settings(method, *arguments):
         if method == "load_models":
             tunings.append((arguments[0].micro_batch_tokens, arguments[0].gradient_checkpointing))
 
-    assert_names(local.attempt(folder, pause_after=1, before_call=note_the_tuning).log, 2048)
+    assert_names(local.attempt(folder, pause_after=1, before_call=note_memory_settings).log, 2048)
     monkeypatch.setattr("rlctl.engine.devices.Device.total_memory", lambda self: 2**20)
-    local.attempt(folder, before_call=note_the_tuning)
-    assert_names(local.attempt(fresh, pause_after=1, before_call=note_the_tuning).log, 256)
+    local.attempt(folder, before_call=note_memory_settings)
+    assert_names(local.attempt(fresh, pause_after=1, before_call=note_memory_settings).log, 256)
     assert tunings == [(2048, False), (2048, False), (256, True)]
 
 
@@ -155,7 +155,7 @@ def test_training_goes_on_while_a_checkpoint_is_written_and_does_not_reach_into_
 ):
     recipe = write_recipe(tmp_path, model, rollout=SHORT, train={"steps": 3}, checkpoint={"every_steps": 2})
     expected = local.run(recipe, "train.steps=2").tensors(2)
-    write, train, updates, trained_on = shards.write, TrainWorker.train, [], threading.Event()
+    write, train, updates, trained_on = shards.write, Trainer.train, [], threading.Event()
 
     def counting(*arguments):
         updates.append(train(*arguments))
@@ -167,7 +167,7 @@ def test_training_goes_on_while_a_checkpoint_is_written_and_does_not_reach_into_
         assert trained_on.wait(60), "step 3 waited for the checkpoint of step 2"
         return write(path, tensors)
 
-    monkeypatch.setattr(TrainWorker, "train", counting)
+    monkeypatch.setattr(Trainer, "train", counting)
     monkeypatch.setattr(shards, "write", late)
     result = local.run(recipe)
     assert distance(result.tensors(2), expected) == 0 < distance(result.tensors(3), expected)

@@ -14,8 +14,8 @@ from tests.support.kills import attempt_with_remains
 from tests.support.models import make_shallow
 from tests.support.reference import distance
 
-SAVING, ON_POLICY = ["begin_save", "saved"], ["sample", "reward", "score policy", "train policy"]
-ROUNDS = ["fingerprint", "sample", "reward", "restart", "train policy", *SAVING]
+SAVING, ON_POLICY = ["begin_save", "poll_save"], ["sample", "reward", "score policy", "train policy"]
+ROUNDS = ["fingerprint", "sample", "reward", "reset_optimizer", "train policy", *SAVING]
 PHASES = {
     "sft": ["train policy", "measure", *SAVING],
     "dpo": ["score reference", "train policy", "measure", *SAVING],

@@ -1,6 +1,7 @@
 """What a step does not wait for, and what it does not compute."""
 
 import errno
+import functools
 import threading
 
 import pytest
@@ -12,6 +13,8 @@ from rlctl.engine.driver import journal_writer
 from rlctl.engine.driver.recorder import Recorder
 from rlctl.engine.rewards.pool import RewardPool
 from rlctl.engine.trainer.trainer import Trainer
+from rlctl.engine.workers.parts.checkpoint_shards import CheckpointShards
+from rlctl.engine.workers.parts.profiler import Profiler
 from rlctl.engine.workers.train_worker import TrainWorker
 from rlctl.run import events, journal
 from tests.support import local
@@ -151,8 +154,8 @@ def test_a_host_that_a_checkpoint_or_a_trace_has_filled_does_not_shrink_the_batc
         return sample(self, requests, *others)
 
     monkeypatch.setattr(TrainWorker, "sample", ended_in_step_2)
-    monkeypatch.setattr(TrainWorker, "saved", lambda self: None)
-    monkeypatch.setattr(TrainWorker, "begin_trace", lambda self: None)
+    for part, name in ((CheckpointShards, "poll_save"), (Profiler, "begin_trace")):
+        monkeypatch.setattr(part, name, functools.wraps(getattr(part, name))(lambda self: None))
     monkeypatch.setattr("rlctl.engine.driver.loop._SALVAGE_SECONDS", 0.01)
     recipe = write_recipe(tmp_path, model, rollout=SHORT, train={"steps": 3}, checkpoint={"every_steps": 3})
     with refused(blamed, "trainer 0", kind=OutOfMemory):

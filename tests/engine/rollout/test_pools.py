@@ -13,7 +13,7 @@ from tests.support.recipes import SHORT, write_recipe
 from tests.support.reference import distance
 from tests.support.refusals import assert_names
 
-APART = "rollout.devices_per_node=2", "rollout.bucket_mib=1"
+SEPARATE = "rollout.devices_per_node=2", "rollout.bucket_mib=1"
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +31,7 @@ def recipe(wide, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def beside(recipe):
+def colocated(recipe):
     return local.run(recipe)
 
 
@@ -43,18 +43,18 @@ def assert_alike(found, expected, step=3):
 
 
 @pytest.mark.parametrize("transfer", ["memory", "storage"])
-def test_samplers_of_their_own_give_the_same_run_from_bounded_buckets(transfer, recipe, beside):
-    folder, buckets = local.lay_out(recipe, *APART, f"rollout.weight_transfer={transfer}"), []
+def test_samplers_of_their_own_give_the_same_run_from_bounded_buckets(transfer, recipe, colocated):
+    folder, buckets = local.lay_out(recipe, *SEPARATE, f"rollout.weight_transfer={transfer}"), []
 
     def watch(rank, method, *arguments):
-        if (rank, method) == (0, "take"):
+        if (rank, method) == (0, "load_bucket"):
             (bucket,) = arguments
             buckets.append(
                 (len(bucket.names), bucket.path.stat().st_size, folder.root in bucket.path.parents)
             )
 
-    assert_alike(apart := local.attempt(folder, before_pool_call=watch), beside)
-    assert max(step.get("logprob_gap/max", 0) for step in apart.metrics.values()) == 0
+    assert_alike(separate := local.attempt(folder, before_pool_call=watch), colocated)
+    assert max(step.get("logprob_gap/max", 0) for step in separate.metrics.values()) == 0
     assert len(buckets) >= 4 * 4 and {stored for *_, stored in buckets} == {transfer == "storage"}
     assert all(tensors == 1 or size < 2**20 + 4096 for tensors, size, _ in buckets)
     assert [*folder.checkpoints.glob("partial-*")] == []
@@ -70,11 +70,13 @@ def losing(method, calls, rank=1):
     return watch
 
 
-@pytest.mark.parametrize(("method", "calls"), [("sample", {2, 4}), ("take", {7}), ("load_models", {1, 2})])
-def test_a_lost_sampler_is_replaced_and_the_run_is_as_an_unbroken_one(method, calls, recipe, beside):
-    broken = local.attempt(local.lay_out(recipe, *APART), before_pool_call=losing(method, calls))
+@pytest.mark.parametrize(
+    ("method", "calls"), [("sample", {2, 4}), ("load_bucket", {7}), ("load_models", {1, 2})]
+)
+def test_a_lost_sampler_is_replaced_and_the_run_is_as_an_unbroken_one(method, calls, recipe, colocated):
+    broken = local.attempt(local.lay_out(recipe, *SEPARATE), before_pool_call=losing(method, calls))
     assert broken.log.count("sampler 1") == len(calls)
-    assert_alike(broken, beside)
+    assert_alike(broken, colocated)
 
 
 def test_a_bucket_that_went_with_its_trainer_is_that_trainers_loss(recipe):
@@ -85,17 +87,17 @@ def test_a_bucket_that_went_with_its_trainer_is_that_trainers_loss(recipe):
             raise Fault("trainer 0", "its process was lost", "lost_worker")
 
     def sampler(rank, method, *_):
-        if method == "take":
+        if method == "load_bucket":
             gone.append(True)
             raise FileNotFoundError
 
-    broken = local.attempt(local.lay_out(recipe, *APART), before_call=trainer, before_pool_call=sampler)
+    broken = local.attempt(local.lay_out(recipe, *SEPARATE), before_call=trainer, before_pool_call=sampler)
     assert (broken.state, broken.end.cause) == ("queued", "lost_worker")
     assert_names(broken.end.reason, "trainer 0")
 
 
 def test_a_sampler_that_keeps_dying_is_left_to_a_new_attempt(recipe):
-    broken = local.attempt(local.lay_out(recipe, *APART), before_pool_call=losing("sample", range(99)))
+    broken = local.attempt(local.lay_out(recipe, *SEPARATE), before_pool_call=losing("sample", range(99)))
     assert (broken.state, broken.end.cause, broken.log.count("sampler 1")) == ("queued", "lost_worker", 3)
 
 
@@ -104,16 +106,16 @@ def test_other_algorithms_sample_from_the_weights_that_they_would_beside_the_tra
     name, tmp_path, model_of
 ):
     recipe = recipe_of(name, tmp_path, model_of, rollout=SHORT, train={} if "rft" in name else {"steps": 2})
-    apart, beside = local.run(recipe, "rollout.devices_per_node=1"), local.run(recipe)
-    assert_alike(apart, beside, max(beside.metrics))
+    separate, colocated = local.run(recipe, "rollout.devices_per_node=1"), local.run(recipe)
+    assert_alike(separate, colocated, max(colocated.metrics))
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("rank", [0, 4], ids=["whole", "lora"])
 def test_on_a_gpu_the_gap_stays_zero(rank, model, tmp_path):
     tables = {"resources": {"accelerator": "gpu"}, "lora": {"rank": rank}, "train": {"steps": 3, "lr": 1e-2}}
-    apart = local.run(write_recipe(tmp_path, model, **tables), "rollout.devices_per_node=1")
-    assert [step["logprob_gap/max"] for step in apart.metrics.values()] == [0, 0, 0]
+    separate = local.run(write_recipe(tmp_path, model, **tables), "rollout.devices_per_node=1")
+    assert [step["logprob_gap/max"] for step in separate.metrics.values()] == [0, 0, 0]
 
 
 def test_a_lost_teacher_is_replaced_and_asked_again(tmp_path, model_of):

@@ -75,16 +75,18 @@ def until_given_up(folder):
     return failure.value, [edit.values for edit in AppliedEdits.read(folder.applied_edits).edits]
 
 
-@pytest.mark.parametrize(("owner", "name"), [(weight_buckets.Outbox, "pack"), (inference_worker, "unpack")])
+@pytest.mark.parametrize(
+    ("owner", "name"), [(weight_buckets.BucketWriter, "pack"), (inference_worker, "unpack")]
+)
 def test_an_oom_in_weight_sync_lowers_the_bucket_and_no_other_budget(
     owner, name, model, tmp_path, monkeypatch
 ):
     folder = local.lay_out(write_recipe(tmp_path, model), "rollout.devices_per_node=1")
-    sizes, begin = [], weight_buckets.Outbox.begin
+    sizes, begin = [], weight_buckets.BucketWriter.begin
     monkeypatch.setattr(
-        weight_buckets.Outbox,
+        weight_buckets.BucketWriter,
         "begin",
-        lambda self, weights: sizes.append(self.most_bytes) or begin(self, weights),
+        lambda self, weights: sizes.append(self.max_bytes) or begin(self, weights),
     )
     monkeypatch.setattr(owner, name, exhaust)
     error, edits = until_given_up(folder)

@@ -19,20 +19,19 @@ def test_each_long_call_notes_progress_as_it_goes(architecture, model_of, tmp_pa
     noted = {}
     for group in (local.LocalGroup, local.LocalPool):
 
-        async def call(self, rank, method, *arguments):
-            if method == "begin_save":
+        async def send(self, rank, call):
+            if call.name == "begin_save":
                 noted["before saving"] = liveness.progress()
-            work = getattr(self.worker if hasattr(self, "worker") else self.workers[rank], method)
             before = liveness.progress()
-            result = work(*arguments)
-            noted[method] = max(noted.get(method, 0), liveness.progress() - before)
+            result = local.run_call(self.worker if hasattr(self, "worker") else self.workers[rank], call)
+            noted[call.name] = max(noted.get(call.name, 0), liveness.progress() - before)
             return result
 
-        monkeypatch.setattr(group, "call", call)
+        monkeypatch.setattr(group, "send", send)
     folder = local.lay_out(recipe, "rollout.devices_per_node=1")
     local.crash(folder, after=2)
     assert local.attempt(folder).state == "succeeded"
-    long_calls = ["load_models", "restore", "score", "train", "pack", "take"]
+    long_calls = ["load_models", "restore", "score", "train", "pack_bucket", "load_bucket"]
     long_calls += ["sample"] if architecture == "gpt2" else []  # the paged sampler returns every 0.25 s
     assert [method for method in long_calls if noted[method] < 2] == []
     assert liveness.progress() - noted["before saving"] > 10

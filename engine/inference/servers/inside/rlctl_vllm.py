@@ -1,4 +1,4 @@
-"""What vLLM mixes into each of its workers."""
+"""The worker extension that vLLM mixes into each of its workers, and two fixes for vLLM on a CPU."""
 
 import os
 from typing import Any
@@ -15,7 +15,8 @@ class Extension:
     vllm_config: Any
 
     def rlctl_weights(self, verb: str, path: str = "") -> None:
-        """Layers may hold weights in a kernel's own layout, which the layerwise reload undoes and redoes."""
+        """Begin a weight update (`open`), load a bucket (`take`), or end the update (`close`). Layers may
+        hold weights in a kernel's own layout, which the layerwise reload undoes and redoes."""
         model = self.model_runner.get_model()
         with set_current_vllm_config(self.vllm_config):
             if verb == "open":
@@ -28,26 +29,26 @@ class Extension:
                 getattr(self, "_refresh_after_weight_update", lambda: None)()
 
 
-def _for_each_guess(
+def _expand_to_draft_tokens(
     values: Tensor, ends: Tensor, _: int, replace_from: int = 0, replace_to: int = 0
 ) -> Tensor:
-    """A request's value, once for each token that was guessed for it."""
+    """Repeat each request's value once for each of the request's draft tokens."""
     counts = ends.diff(prepend=ends.new_zeros(1))
     return torch.where(values == replace_from, replace_to, values).repeat_interleave(counts)
 
 
-def _set_up_anew(method: Any, *arguments: Any, **named: Any) -> None:
+def _rebuild_moe_kernel(method: Any, *arguments: Any, **named: Any) -> None:
     method.moe_kernel = None
-    _set_up(method, *arguments, **named)
+    _original_setup_kernel(method, *arguments, **named)
 
 
 if os.environ.get("VLLM_TARGET_DEVICE") == "cpu":
     from vllm.model_executor.layers import fused_moe  # type: ignore[import-not-found]
     from vllm.v1.sample import rejection_sampler  # type: ignore[import-not-found]
 
-    # vLLM 0.33's own writes only integers on a CPU, so guesses would be checked at a temperature that is
-    # uninitialised memory (vllm-project/vllm#55005).
-    rejection_sampler.expand_batch_to_tokens = _for_each_guess
-    # It also packs experts for its CPU kernel only the first time, and would misread any new weights.
-    _set_up = fused_moe.UnquantizedFusedMoEMethod._setup_kernel
-    fused_moe.UnquantizedFusedMoEMethod._setup_kernel = _set_up_anew
+    # On a CPU, vLLM 0.33's function writes only integers, so draft tokens would be verified at a temperature
+    # that is uninitialized memory (vllm-project/vllm#55005).
+    rejection_sampler.expand_batch_to_tokens = _expand_to_draft_tokens
+    # vLLM also packs experts for its CPU kernel only the first time, and would misread any new weights.
+    _original_setup_kernel = fused_moe.UnquantizedFusedMoEMethod._setup_kernel
+    fused_moe.UnquantizedFusedMoEMethod._setup_kernel = _rebuild_moe_kernel

@@ -5,9 +5,9 @@ from typing import Any
 
 from safetensors import safe_open
 
-# Of latent attention. SGLang fuses the two, and silently drops one that comes in a call of its own.
-_FIRST, _SECOND = ".q_a_proj.", ".kv_a_proj_with_mqa."
-_held: dict[str, Any] = {}
+# SGLang fuses these two projections of latent attention, and silently drops either if it comes alone.
+_Q_PROJ, _KV_PROJ = ".q_a_proj.", ".kv_a_proj_with_mqa."
+_held_back: dict[str, Any] = {}
 
 
 def load(model: Any, path: str) -> None:
@@ -18,8 +18,8 @@ def load(model: Any, path: str) -> None:
 def load_into_sglang(model: Any, _: object) -> None:
     """SGLang passes a loader nothing but tensors, so a link names the bucket."""
     with safe_open(os.environ["RLCTL_BUCKET"], "pt") as file:
-        tensors = _held | {name: file.get_tensor(name) for name in file.offset_keys()}
-    _held.clear()
-    for name in [name for name in tensors if name.replace(_FIRST, _SECOND) not in tensors]:
-        _held[name] = tensors.pop(name).clone()
+        tensors = _held_back | {name: file.get_tensor(name) for name in file.offset_keys()}
+    _held_back.clear()
+    for name in [name for name in tensors if name.replace(_Q_PROJ, _KV_PROJ) not in tensors]:
+        _held_back[name] = tensors.pop(name).clone()
     model.load_weights(iter(tensors.items()))

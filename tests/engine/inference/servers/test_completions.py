@@ -14,14 +14,14 @@ import torch
 from rlctl.engine.common.trajectory import Key, Request, Trajectory
 from rlctl.engine.losses.divergences import TopKl
 from rlctl.engine.rollout.weight_sync import WeightSync
-from rlctl.engine.workers.inference_worker import InferenceWorker
+from rlctl.engine.workers.roles import open_worker
 from rlctl.run.events import Segment
 from rlctl.run.plan import Plan
 from tests.support import local, reference, servers
 from tests.support.models import load_plain
 from tests.support.recipes import write_recipe
 
-# Longer than a block of vLLM's cache of prefixes, and so repetitive that n-grams guess.
+# Longer than a block of vLLM's prefix cache, and so repetitive that n-gram drafting finds tokens.
 PROMPT = [0, *[10, 20, 30, 40, 50] * 30]
 ROWS = [{"question": "x" * 160, "answer": "1"}]
 LIMIT = 12
@@ -45,22 +45,22 @@ def server(request, tmp_path):
     return SimpleNamespace(engine=engine, of=of)
 
 
-def hand_over(folder, replica, plain, label, transfer):
+def sync_weights(folder, replica, plain, label, transfer):
     """As a run does, from a trainer that has these weights."""
     plan = Plan.read(folder.plan)
     recipe = plan.recipe
     recipe.rollout.weight_transfer = transfer
     plain.save_pretrained(source := folder.root / label)
-    trainer = InferenceWorker(plan, 0)
-    trainer.policy_weights = lambda stored: iter(servers.stored_tensors(source))
+    trainer = open_worker(plan, "policy", 0, None, {})
+    trainer.sender.policy_weights = lambda stored: iter(servers.stored_tensors(source))
 
     class InThread(local.LocalGroup):  # a replica has an event loop of its own
-        async def call(self, rank, method, *arguments):
-            return await asyncio.to_thread(getattr(self.worker, method), *arguments)
+        async def send(self, rank, call):
+            return await asyncio.to_thread(local.run_call, self.worker, call)
 
     scratch = folder.root / "scratch"
-    handover = WeightSync(InThread(trainer), InThread(replica), recipe, Path(plan.model.folder), scratch)
-    asyncio.run(handover.to([0], label))
+    weight_sync = WeightSync(InThread(trainer), InThread(replica), recipe, Path(plan.model.folder), scratch)
+    asyncio.run(weight_sync.send([0], label))
 
 
 def assert_samples_as(plain, replica, stop_tokens):
@@ -82,9 +82,9 @@ def assert_samples_as(plain, replica, stop_tokens):
 
 
 @pytest.mark.parametrize("architecture", ["qwen3", "llama"], ids=["tied", "untied"])
-def test_replies_follow_new_weights_through_sleep_and_the_cache_of_prefixes(server, architecture, tmp_path):
+def test_replies_follow_new_weights_through_sleep_and_the_prefix_cache(server, architecture, tmp_path):
     keys, record_to = server.of(architecture)
-    if guesses := (server.engine, architecture) == ("vllm", "llama"):
+    if speculates := (server.engine, architecture) == ("vllm", "llama"):
         keys |= {"speculation": "ngram", "engine_args": {"speculative_config": {"prompt_lookup_min": 1}}}
     model = servers.stable_model(tmp_path / "model", architecture, intermediate_size=2048)
     # A server would take these up, and sample from another distribution than the trainer's.
@@ -102,16 +102,16 @@ def test_replies_follow_new_weights_through_sleep_and_the_cache_of_prefixes(serv
         for seed, transfer, sleeps in ((1, "memory", False), (2, "memory", True), (3, "storage", True)):
             if sleeps:
                 replica.sleep()
-            hand_over(folder, replica, servers.with_weights(plain, seed), f"label-{seed}", transfer)
+            sync_weights(folder, replica, servers.with_weights(plain, seed), f"label-{seed}", transfer)
             replies += assert_samples_as(plain, replica, stops)
         assert {reply.finish for reply in replies} == {"stop", "length"}
-        if guesses:
-            guessed, accepted = replica.take_guesses()
-            assert 0 <= accepted < guessed
-            assert replica.take_guesses() == (0, 0)
+        if speculates:
+            drafted, accepted = replica.take_draft_counts()
+            assert 0 <= accepted < drafted
+            assert replica.take_draft_counts() == (0, 0)
 
 
-def test_a_teacher_scores_the_models_own_tokens_and_gives_its_likeliest(server, model, tmp_path):
+def test_a_teacher_scores_the_models_own_tokens_and_gives_its_top_k(server, model, tmp_path):
     keys, record_to = server.of("teacher")
     folder = servers.stable_model(tmp_path / "teacher", "llama")
     tables = {"teacher": [keys | {"path": str(folder), "devices_per_node": 1}]}
@@ -128,7 +128,9 @@ def test_a_teacher_scores_the_models_own_tokens_and_gives_its_likeliest(server, 
 
     with servers.replica_of(local.lay_out(recipe), "teacher.0", record_to) as replica:
         scores = replica.score(episodes, "teacher.0", 1.0)
-        logits = replica.head("teacher.0").logits(replica.states(episodes, "teacher.0"), expected.shape[1])
+        logits = replica.lm_head("teacher.0").logits(
+            replica.hidden_states(episodes, "teacher.0"), expected.shape[1]
+        )
     assert [value for one in scores for value in one] == pytest.approx(sampled.tolist(), abs=1e-4)
     found, own = logits.log_softmax(1), expected.flip(1)
     assert found[range(8), [5, 6, 7, 11] * 2].tolist() == pytest.approx(sampled.tolist(), abs=1e-4)

@@ -20,9 +20,10 @@ from safetensors.torch import save_file
 from rlctl.config.recipe import Recipe
 from rlctl.engine.common.faults import Fault
 from rlctl.engine.common.trajectory import Key, Request
-from rlctl.engine.inference.servers import launches, sglang
+from rlctl.engine.inference.servers import sglang
+from rlctl.engine.inference.servers.config import server_config
 from rlctl.engine.inference.servers.inside import rlctl_weights
-from rlctl.engine.inference.servers.server import DIALECTS
+from rlctl.engine.inference.servers.server import BACKENDS
 from rlctl.engine.inference.weight_buckets import Bucket
 from rlctl.errors import RlctlError
 from rlctl.run.plan import Plan
@@ -58,14 +59,14 @@ def family_of(replica):
 @pytest.mark.parametrize("engine", servers.ENGINES)
 def test_a_killed_server_is_a_fault_of_the_machine_and_takes_its_children_along(engine, folder_for, tmp_path):
     with servers.replica_of(folder_for(engine)) as replica:
-        server, child, keeper = family_of(replica)
+        server, child, supervisor = family_of(replica)
         server.kill()
         with refused(engine, kind=Fault) as caught:
             local.sample_all(replica, [REQUEST])
         assert caught.value.kind == "lost_worker"
-        until(lambda: is_gone(child) and is_gone(keeper))
+        until(lambda: is_gone(child) and is_gone(supervisor))
         with refused(engine, "signal", 9, kind=Fault):  # its folder has gone with it
-            replica.take(Bucket(tmp_path, []))
+            replica.load_bucket(Bucket(tmp_path, []))
 
 
 def test_a_frozen_server_is_a_hang_and_is_ended(rlctl, model, tmp_path):
@@ -135,7 +136,7 @@ def test_a_server_that_crashes_is_lost_with_the_first_thing_that_it_said_since_i
     folder = folder_for("vllm", f"rollout.engine_args.crash_at={route}")
     with servers.replica_of(folder) as replica, refused("vllm", "ValueError: the cause", kind=Fault):
         local.sample_all(replica, [REQUEST])
-        replica.open()
+        replica.begin_weight_update()
 
 
 def test_a_refused_request_is_an_error_and_no_lost_server(folder_for):
@@ -147,8 +148,8 @@ def test_a_refused_request_is_an_error_and_no_lost_server(folder_for):
 @pytest.mark.parametrize("engine", servers.ENGINES)
 def test_a_reply_from_other_weights_than_were_given_is_refused(engine, folder_for):
     with servers.replica_of(folder_for(engine)) as replica:
-        replica.open()
-        replica.close("label-1")  # the first recorded replies are from before that
+        replica.begin_weight_update()
+        replica.end_weight_update("label-1")  # the first recorded replies are from before that
         with refused(engine, "'default'", "'label-1'", kind=RlctlError):
             local.sample_all(replica, [REQUEST])
 
@@ -178,8 +179,8 @@ def arguments(folder, accelerator, **rollout):
     plan = msgspec.structs.replace(Plan.read(folder.plan), draft_model=rollout.get("draft_model"))
     recipe = Recipe.model_validate(plan.recipe_table | {"rollout": plan.recipe_table["rollout"] | rollout})
     recipe.resources.accelerator = accelerator
-    launch = launches.describe(plan, recipe, "policy", folder.root)
-    return DIALECTS[recipe.rollout.engine](launch, None).command()
+    config = server_config(plan, recipe, "policy", folder.root)
+    return BACKENDS[recipe.rollout.engine](config, None).command()
 
 
 SCALE = {"devices_per_node": 4, "tensor_parallel": 2, "expert_parallel": 2, "memory_share": 0.35}
@@ -189,11 +190,11 @@ EAGLE = {"speculation": "eagle3", "draft_model": "/draft", "draft_tokens": 2}
 def test_vllm_gets_the_typed_keys_and_any_other_argument(folder_for):
     more = {"max-num-seqs": 3, "enable_prefix_caching": False, "speculative_config": {"max_model_len": 99}}
     found = arguments(folder := folder_for("vllm"), "gpu", **SCALE, **EAGLE, engine_args=more)
-    guessing = {"method": "eagle3", "num_speculative_tokens": 2, "model": "/draft", "max_model_len": 99}
+    speculation = {"method": "eagle3", "num_speculative_tokens": 2, "model": "/draft", "max_model_len": 99}
     assert {
         *("--tensor-parallel-size=2", "--enable-expert-parallel", "--gpu-memory-utilization=0.35"),
         *("--max-num-seqs=3", "--no-enable-prefix-caching", "--no-enable-sleep-mode"),
-        f"--speculative-config={json.dumps(guessing)}",
+        f"--speculative-config={json.dumps(speculation)}",
     } <= set(found)
     assert sum(one.startswith("--max-num-seqs") for one in found) == 1
     beside = {

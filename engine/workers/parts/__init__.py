@@ -1,0 +1,1 @@
+"""The parts that the native workers are composed of, with one job each."""

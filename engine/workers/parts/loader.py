@@ -1,0 +1,110 @@
+"""Opens a worker's device, and builds, loads and probes the models on it."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+
+from rlctl.config.schema.lora import Lora
+from rlctl.engine import devices
+from rlctl.engine.kernels import matmul
+from rlctl.engine.models import exactness, shards
+from rlctl.engine.models.language_model import LanguageModel
+from rlctl.engine.models.tiling import sizes_to_tile
+from rlctl.engine.models.weight_source import WeightSource, starting_overlays
+from rlctl.engine.trainer import offload
+from rlctl.engine.trainer.placement import Placement
+from rlctl.run.plan import ModelInfo, Plan
+
+M = TypeVar("M", bound=LanguageModel)
+_PROBE_TOKENS = 8
+
+
+class InferenceModels:
+    """The unsharded models that generate or teach. They can wait in host memory while a server runs."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.loaded: dict[str, LanguageModel] = {}
+        self.is_offloaded = False
+        self._device = device
+
+    def on_device(self, name: str) -> LanguageModel:
+        """Return a model, after moving all the models back to the device if they were offloaded."""
+        if self.is_offloaded:
+            for model in self.loaded.values():
+                offload.move(model, self._device)
+                model.lay_out()
+            self.is_offloaded = False
+        return self.loaded[name]
+
+    def offload(self) -> None:
+        self.is_offloaded = True
+        for model in self.loaded.values():
+            offload.move(model, torch.device("cpu"))
+
+
+class ModelLoader:
+    def __init__(self, plan: Plan) -> None:
+        recipe = plan.recipe
+        self.plan, self.recipe = plan, recipe
+        self.start: Path | None = None
+        """A checkpoint whose weights replace those of the starting model."""
+        self.why_inexact = exactness.why_not_exact(plan, recipe)
+        wants_fastest = self.why_inexact and not exactness.obstacle(plan.model, recipe)
+        threads = plan.demand.each.cpus // recipe.workers_per_node
+        self.device = devices.open_device(
+            recipe.resources.accelerator, threads, recipe.is_deterministic, exact=not wants_fastest
+        )
+        self.dtype: torch.dtype = getattr(torch, recipe.model.dtype)
+        master_dtype = getattr(torch, recipe.train.master_dtype)
+        self.placement = Placement(
+            self.device.torch, self.dtype, master_dtype, on_host="parameters" in recipe.train.offload
+        )
+        self.models = InferenceModels(self.device.torch)
+
+    def model_info(self, name: str) -> ModelInfo:
+        """Any name but a teacher's or a reward model's stands for the policy or a copy of it."""
+        return self.plan.scorers.get(name, self.plan.model)
+
+    @cached_property
+    def starting_weights(self) -> WeightSource:
+        return WeightSource(self.plan.model, starting_overlays(self.plan, self.start))
+
+    def meta_model(self, kind: type[M], lora: Lora | None = None) -> M:
+        """Build a model of the policy's architecture on the meta device."""
+        dtype = self.recipe.model.dtype
+        return kind(self.plan.model, self.device, dtype, exact=not self.why_inexact, lora=lora)
+
+    def load_starting_weights(self, model: LanguageModel) -> None:
+        self.starting_weights.fill(model.plain_parameters(), model.plain_buffers())
+        for parameter, values in model.initial(self.recipe.seed):
+            shards.put(parameter, values)
+
+    @torch.no_grad()
+    def probe(self, model: LanguageModel, *, samples: bool = True) -> set[matmul.Size]:
+        """Find the matmul sizes that need fixed tiles to be batch-invariant, and tile them in sampling.
+
+        Sampling is batch-invariant even in a run that is not exactly on-policy, unless the recipe asked for
+        the fastest GPU kernels.
+        """
+        if not model.is_native:
+            model.probe_head(_PROBE_TOKENS)
+        probed = model.projections if samples and not (model.triton and self.why_inexact) else []
+        tiled = sizes_to_tile(probed, torch.empty(0, dtype=self.dtype, device=self.device.torch))
+        for projection in model.projections:
+            projection.tiled_in_sampling = projection.size in tiled
+        return tiled
+
+    def describe_kernels(self) -> str:
+        """Say for the log whether the policy runs on the native kernels, and why."""
+        info, recipe = self.plan.model, self.recipe
+        if not info.is_native:
+            return f"{info.architecture} uses the transformers fallback: {info.path_reason}"
+        paged = recipe.generates and not recipe.rollout.is_server
+        features = ["packed training", "paged sampling"] if paged else ["packed training"]
+        if devices.runs_triton(self.device.accelerator, recipe.model.dtype, info.shape.head_dim):
+            features.append("Triton kernels and CUDA graphs" if paged else "Triton kernels")
+        else:
+            features.append("torch's kernels")
+        return f"{info.architecture} uses the native kernels ({', '.join(features)}): {info.path_reason}"

@@ -1,0 +1,122 @@
+"""The policy of a train worker, with the models that go with it: reference, EMA copies and critic."""
+
+from collections.abc import Iterator, Sequence
+
+from torch import Tensor
+
+from rlctl.engine.common.trajectory import Floats, Trajectory
+from rlctl.engine.models import memory_estimate
+from rlctl.engine.models.language_model import Critic, LanguageModel
+from rlctl.engine.models.memory_estimate import MemorySettings
+from rlctl.engine.profiling.phases import phase
+from rlctl.engine.trainer.trainer import Trainer
+from rlctl.engine.trainer.weights import OneDevice, Sharded, Weights
+from rlctl.engine.workers.interface import LoadReport
+from rlctl.engine.workers.parts.loader import M, ModelLoader
+from rlctl.engine.workers.parts.policy import Policy
+
+
+class TrainedPolicy(Policy):
+    def __init__(self, loader: ModelLoader) -> None:
+        self._loader, self._recipe = loader, loader.recipe
+        self.trainers: dict[str, Trainer] = {}
+        """A trainer for the policy, and one for the critic if there is a critic."""
+        self._checkpoints_activations = False
+
+    def load(self, settings: MemorySettings) -> LoadReport:
+        loader, recipe, models = self._loader, self._recipe, self._loader.models.loaded
+        policy = loader.meta_model(LanguageModel, recipe.lora)
+        self._weights = self._add_trainer("policy", policy, settings)
+        trainer = self.trainers["policy"]
+        self._tiled = loader.probe(policy, samples=recipe.generates and not recipe.rollout.is_server)
+        self._apply_probes(policy)
+        if recipe.is_colocated:
+            sampled = self._weights.for_sampler(lambda: loader.meta_model(LanguageModel))
+            models["policy"] = self._apply_probes(sampled)
+        if memory_estimate.holds_reference(recipe):
+            self._load_reference()
+        copies = memory_estimate.copies(recipe)
+        if "average" in copies:
+            models["average"] = loader.placement.frozen(self._apply_probes(loader.meta_model(LanguageModel)))
+            loader.load_starting_weights(models["average"])
+        for name in copies:
+            follower = models.get(name, trainer.models.get(name))
+            trainer.keep_copy(name, follower, on_host=memory_estimate.has_warmup_reference(recipe))
+        if recipe.algorithm.models.critic:
+            critic = self._apply_probes(loader.meta_model(Critic, recipe.lora))
+            critic.add_value_head()
+            self._add_trainer("critic", critic, settings)
+        return self._report(settings)
+
+    def _add_trainer(self, name: str, model: LanguageModel, settings: MemorySettings) -> Weights:
+        loader, train = self._loader, self._recipe.train
+        if "activations" in train.offload:
+            model.drop_logits()
+        layout = Sharded if memory_estimate.is_sharded(self._recipe) else OneDevice
+        weights = layout(model, loader.placement, loader.load_starting_weights)
+        self.trainers[name] = Trainer(weights, loader.device, train, settings.micro_batch_tokens)
+        return weights
+
+    def _apply_probes(self, model: M) -> M:
+        """Give a model of the policy's architecture the settings that the probes found for the policy."""
+        model.separable_head = self._weights.trained.separable_head
+        for projection in model.projections:
+            if projection.size in self._tiled:
+                projection.tiled_in_sampling = True
+                projection.tiled_in_training = self._recipe.rollout.true_on_policy is True
+        return model
+
+    @phase("loading")
+    def _load_reference(self) -> None:
+        reference = self._weights.frozen(self._loader.meta_model(LanguageModel))
+        self._loader.load_starting_weights(reference)
+        self.trainers["policy"].add_model("reference", self._apply_probes(reference))
+
+    def _report(self, settings: MemorySettings) -> LoadReport:
+        loader, recipe, why_inexact = self._loader, self._recipe, self._loader.why_inexact
+        checkpointing = "on" if settings.gradient_checkpointing else "off"
+        lines = [
+            loader.describe_kernels(),
+            f"{recipe.resources.ranks} x {loader.device.name()}, {recipe.model.dtype}; micro-batches of "
+            f"{settings.micro_batch_tokens} tokens; gradient checkpointing {checkpointing}",
+        ]
+        if recipe.lora.rank:
+            trained = loader.plan.model.shape.adapter
+            lines.append(f"LoRA of rank {recipe.lora.rank}: {trained:,} parameters are trained")
+        if recipe.train.offload:
+            lines.append(f"kept in host memory: {', '.join(recipe.train.offload)}")
+        if self._tiled:
+            lines.append("matmuls here depend on the batch size, so slower fixed tiles are used")
+            if recipe.rollout.true_on_policy is not True and not why_inexact:
+                why_inexact = "training would need them too; rollout.true_on_policy = true does that"
+        if recipe.algorithm.is_on_policy:
+            lines.append(f"not exactly on-policy: {why_inexact}" if why_inexact else "exactly on-policy")
+        if not self._weights.trained.separable_head:
+            lines.append("the lm_head cannot run separately, so a micro-batch's logits are held whole")
+        return LoadReport(lines, exact=not why_inexact)
+
+    def parameters(self) -> Iterator[tuple[str, Tensor]]:
+        return self._weights.plain(self._weights.masters)
+
+    def configure(self, settings: MemorySettings) -> None:
+        for trainer in self.trainers.values():
+            trainer.token_budget = settings.micro_batch_tokens
+            if settings.gradient_checkpointing and not self._checkpoints_activations:
+                trainer.models["policy"].recompute_activations()
+        self._checkpoints_activations |= settings.gradient_checkpointing
+
+    def set_sampling(self, sampling: bool) -> None:
+        self._weights.sampling(sampling)
+
+    def score(self, trajectories: Sequence[Trajectory], model: str, temperature: float) -> list[Floats]:
+        """Run the policy, the critic or the reference. With LoRA, the policy without its adapter can stand
+        in for the reference."""
+        if model in self.trainers:
+            return self.trainers[model].score("policy", trajectories, temperature)
+        trainer, adapter = self.trainers["policy"], self._weights.trained.adapter
+        if model not in trainer.models:
+            if adapter and not memory_estimate.has_warmup_reference(self._recipe):
+                with adapter.off():
+                    return trainer.score("policy", trajectories, temperature)
+            self._load_reference()  # a live edit has turned the KL term on
+        return trainer.score(model, trajectories, temperature)
