@@ -37,7 +37,7 @@ def _readable() -> set[Path]:
         for part in ("bin", "lib", "lib64", "pyvenv.cfg")
     ]
     packages = site.getsitepackages() + ([site.getusersitepackages()] if site.ENABLE_USER_SITE else [])
-    paths = [Path(path) for path in (*python_paths, *_SYSTEM, *packages)]
+    paths = python_paths + [Path(path) for path in (*_SYSTEM, *packages)]
     return {path.resolve() for path in paths if os.access(path, os.R_OK)}
 
 
