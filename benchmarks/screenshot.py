@@ -1,4 +1,4 @@
-"""The README's picture: the UI on a real quickstart run, which gets a live edit and loses its trainer.
+"""Takes the README's screenshot: the UI on a real quickstart run that gets a live edit and loses its trainer.
 
 python -m benchmarks.screenshot
 """
@@ -17,19 +17,21 @@ from rlctl.rpc.reports import RunDetail
 from rlctl.system.paths import Home
 from rlctl.tui.app import Dashboard
 
-PICTURE = Path(__file__).parent.parent / "docs" / "tui.svg"
-CHANGES = ("train.steps=24", "train.lr=6e-6", "eval.every_steps=6")
+SCREENSHOT = Path(__file__).parent.parent / "docs" / "tui.svg"
+OVERRIDES = ("train.steps=24", "train.lr=6e-6", "eval.every_steps=6")
 
 
-def reach(run: str, step: int) -> RunDetail:
+def wait_for_step(run: str, step: int) -> RunDetail:
     with Client(Home.current()) as client:
-        while (shown := client.ask(protocol.GetRun(run))).step < step:
-            assert shown.active, shown.reason
+        while True:
+            detail = client.ask(protocol.GetRun(run))
+            if detail.step >= step:
+                return detail
+            assert detail.active, detail.reason
             time.sleep(1)
-    return shown
 
 
-async def picture(run: str) -> str:
+async def take_screenshot(run: str) -> str:
     async with Dashboard(Home.current(), run).run_test(size=(124, 32)) as pilot:
         await pilot.pause(3)
         await pilot.press("home", *["right"] * 9)
@@ -39,12 +41,12 @@ async def picture(run: str) -> str:
 
 def main() -> None:
     with workspace():
-        run = rlctl("submit", "quickstart", *(f"--set={change}" for change in CHANGES)).strip()
+        run = rlctl("submit", "quickstart", *(f"--set={override}" for override in OVERRIDES)).strip()
         rlctl("set", run, "train.lr=1.5e-5", "--at=9")
-        trainer = next(one for one in reach(run, 15).workers if one.role == "trainer")
+        trainer = next(worker for worker in wait_for_step(run, 15).workers if worker.role == "trainer")
         os.kill(trainer.pid, signal.SIGKILL)
-        reach(run, 20)
-        PICTURE.write_text(asyncio.run(picture(run)))
+        wait_for_step(run, 20)
+        SCREENSHOT.write_text(asyncio.run(take_screenshot(run)))
 
 
 if __name__ == "__main__":

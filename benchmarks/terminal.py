@@ -1,4 +1,4 @@
-"""The UI in a pseudo-terminal of 160 by 48, with 1,000 runs and a live one of 100,000 steps.
+"""Times the UI in a pseudo-terminal of 160 by 48, with 1,000 runs and a live one of 100,000 steps.
 
     python -m benchmarks.terminal [--events 1000000]
 
@@ -49,8 +49,8 @@ def metrics(first: int, last: int) -> Iterator[events.Metrics]:
         yield events.Metrics(step, values | {"reward/mean": step / STEPS + random.gauss(0, 0.1)})
 
 
-def replies(step: int) -> events.Samples:
-    """256 of 1,000 words, and the second of 16,000."""
+def completions(step: int) -> events.Samples:
+    """Make 256 completions of 1,000 words, except that the second has 16,000."""
     fixed = {"eval": False, "prompt": "A question", "rewards": {}, "finish": "stop", "error": None}
     fixed |= {"step": step, "reward": 1.0, "advantage": 0.0, "segments": [], "arrays": {}}
     lengths = [16_000 if index == 1 else 1000 for index in range(256)]
@@ -65,33 +65,36 @@ def replies(step: int) -> events.Samples:
 
 class Terminal:
     def __init__(self) -> None:
-        self._ours, theirs = pty.openpty()
-        fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("HHHH", 48, 160, 0, 0))
-        command, colours = [Path(sys.executable).with_name("rlctl"), "tui"], {"COLORTERM": "truecolor"}
+        self._pty, child_pty = pty.openpty()
+        fcntl.ioctl(child_pty, termios.TIOCSWINSZ, struct.pack("HHHH", 48, 160, 0, 0))
+        command, colors = [Path(sys.executable).with_name("rlctl"), "tui"], {"COLORTERM": "truecolor"}
         start, shown = time.perf_counter(), b""
         self._child = subprocess.Popen(
-            command, stdin=theirs, stdout=theirs, stderr=theirs, env=os.environ | colours
+            command, stdin=child_pty, stdout=child_pty, stderr=child_pty, env=os.environ | colors
         )
-        os.close(theirs)
+        os.close(child_pty)
         while b"run-999" not in shown:
-            shown += os.read(self._ours, 2**16)
+            shown += os.read(self._pty, 2**16)
         self.first_screen_seconds = time.perf_counter() - start
         self.process = psutil.Process(self._child.pid)
         self.drain(2)
 
     def drain(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
-        while select.select([self._ours], [], [], max(0, deadline - time.monotonic()))[0]:
-            os.read(self._ours, 2**16)
+        while select.select([self._pty], [], [], max(0, deadline - time.monotonic()))[0]:
+            os.read(self._pty, 2**16)
             if time.monotonic() > deadline:
                 return
 
-    def answer(self, cause: str | Callable[[], None]) -> tuple[float, float]:
-        """In milliseconds."""
+    def time_redraw(self, cause: str | Callable[[], None]) -> tuple[float, float]:
+        """Send keys or cause an event, and return the milliseconds to the first and last byte drawn."""
         start, drawn = time.perf_counter(), list[float]()
-        os.write(self._ours, cause.encode()) if isinstance(cause, str) else cause()
-        while select.select([self._ours], [], [], _QUIET_SECONDS if drawn else 10)[0]:
-            os.read(self._ours, 2**16)
+        if isinstance(cause, str):
+            os.write(self._pty, cause.encode())
+        else:
+            cause()
+        while select.select([self._pty], [], [], _QUIET_SECONDS if drawn else 10)[0]:
+            os.read(self._pty, 2**16)
             drawn.append(1000 * (time.perf_counter() - start))
         assert drawn, f"nothing was drawn after {cause!r}"
         return drawn[0], drawn[-1]
@@ -102,7 +105,7 @@ class Terminal:
         return self.process.cpu_percent()
 
     def close(self) -> None:
-        os.write(self._ours, b"q")
+        os.write(self._pty, b"q")
         self._child.wait(10)
 
 
@@ -110,7 +113,7 @@ def latencies(terminal: Terminal, driver: Driver) -> dict[str, object]:
     report: dict[str, object] = {}
 
     def measure(title: str, *causes: str | Callable[[], None]) -> None:
-        begun, done = zip(*map(terminal.answer, causes), strict=True)
+        begun, done = zip(*map(terminal.time_redraw, causes), strict=True)
         report[title] = (
             f"begun within {max(begun):.0f} ms; done in {median(done):.0f}, at most {max(done):.0f}"
         )
@@ -125,27 +128,30 @@ def latencies(terminal: Terminal, driver: Driver) -> dict[str, object]:
     measure("charts: cursor", LEFT, LEFT, LEFT, RIGHT, RIGHT, RIGHT)
     measure("charts: zoom, smooth, log", *"++++----ssssll")
     measure(
-        "event: a step, in the charts", *(partial(driver.write, one) for one in metrics(STEPS + 1, STEPS + 9))
+        "event: a step, in the charts",
+        *(partial(driver.write, event) for event in metrics(STEPS + 1, STEPS + 9)),
     )
     measure("open the samples", "2")
     measure("samples: move, also to 16,000 words", DOWN, DOWN, UP, UP)
     measure("open the log", "3")
     lines = (events.Log("driver", "info", f"line {number}") for number in range(9))
-    measure("event: a line, in the log", *(partial(driver.write, one) for one in lines))
+    measure("event: a line, in the log", *(partial(driver.write, event) for event in lines))
     measure("change tabs", *"4512345")
     return report
 
 
 def memory(terminal: Terminal, driver: Driver, count: int) -> list[int]:
-    """The UI's resident megabytes after each tenth of the events, while it follows the charts or the log."""
+    """Return the UI's resident megabytes after each tenth of the events, as it follows the charts or log."""
     sizes, step = [], STEPS + 9
     with Client(Home.current()) as client:
         for tenth in range(10):
-            terminal.answer("13"[tenth % 2])
-            for one in metrics(step + 1, step := step + count // 100):
+            terminal.time_redraw("13"[tenth % 2])
+            first = step + 1
+            step += count // 100
+            for event in metrics(first, step):
                 for number in range(9):
-                    driver.write(events.Log("reward", "output", f"step {one.step}, line {number}"))
-                driver.write(one)
+                    driver.write(events.Log("reward", "output", f"step {event.step}, line {number}"))
+                driver.write(event)
             while client.ask(protocol.ListRuns(0))[0].step < step:
                 terminal.drain(0.5)
             sizes.append(round(terminal.process.memory_info().rss / 1e6))
@@ -161,29 +167,28 @@ def main() -> None:
         stage = Stage(Home.current(), Plan.read(scratch / "plan.json"))
         with stage.store.db.atomic():
             for index in range(RUNS):
-                stage.queue(id := f"a{index:07x}", name=f"run-{index}", steps=30)
+                id = f"a{index:07x}"
+                stage.queue(id, name=f"run-{index}", steps=30)
                 stage.attempt(id, metrics(1, 30))
             stage.queue(LIVE, name="long", steps=3 * STEPS)
             logs = (events.Log("driver", "info", f"step {step} is done") for step in range(STEPS))
             driver = stage.leave_running(
-                LIVE, [events.Started([]), *metrics(1, STEPS), *logs, replies(STEPS)]
+                LIVE, [events.Started([]), *metrics(1, STEPS), *logs, completions(STEPS)]
             )
         stage.store.db.close()
         rlctl("daemon", "start")
         try:
             starts = []
             for _ in range(4):
-                (terminal := Terminal()).close()
+                terminal = Terminal()
+                terminal.close()
                 starts.append(terminal.first_screen_seconds)
             terminal = Terminal()
             report = {"first screen, s": round(median([*starts, terminal.first_screen_seconds]), 2)}
             print(json.dumps(report | latencies(terminal, driver), indent=2), flush=True)
             if options.events:
-                print(
-                    json.dumps(
-                        {"MB after each tenth of the events": memory(terminal, driver, options.events)}
-                    )
-                )
+                sizes = memory(terminal, driver, options.events)
+                print(json.dumps({"MB after each tenth of the events": sizes}))
             terminal.close()
         finally:
             driver.end()

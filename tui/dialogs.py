@@ -1,4 +1,4 @@
-"""Questions to the user. Whatever they show is text, never markup."""
+"""Modal dialogs. They show all text literally, never as markup."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import ClassVar, TypeVar
@@ -13,7 +13,8 @@ from textual.widgets import Button, Input, Static
 
 from rlctl.errors import RlctlError
 from rlctl.text.display import one_line, plain
-from rlctl.tui.widgets.rows import Column, Rows
+from rlctl.tui.choices import toggle
+from rlctl.tui.widgets.table import Column, Table
 
 T = TypeVar("T")
 
@@ -22,7 +23,7 @@ class Dialog(ModalScreen[T]):
     BINDINGS: ClassVar[list[BindingType]] = [Binding("escape", "dismiss", "Close")]
 
     def close(self, result: T) -> None:
-        """A second press that was already on its way would close the screen behind."""
+        """Dismiss the dialog only once, or a second queued key press would close the screen behind it."""
         if self.is_active:
             self.dismiss(result)
 
@@ -37,7 +38,8 @@ class Confirm(Dialog[bool]):
 
     def __init__(self, question: str, detail: str) -> None:
         super().__init__()
-        self._question, self._detail = question, detail
+        self._question = question
+        self._detail = detail
 
     def compose(self) -> ComposeResult:
         with self.frame(self._question, "y yes · n no"):
@@ -51,7 +53,11 @@ class Confirm(Dialog[bool]):
 
 
 class Form(Dialog[None]):
-    """If `act` fails, the form stays, with the error and what was typed. It returns what to tell the user."""
+    """A form that passes its values to `act`, and shows the returned text as a notification.
+
+    If `act` fails, the form stays open with the error and the typed values. `fields` maps each label to
+    its suggestions. The user can type while `detail` is being fetched.
+    """
 
     def __init__(
         self,
@@ -60,15 +66,18 @@ class Form(Dialog[None]):
         fields: Mapping[str, Sequence[str]],
         act: Callable[..., Awaitable[str]],
     ) -> None:
-        """`fields` has each one's label, and what it suggests. One can type while `detail` is fetched."""
         super().__init__()
-        self._heading, self._detail, self._fields, self._act = title, detail, fields, act
-        self._about = Static(Text(plain(detail) if isinstance(detail, str) else "…"))
-        self._outcome, self._busy = Static(id="outcome"), False
+        self._heading = title
+        self._detail = detail
+        self._fields = fields
+        self._act = act
+        self._description = Static(Text(plain(detail) if isinstance(detail, str) else "…"))
+        self._outcome = Static(id="outcome")
+        self._busy = False
 
     def compose(self) -> ComposeResult:
-        with self.frame(self._heading, "enter does it · → completes · esc closes"):
-            yield self._about
+        with self.frame(self._heading, "enter confirms · → completes · esc closes"):
+            yield self._description
             for label, suggestions in self._fields.items():
                 yield Static(Text(label, "bold"), classes="label")
                 yield Input(suggester=SuggestFromList(suggestions), compact=True, select_on_focus=False)
@@ -80,80 +89,83 @@ class Form(Dialog[None]):
 
     async def _describe(self, fetch: Callable[[], Awaitable[Text]]) -> None:
         try:
-            self._about.update(await fetch())
+            self._description.update(await fetch())
         except RlctlError as error:
-            self._about.update(Text(plain(str(error)), "red"))
+            self._description.update(Text(plain(str(error)), "red"))
 
     def on_input_submitted(self) -> None:
         if not self._busy:
             self._busy = True
-            self._outcome.update(Text("Checking… It goes on if you close this."))
-            self.app.run_worker(self._attempt([field.value for field in self.query(Input)]), name="action")
+            self._outcome.update(Text("Checking… This continues if you close the form."))
+            self.app.run_worker(self._submit([field.value for field in self.query(Input)]), name="action")
 
-    async def _attempt(self, values: list[str]) -> None:
+    async def _submit(self, values: list[str]) -> None:
         app = self.app
         try:
-            told = await self._act(*values)
+            message = await self._act(*values)
         except RlctlError as error:
             if self in app.screen_stack:
                 self._outcome.update(Text(plain(str(error))[-1500:], "red"))
             else:
                 app.notify(plain(str(error)), severity="error", timeout=30, markup=False)
         else:
-            app.notify(plain(told), markup=False)
+            app.notify(plain(message), markup=False)
             self.close(None)
         self._busy = False
 
 
-class _Word(Input):
-    """Leaves the space bar to its dialog."""
+class _FilterInput(Input):
+    """An input that leaves the space bar to its dialog."""
 
     def check_consume_key(self, key: str, character: str | None) -> bool:
         return key != "space" and super().check_consume_key(key, character)
 
 
-class Pick(Dialog[list[str]]):
+class MultiSelect(Dialog[list[str]]):
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("space", "toggle_one", priority=True),
+        Binding("space", "toggle_row", priority=True),
         Binding("up", "move(-1)"),
         Binding("down", "move(1)"),
     ]
 
-    def __init__(self, title: str, choices: Sequence[str], picked: Sequence[str]) -> None:
+    def __init__(self, title: str, choices: Sequence[str], selected: Sequence[str]) -> None:
         super().__init__()
-        self._heading, self._picked = title, list(picked)
-        self._choices = [*picked, *(choice for choice in choices if choice not in picked)]
-        self._rows: Rows[str] = Rows(
+        self._heading = title
+        self._selected = list(selected)
+        self._choices = [*selected, *(choice for choice in choices if choice not in selected)]
+        self._table: Table[str] = Table(
             [
-                Column("", lambda name: Text("■", "green") if name in self._picked else Text("□", "dim"), 1),
+                Column(
+                    "", lambda name: Text("■", "green") if name in self._selected else Text("□", "dim"), 1
+                ),
                 Column("NAME", lambda name: one_line(name, 80)),
             ],
             key=str,
         )
-        self._rows.can_focus = False
+        self._table.can_focus = False
 
     def compose(self) -> ComposeResult:
-        with self.frame(self._heading, "space picks · enter shows them · esc closes"):
-            yield _Word(placeholder="Type to filter", compact=True)
-            yield self._rows
+        with self.frame(self._heading, "space selects · enter shows them · esc closes"):
+            yield _FilterInput(placeholder="Type to filter", compact=True)
+            yield self._table
 
     def on_mount(self) -> None:
-        self._rows.show(self._choices, empty="There are none yet.")
+        self._table.show(self._choices, empty="There are none yet.")
 
     def on_input_changed(self, event: Input.Changed) -> None:
         matching = [choice for choice in self._choices if event.value.casefold() in choice.casefold()]
-        self._rows.show(matching, empty="None matches.", from_the_top=True)
+        self._table.show(matching, empty="Nothing matches.", reset=True)
 
     def on_input_submitted(self) -> None:
-        self.close(self._picked)
+        self.close(self._selected)
 
-    def on_rows_chosen(self) -> None:
-        self.action_toggle_one()
+    def on_table_row_selected(self) -> None:
+        self.action_toggle_row()
 
     def action_move(self, by: int) -> None:
-        self._rows.action_move(by)
+        self._table.action_move(by)
 
-    def action_toggle_one(self) -> None:
-        if name := self._rows.current:
-            self._picked.remove(name) if name in self._picked else self._picked.append(name)
-            self._rows.refresh()
+    def action_toggle_row(self) -> None:
+        if name := self._table.current:
+            toggle(self._selected, name)
+            self._table.refresh()

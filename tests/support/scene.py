@@ -1,4 +1,4 @@
-"""Made-up runs with all that a screen can show, and the same figures and times whenever they are made."""
+"""Simulated runs that exercise every screen of the UI, with deterministic metrics and times."""
 
 import array
 import itertools
@@ -20,7 +20,7 @@ from tests.support.recipes import write_recipe
 HOSTILE = "[/bold] [@click=app.quit]x[/] \x1b[2J\x1b[31m \u202e 漢字 🙂\tend"
 PROMPT = "<|im_start|>system\nBe brief.<|im_end|>\n"
 PROMPT += "<|im_start|>user\nWhat is {0} + {0}?<|im_end|>\n<|im_start|>assistant\n"
-REPLIES = (
+COMPLETIONS = (
     "<think>\nTwice {0}. I could ask the calculator.\n</think>\n"
     "<tool_call>\nadd({0}, {0})\n</tool_call>\nIt is {1}.",
     "It is {1}, naturally.",
@@ -37,7 +37,7 @@ def floats(values):
 
 def sample(tokenizer, step, group, kind, text=None, eval=False):
     row = (2 * step + group) % 4 + 1
-    text = text or REPLIES[kind].format(row, 2 * row)
+    text = text or COMPLETIONS[kind].format(row, 2 * row)
     tokens = tokenizer.encode(text, add_special_tokens=False)
     logprobs = [-5.0 if 48 <= byte <= 57 else -0.01 for byte in text.encode()]  # digits surprise it
     reward = [1.0, 0.8, 0.0, None][kind]
@@ -77,16 +77,19 @@ def metrics(step, pace=15):
     )
 
 
-def story(tokenizer, first, last, clock):
+def attempt_events(tokenizer, first, last, clock):
     yield from (
         events.Started([events.Worker("driver", "node-1", 1)], "1.0"),
         events.Rewind(first if first > 1 else 0),
     )
     for step in range(first, last + 1):
         clock.return_value += 10
-        yield from [EDIT] * (step == 30)
-        replies = [sample(tokenizer, step, *place) for place in itertools.product(range(2), range(4))]
-        yield events.Samples(step, replies + [sample(tokenizer, step, 2, 2, LONG)] * (step == 39))
+        if step == 30:
+            yield EDIT
+        samples = [sample(tokenizer, step, *place) for place in itertools.product(range(2), range(4))]
+        if step == 39:
+            samples.append(sample(tokenizer, step, 2, 2, LONG))
+        yield events.Samples(step, samples)
         yield metrics(step)
         yield events.Log("driver", "info", f"step {step}/40 in 10.0 s")
         if step % 10 == 0:
@@ -106,7 +109,7 @@ def story(tokenizer, first, last, clock):
 
 
 def set_up(home, model, folder):
-    """Returns the driver of the run that is left running."""
+    """Store the runs, and return the driver of the run that is left running."""
     checked = local.lay_out(write_recipe(folder, model, resources={"devices_per_node": 2}))
     plan, tokenizer = Plan.read(checked.plan), AutoTokenizer.from_pretrained(model)
     recipe = plan.recipe_table | {
@@ -117,8 +120,8 @@ def set_up(home, model, folder):
     stage = Stage(home, plan)
 
     def queue(id, name, owner="team-a", lr=0.001, **fields):
-        own = recipe | {"name": name, "train": recipe["train"] | {"lr": lr}}
-        return stage.queue(id, owner, name=name, recipe_table=own, **{"steps": 40} | fields)
+        table = recipe | {"name": name, "train": recipe["train"] | {"lr": lr}}
+        return stage.queue(id, owner, name=name, recipe_table=table, **{"steps": 40} | fields)
 
     with mock.patch("time.time", return_value=1_700_000_000.0) as clock:
         first = queue("a0000001", "sums")
@@ -127,8 +130,8 @@ def set_up(home, model, folder):
             CheckpointFolder(first.checkpoints).path(step).mkdir(parents=True)
         edits.AppliedEdits(edits=[EDIT]).write(first.applied_edits)
         lost = events.Ended("queued", "trainer 1: its process on node-1 was lost", cause="lost_worker")
-        stage.attempt("a0000001", story(tokenizer, 1, 24, clock), lost)
-        stage.attempt("a0000001", story(tokenizer, 21, 40, clock))
+        stage.attempt("a0000001", attempt_events(tokenizer, 1, 24, clock), lost)
+        stage.attempt("a0000001", attempt_events(tokenizer, 21, 40, clock))
         clock.return_value += 1
         queue("a0000002", "sums-slow", "team-b", lr=0.0001)
         broken = events.Ended("failed", f"reward: {HOSTILE}", f"Traceback:\n  {HOSTILE}", "error")

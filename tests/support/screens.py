@@ -1,4 +1,4 @@
-"""Reading the terminal UI's screen."""
+"""Drives the terminal UI in tests, and reads its screen as text."""
 
 import asyncio
 import contextlib
@@ -32,16 +32,18 @@ class Ui:
 
         await self.until(shown, f"{texts} without {no}", seconds)
 
-    async def told(self, text, seconds=120):
-        """In a notification."""
-        await self.until(lambda: any(text in one.message for one in self.app._notifications), text, seconds)
+    async def notified(self, text, seconds=120):
+        """Wait for a notification that contains the text."""
+        await self.until(
+            lambda: any(text in toast.message for toast in self.app._notifications), text, seconds
+        )
         self.app.clear_notifications()
 
     async def type(self, text, then="enter"):
         await self.press(*text, *filter(None, [then]))
 
     def burst(self, *keys):
-        """Without waiting in between, as keys arrive over a slow link."""
+        """Press keys without waiting in between, as they arrive over a slow connection."""
         for key in keys:
             self.app.simulate_key(key)
 

@@ -15,7 +15,7 @@ class WandbServer(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.runs = collections.defaultdict(dict)
-        """By id, what the library last said of each."""
+        """The fields that the library last sent for each run, by id."""
         self.lines = collections.defaultdict(dict)
         self.paths, self.keys = [], set()
         self.status = self.stream_status = 200
@@ -26,11 +26,11 @@ class WandbServer(ThreadingHTTPServer):
         self.server_close()
 
     def history(self, id):
-        """A run's rows, in the form of `rlctl metrics --json`."""
+        """Return a run's rows, in the form of `rlctl metrics --json`."""
         rows = [json.loads(line) for _, line in sorted(self.lines[id].items())]
         return [{"step": row["_step"]} | {k: v for k, v in row.items() if k[0] != "_"} for row in rows]
 
-    def take_stream(self, id, body):
+    def handle_file_stream(self, id, body):
         chunk = body.get("files", {}).get("wandb-history.jsonl", {"content": [], "offset": 0})
         self.lines[id].update(enumerate(chunk["content"], chunk["offset"]))
         if summary := body.get("files", {}).get("wandb-summary.json"):
@@ -39,7 +39,7 @@ class WandbServer(ThreadingHTTPServer):
             self.runs[id]["exitcode"] = body["exitcode"]
         return {"exitcode": None, "limits": {}}
 
-    def answer(self, query, variables):
+    def handle_graphql(self, query, variables):
         if "upsertBucket" in query:
             run = self.runs[variables.get("name") or variables["id"]]
             run.update({name: value for name, value in variables.items() if value is not None})
@@ -70,15 +70,17 @@ class _Handler(BaseHTTPRequestHandler):
         server.paths.append(self.path)
         server.keys.add(base64.b64decode(self.headers.get("Authorization", "").partition(" ")[2]).decode())
         streams = self.path.endswith("/file_stream")
-        status, reply = max(server.status, server.stream_status * streams), {}
+        status = max(server.status, server.stream_status) if streams else server.status
+        response = {}
         if status == 200 and (streams or self.path == "/graphql"):
             body = json.loads(gzip.decompress(raw) if self.headers.get("Content-Encoding") else raw)
             if streams:
-                reply = server.take_stream(self.path.split("/")[-2], body)
+                response = server.handle_file_stream(self.path.split("/")[-2], body)
             else:
-                reply = {"data": server.answer(body["query"], body.get("variables") or {})}
+                response = {"data": server.handle_graphql(body["query"], body.get("variables") or {})}
         self.send_response(status)
-        self.send_header("Content-Length", len(data := json.dumps(reply).encode()))
+        data = json.dumps(response).encode()
+        self.send_header("Content-Length", len(data))
         self.end_headers()
         self.wfile.write(data)
 

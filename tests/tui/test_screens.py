@@ -9,7 +9,7 @@ from textual.events import AppBlur, AppFocus
 from textual.widgets import Input
 
 from rlctl.rpc.keys import Key
-from rlctl.tui.link import Link
+from rlctl.tui.client import AsyncClient
 from tests.support.screens import opened
 
 pytestmark = pytest.mark.daemon
@@ -37,7 +37,7 @@ async def test_runs_are_listed_filtered_sorted_and_marked(staged):
         assert names(ui) == ["sums-slow"]
         await ui.sees("1 of 4 runs", SHOWN)
         await ui.press("space", "c")
-        await ui.told("space")
+        await ui.notified("space")
         await ui.type("/zzz")
         await ui.sees("0 of 4 runs", "Esc", no=["sums-slow"])
         await ui.press("escape")
@@ -48,7 +48,7 @@ async def test_runs_are_listed_filtered_sorted_and_marked(staged):
         await ui.sees("step 5/100", "1 Charts")
 
 
-async def test_the_cursor_goes_from_a_mark_to_the_samples_behind_it(staged):
+async def test_the_cursor_goes_from_a_marker_to_the_samples_behind_it(staged):
     async with opened(staged.home, "a0000001") as ui:
         await ui.sees("step 40 (newest)", "held out 0.8", "sample 60%  reward 10%  train 30%", "✕1")
         await ui.press("comma")
@@ -60,13 +60,13 @@ async def test_the_cursor_goes_from_a_mark_to_the_samples_behind_it(staged):
         await ui.press("full_stop")
         await ui.sees("step 30  ✎ train.lr = 0.003 (by team-a)")
         await ui.press("shift+left", "enter")
-        await ui.sees("step 20: 8 training replies", "math 1 format 1", "+0.40", "length")
+        await ui.sees("step 20: 8 training completions", "math 1 format 1", "+0.40", "length")
         await ui.press("escape")
         await ui.sees("step 20  ◆ checkpoint")
 
         x, y = ui.place_of("◆")
         await ui.pilot.double_click(offset=(x, y - 2))
-        await ui.sees("step 10: 8 training replies")
+        await ui.sees("step 10: 8 training completions")
         await ui.pilot.click(offset=ui.place_of("4 History"))
         await ui.sees(
             "cause: lost_worker", "trainer 1: its process on node-1 was lost", "redone          40s"
@@ -106,11 +106,11 @@ async def test_samples_are_filtered_searched_and_followed_through_training(stage
     async with opened(staged.home, "a0000001") as ui:
         await ui.sees("step 40")
         await ui.press("2")
-        await ui.sees("step 40: 8 training replies", "following", "▎system", "┃ thinking", "┃ tool call")
+        await ui.sees("step 40: 8 training completions", "following", "▎system", "┃ thinking", "┃ tool call")
         for only, count, verdict in [
             ("best first", 6, "reward 1 (math 1, format 1), advantage 0.4"),
             ("worst first", 6, "reward 0 (math 0, format 0), advantage -0.6"),
-            ("truncated", 2, "40 tokens, cut at the limit"),
+            ("truncated", 2, "40 tokens, truncated at the limit"),
             ("errored", 2, "▎reward error"),
         ]:
             await ui.press("o")
@@ -118,9 +118,9 @@ async def test_samples_are_filtered_searched_and_followed_through_training(stage
         await ui.type("o/NATURALLY")
         await ui.sees("2 of 8", "▎It is 2, naturally.")
         await ui.press("t")
-        await ui.sees("row 1 through training: 20 of 81 training replies", "step 38", "step 40")
+        await ui.sees("row 1 through training: 20 of 81 training completions", "step 38", "step 40")
         await ui.press("up", "t", "escape")
-        await ui.sees("step 38: 8 training replies")
+        await ui.sees("step 38: 8 training completions")
         await ui.press("h")
         await ui.sees("step 30: 1 held-out")
         await ui.press("[", "[", "[")
@@ -129,7 +129,7 @@ async def test_samples_are_filtered_searched_and_followed_through_training(stage
         await ui.sees("step 20: 1 held-out")
 
 
-async def test_tokens_are_coloured_by_log_probability_or_by_distance_from_the_teacher(staged):
+async def test_tokens_are_colored_by_log_probability_or_by_divergence_from_the_teacher(staged):
     async with opened(staged.home, "a0000001") as ui:
 
         def redness(text):
@@ -145,7 +145,7 @@ async def test_tokens_are_coloured_by_log_probability_or_by_distance_from_the_te
         await ui.sees("log-probability")
         await ui.until(lambda: redness("1, 1)") > plain + 100 and redness("add(") == plain)
         await ui.press("c")  # the teacher finds every token as unlikely as the student finds digits
-        await ui.sees("distance from the teacher")
+        await ui.sees("divergence from the teacher")
         await ui.until(lambda: redness("add(") > plain + 100 and redness("1, 1)") == plain)
 
 
@@ -219,14 +219,14 @@ async def test_the_recipe_comparison_and_cluster_say_what_differs_and_who_holds_
         await ui.sees("large a0000004  queued", "first step")
 
 
-async def test_the_palette_and_the_bottom_line_do_what_the_keys_do(staged):
+async def test_the_palette_and_the_footer_do_what_the_keys_do(staged):
     async with opened(staged.home) as ui:
         await ui.sees("sums-slow", "space Mark")
         await ui.pilot.click(offset=ui.place_of("n Nodes"))
         await ui.sees("Cluster")
         for typed, offered, then in [
             ("open sums-s", "Open sums-slow", "step 30/40"),
-            ("smooth", "Smooth more", "smoothed 0.6"),
+            ("smooth", "EMA smoothing", "smoothed 0.6"),
         ]:
             await ui.type(f":{typed}", None)
             await ui.sees(offered, no=["Submit a recipe"])
@@ -252,10 +252,10 @@ async def test_keys_that_outrun_the_daemon_all_count_and_count_once(staged):
     async with opened(staged.home, "a0000001") as ui:
         await ui.sees("step 40")
         await ui.press("m")
-        await ui.sees("space picks")
+        await ui.sees("space selects")
         for _ in range(2):
             ui.app.focused.post_message(Input.Submitted(ui.app.focused, ""))
-        await ui.sees("step 40 (newest)", no=["space picks"])
+        await ui.sees("step 40 (newest)", no=["space selects"])
         await ui.press("2")
         await ui.sees("step 40: 8")
         ui.burst(*["left_square_bracket"] * 4, "right_square_bracket", "down")
@@ -294,10 +294,12 @@ async def test_a_run_that_was_closed_is_let_go(staged):
         assert [one() for one in charts[0]] == [None] * 5
 
 
-async def test_listening_ends_before_the_link_is_closed(staged, monkeypatch):
-    close, ended = Link.close, []
-    monkeypatch.setattr(Link, "close", lambda link: (ended.append(listener.is_cancelled), close(link)))
+async def test_listening_ends_before_the_client_is_closed(staged, monkeypatch):
+    close, ended = AsyncClient.close, []
+    monkeypatch.setattr(
+        AsyncClient, "close", lambda client: (ended.append(listener.is_cancelled), close(client))
+    )
     async with opened(staged.home) as ui:
         await ui.sees("sums-slow")
-        (listener,) = (one for one in ui.app.workers if one.name == "doorbell")
+        (listener,) = (one for one in ui.app.workers if one.name == "events")
     assert ended == [True]

@@ -18,7 +18,7 @@ TOUR = [
     ("submit", "n a", "Submit a recipe"),
     ("charts", "escape end enter", "grad_norm 0.72"),
     ("charts-zoomed", "comma plus z s", "smoothed 0.6, zoomed"),
-    ("metrics", "m", "space picks"),
+    ("metrics", "m", "space selects"),
     ("edit", "escape e", "train.min_lr"),
     ("fork", "escape f", "at step 20"),
     ("samples", "escape enter", "┃ add(1, 1)"),

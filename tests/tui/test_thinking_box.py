@@ -12,7 +12,7 @@ from rlctl.tui.panes.conversation import paragraphs
 CHATML = "<|im_start|>user\n3*4?<|im_end|>\n<|im_start|>assistant\n"
 
 
-def shown(prompt, opened, written, colouring):
+def shown(prompt, opened, written, color_mode):
     """The lines of the completion. Each character that the model wrote is a token."""
     sample = Sample(
         step=1,
@@ -30,11 +30,11 @@ def shown(prompt, opened, written, colouring):
         segments=[Segment("prompt", [0]), Segment("model", [0] * len(written))],
         arrays={"entropy": array.array("f", [1] * len(written)).tobytes()},
     )
-    _, completion = paragraphs(Reading(sample, list(written)), colouring, [Style(), Style(bold=True)])
+    _, completion = paragraphs(Reading(sample, list(written)), color_mode, [Style(), Style(bold=True)])
     return [paragraph.text for paragraph in completion if paragraph.text]
 
 
-@pytest.mark.parametrize("colouring", ["", "entropy"])
+@pytest.mark.parametrize("color_mode", ["", "entropy"])
 @pytest.mark.parametrize(
     ("prompt", "opened", "written", "lines"),
     [
@@ -46,5 +46,5 @@ def shown(prompt, opened, written, colouring):
     ],
     ids=["by the model", "by the template", "without turn marks", "truncated", "after a prefill"],
 )
-def test_the_thinking_is_in_one_box(prompt, opened, written, lines, colouring):
-    assert shown(prompt, opened, written, colouring) == ["reply", "thinking", *lines]
+def test_the_thinking_is_in_one_box(prompt, opened, written, lines, color_mode):
+    assert shown(prompt, opened, written, color_mode) == ["completion", "thinking", *lines]

@@ -10,17 +10,17 @@ from rlctl.run.events import Sample
 from rlctl.system.resources import Demand, Load, Slots
 from rlctl.tui.panes.conversation import paragraphs
 from rlctl.tui.screens.cluster import devices
-from rlctl.tui.widgets.drawing import Line, Picture, draw
+from rlctl.tui.widgets.drawing import ChartData, Series, draw
 from rlctl.tui.widgets.pager import wrap
-from rlctl.tui.widgets.scales import Scale, short, smoothed
+from rlctl.tui.widgets.scales import Scale, smoothed, tick_label
 
 SEEDED = settings(derandomize=True, deadline=None, database=None, max_examples=150)
 
 
-def picture(values, smoothing=0.0, log=False):
+def chart_data(values, smoothing=0.0, log=False):
     steps = list(range(len(values)))
     curve = Curve("run", "name", 1, steps, steps, values, values, values, [value is None for value in values])
-    return Picture("name", [Line(curve, "cyan")], (0, max(1, len(values) - 1)), smoothing, log)
+    return ChartData("name", [Series(curve, "cyan")], (0, max(1, len(values) - 1)), smoothing, log)
 
 
 def test_smoothing_starts_at_the_first_value_and_keeps_gaps():
@@ -42,11 +42,11 @@ def test_ticks_are_round_and_short():
         "1e-4",
         "0.001",
     ]
-    assert list(map(short, [100_000, -2.5e-7, 1234, 3e15])) == ["100k", "-2.5e-7", "1234", "3e15"]
+    assert list(map(tick_label, [100_000, -2.5e-7, 1234, 3e15])) == ["100k", "-2.5e-7", "1234", "3e15"]
 
 
 def test_a_line_is_broken_and_crossed_where_a_value_is_not_finite():
-    strokes = draw(picture([0.0, 1.0, None, 1.0, 0.0]), 10, 5).strokes
+    strokes = draw(chart_data([0.0, 1.0, None, 1.0, 0.0]), 10, 5).strokes
     assert [(one.kind, len(one.points)) for one in strokes] == [("line", 2), ("line", 2), ("✕", 1)]
     assert strokes[-1].points[0][0] == 0.55
 
@@ -54,7 +54,7 @@ def test_a_line_is_broken_and_crossed_where_a_value_is_not_finite():
 @SEEDED
 @given(st.lists(st.none() | st.floats(allow_nan=False, allow_infinity=False), max_size=6), st.booleans())
 def test_any_values_are_drawn_inside_the_chart_with_labels_that_fit(values, log):
-    drawing = draw(picture(values, 0.9, log), 30, 7)
+    drawing = draw(chart_data(values, 0.9, log), 30, 7)
     assert all(0 < share < 1 for stroke in drawing.strokes for point in stroke.points for share in point)
     assert drawing.y_ticks and all(len(label) <= 7 for label in drawing.y_ticks.values())
 
@@ -83,9 +83,9 @@ def test_wrapping_loses_no_character_and_overflows_no_line(text, width):
 def test_turns_are_told_apart_and_thinking_may_begin_in_the_prompt(prompt, turns):
     unused = dict.fromkeys(Sample.__struct_fields__) | {"observations": []}
     sample = Sample(**unused | {"prompt": prompt, "response": "Hm.</think>\nHello<|im_start|>user"})
-    before, reply = paragraphs(Reading(sample, []), "", [])
+    before, completion = paragraphs(Reading(sample, []), "", [])
     assert [one.text for one in before] == turns
-    assert [one.text for one in reply] == ["reply", "thinking", "Hm.", "Hello<|im_start|>user"]
+    assert [one.text for one in completion] == ["completion", "thinking", "Hm.", "Hello<|im_start|>user"]
 
 
 def test_each_gpu_is_shown_with_the_run_that_holds_it():

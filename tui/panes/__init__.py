@@ -1,1 +1,1 @@
-"""The tabs of one run."""
+"""The tabs of a run's screen."""

@@ -1,7 +1,6 @@
-"""A sample as something to read: turns, thinking and tool calls set apart, and tokens coloured."""
+"""Renders a sample as a conversation, with turns, thinking and tool calls set apart and tokens coloured."""
 
 import array
-import bisect
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -11,63 +10,76 @@ from rich.text import Span, Text
 
 from rlctl.rpc.reports import Reading
 from rlctl.run.events import Observation, Sample
-from rlctl.text.display import number, plain
-from rlctl.tui.widgets.pager import Paragraph
+from rlctl.text.display import number
+from rlctl.tui.widgets.pager import Paragraph, overlapping, sanitize
 
 # How ChatML, Llama 3 and Gemma begin and end a turn.
 _TURN = re.compile(
     r"(?:<\|im_start\|>|<\|start_header_id\|>|<start_of_turn>)(\w{1,20})(?:<\|end_header_id\|>)?\n*"
 )
 _TURN_END = re.compile(r"(?:<\|im_end\|>|<\|eot_id\|>|<end_of_turn>)\n*\Z")
-_ASIDE = re.compile(r"<(think|tool_call|tool_response)>\n?(.*?)\n?(?:</\1>\n*|\Z)", re.DOTALL)
-_ASIDES = {"think": ("thinking", "magenta"), "tool_call": ("tool call", "yellow")}
-_TOOL = ("tool output", "green")
-_STRONGEST = 5.0  # nats
+_BLOCK = re.compile(r"<(think|tool_call|tool_response)>\n?(.*?)\n?(?:</\1>\n*|\Z)", re.DOTALL)
+_BLOCK_STYLES = {"think": ("thinking", "magenta"), "tool_call": ("tool call", "yellow")}
+_TOOL_OUTPUT_STYLE = ("tool output", "green")
+_MAX_NATS = 5.0  # a token with this value or more gets the strongest colour
+_FINISH_REASONS = {"stop": "stopped", "length": "truncated at the limit", "data": "from the data"}
+_FINISH_REASONS |= {"turns": "out of turns", "error": "aborted"}
 
 
 def _floats(sample: Sample, name: str) -> Sequence[float]:
     return array.array("f", sample.arrays[name])
 
 
-def _distances(sample: Sample) -> Sequence[float]:
-    """Between the two distributions where the run compared them, and else at the sampled token."""
+def _divergences(sample: Sample) -> Sequence[float]:
+    """Return the per-token divergence if the run computed it, or else the gap between the log-probs."""
     if "divergence" in sample.arrays:
         return _floats(sample, "divergence")
     pairs = zip(_floats(sample, "sampler_logprob"), _floats(sample, "teacher_logprob"), strict=False)
-    return [abs(own - teachers) for own, teachers in pairs]
+    return [abs(student - teacher) for student, teacher in pairs]
 
 
-# Each has the array that it needs, and gives every sampled token a number that grows with its colour.
-COLOURINGS: dict[str, tuple[str, Callable[[Sample], Sequence[float]]]] = {
-    "log-probability": ("sampler_logprob", lambda one: [-value for value in _floats(one, "sampler_logprob")]),
-    "log-probability in training": ("logprob", lambda one: [-value for value in _floats(one, "logprob")]),
-    "distance from the teacher": ("teacher_logprob", _distances),
-    "entropy": ("entropy", lambda one: _floats(one, "entropy")),
+# Each mode names the array that it needs, and gives every sampled token a value in nats.
+COLOR_MODES: dict[str, tuple[str, Callable[[Sample], Sequence[float]]]] = {
+    "log-probability": ("sampler_logprob", lambda sample: [-x for x in _floats(sample, "sampler_logprob")]),
+    "log-probability in training": ("logprob", lambda sample: [-x for x in _floats(sample, "logprob")]),
+    "divergence from the teacher": ("teacher_logprob", _divergences),
+    "entropy": ("entropy", lambda sample: _floats(sample, "entropy")),
 }
 
 
-def safe(text: str) -> str:
-    return plain(text).replace("\t", "    ")
-
-
 def paragraphs(
-    reading: Reading, colouring: str, shades: Sequence[Style]
+    reading: Reading, color_mode: str, shades: Sequence[Style]
 ) -> tuple[list[Paragraph], list[Paragraph]]:
-    """Those of the prompt, and the rest. `shades` go from none to the strongest."""
-    sample, found = reading.sample, list[Paragraph]()
-    prompt, *turns = _TURN.split(safe(sample.prompt))
-    said = [("prompt", prompt)] * bool(prompt.strip() and not re.fullmatch(r"<\S{1,30}>", prompt))
-    said += zip(turns[::2], turns[1::2], strict=True)
-    opening = said.pop()[1] if turns and not _TURN_END.search(turns[-1]) else ""  # of the reply's own turn
-    for role, text in said:
-        found += _turn(role, "dim", _TURN_END.sub("", text), [])
-    if not opening and sample.prompt.rstrip().endswith("<think>"):
-        opening = "<think>"
+    """Render the prompt, and the completion with any feedback. `shades` go from weakest to strongest."""
+    sample = reading.sample
+    prompt, opening = _prompt(sample.prompt)
+    completion = list(_completion(sample, opening, _colored_turns(reading, color_mode, shades)))
+    if sample.feedback:
+        completion += _turn("feedback", "yellow", sanitize(sample.feedback), [])
+    if sample.error:
+        completion += _turn("reward error", "red", sanitize(sample.error), [])
+    return prompt, completion
 
-    reply, coloured, start = list[Paragraph](), _coloured(reading, colouring, shades), 0
-    for turn, after in enumerate([*sample.observations, None], 1):
-        text, spans = next(coloured, (safe(sample.response[start : after.start if after else None]), []))
-        title = f"reply, turn {turn}" if sample.observations else "reply"
+
+def _prompt(prompt: str) -> tuple[list[Paragraph], str]:
+    """Render a prompt's finished turns, and return them with the text that opens the model's turn."""
+    preamble, *parts = _TURN.split(sanitize(prompt))
+    turns = list(zip(parts[::2], parts[1::2], strict=True))
+    opening = turns.pop()[1] if parts and not _TURN_END.search(parts[-1]) else ""
+    if not opening and prompt.rstrip().endswith("<think>"):
+        opening = "<think>"
+    if preamble.strip() and not re.fullmatch(r"<\S{1,30}>", preamble):  # more than a BOS token
+        turns.insert(0, ("prompt", preamble))
+    return [line for role, text in turns for line in _turn(role, "dim", _TURN_END.sub("", text), [])], opening
+
+
+def _completion(
+    sample: Sample, opening: str, colored: Iterator[tuple[str, list[Span]]]
+) -> Iterator[Paragraph]:
+    start = 0
+    for turn, observation in enumerate([*sample.observations, None], 1):
+        end = observation.start if observation else None
+        text, spans = next(colored, (sanitize(sample.response[start:end]), []))
         _, tag, prefill = opening.rpartition("</think>")[2].partition("<think>")
         if tag and prefill.strip() and not spans:
             text = text.removeprefix("<think>")  # the prefill has begun the thinking, and is shown with it
@@ -76,72 +88,82 @@ def paragraphs(
         elif not opening and sample.response.startswith("<think>", start):
             # The coloured text is the model's own tokens, which lack a tag that the template wrote.
             opening = "<think>" if "</think>" in text.partition("<think>")[0] else ""
-        reply += _turn(title, "cyan", opening + text or "(empty)", [one.move(len(opening)) for one in spans])
-        if after:
-            reply += _observation(after)
-            start, opening = after.end, "<think>" * sample.response[: after.end].rstrip().endswith("<think>")
-    for title, colour, words in (
-        ("feedback", "yellow", sample.feedback),
-        ("reward error", "red", sample.error),
-    ):
-        reply += _turn(title, colour, safe(words), []) if words else ()
-    return found, reply
+        title = f"completion, turn {turn}" if sample.observations else "completion"
+        yield from _turn(
+            title, "cyan", opening + text or "(empty)", [span.move(len(opening)) for span in spans]
+        )
+        if observation:
+            yield from _observation(observation)
+            start = observation.end
+            opening = "<think>" if sample.response[:start].rstrip().endswith("<think>") else ""
 
 
-def _coloured(reading: Reading, colouring: str, shades: Sequence[Style]) -> Iterator[tuple[str, list[Span]]]:
-    """Each of the model's turns from its tokens, with their colours. A reply from the data is one turn."""
+def _colored_turns(
+    reading: Reading, color_mode: str, shades: Sequence[Style]
+) -> Iterator[tuple[str, list[Span]]]:
+    """Yield the text and colours of each of the model's turns. A completion from the data is one turn."""
     sample = reading.sample
-    if not (reading.pieces and colouring and COLOURINGS[colouring][0] in sample.arrays):
+    if not (reading.pieces and color_mode and COLOR_MODES[color_mode][0] in sample.arrays):
         return
-    pieces, values = map(safe, reading.pieces), iter(COLOURINGS[colouring][1](sample))
-    rest = sample.segments[1:]
-    for turn in [[one] for one in rest] if sample.observations else [rest]:
-        parts, spans, end, strength = [], list[Span](), 0, 0.0
+    pieces = map(sanitize, reading.pieces)
+    values = iter(COLOR_MODES[color_mode][1](sample))
+    segments = sample.segments[1:]
+    for turn in [[segment] for segment in segments] if sample.observations else [segments]:
+        text = ""
+        spans = []
+        nats = 0.0
         for sampled in (segment.role == "model" for segment in turn for _ in segment.tokens):
-            parts.append(piece := next(pieces, ""))
+            piece = next(pieces, "")
             value = next(values, 0.0) if sampled else 0.0
-            strength = max(strength, value if math.isfinite(value) else _STRONGEST)
-            if piece:  # a character of several tokens has the colour of the strongest
-                shade, strength = round(min(strength / _STRONGEST, 1) * (len(shades) - 1)), 0.0
-                spans += [Span(end, end + len(piece), shades[shade])] if shade else []
-                end += len(piece)
+            nats = max(nats, value if math.isfinite(value) else _MAX_NATS)
+            if piece:  # a character of several tokens gets the strongest of their colours
+                if shade := round(min(nats / _MAX_NATS, 1) * (len(shades) - 1)):
+                    spans.append(Span(len(text), len(text) + len(piece), shades[shade]))
+                text += piece
+                nats = 0.0
         if turn[0].role != "tool":
-            yield "".join(parts), spans
+            yield text, spans
 
 
-def _observation(one: Observation) -> Iterator[Paragraph]:
-    title, margin = "tool output" if one.role == "tool" else one.role, Text("▎", "green")
-    for text in map(safe, one.texts):
+def _observation(observation: Observation) -> Iterator[Paragraph]:
+    title = "tool output" if observation.role == "tool" else observation.role
+    margin = Text("▎", "green")
+    for text in map(sanitize, observation.texts):
         yield Paragraph(title, [Span(0, len(title), "bold green")], margin)
         yield from _lines(text, 0, len(text), [], margin)
 
 
-def verdict(sample: Sample) -> Text:
-    parts = ", ".join(f"{name} {number(value)}" for name, value in sample.rewards.items())
-    endings = {"stop": "stopped by itself", "length": "cut at the limit", "data": "from the data"}
-    endings |= {"turns": "out of turns", "error": "broken off"}
-    ending = endings.get(sample.finish, sample.finish)
+def summary(sample: Sample) -> Text:
+    """Summarize a sample's reward, advantage, length and finish reason in one line."""
+    details = f" as {sample.label}" if sample.label else ""
+    if sample.rewards:
+        details += f" ({', '.join(f'{name} {number(value)}' for name, value in sample.rewards.items())})"
     use = sample.selection or f"advantage {number(sample.advantage)}"
-    rest = f" as {sample.label}" * bool(sample.label) + f" ({parts})" * bool(parts) + f", {use}, "
-    rest += f"{sample.response_tokens} tokens, {ending}"
-    return Text.assemble((f"reward {number(sample.reward)}", "bold"), " ".join(safe(rest).split("\n")))
+    details += (
+        f", {use}, {sample.response_tokens} tokens, {_FINISH_REASONS.get(sample.finish, sample.finish)}"
+    )
+    return Text.assemble((f"reward {number(sample.reward)}", "bold"), sanitize(details).replace("\n", " "))
 
 
-def _turn(role: str, colour: str, text: str, spans: Sequence[Span]) -> Iterator[Paragraph]:
-    margin, reached = Text("▎", colour), 0
-    yield Paragraph(role, [Span(0, len(role), f"bold {colour}")], margin)
-    for aside in _ASIDE.finditer(text):
-        yield from _lines(text, reached, aside.start(), spans, margin)
-        title, tone = _ASIDES.get(aside[1], _TOOL)
-        inner, reached = Text.assemble(margin, (" ┃ ", tone)), aside.end()
-        yield Paragraph(title, [Span(0, len(title), f"italic {tone}")], inner)
-        yield from _lines(text, *aside.span(2), spans, inner)
+def _turn(role: str, color: str, text: str, spans: Sequence[Span]) -> Iterator[Paragraph]:
+    margin = Text("▎", color)
+    reached = 0
+    yield Paragraph(role, [Span(0, len(role), f"bold {color}")], margin)
+    for block in _BLOCK.finditer(text):
+        yield from _lines(text, reached, block.start(), spans, margin)
+        title, block_color = _BLOCK_STYLES.get(block[1], _TOOL_OUTPUT_STYLE)
+        inner = Text.assemble(margin, (" ┃ ", block_color))
+        reached = block.end()
+        yield Paragraph(title, [Span(0, len(title), f"italic {block_color}")], inner)
+        yield from _lines(text, *block.span(2), spans, inner)
     yield from _lines(text, reached, len(text), spans, margin)
 
 
 def _lines(text: str, start: int, end: int, spans: Sequence[Span], margin: Text) -> Iterator[Paragraph]:
-    for line in text[start:end].removesuffix("\n").split("\n") if start < end else ():
-        first = bisect.bisect_right(spans, start, key=lambda span: span.end)
-        last = bisect.bisect_left(spans, start + len(line), key=lambda span: span.start)
-        yield Paragraph(line, [span.move(-start) for span in spans[first:last]], margin)
+    if start >= end:
+        return
+    for line in text[start:end].removesuffix("\n").split("\n"):
+        yield Paragraph(
+            line, [span.move(-start) for span in overlapping(spans, start, start + len(line))], margin
+        )
         start += len(line) + 1

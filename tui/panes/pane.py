@@ -1,34 +1,37 @@
-"""What the tabs of a run have in common."""
+"""The base class of a run's tabs."""
 
 from textual.containers import Vertical
 from textual.message import Message
 
 from rlctl.rpc.reports import RunDetail
-from rlctl.tui.link import Link
+from rlctl.tui.client import AsyncClient
 
 
-class Stale(Message):
-    """A key has changed what is to be fetched."""
+class ReloadRequested(Message):
+    """Tells the screen that a pane needs to fetch its data again."""
 
 
 class Pane(Vertical):
-    searchable, search = False, ""
+    searchable = False
+    search = ""
 
-    async def reload(self, link: Link, run: RunDetail) -> None:
+    async def reload(self, client: AsyncClient, run: RunDetail) -> None:
         raise NotImplementedError
 
-    def want(self) -> None:
-        self.post_message(Stale())
+    def request_reload(self) -> None:
+        self.post_message(ReloadRequested())
 
     def take_focus(self) -> None:
-        next((one for one in (self, *self.query("*")) if one.can_focus), self).focus(scroll_visible=False)
+        focusable = (widget for widget in (self, *self.query("*")) if widget.can_focus)
+        next(focusable, self).focus(scroll_visible=False)
 
     def search_for(self, text: str) -> None:
         self.search = text
-        self.want()
+        self.request_reload()
 
     def back(self) -> bool:
-        """Undo the newest narrowing of the view. Returns whether there was any."""
-        if searched := bool(self.search):
+        """Undo the most recent search or zoom, and return whether there was any."""
+        searched = bool(self.search)
+        if searched:
             self.search_for("")
         return searched

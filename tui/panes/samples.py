@@ -1,5 +1,7 @@
-"""The replies of one step, or to one prompt, and the whole of the chosen one."""
+"""The Samples tab, which lists the completions of one step or one prompt, and shows the selected one."""
 
+import itertools
+import operator
 from collections.abc import Callable
 from typing import ClassVar
 
@@ -15,23 +17,24 @@ from rlctl.rpc import protocol
 from rlctl.rpc.reports import Reading, RunDetail, SamplePage, SampleRow
 from rlctl.run.events import CUT_SHORT
 from rlctl.text.display import number, one_line
-from rlctl.tui import look
-from rlctl.tui.link import Link
+from rlctl.tui import visuals
+from rlctl.tui.choices import next_choice
+from rlctl.tui.client import AsyncClient
 from rlctl.tui.panes import conversation
 from rlctl.tui.panes.pane import Pane
-from rlctl.tui.ring import following
 from rlctl.tui.widgets.bar import Bar
 from rlctl.tui.widgets.pager import Pager
-from rlctl.tui.widgets.rows import Column, Rows
+from rlctl.tui.widgets.table import Column, Table
 
-_TRAINED = {"selected": "bold green", "rejected": "red"}
+_group_key = operator.attrgetter("step", "group", "row")
+_SELECTION_STYLES = {"selected": "bold green", "rejected": "red"}
 _FILTERS: dict[str, Callable[[list[SampleRow]], list[SampleRow]]] = {
-    "": lambda rows: sorted(rows, key=lambda row: (row.step, row.group, row.row)),
+    "": lambda rows: sorted(rows, key=_group_key),
     "best first": lambda rows: sorted(_scored(rows), key=lambda row: -(row.reward or 0)),
     "worst first": lambda rows: sorted(_scored(rows), key=lambda row: row.reward or 0),
     "truncated": lambda rows: [row for row in rows if row.finish in CUT_SHORT],
     "errored": lambda rows: [row for row in rows if row.error],
-    "selected": lambda rows: [row for row in rows if row.selection in _TRAINED],
+    "selected": lambda rows: [row for row in rows if row.selection in _SELECTION_STYLES],
 }
 
 
@@ -40,8 +43,12 @@ def _scored(rows: list[SampleRow]) -> list[SampleRow]:
 
 
 def _content(row: SampleRow) -> tuple[object, ...]:
-    """When its step ends, a reply is listed anew under another id."""
+    """Identify a completion by its content, because it gets a new id when its step ends."""
     return row.step, row.group, row.row, row.response_tokens, row.excerpt
+
+
+def _scope(request: protocol.FindSamples) -> tuple[object, ...]:
+    return request.row, request.eval, request.search
 
 
 def _advantage(row: SampleRow) -> Text:
@@ -50,122 +57,122 @@ def _advantage(row: SampleRow) -> Text:
     return Text(f"{row.advantage:+.2f}", "green" if row.advantage > 0 else "red")
 
 
-_ADVANTAGE = Column("ADV", _advantage, 6, True)
-_SELECTION: Column[SampleRow] = Column(
-    "SELECTION",
-    lambda row: Text(one_line(row.selection or "-", 9), _TRAINED.get(row.selection or "", "dim")),
-    9,
-)
+def _reward(row: SampleRow) -> str | Text:
+    return Text("error", "red") if row.error else number(row.reward)
+
+
+def _reward_parts(row: SampleRow) -> str:
+    return one_line(" ".join(f"{name} {value:.3g}" for name, value in row.rewards.items()), 40)
+
+
+def _finish(row: SampleRow) -> Text:
+    return Text(one_line(row.finish, 9), "dim" if row.finish == "stop" else "yellow")
+
+
+def _selection(row: SampleRow) -> Text:
+    return Text(one_line(row.selection or "-", 9), _SELECTION_STYLES.get(row.selection or "", "dim"))
+
+
+_ADVANTAGE = Column("ADV", _advantage, 6, right=True)
+_SELECTION = Column("SELECTION", _selection, 9)
 
 
 class Samples(Pane):
-    """Follows the newest step, until the user picks a step or starts to read."""
+    """Follows the newest step until the user picks a step or selects a completion."""
 
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding(
-            "left_square_bracket", "seek(-1)", "Step", key_display="[ ]", tooltip="An earlier or later step"
-        ),
+        Binding("left_square_bracket", "seek(-1)", "Step", key_display="[ ]", tooltip="Change the step"),
         Binding("right_square_bracket", "seek(1)", show=False),
-        Binding("enter", "read", "Read", tooltip="Give the conversation the whole screen"),
+        Binding("enter", "read", "Read", tooltip="Show the conversation full-screen"),
         Binding("o", "only", "Only", tooltip="Best, worst, truncated, errored, selected, or all"),
-        Binding("c", "colour", "Colour", tooltip="Colour the tokens"),
+        Binding("c", "color", "Colour", tooltip="Colour the tokens"),
         Binding("t", "track", "Track", tooltip="Follow this prompt through training"),
-        Binding("h", "held_out", "Held out", tooltip="Held-out or training replies"),
+        Binding("h", "held_out", "Held out", tooltip="Switch between held-out and training"),
         Binding("n", "newest", "Newest", tooltip="Follow the newest step"),
     ]
     searchable = True
 
     def __init__(self, id: str) -> None:
         super().__init__(id=id)
-        self._wanted, self._only, self._colouring = protocol.FindSamples(""), "", ""
+        self._request = protocol.FindSamples("")
+        self._filter_name = ""
+        self._color_mode = ""
         self._fetched: tuple[protocol.FindSamples, object] | None = None
-        self._further = 0
-        """Steps still to go, for keys that came while the daemon was being asked."""
+        self._queued_seeks = 0
+        """Steps still to move by, for keys that were pressed while a request was in flight."""
         self._page = SamplePage(None, [], 0, False)
         self._reading: Reading | None = None
-        self._read: tuple[object, ...] = ()
-        self._firsts: set[int] = set()
-        self._which, self._verdict, self._pager = Bar(), Bar(classes="rule"), Pager()
-        self._rows: Rows[SampleRow] = Rows(
+        self._shown: tuple[object, ...] = ()
+        self._group_starts: set[int] = set()
+        self._status = Bar()
+        self._summary = Bar(classes="rule")
+        self._pager = Pager()
+        self._table: Table[SampleRow] = Table(
             [
                 Column("GROUP", self._group, 10),
-                Column(
-                    "REWARD", lambda row: Text("error", "red") if row.error else number(row.reward), 7, True
-                ),
-                Column(
-                    "PARTS",
-                    lambda row: one_line(" ".join(f"{k} {v:.3g}" for k, v in row.rewards.items()), 40),
-                    30,
-                    needs=120,
-                ),
+                Column("REWARD", _reward, 7, right=True),
+                Column("PARTS", _reward_parts, 30, hide_below=120),
                 _ADVANTAGE,
-                Column("TOKENS", lambda row: str(row.response_tokens), 6, True),
-                Column(
-                    "END",
-                    lambda row: Text(one_line(row.finish, 9), "dim" if row.finish == "stop" else "yellow"),
-                    6,
-                ),
-                Column("REPLY", lambda row: one_line(row.excerpt, 200)),
+                Column("TOKENS", lambda row: str(row.response_tokens), 6, right=True),
+                Column("FINISH", _finish, 6),
+                Column("COMPLETION", lambda row: one_line(row.excerpt, 200)),
             ],
             key=lambda row: row.id,
         )
 
     def compose(self) -> ComposeResult:
-        yield from (self._which, self._rows, self._verdict, self._pager)
+        yield from (self._status, self._table, self._summary, self._pager)
 
     def on_mount(self) -> None:
-        self.app.theme_changed_signal.subscribe(self, lambda _: self.want())
+        self.app.theme_changed_signal.subscribe(self, lambda _: self.request_reload())
 
     def on_unmount(self) -> None:
-        self.app.theme_changed_signal.unsubscribe(self)  # which would keep it alive
+        self.app.theme_changed_signal.unsubscribe(self)  # the subscription would keep the pane alive
 
     @property
     def step(self) -> int | None:
-        return self._rows.current.step if self._rows.current else self._page.step
+        return self._table.current.step if self._table.current else self._page.step
 
     def open(self, step: int) -> None:
-        self._ask(step=step, row=None, eval=step == 0)
+        self._change_request(step=step, row=None, eval=step == 0)
 
-    def _ask(self, **changes: object) -> None:
-        self._wanted, self._further = replace(self._wanted, **{"seek": 0} | changes), 0
-        self.want()
+    def _change_request(self, **changes: object) -> None:
+        self._request = replace(self._request, **{"seek": 0} | changes)
+        self._queued_seeks = 0
+        self.request_reload()
 
     def _group(self, row: SampleRow) -> Text:
-        name = f"row {row.row}" if self._wanted.row is None else f"step {row.step}"
-        if row.label and self._wanted.row is None:  # "deduction proposer" is "ded. prop."
+        name = f"row {row.row}" if self._request.row is None else f"step {row.step}"
+        if row.label and self._request.row is None:  # "deduction proposer" is "ded. prop."
             name = "{:.3}. {:.4}.".format(*one_line(row.label, 40).split(), "")
-        return Text(name, "bold") if row.id in self._firsts else Text("  ·", "dim")
+        return Text(name, "bold") if row.id in self._group_starts else Text("  ·", "dim")
 
-    async def reload(self, link: Link, run: RunDetail) -> None:
-        wanted = self._wanted = replace(self._wanted, run=run.id, search=self.search)
-        if self._fetched != (wanted, self._age(run)):
-            page = await link.ask(wanted)
-            if wanted != self._wanted:
+    async def reload(self, client: AsyncClient, run: RunDetail) -> None:
+        request = self._request = replace(self._request, run=run.id, search=self.search)
+        if self._fetched != (request, self._version(run)):
+            page = await client.ask(request)
+            if request != self._request:
                 return  # a key was pressed meanwhile, and another reload is on its way
-            if further := self._further:
-                self._ask(step=page.step, seek=1 if further > 0 else -1)
-                self._further = further - self._wanted.seek
+            if queued := self._queued_seeks:
+                self._change_request(step=page.step, seek=1 if queued > 0 else -1)
+                self._queued_seeks = queued - self._request.seek
                 return
-            if wanted.seek:
-                self._wanted = replace(wanted, step=page.step, seek=0)
-            before = self._fetched and self._fetched[0]
-            same = before and (before.row, before.eval, before.search) == (
-                wanted.row,
-                wanted.eval,
-                wanted.search,
-            )
-            if (chosen := self._rows.current) and chosen not in page.rows:
-                chosen = next((row for row in page.rows if _content(row) == _content(chosen)), None)
-            anew = not chosen and (not same or page.step != self._page.step)
+            if request.seek:
+                self._request = replace(request, step=page.step, seek=0)
+            same = self._fetched and _scope(self._fetched[0]) == _scope(request)
+            selected = self._table.current
+            if selected and selected not in page.rows:
+                selected = next((row for row in page.rows if _content(row) == _content(selected)), None)
+            reset = not selected and (not same or page.step != self._page.step)
             self._page = page
-            self._fetched = self._wanted, self._age(run)
-            self._list(anew=anew, at=chosen)
-        self._describe(run)
-        await self._read_current(link)
+            self._fetched = self._request, self._version(run)
+            self._show_rows(reset=reset, at=selected)
+        self._update_status(run)
+        await self._show_conversation(client)
 
-    def _age(self, run: RunDetail) -> object:
-        """What the page depends on. A step that has ended changes only if it is done again."""
-        pinned = self._wanted.step is not None and self._wanted.row is None
+    def _version(self, run: RunDetail) -> object:
+        """Return what the page depends on. A finished step changes only if a restart repeats it."""
+        pinned = self._request.step is not None and self._request.row is None
         ended = pinned and self._page.total and not self._page.under_way
         return (run.step, len(run.attempts), run.workers) if ended else run.seq
 
@@ -173,122 +180,120 @@ class Samples(Pane):
     def _has_selections(self) -> bool:
         return any(row.selection for row in self._page.rows)
 
-    def _list(self, *, anew: bool, at: SampleRow | None = None) -> None:
-        rows, page = _FILTERS[self._only](self._page.rows), self._page
+    def _show_rows(self, *, reset: bool, at: SampleRow | None = None) -> None:
+        rows = _FILTERS[self._filter_name](self._page.rows)
+        page = self._page
         use = _SELECTION if self._has_selections else _ADVANTAGE
-        self._rows.columns = [use if one in (_SELECTION, _ADVANTAGE) else one for one in self._rows.columns]
-        pairs = zip(rows, [None, *rows], strict=False)
-        self._firsts = {
-            b.id for b, a in pairs if not a or (a.step, a.group, a.row) != (b.step, b.group, b.row)
-        }
-        empty = "No reply matches." if page.total else "There are no such samples yet."
+        self._table.columns = [use if old in (_SELECTION, _ADVANTAGE) else old for old in self._table.columns]
+        self._group_starts = {next(group).id for _, group in itertools.groupby(rows, _group_key)}
+        empty = "No completion matches." if page.total else "There are no such samples yet."
         if not page.total and page.step is not None:
             empty = f"No such samples of step {page.step} are kept.\n[ and ] go to the nearest that are."
-        self._rows.show(rows, empty=empty, from_the_top=anew, at=at)
+        self._table.show(rows, empty=empty, reset=reset, at=at)
 
-    def _describe(self, run: RunDetail) -> None:
-        page, wanted, shown = self._page, self._wanted, len(self._rows.items)
+    def _update_status(self, run: RunDetail) -> None:
+        page = self._page
+        request = self._request
+        shown = len(self._table.items)
         count = f"{page.total}" if shown == page.total else f"{shown} of {page.total}"
-        line = Text(f"{count} {'held-out' if wanted.eval else 'training'} replies")
-        if wanted.row is not None:
+        line = Text(f"{count} {'held-out' if request.eval else 'training'} completions")
+        if request.row is not None:
             steps: dict[int, list[float]] = {}
             for row in _scored(page.rows):
                 steps.setdefault(row.step, []).append(row.reward or 0)
             means = [sum(rewards) / len(rewards) for rewards in steps.values()]
-            line = Text.assemble(
-                (f"row {wanted.row} through training: ", "bold"), line, " ", look.sparkline(means, 20)
-            )
+            title = f"row {request.row} through training: ", "bold"
+            line = Text.assemble(title, line, " ", visuals.sparkline(means, 20))
         elif page.step is not None:
             line = Text.assemble((f"step {page.step}: ", "bold"), line)
-        if page.under_way and (now := run.progress) and wanted.row is None:
-            line += Text.assemble(f" so far, of {now.asked} ", look.gauge(now.done / max(1, now.asked), 12))
-        notes = [self._only, self.search and f"/{one_line(self.search, 20)}"]
-        notes += ["following" * (wanted.step is None and wanted.row is None)]
-        self._which.show(line, right=Text(" " + ", ".join(filter(None, notes)), "yellow"))
+        if page.under_way and run.progress and request.row is None:
+            gauge = visuals.gauge(run.progress.done / max(1, run.progress.asked), 12)
+            line += Text.assemble(f" so far, of {run.progress.asked} ", gauge)
+        search = self.search and f"/{one_line(self.search, 20)}"
+        notes = visuals.notes(
+            self._filter_name, search, request.step is None and request.row is None and "following"
+        )
+        self._status.show(line, right=Text(f" {notes}", "yellow"))
 
-    async def _read_current(self, link: Link) -> None:
-        row, colouring = self._rows.current, self._colouring
-        if self._read == (
-            read := (row and _content(row), self.search, row and row.id, colouring, self.app.theme)
-        ):
+    async def _show_conversation(self, client: AsyncClient) -> None:
+        row = self._table.current
+        color_mode = self._color_mode
+        view = row and _content(row), self.search, row and row.id, color_mode, self.app.theme
+        if view == self._shown:
             return
         try:
-            self._reading = (
-                await link.ask(protocol.ReadSample(row.id, pieces=bool(colouring))) if row else None
-            )
-        except BadInput:  # its step has ended, and the reply is listed anew
-            self._reading = None
+            reading = await client.ask(protocol.ReadSample(row.id, pieces=bool(color_mode))) if row else None
+        except BadInput:  # the step has ended, and the completion has a new id
+            reading = None
+        self._reading = reading
         background = self._pager.background_colors[1]
         shades = [Style(bgcolor=background.blend(Color(255, 64, 32), n / 12).rich_color) for n in range(9)]
-        prompt, reply = (
-            conversation.paragraphs(self._reading, colouring, shades) if self._reading else ([], [])
-        )
+        prompt, completion = conversation.paragraphs(reading, color_mode, shades) if reading else ([], [])
         self._pager.search = self.search
-        self._pager.show(prompt + reply, anew=read[:2] != self._read[:2], begin=next(iter(reply), None))
-        key = (
-            Text.assemble(f" {colouring} ", *((" ", shade) for shade in shades[::2]), " 5 nats")
-            if colouring
-            else None
+        self._pager.show(
+            prompt + completion, reset=view[:2] != self._shown[:2], begin=next(iter(completion), None)
         )
-        self._verdict.show(conversation.verdict(self._reading.sample) if self._reading else Text(), right=key)
-        self._read = read
+        legend = Text.assemble(f" {color_mode} ", *((" ", shade) for shade in shades[::2]), " 5 nats")
+        summary = conversation.summary(reading.sample) if reading else Text()
+        self._summary.show(summary, right=legend if color_mode else None)
+        self._shown = view
 
-    def on_rows_moved(self) -> None:
-        if self._wanted.step is None and self._wanted.row is None:
-            self._ask(step=self._page.step)
-        self.want()
+    def on_table_row_highlighted(self) -> None:
+        if self._request.step is None and self._request.row is None:
+            self._change_request(step=self._page.step)
+        self.request_reload()
 
-    def on_rows_chosen(self) -> None:
+    def on_table_row_selected(self) -> None:
         self.action_read()
 
-    def action_seek(self, side: int) -> None:
-        if self._wanted.seek:
-            self._further += side
+    def action_seek(self, direction: int) -> None:
+        if self._request.seek:
+            self._queued_seeks += direction
         else:
-            self._ask(step=self.step, seek=side, row=None)
+            self._change_request(step=self.step, seek=direction, row=None)
 
     def action_newest(self) -> None:
-        self._ask(step=None, row=None)
+        self._change_request(step=None, row=None)
 
     def action_held_out(self) -> None:
-        at = self._wanted.step
-        self._ask(
-            eval=not self._wanted.eval, row=None, step=None if at is None else at + 1, seek=-(at is not None)
-        )
+        if self._request.step is None:
+            self._change_request(eval=not self._request.eval, row=None)
+        else:  # go to the nearest step at or before this one that has such samples
+            self._change_request(eval=not self._request.eval, row=None, step=self._request.step + 1, seek=-1)
 
     def action_track(self) -> None:
-        if self._wanted.row is not None:
-            self._ask(row=None, step=self.step)
-        elif row := self._rows.current:
-            self._ask(row=row.row, step=row.step)
+        if self._request.row is not None:
+            self._change_request(row=None, step=self.step)
+        elif row := self._table.current:
+            self._change_request(row=row.row, step=row.step)
 
     def action_only(self) -> None:
-        self._only = following(_FILTERS, self._only)
-        if self._only == "selected" and not self._has_selections:
-            self._only = ""
-        self._list(anew=True)
-        self.want()
+        self._filter_name = next_choice(_FILTERS, self._filter_name)
+        if self._filter_name == "selected" and not self._has_selections:
+            self._filter_name = ""
+        self._show_rows(reset=True)
+        self.request_reload()
 
-    def action_colour(self) -> None:
+    def action_color(self) -> None:
         arrays = self._reading.sample.arrays if self._reading else {}
-        ring = ["", *(name for name, (needed, _) in conversation.COLOURINGS.items() if needed in arrays), ""]
-        self._colouring = ring[ring.index(self._colouring) + 1] if self._colouring in ring else ""
-        if len(ring) == 2:
-            self.notify("A reply's tokens are known once its step has ended.")
-        self.want()
+        modes = ["", *(name for name, (needed, _) in conversation.COLOR_MODES.items() if needed in arrays)]
+        self._color_mode = next_choice(modes, self._color_mode) if self._color_mode in modes else ""
+        if modes == [""]:
+            self.notify("A completion's tokens are known once its step has ended.")
+        self.request_reload()
 
     def action_read(self) -> None:
-        self._rows.display = not self._rows.display
-        (self._rows if self._rows.display else self._pager).focus()
-        self.on_rows_moved()
+        self._table.display = not self._table.display
+        (self._table if self._table.display else self._pager).focus()
+        self.on_table_row_highlighted()
 
     def take_focus(self) -> None:
-        (self._rows if self._rows.display else self._pager).focus()
+        (self._table if self._table.display else self._pager).focus()
 
     def back(self) -> bool:
-        if not self._rows.display:
+        if not self._table.display:
             self.action_read()
-        elif self._wanted.row is not None:
+        elif self._request.row is not None:
             self.action_track()
         else:
             return super().back()

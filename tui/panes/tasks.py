@@ -1,4 +1,4 @@
-"""The tasks in a self-play run's buffers, and the whole of the chosen one."""
+"""The Tasks tab, which lists the tasks in a self-play run's buffers and shows the selected task."""
 
 from collections.abc import Iterator
 from typing import ClassVar, get_args
@@ -12,19 +12,19 @@ from rlctl.rpc import protocol
 from rlctl.rpc.reports import RunDetail
 from rlctl.run.tasks import Task
 from rlctl.text.display import number, one_line
-from rlctl.tui.link import Link
-from rlctl.tui.panes.conversation import safe
+from rlctl.tui import visuals
+from rlctl.tui.choices import next_choice
+from rlctl.tui.client import AsyncClient
 from rlctl.tui.panes.pane import Pane
-from rlctl.tui.ring import following
 from rlctl.tui.widgets.bar import Bar
-from rlctl.tui.widgets.pager import Pager, Paragraph
-from rlctl.tui.widgets.rows import Column, Rows
+from rlctl.tui.widgets.pager import Pager, Paragraph, sanitize
+from rlctl.tui.widgets.table import Column, Table
 
 _TYPES: tuple[TaskType | None, ...] = (None, *get_args(TaskType))
 
 
 def _solve_rate(task: Task) -> Text:
-    """Those that are sometimes solved teach the most."""
+    """Highlight the tasks that are only sometimes solved, because they teach the most."""
     return Text(number(task.solve_rate), "green" if 0 < (task.solve_rate or 0) < 1 else "dim")
 
 
@@ -33,11 +33,11 @@ def _paragraphs(task: Task) -> Iterator[Paragraph]:
     for title, text in (("program", task.program), ("calls", "\n".join(calls)), ("hint", task.hint)):
         if text:
             yield Paragraph.of((title, "bold cyan"))
-            yield from map(Paragraph, safe(text).split("\n"))
+            yield from map(Paragraph, sanitize(text).split("\n"))
 
 
 class Tasks(Pane):
-    BINDINGS: ClassVar[list[BindingType]] = [Binding("o", "only", "Only", tooltip="One task type, or all")]
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("o", "only", "Only", tooltip="Filter by task type")]
     searchable = True
 
     def __init__(self, id: str) -> None:
@@ -45,39 +45,45 @@ class Tasks(Pane):
         self._type: TaskType | None = None
         self._fetched: tuple[object, ...] = ()
         self._shown: tuple[Task | None, str] | None = None
-        self._which, self._pager = Bar(), Pager()
-        self._rows: Rows[Task] = Rows(
+        self._status = Bar()
+        self._pager = Pager()
+        self._table: Table[Task] = Table(
             [
-                Column("TASK", lambda task: str(task.number), 7, True),
+                Column("TASK", lambda task: str(task.number), 7, right=True),
                 Column("TYPE", lambda task: task.type, 10),
-                Column("STEP", lambda task: str(task.step or "seed"), 6, True),
-                Column("SOLVED", _solve_rate, 7, True),
+                Column("STEP", lambda task: str(task.step or "seed"), 6, right=True),
+                Column("SOLVED", _solve_rate, 7, right=True),
                 Column("PROGRAM", lambda task: one_line(task.program, 200)),
             ],
             key=lambda task: task.number,
         )
 
     def compose(self) -> ComposeResult:
-        yield from (self._which, self._rows, Bar(classes="rule"), self._pager)
+        yield from (self._status, self._table, Bar(classes="rule"), self._pager)
 
-    async def reload(self, link: Link, run: RunDetail) -> None:
-        wanted = protocol.FindTasks(run.id, self._type, self.search)
-        if self._fetched != (fetched := (wanted, run.step, run.state, len(run.attempts), run.workers)):
-            page = await link.ask(wanted)
+    async def reload(self, client: AsyncClient, run: RunDetail) -> None:
+        request = protocol.FindTasks(run.id, self._type, self.search)
+        version = request, run.step, run.state, len(run.attempts), run.workers
+        if version != self._fetched:
+            page = await client.ask(request)
             empty = "No task matches." if page.counts else "The buffers are filled when the run starts."
-            self._rows.show(page.tasks, empty=empty, from_the_top=self._fetched[:1] != fetched[:1])
+            self._table.show(page.tasks, empty=empty, reset=self._fetched[:1] != (request,))
             sizes = ", ".join(f"{page.counts.get(type, 0):,} {type}" for type in get_args(TaskType))
-            notes = [self._type, self.search and f"/{one_line(self.search, 20)}"]
-            notes += [f"the newest {wanted.limit}" * (len(page.tasks) == wanted.limit)]
-            self._which.show(Text(sizes), right=Text(" " + ", ".join(filter(None, notes)), "yellow"))
-            self._fetched = fetched
-        if self._shown != (shown := (task := self._rows.current, self.search)):
-            self._shown, self._pager.search = shown, self.search
-            self._pager.show([*_paragraphs(task)] if task else [], anew=True)
+            search = self.search and f"/{one_line(self.search, 20)}"
+            notes = visuals.notes(
+                self._type, search, len(page.tasks) == request.limit and f"the newest {request.limit}"
+            )
+            self._status.show(Text(sizes), right=Text(f" {notes}", "yellow"))
+            self._fetched = version
+        task = self._table.current
+        if self._shown != (task, self.search):
+            self._shown = task, self.search
+            self._pager.search = self.search
+            self._pager.show(list(_paragraphs(task)) if task else [], reset=True)
 
-    def on_rows_moved(self) -> None:
-        self.want()
+    def on_table_row_highlighted(self) -> None:
+        self.request_reload()
 
     def action_only(self) -> None:
-        self._type = following(_TYPES, self._type)
-        self.want()
+        self._type = next_choice(_TYPES, self._type)
+        self.request_reload()

@@ -1,1 +1,1 @@
-"""The screens."""
+"""The UI's screens: the run list, one run, a comparison of runs, and the cluster."""

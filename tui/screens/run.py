@@ -1,4 +1,4 @@
-"""One run: a line on how it is doing, and its tabs."""
+"""The screen of one run: a status line and the run's tabs."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -11,8 +11,8 @@ from textual.binding import Binding, BindingType
 from rlctl.rpc import protocol
 from rlctl.rpc.reports import Run, RunDetail
 from rlctl.text.display import duration, one_line
-from rlctl.tui import look
-from rlctl.tui.link import Link
+from rlctl.tui import visuals
+from rlctl.tui.client import AsyncClient
 from rlctl.tui.panes.charts import Charts
 from rlctl.tui.panes.history import History
 from rlctl.tui.panes.logs import Logs
@@ -28,27 +28,24 @@ _TABS = ("charts", "samples", "logs", "history", "recipe", "tasks")
 
 class RunScreen(SteeringScreen):
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding(str(number), f"show('{tab}')", f"The {tab}", show=False)
+        Binding(str(number), f"show('{tab}')", f"Show the {tab} tab", show=False)
         for number, tab in enumerate(_TABS, 1)
     ]
     AUTO_FOCUS = "Charts Bar"
 
-    def __init__(self, link: Link, id: str, metrics: list[str]) -> None:
-        super().__init__(link)
-        self._id_of_run = id
+    def __init__(self, client: AsyncClient, id: str, metrics: list[str]) -> None:
+        super().__init__(client)
+        self._run_id = id
         self._run: RunDetail | None = None
-        self._charts, self._samples = Charts(metrics, "charts"), Samples("samples")
-        self._panes = [
-            self._charts,
-            self._samples,
-            Logs("logs"),
-            History(id="history"),
-            Recipe(id="recipe"),
-            Tasks("tasks"),
-        ]
+        self._charts = Charts(metrics, "charts")
+        self._samples = Samples("samples")
+        others = Logs("logs"), History(id="history"), Recipe(id="recipe"), Tasks("tasks")
+        self._panes = {pane.id: pane for pane in (self._charts, self._samples, *others)}
         self._pane: Pane = self._charts
-        self._wanted, self._from_the_charts = True, False
-        self._tabs, self._reason = Bar("tabs"), Bar("reason")
+        self._pane_is_stale = True
+        self._came_from_charts = False
+        self._tabs = Bar("tabs")
+        self._reason = Bar("reason")
 
     def body(self) -> ComposeResult:
         yield from (self._tabs, self._reason, self._pane)
@@ -56,38 +53,38 @@ class RunScreen(SteeringScreen):
     def on_mount(self) -> None:
         self._show_tabs()
 
-    def on_stale(self) -> None:
-        self._wanted = True
+    def on_reload_requested(self) -> None:
+        self._pane_is_stale = True
 
     async def reload(self) -> None:
-        """The doorbell rings for every run, so the tab is reloaded only if this one has news."""
-        before, run = self._run, await self.link.ask(protocol.GetRun(self._id_of_run))
-        self._run = run
+        """Refresh the status line. Any run's event leads here, so reload the tab only if this run changed."""
+        before = self._run
+        run = self._run = await self.client.ask(protocol.GetRun(self._run_id))
         self._show_summary(run)
         if before is None:
             self.refresh_bindings()
-        if self._wanted or before is None or before.seq != run.seq:
-            self._wanted = False
+        if self._pane_is_stale or before is None or before.seq != run.seq:
+            self._pane_is_stale = False
             try:
-                await self._pane.reload(self.link, run)
+                await self._pane.reload(self.client, run)
             except Exception:
-                self._wanted = True
+                self._pane_is_stale = True
                 raise
 
     def _show_summary(self, run: RunDetail) -> None:
-        doing = Text(" " + "read-only" * self.link.read_only, "dim")
-        if now := run.progress:
-            doing = Text(f" {now.describe()}", "cyan")
+        status = Text(" read-only" if self.client.read_only else " ", "dim")
+        if run.progress:
+            status = Text(f" {run.progress.describe()}", "cyan")
         round = f"  round {run.round.number}/{run.round.rounds}" if run.round else ""
         self.heading.show(
             Text(f"{one_line(run.name, 24)} ", "bold"),
             Text(f"{run.id}  ", "dim"),
-            look.state(run),
+            visuals.state(run),
             Text(f"{round}  step {run.step}/{run.steps}"),
             Text("" if run.seconds_left is None else f"  {duration(run.seconds_left)} left"),
-            right=doing,
+            right=status,
         )
-        self._reason.show(Text(one_line(run.reason, 400), look.STATES[run.state]))
+        self._reason.show(Text(one_line(run.reason, 400), visuals.STATE_COLORS[run.state]))
         self._reason.display = bool(run.reason)
         self._show_tabs()
 
@@ -97,40 +94,36 @@ class RunScreen(SteeringScreen):
         return super().check_action(action, parameters)
 
     def _show_tabs(self) -> None:
-        tabs = [
-            (
-                Text(f" {number} {tab.title()} ", "bold reverse" if tab == self._pane.id else ""),
-                partial(self.call_later, self.action_show, tab),
-            )
-            for number, tab in enumerate(_TABS, 1)
-            if self.check_action("show", (tab,))
-        ]
-        warnings = (
-            one_line(" ".join(self._run.warnings), max(8, self.size.width - 12 * len(tabs) + 2))
-            if self._run
-            else ""
-        )
-        self._tabs.show(*tabs, right=Text(f"! {warnings}" * bool(warnings), "yellow"))
+        tabs = []
+        for number, tab in enumerate(_TABS, 1):
+            if self.check_action("show", (tab,)):
+                label = Text(f" {number} {tab.title()} ", "bold reverse" if tab == self._pane.id else "")
+                tabs.append((label, partial(self.call_later, self.action_show, tab)))
+        width = max(8, self.size.width - 12 * len(tabs) + 2)
+        warnings = one_line(" ".join(self._run.warnings), width) if self._run else ""
+        self._tabs.show(*tabs, right=Text(f"! {warnings}" if warnings else "", "yellow"))
 
     async def action_show(self, tab: str) -> None:
-        """A tab is mounted when it is first shown, which makes a run quicker to open."""
-        pane, self._from_the_charts = self._panes[_TABS.index(tab)], False
+        """Switch to a tab. A tab is mounted when it is first shown, so that a run opens faster."""
+        pane = self._panes[tab]
+        self._came_from_charts = False
         with self.app.batch_update():
-            self._pane.display, pane.display = False, True
+            self._pane.display = False
+            pane.display = True
             if not pane.is_attached:
                 await self.mount(pane, after=self._pane)
             self._pane = pane
             pane.take_focus()
             self._show_tabs()
-        pane.want()
+        pane.request_reload()
 
     async def on_charts_opened(self, event: Charts.Opened) -> None:
         await self.action_show("samples")
         self._samples.open(event.step)
-        self._from_the_charts = True
+        self._came_from_charts = True
 
     def targets(self) -> Sequence[Run]:
-        return list(filter(None, [self._run]))
+        return [self._run] if self._run else []
 
     def step_in_view(self) -> int | None:
         if self._pane is self._samples:
@@ -146,6 +139,6 @@ class RunScreen(SteeringScreen):
     def back(self) -> bool:
         if self._pane.back():
             return True
-        if self._from_the_charts:
+        if self._came_from_charts:
             self.call_later(self.action_show, "charts")
-        return self._from_the_charts
+        return self._came_from_charts

@@ -1,4 +1,4 @@
-"""The list of runs."""
+"""The first screen, which lists the runs."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -11,15 +11,15 @@ from textual.binding import Binding, BindingType
 from rlctl.rpc import protocol
 from rlctl.rpc.reports import Run
 from rlctl.text.display import duration, number, one_line
-from rlctl.tui import look
-from rlctl.tui.link import Link
-from rlctl.tui.ring import following
+from rlctl.tui import visuals
+from rlctl.tui.choices import next_choice, toggle
+from rlctl.tui.client import AsyncClient
 from rlctl.tui.screens.steering import SteeringScreen
 from rlctl.tui.widgets.bar import Bar
-from rlctl.tui.widgets.rows import Column, Rows
+from rlctl.tui.widgets.table import Column, Table
 
 _ENDED_SHOWN = 2000
-_ORDERS: dict[str, Callable[[Run], Any]] = {
+_SORT_KEYS: dict[str, Callable[[Run], Any]] = {
     "newest": lambda run: -run.submitted_at,
     "name": lambda run: run.name,
     "state": lambda run: ("running", "starting", "queued", "paused", "failed", run.state).index(run.state),
@@ -27,14 +27,22 @@ _ORDERS: dict[str, Callable[[Run], Any]] = {
     "held-out": lambda run: math.inf if run.eval_reward is None else -run.eval_reward,
     "step": lambda run: -run.step,
 }
-_NONE = "There are no runs yet.\n\nIn a shell:  rlctl submit quickstart"
+_NO_RUNS = "There are no runs yet.\n\nIn a shell:  rlctl submit quickstart"
 
 
 def _note(run: Run) -> Text:
-    guards = f"! {one_line(' '.join(run.warnings), 200)}  " * bool(run.warnings)
-    return Text.assemble(
-        (guards, "yellow"), (one_line(run.reason, 400), "red" if run.state == "failed" else "")
-    )
+    guards = f"! {one_line(' '.join(run.warnings), 200)}  " if run.warnings else ""
+    reason = one_line(run.reason, 400), "red" if run.state == "failed" else ""
+    return Text.assemble((guards, "yellow"), reason)
+
+
+def _progress(run: Run) -> Text:
+    return visuals.gauge(run.step / max(run.steps, 1), 10, visuals.STATE_COLORS[run.state])
+
+
+def _matches(run: Run, words: list[str]) -> bool:
+    text = f"{run.id} {run.name} {run.state} {run.owner} {' '.join(run.warnings)}".casefold()
+    return all(word in text for word in words)
 
 
 class RunsScreen(SteeringScreen):
@@ -46,144 +54,150 @@ class RunsScreen(SteeringScreen):
         Binding("s", "sort", "Sort", tooltip="Sort by the next column"),
         Binding("S", "reverse", "Reverse the order", show=False),
     ]
-    AUTO_FOCUS = "Rows"
+    AUTO_FOCUS = "Table"
 
-    def __init__(self, link: Link) -> None:
-        super().__init__(link)
+    def __init__(self, client: AsyncClient) -> None:
+        super().__init__(client)
         self.runs: list[Run] | None = None
         self._marked: list[str] = []
-        self._text, self._order, self._reversed = "", "newest", False
+        self._search = ""
+        self._order = "newest"
+        self._reversed = False
         self._sparklines: dict[str, tuple[int, Text]] = {}
-        self._about, self._why = Bar(classes="rule"), Bar()
-        self._rows: Rows[Run] = Rows(
+        self._summary = Bar(classes="rule")
+        self._reason = Bar()
+        self._table: Table[Run] = Table(
             [
-                Column("", lambda run: Text("●" * (run.id in self._marked), "bold yellow"), 1),
-                Column("ID", lambda run: Text(run.id, "dim"), 8, needs=110),
+                Column("", lambda run: Text("●" if run.id in self._marked else "", "bold yellow"), 1),
+                Column("ID", lambda run: Text(run.id, "dim"), 8, hide_below=110),
                 Column("NAME", lambda run: one_line(run.name, 64), 16),
-                Column("OWNER", lambda run: one_line(run.owner, 64), 8, needs=130),
-                Column("STATE", look.state, 9),
+                Column("OWNER", lambda run: one_line(run.owner, 64), 8, hide_below=130),
+                Column("STATE", visuals.state, 9),
+                Column("", _progress, 10, hide_below=120),
+                Column("STEP", lambda run: f"{run.step}/{run.steps}", 9, right=True),
+                Column("LEFT", lambda run: duration(run.seconds_left), 6, right=True),
                 Column(
-                    "",
-                    lambda run: look.gauge(run.step / max(run.steps, 1), 10, look.STATES[run.state]),
-                    10,
-                    needs=120,
+                    "REWARD", lambda run: number(run.reward and float(f"{run.reward:.3g}")), 6, right=True
                 ),
-                Column("STEP", lambda run: f"{run.step}/{run.steps}", 9, True),
-                Column("LEFT", lambda run: duration(run.seconds_left), 6, True),
-                Column("REWARD", lambda run: number(run.reward and float(f"{run.reward:.3g}")), 6, True),
                 Column("", lambda run: self._sparklines.get(run.id, (0, ""))[1], 8),
-                Column("HELD-OUT", lambda run: number(run.eval_reward), 8, True, needs=100),
-                Column("DEVICES", look.devices, 7, True),
+                Column("HELD-OUT", lambda run: number(run.eval_reward), 8, right=True, hide_below=100),
+                Column("DEVICES", visuals.devices, 7, right=True),
                 Column("NOTE", _note),
             ],
             key=lambda run: run.id,
         )
 
     def body(self) -> ComposeResult:
-        yield from (self._rows, self._about, self._why)
+        yield from (self._table, self._summary, self._reason)
 
     async def reload(self) -> None:
-        if (runs := await self.link.ask(protocol.ListRuns(_ENDED_SHOWN))) != self.runs:
-            self.runs, ids = runs, {run.id for run in runs}
+        runs = await self.client.ask(protocol.ListRuns(_ENDED_SHOWN))
+        if runs != self.runs:
+            self.runs = runs
+            ids = {run.id for run in runs}
             self._marked = [id for id in self._marked if id in ids]
             self._sparklines = {id: line for id, line in self._sparklines.items() if id in ids}
-            self._list()
-        if lacking := self._lacking_sparklines():
-            curves = await self.link.ask(protocol.GetCurves([run.id for run in lacking], ["reward/mean"], 16))
-            for run, curve in zip(lacking, curves, strict=True):
-                self._sparklines[run.id] = run.step, look.sparkline(curve.mean, 8)
-            self._rows.refresh()
+            self._show_runs()
+        if stale := self._stale_sparklines():
+            curves = await self.client.ask(protocol.GetCurves([run.id for run in stale], ["reward/mean"], 16))
+            for run, curve in zip(stale, curves, strict=True):
+                self._sparklines[run.id] = run.step, visuals.sparkline(curve.mean, 8)
+            self._table.refresh()
 
-    def _lacking_sparklines(self) -> list[Run]:
-        return [run for run in self._rows.in_view if self._sparklines.get(run.id, (0,))[0] != run.step][:256]
+    def _stale_sparklines(self) -> list[Run]:
+        return [run for run in self._table.in_view if self._sparklines.get(run.id, (0,))[0] != run.step][:256]
 
-    def _list(self, *, anew: bool = False) -> None:
-        runs, words = self.runs or [], self._text.casefold().split()
-        texts = (f"{run.id} {run.name} {run.state} {run.owner} {' '.join(run.warnings)}" for run in runs)
-        shown = [
-            run for run, text in zip(runs, texts, strict=True) if all(w in text.casefold() for w in words)
-        ]
-        shown.sort(key=_ORDERS[self._order], reverse=self._reversed)
-        none = _NONE + "\nOr here:  press a" * (not self.link.read_only)
-        self._rows.show(
-            shown, empty="No run matches. Esc clears the filter." if runs else none, from_the_top=anew
-        )
-        counts = {state: sum(run.state == state for run in runs) for state in ("running", "queued", "failed")}
+    def _show_runs(self, *, reset: bool = False) -> None:
+        runs = self.runs or []
+        words = self._search.casefold().split()
+        shown = [run for run in runs if _matches(run, words)]
+        shown.sort(key=_SORT_KEYS[self._order], reverse=self._reversed)
+        empty = "No run matches. Esc clears the filter." if runs else _NO_RUNS
+        if not runs and not self.client.read_only:
+            empty += "\nOr here:  press a"
+        self._table.show(shown, empty=empty, reset=reset)
         amount = f"{len(shown)} of {len(runs)}" if words else len(runs)
-        notes = [f"/{self._text}" * bool(words), f"{len(self._marked)} marked" * bool(self._marked)]
-        notes += [f"by {self._order}{' ↑' * self._reversed}", "read-only" * self.link.read_only]
-        self.heading.show(
-            Text.assemble(("rlctl", "bold"), f"  {amount} run{'s' * (len(runs) != 1)}"),
-            *(
-                Text(f"  {counts[state]} {state}", look.STATES[state])
-                for state in look.STATES
-                if counts.get(state)
-            ),
-            right=Text(" " + one_line(", ".join(filter(None, notes)), 60)),
+        title = Text.assemble(("rlctl", "bold"), f"  {amount} {'run' if len(runs) == 1 else 'runs'}")
+        for state in ("queued", "running", "failed"):
+            if count := sum(run.state == state for run in runs):
+                title.append(f"  {count} {state}", visuals.STATE_COLORS[state])
+        notes = visuals.notes(
+            words and f"/{self._search}",
+            self._marked and f"{len(self._marked)} marked",
+            f"by {self._order} ↑" if self._reversed else f"by {self._order}",
+            self.client.read_only and "read-only",
         )
+        self.heading.show(title, right=Text(" " + one_line(notes, 60)))
         self.refresh_bindings()
-        self.on_rows_moved()
+        self.on_table_row_highlighted()
 
-    def on_rows_moved(self) -> None:
-        run = self._rows.current
-        about = run and f"  owner: {one_line(run.owner, 64)}  priority: {run.priority}  {run.demand}"
-        self._about.show(Text.assemble((look.title(run), "bold"), about or "") if run else Text())
-        self._why.show(_note(run) if run else Text())
-        if self._lacking_sparklines():
+    def on_table_row_highlighted(self) -> None:
+        if run := self._table.current:
+            details = f"  owner: {one_line(run.owner, 64)}  priority: {run.priority}  {run.demand}"
+            self._summary.show(Text(visuals.title(run), "bold"), Text(details))
+            self._reason.show(_note(run))
+        else:
+            self._summary.show()
+            self._reason.show()
+        if self._stale_sparklines():
             self.mark_stale()
 
     def targets(self) -> Sequence[Run]:
-        runs = {run.id: run for run in self.runs or ()} if self._marked else {}
-        return [runs[id] for id in self._marked] or list(filter(None, [self._rows.current]))
+        if self._marked:
+            runs = {run.id: run for run in self.runs or ()}
+            return [runs[id] for id in self._marked]
+        return [self._table.current] if self._table.current else []
 
     def filter_text(self) -> str:
-        return self._text
+        return self._search
 
     def filter_by(self, text: str) -> None:
-        self._text = text
-        self._list(anew=True)
+        self._search = text
+        self._show_runs(reset=True)
 
     def back(self) -> bool:
         if not super().back():
             self._marked = []
-            self._list()
+            self._show_runs()
         return True
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         if action == "back":
-            return bool(self._text or self._marked) or self.focused is not self._rows
+            return bool(self._search or self._marked) or self.focused is not self._table
         if action in ("open", "mark", "compare", "sort", "reverse"):
             return bool(self.runs)
         return super().check_action(action, parameters)
 
-    def on_rows_chosen(self) -> None:
+    def on_table_row_selected(self) -> None:
         self.action_open()
 
-    def on_rows_title_clicked(self, event: Rows.TitleClicked) -> None:
-        if (order := event.title.lower()) in _ORDERS:
-            self._order, self._reversed = order, order == self._order and not self._reversed
-            self._list(anew=True)
+    def on_table_header_selected(self, event: Table.HeaderSelected) -> None:
+        order = event.title.lower()
+        if order in _SORT_KEYS:
+            self._reversed = order == self._order and not self._reversed
+            self._order = order
+            self._show_runs(reset=True)
 
     def action_open(self) -> None:
-        if run := self._rows.current:
+        if run := self._table.current:
             self.post_message(self.Opened(run.id))
 
     def action_mark(self) -> None:
-        if run := self._rows.current:
-            self._marked.remove(run.id) if run.id in self._marked else self._marked.append(run.id)
-            self._rows.action_move(1)
-            self._list()
+        if run := self._table.current:
+            toggle(self._marked, run.id)
+            self._table.action_move(1)
+            self._show_runs()
 
     def action_compare(self) -> None:
-        if 2 <= len(self._marked) <= len(look.PALETTE):
+        if 2 <= len(self._marked) <= len(visuals.PALETTE):
             self.post_message(self.Opened(*self._marked))
         else:
-            self.notify(f"First mark 2 to {len(look.PALETTE)} runs with the space bar.")
+            self.notify(f"First mark 2 to {len(visuals.PALETTE)} runs with the space bar.")
 
     def action_sort(self) -> None:
-        self._order = following(_ORDERS, self._order)
-        self._list(anew=True)
+        self._order = next_choice(_SORT_KEYS, self._order)
+        self._show_runs(reset=True)
 
     def action_reverse(self) -> None:
         self._reversed = not self._reversed
-        self._list(anew=True)
+        self._show_runs(reset=True)

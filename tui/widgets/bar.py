@@ -1,4 +1,4 @@
-"""One line of text, parts of which can be clicked."""
+"""A status line whose parts can be clicked."""
 
 from collections.abc import Callable
 
@@ -10,7 +10,7 @@ Part = Text | tuple[Text, Callable[[], object]]
 
 
 class Bar(Widget):
-    """Unlike a Static or a Footer, a change costs no new layout."""
+    """One line of text. Unlike in a Static or a Footer, an update triggers no layout pass."""
 
     def __init__(self, id: str | None = None, classes: str = "") -> None:
         super().__init__(id=id, classes=classes)
@@ -19,10 +19,11 @@ class Bar(Widget):
 
     def show(self, *parts: Part, right: Text | None = None) -> None:
         self._parts = [part if isinstance(part, tuple) else (part, None) for part in parts]
-        # Assembled, since two texts that differ only in their base style are equal.
-        now = Text.assemble(*(text for text, _ in self._parts), no_wrap=True), Text.assemble(right or "")
-        if now != (self._left, self._right):
-            self._left, self._right = now
+        # Assemble both sides, because two Texts that differ only in their base style compare equal.
+        left = Text.assemble(*(text for text, _ in self._parts), no_wrap=True)
+        right = Text.assemble(right or "")
+        if (left, right) != (self._left, self._right):
+            self._left, self._right = left, right
             self.refresh()
 
     def render(self) -> Text:

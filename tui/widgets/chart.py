@@ -1,4 +1,4 @@
-"""One chart: a title with the values at the cursor, and marks along its axis."""
+"""A line chart, with the values at the cursor in its title and event markers along its x-axis."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -19,11 +19,11 @@ from textual_plot import AxisFormatter, HiResMode, PlotWidget
 from textual_plot.plot_widget import Legend
 
 from rlctl.text.display import one_line
-from rlctl.tui.widgets.drawing import Drawing, Picture, draw, snap
-from rlctl.tui.widgets.rows import strip_of
+from rlctl.tui.widgets.drawing import ChartData, Drawing, draw, snap
+from rlctl.tui.widgets.table import to_strip
 
 MARGIN = 8
-_LIGHT = str.maketrans("┃━┗┫┳┣╋", "│─└┤┬└┼")  # two thin axes, of the library's heavy frame
+_THIN_AXES = str.maketrans("┃━┗┫┳┣╋", "│─└┤┬└┼")  # turns textual-plot's heavy frame into two thin axes
 
 
 class _Ticks(AxisFormatter):
@@ -37,16 +37,17 @@ class _Ticks(AxisFormatter):
         return [self._labels[tick] for tick in ticks]
 
 
-class _Face(Canvas):
-    """Lays over the picture what changes with each key, so that the curves need not be drawn again."""
+class _Overlay(Canvas):
+    """Overlays the title, cursor and markers, so that a key press does not redraw the curves."""
 
-    COMPONENT_CLASSES: ClassVar[set[str]] = {"face--cursor"}
-    heading, cursor = Text(), -1
-    marks: Mapping[int, Text] = {}
+    COMPONENT_CLASSES: ClassVar[set[str]] = {"overlay--cursor"}
+    heading = Text()
+    cursor = -1
+    markers: Mapping[int, Text] = {}
 
     def render_lines(self, crop: Region) -> list[Strip]:
-        self._under = self.rich_style  # slow to find, for each line
-        self._tint = Style(bgcolor=self.get_component_rich_style("face--cursor").bgcolor)
+        self._base_style = self.rich_style  # too slow to look up for each line
+        self._cursor_style = Style(bgcolor=self.get_component_rich_style("overlay--cursor").bgcolor)
         return super().render_lines(crop)
 
     def render_line(self, y: int) -> Strip:
@@ -54,43 +55,46 @@ class _Face(Canvas):
         if y == 0 or y >= height:
             heading = self.heading.copy() if y == 0 else Text()
             heading.truncate(max(1, width - 1), overflow="ellipsis")
-            return strip_of(heading, self, self._under).adjust_cell_length(width, self._under)
+            return to_strip(heading, self, self._base_style).adjust_cell_length(width, self._base_style)
         cells = [*(self.get_pixel(x, y) for x in range(width - 1)), (" ", "")]
-        for x, mark in self.marks.items() if y == height - 1 else ():
-            cells[min(x, width - 1)] = mark.plain, str(mark.style)
+        if y == height - 1:
+            for x, marker in self.markers.items():
+                cells[min(x, width - 1)] = marker.plain, str(marker.style)
         segments = []
-        for (style, pointed), run in itertools.groupby(
-            enumerate(cells), lambda at: (at[1][1], at[0] == self.cursor)
+        for (name, at_cursor), xs in itertools.groupby(
+            range(width), lambda x: (cells[x][1], x == self.cursor)
         ):
-            own = self._under + Style.parse(style)
-            text = "".join(character for _, (character, _) in run).translate(_LIGHT)
-            segments.append(Segment(text, own + self._tint if pointed else own))
+            style = self._base_style + Style.parse(name)
+            text = "".join(cells[x][0] for x in xs).translate(_THIN_AXES)
+            segments.append(Segment(text, style + self._cursor_style if at_cursor else style))
         return Strip(segments, width)
 
 
 class Chart(PlotWidget, can_focus=False, inherit_bindings=False):
-    """Only its canvases are visible, since Textual would paint each box behind them at every frame."""
+    """Plots one metric. Only its canvases are visible, or Textual would paint their parents at each frame."""
 
     @dataclass
     class Clicked(Message):
         chart: "Chart"
         step: int
-        twice: bool
+        double: bool
 
     @dataclass
-    class Wheeled(Message):
-        closer: bool
+    class Scrolled(Message):
+        zoom_in: bool
 
     def __init__(self) -> None:
         super().__init__(allow_pan_and_zoom=False)
-        self.picture: Picture | None = None
-        self._face, self._pointed = _Face(1, 1, id="plot"), (0, dict[int, Text]())
+        self.data: ChartData | None = None
+        self._overlay = _Overlay(1, 1, id="plot")
+        self._cursor_step = 0
+        self._markers: dict[int, Text] = {}
         self._drawn: tuple[Drawing, Size] | None = None
 
     def compose(self) -> ComposeResult:
         with Grid():
             yield from (Canvas(1, 1, id=f"margin-{side}") for side in ("top", "left"))
-            yield self._face
+            yield self._overlay
             yield Canvas(1, 1, id="margin-bottom")
         yield Legend(id="legend")
 
@@ -99,29 +103,30 @@ class Chart(PlotWidget, can_focus=False, inherit_bindings=False):
         self.app.theme_changed_signal.subscribe(self, self._on_new_theme)
 
     def on_unmount(self) -> None:
-        self.app.theme_changed_signal.unsubscribe(self)  # which would keep it alive
+        self.app.theme_changed_signal.unsubscribe(self)  # the subscription would keep the chart alive
 
-    def show(self, picture: Picture) -> None:
-        if picture != self.picture:
-            self.picture = picture
+    def show(self, data: ChartData) -> None:
+        if data != self.data:
+            self.data = data
             self._draw()
 
     def on_canvas_resize(self) -> None:
         self._draw()
-        self._lay_over()
+        self._update_overlay()
 
     def _on_new_theme(self, _: object) -> None:
-        self._drawn = None  # the axes' colours are in the canvas
+        self._drawn = None  # the canvas has the old theme's axis colours
         self.call_after_refresh(self._draw)
 
     def _draw(self) -> None:
-        size = self._face.size
-        if not self.picture or size.width < 4 or size.height < 3:
+        size = self._overlay.size
+        if not self.data or size.width < 4 or size.height < 3:
             return
-        drawing = draw(self.picture, size.width - 2, size.height - 2)
+        drawing = draw(self.data, size.width - 2, size.height - 2)
         if self._drawn == (drawing, size):
             return
-        self._drawn, self._needs_canvas_resize = (drawing, size), True
+        self._drawn = (drawing, size)
+        self._needs_canvas_resize = True
         self.clear()
         self.set_xlimits(0, 1)
         self.set_ylimits(0, 1)
@@ -133,49 +138,54 @@ class Chart(PlotWidget, can_focus=False, inherit_bindings=False):
                 self.plot(xs, ys, style, HiResMode.BRAILLE)
             else:
                 self.scatter(xs, ys, kind, style, HiResMode.BRAILLE if kind == "dots" else None)
-        with self._face.batch_refresh():
-            self.render()  # which is where the library draws
+        with self._overlay.batch_refresh():
+            self.render()  # textual-plot draws in render()
 
-    def point(self, step: int, marks: Mapping[int, Text], *, chosen: bool) -> None:
-        if not (picture := self.picture):
+    def show_cursor(self, step: int, markers: Mapping[int, Text], *, selected: bool) -> None:
+        data = self.data
+        if not data:
             return
-        heading = Text.assemble((one_line(picture.name, 40), "bold reverse" if chosen else "bold"))
-        for line in picture.lines:
-            heading.append(f" {line.label} {line.at(step)}".replace("  ", " "), line.colour)
-        if broken := sum(sum(line.curve.not_finite) for line in picture.lines):
-            heading.append(f" ✕{broken}", "red")
-        if picture.log:
-            hidden = any(low is not None and low <= 0 for line in picture.lines for low in line.curve.low)
-            heading.append(" log" + ", ≤0 hidden" * hidden, "dim")
-        if heading != self._face.heading:
-            self._face.heading = heading
-            self._face.refresh(Region(0, 0, self._face.size.width, 1))
-        self._pointed = step, dict(marks)
-        self._lay_over()
+        heading = Text.assemble((one_line(data.name, 40), "bold reverse" if selected else "bold"))
+        for line in data.lines:
+            heading.append(f" {line.label} {line.at(step)}".replace("  ", " "), line.color)
+        if not_finite := sum(sum(line.curve.not_finite) for line in data.lines):
+            heading.append(f" ✕{not_finite}", "red")
+        if data.log:
+            hidden = any(low is not None and low <= 0 for line in data.lines for low in line.curve.low)
+            heading.append(" log, ≤0 hidden" if hidden else " log", "dim")
+        if heading != self._overlay.heading:
+            self._overlay.heading = heading
+            self._overlay.refresh(Region(0, 0, self._overlay.size.width, 1))
+        self._cursor_step = step
+        self._markers = dict(markers)
+        self._update_overlay()
 
-    def _lay_over(self) -> None:
-        (step, marks), face, picture = self._pointed, self._face, self.picture
-        if not picture or (columns := face.size.width - 2) < 1:
+    def _update_overlay(self) -> None:
+        data = self.data
+        columns = self._overlay.size.width - 2
+        if not data or columns < 1:
             return
 
         def column(step: int) -> int:
-            return (
-                1 + int(snap(share, columns) * columns) if 0 <= (share := picture.across(step)) <= 1 else -1
-            )
+            fraction = data.x_fraction(step)
+            return 1 + int(snap(fraction, columns) * columns) if 0 <= fraction <= 1 else -1
 
-        placed = {x: mark for at, mark in marks.items() if (x := column(at)) > 0}
-        if (face.cursor, face.marks) != (column(step), placed):
-            face.cursor, face.marks = column(step), placed
-            face.refresh()
+        cursor = column(self._cursor_step)
+        markers = {column(step): marker for step, marker in self._markers.items()}
+        markers.pop(-1, None)  # those that are out of view
+        if (self._overlay.cursor, self._overlay.markers) != (cursor, markers):
+            self._overlay.cursor, self._overlay.markers = cursor, markers
+            self._overlay.refresh()
 
     def on_click(self, event: events.Click) -> None:
-        if self.picture:
-            (first, last), inside = self.picture.span, self._face.region.shrink((0, 1, 0, 1))
-            share = (event.screen_x - inside.x + 0.5) / max(1, inside.width)
-            self.post_message(self.Clicked(self, round(first + share * (last - first)), event.chain == 2))
+        if self.data:
+            first, last = self.data.span
+            inside = self._overlay.region.shrink((0, 1, 0, 1))
+            fraction = (event.screen_x - inside.x + 0.5) / max(1, inside.width)
+            self.post_message(self.Clicked(self, round(first + fraction * (last - first)), event.chain == 2))
 
     def on_mouse_scroll_up(self) -> None:
-        self.post_message(self.Wheeled(closer=True))
+        self.post_message(self.Scrolled(zoom_in=True))
 
     def on_mouse_scroll_down(self) -> None:
-        self.post_message(self.Wheeled(closer=False))
+        self.post_message(self.Scrolled(zoom_in=False))

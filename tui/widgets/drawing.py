@@ -1,4 +1,4 @@
-"""From curves to what is drawn of them. Both axes run from 0 to 1, in whole dots of the screen."""
+"""Turns curves into strokes and ticks. Both axes run from 0 to 1, snapped to the screen's Braille dots."""
 
 import bisect
 import itertools
@@ -8,36 +8,38 @@ from typing import Literal, NamedTuple
 
 from rlctl.rpc.reports import Curve
 from rlctl.text.display import number
-from rlctl.tui.widgets.scales import Scale, round_numbers, short, smoothed
+from rlctl.tui.widgets.scales import Scale, round_ticks, smoothed, tick_label
 
 Point = tuple[float, float]
 
 
 @dataclass(frozen=True)
-class Line:
+class Series:
     curve: Curve
-    colour: str
+    color: str
     label: str = ""
 
     def at(self, step: int) -> str:
-        """The value of the last bin that starts by a step."""
-        curve, index = self.curve, bisect.bisect_right(self.curve.first, step) - 1
+        """Format the value of the last bin that starts at or before a step."""
+        curve = self.curve
+        index = bisect.bisect_right(self.curve.first, step) - 1
         if index < 0:
             return "-"
         if curve.mean[index] is None:
             return "not finite"
-        return "≈" * (curve.first[index] != curve.last[index]) + number(curve.mean[index])
+        value = number(curve.mean[index])
+        return value if curve.first[index] == curve.last[index] else f"≈{value}"
 
 
 @dataclass(frozen=True)
-class Picture:
+class ChartData:
     name: str
-    lines: Sequence[Line]
+    lines: Sequence[Series]
     span: tuple[int, int]
     smoothing: float
     log: bool
 
-    def across(self, step: float) -> float:
+    def x_fraction(self, step: float) -> float:
         first, last = self.span
         return (step - first) / (last - first)
 
@@ -49,48 +51,53 @@ class Stroke(NamedTuple):
 
 
 class Drawing(NamedTuple):
-    """Most steps of a long run move no dot, and then leave this as it was."""
+    """What a chart draws. Most steps of a long run move no dot, so an equal Drawing saves a redraw."""
 
     x_ticks: dict[float, str]
     y_ticks: dict[float, str]
     strokes: list[Stroke]
 
 
-def snap(share: float, dots: int) -> float:
-    return (min(max(int(share * dots), 0), dots - 1) + 0.5) / dots
+def snap(fraction: float, dots: int) -> float:
+    return (min(max(int(fraction * dots), 0), dots - 1) + 0.5) / dots
 
 
-def draw(picture: Picture, columns: int, rows: int) -> Drawing:
-    curves = [line.curve for line in picture.lines]
-    alone = len({curve.run for curve in curves}) == 1
-    shown = [[*one.low, *one.high] if alone else smoothed(one.mean, picture.smoothing) for one in curves]
-    scale = Scale.around(itertools.chain(*shown), log=picture.log)
+def draw(data: ChartData, columns: int, rows: int) -> Drawing:
+    curves = [line.curve for line in data.lines]
+    one_run = len({curve.run for curve in curves}) == 1
+    shown = (curve.low + curve.high if one_run else smoothed(curve.mean, data.smoothing) for curve in curves)
+    scale = Scale.around(itertools.chain(*shown), log=data.log)
 
     def points(curve: Curve, values: Sequence[float | None]) -> Iterator[Point | None]:
         for first, last, y in zip(curve.first, curve.last, map(scale.place, values), strict=True):
-            x = snap(picture.across((first + last) / 2), 2 * columns)
+            x = snap(data.x_fraction((first + last) / 2), 2 * columns)
             yield None if y is None else (x, snap(y, 4 * rows))
 
     strokes = []
-    for line in picture.lines:
-        curve, sparse = line.curve, bool(line.label) and len(line.curve.first) < columns // 3
-        if alone and (curve.width > 1 or picture.smoothing) and not sparse:  # a mean hides spikes
+    for line in data.lines:
+        curve = line.curve
+        sparse = bool(line.label) and len(curve.first) < columns // 3
+        if one_run and (curve.width > 1 or data.smoothing) and not sparse:  # a mean hides spikes
             extremes = filter(None, {*points(curve, curve.low), *points(curve, curve.high)})
-            strokes.append(Stroke("dots", f"dim {line.colour}", sorted(extremes)))
-        middle = points(curve, smoothed(curve.mean, 0 if sparse else picture.smoothing))
-        for _, unbroken in itertools.groupby(middle, bool):
-            strokes.append(Stroke("line", line.colour, stretch := list(filter(None, unbroken))))
-            if sparse or len(stretch) == 1:
-                strokes.append(Stroke("●", line.colour, stretch))
-        broken = itertools.compress(curve.first, curve.not_finite)
-        strokes.append(Stroke("✕", "bold red", [(snap(picture.across(at), columns), 0.999) for at in broken]))
-    steps = [step for step in round_numbers(*picture.span, max(2, columns // 9)) if step.is_integer()]
-    x_ticks = {}
-    for step in steps:
-        x, label = snap(picture.across(step), columns), f"{step:.0f}" if step % 1000 else short(step)
-        x_ticks[x] = label + " " * len(label) * ((1 - x) * columns < len(label) / 2)  # or it would be cut
-    return Drawing(
-        x_ticks,
-        {snap(place, rows): label for place, label in scale.ticks(max(4, rows // 3)).items()},
-        [stroke for stroke in strokes if stroke.points],
-    )
+            strokes.append(Stroke("dots", f"dim {line.color}", sorted(extremes)))
+        means = points(curve, smoothed(curve.mean, 0 if sparse else data.smoothing))
+        for _, between_gaps in itertools.groupby(means, bool):
+            segment = list(filter(None, between_gaps))
+            strokes.append(Stroke("line", line.color, segment))
+            if sparse or len(segment) == 1:
+                strokes.append(Stroke("●", line.color, segment))
+        steps = itertools.compress(curve.first, curve.not_finite)
+        strokes.append(Stroke("✕", "bold red", [(snap(data.x_fraction(at), columns), 0.999) for at in steps]))
+    y_ticks = {snap(y, rows): label for y, label in scale.ticks(max(4, rows // 3)).items()}
+    return Drawing(_x_ticks(data, columns), y_ticks, [stroke for stroke in strokes if stroke.points])
+
+
+def _x_ticks(data: ChartData, columns: int) -> dict[float, str]:
+    ticks = {}
+    for step in round_ticks(*data.span, max(2, columns // 9)):
+        if step.is_integer():
+            x = snap(data.x_fraction(step), columns)
+            label = f"{step:.0f}" if step % 1000 else tick_label(step)
+            would_be_cut = (1 - x) * columns < len(label) / 2
+            ticks[x] = label.ljust(2 * len(label)) if would_be_cut else label  # padding shifts it left
+    return ticks

@@ -59,9 +59,9 @@ _UNNEEDED = {
     common.ONLY_TUNES_SPEED: "*micro_batch_size* *use_dynamic_bsz *max_token_len_per_gpu *_offload "
     "*.offload_policy *.use_remove_padding *.use_torch_compile *.use_liger *.use_fused_kernels *.use_shm "
     "*.fused_kernel_options.* *.forward_prefetch *.entropy_checkpointing *.entropy_from_logits_* "
-    "*.tiled_mlp.* *.enable_gradient_checkpointing *.override_config.attn_implementation *.use_prefix_grouper "
+    "*.tiled_mlp.* *.enable_gradient_checkpointing *.override_config.attn_implementation "
     "*.override_optimizer_config.foreach *.override_optimizer_config.fused *.megatron.use_mbridge "
-    "*.pad_to_length* *num_workers trainer.balance_batch *.launch_reward_fn_async",
+    "*.use_prefix_grouper *.pad_to_length* *num_workers trainer.balance_batch *.launch_reward_fn_async",
     "rlctl starts and feeds the server in its own way": "*.load_format *.enforce_eager *.free_cache_engine "
     "*.enable_chunked_prefill *.enable_prefix_caching *.layered_summon *.cudagraph_capture_sizes "
     "*.max_num_batched_tokens *.max_num_seqs *.multi_stage_wake_up *.checkpoint_engine.* "
