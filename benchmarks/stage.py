@@ -9,7 +9,7 @@ import msgspec
 from rlctl.config.schema.recovery import Recovery
 from rlctl.daemon.scheduling.cluster import Cluster
 from rlctl.daemon.scheduling.recovery import next_transition
-from rlctl.daemon.store.ingest import Ingest
+from rlctl.daemon.store.ingest import Ingester
 from rlctl.daemon.store.writer import Store, open_database
 from rlctl.run import events, journal
 from rlctl.run.folder import RunFolder
@@ -56,12 +56,14 @@ class Stage:
     def attempt(self, id: str, story: Iterable[events.Event], end: events.Ended | None = SUCCEEDED) -> int:
         number = self.store.begin_attempt(id, [Node("node-1", Slots())])
         entries = (journal.Entry(time.time(), event, 0) for event in story)
-        while Ingest(self.store, id, number).take(entries):
+        while Ingester(self.store, id, number).ingest(entries):
             pass
         if end:
             self.store.end_attempt(id, number, next_transition(end, None, 0, Recovery()), time.time())
         return number
 
     def leave_running(self, id: str, story: Iterable[events.Event], cpus: int | None = None) -> Driver:
-        Cluster(self.home, Settings(cpus=cpus)).ensure()  # without a Ray, the daemon would end the attempt
+        Cluster(
+            self.home, Settings(cpus=cpus)
+        ).ensure_running()  # without a Ray, the daemon would end the attempt
         return Driver(RunFolder(self.home.runs / id), self.attempt(id, story, None))

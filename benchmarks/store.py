@@ -41,7 +41,7 @@ def fill(stage: Stage) -> int:
         for index in range(RUNS):
             stage.queue(id := f"a{index:07x}")
             stage.attempt(id, steps(STEPS if index else LONG_STEPS))
-    return int(stage.store.one("select count(*) from metrics"))
+    return int(stage.store.scalar("select count(*) from metrics"))
 
 
 def milliseconds(action: Callable[[], object], repeats: int = 21) -> float:

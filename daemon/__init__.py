@@ -1,1 +1,1 @@
-"""The daemon: it queues runs, watches their drivers and records what they journal."""
+"""The daemon, which queues runs, supervises their drivers and ingests their journals."""

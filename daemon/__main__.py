@@ -1,4 +1,4 @@
-"""The daemon's process. `rlctl daemon start` checks the options, and starts this."""
+"""Runs the daemon. `rlctl daemon start` checks the options, and starts this module."""
 
 import argparse
 import asyncio
@@ -23,11 +23,11 @@ from rlctl.system.paths import Home
 
 
 async def serve(home: Home, settings: Settings, draining: bool) -> None:
-    # Every attempt that waits for Ray to start holds a thread, and stopping Ray must still get one.
+    # Every attempt that waits for Ray to start holds a thread, and stopping Ray needs a thread too.
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(512))
     service = Service(home, settings, draining=draining)
     server = Server(service)
-    with contextlib.suppress(OSError):  # on a full disk, the daemon is needed to make room
+    with contextlib.suppress(OSError):  # on a full disk, the daemon is needed to free space
         settings.write(home.settings)
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, service.stop, protocol.Stop())
@@ -43,14 +43,17 @@ def main() -> None:
     home = Home.current()
     home.create()
     deadline = time.monotonic() + 1
-    while locks.try_lock(home.lock) is None:  # a client that looks for a daemon holds it for an instant
+    while locks.try_lock(home.lock) is None:  # a client that looks for a daemon holds the lock briefly
         if time.monotonic() > deadline:
             sys.exit(ALREADY_RUNNING)
         time.sleep(0.02)
     start_logging(home.log)
     try:
-        given = options.settings and msgspec.json.decode(options.settings, type=Settings)
-        asyncio.run(serve(home, given or Settings.read(home.settings), options.drain))
+        if options.settings:
+            settings = msgspec.json.decode(options.settings, type=Settings)
+        else:
+            settings = Settings.read(home.settings)
+        asyncio.run(serve(home, settings, options.drain))
     except RlctlError as error:
         sys.exit(str(error))
 

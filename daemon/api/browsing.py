@@ -1,4 +1,4 @@
-"""Finding samples, tasks and logs for a reader, without sending all of them."""
+"""Searches a run's samples, tasks and logs, so that a client need not fetch all of them."""
 
 import asyncio
 import functools
@@ -12,71 +12,79 @@ import msgspec
 from sqlite_utils import Database
 
 from rlctl.daemon.files import folders
+from rlctl.daemon.store.queries import Queries
 from rlctl.errors import BadInput, RlctlError
 from rlctl.rpc import protocol
-from rlctl.rpc.reports import Reading, Record, SamplePage, SampleRow, TaskPage
+from rlctl.rpc.reports import Reading, Record, Records, Run, SamplePage, SampleRow, TaskPage
 from rlctl.run import tasks
 from rlctl.run.events import LEVELS, MOST_SHOWN, Log, Sample
 from rlctl.run.folder import RunFolder
 
-_MOST_SEARCHED = 200_000
-_CHUNK = 2000
-_LONGEST_CHARACTER = 8  # in tokens
+_MAX_LOGS_SEARCHED = 200_000
+_LOG_BATCH = 2000
+_MAX_TOKENS_PER_CHARACTER = 8
 
 
-class _Words(SampleRow, frozen=True, kw_only=True):
-    """A sample, less its tokens."""
+class _SampleText(SampleRow, frozen=True, kw_only=True):
+    """The fields of a sample that a search decodes. Its tokens are skipped."""
 
     prompt: str
     response: str
 
 
-_WORDS, _SAMPLE, _LOG = map(msgspec.msgpack.Decoder, (_Words, Sample, Log))
+_SAMPLE_TEXT = msgspec.msgpack.Decoder(_SampleText)
+_LOG = msgspec.msgpack.Decoder(Log)
 
 
-async def find_samples(db: Database, run: str, request: protocol.FindSamples) -> SamplePage:
-    parameters = {"run": run, "eval": request.eval, "step": request.step, "row": request.row}
-    scope, step = "run = :run and eval = :eval and replaced = 0", None
+async def find_samples(db: Database, run: Run, request: protocol.FindSamples) -> SamplePage:
+    parameters = {"run": run.id, "eval": request.eval, "step": request.step, "row": request.row}
+    scope = "run = :run and eval = :eval and replaced = 0"
     if request.row is None:
-        choice, side = {0: ("max", "="), -1: ("max", "<"), 1: ("min", ">")}[request.seek]
-        near = f"and step {side} :step" if request.step is not None else ""
-        (step,) = db.execute(
-            f"select {choice}(step) from samples where {scope} {near}", parameters
-        ).fetchone()
-        parameters["step"] = step = request.step if step is None else step
-    which = "samples_by_step where step = :step" if request.row is None else "samples_by_row where row = :row"
-    query = f"select id, provisional from samples indexed by {which} and {scope} order by id desc"
-    ids, rows, needle = db.execute(query, parameters).fetchall(), [], request.search.casefold()
+        aggregate, operator = {0: ("max", "="), -1: ("max", "<"), 1: ("min", ">")}[request.seek]
+        near = "" if request.step is None else f"and step {operator} :step"
+        query = f"select {aggregate}(step) from samples where {scope} {near}"
+        (nearest,) = db.execute(query, parameters).fetchone()
+        parameters["step"] = step = request.step if nearest is None else nearest
+        selection = "samples_by_step where step = :step"
+    else:
+        step = None
+        selection = "samples_by_row where row = :row"
+    query = f"select id, provisional from samples indexed by {selection} and {scope} order by id desc"
+    ids = db.execute(query, parameters).fetchall()
+    needle = request.search.casefold()
+    rows = []
     for count, (id, _) in enumerate(reversed(ids[:MOST_SHOWN]), 1):
         for (body,) in db.execute("select body from samples where id = ?", [id]).fetchall():
-            if row := _row(id, _WORDS.decode(body), needle):
+            if row := _matching_row(id, _SAMPLE_TEXT.decode(body), needle):
                 rows.append(row)
         if count % 64 == 0:
             await asyncio.sleep(0)
     return SamplePage(step, rows, len(ids), any(provisional for _, provisional in ids))
 
 
-def _row(id: int, one: Any, needle: str) -> SampleRow | None:
-    found = one.response.casefold().find(needle) if needle else 0
-    if found < 0 and needle not in one.prompt.casefold() and needle not in (one.error or "").casefold():
+def _matching_row(id: int, sample: _SampleText, needle: str) -> SampleRow | None:
+    position = sample.response.casefold().find(needle) if needle else 0
+    if position < 0 and not any(needle in text.casefold() for text in (sample.prompt, sample.error or "")):
         return None
-    start = max(0, found - 20)
-    excerpt = "…" * bool(start) + one.response[start : start + 200]
-    fields: dict[str, Any] = {name: getattr(one, name) for name in SampleRow.__struct_fields__}
-    fields.update(id=id, excerpt=excerpt, error=one.error and one.error[:200])
+    start = max(0, position - 20)
+    excerpt = ("…" if start else "") + sample.response[start : start + 200]
+    fields: dict[str, Any] = {name: getattr(sample, name) for name in SampleRow.__struct_fields__}
+    fields.update(id=id, excerpt=excerpt, error=sample.error and sample.error[:200])
     return SampleRow(**fields)
 
 
 async def read_sample(db: Database, request: protocol.ReadSample) -> Reading:
     query = "select body, dir from samples join runs on runs.id = run where samples.id = ?"
-    if not (found := db.execute(query, [request.id]).fetchone()):
+    row = db.execute(query, [request.id]).fetchone()
+    if not row:
         raise BadInput("sample", "it is no longer kept", "Choose another.")
-    sample, pieces = _SAMPLE.decode(found[0]), []
-    if request.pieces and sample.segments:
-        tokens = [token for segment in sample.segments[1:] for token in segment.tokens]
-        file = RunFolder(Path(found[1])).tokenizer / "tokenizer.json"
-        pieces = await folders.call(Path(found[1]), lambda: _pieces(file, tokens))
-    return Reading(sample, pieces)
+    body, dir = row
+    sample = msgspec.msgpack.decode(body, type=Sample)
+    if not request.pieces or not sample.segments:
+        return Reading(sample, [])
+    tokens = [token for segment in sample.segments[1:] for token in segment.tokens]
+    file = RunFolder(Path(dir)).tokenizer / "tokenizer.json"
+    return Reading(sample, await folders.call(Path(dir), lambda: _token_texts(file, tokens)))
 
 
 @functools.lru_cache(1)
@@ -86,16 +94,17 @@ def _tokenizer(file: Path) -> Any:
     try:
         return Tokenizer.from_buffer(file.read_bytes())  # `from_file` would hold the GIL while it reads
     except Exception as error:  # the library raises nothing narrower
-        raise RlctlError(str(file), f"tokens cannot be told apart without it ({error})") from None
+        raise RlctlError(str(file), f"the tokenizer cannot be loaded ({error})") from None
 
 
-def _pieces(file: Path, tokens: list[int]) -> list[str]:
-    """Each token's text. A character that takes several tokens goes to the last of them."""
+def _token_texts(file: Path, tokens: list[int]) -> list[str]:
+    """Return each token's text. A character that spans several tokens goes to the last of them."""
     decode = functools.partial(_tokenizer(file).decode, skip_special_tokens=False)
-    pieces, context, start = [], 0, 0  # a token is decoded after others, or it could lose its leading space
+    pieces = []
+    context = start = 0  # a token is decoded after its predecessors, or it could lose its leading space
     for end in range(1, len(tokens) + 1):
         text = decode(tokens[context:end])
-        if text.endswith("\ufffd") and end - start < _LONGEST_CHARACTER and end < len(tokens):
+        if text.endswith("\ufffd") and end - start < _MAX_TOKENS_PER_CHARACTER and end < len(tokens):
             pieces.append("")
         else:
             pieces.append(text[len(decode(tokens[context:start])) :])
@@ -103,41 +112,51 @@ def _pieces(file: Path, tokens: list[int]) -> list[str]:
     return pieces
 
 
-def find_tasks(run: Path, request: protocol.FindTasks) -> TaskPage:
+async def find_tasks(run: Run, request: protocol.FindTasks) -> TaskPage:
+    folder = RunFolder(Path(run.dir))
+    return await folders.call(folder.root, lambda: _search_tasks(folder.tasks, request))
+
+
+def _search_tasks(file: Path, request: protocol.FindTasks) -> TaskPage:
     try:
-        status = (file := RunFolder(run).tasks).stat()
-        every = _tasks(file, status.st_ino, status.st_mtime_ns)
+        status = file.stat()
+        buffered = _read_tasks(file, status.st_ino, status.st_mtime_ns)
     except FileNotFoundError:
-        every = []
-    needle, before = request.search.casefold(), math.inf if request.before is None else request.before
+        buffered = []
+    needle = request.search.casefold()
+    before = math.inf if request.before is None else request.before
     matching = (
         task
-        for task in every
+        for task in buffered
         if request.type in (None, task.type) and task.number < before
         if any(needle in text.casefold() for text in (task.program, task.hint, *task.inputs, *task.outputs))
     )
-    return TaskPage(list(islice(matching, request.limit)), dict(Counter(task.type for task in every)))
+    return TaskPage(list(islice(matching, request.limit)), dict(Counter(task.type for task in buffered)))
 
 
 @functools.lru_cache(2)
-def _tasks(file: Path, *version: int) -> list[tasks.Task]:
+def _read_tasks(file: Path, *version: int) -> list[tasks.Task]:
     return sorted(tasks.unpack(file.read_bytes()), key=lambda task: -task.number)
 
 
-async def find_logs(db: Database, run: str, request: protocol.FindLogs, newest: int) -> list[Record]:
+async def find_logs(db: Database, run: Run, request: protocol.FindLogs) -> Records:
     query = """select seq, attempt, time, body from events indexed by events_by_kind
         where run = ? and kind = 'log' and seq > ? and seq < ? order by seq desc limit ?"""
-    levels, needle = LEVELS[LEVELS.index(request.level) :], request.search.casefold()
-    found: list[Record] = []
-    before, rank = newest + 1, "" if request.rank is None else f"-{request.rank}"
-    for _ in range(_MOST_SEARCHED // _CHUNK):
-        rows = db.execute(query, (run, request.after, before, _CHUNK)).fetchall()
+    levels = LEVELS[LEVELS.index(request.level) :]
+    needle = request.search.casefold()
+    rank_suffix = "" if request.rank is None else f"-{request.rank}"
+    newest = Queries(db).newest_seq()
+    before = newest + 1
+    matches: list[Record] = []
+    for _ in range(_MAX_LOGS_SEARCHED // _LOG_BATCH):
+        rows = db.execute(query, (run.id, request.after, before, _LOG_BATCH)).fetchall()
         for seq, attempt, time, body in rows:
-            log, before = _LOG.decode(body), seq
-            theirs = log.role.startswith(request.role) and log.role.endswith(rank)
-            if theirs and log.level in levels and needle in log.text.casefold():
-                found.append(Record(seq, run, attempt, time, log))
-        if len(rows) < _CHUNK or len(found) >= request.limit:
+            log = _LOG.decode(body)
+            role_matches = log.role.startswith(request.role) and log.role.endswith(rank_suffix)
+            if role_matches and log.level in levels and needle in log.text.casefold():
+                matches.append(Record(seq, run.id, attempt, time, log))
+            before = seq
+        if len(rows) < _LOG_BATCH or len(matches) >= request.limit:
             break
         await asyncio.sleep(0)
-    return found[: request.limit][::-1]
+    return Records(matches[: request.limit][::-1], newest, more=False)

@@ -1,4 +1,4 @@
-"""All about one run: its row, its attempts, its edits, and where its time went."""
+"""Builds the detailed report of a run: its attempts, its edits, and where its time went."""
 
 import contextlib
 import json
@@ -12,15 +12,17 @@ from sqlite_utils import Database
 
 from rlctl.daemon.files import folders
 from rlctl.daemon.store import curves
+from rlctl.daemon.store.access import Caller
 from rlctl.daemon.store.queries import Queries
 from rlctl.rpc.reports import Attempt, Run, RunDetail
 from rlctl.run import edits
 from rlctl.run.checkpoints import CheckpointFolder
+from rlctl.run.edits import AppliedEdits, RequestedEdits
 from rlctl.run.events import Progress, Round, Worker
 from rlctl.run.folder import RunFolder
 from rlctl.run.plan import Plan, shareable
 
-_PARTS = {
+_TIME_CATEGORIES = {
     "sampling": ("time/sample",),
     "rewarding": ("time/reward",),
     "in tools": ("time/tools",),
@@ -31,89 +33,85 @@ _PARTS = {
 
 
 @dataclass
-class _InFolder:
-    """What a run's folder says. A folder that is gone, is damaged or hangs gives the defaults."""
+class _FolderState:
+    """What is read from a run's folder. A folder that is gone, is damaged or hangs gives the defaults."""
 
     checkpoints: list[int] | None = None
-    orders: edits.RequestedEdits = field(default_factory=edits.RequestedEdits)
-    ledger: edits.AppliedEdits = field(default_factory=edits.AppliedEdits)
+    requested: RequestedEdits = field(default_factory=RequestedEdits)
+    applied: AppliedEdits = field(default_factory=AppliedEdits)
     recipe: dict[str, Any] = field(default_factory=dict)
     starting_recipe: dict[str, Any] = field(default_factory=dict)
 
 
-def _read(folder: RunFolder) -> _InFolder:
-    found = _InFolder()
+def _read_folder(folder: RunFolder) -> _FolderState:
+    state = _FolderState()
     with contextlib.suppress(Exception):
-        found.checkpoints = CheckpointFolder(folder.checkpoints).steps()
-        found.orders, found.ledger = (
-            edits.RequestedEdits.read(folder.requested_edits),
-            edits.AppliedEdits.read(folder.applied_edits),
-        )
+        state.checkpoints = CheckpointFolder(folder.checkpoints).steps()
+        state.requested, state.applied = edits.read_edits(folder)
         plan = Plan.read(folder.plan)
-        found.recipe, found.starting_recipe = edits.applied(plan, found.ledger.edits), edits.applied(plan, [])
-    return found
+        state.recipe = edits.applied(plan, state.applied.edits)
+        state.starting_recipe = edits.applied(plan, [])
+    return state
 
 
-async def detail(db: Database, run: Run, *, whole: bool) -> RunDetail:
-    """Unless `whole`, the recipe has only what others may see."""
-    folder, stored, hang = RunFolder(Path(run.dir)), _InFolder(), ""
+async def run_detail(db: Database, run: Run, caller: Caller) -> RunDetail:
+    """Report on a run. A caller who may not control the run gets only the shareable part of its recipe."""
+    folder = RunFolder(Path(run.dir))
+    warning = ""
     try:
-        stored = await folders.call(folder.root, lambda: _read(folder), folders.BRIEF_SECONDS)
+        stored = await folders.call(folder.root, lambda: _read_folder(folder), folders.BRIEF_SECONDS)
     except folders.FolderHangs as error:
-        hang = f"{error.place}: {error.cause}, so the recipe, edits and pins are not shown"
-    run = Queries(db).run(run.id)  # it may have changed meanwhile
-    if hang:
-        run = msgspec.structs.replace(run, reason=f"{run.reason}\n{hang}".strip())
+        stored = _FolderState()
+        warning = f"{error.place}: {error.cause}, so the recipe, edits and pins are not shown"
+    run = Queries(db).run(run.id)  # the run may have changed meanwhile
+    if warning:
+        run = msgspec.structs.replace(run, reason=f"{run.reason}\n{warning}".strip())
     (row,) = db.query("select * from runs where id = ?", [run.id])
-    rows = list(db.query("select * from attempts where run = ? order by number", [run.id]))
-    attempts = [
-        msgspec.convert(
-            one
-            | {"nodes": [node["name"] for node in json.loads(one["nodes"])]}
-            | ({} if one["ended_at"] else {"outcome": None}),
-            Attempt,
-        )
-        for one in rows
-    ]
-    living = rows[-1]["workers"] if rows and rows[-1]["ended_at"] is None else "[]"
+    attempt_rows = list(db.query("select * from attempts where run = ? order by number", [run.id]))
+    attempts = [_attempt_from_row(attempt_row) for attempt_row in attempt_rows]
+    workers = attempt_rows[-1]["workers"] if attempts and attempts[-1].ended_at is None else "[]"
 
-    def shown(recipe: dict[str, Any]) -> dict[str, Any]:
-        return recipe if whole or not recipe else shareable(recipe)
+    def visible(recipe: dict[str, Any]) -> dict[str, Any]:
+        return recipe if caller.may_steer(run) else shareable(recipe)
 
     def newest(kind: type[Progress | Round]) -> Any:
         query = "select body from events where run = ? and kind = ? order by seq desc limit 1"
-        found = db.execute(query, [run.id, kind.__name__.lower()]).fetchone()
-        return found and msgspec.msgpack.decode(found[0], type=kind)
+        event_row = db.execute(query, [run.id, kind.__struct_config__.tag]).fetchone()
+        return msgspec.msgpack.decode(event_row[0], type=kind) if event_row else None
 
     return RunDetail(
         **msgspec.structs.asdict(run),
         attempts=attempts,
         checkpoints=json.loads(row["checkpoints"]) if stored.checkpoints is None else stored.checkpoints,
-        pinned=stored.orders.pinned,
-        workers=msgspec.json.decode(living, type=list[Worker]),
-        edits=stored.ledger.edits,
-        pending_edits=stored.ledger.pending(stored.orders),
+        pinned=stored.requested.pinned,
+        workers=msgspec.json.decode(workers, type=list[Worker]),
+        edits=stored.applied.edits,
+        pending_edits=stored.applied.pending(stored.requested),
         progress=newest(Progress),
         round=newest(Round),
-        metric_names=curves.names(db, run.id),
+        metric_names=curves.metric_names(db, run.id),
         seq=db.execute("select max(seq) from events where run = ?", [run.id]).fetchone()[0],
-        seconds=_account(db, row, attempts),
-        recipe=shown(stored.recipe),
-        starting_recipe=shown(stored.starting_recipe),
+        seconds=_time_breakdown(db, row, attempts),
+        recipe=visible(stored.recipe),
+        starting_recipe=visible(stored.starting_recipe),
     )
 
 
-def _account(db: Database, row: dict[str, Any], attempts: list[Attempt]) -> dict[str, float]:
-    """The parts add up to the time in the queue and in attempts. The step under way is in `other`."""
+def _attempt_from_row(row: dict[str, Any]) -> Attempt:
+    nodes = [node["name"] for node in json.loads(row["nodes"])]
+    outcome = row["outcome"] if row["ended_at"] else None
+    return msgspec.convert(row | {"nodes": nodes, "outcome": outcome}, Attempt)
+
+
+def _time_breakdown(db: Database, row: dict[str, Any], attempts: list[Attempt]) -> dict[str, float]:
+    """Split the run's time in the queue and in attempts by category. The current step is in `other`."""
     now = time.time()
-    seconds = {
-        "starting": sum(max(0, (one.running_at or one.ended_at or now) - one.started_at) for one in attempts),
-        **{
-            part: sum(curves.total(db, row["id"], name, row["forked_at"]) for name in names)
-            for part, names in _PARTS.items()
-        },
-        "redone": row["redone_seconds"],
-    }
-    held = sum((one.ended_at or now) - one.started_at for one in attempts)
-    queued = row["queued_seconds"] + (now - row["changed_at"]) * (row["state"] == "queued")
-    return {"queued": queued, **seconds, "other": max(0.0, held - sum(seconds.values()))}
+    seconds: dict[str, float] = {"starting": 0}
+    for attempt in attempts:
+        seconds["starting"] += max(0, (attempt.running_at or attempt.ended_at or now) - attempt.started_at)
+    for category, names in _TIME_CATEGORIES.items():
+        seconds[category] = sum(curves.total(db, row["id"], name, row["forked_at"]) for name in names)
+    seconds["redone"] = row["redone_seconds"]
+    in_attempts = sum((attempt.ended_at or now) - attempt.started_at for attempt in attempts)
+    queued = row["queued_seconds"] + (now - row["changed_at"] if row["state"] == "queued" else 0)
+    return {"queued": queued, **seconds, "other": max(0.0, in_attempts - sum(seconds.values()))}

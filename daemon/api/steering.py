@@ -1,4 +1,4 @@
-"""What an owner can ask of a run, on the record: pause, resume, cancel, edits, mended code and pins."""
+"""Handles an owner's requests for a run: pause, resume, cancel, live edits, new code and pins."""
 
 import shutil
 from pathlib import Path
@@ -19,9 +19,9 @@ from rlctl.errors import BadInput
 from rlctl.rpc import protocol
 from rlctl.rpc.reports import Run
 from rlctl.run import code, edits
-from rlctl.run.checkpoints import CheckpointFolder, is_step
+from rlctl.run.checkpoints import CheckpointFolder, is_step, read_manifest
 from rlctl.run.code import Code
-from rlctl.run.edits import AppliedEdits, RequestedEdits
+from rlctl.run.edits import RequestedEdits
 from rlctl.run.events import Edit, Steered
 from rlctl.run.folder import RunFolder
 from rlctl.run.plan import Plan
@@ -33,116 +33,89 @@ _SHORT_NAMES = {key.partition(".")[2]: key for key in LIVE_KEYS if not key.endsw
 
 class Steering:
     def __init__(self, store: Store, queries: Queries, supervisor: Supervisor) -> None:
-        self._store, self._queries, self._supervisor = store, queries, supervisor
-        self._mending: set[str] = set()
+        self._store = store
+        self._queries = queries
+        self._supervisor = supervisor
+        self._replacing_code: set[str] = set()
 
-    async def steer(self, run: Run, action: str, by: str) -> None:
+    async def resume(self, run: Run, by: str) -> Run:
+        self._require_inactive(run)
+        if run.state == "succeeded" and run.step >= run.steps:
+            fix = "Give it more steps with --steps, or if it has rounds, more of them with --set rounds=N."
+            raise BadInput(run.id, "the run has succeeded already", fix)
+        step = await self._resume_step(run)
+        self._require_inactive(run)  # a replacement of its code may have begun meanwhile
         detail = ""
-        if action == "resume":
-            self._require_still(run)
-            if run.state == "succeeded" and run.step >= run.steps:
-                fix = "Give it more steps with --steps; or for rft, more rounds with --set rounds=N."
-                raise BadInput(run.id, "the run has succeeded already", fix)
-            step = await self._resume_step(run)
-            self._require_still(run)  # mending may have begun meanwhile
-            if step < run.step:
-                detail = (
-                    f"step {run.step} was not saved in full, so the run starts again from step {step + 1}"
-                )
-        elif not (run.active or run.state == "paused" or (run.state, action) == ("cancelled", "cancel")):
+        if step < run.step:
+            detail = f"step {run.step} was not saved in full, so the run starts again from step {step + 1}"
+
+        def record() -> None:
+            self._store.add_event(run.id, Steered(by, "resume", detail))
+            self._store.requeue(run.id)
+
+        self._store.write(record)
+        return self._queries.run(run.id)
+
+    def halt(self, run: Run, action: str, by: str) -> Run:
+        """Pause or cancel a run."""
+        if not (run.active or run.state == "paused" or (run.state == "cancelled" and action == "cancel")):
             fix = "`rlctl ls` shows which runs are active."
             raise BadInput(run.id, f"the run has already ended: {run.state}", fix)
 
         def record() -> None:
-            self._store.add_event(run.id, Steered(by, action, detail))
-            if action == "resume":
-                self._store.requeue(run.id)
-            else:
-                self._supervisor.halt(run, RequestedAction("paused" if action == "pause" else "cancelled"))
+            self._store.add_event(run.id, Steered(by, action))
+            self._supervisor.halt(run, RequestedAction("paused" if action == "pause" else "cancelled"))
 
         self._store.write(record)
+        return self._queries.run(run.id)
 
     async def _resume_step(self, run: Run) -> int:
-        """Refuses a run that cannot be resumed."""
-        folder, history = RunFolder(Path(run.dir)), checkpoint_history(self._store.db, run.id)
-        return await folders.call(
-            folder.root, lambda: history.resume_step(CheckpointFolder(folder.checkpoints))
-        )
+        """Return the step from which the run would resume, or raise `BadInput` if it cannot resume."""
+        history = checkpoint_history(self._store.db, run.id)
+        stored = CheckpointFolder(RunFolder(Path(run.dir)).checkpoints)
+        return await folders.call(Path(run.dir), lambda: history.resume_step(stored))
 
-    def _require_still(self, run: Run) -> None:
-        if run.active or run.id in self._mending:
+    def _require_inactive(self, run: Run) -> None:
+        if run.active or run.id in self._replacing_code:
             state = run.state if run.active else "having its code replaced"
             raise BadInput(run.id, f"the run is {state}", "Only a run that is paused or has ended resumes.")
 
-    async def change(self, run: Run, request: protocol.Change, by: str) -> None:
-        texts = {}
-        for override in request.overrides:
-            key, equals, text = override.partition("=")
-            key = _SHORT_NAMES.get(key.strip(), key.strip())
-            if not equals or key not in (*LIVE_KEYS, "priority"):
-                cause = "this key cannot change in a run" if equals else "expected KEY=VALUE"
-                raise BadInput(
-                    key[:80], cause, f"Use `rlctl fork --set`, or one of: priority, {', '.join(LIVE_KEYS)}."
-                )
-            texts[key] = text
-        first = run.step + 1 + (run.state == "running")  # the step under way has taken its edits
+    async def edit(self, run: Run, request: protocol.Change, by: str) -> Run:
+        """Change a run's priority, which takes effect at once, or request a live edit of its recipe."""
+        texts = _parse_overrides(request.overrides)
+        first = run.step + (2 if run.state == "running" else 1)  # the current step has applied its edits
         if request.at and ({"priority", "train.steps"} & set(texts) or not first <= request.at <= run.steps):
             fix = f"Give a step from {first} to {run.steps}. Set priority and train.steps without it."
             raise BadInput("--at", "the edit cannot be made at this step", fix)
-        fields = {"priority": _priority(texts.pop("priority"))} if "priority" in texts else {}
+        columns = {"priority": _priority(texts.pop("priority"))} if "priority" in texts else {}
         detail = " ".join(request.overrides) + (f" at step {request.at}" if request.at else "")
 
         def record(changes: dict[str, int]) -> None:
             self._store.add_event(run.id, Steered(by, "set", detail))
             self._store.update(run.id, **changes)
 
-        if not texts:
-            self._store.write(lambda: record(fields))
-            return
-        if not run.active:  # `resume --steps` edits first, and must leave no edit behind if it is refused
-            await self._resume_step(run)
-        overrides = [f"{key}={text}" for key, text in texts.items()]
-        await folders.change(
-            Path(run.dir),
-            lambda: self._order(run, overrides, request.at, by),
-            lambda steps: self._store.write(lambda: record(fields | {"steps": steps})),
-        )
-
-    def _order(self, run: Run, overrides: list[str], at: int | None, by: str) -> int:
-        """Check an edit, and leave it for the driver. Returns the run's new length."""
-        folder = RunFolder(Path(run.dir))
-        orders, ledger = RequestedEdits.read(folder.requested_edits), AppliedEdits.read(folder.applied_edits)
-        table = edits.applied(Plan.read(folder.plan), ledger.edits + ledger.pending(orders))
-        keys = [recipe_file.override(table, override) for override in overrides]
-        recipe = recipe_file.validate(table, run.id, keys)
-        if "train.steps" in keys and recipe.steps < run.step:
-            raise BadInput(
-                "train.steps", f"the run is at step {run.step} already", "To go back, use `rlctl fork`."
+        if texts:
+            if not run.active:  # `resume --steps` edits first, and must leave no edit behind if it is refused
+                await self._resume_step(run)
+            await folders.change(
+                Path(run.dir),
+                lambda: _request_edit(run, texts, request.at, by),
+                lambda steps: self._store.write(lambda: record(columns | {"steps": steps})),
             )
-        if run.state == "succeeded":
-            kept = CheckpointFolder(folder.checkpoints).manifests()
-            if not (last := next((one for one in kept if one.step == run.step and one.resumable), None)):
-                fix = f'Start a new run from its weights, with model.path = "run:{run.id}".'
-                raise BadInput(run.id, f"it has no full checkpoint of step {run.step} to go on from", fix)
-            recipe.algorithm.require_more_steps(recipe, last.step, last.state["algorithm"])
-        checked = recipe.model_dump(mode="json")
-        values = {key: checked[key.partition(".")[0]][key.partition(".")[2]] for key in keys}
-        # If it crashes first, the steps that it does again must not get the edit.
-        earliest = at or (run.step + 1) * (run.state == "running")
-        orders.edits.append(Edit(earliest, values, by, len(orders.edits) + 1))
-        orders.write(folder.requested_edits)
-        # An algorithm that sets its own length reports the length from the driver.
-        return max(run.steps, run.step + 1) if recipe.algorithm.sets_own_length else recipe.steps
+        else:
+            self._store.write(lambda: record(columns))
+        return self._queries.run(run.id)
 
-    async def mend(self, run: Run, reward_code: Code, by: str) -> str:
-        self._require_still(run)
+    async def replace_code(self, run: Run, user_code: Code, by: str) -> str:
+        """Try new user code in a subprocess, make it the run's current code, and return its hash."""
+        self._require_inactive(run)
         folder = RunFolder(Path(run.dir))
         trial = folder.root / "code" / "trial"
 
         def try_code(plan: Plan, environment: Environment) -> str:
             shutil.rmtree(trial, ignore_errors=True)
             try:
-                digest = code.unpack(reward_code, plan.recipe_table, trial)
+                digest = code.unpack(user_code, plan.recipe_table, trial)
                 run_job("trial", environment, quiet=True, folder=run.dir, code=str(trial))
             except BaseException:
                 shutil.rmtree(trial, ignore_errors=True)
@@ -159,7 +132,7 @@ class Steering:
             event = Steered(by, "reload-code", detail)
             self._store.write(lambda: self._store.add_event(self._queries.run(run.id).id, event))
 
-        self._mending.add(run.id)
+        self._replacing_code.add(run.id)
         try:
             await self._resume_step(run)
             plan = await folders.call(folder.root, lambda: Plan.read(folder.plan))
@@ -168,10 +141,10 @@ class Steering:
             await folders.change(folder.root, publish, record)
             return digest
         finally:
-            self._mending.remove(run.id)
+            self._replacing_code.remove(run.id)
 
     async def pin(self, run: Run, request: protocol.Pin, by: str) -> int:
-        """A step that is still to come gets a checkpoint when it does."""
+        """Pin or unpin a checkpoint. A step that is still to come gets a checkpoint when it is reached."""
 
         def record(step: int) -> None:
             event = Steered(by, "unpin" if request.remove else "pin", f"step {step}")
@@ -182,24 +155,68 @@ class Steering:
 
 
 def _pin(history: CheckpointHistory, request: protocol.Pin) -> int:
-    run, which = history.run, request.which
+    run = history.run
+    which = request.which
     folder = RunFolder(Path(run.dir))
-    orders = RequestedEdits.read(folder.requested_edits)
-    if is_step(which) and (int(which) in orders.pinned or run.step < int(which) <= run.steps):
+    requested = RequestedEdits.read(folder.requested_edits)
+    if is_step(which) and (int(which) in requested.pinned or run.step < int(which) <= run.steps):
         step = int(which)
     else:
         place = f"{run.id}@{which}".rstrip("@")
         step = history.choose_stored(CheckpointFolder(folder.checkpoints), place, which)
-    orders.pinned = sorted({*orders.pinned, step} - ({step} if request.remove else set()))
-    orders.write(folder.requested_edits)
+    pinned = set(requested.pinned)
+    requested.pinned = sorted(pinned - {step} if request.remove else pinned | {step})
+    requested.write(folder.requested_edits)
     return step
+
+
+def _parse_overrides(overrides: list[str]) -> dict[str, str]:
+    """Return the text of each value by its full key, and refuse the keys that cannot be edited."""
+    texts = {}
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        key = _SHORT_NAMES.get(key.strip(), key.strip())
+        if not equals or key not in (*LIVE_KEYS, "priority"):
+            cause = "this key cannot change in a run" if equals else "expected KEY=VALUE"
+            fix = f"Use `rlctl fork --set`, or one of: priority, {', '.join(LIVE_KEYS)}."
+            raise BadInput(key[:80], cause, fix)
+        texts[key] = text
+    return texts
+
+
+def _request_edit(run: Run, texts: dict[str, str], at: int | None, by: str) -> int:
+    """Validate an edit, write it down for the driver, and return the run's new length in steps."""
+    folder = RunFolder(Path(run.dir))
+    requested, applied = edits.read_edits(folder)
+    table = edits.applied(Plan.read(folder.plan), applied.edits + applied.pending(requested))
+    keys = [recipe_file.override(table, f"{key}={text}") for key, text in texts.items()]
+    recipe = recipe_file.validate(table, run.id, keys)
+    if "train.steps" in keys and recipe.steps < run.step:
+        cause = f"the run is at step {run.step} already"
+        raise BadInput("train.steps", cause, "To go back, use `rlctl fork`.")
+    if run.state == "succeeded":
+        last = read_manifest(CheckpointFolder(folder.checkpoints).path(run.step))
+        if not last or not last.resumable:
+            fix = f'Start a new run from its weights, with model.path = "run:{run.id}".'
+            raise BadInput(run.id, f"it has no full checkpoint of step {run.step} to resume from", fix)
+        recipe.algorithm.require_more_steps(recipe, last.step, last.state["algorithm"])
+    validated = recipe.model_dump(mode="json")
+    values = {}
+    for key in keys:
+        section, _, name = key.partition(".")
+        values[key] = validated[section][name]
+    # If the run crashes first, the steps that it repeats must not get the edit.
+    earliest = at or (run.step + 1 if run.state == "running" else 0)
+    requested.edits.append(Edit(earliest, values, by, len(requested.edits) + 1))
+    requested.write(folder.requested_edits)
+    # An algorithm that sets its own length reports the length from the driver.
+    return max(run.steps, run.step + 1) if recipe.algorithm.sets_own_length else recipe.steps
 
 
 def _priority(text: str) -> int:
     try:
         priority: int = msgspec.convert(text.strip(), protocol.Priority, strict=False)
     except msgspec.ValidationError:
-        raise BadInput(
-            "priority", f"{text!r:.40} is not allowed", "Give a whole number from -1000 to 1000."
-        ) from None
+        fix = "Give a whole number from -1000 to 1000."
+        raise BadInput("priority", f"{text!r:.40} is not allowed", fix) from None
     return priority

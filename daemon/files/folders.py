@@ -1,13 +1,14 @@
-"""Access to run folders, which may be on a network mount that hangs.
+"""Accesses run folders, which may be on a network mount that hangs.
 
-The event loop never touches such a folder. Each folder's short accesses run one after another in a thread
-of that folder's own, so a hanging folder holds one thread, and a read-modify-write needs no other lock. A
-system call cannot be interrupted: the caller stops waiting, and the thread is left behind.
+The event loop never touches a run folder. Each folder has a thread that runs its short accesses in order, so
+a hanging folder blocks one thread, and a read-modify-write needs no other lock. A system call cannot be
+interrupted: the caller stops waiting, and the thread is left behind.
 """
 
 import asyncio
 import contextlib
 import os
+import shutil
 import threading
 import time
 from collections import deque
@@ -44,13 +45,13 @@ _late_changes: set[asyncio.Task[None]] = set()
 
 
 def busy_seconds(folder: Path) -> float:
-    """How long the folder's current access has taken so far."""
+    """Return how long the folder's current access has taken so far."""
     queue = _queues.get(folder)
     return time.monotonic() - queue.busy_since if queue else 0.0
 
 
 def hanging() -> set[str]:
-    """The folders that `call` refuses at once."""
+    """Return the folders for which `call` raises `FolderHangs` at once."""
     return {str(folder) for folder in list(_queues) if busy_seconds(folder) >= TIMEOUT_SECONDS}
 
 
@@ -61,7 +62,7 @@ async def call(folder: Path, work: Callable[[], T], seconds: float | None = None
     """
     future = _submit(folder, work, seconds or TIMEOUT_SECONDS)
     try:
-        return await _result(folder, future, seconds or TIMEOUT_SECONDS)
+        return await _wait_for(folder, future, seconds or TIMEOUT_SECONDS)
     finally:
         future.cancel()
 
@@ -69,7 +70,7 @@ async def call(folder: Path, work: Callable[[], T], seconds: float | None = None
 async def change(folder: Path, work: Callable[[], T], record: Callable[[T], object]) -> T:
     """Like `call`, for a write that the database must reflect. `record` gets the result, in the event loop.
 
-    A write that has begun cannot be taken back, so it is recorded even if it ends after the timeout.
+    A write that has begun cannot be undone, so it is recorded even if it ends after the timeout.
     """
     future = _submit(folder, work, TIMEOUT_SECONDS)
 
@@ -78,7 +79,7 @@ async def change(folder: Path, work: Callable[[], T], record: Callable[[T], obje
             record(await asyncio.wrap_future(future))
 
     try:
-        result = await _result(folder, future, TIMEOUT_SECONDS)
+        result = await _wait_for(folder, future, TIMEOUT_SECONDS)
     except FolderHangs:
         if future.cancel():
             raise
@@ -91,7 +92,7 @@ async def change(folder: Path, work: Callable[[], T], record: Callable[[T], obje
 
 
 async def call_long(folder: Path, work: Callable[[], T]) -> T:
-    """Run work that may rightly take minutes, such as a copy, beside the folder's short accesses.
+    """Run work that may take minutes, such as a copy, in parallel with the folder's short accesses.
 
     Raises `FolderHangs` when the folder's file system stops answering.
     """
@@ -103,24 +104,29 @@ async def call_long(folder: Path, work: Callable[[], T]) -> T:
     await call(folder, probe)
     task = asyncio.create_task(in_thread(work))
     try:
-        await asyncio.wait([task], timeout=_PROBE_SECONDS)
-        while not task.done():
-            await call(folder, probe)
+        while True:
             await asyncio.wait([task], timeout=_PROBE_SECONDS)
-        return task.result()
+            if task.done():
+                return task.result()
+            await call(folder, probe)
     finally:
         task.cancel()
+
+
+async def delete_tree(folder: Path, path: Path) -> None:
+    """Delete what can be deleted of `path`, which is on the same file system as `folder`."""
+    await call_long(folder, lambda: shutil.rmtree(path, ignore_errors=True))
 
 
 async def in_thread(work: Callable[[], T]) -> T:
     """Like `asyncio.to_thread`, but the thread is in no pool, and the process exits without joining it."""
     future: Future[T] = Future()
-    threading.Thread(target=_fulfil, args=(future, work), daemon=True).start()
+    threading.Thread(target=_run_into, args=(future, work), daemon=True).start()
     return await asyncio.wrap_future(future)
 
 
 def command_in(folder: Path, command: Sequence[str]) -> list[str]:
-    """A command that enters a folder by itself. Use it in place of `cwd=`.
+    """Wrap a command so that it enters a folder by itself. Use this in place of `cwd=`.
 
     Starting a process blocks the caller until the child has entered `cwd` and loaded its program.
     """
@@ -133,13 +139,13 @@ def _submit(folder: Path, work: Callable[[], T], seconds: float) -> Future[T]:
     future: Future[T] = Future()
     with _queues_lock:
         if folder not in _queues:
-            threading.Thread(target=_serve, args=(folder,), daemon=True).start()
+            threading.Thread(target=_work_through_queue, args=(folder,), daemon=True).start()
             _queues[folder] = _Queue()
         _queues[folder].waiting.append((future, work))
     return future
 
 
-def _serve(folder: Path) -> None:
+def _work_through_queue(folder: Path) -> None:
     while True:
         with _queues_lock:
             queue = _queues[folder]
@@ -148,10 +154,10 @@ def _serve(folder: Path) -> None:
                 return
             queue.busy_since = time.monotonic()
             future, work = queue.waiting.popleft()
-        _fulfil(future, work)
+        _run_into(future, work)
 
 
-def _fulfil(future: Future[T], work: Callable[[], T]) -> None:
+def _run_into(future: Future[T], work: Callable[[], T]) -> None:
     if future.set_running_or_notify_cancel():
         try:
             future.set_result(work())
@@ -159,7 +165,7 @@ def _fulfil(future: Future[T], work: Callable[[], T]) -> None:
             future.set_exception(error)
 
 
-async def _result(folder: Path, future: Future[T], seconds: float) -> T:
+async def _wait_for(folder: Path, future: Future[T], seconds: float) -> T:
     waiter = asyncio.wrap_future(future)
     try:
         while not future.done():

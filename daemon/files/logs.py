@@ -1,4 +1,4 @@
-"""The daemon's own log, which is rotated at a fixed size."""
+"""Sets up the daemon's log, which is rotated at a fixed size."""
 
 import io
 import logging
@@ -8,12 +8,12 @@ from pathlib import Path
 
 from rlctl.system.files import private_file
 
-MOST_BYTES = 2**23
-"""Of `daemon.log`, and of `daemon.log.1`, which holds what came before."""
+MAX_BYTES = 2**23
+"""The size limit of `daemon.log`, and of the older `daemon.log.1`."""
 
 
 class _RotatingOutput(RotatingFileHandler):
-    """Standard output and error move to each new file too, since libraries and crashes print there."""
+    """Also redirects stdout and stderr to each new file, since libraries and crashes print there."""
 
     def _open(self) -> io.TextIOWrapper:
         private_file(Path(self.baseFilename))
@@ -27,7 +27,7 @@ def start_logging(path: Path) -> None:
     """Log to standard error. If that is the file at `path`, as it is in the background, rotate the file."""
     handler: logging.Handler = logging.StreamHandler()
     if path.exists() and os.path.samestat(path.stat(), os.fstat(2)):
-        handler = _RotatingOutput(path, maxBytes=MOST_BYTES, backupCount=1, errors="backslashreplace")
+        handler = _RotatingOutput(path, maxBytes=MAX_BYTES, backupCount=1, errors="backslashreplace")
     logging.basicConfig(
         level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s", handlers=[handler]
     )

@@ -1,4 +1,4 @@
-"""The files that an attempt's processes print to, secrets and all."""
+"""Reads the files that an attempt's processes print to, and redacts the secrets in them."""
 
 import contextlib
 from pathlib import Path
@@ -7,39 +7,42 @@ from rlctl.run.folder import RunFolder
 from rlctl.system.environment import Environment
 from rlctl.system.files import write_atomically
 
-_KEPT_BYTES = 2**16
-_STACK_DUMP = "Timeout ("  # how faulthandler begins one
+_TAIL_BYTES = 2**16
+_STACK_DUMP = "Timeout ("  # how faulthandler begins a stack dump
 
 
-def _end_of(folder: RunFolder, path: Path) -> str:
+def _redacted_tail(folder: RunFolder, path: Path) -> str:
     try:
         with path.open("rb") as file:
-            cut = file.seek(max(0, path.stat().st_size - _KEPT_BYTES))
+            start = file.seek(max(0, path.stat().st_size - _TAIL_BYTES))
             data = file.read()
     except FileNotFoundError:
         return ""
-    if cut:  # from a whole line on, or half a secret could be left
+    if start > 0:  # drop the partial first line, which could hold half a secret
         data = data.partition(b"\n")[2]
     return Environment.read(folder.environment).redact(data.decode(errors="replace"))
 
 
 def tail(folder: RunFolder, path: Path) -> str:
-    return _end_of(folder, path)[-4000:].strip()
+    return _redacted_tail(folder, path)[-4000:].strip()
 
 
 def stacks(folder: RunFolder, attempt: int) -> str:
-    """The last stacks that each process dumped. The driver mostly waits for the others, so it comes last."""
+    """Return each process's last stack dump. The driver mostly waits for the others, so it comes last."""
     paths = sorted(folder.attempt(attempt).glob("*.out"), key=lambda path: (path.stem == "driver", path.stem))
-    texts = {path.stem: _end_of(folder, path).rpartition(_STACK_DUMP) for path in paths}
-    dumps = [f"{role}: {mark}{dump[:6000]}" for role, (_, mark, dump) in texts.items() if mark]
+    dumps = []
+    for path in paths:
+        _, marker, dump = _redacted_tail(folder, path).rpartition(_STACK_DUMP)
+        if marker:
+            dumps.append(f"{path.stem}: {marker}{dump[:6000]}")
     return "\n".join(dumps)[: 2**17] or "No process dumped its stacks: they may have been stopped."
 
 
-def tidy(folder: RunFolder, attempt: int) -> None:
-    """Once the processes are gone, keep only the end of what they printed, without the secrets."""
+def truncate_and_redact(folder: RunFolder, attempt: int) -> None:
+    """Replace each output file by its redacted tail. The attempt's processes must be gone."""
     for path in folder.attempt(attempt).glob("*.out"):
         try:
-            write_atomically(path, _end_of(folder, path).encode())
+            write_atomically(path, _redacted_tail(folder, path).encode())
         except OSError:
             with contextlib.suppress(OSError):
                 path.unlink()

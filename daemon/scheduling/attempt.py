@@ -1,4 +1,4 @@
-"""One attempt, as the daemon sees it: starting its driver, following it, and finding out why it ended."""
+"""Launches an attempt's driver, follows it, and finds out why it ended."""
 
 import asyncio
 import contextlib
@@ -17,7 +17,7 @@ from rlctl.config.schema.recovery import Recovery
 from rlctl.daemon.files import folders, outputs
 from rlctl.daemon.scheduling.cluster import Cluster
 from rlctl.daemon.store import lineage
-from rlctl.daemon.store.journals import Journals
+from rlctl.daemon.store.journals import JournalReader
 from rlctl.daemon.store.writer import Store
 from rlctl.errors import RlctlError
 from rlctl.rpc.reports import Run
@@ -34,27 +34,32 @@ from rlctl.text.display import duration
 
 T = TypeVar("T")
 _POLL_SECONDS = 0.03
-_WISH_POLL_SECONDS = 0.25  # while the folder does not answer
-_NO_ROOM = 2**20
-_OUTAGE_SECONDS = 30  # for which a driver is not ended though its folder cannot be read from here
-_DOING = PHASES | {"starting": "starting", "save": "saving"}
+_HANGING_POLL_SECONDS = 0.25  # while the folder does not answer
+_DISK_FULL_BYTES = 2**20
+_OUTAGE_SECONDS = 30  # how long a driver may run on while the daemon cannot read its folder
+_ACTIVITIES = PHASES | {"starting": "starting", "save": "saving"}
+_STOPPED_ON_REQUEST = Ended("paused", cause="requested")
 
 
 class Attempt:
     def __init__(self, store: Store, cluster: Cluster, run: Run, number: int) -> None:
-        self._store, self._cluster, self._run, self.number = store, cluster, run, number
+        self._store = store
+        self._cluster = cluster
+        self._run = run
+        self.number = number
         self.folder = RunFolder(Path(run.dir))
-        self.journals = Journals(store, run.id, self.folder)
-        placed = store.one("select nodes from attempts where run = ? and number = ?", run.id, number)
-        self.nodes = msgspec.json.decode(placed, type=list[Node])
+        self.journals = JournalReader(store, run.id, self.folder)
+        self.nodes = msgspec.json.decode(store.attempt_column(run.id, number, "nodes"), type=list[Node])
         self.recovery = Recovery()
-        """The run's own settings, once they have been read."""
-        self.out_of_patience = False
-        """A pause is not waited for."""
+        """The defaults, until `read_recovery` has read the run's settings."""
+        self.grace_expired = False
+        """Whether a requested pause kills the driver without waiting for a checkpoint."""
         self.last_alive = time.time()
-        self._adopted, self._ended = run.state != "queued", False
+        self._adopted = run.state != "queued"
+        self._ended = False
         self._driver: subprocess.Popen[bytes] | None = None
-        self._pulse, self._pulse_at = "", time.monotonic()
+        self._heartbeat = ""
+        self._heartbeat_at = time.monotonic()
 
     async def run(self) -> Ended:
         """Launch the attempt, unless an earlier daemon did, and follow it to its end."""
@@ -62,10 +67,10 @@ class Attempt:
         try:
             while not task.done():
                 if folders.busy_seconds(self.folder.root) >= folders.BRIEF_SECONDS:
-                    self.journals.note_delay(folders.FolderHangs(self.folder.root))
+                    self.journals.report_delay(folders.FolderHangs(self.folder.root))
                     if self._must_end_now():
-                        return Ended("paused", cause="requested")
-                await asyncio.wait([task], timeout=_WISH_POLL_SECONDS)
+                        return _STOPPED_ON_REQUEST
+                await asyncio.wait([task], timeout=_HANGING_POLL_SECONDS)
             return task.result()
         finally:
             self._ended = True
@@ -73,25 +78,23 @@ class Attempt:
 
     @property
     def _timeout(self) -> float:
-        """A driver outlives a stall of its mount, so a folder that has a driver gets as long as any hang."""
-        has_driver = self._adopted or self._driver
-        return max(folders.TIMEOUT_SECONDS, 60 * self.recovery.hang_minutes if has_driver else 0)
+        """The timeout of a folder access. A driver survives a stalled mount, which then counts as a hang."""
+        if self._adopted or self._driver:
+            return max(folders.TIMEOUT_SECONDS, 60 * self.recovery.hang_minutes)
+        return folders.TIMEOUT_SECONDS
 
     async def _in_folder(self, work: Callable[[], T]) -> T:
         return await folders.call(self.folder.root, work, self._timeout)
 
     async def read_recovery(self, seconds: float) -> None:
-        folder = self.folder
-
         def read() -> Recovery:
             try:
-                return edits.recipe_with(
-                    Plan.read(folder.plan), edits.RequestedEdits.read(folder.requested_edits).edits
-                ).recovery
-            except Exception:  # the attempt has its own way to report a folder that is gone
+                requested = edits.RequestedEdits.read(self.folder.requested_edits)
+                return edits.recipe_with(Plan.read(self.folder.plan), requested.edits).recovery
+            except Exception:  # a missing or damaged folder is reported elsewhere
                 return Recovery()
 
-        self.recovery = await folders.call(folder.root, read, seconds)
+        self.recovery = await folders.call(self.folder.root, read, seconds)
 
     async def _launch_and_follow(self) -> Ended:
         folder = self.folder
@@ -99,56 +102,55 @@ class Attempt:
         if self._run.state != "running" and not await self._in_folder(folder.attempt(self.number).exists):
             await self._prepare()
             try:
-                ray = await asyncio.to_thread(self._cluster.ensure)
+                ray_variables = await asyncio.to_thread(self._cluster.ensure_running)
             except RlctlError as error:
                 return Ended("queued", str(error), cause="lost_ray")
-            if self._store.wish(self._run.id):
-                return Ended("paused", cause="requested")
-            await folders.call(folder.root, lambda: self._launch(ray), _OUTAGE_SECONDS)
-            self._pulse_at = time.monotonic()
-        elif not await self._in_folder(
-            lambda: locks.is_locked(folder.lock)
-        ):  # it ended while no daemon watched
-            with contextlib.suppress(OSError):
+            if self._store.requested_action(self._run.id):
+                return _STOPPED_ON_REQUEST
+            await folders.call(folder.root, lambda: self._launch(ray_variables), _OUTAGE_SECONDS)
+            self._heartbeat_at = time.monotonic()
+        elif not await self._in_folder(lambda: locks.is_locked(folder.lock)):
+            with contextlib.suppress(OSError):  # the driver ended while no daemon was running
                 self.last_alive = (await self._in_folder(folder.heartbeat(self.number).stat)).st_mtime
-        verdict = await self._follow()
-        word = self._store.last_word(self._run.id, self.number)
-        # A driver that is being killed may still report its workers' deaths.
-        if word and (word.state in ("succeeded", "paused") or word.cause == "guard"):
-            return word
-        if word and word.state == "failed" and not verdict:
-            return word
-        if not verdict:  # a driver hears of a lost node first, and takes it for a lost worker
-            await self._cluster.catch_up()
-        return verdict or self._machine_trouble() or word or await self._explain_silence()
+        kill_reason = await self._follow()
+        reported = self._store.reported_ending(self._run.id, self.number)
+        if reported and (reported.state in ("succeeded", "paused") or reported.cause == "guard"):
+            return reported
+        if kill_reason:  # a driver that is being killed may still report its workers' deaths
+            return kill_reason
+        if reported and reported.state == "failed":
+            return reported
+        await self._cluster.refresh_nodes()  # the driver sees a lost node first, and reports a lost worker
+        return self._check_cluster() or reported or await self._diagnose_exit()
 
     async def _prepare(self) -> None:
-        """Record what earlier attempts have left, and fetch the weights that the run starts from."""
+        """Ingest what earlier attempts have left, and link the weights that the run starts from."""
         folder = self.folder
         if self._store.backlog(self._run.id):
             await self.journals.clear_backlog(self.number - 1)
         else:
-            await self.journals.finish(self.number - 1)
+            await self.journals.ingest_remaining(self.number - 1)
         source = (await self._in_folder(lambda: Plan.read(folder.plan))).source
-        if source and not await self._in_folder(folder.start.exists):
+        if not source:
+            return
+        if not await self._in_folder(folder.start.exists):
             history = lineage.checkpoint_history(self._store.db, source.run)
-            await folders.call_long(Path(source.dir), lambda: lineage.take_source(folder, history))
-        if source:
-            with contextlib.suppress(folders.FolderHangs):  # the parent then keeps a checkpoint too many
-                await folders.call(Path(source.dir), lambda: lineage.forget_need(folder))
+            await folders.call_long(Path(source.dir), lambda: lineage.link_source_weights(folder, history))
+        with contextlib.suppress(folders.FolderHangs):  # the parent then keeps one checkpoint too many
+            await folders.call(Path(source.dir), lambda: lineage.unregister_dependency(folder))
 
-    def _launch(self, ray: dict[str, str]) -> None:
-        """Runs in the folder's thread. If the folder hangs, the attempt may end before this does."""
-        folder, environment = self.folder, Environment.read(self.folder.environment)
+    def _launch(self, ray_variables: dict[str, str]) -> None:
+        """Start the driver, from the folder's thread. If the folder hangs, the attempt may end first."""
+        folder = self.folder
+        environment = Environment.read(folder.environment)
         # The driver and its reward processes hold no device, so they see none.
         variables = DeviceNames().variables() | environment.whole()
-        variables |= ray | {ATTEMPT_TAG: str(folder.root), "SPT_NOENV": "1"}
-        # Locked here and handed over, so that the driver counts as alive from its first instant.
+        variables |= ray_variables | {ATTEMPT_TAG: str(folder.root), "SPT_NOENV": "1"}
+        # The driver inherits the lock, so that it counts as alive from its first instant.
         lock = locks.try_lock(folder.lock)
         if lock is None:
-            raise RlctlError(
-                str(folder.root), "another driver is using this folder", "End it, then `rlctl resume`."
-            )
+            fix = "End it, then `rlctl resume`."
+            raise RlctlError(str(folder.root), "another driver is using this folder", fix)
         try:
             folder.attempt(self.number).mkdir(parents=True)
             folder.placement(self.number).write_bytes(msgspec.json.encode(self.nodes))
@@ -171,74 +173,78 @@ class Attempt:
             self._driver.wait()
 
     async def _follow(self) -> Ended | None:
-        """Until the driver is gone and its journal is read. Returns why it was killed here, if it was."""
-        verdict, failures = None, 0
+        """Ingest the journal until the driver is gone. If the daemon killed the driver, return why."""
+        kill_reason = None
+        storage_failures = 0
         while True:
             try:
-                alive, pulse = await self._in_folder(self._look)
-                taken = await self.journals.follow(self.number, self._timeout)
+                alive, heartbeat = await self._in_folder(self._poll_driver)
+                had_entries = await self.journals.ingest_new(self.number, self._timeout)
                 if alive:
                     self.last_alive = time.time()
-                    verdict = (
-                        verdict or await self._obey() or self._machine_trouble() or await self._hang(pulse)
-                    )
+                    kill_reason = kill_reason or await self._reason_to_kill(heartbeat)
             except OSError as error:
-                if not is_storage_lost(error) or (failures := failures + 1) > _OUTAGE_SECONDS:
+                storage_failures += 1
+                if not is_storage_lost(error) or storage_failures > _OUTAGE_SECONDS:
                     raise
                 await asyncio.sleep(1)
                 continue
-            failures = 0
-            if not alive and not taken:
-                return verdict
-            if alive and verdict:
+            storage_failures = 0
+            if not alive and not had_entries:
+                return kill_reason
+            if alive and kill_reason:
                 await self.end_processes()
-            await asyncio.sleep(0 if taken else _POLL_SECONDS)
+            await asyncio.sleep(0 if had_entries else _POLL_SECONDS)
 
-    def _look(self) -> tuple[bool, str]:
-        """Whether the driver lives, and its pulse."""
-        pulse = "starting"
+    def _poll_driver(self) -> tuple[bool, str]:
+        """Return whether the driver is alive, and its heartbeat."""
+        heartbeat = "starting"
         with contextlib.suppress(FileNotFoundError):
-            pulse = self.folder.heartbeat(self.number).read_text() or pulse
-        return locks.is_locked(self.folder.lock), pulse
+            heartbeat = self.folder.heartbeat(self.number).read_text() or heartbeat
+        return locks.is_locked(self.folder.lock), heartbeat
 
     def _must_end_now(self) -> bool:
-        if not (wish := self._store.wish(self._run.id)):
+        action = self._store.requested_action(self._run.id)
+        if not action:
             return False
-        # Before it runs, an attempt has nothing that a pause would need to save.
-        running = self._store.one("select state = 'running' from runs where id = ?", self._run.id)
-        return wish.state == "cancelled" or self.out_of_patience or not running
+        # An attempt that is still starting has nothing that a pause would need to save.
+        is_running = self._store.column(self._run.id, "state") == "running"
+        return action.state == "cancelled" or self.grace_expired or not is_running
 
-    async def _obey(self) -> Ended | None:
+    async def _reason_to_kill(self, heartbeat: str) -> Ended | None:
+        """Return why the driver must be killed, if it must. A pause that can wait is passed on to it."""
         if self._must_end_now():
-            return Ended("paused", cause="requested")
-        if self._store.wish(self._run.id):
+            return _STOPPED_ON_REQUEST
+        if self._store.requested_action(self._run.id):
             await self._in_folder(self.folder.pause_request(self.number).touch)
-        return None
+        return self._check_cluster() or await self._check_heartbeat(heartbeat)
 
-    def _machine_trouble(self) -> Ended | None:
+    def _check_cluster(self) -> Ended | None:
         if self._cluster.is_lost():
             return Ended("queued", "Ray was lost, or the machine was restarted", cause="lost_ray")
-        if (present := self._cluster.nodes) is not None and not self._cluster.single_machine:
-            alive = {node.id for node in present if node.alive}
+        if self._cluster.nodes is not None and not self._cluster.single_machine:
+            alive = {node.id for node in self._cluster.nodes if node.alive}
             for node in self.nodes:
                 if node.id not in alive:
                     return Ended("queued", f"node {node.name} was lost", cause="lost_node", node=node.name)
         return None
 
-    async def _hang(self, pulse: str) -> Ended | None:
-        """By this process's own clock, which stands still while the machine sleeps."""
-        if pulse != self._pulse:
-            self._pulse, self._pulse_at = pulse, time.monotonic()
-        phase = pulse.partition(" ")[0]
-        limit = 60 * max(self.recovery.hang_minutes, START_MINUTES * (phase == "starting"))
-        if time.monotonic() - self._pulse_at < limit:
+    async def _check_heartbeat(self, heartbeat: str) -> Ended | None:
+        """Detect a hang. The monotonic clock stands still while the machine sleeps, so sleep is no hang."""
+        if heartbeat != self._heartbeat:
+            self._heartbeat = heartbeat
+            self._heartbeat_at = time.monotonic()
+        phase = heartbeat.partition(" ")[0]
+        limit = 60 * max(self.recovery.hang_minutes, START_MINUTES if phase == "starting" else 0)
+        if time.monotonic() - self._heartbeat_at < limit:
             return None
-        doing = _DOING.get(phase, "between phases")
+        reason = f"no progress for {duration(limit)}, while {_ACTIVITIES.get(phase, 'between phases')}"
         blamed = self.nodes[0].name if len(self.nodes) == 1 and phase in ("sample", "train", "score") else ""
         stacks = await self._in_folder(lambda: outputs.stacks(self.folder, self.number))
-        return Ended("queued", f"no progress for {duration(limit)}, while {doing}", stacks, "hang", blamed)
+        return Ended("queued", reason, stacks, "hang", blamed)
 
-    async def _explain_silence(self) -> Ended:
+    async def _diagnose_exit(self) -> Ended:
+        """Find out why a driver exited without reporting an ending."""
         folder = self.folder
         if not await self._in_folder(folder.lock.exists):
             return Ended("failed", f"{folder.root}: the run's folder was deleted", cause="error")
@@ -247,8 +253,8 @@ class Attempt:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 status = await asyncio.to_thread(self._driver.wait, 10)
         free_bytes = await self._in_folder(lambda: shutil.disk_usage(folder.root).free)
-        if status == DISK_FULL or free_bytes < _NO_ROOM:
-            return Ended("paused", f"no room in {folder.root}", cause="disk_full")
+        if status == DISK_FULL or free_bytes < _DISK_FULL_BYTES:
+            return Ended("paused", f"no space left in {folder.root}", cause="disk_full")
         tail = await self._in_folder(lambda: outputs.tail(folder, folder.output(self.number, "driver")))
         if status is None:
             return Ended("queued", "the driver was lost while no daemon watched it", tail, "lost_driver")
@@ -260,7 +266,7 @@ class Attempt:
         return Ended("queued", f"the driver exited with status {status}", tail, "lost_driver")
 
     async def end_processes(self) -> bool:
-        """Those on this machine. Ray ends the others with the driver's job."""
+        """Kill the attempt's processes on this machine. Ray ends the others with the driver's job."""
         gone = await folders.in_thread(lambda: processes.end_tagged(ATTEMPT_TAG, str(self.folder.root)))
         if self._driver:
             self._driver.poll()

@@ -1,7 +1,7 @@
-"""The Ray that runs go to, and its nodes.
+"""Starts or finds the Ray cluster, which outlives the daemon, and monitors its nodes.
 
-It is this machine alone, started with the first run; or this home's own head, which nodes join; or a Ray that
-someone else runs. It outlives the daemon.
+The cluster is this machine alone, started with the first run; or this home's head, which other nodes join; or
+an external Ray that someone else runs.
 """
 
 import asyncio
@@ -30,9 +30,9 @@ from rlctl.system.warm import servers
 
 log = logging.getLogger(__name__)
 
-_TRIES = 3
-_CENSUS_SECONDS = 90.0
-_CENSUS_LOG_BYTES = 2**20
+_START_TRIES = 3
+_MONITOR_TIMEOUT_SECONDS = 90.0
+_MONITOR_LOG_BYTES = 2**20
 _MEASURE_SECONDS = 2.0
 
 
@@ -49,164 +49,179 @@ class _Head(msgspec.Struct, frozen=True):
 
 
 class Cluster:
-    def __init__(self, home: Home, chosen: Settings) -> None:
-        """What was not chosen is taken from the head that still runs, or from the machine."""
-        self._home, self._chosen = home, chosen
-        self._record, self._token = home.ray / "head.json", home.ray / "token"
-        self._own, self._lock = RayNode(home, head=True), threading.Lock()
-        self.single_machine = not chosen.head and not chosen.ray
+    def __init__(self, home: Home, settings: Settings) -> None:
+        """Whatever the settings leave open is taken from the head that still runs, or from the machine."""
+        self._home = home
+        self._settings = settings
+        self._head_file = home.ray / "head.json"
+        self._token = home.ray / "token"
+        self._ray_node = RayNode(home, head=True)
+        self._lock = threading.Lock()
+        self.single_machine = not settings.head and not settings.ray
         running = self._running_head()
-        cpus = chosen.cpus if chosen.cpus is not None else running.cpus if running else machine.count_cpus()
-        if chosen.gpus is not None:
-            devices = DeviceNames(chosen.gpus, chosen.npus)
-        else:
-            devices = running.devices if running else machine.find_devices()
-        host, port = daemon_settings.split(chosen.head or f"127.0.0.1:{running.port if running else 0}")
-        self._head = _Head(cpus, devices.gpus, host, port, devices.npus)
-        if running and (chosen.ray or running != self._head):
-            raise RlctlError(
-                "daemon",
-                f"its Ray still runs at {running.host}, with {running.cpus} cores and "
-                + (f"NPUs {running.npus}" if running.npus else f"GPUs {running.gpus}"),
-                "Run `rlctl daemon stop --all` before changing them.",
-            )
+        self._head = _wanted_head(settings, running)
+        if running and (settings.ray or running != self._head):
+            devices = f"NPUs {running.npus}" if running.npus else f"GPUs {running.gpus}"
+            cause = f"its Ray still runs at {running.host}, with {running.cpus} cores and {devices}"
+            raise RlctlError("daemon", cause, "Run `rlctl daemon stop --all` before changing them.")
         self.nodes: list[Node] | None = None
-        """None while they are not known."""
+        """The cluster's nodes, or None while they are not known."""
         self.loads: dict[str, list[Load]] = {}
-        """By the node's id, as they were last measured."""
-        self._reported, self._measured_at = asyncio.Event(), -math.inf
+        """The last measured device loads, by node id."""
+        self._reported = asyncio.Event()
+        self._measured_at = -math.inf
         self._measuring: asyncio.Task[None] | None = None
-        self._census: asyncio.subprocess.Process | None = None
+        self._monitor: asyncio.subprocess.Process | None = None
         if self.single_machine:
-            self.nodes = [Node(socket.gethostname(), devices.slots(cpus))]
+            self.nodes = [Node(socket.gethostname(), self._head.devices.slots(self._head.cpus))]
 
     def is_running(self) -> bool:
-        return self.nodes is not None if self._chosen.ray else self._own.is_running()
+        return self.nodes is not None if self._settings.ray else self._ray_node.is_running()
 
     def is_lost(self) -> bool:
-        """Of another's Ray this is never sure, and its drivers find out for themselves."""
-        return not self._chosen.ray and not self._own.is_running()
+        """Return whether this home's Ray is down. Only drivers can find that out about an external Ray."""
+        return not self._settings.ray and not self._ray_node.is_running()
 
-    async def catch_up(self) -> None:
-        """Wait until `nodes` has what Ray knows now. The next report may have been made already."""
+    async def refresh_nodes(self) -> None:
+        """Wait until `nodes` is current. That takes two reports, since the next may already be written."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(5):
                 for _ in range(0 if self.single_machine else 2):
                     self._reported.clear()
                     await self._reported.wait()
 
-    async def measure(self) -> None:
-        """Only when somebody looks, and at most once a second."""
+    async def measure_loads(self) -> None:
+        """Measure the device loads, at most once a second. This happens only on request."""
         if time.monotonic() - self._measured_at < 1:
             return
         self._measured_at = time.monotonic()
         if self.single_machine:
             if not self._measuring or self._measuring.done():
-                self._measuring = asyncio.create_task(self._measure_here())
-            # nvidia-smi can hang, and npu-smi can take seconds. A late answer serves the next look.
+                self._measuring = asyncio.create_task(self._measure_local_loads())
+            # nvidia-smi can hang, and npu-smi can take seconds. A late result serves the next request.
             await asyncio.wait([self._measuring], timeout=_MEASURE_SECONDS)
-        elif self._census and self._census.stdin:
-            self._census.stdin.write(b"\n")
+        elif self._monitor and self._monitor.stdin:
+            self._monitor.stdin.write(b"\n")
 
-    async def _measure_here(self) -> None:
+    async def _measure_local_loads(self) -> None:
         self.loads = {"": await asyncio.to_thread(machine.measure_loads)}
 
     def _running_head(self) -> _Head | None:
-        if self._record.exists() and self._own.is_running():
-            return msgspec.json.decode(self._record.read_bytes(), type=_Head)
+        if self._head_file.exists() and self._ray_node.is_running():
+            return msgspec.json.decode(self._head_file.read_bytes(), type=_Head)
         return None
 
-    def ensure(self) -> dict[str, str]:
-        """Start Ray unless it runs. Returns what a driver needs to join."""
+    def ensure_running(self) -> dict[str, str]:
+        """Start Ray unless it is running, and return the variables that a driver needs to join it."""
         warm = {servers.FOLDER_VARIABLE: str(self._home.sockets())}
-        if address := self._chosen.ray:
-            token = Path(self._chosen.token_file) if self._chosen.token_file else None
+        if address := self._settings.ray:
+            token = Path(self._settings.token_file) if self._settings.token_file else None
             private = privacy(daemon_settings.split(address)[0], token)
             return matching("RAY_*") | private | {"RAY_ADDRESS": address} | warm
         with self._lock:
             head = self._running_head() or self._start()
         ray_logs.prune(self._home.sockets())
-        own = {"RAY_ADDRESS": f"{head.host}:{head.port}", "RAY_TMPDIR": str(self._home.sockets())}
-        return matching(TUNING) | privacy(head.host, self._token) | ray_logs.ROTATION | own | warm
+        head_variables = {"RAY_ADDRESS": f"{head.host}:{head.port}", "RAY_TMPDIR": str(self._home.sockets())}
+        return matching(TUNING) | privacy(head.host, self._token) | ray_logs.ROTATION | head_variables | warm
 
     def stop(self) -> None:
         with self._lock:
-            self._record.unlink(missing_ok=True)
-            self._own.stop()
+            self._head_file.unlink(missing_ok=True)
+            self._ray_node.stop()
         servers.stop(self._home.sockets())
 
     def _start(self) -> _Head:
         self._home.ray.mkdir(mode=0o700, exist_ok=True)
-        self._record.unlink(missing_ok=True)
-        if not self._token.exists():  # it is kept, so that nodes can join again
+        self._head_file.unlink(missing_ok=True)
+        if not self._token.exists():  # the token is kept, so that nodes can rejoin
             write_atomically(self._token, secrets.token_hex(32).encode(), mode=0o600)
-        for tries in range(1, _TRIES + 1):  # another program can take the port between our look and Ray's
-            head = self._head if self._chosen.head else msgspec.structs.replace(self._head, port=_free_port())
-            with contextlib.suppress(*[RlctlError] * (tries < _TRIES)):
-                self._own.start(head.host, self._token, head.cpus, head.devices, {"port": head.port})
+        head = self._head
+        for tries in range(1, _START_TRIES + 1):  # another program can take the port before Ray binds it
+            if not self._settings.head:
+                head = msgspec.structs.replace(head, port=_free_port())
+            try:
+                self._ray_node.start(head.host, self._token, head.cpus, head.devices, {"port": head.port})
                 break
-        write_atomically(self._record, msgspec.json.encode(head))
+            except RlctlError:
+                if tries == _START_TRIES:
+                    raise
+        write_atomically(self._head_file, msgspec.json.encode(head))
         return head
 
-    async def keep_watch(self, on_change: Callable[[], None]) -> None:
-        """Keep `nodes` up to date, and an own head running."""
+    async def monitor_nodes(self, on_change: Callable[[], None]) -> None:
+        """Keep `nodes` up to date, and keep this home's head running."""
         while not self.single_machine:
             try:
-                await self._follow_census(await asyncio.to_thread(self.ensure), on_change)
+                await self._read_node_monitor(await asyncio.to_thread(self.ensure_running), on_change)
             except (RlctlError, OSError, TimeoutError) as error:
                 log.warning("the nodes are not known: %r", error)
             self.nodes = None
             on_change()
             await asyncio.sleep(1)
 
-    async def _follow_census(self, ray: dict[str, str], on_change: Callable[[], None]) -> None:
-        census_log = private_file(self._home.root / "census.log")
-        os.truncate(census_log, 0)
-        with census_log.open("ab") as output:
-            self._census = census = await asyncio.create_subprocess_exec(
+    async def _read_node_monitor(self, ray_variables: dict[str, str], on_change: Callable[[], None]) -> None:
+        """Start the node monitor, and read its reports until it exits or falls silent, or Ray is lost."""
+        monitor_log = private_file(self._home.root / "census.log")
+        os.truncate(monitor_log, 0)
+        with monitor_log.open("ab") as output:
+            self._monitor = monitor = await asyncio.create_subprocess_exec(
                 *python("rlctl.engine.workers.node_monitor"),
                 stdin=asyncio.subprocess.PIPE,
                 stdout=asyncio.subprocess.PIPE,
                 stderr=output,
-                env=inherited("*") | ray,
+                env=inherited("*") | ray_variables,
                 limit=2**26,
             )
-        assert census.stdout
-        silent = 0
+        assert monitor.stdout
+        silent_seconds = 0
         try:
-            while not self.is_lost() and silent < _CENSUS_SECONDS:
+            while not self.is_lost() and silent_seconds < _MONITOR_TIMEOUT_SECONDS:
                 with contextlib.suppress(FileNotFoundError):
-                    if census_log.stat().st_size > _CENSUS_LOG_BYTES:
-                        os.truncate(census_log, 0)
+                    if monitor_log.stat().st_size > _MONITOR_LOG_BYTES:
+                        os.truncate(monitor_log, 0)
                 try:
-                    line, silent = await asyncio.wait_for(census.stdout.readline(), 1), 0
+                    line = await asyncio.wait_for(monitor.stdout.readline(), 1)
                 except TimeoutError:
-                    silent += 1
+                    silent_seconds += 1
                     continue
                 if not line.endswith(b"\n"):
                     return
-                present, self.loads = msgspec.json.decode(line, type=tuple[list[Node], dict[str, list[Load]]])
-                if (nodes := named(present, self.nodes or [])) != self.nodes:
+                silent_seconds = 0
+                nodes, self.loads = msgspec.json.decode(line, type=tuple[list[Node], dict[str, list[Load]]])
+                nodes = with_unique_names(nodes, self.nodes or [])
+                if nodes != self.nodes:
                     self.nodes = nodes
                     on_change()
                 self._reported.set()
         finally:
-            self._census = None
+            self._monitor = None
             with contextlib.suppress(ProcessLookupError):
-                census.kill()
-            await census.wait()
+                monitor.kill()
+            await monitor.wait()
 
 
-def named(nodes: list[Node], before: list[Node]) -> list[Node]:
-    """One node to a name. One whose name is taken gets a part of its id, and the dead give way."""
+def with_unique_names(nodes: list[Node], before: list[Node]) -> list[Node]:
+    """Resolve clashes of names: a live node gets a part of its id appended, and a dead node is dropped."""
     known = {node.id: node.name for node in before if node.alive}
-    found: dict[str, Node] = {}
+    by_name: dict[str, Node] = {}
     for node in sorted(nodes, key=lambda node: (not node.alive, node.id not in known, node.id)):
         name = known.get(node.id, node.name)
-        if name in found and node.alive:
+        if name in by_name and node.alive:
             name = f"{name}-{node.id[:6]}"
-        found.setdefault(name, msgspec.structs.replace(node, name=name))
-    return [found[name] for name in sorted(found)]
+        by_name.setdefault(name, msgspec.structs.replace(node, name=name))
+    return [by_name[name] for name in sorted(by_name)]
+
+
+def _wanted_head(settings: Settings, running: _Head | None) -> _Head:
+    cpus = settings.cpus
+    if cpus is None:
+        cpus = running.cpus if running else machine.count_cpus()
+    if settings.gpus is None:
+        devices = running.devices if running else machine.find_devices()
+    else:
+        devices = DeviceNames(settings.gpus, settings.npus)
+    host, port = daemon_settings.split(settings.head or f"127.0.0.1:{running.port if running else 0}")
+    return _Head(cpus, devices.gpus, host, port, devices.npus)
 
 
 def _free_port() -> int:

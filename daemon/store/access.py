@@ -1,4 +1,4 @@
-"""Who may do what. The local socket is the daemon's own user; everyone else needs a key on the list."""
+"""Decides who may do what. The local socket is the daemon's user, and remote clients need a listed key."""
 
 import getpass
 import os
@@ -26,14 +26,13 @@ class Caller:
 
     def require(self, role: Role) -> None:
         if get_args(Role).index(self.role) < get_args(Role).index(role):
-            raise Refused(
-                "access", f"{self.name} has the role {self.role}, and this takes {role}", "Ask an admin."
-            )
+            cause = f"{self.name} has the role {self.role}, and this takes {role}"
+            raise Refused("access", cause, "Ask an admin.")
 
     def may_steer(self, run: Run) -> bool:
         return self.role == "admin" or (self.role == "user" and run.owner == self.name)
 
-    def require_own(self, run: Run) -> None:
+    def require_owner(self, run: Run) -> None:
         if not self.may_steer(run):
             raise Refused(run.id, f"the run belongs to {run.owner}", "Only its owner or an admin steers it.")
 
@@ -47,7 +46,7 @@ class Access:
         self._db, self._home = db, home
         try:
             name = getpass.getuser()
-        except (KeyError, OSError):  # as in a container, under a number with no name
+        except (KeyError, OSError):  # as in a container, under a uid that has no name
             name = str(os.getuid())
         self.local = Caller(name, "admin", local=True)
 
@@ -57,11 +56,11 @@ class Access:
         return self._home.server_key.read_bytes()
 
     def callback(self, domain: str, key: bytes) -> bool:
-        """Asked by ZeroMQ's authenticator when a client connects."""
+        """Tell ZeroMQ's authenticator whether a connecting client's key is listed."""
         return self._db.execute("select 1 from keys where public = ?", [key.decode()]).fetchone() is not None
 
     def identify(self, public: str) -> Caller:
-        """Asked at every request, so that a key that was removed stops working at once."""
+        """Look up a remote caller. This runs for every request, so a removed key stops working at once."""
         row = self._db.execute("select name, role from keys where public = ?", [public]).fetchone()
         if not row:
             raise key_removed()
@@ -73,10 +72,9 @@ class Access:
         if not caller.local and self.identify(caller.public) != caller:
             raise key_removed()
 
-    def caps(self) -> dict[str, int]:
-        return dict(
-            self._db.execute("select name, max_devices from keys where max_devices not null").fetchall()
-        )
+    def device_caps(self) -> dict[str, int]:
+        query = "select name, max_devices from keys where max_devices not null"
+        return dict(self._db.execute(query).fetchall())
 
     def members(self) -> list[Member]:
         return [Member(**row) for row in self._db.query("select * from keys order by name")]
@@ -86,11 +84,8 @@ class Access:
             values = (member.name, member.role, member.public, member.max_devices)
             self._db.execute("insert into keys values (?, ?, ?, ?)", values)
         except sqlite3.IntegrityError:
-            raise BadInput(
-                member.name,
-                "there is a key of this name already",
-                "Remove it first. Its runs keep their owner.",
-            ) from None
+            fix = "Remove it first. Its runs keep their owner."
+            raise BadInput(member.name, "there is a key of this name already", fix) from None
 
     def remove(self, name: str) -> None:
         if not self._db.execute("delete from keys where name = ?", [name]).rowcount:

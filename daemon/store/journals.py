@@ -1,7 +1,7 @@
-"""Reading a run's journals into the database, at once or, if that is not possible, later.
+"""Reads a run's journals into the database, at once or, if that is not possible, later.
 
-While the database's disk is full, only the run's state is recorded, and the journal stays whole. The run then
-has a backlog, as it has while its folder does not answer. The backlog's text tells the user why.
+While the database's disk is full, only the run's state is recorded, and the journal is kept. The run then has
+a backlog, as it has while its folder hangs. The backlog's message tells the user why.
 """
 
 import contextlib
@@ -12,22 +12,22 @@ import sqlite3
 from pathlib import Path
 
 from rlctl.daemon.files import folders, outputs
-from rlctl.daemon.store.ingest import Ingest
+from rlctl.daemon.store.ingest import Ingester
 from rlctl.daemon.store.reserve import DatabaseFull, is_full
-from rlctl.daemon.store.writer import Store, persistently
+from rlctl.daemon.store.writer import Store, with_retries
 from rlctl.run import journal
 from rlctl.run.checkpoints import CheckpointFolder
 from rlctl.run.folder import RunFolder
 from rlctl.system.files import is_storage_lost
 
-_ENTRIES_AT_ONCE = 500
-_BYTES_AT_ONCE = 2**22
+_BATCH_ENTRIES = 500
+_BATCH_BYTES = 2**22
 
 
-def backlog_for(error: BaseException) -> str:
-    """What to tell the user of an error that may pass. Empty for any other error."""
+def backlog_message(error: BaseException) -> str:
+    """Describe a transient error to the user. Any other error gives an empty message."""
     if isinstance(error, DatabaseFull):
-        return f"{error.place}: the disk is full, so new metrics, samples and logs wait until there is room"
+        return f"{error.place}: the disk is full, so new metrics, samples and logs wait until there is space"
     if isinstance(error, folders.FolderHangs):
         return f"{error.place}: {error.cause}, so new metrics, samples and logs wait until it does"
     if is_storage_lost(error):
@@ -35,38 +35,40 @@ def backlog_for(error: BaseException) -> str:
     return ""
 
 
-class Journals:
+class JournalReader:
     def __init__(self, store: Store, run: str, folder: RunFolder) -> None:
-        self._store, self._run, self._folder = store, run, folder
-        self._skimmed_to: dict[int, int] = {}
-        """By attempt, the offset up to which the run's state is recorded."""
+        self._store = store
+        self._run = run
+        self._folder = folder
+        self._state_offsets: dict[int, int] = {}
+        """For each attempt, the offset up to which the run's state is recorded."""
 
-    def note_delay(self, error: BaseException) -> None:
+    def report_delay(self, error: BaseException) -> None:
         with contextlib.suppress(DatabaseFull, sqlite3.OperationalError):
-            self._store.set_backlog(self._run, backlog_for(error))
+            self._store.set_backlog(self._run, backlog_message(error))
 
-    async def follow(self, attempt: int, seconds: float) -> bool:
-        """Record some of a running attempt's new entries. Returns whether there were any."""
+    async def ingest_new(self, attempt: int, seconds: float) -> bool:
+        """Ingest a batch of a running attempt's new entries, and return whether there were any."""
         try:
-            found = await self._take_some(attempt, seconds)
+            had_entries = await self._ingest_batch(attempt, seconds)
         except DatabaseFull as error:
-            self.note_delay(error)
-            return await self._skim_some(attempt, seconds)
-        if not found:
-            await persistently(lambda: self._store.set_backlog(self._run, ""))
-        return found
+            self.report_delay(error)
+            return await self._ingest_state_only(attempt, seconds)
+        if not had_entries:
+            await with_retries(lambda: self._store.set_backlog(self._run, ""))
+        return had_entries
 
-    async def finish(self, last_attempt: int) -> None:
-        """Take in every journal that is left, once no driver runs."""
+    async def ingest_remaining(self, last_attempt: int) -> None:
+        """Ingest and delete every journal that is left. No driver may be running."""
         folder = self._folder
         for attempt in range(1, last_attempt + 1):
             path = folder.journal(attempt)
             if await folders.call(folder.root, path.exists):
-                while await self._take_some(attempt, folders.TIMEOUT_SECONDS):
+                while await self._ingest_batch(attempt, folders.TIMEOUT_SECONDS):
                     pass
                 await folders.call(folder.root, functools.partial(shutil.rmtree, path, ignore_errors=True))
 
-    async def tidy(self, attempt: int) -> None:
+    async def clean_up(self, attempt: int) -> None:
         """Once an attempt's processes are gone, remove its unfinished checkpoints and redact its output."""
         folder = self._folder
 
@@ -75,13 +77,13 @@ class Journals:
                 shutil.rmtree(partial, ignore_errors=True)
 
         await folders.call_long(folder.root, remove_partials)
-        await folders.call(folder.root, lambda: outputs.tidy(folder, attempt))
+        await folders.call(folder.root, lambda: outputs.truncate_and_redact(folder, attempt))
 
     async def clear_backlog(self, last_attempt: int) -> None:
-        """Do what could not be done when the attempt ended."""
+        """Do the ingestion and clean-up that were not possible when the attempt ended."""
         store, run = self._store, self._run
-        await self.finish(last_attempt)
-        await self.tidy(last_attempt)
+        await self.ingest_remaining(last_attempt)
+        await self.clean_up(last_attempt)
         steps = await folders.call(self._folder.root, CheckpointFolder(self._folder.checkpoints).steps)
 
         def record() -> None:
@@ -93,51 +95,54 @@ class Journals:
 
         store.write(record)
 
-    async def _take_some(self, attempt: int, seconds: float) -> bool:
-        store, path = self._store, self._folder.journal(attempt)
-        ingest = Ingest(store, self._run, attempt)
-        offset = ingest.offset()
-        if not store.has_room():
+    async def _ingest_batch(self, attempt: int, seconds: float) -> bool:
+        store = self._store
+        path = self._folder.journal(attempt)
+        ingester = Ingester(store, self._run, attempt)
+        offset = ingester.offset()
+        if not store.has_space():
             raise DatabaseFull(store.reserve.database)
-        entries = await folders.call(self._folder.root, lambda: _read_some(path, offset), seconds)
+        entries = await folders.call(self._folder.root, lambda: _read_batch(path, offset), seconds)
+        if not entries:
+            return False
 
-        def take() -> None:
+        def ingest() -> None:
             try:
-                if ingest.offset() == offset:  # else another task has taken them in meanwhile
-                    ingest.take(entries)
+                if ingester.offset() == offset:  # otherwise another task has ingested the entries meanwhile
+                    ingester.ingest(entries)
             except sqlite3.OperationalError as error:
                 if not is_full(error):
                     raise
-                store.reserve.release()  # `has_room` is false until the reserve is whole again
-                raise _NoRoom from error
+                store.reserve.release()  # `has_space` is false until the reserve has been refilled
+                raise _DiskFull from error
 
+        try:
+            await with_retries(ingest)
+        except _DiskFull:
+            raise DatabaseFull(store.reserve.database) from None
+        new_offset = ingester.offset()
+        await folders.call(self._folder.root, lambda: journal.discard(path, new_offset), seconds)
+        return True
+
+    async def _ingest_state_only(self, attempt: int, seconds: float) -> bool:
+        path = self._folder.journal(attempt)
+        ingester = Ingester(self._store, self._run, attempt)
+        offset = max(ingester.offset(), self._state_offsets.get(attempt, 0))
+        entries = await folders.call(self._folder.root, lambda: _read_batch(path, offset), seconds)
         if entries:
-            try:
-                await persistently(take)
-            except _NoRoom:
-                raise DatabaseFull(store.reserve.database) from None
-            offset = ingest.offset()
-            await folders.call(self._folder.root, lambda: journal.discard(path, offset), seconds)
+            await with_retries(lambda: self._store.write(lambda: ingester.ingest_state_only(entries)))
+            self._state_offsets[attempt] = entries[-1].end
         return bool(entries)
 
-    async def _skim_some(self, attempt: int, seconds: float) -> bool:
-        ingest, path = Ingest(self._store, self._run, attempt), self._folder.journal(attempt)
-        offset = max(ingest.offset(), self._skimmed_to.get(attempt, 0))
-        entries = await folders.call(self._folder.root, lambda: _read_some(path, offset), seconds)
-        if entries:
-            await persistently(lambda: self._store.write(lambda: ingest.skim(entries)))
-            self._skimmed_to[attempt] = entries[-1].end
-        return bool(entries)
+
+class _DiskFull(Exception):
+    """Escapes `with_retries`, which would catch `DatabaseFull` and wait for space."""
 
 
-class _NoRoom(Exception):
-    """Gets past `persistently`, which would wait for room."""
-
-
-def _read_some(path: Path, offset: int) -> list[journal.Entry]:
+def _read_batch(path: Path, offset: int) -> list[journal.Entry]:
     entries = []
     for entry in journal.read(path, offset):
         entries.append(entry)
-        if len(entries) == _ENTRIES_AT_ONCE or entry.end - offset >= _BYTES_AT_ONCE:
+        if len(entries) == _BATCH_ENTRIES or entry.end - offset >= _BATCH_BYTES:
             break
     return entries

@@ -1,4 +1,4 @@
-"""Runs that start from another run's weights, by a model path `run:NAME[@STEP|@best]`."""
+"""Resolves the model paths `run:NAME[@STEP|@best]` of runs that start from another run's weights."""
 
 import contextlib
 import dataclasses
@@ -17,7 +17,7 @@ from rlctl.run.plan import Plan, Source
 
 
 def checkpoint_history(db: Database, run: str) -> CheckpointHistory:
-    """This reads the database, and the other functions here read run folders."""
+    """Read a run's checkpoint history from the database. The other functions here read run folders."""
     queries = Queries(db)
     history = CheckpointHistory.read(queries.run(run), queries.events, queries.metrics)
     # A fork has its first checkpoint before any event lists it.
@@ -28,44 +28,47 @@ def checkpoint_history(db: Database, run: str) -> CheckpointHistory:
 
 
 def find_source(history: CheckpointHistory, which: str, *, later: bool) -> Source:
-    """If `later`, it is enough that the parent will have the checkpoint when it has succeeded."""
+    """Check that the parent has the checkpoint or, if `later`, that it will have it once it has succeeded."""
     parent = history.run
-    folder, place = RunFolder(Path(parent.dir)), f"model.path (run {parent.id})"
-    plan, kept = Plan.read(folder.plan), CheckpointFolder(folder.checkpoints)
-    lora = plan.recipe.lora.model_dump()
-    to_come = checkpoints.is_step(which) and parent.step < int(which) <= parent.steps
-    if not later or parent.state == "succeeded" or not (to_come or which in ("", "best")):
-        unsaved = not any(kept.steps()) and not any(history.saved)
-        if not later and parent.state != "succeeded" and unsaved and (to_come or which in ("", "best")):
-            raise BadInput(place, "the run has no checkpoint", f"To wait for it, add --after {parent.id}.")
-        history.choose_stored(kept, place, which)
-    elif which == "best" and not plan.eval_rows:
-        raise BadInput(place, "the run is not evaluated, so it has no best step", "Leave @best out.")
-    if plan.source and lora.get("rank"):
+    folder = RunFolder(Path(parent.dir))
+    place = f"model.path (run {parent.id})"
+    plan = Plan.read(folder.plan)
+    stored = CheckpointFolder(folder.checkpoints)
+    is_future_step = checkpoints.is_step(which) and parent.step < int(which) <= parent.steps
+    is_to_come = parent.state != "succeeded" and (is_future_step or which in ("", "best"))
+    if is_to_come and later:
+        if which == "best" and not plan.eval_rows:
+            raise BadInput(place, "the run is not evaluated, so it has no best step", "Leave @best out.")
+    elif is_to_come and not any(stored.steps()) and not any(history.saved):
+        raise BadInput(place, "the run has no checkpoint", f"To wait for it, add --after {parent.id}.")
+    else:
+        history.choose_stored(stored, place, which)
+    if plan.source and plan.recipe.lora.rank:
         cause = "its checkpoints hold an adapter for yet another run's weights"
         raise BadInput(place, cause, "Merge the two with `rlctl export`, and give that folder.")
-    return Source(parent.id, parent.dir, which, lora)
+    return Source(parent.id, parent.dir, which, plan.recipe.lora.model_dump())
 
 
-def add_need(child: RunFolder, source: Source) -> None:
-    """Have the parent save, and keep, what the child will start from."""
+def register_dependency(child: RunFolder, source: Source) -> None:
+    """Have the parent save, and keep, the checkpoint that the child will start from."""
     path = RunFolder(Path(source.dir)).requested_edits
-    orders = RequestedEdits.read(path)
-    orders.needed[child.root.name] = source.which
-    orders.write(path)
+    requested = RequestedEdits.read(path)
+    requested.needed[child.root.name] = source.which
+    requested.write(path)
 
 
-def take_source(child: RunFolder, parent: CheckpointHistory) -> None:
-    if (source := Plan.read(child.plan).source) and not child.start.exists():
-        kept = CheckpointFolder(RunFolder(Path(source.dir)).checkpoints)
-        place = f"model.path (run {source.run})"
-        step = parent.choose_stored(kept, place, source.which)
-        checkpoints.share(kept.path(step), child.start, checkpoints.WEIGHTS)
+def link_source_weights(child: RunFolder, parent: CheckpointHistory) -> None:
+    source = Plan.read(child.plan).source
+    if source and not child.start.exists():
+        stored = CheckpointFolder(RunFolder(Path(source.dir)).checkpoints)
+        step = parent.choose_stored(stored, f"model.path (run {source.run})", source.which)
+        checkpoints.share(stored.path(step), child.start, checkpoints.WEIGHTS)
 
 
-def forget_need(child: RunFolder) -> None:
+def unregister_dependency(child: RunFolder) -> None:
     with contextlib.suppress(FileNotFoundError):
         if source := Plan.read(child.plan).source:
-            orders = RequestedEdits.read(path := RunFolder(Path(source.dir)).requested_edits)
-            if orders.needed.pop(child.root.name, None) is not None:
-                orders.write(path)
+            path = RunFolder(Path(source.dir)).requested_edits
+            requested = RequestedEdits.read(path)
+            if requested.needed.pop(child.root.name, None) is not None:
+                requested.write(path)

@@ -1,4 +1,4 @@
-"""The database's schema, as steps. A step's name is its identity: never edit or rename a released one."""
+"""Defines the schema as migrations. A step's name is its identity: never edit or rename a released step."""
 
 from sqlite_utils import Database, Migrations
 
@@ -46,7 +46,7 @@ def create_tables(db: Database) -> None:
         )""",
         "create index runs_by_state on runs (state, queued_at)",
         "create index runs_by_name on runs (name)",
-        # Until the parents have succeeded.
+        # A run's rows stay here until its parents have succeeded.
         "create table dependencies (run text not null, parent text not null, primary key (run, parent))",
         """create table attempts (
             run text not null references runs (id),
@@ -87,7 +87,7 @@ def create_tables(db: Database) -> None:
             value real,
             primary key (run, name, step)
         ) without rowid""",
-        # The same, summed up for each 64 steps: see curves.py.
+        # The metrics, aggregated over blocks of 64 steps: see curves.py.
         """create table blocks (
             run text not null references runs (id),
             name text not null,
@@ -121,7 +121,7 @@ def create_tables(db: Database) -> None:
         """create table keys (
             name text primary key, role text not null, public text not null unique, max_devices integer
         )""",
-        # What hooks are to be told. `due` is null once that is done, or given up.
+        # The notifications for hooks. `due` is null once a notification is delivered or given up.
         """create table notices (
             id integer primary key,
             run text not null references runs (id),

@@ -1,4 +1,4 @@
-"""Reading the record."""
+"""Reads runs, metrics, samples and events from the database."""
 
 import json
 import math
@@ -18,7 +18,7 @@ _EVENT = msgspec.msgpack.Decoder(Event)
 _SAMPLE = msgspec.msgpack.Decoder(Sample)
 
 
-# The scheduler gives a queued run its reason, and compares it with the last.
+# The backlog message is appended to the reason, except in a queued run, whose reason the scheduler compares.
 _REASON = "iif(backlog = '' or state = 'queued', reason, ltrim(reason || char(10) || backlog, char(10)))"
 _COLUMNS = (
     f"id, name, state, {_REASON}, step, steps, dir, owner, priority, submitted_at, queued_at, reward, "
@@ -27,8 +27,8 @@ _COLUMNS = (
 _ENDED = "('succeeded', 'failed', 'cancelled')"
 
 
-def _run(row: tuple[Any, ...]) -> Run:
-    """By position, since there can be tens of thousands."""
+def _run_from_row(row: tuple[Any, ...]) -> Run:
+    """Build a `Run` from positional arguments, which is faster for tens of thousands of runs."""
     return Run(*row[:-6], warnings=row[-6].split(), demand=Demand(Slots(*row[-5:-2]), *row[-2:]))  # type: ignore[misc]
 
 
@@ -37,16 +37,16 @@ class Queries:
         self._db = db
 
     def newest_seq(self) -> int:
-        """It never falls, whatever is deleted."""
-        return int(
-            self._db.execute("select total(seq) from sqlite_sequence where name = 'events'").fetchone()[0]
-        )
+        """Return the newest event's sequence number, which never decreases, whatever is deleted."""
+        query = "select total(seq) from sqlite_sequence where name = 'events'"
+        return int(self._db.execute(query).fetchone()[0])
 
-    def _runs(self, rest: str, *parameters: object) -> list[Run]:
-        return list(map(_run, self._db.execute(f"select {_COLUMNS} from runs {rest}", parameters)))
+    def _runs(self, clause: str, *parameters: object) -> list[Run]:
+        rows = self._db.execute(f"select {_COLUMNS} from runs {clause}", parameters)
+        return [_run_from_row(row) for row in rows]
 
     def runs(self, limit: int | None = None) -> list[Run]:
-        """Newest first; with a limit, only that many of those that have ended."""
+        """List runs, newest first. The limit applies only to runs that have ended."""
         if limit is None:
             return self._runs("order by number desc")
         ended = f"select number from runs where state in {_ENDED} order by number desc limit ?"
@@ -58,26 +58,26 @@ class Queries:
     def with_backlog(self) -> list[Run]:
         return self._runs("where backlog != ''")
 
-    def standing(self) -> list[tuple[str, float, float, str | None]]:
-        """Of each active run: its id, when it was queued, when it may start, and its wish."""
-        query = "select id, queued_at, not_before, wish from runs where state in (?, ?, ?) order by number"
+    def queue_entries(self) -> list[tuple[str, float, str | None]]:
+        """Return each active run's id, the time when it may start, and its requested state."""
+        query = "select id, not_before, wish from runs where state in (?, ?, ?) order by number"
         return self._db.execute(query, ACTIVE).fetchall()
 
-    def parents(self) -> list[tuple[str, Run]]:
-        """Each queued run that has not been released, with each of its parents."""
+    def dependencies(self) -> list[tuple[str, Run]]:
+        """Return a pair of child id and parent for each dependency that still holds a queued run."""
         query = "select run, parent from dependencies join runs on id = run where state = 'queued'"
         pairs = self._db.execute(query).fetchall()
         parents = {id: self.run(id) for id in {parent for _, parent in pairs}}
         return [(child, parents[parent]) for child, parent in pairs]
 
-    def waiting_for(self, parent: str, needy: Iterable[str]) -> list[str]:
-        """Those of a run's children, and of `needy`, that have not ended."""
+    def unfinished_children(self, parent: str, other_children: Iterable[str]) -> list[str]:
+        """Return the ids of a run's children, and of `other_children`, that have not ended."""
         children = "select run from dependencies where parent = ? union select value from json_each(?)"
         query = f"select id from runs where state not in {_ENDED} and id in ({children})"
-        return [id for (id,) in self._db.execute(query, (parent, json.dumps(list(needy))))]
+        return [id for (id,) in self._db.execute(query, (parent, json.dumps(list(other_children))))]
 
     def stored_bytes(self, ids: list[str]) -> list[tuple[str, str, int]]:
-        """Each run's id, its folder, and the size of its samples and logs."""
+        """Return each run's id, its folder, and the size of its samples and logs."""
         query = (
             "select id, dir, sample_bytes + log_bytes from runs where id in (select value from json_each(?))"
         )
@@ -87,16 +87,17 @@ class Queries:
         return self._db.execute("select 1 from runs where id = ?", [id]).fetchone() is not None
 
     def run(self, run: str) -> Run:
-        """By id, by name (the newest of that name), or by a unique start of an id."""
+        """Find a run by id, by name (the newest run of that name), or by a unique prefix of its id."""
         for column in ("id", "name"):
-            if found := self._runs(f"where {column} = ? order by number desc limit 1", run):
-                return found[0]
-        found = self._runs("where substr(id, 1, ?) = ? limit 5", len(run), run) if run else []
-        if len(found) > 1:
-            raise BadInput(run, f"it could be {' or '.join(one.id for one in found)}", "Give more of the id.")
-        if not found:
+            if matches := self._runs(f"where {column} = ? order by number desc limit 1", run):
+                return matches[0]
+        matches = self._runs("where substr(id, 1, ?) = ? limit 5", len(run), run) if run else []
+        if len(matches) > 1:
+            ids = " or ".join(match.id for match in matches)
+            raise BadInput(run, f"it could be {ids}", "Give more of the id.")
+        if not matches:
             raise BadInput(run[:200], "there is no run with this id or name", "`rlctl ls` lists the runs.")
-        return found[0]
+        return matches[0]
 
     def metrics(self, request: protocol.GetMetrics, before: int = 2**62) -> list[Step]:
         query = "select step, name, value from metrics where run = ? and step >= ? and step < ?"
@@ -121,25 +122,25 @@ class Queries:
         order = "reward nulls last, id" if request.worst else "id"
         query = f"select body from samples where {where} order by {order} limit :limit offset :offset"
         samples = [_SAMPLE.decode(body) for (body,) in self._db.execute(query, parameters)]
-        return (
-            samples
-            if request.tokens
-            else [msgspec.structs.replace(one, segments=[], arrays={}) for one in samples]
-        )
+        if request.tokens:
+            return samples
+        return [msgspec.structs.replace(sample, segments=[], arrays={}) for sample in samples]
 
     def events(self, request: protocol.GetEvents) -> Records:
-        parameters = msgspec.structs.asdict(request) | {
-            "run": request.run is not None and self.run(request.run).id
-        }
-        query = f"""select seq, run, attempt, time, body from events where seq > :after
-            {"" if request.run is None else "and run = :run"} {"and kind = :kind" if request.kinds else ""}
-            order by seq {"desc" if request.last else ""} limit :limit"""
-        # Kind by kind, since an index gives each in order.
+        parameters = msgspec.structs.asdict(request)
+        where = "seq > :after"
+        if request.run is not None:
+            parameters["run"] = self.run(request.run).id
+            where += " and run = :run"
+        if request.kinds:
+            where += " and kind = :kind"
+        order = "seq desc" if request.last else "seq"
+        query = f"""select seq, run, attempt, time, body from events
+            where {where} order by {order} limit :limit"""
+        # There is one query for each kind, since the index is ordered only within a kind.
         pages = (self._db.execute(query, parameters | {"kind": kind}) for kind in set(request.kinds or [""]))
         rows = sorted(row for page in pages for row in page)
         rows = rows[-request.limit :] if request.last else rows[: request.limit]
-        records = [
-            Record(seq, run, attempt, time, _EVENT.decode(body)) for seq, run, attempt, time, body in rows
-        ]
+        records = [Record(seq, run, attempt, at, _EVENT.decode(body)) for seq, run, attempt, at, body in rows]
         more = len(records) == request.limit and not request.last
         return Records(records, records[-1].seq if more else self.newest_seq(), more)

@@ -1,6 +1,6 @@
-"""Disk space that is set aside for the database, so that a full disk does not stop all writing.
+"""Reserves disk space for the database, so that a full disk does not stop all writes.
 
-The reserve pays for changes of state and for deletions. Samples, metrics and logs wait in their journals.
+The reserve is spent on state changes and deletions. Samples, metrics and logs wait in their journals.
 """
 
 import os
@@ -14,7 +14,7 @@ from typing import TypeVar
 from rlctl.errors import RlctlError
 
 T = TypeVar("T")
-_MOST_BYTES = 2**25  # SQLite's WAL grows to 4 MiB, and a checkpoint of the WAL adds as much to the database
+_MAX_BYTES = 2**25  # SQLite's WAL grows to 4 MiB, and a checkpoint of the WAL adds as much to the database
 _FIRST_RELEASE_BYTES = 2**17
 _RETRY_SECONDS = 1.0
 # SQLite reports an exceeded quota, and a failure to grow the WAL's index, as I/O errors.
@@ -23,7 +23,7 @@ _FULL = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE, sqlite3.SQLITE_IOERR_S
 
 class DatabaseFull(RlctlError):
     def __init__(self, database: Path) -> None:
-        fix = "Make room on that disk, such as with `rlctl prune` or `rlctl rm`."
+        fix = "Free some space on that disk, for example with `rlctl prune` or `rlctl rm`."
         super().__init__(str(database), "the database's disk is full", fix)
 
 
@@ -35,7 +35,7 @@ class Reserve:
     def __init__(self, database: Path) -> None:
         self.database = database
         self._path = database.with_name("reserve")
-        self._whole_bytes = min(_MOST_BYTES, shutil.disk_usage(database.parent).total // 4)
+        self._target_bytes = min(_MAX_BYTES, shutil.disk_usage(database.parent).total // 4)
         self._next_refill = 0.0
 
     def _held_bytes(self) -> int:
@@ -45,36 +45,36 @@ class Reserve:
             return 0
 
     def refill(self) -> int:
-        """Make the reserve whole if the disk has room for that. Returns how many bytes it still lacks."""
+        """Refill the reserve if the disk has space for that, and return how many bytes are still missing."""
         held = self._held_bytes()
-        lacking = self._whole_bytes - held
-        if lacking <= 0:
+        missing = self._target_bytes - held
+        if missing <= 0:
             return 0
         if time.monotonic() < self._next_refill:
-            return lacking
+            return missing
         self._next_refill = time.monotonic() + _RETRY_SECONDS
-        if shutil.disk_usage(self._path.parent).free < lacking + _FIRST_RELEASE_BYTES:
-            return lacking
+        if shutil.disk_usage(self._path.parent).free < missing + _FIRST_RELEASE_BYTES:
+            return missing
         try:
             with os.fdopen(os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
                 try:
-                    os.posix_fallocate(file.fileno(), held, lacking)
+                    os.posix_fallocate(file.fileno(), held, missing)
                 except OSError:
                     file.truncate(held)
                     raise
         except OSError:  # a quota does not show in the disk's free space
-            return lacking
+            return missing
         return 0
 
     def release(self, size: int = _FIRST_RELEASE_BYTES) -> bool:
-        """Give some of the reserve back to the disk. Returns whether any was left."""
+        """Give some of the reserve back to the disk, and return whether any was left."""
         held = self._held_bytes()
         if held:
             os.truncate(self._path, max(0, held - size))
         self._next_refill = time.monotonic() + _RETRY_SECONDS
         return held > 0
 
-    def spend_on(self, write: Callable[[], T]) -> T:
+    def commit_using_reserve(self, write: Callable[[], T]) -> T:
         """Repeat a transaction that finds the disk full, each time with more of the reserve released."""
         size = _FIRST_RELEASE_BYTES
         while True:

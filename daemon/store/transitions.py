@@ -1,4 +1,4 @@
-"""The states that a run can be asked for, and the transition that follows an attempt."""
+"""Defines the states that can be requested of a run, and the transition that follows an attempt."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ from rlctl.run.events import Ended, State
 
 @dataclass(frozen=True)
 class RequestedAction:
-    """What was asked of a run that had processes."""
+    """The state that a run is to enter once its processes have ended. `queued` means a preemption."""
 
     state: State
     reason: str = ""
@@ -16,7 +16,7 @@ class RequestedAction:
 @dataclass(frozen=True)
 class Transition:
     attempt: Ended
-    """As it goes on the record."""
+    """The attempt's ending, as the database records it."""
     state: State
     reason: str
     failures: int

@@ -1,4 +1,4 @@
-"""The Python client: `rlctl.submit` and `rlctl.Run`. Each call has a connection of its own."""
+"""Implements the Python API, `rlctl.submit` and `rlctl.Run`. Each call opens its own connection."""
 
 import json
 import logging
@@ -25,7 +25,7 @@ def submit(
     from rlctl.config.load import recipe_file
 
     overrides = [f"{key}={_as_toml(key, value)}" for key, value in (set or {}).items()]
-    queueing = _checked("submit", protocol.Queueing, priority=priority)
+    queueing = _validated("submit", protocol.Queueing, priority=priority)
     with explaining_files():
         recipes = [recipe_file.load(os.fspath(recipe), overrides)]
         with connect() as client:
@@ -36,21 +36,21 @@ def submit(
 
 
 class Run:
-    """A run of the daemon that `RLCTL_KEY` or `RLCTL_HOME` names when this is made."""
+    """A run on the daemon that `RLCTL_KEY` or `RLCTL_HOME` names when this object is created."""
 
     def __init__(self, run: str) -> None:
-        """`run` is an id, the start of one, or a name, which means its newest run."""
+        """Look up a run by its id, a prefix of its id, or a name, which means the newest run of that name."""
         self._where = destination()
         with connect(self._where) as client:
-            found = client.ask(protocol.GetRun(run))
-        self.id: str = found.id
-        self.name: str = found.name
+            detail = client.ask(protocol.GetRun(run))
+        self.id: str = detail.id
+        self.name: str = detail.name
 
     def __repr__(self) -> str:
         return f"rlctl.Run({self.id!r})"
 
     def show(self) -> dict[str, Any]:
-        """What `rlctl show --json` prints, with its `state`, `reason` and `step`."""
+        """Return what `rlctl show --json` prints, including `state`, `reason` and `step`."""
         with connect(self._where) as client:
             shown: dict[str, Any] = msgspec.to_builtins(client.ask(protocol.GetRun(self.id)))
         return shown
@@ -60,15 +60,15 @@ class Run:
         with connect(self._where) as client:
             run = client.until_still(self.id, log.warning)
         if run.state != "succeeded":
-            cause = f"the run {'failed' if run.state == 'failed' else f'was {run.state}'}"
-            fix = f"See `rlctl show {self.id}`. `rlctl resume {self.id}` goes on from its last checkpoint."
+            cause = "the run failed" if run.state == "failed" else f"the run was {run.state}"
+            fix = f"See `rlctl show {self.id}`. `rlctl resume {self.id}` continues from its last checkpoint."
             raise RlctlError(self.id, f"{cause}: {run.reason}" if run.reason else cause, fix)
 
     def metrics(self, *, follow: bool = False) -> Iterator[dict[str, float]]:
-        """For each step so far, `step` and each metric by name.
+        """Yield a dict for each step so far, with `step` and each metric by name.
 
-        With `follow`, each step comes once it is whole, until the run ends or pauses. When a run goes back to
-        a checkpoint, the steps that it does again come again, and replace the earlier ones.
+        With `follow`, each step is yielded once it is complete, until the run ends or pauses. When a run goes
+        back to a checkpoint, the repeated steps are yielded again, and replace the earlier values.
         """
         with connect(self._where) as client:
             if follow:
@@ -85,19 +85,20 @@ class Run:
         errored: bool = False,
         limit: int | None = None,
     ) -> list[dict[str, Any]]:
-        """What `rlctl samples --json` prints with these options: by default, the newest step's replies."""
+        """Return what `rlctl samples --json` prints: by default, the newest step's completions."""
         options = {"step": step, "eval": eval, "worst": worst, "errored": errored}
-        request = _checked("samples", protocol.GetSamples, run=self.id, **options)
+        request = _validated("samples", protocol.GetSamples, run=self.id, **options)
         if limit is not None and limit < 1:
             raise BadInput("samples", f"the limit is {limit}", "Give 1 or more, or None for all.")
         with connect(self._where) as client:
-            return [paging.as_object(one, tokens=False) for one in paging.samples(client, request, limit)]
+            samples = paging.samples(client, request, limit)
+        return [paging.as_object(sample, tokens=False) for sample in samples]
 
 
-def _checked(place: str, kind: type[T], **fields: object) -> T:
+def _validated(place: str, kind: type[T], **fields: object) -> T:
     plain = {
         name: int(value) if isinstance(value, numbers.Integral) and not isinstance(value, bool) else value
-        for name, value in fields.items()  # numpy's integers are none of Python's
+        for name, value in fields.items()  # NumPy's integers are not `int`
     }
     try:
         return msgspec.convert(plain, kind)
@@ -106,7 +107,7 @@ def _checked(place: str, kind: type[T], **fields: object) -> T:
 
 
 def _as_toml(key: str, value: object) -> str:
-    """So that a value keeps its type: the text "007" does not become a number."""
+    """Write a value as TOML, so that it keeps its type: the text "007" does not become a number."""
     match value:
         case bool():
             return json.dumps(value)

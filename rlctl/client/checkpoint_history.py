@@ -1,7 +1,7 @@
-"""Which checkpoint `RUN`, `RUN@STEP`, `RUN@best` and a resume mean.
+"""Resolves which checkpoint `RUN`, `RUN@STEP`, `RUN@best` and a resume mean.
 
-A run's folder shows only the checkpoints that are left. The database also knows those that were pruned or
-deleted, so that an older or a worse checkpoint never takes the place of one that is gone.
+A run's folder shows only the checkpoints that still exist. The database also knows those that were pruned or
+deleted, so that an older or a worse checkpoint never silently replaces a missing checkpoint.
 """
 
 import math
@@ -25,7 +25,7 @@ class CheckpointHistory:
     saved: set[int]
     """The steps that have had a checkpoint, up to the run's current step."""
     evaluations: dict[int, tuple[str, float]]
-    """By step, the name and the value of the metric that ranks it."""
+    """For each evaluated step, the name and the value of the metric that ranks it."""
 
     @classmethod
     def read(
@@ -34,7 +34,8 @@ class CheckpointHistory:
         events: Callable[[protocol.GetEvents], Records],
         metrics: Callable[[protocol.GetMetrics], list[Step]],
     ) -> "CheckpointHistory":
-        """The two functions answer requests: a client's `ask`, or the daemon's own queries."""
+        """Read the history through two functions that answer requests: `Client.ask`, or the daemon's
+        queries."""
         saved: set[int] = set()
         request = protocol.GetEvents(run=run.id, kinds=["checkpoints"], limit=10_000, last=True)
         for record in events(request).records:
@@ -47,95 +48,97 @@ class CheckpointHistory:
                 evaluations[int(row["step"])] = (name, row[name])
         return cls(run, saved, evaluations)
 
-    def choose(self, kept: CheckpointFolder, place: str, which: str) -> int:
-        """`which` is a step, `best`, or empty for the newest. Step 0 is the starting model, so it is returned
-        with or without a checkpoint."""
+    def choose(self, stored: CheckpointFolder, place: str, which: str) -> int:
+        """Resolve `which`: a step, `best`, or "" for the newest. Step 0 is the starting model, so it is
+        returned with or without a checkpoint."""
         if is_step(which) and int(which) == 0:
             return 0
         if which == "best":
-            return self._best(kept, place)
+            return self._best(stored, place)
         if not which:
-            return self._newest(kept, place)
-        if not is_step(which) or int(which) not in kept.steps():
-            raise BadInput(place, f"there is no checkpoint of step {which}", _listed(kept))
+            return self._newest(stored, place)
+        if not is_step(which) or int(which) not in stored.steps():
+            raise BadInput(place, f"there is no checkpoint of step {which}", _list_steps(stored))
         return int(which)
 
-    def choose_stored(self, kept: CheckpointFolder, place: str, which: str) -> int:
+    def choose_stored(self, stored: CheckpointFolder, place: str, which: str) -> int:
         """Like `choose`, for a caller that needs the checkpoint's files."""
-        step = self.choose(kept, place, which)
-        if step == 0 and not kept.path(0).exists():
+        step = self.choose(stored, place, which)
+        if step == 0 and not stored.path(0).exists():
             meaning = "the best step is" if which == "best" else "this is"
             raise BadInput(
                 place,
                 f"{meaning} step 0, the untrained starting model, of which the run has no checkpoint",
-                f"Use that model itself, which `rlctl export {self.run.id}@0` writes. {_listed(kept)}",
+                f"Use that model itself, which `rlctl export {self.run.id}@0` writes. {_list_steps(stored)}",
             )
         return step
 
-    def _newest(self, kept: CheckpointFolder, place: str) -> int:
-        newest = max(kept.steps(), default=0)
+    def _newest(self, stored: CheckpointFolder, place: str) -> int:
+        newest = max(stored.steps(), default=0)
         expected = max(self.saved, default=0)
         if newest and self.run.state == "succeeded":
             expected = self.run.step
         if newest < expected:
-            fix = f"Name an older step, as in {self.run.id}@{newest}. {_listed(kept)}"
+            fix = f"Name an older step, as in {self.run.id}@{newest}. {_list_steps(stored)}"
             raise BadInput(place, f"the checkpoint of step {expected}, the newest, is gone", fix)
         if newest == 0:
-            fix = "Wait for one, or get one with `rlctl pause`." if self.run.active else _listed(kept)
+            fix = "Wait for one, or get one with `rlctl pause`." if self.run.active else _list_steps(stored)
             raise BadInput(place, "the run has no checkpoint of a trained step", fix)
         return newest
 
-    def _best(self, kept: CheckpointFolder, place: str) -> int:
+    def _best(self, stored: CheckpointFolder, place: str) -> int:
         recorded = {step: _SCORE_SIGNS[name] * value for step, (name, value) in self.evaluations.items()}
-        left = {manifest.step: manifest.score for manifest in kept.manifests() if manifest.score is not None}
-        scores = {step: recorded[step] for step in recorded if step == 0 or step in self.saved} | left
-        if max(recorded | left, default=0) == 0:
-            raise BadInput(place, "no trained step was evaluated", _listed(kept))
-        # Of equal scores, a checkpoint that is left wins, and then the later step.
-        best = max(scores, key=lambda step: (scores[step], step in left, step), default=0)
+        manifests = stored.manifests()
+        on_disk = {manifest.step: manifest.score for manifest in manifests if manifest.score is not None}
+        scores = {step: recorded[step] for step in recorded if step == 0 or step in self.saved} | on_disk
+        if max(recorded | on_disk, default=0) == 0:
+            raise BadInput(place, "no trained step was evaluated", _list_steps(stored))
+        # Of equal scores, a checkpoint that still exists wins, and then the later step.
+        best = max(scores, key=lambda step: (scores[step], step in on_disk, step), default=0)
         if best == 0:  # The starting model must also beat the steps that were never saved.
-            scores = recorded | left
+            scores = recorded | on_disk
             best = max(scores, key=lambda step: (scores[step], step == 0))
-        if best != 0 and not kept.path(best).exists():
+        if best != 0 and not stored.path(best).exists():
             cause = f"step {best} is the best, with {self.describe_score(best)}, and has no checkpoint"
-            raise BadInput(place, cause, f"Name a step. {_listed(kept)}")
+            raise BadInput(place, cause, f"Name a step. {_list_steps(stored)}")
         return best
 
     def describe_score(self, step: int) -> str:
         name, value = self.evaluations[step]
         return f"{name} {number(value)}"
 
-    def resume_step(self, kept: CheckpointFolder) -> int:
-        """The step from which a resume goes on. Refuses a resume that would discard what the run had saved.
+    def resume_step(self, stored: CheckpointFolder) -> int:
+        """Return the step from which the run would resume. Refuse if that would discard what it had saved.
 
-        A run that failed, or that was paused before it could save, does its unsaved steps again.
+        A run that failed, or that was paused before it could save, repeats its unsaved steps.
         """
-        run, whole = self.run, [step for step in kept.steps() if _has_its_files(kept, step)]
-        manifests = {manifest.step: manifest for manifest in kept.manifests() if manifest.step in whole}
-        resumable = max((step for step in manifests if manifests[step].resumable), default=0)
-        newest = run.step if run.state == "succeeded" else max([0, *self.saved, *whole])
+        run = self.run
+        intact = [step for step in stored.steps() if _has_its_files(stored, step)]
+        with_optimizer = {manifest.step for manifest in stored.manifests() if manifest.resumable}
+        resumable = max(with_optimizer.intersection(intact), default=0)
+        newest = run.step if run.state == "succeeded" else max([0, *self.saved, *intact])
         if run.step == 0 or 0 < newest == resumable:
             return resumable
-        if newest and newest not in whole:
+        if newest and newest not in intact:
             cause = f"its checkpoint of step {newest} was pruned or deleted"
-        elif run.state == "failed" or (run.state, newest) == ("paused", 0):
+        elif run.state == "failed" or (run.state == "paused" and newest == 0):
             return resumable
         elif newest:
             cause = f"its checkpoint of step {newest} has weights only"
         else:
             cause = f"it has no checkpoint of its {run.step} steps"
-        start = f"go on from step {resumable}" if resumable else "start over"
+        start = f"continue from step {resumable}" if resumable else "start over"
         fix = f"To {start} in a new run, use `rlctl fork {run.id}@{resumable}`."
-        if max(whole, default=0) > resumable:
-            fix += f' To start from its newest weights, set model.path = "run:{run.id}@{max(whole)}".'
+        if max(intact, default=0) > resumable:
+            fix += f' To start from its newest weights, set model.path = "run:{run.id}@{max(intact)}".'
         raise BadInput(run.id, f"{cause}, so it would start again from step {resumable + 1}", fix)
 
 
-def _has_its_files(kept: CheckpointFolder, step: int) -> bool:
-    """Their contents are not read here: the driver verifies every byte."""
-    manifest = read_manifest(kept.path(step))
-    return manifest is not None and all((kept.path(step) / name).exists() for name in manifest.files)
+def _has_its_files(stored: CheckpointFolder, step: int) -> bool:
+    """Check only that the files exist. The driver verifies their contents."""
+    manifest = read_manifest(stored.path(step))
+    return manifest is not None and all((stored.path(step) / name).exists() for name in manifest.files)
 
 
-def _listed(kept: CheckpointFolder) -> str:
-    return f"Steps with a checkpoint: {', '.join(map(str, kept.steps())) or 'none'}."
+def _list_steps(stored: CheckpointFolder) -> str:
+    return f"Steps with a checkpoint: {', '.join(map(str, stored.steps())) or 'none'}."

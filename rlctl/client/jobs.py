@@ -1,4 +1,4 @@
-"""Running an engine job in a subprocess, so that torch and the user's code stay out of this one."""
+"""Runs an engine job in a subprocess, so that torch and the user's code stay out of the calling process."""
 
 import contextlib
 import json
@@ -26,19 +26,20 @@ from rlctl.text.redaction import RedactedStream
 QUIET_SECONDS = 3600
 """How long a job that nobody can interrupt may take."""
 _WARM_JOBS = ("check", "export")
-"""The others need no torch, or are there to try its import."""
+"""The jobs that start from the fork server. The others need no torch, or exist to test its import."""
 _POLL_SECONDS = 0.1
 _READ_BYTES = 2**20  # at least what a pipe holds
 _TAIL_CHARACTERS = 2000
 
 
 def run_job(name: str, environment: Environment, *, quiet: bool = False, **request: Any) -> Any:
-    """What the job prints is not its result, so it goes to stderr; if `quiet`, only into an error.
+    """Run a job, and return its result. What it prints goes to stderr or, if `quiet`, only into an error.
 
-    In both cases its secrets are redacted, and its control characters are written out.
+    In both cases its secrets are redacted, and its control characters are escaped.
     """
     with tempfile.TemporaryDirectory(prefix="rlctl-job-") as scratch:
-        folder, tail = Path(scratch), ""
+        folder = Path(scratch)
+        tail = ""
         (folder / "request.json").write_text(json.dumps(msgspec.to_builtins(request)))
         with _started(name, folder, environment, quiet=quiet) as job:
             deadline = time.monotonic() + QUIET_SECONDS
@@ -63,16 +64,17 @@ def run_job(name: str, environment: Environment, *, quiet: bool = False, **reque
 def _started(
     name: str, folder: Path, environment: Environment, *, quiet: bool
 ) -> Iterator["subprocess.Popen[bytes]"]:
-    """The job's process, which is gone when the block ends."""
-    variables, descriptors = environment.whole(), []
+    """Start the job's process, and kill it when the block ends."""
+    variables = environment.whole()
+    descriptors = []
     with contextlib.ExitStack() as cleanup:
         if not quiet and os.isatty(2):
             screen = os.dup(2)
             cleanup.callback(os.close, screen)
             variables[terminal.VARIABLE] = str(screen)
             descriptors.append(screen)
-        if name in _WARM_JOBS and is_locked((home := Home.current()).lock):  # a daemon can stop the server
-            variables[FOLDER_VARIABLE] = str(home.sockets())
+        if name in _WARM_JOBS and is_locked(Home.current().lock):  # only a daemon can stop the fork server
+            variables[FOLDER_VARIABLE] = str(Home.current().sockets())
             withheld = dict.fromkeys(environment.secrets, "")
             msgspec.structs.replace(environment, secrets=withheld).write(folder / "environment.json")
         arguments = name, str(os.getpid()), str(folder)
@@ -97,9 +99,9 @@ def _started(
 
 
 def _output(job: "subprocess.Popen[bytes]", stream: RedactedStream) -> Iterator[str]:
-    """What the job prints, until it exits. While it is silent, this gives empty text now and then.
+    """Yield what the job prints, until it exits. While it is silent, this yields empty text at intervals.
 
-    The end of the pipe is not waited for, since a process that the job left behind may keep it open.
+    This does not wait for the end of the pipe, since a process that the job left behind may keep it open.
     """
     assert job.stdout
     readable = select.poll()

@@ -1,4 +1,4 @@
-"""Reading a run's steps and samples page by page, for the command line and the Python client alike."""
+"""Reads a run's steps and samples page by page, for both the command line and the Python API."""
 
 import array
 from collections.abc import Callable, Iterator
@@ -13,25 +13,28 @@ from rlctl.run.events import ACTIVE, Sample
 
 
 def follow_steps(client: Client, id: str, on_silence: Callable[[str], None]) -> Iterator[Step]:
-    """Each step once it is whole, until the run is no longer active. One that is done again comes again."""
+    """Yield each step once it is complete, while the run is active. A repeated step is yielded again."""
     request = protocol.GetNewSteps(id)
     while True:
-        news = client.outwait(request, on_silence)
-        yield from news.steps
-        request = protocol.GetNewSteps(id, news.next, news.seq)
-        if not news.more:
-            if news.state not in ACTIVE:
+        page = client.ask_through_outage(request, on_silence)
+        yield from page.steps
+        request = protocol.GetNewSteps(id, page.next, page.seq)
+        if not page.more:
+            if page.state not in ACTIVE:
                 return
-            client.await_news(news.seq)
+            client.wait_for_event(page.seq)
 
 
 def samples(client: Client, request: protocol.GetSamples, limit: int | None) -> list[Sample]:
-    found: list[Sample] = []
-    while (limit is None or len(found) < limit) and (page := client.ask(request)):
-        found += page
-        step = request.step if request.errored else page[0].step  # a newer one may arrive between two pages
-        request = msgspec.structs.replace(request, step=step, offset=len(found))
-    return found[:limit]
+    fetched: list[Sample] = []
+    while limit is None or len(fetched) < limit:
+        page = client.ask(request)
+        if not page:
+            break
+        fetched += page
+        step = request.step if request.errored else page[0].step  # a newer step may arrive between two pages
+        request = msgspec.structs.replace(request, step=step, offset=len(fetched))
+    return fetched[:limit]
 
 
 def as_object(sample: Sample, tokens: bool) -> dict[str, Any]:

@@ -1,6 +1,5 @@
-"""From a recipe to a checked run folder. The command line does this, or the daemon for a remote client."""
+"""Stages a recipe as a checked run folder. The client does this, or the daemon for a remote client."""
 
-import re
 import secrets
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
@@ -33,28 +32,25 @@ def new_id() -> str:
 
 @contextmanager
 def new_folders(runs: Path, ids: Sequence[str]) -> Iterator[list[RunFolder]]:
-    """If the block fails, they are removed again."""
-    made: list[RunFolder] = []
+    """Create run folders, and remove them again if the block fails."""
+    created: list[RunFolder] = []
     try:
         for id in ids:
             try:
                 (runs / id).mkdir(mode=0o700, parents=True)
             except OSError as error:
-                raise BadInput(
-                    str(runs),
-                    f"no run folder can be made here ({error.strerror})",
-                    "Give a writable folder in RLCTL_RUNS, or with `rlctl daemon start --runs`.",
-                ) from None
-            made.append(RunFolder(runs / id))
-        yield made
+                fix = "Give a writable folder in RLCTL_RUNS, or with `rlctl daemon start --runs`."
+                raise BadInput(str(runs), f"no run folder can be made here ({error.strerror})", fix) from None
+            created.append(RunFolder(runs / id))
+        yield created
     except BaseException:
-        for folder in made:
+        for folder in created:
             shutil.rmtree(folder.root, ignore_errors=True)
         raise
 
 
 def fixed_settings(recipe: "Recipe") -> dict[str, Any]:
-    """The settings that a run's stored prompts, its model and the contents of its checkpoints depend on."""
+    """Return the settings on which a run's stored prompts, its model and its checkpoints depend."""
     algorithm = recipe.algorithm
     return {
         **{f"algorithm.{key}": getattr(algorithm, key) for key in ("type", *algorithm.fixed_keys)},
@@ -71,17 +67,17 @@ def fixed_settings(recipe: "Recipe") -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class Layout:
+class RunStager:
     run_environment: RunEnvironment
-    reward_code: Code
+    user_code: Code
     sources: Mapping[str, Source] = field(default_factory=dict)
-    """What each `run:` model path stands for."""
+    """The run that each `run:` model path refers to."""
     wait_for_nodes: bool = False
     weights: bool = True
-    """Whether to download those of a hub model."""
+    """Whether to download the weights of a hub model."""
     quiet: bool = False
 
-    def fill(
+    def stage(
         self,
         folder: RunFolder,
         recipe: "Recipe",
@@ -89,24 +85,22 @@ class Layout:
         notes: list[str],
         origin: RunFolder | None,
     ) -> Plan:
-        """Check the recipe in the run's environment. `origin` has the same `inputs`, ready to be shared."""
-        if (name := recipe.notify.webhook_secret) and not re.match(
-            "https?://", environment.secrets.get(name, "")
-        ):
+        """Fill a run folder, and run the check job on it. `origin` is a folder whose `Inputs` can be
+        reused."""
+        name = recipe.notify.webhook_secret
+        if name and not environment.secrets.get(name, "").startswith(("http://", "https://")):
             raise BadInput("notify.webhook_secret", f"{name} holds no URL", f"Export {name}=https://...")
         require_ready(recipe.tracking, environment)
         placed, demand = place(recipe, self.run_environment.nodes)
         if not self.wait_for_nodes:
             demand.require(self.run_environment.nodes)
         elif recipe.resources.accelerator == "auto" and not (demand.each.gpus or demand.each.npus):
-            notes = [
-                *notes,
-                'resources.accelerator: no present node has a GPU or an NPU, so "auto" means the CPU',
-            ]
+            note = 'resources.accelerator: no present node has a GPU or an NPU, so "auto" means the CPU'
+            notes = [*notes, note]
         table = placed.model_dump(mode="json")
         environment.write(folder.environment)
         if not folder.code.exists():
-            code.unpack(self.reward_code, table, folder.code)
+            code.unpack(self.user_code, table, folder.code)
         plan = run_job(
             "check",
             environment,
@@ -122,24 +116,22 @@ class Layout:
         )
         return msgspec.convert(plan, Plan)
 
-    def fill_all(
+    def stage_all(
         self, folders: Sequence[RunFolder], recipes: Sequence["Recipe"], shell: Mapping[str, str]
     ) -> list[Plan]:
-        """Secrets come from `shell`. The runs of a sweep mostly share their prompts, which are made once."""
+        """Stage a sweep, with secrets from `shell`. Runs that have the same prompts prepare them once."""
         from rlctl.config.validate.notes import recipe_notes
 
         plans: list[Plan] = []
-        settings = [
-            (fixed_settings(recipe), recipe.env, [one.type for one in recipe.reward]) for recipe in recipes
-        ]
-        for index, (folder, recipe) in enumerate(zip(folders, recipes, strict=True)):
+        inputs: list[object] = []
+        for folder, recipe in zip(folders, recipes, strict=True):
             environment = Environment.capture(recipe.env.set, recipe.secret_names, shell)
-            named = recipe.env.secrets if "secrets" in recipe.env.model_fields_set else []
-            notes = recipe_notes(recipe) + [
-                f"env.secrets: {name} is not set" for name in named if name not in shell
-            ]
-            first = settings.index(settings[index])
-            plans.append(
-                self.fill(folder, recipe, environment, notes, folders[first] if first < index else None)
-            )
+            notes = recipe_notes(recipe)
+            if "secrets" in recipe.env.model_fields_set:
+                unset = [name for name in recipe.env.secrets if name not in shell]
+                notes += [f"env.secrets: {name} is not set" for name in unset]
+            settings = (fixed_settings(recipe), recipe.env, [reward.type for reward in recipe.reward])
+            origin = folders[inputs.index(settings)] if settings in inputs else None
+            inputs.append(settings)
+            plans.append(self.stage(folder, recipe, environment, notes, origin))
         return plans

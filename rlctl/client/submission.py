@@ -1,4 +1,4 @@
-"""From recipes to queued runs, for the command line and the Python client alike."""
+"""Submits, checks and forks runs, for both the command line and the Python API."""
 
 import contextlib
 import os
@@ -28,95 +28,92 @@ if TYPE_CHECKING:
 
 
 def submit(client: Client, recipes: Sequence["Recipe"], queueing: Queueing) -> dict[str, Plan]:
-    """Check them, and queue all or none. Returns each new run's plan, by its id."""
-    _require_no_rival_settings(recipes)
+    """Check the recipes, and queue all of them or none. Return each new run's plan by its id."""
+    _require_tracker_destinations(recipes)
     ids = [staging.new_id() for _ in recipes]
-    # By id: a name could mean another run by the time that the check is done.
+    # Parents are resolved to ids, since a name could mean another run by the time that the check is done.
     after = [client.ask(protocol.GetRun(run)).id for run in queueing.after]
     queueing = Queueing(queueing.priority, after, queueing.wait_for_nodes)
     if isinstance(client.where, Key):
-        return dict(zip(ids, client.insist(_send(ids, recipes, queueing)), strict=True))
+        return dict(zip(ids, client.ask_until_done(_submit_request(ids, recipes, queueing)), strict=True))
     run_environment = client.ask(protocol.GetRunEnvironment())
-    maker = staging.Layout(
-        run_environment, _code(recipes), _sources(client, recipes, queueing), queueing.wait_for_nodes
-    )
+    user_code = _code(recipes)
+    sources = _sources(client, recipes, queueing)
+    stager = staging.RunStager(run_environment, user_code, sources, queueing.wait_for_nodes)
     chosen = require_local("RLCTL_RUNS", os.environ.get("RLCTL_RUNS", ""))
     runs = Path(chosen or run_environment.runs).expanduser().resolve()
     with staging.new_folders(runs, ids) as folders:
-        plans = maker.fill_all(folders, recipes, os.environ)
-    _hand_over(folders, queueing)
+        plans = stager.stage_all(folders, recipes, os.environ)
+    _queue_folders(folders, queueing)
     return dict(zip(ids, plans, strict=True))
 
 
 def check(recipe: "Recipe", queueing: Queueing) -> Plan:
-    """Every check of `submit`. It needs a daemon only for a remote run, or for another run's weights."""
-    _require_no_rival_settings([recipe])
+    """Run every check of `submit`. This needs a daemon only for a remote run, or for another run's
+    weights."""
+    _require_tracker_destinations([recipe])
     if Key.current():
         with connect() as client:
-            return client.insist(_send([staging.new_id()], [recipe], queueing, dry=True))[0]
+            return client.ask_until_done(_submit_request([staging.new_id()], [recipe], queueing, dry=True))[0]
     sources: dict[str, Source] = {}
     if recipe.model.path.startswith("run:"):
         with connect() as client:
             sources = _sources(client, [recipe], queueing)
-    run_environment = _run_environment(Home.current())
-    maker = staging.Layout(run_environment, _code([recipe]), sources, queueing.wait_for_nodes, weights=False)
+    cluster = _run_environment(Home.current())
+    stager = staging.RunStager(cluster, _code([recipe]), sources, queueing.wait_for_nodes, weights=False)
     with tempfile.TemporaryDirectory(prefix="rlctl-check-") as scratch:
-        return maker.fill_all([RunFolder(Path(scratch))], [recipe], os.environ)[0]
+        return stager.stage_all([RunFolder(Path(scratch))], [recipe], os.environ)[0]
 
 
 def fork(client: Client, run: str, overrides: list[str], queueing: Queueing) -> dict[str, Plan]:
-    """`run` may end in @STEP or @best."""
+    """Fork a run, whose name may end in @STEP or @best. Return the fork's plan by its id."""
     from rlctl.config.load import recipe_file
     from rlctl.config.schema.tracking import WANDB_KEY
 
-    (name, _, which), id = run.partition("@"), staging.new_id()
+    name, _, which = run.partition("@")
     parent = client.ask(protocol.GetRun(name))
-    if not (table := parent.recipe):
+    table = parent.recipe
+    if not table:
         raise BadInput(parent.id, f"its folder {parent.dir} is gone", "Choose another run.")
-    own = parent.owner == client.ask(protocol.GetStatus()).you
-    if not own:
-        table["tracking"] = {}  # as the daemon will
+    is_owner = parent.owner == client.ask(protocol.GetStatus()).you
+    if not is_owner:
+        table["tracking"] = {}  # the daemon drops this table too
     keys = recipe_file.change(table, overrides, Path.cwd())
     recipe = recipe_file.validate(table, "fork", keys)
-    _require_no_rival_settings([recipe])
-    replaced = [
-        reward.model_dump()
-        if {"reward", f"reward.{index}", f"reward.{index}.path"} & set(keys)
-        else {"type": ""}
-        for index, reward in enumerate(recipe.reward)
+    _require_tracker_destinations([recipe])
+    replaced_files = [
+        file
+        for file in code.code_files(recipe.model_dump(include={"reward", "plugin"}))
+        if {file.place.partition(".")[0], file.place, f"{file.place}.path"} & set(keys)
     ]
-    plugin = recipe.plugin.model_dump() if {"plugin", "plugin.path"} & set(keys) else {}
     secrets = _secrets([recipe])
     # Someone else's recipe does not get to choose which of this shell's variables are sent.
-    if not own and "env.secrets" not in keys:
-        asked_for = [WANDB_KEY] * recipe.tracking.uses_wandb_server
-        secrets = {name: value for name, value in secrets.items() if name in asked_for}
-    request = protocol.Fork(
-        *(id, parent.id, which, overrides, str(Path.cwd())),
-        code=code.collect([{"reward": replaced, "plugin": plugin}]),
-        secrets=secrets,
-        queueing=queueing,
-    )
-    return {id: client.insist(request)[0]}
+    if not is_owner and "env.secrets" not in keys:
+        allowed = [WANDB_KEY] if recipe.tracking.uses_wandb_server else []
+        secrets = {name: value for name, value in secrets.items() if name in allowed}
+    id = staging.new_id()
+    new_code = code.read_files(replaced_files)
+    request = protocol.Fork(id, parent.id, which, overrides, str(Path.cwd()), new_code, secrets, queueing)
+    return {id: client.ask_until_done(request)[0]}
 
 
-def _require_no_rival_settings(recipes: Sequence["Recipe"]) -> None:
+def _require_tracker_destinations(recipes: Sequence["Recipe"]) -> None:
     for recipe in recipes:
         require_same_destination(recipe.tracking, os.environ | recipe.env.set)
 
 
-def _hand_over(folders: Sequence[RunFolder], queueing: Queueing) -> None:
-    with connect() as client:  # anew, since checking can take long enough for the daemon to have been stopped
+def _queue_folders(folders: Sequence[RunFolder], queueing: Queueing) -> None:
+    with connect() as client:  # the daemon may have been stopped during the check, so this connects again
         try:
-            client.insist(protocol.Submit([str(folder.root) for folder in folders], queueing))
-        except BadInput:  # after any other failure they may have been queued
+            client.ask_until_done(protocol.Submit([str(folder.root) for folder in folders], queueing))
+        except BadInput:  # after any other failure the runs may have been queued
             for folder in folders:
                 shutil.rmtree(folder.root)
             raise
 
 
 def _run_environment(home: Home) -> reports.RunEnvironment:
-    """The daemon's, if one runs; else this machine."""
+    """Ask the daemon about its cluster or, if no daemon is running, describe this machine."""
     if is_running(home):
         with contextlib.suppress(Unreachable), Client(home) as client:
             return client.ask(protocol.GetRunEnvironment())
@@ -138,10 +135,9 @@ def _sources(client: Client, recipes: Sequence["Recipe"], queueing: Queueing) ->
     return {path: client.ask(protocol.GetSource(path, bool(queueing.after))) for path in paths}
 
 
-def _send(
+def _submit_request(
     ids: list[str], recipes: Sequence["Recipe"], queueing: Queueing, dry: bool = False
-) -> protocol.Send:
+) -> protocol.SubmitRecipes:
     tables = [recipe.model_dump(mode="json", exclude_unset=True) for recipe in recipes]
-    return protocol.Send(
-        dict(zip(ids, tables, strict=True)), _code(recipes), _secrets(recipes), queueing, dry
-    )
+    by_id = dict(zip(ids, tables, strict=True))
+    return protocol.SubmitRecipes(by_id, _code(recipes), _secrets(recipes), queueing, dry)

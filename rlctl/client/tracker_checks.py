@@ -1,4 +1,4 @@
-"""What a recipe's trackers need, checked before a run is queued. No server is contacted."""
+"""Checks what a recipe's trackers need before a run is queued. No server is contacted."""
 
 import subprocess
 from collections.abc import Mapping
@@ -17,7 +17,7 @@ _KEYS = {"tensorboard": "tracking.tensorboard", "wandb": "tracking.wandb_project
 
 
 def require_ready(tracking: "Tracking", environment: Environment) -> None:
-    """On the daemon's host."""
+    """Check the trackers' libraries, API key and folder. This runs on the daemon's host."""
     from rlctl.config.schema.tracking import WANDB_KEY
 
     for name in tracking.trackers:
@@ -33,7 +33,8 @@ def require_ready(tracking: "Tracking", environment: Environment) -> None:
 
 
 def require_same_destination(tracking: "Tracking", variables: Mapping[str, str]) -> None:
-    """wandb's own variables are not read. Whoever relies on one must not have the key go elsewhere."""
+    """Refuse wandb's own variables, which rlctl ignores, so that the API key cannot go to the wrong
+    server."""
     if not tracking.uses_wandb_server:
         return
     for key, name in (("wandb_url", "WANDB_BASE_URL"), ("wandb_entity", "WANDB_ENTITY")):

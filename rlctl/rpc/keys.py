@@ -1,4 +1,4 @@
-"""A key file: all that a remote client needs to find a daemon, trust it, and be known to it."""
+"""Reads a key file, with which a remote client finds a daemon, trusts it, and authenticates to it."""
 
 import os
 from pathlib import Path
@@ -22,23 +22,22 @@ class Key(msgspec.Struct, frozen=True, kw_only=True):
 
     @classmethod
     def current(cls) -> "Key | None":
-        if not (path := require_local("RLCTL_KEY", os.environ.get("RLCTL_KEY", ""))):
+        """Read the key file that `RLCTL_KEY` names, if the variable is set."""
+        path = require_local("RLCTL_KEY", os.environ.get("RLCTL_KEY", ""))
+        if not path:
             return None
         try:
             with Path(path).expanduser().open("rb") as file:
                 return msgspec.json.decode(file.read(2**12), type=cls)
         except (OSError, ValueError, msgspec.DecodeError) as error:
-            raise BadInput(
-                f"RLCTL_KEY ({path})",
-                f"this is no key file ({error})",
-                "Ask an admin for one (`rlctl keys add`), or unset it to use the local daemon.",
-            ) from None
+            fix = "Ask an admin for one (`rlctl keys add`), or unset it to use the local daemon."
+            raise BadInput(f"RLCTL_KEY ({path})", f"this is not a key file ({error})", fix) from None
 
     def endpoint(self, name: str) -> str:
         return tcp_endpoint(self.address, name)
 
 
 def tcp_endpoint(address: str, name: str) -> str:
-    """The doorbell has the port after that of the requests."""
+    """Return the endpoint `requests` or `events`. Events are published on the port after the address's."""
     host, _, port = address.rpartition(":")
-    return f"tcp://{host}:{int(port) + (name == 'events')}"
+    return f"tcp://{host}:{int(port) + 1 if name == 'events' else int(port)}"

@@ -1,8 +1,8 @@
-"""What clients and the daemon say to each other, in msgpack.
+"""Defines the requests that clients send to the daemon, in msgpack. The answers are in `reports.py`.
 
-A request is three frames: the protocol's version, an id of the client's choosing, and the message. The reply
-is the id and a `Reply`. The daemon publishes only the number of its newest event: SQLite is the record,
-and PUB is the doorbell. The answers are in `reports.py`.
+A request is three frames: the protocol's version, an id of the client's choosing, and the message. The daemon
+returns the id and a `Response`. It publishes only the sequence number of its newest event, and clients then
+fetch what they need. A request's tag, by default its class name, is part of the protocol.
 """
 
 from typing import Annotated, Any, ClassVar, Generic, Literal, TypeVar
@@ -11,24 +11,9 @@ from msgspec import Meta, Raw, Struct
 
 from rlctl.config.load.sweeps import MAX_SWEEP
 from rlctl.config.schema.task_types import TaskType
+from rlctl.rpc import reports
 from rlctl.rpc.keys import Z85
-from rlctl.rpc.reports import (
-    Curve,
-    Door,
-    NewSteps,
-    NodeReport,
-    Pruned,
-    Reading,
-    Records,
-    Role,
-    Run,
-    RunDetail,
-    RunEnvironment,
-    SamplePage,
-    Status,
-    Step,
-    TaskPage,
-)
+from rlctl.rpc.reports import Role
 from rlctl.run.code import Code
 from rlctl.run.events import Level, Sample
 from rlctl.run.plan import Plan, Source
@@ -42,7 +27,7 @@ Natural = Annotated[int, Meta(ge=0, le=2**62)]
 PageSize = Annotated[int, Meta(ge=1, le=10_000)]
 Priority = Annotated[int, Meta(ge=-1000, le=1000)]
 NewId = Annotated[str, Meta(pattern=r"\A[a-f][0-9a-f]{7}\Z")]
-"""Chosen by the client, so that a request that is sent again makes no second run."""
+"""The client chooses a new run's id, so that a repeated request creates no second run."""
 
 
 class Queueing(Struct, frozen=True, forbid_unknown_fields=True):
@@ -52,7 +37,7 @@ class Queueing(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Member(Struct, frozen=True, forbid_unknown_fields=True):
-    """Someone on the allow-list."""
+    """An entry of the list of keys that may connect."""
 
     name: Annotated[str, Meta(pattern=r"\A\w[\w.@+-]{0,63}\Z")]
     role: Role
@@ -61,27 +46,27 @@ class Member(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Request(Struct, Generic[T], frozen=True, tag_field="request", tag=True, forbid_unknown_fields=True):
-    """`T` is the type of the answer."""
+    """A request whose answer has the type `T`. `needs` is the lowest role that may send it."""
 
     needs: ClassVar[Role] = "viewer"
 
 
-class GetStatus(Request[Status], frozen=True):
-    pass
+class GetStatus(Request[reports.Status], frozen=True):
+    """Get the daemon's version and capacity, and the caller's name and role."""
 
 
-class GetRunEnvironment(Request[RunEnvironment], frozen=True, tag="GetVenue"):
-    pass
+class GetRunEnvironment(Request[reports.RunEnvironment], frozen=True, tag="GetVenue"):
+    """Get what a client must know about the cluster to check a recipe."""
 
 
 class GetSource(Request[Source], frozen=True):
-    """What a model path `run:NAME@WHICH` stands for. If `later`, its checkpoint need not exist yet."""
+    """Resolve a model path `run:NAME@WHICH`. If `later`, its checkpoint need not exist yet."""
 
     path: str
     later: bool
 
 
-class Submit(Request[list[Run]], frozen=True):
+class Submit(Request[list[reports.Run]], frozen=True):
     """Queue run folders that have passed the checks, on the local socket only. Their names are the ids."""
 
     needs = "admin"
@@ -89,7 +74,7 @@ class Submit(Request[list[Run]], frozen=True):
     queueing: Queueing = Queueing()
 
 
-class Send(Request[list[Plan]], frozen=True):
+class SubmitRecipes(Request[list[Plan]], frozen=True, tag="Send"):
     """Have the daemon check recipes, and queue them unless `dry`."""
 
     needs = "user"
@@ -101,7 +86,7 @@ class Send(Request[list[Plan]], frozen=True):
 
 
 class Fork(Request[list[Plan]], frozen=True):
-    """`code` has only what `overrides` give a new file. Their paths start at `base`."""
+    """Fork a run. `code` has only the files that `overrides` replace, whose paths are relative to `base`."""
 
     needs = "user"
     id: NewId
@@ -114,32 +99,32 @@ class Fork(Request[list[Plan]], frozen=True):
     queueing: Queueing = Queueing()
 
 
-class ListRuns(Request[list[Run]], frozen=True):
-    """Newest first. With `limit`, only that many of those that have ended."""
+class ListRuns(Request[list[reports.Run]], frozen=True):
+    """List runs, newest first. `limit` applies only to runs that have ended."""
 
     limit: Natural | None = None
 
 
 class GetDiskUse(Request[dict[str, int]], frozen=True):
-    """For each run, the bytes of its folder, and of its samples and logs in the database."""
+    """Get the size of each run's folder, plus that of its samples and logs in the database."""
 
     runs: list[str]
 
 
-class GetRun(Request[RunDetail], frozen=True):
+class GetRun(Request[reports.RunDetail], frozen=True):
     run: str
 
 
-class GetMetrics(Request[list[Step]], frozen=True):
-    """One object per step, with `step` and each metric, or only those in `names`."""
+class GetMetrics(Request[list[reports.Step]], frozen=True):
+    """Get one object per step, with `step` and each metric, or only the metrics in `names`."""
 
     run: str
     names: list[str] | None = None
     from_step: Natural = 0
 
 
-class GetNewSteps(Request[NewSteps], frozen=True):
-    """The whole steps from `first` on; or from an earlier one, if that has changed since event `after`."""
+class GetNewSteps(Request[reports.NewSteps], frozen=True):
+    """Get the completed steps from `first` on, or from an earlier step that changed after event `after`."""
 
     run: str
     first: Natural = 0
@@ -147,7 +132,7 @@ class GetNewSteps(Request[NewSteps], frozen=True):
 
 
 class GetSamples(Request[list[Sample]], frozen=True):
-    """By default, of the newest step that has any; with `errored`, of all steps."""
+    """Get samples: by default those of the newest step that has any, or with `errored`, of all steps."""
 
     run: str
     step: Natural | None = None
@@ -159,19 +144,19 @@ class GetSamples(Request[list[Sample]], frozen=True):
     limit: PageSize = 500
 
 
-class GetCurves(Request[list[Curve]], frozen=True):
-    """For each run, each metric, in about `points` bins from step `first` to step `last`."""
+class GetCurves(Request[list[reports.Curve]], frozen=True):
+    """Get each metric of each run in about `points` bins, from step `first` to step `last`."""
 
     runs: Annotated[list[str], Meta(max_length=256)]
     names: Annotated[list[str], Meta(max_length=32)]
     points: Annotated[int, Meta(ge=1, le=1024)]
     first: Annotated[int, Meta(ge=0, le=2**40)] = 0
     last: Annotated[int, Meta(ge=0, le=2**40)] | None = None
-    """By default, each run's newest."""
+    """The default is each run's newest step."""
 
 
-class FindSamples(Request[SamplePage], frozen=True):
-    """Of a step (by default the newest), of the one before or after it, or of a prompt's `row` in all."""
+class FindSamples(Request[reports.SamplePage], frozen=True):
+    """Search the samples of a step (by default the newest), of a neighbouring step, or of one `row`."""
 
     run: str
     eval: bool = False
@@ -181,24 +166,24 @@ class FindSamples(Request[SamplePage], frozen=True):
     search: str = ""
 
 
-class ReadSample(Request[Reading], frozen=True):
+class ReadSample(Request[reports.Reading], frozen=True):
     id: Natural
     pieces: bool = False
 
 
-class FindTasks(Request[TaskPage], frozen=True):
-    """Those in a self-play run's buffers that match."""
+class FindTasks(Request[reports.TaskPage], frozen=True):
+    """Search the task buffers of a self-play run."""
 
     run: str
     type: TaskType | None = None
     search: str = ""
     before: Natural | None = None
-    """Only those with a lower number."""
+    """Only tasks with a lower number are returned."""
     limit: PageSize = 500
 
 
-class FindLogs(Request[Records], frozen=True):
-    """The newest lines that match, of at least this level, among a run's last 200,000."""
+class FindLogs(Request[reports.Records], frozen=True):
+    """Find the newest matching lines of at least this level, among a run's last 200,000."""
 
     run: str
     role: str = ""
@@ -209,50 +194,50 @@ class FindLogs(Request[Records], frozen=True):
     limit: PageSize = 2000
 
 
-class GetEvents(Request[Records], frozen=True):
+class GetEvents(Request[reports.Records], frozen=True):
     after: Natural = 0
     run: str | None = None
     kinds: Annotated[list[str], Meta(max_length=32)] | None = None
     limit: PageSize = 2000
     last: bool = False
-    """The newest `limit` events, instead of the oldest."""
+    """Whether to return the newest `limit` events instead of the oldest."""
 
 
-class Steering(Request[T], frozen=True):
-    """Only for the run's owner, or an admin."""
+class RunRequest(Request[T], frozen=True):
+    """A request that changes a run. Only the run's owner or an admin may send it."""
 
     needs = "user"
     run: str
 
 
-class Steer(Steering[Run], frozen=True):
+class Steer(RunRequest[reports.Run], frozen=True):
     action: Literal["pause", "resume", "cancel"]
 
 
-class Change(Steering[Run], frozen=True):
-    """Each override is KEY=VALUE. They apply from the next step, or from step `at`."""
+class Change(RunRequest[reports.Run], frozen=True, tag="Change"):
+    """Edit a run. Each override is KEY=VALUE, and applies from the next step, or from step `at`."""
 
     overrides: Annotated[list[str], Meta(min_length=1, max_length=64)]
     at: Annotated[int, Meta(ge=1, le=2**31)] | None = None
 
 
-class ReplaceCode(Steering[str], frozen=True, tag="Mend"):
-    """Replace the reward code of a run that is not active. The answer is the code's hash."""
+class ReplaceCode(RunRequest[str], frozen=True, tag="Mend"):
+    """Replace the user's code in a run that is not active. The answer is the code's hash."""
 
     code: Code
 
 
-class Pin(Steering[int], frozen=True):
+class Pin(RunRequest[int], frozen=True):
     which: str
     remove: bool = False
 
 
-class Remove(Steering[str], frozen=True):
-    pass
+class Remove(RunRequest[str], frozen=True):
+    """Delete a run's folder and its history. The answer is the run's id."""
 
 
-class Prune(Request[list[Pruned]], frozen=True):
-    """With no `runs`, all of the caller's that are not running."""
+class Prune(Request[list[reports.Pruned]], frozen=True):
+    """Delete checkpoints of `runs`, or by default of all the caller's runs that are not running."""
 
     needs = "user"
     runs: list[str]
@@ -261,9 +246,9 @@ class Prune(Request[list[Pruned]], frozen=True):
     dry: bool = False
 
 
-class ListNodes(Request[list[NodeReport]], frozen=True):
+class ListNodes(Request[list[reports.NodeReport]], frozen=True):
     loads: bool = False
-    """Also measure how busy the devices are. Other machines' figures come with a later answer."""
+    """Whether to measure the device loads too. Those of other machines arrive in a later answer."""
 
 
 class Drain(Request[None], frozen=True):
@@ -276,7 +261,7 @@ class ListKeys(Request[list[Member]], frozen=True):
     needs = "admin"
 
 
-class AddKey(Request[Door], frozen=True):
+class AddKey(Request[reports.Listener], frozen=True):
     needs = "admin"
     member: Member
 
@@ -296,7 +281,7 @@ AnyRequest = (
     GetStatus | GetRunEnvironment | GetSource | ListRuns
     | GetRun | GetDiskUse | GetMetrics | GetSamples | GetEvents
     | GetNewSteps | GetCurves | FindSamples | ReadSample | FindTasks | FindLogs
-    | Submit | Send | Fork | Steer | Change | ReplaceCode | Pin | Remove | Prune
+    | Submit | SubmitRecipes | Fork | Steer | Change | ReplaceCode | Pin | Remove | Prune
     | ListNodes | Drain | ListKeys | AddKey | RemoveKey | Stop
 )  # fmt: skip
 

@@ -1,4 +1,4 @@
-"""What the daemon answers. The requests are in `protocol.py`."""
+"""Defines the daemon's answers. The requests are in `protocol.py`."""
 
 from typing import Any, Literal
 
@@ -10,7 +10,7 @@ from rlctl.system.resources import Demand, Load, Slots
 
 Role = Literal["viewer", "user", "admin"]
 Step = dict[str, int | float]
-"""`step`, and each metric by name."""
+"""A step's metrics by name, and its number under `step`."""
 
 
 class Run(Struct, frozen=True):
@@ -65,20 +65,20 @@ class RunDetail(Run, frozen=True, kw_only=True):
     edits: list[Edit]
     pending_edits: list[Edit]
     seconds: dict[str, float]
-    """Where its time went."""
+    """The run's time, by what it was spent on."""
     progress: Progress | None
     round: Round | None = None
     metric_names: list[str]
     seq: int
-    """Of its newest event."""
+    """The sequence number of the run's newest event."""
     recipe: dict[str, Any]
-    """With `edits`, and without `pending_edits`. Empty if the run's folder is gone."""
+    """The recipe with `edits`, and without `pending_edits`. It is empty if the run's folder is gone."""
     starting_recipe: dict[str, Any] = {}
-    """As it was submitted, before any edit."""
+    """The recipe as it was submitted, before any edit."""
 
 
 class Record(Struct, frozen=True):
-    """An event as the daemon numbered it."""
+    """An event with the sequence number that the daemon gave it."""
 
     seq: int
     run: str
@@ -90,7 +90,7 @@ class Record(Struct, frozen=True):
 class Records(Struct, frozen=True):
     records: list[Record]
     reached: int
-    """Every matching event up to this number has been given."""
+    """Every matching event up to this sequence number has been returned."""
     more: bool
 
 
@@ -99,9 +99,9 @@ class NewSteps(Struct, frozen=True):
     next: int
     """The step to ask from next."""
     changed: int | None
-    """The lowest step that was added to or taken back, since the event that was asked about."""
+    """The lowest step that has gained metrics or was rewound, since the request's event `after`."""
     seq: int
-    """Of the newest event."""
+    """The sequence number of the newest event."""
     state: State
     more: bool
 
@@ -115,7 +115,7 @@ class Curve(Struct, frozen=True):
     first: list[int] = []
     last: list[int] = []
     mean: list[float | None] = []
-    """Of the finite values, as are `low` and `high`."""
+    """The mean, like `low` and `high`, covers only the finite values."""
     low: list[float | None] = []
     high: list[float | None] = []
     not_finite: list[int] = []
@@ -141,7 +141,7 @@ class SampleRow(Struct, frozen=True, kw_only=True):
 
 class TaskPage(Struct, frozen=True):
     tasks: list[Task]
-    """The newest first."""
+    """The matching tasks, newest first."""
     counts: dict[str, int]
     """The size of each buffer."""
 
@@ -150,7 +150,7 @@ class SamplePage(Struct, frozen=True):
     step: int | None
     rows: list[SampleRow]
     total: int
-    """Before the search, and before the limit of 4,096."""
+    """The number of samples before the search, and before the limit of 4,096."""
     under_way: bool
 
 
@@ -173,7 +173,7 @@ class Status(Struct, frozen=True):
 
 
 class RunEnvironment(Struct, frozen=True):
-    """Where a new run would go."""
+    """The capacity of each node that a new run could use, and the folder that holds run folders."""
 
     nodes: list[Slots]
     single_machine: bool
@@ -188,7 +188,7 @@ class NodeReport(Struct, frozen=True):
     used: Slots
     runs: list[str]
     faults: int
-    """Attempts that it ended in the last day."""
+    """The number of attempts that failed because of this node in the last day."""
     loads: list[Load] = []
     holders: dict[str, str] = {}
     """The run on each GPU or NPU that has one, by the `device` or the `uuid` of its load."""
@@ -197,12 +197,12 @@ class NodeReport(Struct, frozen=True):
 class Pruned(Struct, frozen=True):
     run: str
     name: str
-    """Of the checkpoint's folder."""
+    """The name of the checkpoint's folder."""
     bytes: int
 
 
-class Door(Struct, frozen=True):
-    """How remote clients reach this daemon."""
+class Listener(Struct, frozen=True):
+    """The address and the public key with which remote clients reach this daemon."""
 
     address: str
     server: str

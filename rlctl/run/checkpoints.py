@@ -1,4 +1,4 @@
-"""A run's checkpoints on disk. Each is published by a rename, so it is whole or absent."""
+"""Stores a run's checkpoints on disk. Each is published by a rename, so it is complete or absent."""
 
 import os
 import shutil
@@ -31,9 +31,9 @@ class Digest(msgspec.Struct, frozen=True):
 class Manifest(msgspec.Struct, frozen=True):
     step: int
     state: dict[str, Any]
-    """The algorithm's and the guards'."""
+    """The state of the algorithm and of the guards."""
     score: float | None
-    """Of the step's evaluation: its `eval/reward`, or with none, minus its loss."""
+    """The step's `eval/reward` or, if its evaluation has no reward, minus its loss."""
     files: dict[str, Digest]
     format: int = FORMAT
 
@@ -43,7 +43,7 @@ class Manifest(msgspec.Struct, frozen=True):
 
 
 def read_manifest(folder: Path) -> Manifest | None:
-    """None if it is damaged."""
+    """Read a checkpoint's manifest, or return None if it is missing or damaged."""
     try:
         fields = msgspec.json.decode((folder / _MANIFEST).read_bytes(), type=dict[str, Any])
         if fields.get("format", FORMAT) != FORMAT:
@@ -54,7 +54,7 @@ def read_manifest(folder: Path) -> Manifest | None:
 
 
 def verify(folder: Path, kind: str = "") -> Manifest | None:
-    """Read every byte of a checkpoint, or of one kind of its files. None if any is not as it was written."""
+    """Verify the checksums of a checkpoint's files, or of one kind of them. Return None if any differs."""
 
     def digest(name: str) -> Digest:
         crc = 0
@@ -64,7 +64,8 @@ def verify(folder: Path, kind: str = "") -> Manifest | None:
                 note_progress()
             return Digest(file.tell(), crc)
 
-    if (manifest := read_manifest(folder)) is None:
+    manifest = read_manifest(folder)
+    if manifest is None:
         return None
     wanted = {name: written for name, written in manifest.files.items() if name.startswith(kind)}
     try:
@@ -75,8 +76,9 @@ def verify(folder: Path, kind: str = "") -> Manifest | None:
 
 
 def share(source: Path, target: Path, kind: str = "") -> None:
-    """Give another run its own names for a checkpoint's files, which pruning the source then leaves alone."""
-    if (manifest := read_manifest(source)) is None:
+    """Hard-link or copy a checkpoint into another run's folder, so that pruning the source leaves it."""
+    manifest = read_manifest(source)
+    if manifest is None:
         raise BadInput(str(source), "this checkpoint is damaged or gone", "Choose another step.")
     files = {name: digest for name, digest in manifest.files.items() if name.startswith(kind)}
     partial = target.with_name("partial")
@@ -90,36 +92,37 @@ def share(source: Path, target: Path, kind: str = "") -> None:
 def link_or_copy(source: Path | str, target: Path | str) -> None:
     try:
         os.link(source, target)
-    except OSError:  # another disk, or one without hard links
+    except OSError:  # another file system, or no support for hard links
         sync(Path(shutil.copyfile(source, target)))
 
 
 def publish(partial: Path, target: Path, manifest: Manifest) -> None:
-    """The files in `partial` have been synced."""
+    """Write the manifest, and rename the folder. The caller has synced the files in `partial`."""
     write_atomically(partial / _MANIFEST, msgspec.json.encode(manifest))
     partial.rename(target)
     sync(target.parent)
 
 
 def best(manifests: Iterable[Manifest], count: int) -> list[int]:
-    """The steps with the highest scores. Of two that are equal, the later."""
-    scored = sorted(((one.score, one.step) for one in manifests if one.score is not None), reverse=True)
-    return [step for _, step in scored[:count]]
+    """Return the steps with the highest scores. The later step wins a tie."""
+    scored = [(manifest.score, manifest.step) for manifest in manifests if manifest.score is not None]
+    return [step for _, step in sorted(scored, reverse=True)[:count]]
 
 
 def worth_keeping(
     manifests: Collection[Manifest], settings: "Checkpoint", spared: Collection[int], *, unfinished: bool
 ) -> set[int]:
-    """The newest, the best, the milestones, those spared, and the one that an unfinished run goes on from."""
+    """Choose the steps to keep: the newest, best and spared, milestones, and an unfinished run's resume
+    point."""
     # Step 0 is the starting model, which is kept only while it is among the best, or is spared.
     trained = sorted((manifest.step for manifest in manifests if manifest.step > 0), reverse=True)
-    kept = {*spared, *trained[: settings.keep], *best(manifests, settings.keep_best)}
+    keep = {*spared, *trained[: settings.keep], *best(manifests, settings.keep_best)}
     if settings.keep_every_steps:
-        kept |= {step for step in trained if step % settings.keep_every_steps == 0}
+        keep |= {step for step in trained if step % settings.keep_every_steps == 0}
     resumable = [manifest.step for manifest in manifests if manifest.resumable]
     if unfinished and resumable:
-        kept.add(max(resumable))
-    return kept & {manifest.step for manifest in manifests}
+        keep.add(max(resumable))
+    return keep & {manifest.step for manifest in manifests}
 
 
 class CheckpointFolder:
@@ -134,10 +137,11 @@ class CheckpointFolder:
         return sorted(int(name) for name in names if name.isdecimal())
 
     def manifests(self) -> list[Manifest]:
-        return [manifest for step in self.steps() if (manifest := read_manifest(self.path(step)))]
+        manifests = (read_manifest(self.path(step)) for step in self.steps())
+        return [manifest for manifest in manifests if manifest]
 
     def leftovers(self) -> list[Path]:
-        """Of saves and removals that were cut short."""
+        """Return the folders that interrupted saves and deletions have left behind."""
         return [*self.root.glob("partial*"), *self.root.glob("pruned*")]
 
     def set_aside(self, step: int) -> Path:
@@ -147,10 +151,10 @@ class CheckpointFolder:
         return self.path(step).rename(target)
 
     def withdraw(self, step: int) -> Path:
-        """Make a checkpoint absent in an instant. Returns its files' new place, to be deleted at leisure."""
-        doomed = self.root / f"pruned-{step:06}"
-        shutil.rmtree(doomed, ignore_errors=True)
-        return self.path(step).rename(doomed)
+        """Remove a checkpoint atomically by a rename, and return the folder for the caller to delete."""
+        trash = self.root / f"pruned-{step:06}"
+        shutil.rmtree(trash, ignore_errors=True)
+        return self.path(step).rename(trash)
 
 
 def is_step(text: str) -> bool:

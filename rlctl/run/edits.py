@@ -1,7 +1,7 @@
-"""Changes to a run after it was submitted.
+"""Stores the live edits of a run, in two files that have one writer each.
 
-Each file has one writer. The daemon writes what was asked for to the orders. The driver writes the step at
-which it took each edit to the ledger, before it runs that step, so a later attempt replays it there.
+The daemon writes the requested edits. The driver writes the applied edits, each with its step, before it runs
+that step. A later attempt therefore replays each edit at the same step.
 """
 
 from collections.abc import Iterable
@@ -12,6 +12,7 @@ import msgspec
 
 from rlctl.errors import too_new
 from rlctl.run.events import Edit
+from rlctl.run.folder import RunFolder
 from rlctl.run.plan import Plan
 from rlctl.system.files import write_atomically
 
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 FORMAT = 1
 
 
-class _File(msgspec.Struct, kw_only=True):
+class _JsonFile(msgspec.Struct, kw_only=True):
     format: int = FORMAT
 
     @classmethod
@@ -39,44 +40,49 @@ class _File(msgspec.Struct, kw_only=True):
         write_atomically(path, msgspec.json.format(msgspec.json.encode(self)))
 
 
-class RequestedEdits(_File):
+class RequestedEdits(_JsonFile):
     edits: list[Edit] = []
-    """Each has the earliest step at which it may be taken."""
+    """An edit's `step` is the earliest step at which it may be applied."""
     pinned: list[int] = []
     needed: dict[str, str] = {}
-    """For each queued run that will start from this one's weights, which: a step, `best`, or empty."""
+    """For each queued run that will start from this run's weights: a step, `best`, or "" for the newest."""
 
     @property
     def spared(self) -> set[int]:
         return {*self.pinned, *(int(which) for which in self.needed.values() if which.isdecimal())}
 
     def widen(self, rules: "Checkpoint") -> "Checkpoint":
-        """Rules that also keep the newest or the best, if a queued run needs it."""
-        needed = self.needed.values()
-        least = {"keep": int("" in needed), "keep_best": int("best" in needed)}
-        return rules.model_copy(update={key: max(getattr(rules, key), count) for key, count in least.items()})
+        """Return retention rules that also keep the newest or the best checkpoint, if a child needs it."""
+        keep = max(rules.keep, 1 if "" in self.needed.values() else 0)
+        keep_best = max(rules.keep_best, 1 if "best" in self.needed.values() else 0)
+        return rules.model_copy(update={"keep": keep, "keep_best": keep_best})
 
 
-class AppliedEdits(_File):
+class AppliedEdits(_JsonFile):
     edits: list[Edit] = []
-    """In the order in which they were taken. Of two that are in force, the later one wins."""
+    """The edits in the order in which they were applied. A later edit overrides an earlier edit."""
     held: dict[str, list[int]] = {}
-    """For each guard that has fired, the checkpoints that there were when it first did."""
+    """For each guard that has fired, the checkpoints that existed when it first fired."""
 
     @property
     def held_steps(self) -> set[int]:
         return {step for steps in self.held.values() for step in steps}
 
-    def pending(self, orders: RequestedEdits) -> list[Edit]:
-        taken = {edit.number for edit in self.edits}
-        return sorted((edit for edit in orders.edits if edit.number not in taken), key=lambda edit: edit.step)
+    def pending(self, requested: RequestedEdits) -> list[Edit]:
+        numbers = {edit.number for edit in self.edits}
+        pending = [edit for edit in requested.edits if edit.number not in numbers]
+        return sorted(pending, key=lambda edit: edit.step)
 
     def until(self, step: int) -> list[Edit]:
         return [edit for edit in self.edits if edit.step <= step]
 
 
+def read_edits(folder: RunFolder) -> tuple[RequestedEdits, AppliedEdits]:
+    return RequestedEdits.read(folder.requested_edits), AppliedEdits.read(folder.applied_edits)
+
+
 def applied(plan: Plan, edits: Iterable[Edit]) -> dict[str, Any]:
-    """The plan's recipe with these edits, and with its length in steps."""
+    """Return the plan's recipe table with these edits, and with its length in steps."""
     table = {
         name: dict(value) if isinstance(value, dict) else value for name, value in plan.recipe_table.items()
     }
@@ -90,7 +96,7 @@ def applied(plan: Plan, edits: Iterable[Edit]) -> dict[str, Any]:
 
 
 def recipe_with(plan: Plan, edits: Iterable[Edit]) -> "Recipe":
-    """Edits were checked when they were made, and one that is in force must never end a run."""
+    """Return the edited recipe. Edits were checked when requested, so no rule here can end a run."""
     from rlctl.config.recipe import Recipe
 
     return Recipe.model_validate(applied(plan, edits))

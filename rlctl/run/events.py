@@ -1,4 +1,4 @@
-"""Events: everything that happens in a run. A driver journals them, and the daemon numbers them."""
+"""Defines the events of a run. The driver writes them to its journal, and the daemon numbers them."""
 
 import json
 import time
@@ -31,18 +31,18 @@ Cause = Literal[
 Level = Literal["output", "info", "warning", "error"]
 LEVELS: tuple[Level, ...] = get_args(Level)
 PHASES = {
-    "weights": "handing over weights",
+    "weights": "syncing weights",
     "train": "training",
     "score": "scoring",
     "sample": "sampling",
     "reward": "rewarding",
     "tools": "in tools",
 }
-"""What a step spends its time on, with the words for each. Where several overlap, the first counts."""
+"""The phases of a step, each with its description. Where several overlap, the first counts."""
 CUT_SHORT = ("length", "turns")
-"""The values of a reply's `finish` that mean a limit ended it."""
+"""The values of a completion's `finish` that mean that it was truncated."""
 MOST_SHOWN = 4096
-"""Replies in a list on a screen. No more are reported as they arrive, or kept of a round."""
+"""The most completions that a list shows, that are reported as they arrive, or that a round records."""
 
 
 class Worker(Struct, frozen=True):
@@ -55,12 +55,12 @@ class Worker(Struct, frozen=True):
 
 
 class Segment(Struct, frozen=True):
-    """Tokens of one origin."""
+    """A span of tokens that have the same origin."""
 
     role: Literal["prompt", "model", "tool"]
     tokens: list[int]
     version: int | None = None
-    """For the model's tokens, the number of steps that its weights had been trained."""
+    """For the model's tokens, the weight version: the number of steps that had been trained."""
 
 
 class Observation(Struct, frozen=True):
@@ -70,7 +70,7 @@ class Observation(Struct, frozen=True):
     texts: list[str]
     start: int = 0
     end: int = 0
-    """Its place in the response, with the chat template's words around it."""
+    """With `start`, the observation's span in the response, including the chat template's markup."""
 
 
 class Sample(Struct, frozen=True, kw_only=True):
@@ -91,16 +91,16 @@ class Sample(Struct, frozen=True, kw_only=True):
     arrays: dict[str, bytes]
     """Named values for each of the model's tokens, as little-endian float32."""
     selection: str | None = None
-    """Where replies are picked for training: `selected`, `rejected`, or why it was passed over."""
+    """If completions are selected for training: `selected`, `rejected`, or why it was passed over."""
     feedback: str | None = None
-    """What its rewards said of it."""
+    """The feedback that the rewards gave."""
     label: str = ""
     """In self-play, its task type and role."""
     observations: list[Observation] = []
 
 
 class _Event(Struct, frozen=True, tag_field="kind", tag=str.lower):
-    pass
+    """The base class of events. A tag, by default the class name in lower case, is stored in journals."""
 
 
 class Started(_Event, frozen=True):
@@ -108,33 +108,33 @@ class Started(_Event, frozen=True):
 
     workers: list[Worker]
     version: str = ""
-    """rlctl's, with a hash of its code."""
+    """The version of rlctl, with a hash of its code."""
 
 
 class Rewind(_Event, frozen=True):
-    """This attempt replaces what earlier ones recorded, from this step on."""
+    """This attempt replaces what earlier attempts recorded, from this step on."""
 
     step: int
     loss: str = ""
-    """Why the trainers were replaced, if the attempt replaces its own steps."""
+    """Why the train workers were replaced, if the attempt replaces its own steps."""
 
 
 class Metrics(_Event, frozen=True):
-    """Several of these can add to one step."""
+    """Metrics of a step. Several of these events can add to one step."""
 
     step: int
     values: dict[str, float]
 
 
 class Samples(_Event, frozen=True):
-    """The daemon files the samples apart, and passes the event on without them."""
+    """A step's samples. The daemon stores them in their own table, and serves the event without them."""
 
     step: int
     samples: list[Sample]
 
 
 class Progress(_Event, frozen=True):
-    """Of a step or an evaluation that is under way. Only the newest is kept, and only until its `Samples`."""
+    """The progress of the current step or evaluation. Only the newest is kept, until its `Samples`."""
 
     step: int
     eval: bool
@@ -142,22 +142,22 @@ class Progress(_Event, frozen=True):
     asked: int
     done: int
     replies: list[Sample] = []
-    """Those that ended since the last one, without tokens. The daemon files them apart."""
+    """The completions since the last event, without tokens. The daemon stores them as samples."""
 
     def describe(self) -> str:
         phase = "evaluating" if self.eval else PHASES.get(self.phase, "")
-        return phase + f" {self.done}/{self.asked}" * (self.done < self.asked)
+        return f"{phase} {self.done}/{self.asked}" if self.done < self.asked else phase
 
 
 class Round(_Event, frozen=True):
-    """A run that goes in rounds is in a phase of one, from this step on."""
+    """A run that trains in rounds has entered a phase of a round, from this step on."""
 
     step: int
     number: int
     rounds: int
     phase: Literal["sample", "train"]
     steps: int | None = None
-    """The run's length, if the rounds that are left are as long as this one."""
+    """The run's length, if the remaining rounds are as long as this round."""
 
     def describe(self) -> str:
         return f"round {self.number}/{self.rounds}, {'sampling' if self.phase == 'sample' else 'training'}"
@@ -182,16 +182,14 @@ class Edit(_Event, frozen=True):
     values: dict[str, Any]
     by: str
     number: int = 0
-    """Its place among those that were asked for; 0 for one that the driver made itself."""
+    """The edit's position among the requested edits, or 0 if the driver made the edit itself."""
 
     def describe(self) -> str:
-        return (
-            ", ".join(f"{key} = {json.dumps(value)}" for key, value in self.values.items())
-            + f" (by {self.by})"
-        )
+        changes = ", ".join(f"{key} = {json.dumps(value)}" for key, value in self.values.items())
+        return f"{changes} (by {self.by})"
 
 
-class Fired(_Event, frozen=True):
+class Fired(_Event, frozen=True, tag="fired"):
     """A guard's condition was met."""
 
     step: int
@@ -207,25 +205,25 @@ class Fired(_Event, frozen=True):
 
 
 class Ended(_Event, frozen=True):
-    """The driver's last word. The state `queued` asks for another attempt."""
+    """How an attempt ended. The state `queued` asks for another attempt."""
 
     state: State
     reason: str = ""
     traceback: str = ""
     cause: Cause = ""
     node: str = ""
-    """The one at fault, if that is known."""
+    """The node at fault, if it is known."""
 
 
-class Steered(_Event, frozen=True):
-    """What somebody asked of the run."""
+class Steered(_Event, frozen=True, tag="steered"):
+    """A user has acted on the run, for example by pausing or editing it."""
 
     by: str
     action: str
     detail: str = ""
 
 
-class Changed(_Event, frozen=True):
+class Changed(_Event, frozen=True, tag="changed"):
     """The daemon moved the run to a state."""
 
     state: State
@@ -248,7 +246,7 @@ Event = (
     | Changed
 )
 STORY = ["changed", "started", "rewind", "checkpoints", "round", "edit", "fired", "steered"]
-"""The kinds that `tell` has words for."""
+"""The kinds of event that make up a run's history, each of which has a description."""
 
 
 def tell(event: Event) -> str:

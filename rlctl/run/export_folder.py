@@ -1,4 +1,4 @@
-"""The folder that an export goes to. One export writes there at a time, and replaces no file."""
+"""Guards the folder that an export goes to. One export writes there at a time, and replaces no file."""
 
 import contextlib
 import os
@@ -25,8 +25,8 @@ def writing(destination: Path) -> Iterator[Path]:
     What a killed export leaves there is removed by the next export.
     """
     require_empty(destination)
-    with _exiting_on_signals(), _made(destination), _locked(destination):
-        require_empty(destination)  # another export may have finished since the first look
+    with _exiting_on_signals(), _created(destination), _locked(destination):
+        require_empty(destination)  # another export may have finished since the first check
         for leftover in destination.glob(f"{_PREFIX}files-*"):
             shutil.rmtree(leftover, ignore_errors=True)
         with tempfile.TemporaryDirectory(dir=destination, prefix=f"{_PREFIX}files-") as scratch:
@@ -61,8 +61,8 @@ def _exiting_on_signals() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _made(folder: Path) -> Iterator[None]:
-    """A folder that is made here is removed again if it stays empty."""
+def _created(folder: Path) -> Iterator[None]:
+    """Create the folder if it is missing, and remove it again if it stays empty."""
     is_new = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
     try:
@@ -109,7 +109,7 @@ def _publish(scratch: Path, destination: Path) -> None:
 
 
 def _reserve(target: Path, *, is_folder: bool) -> None:
-    """A rename replaces whatever has the name. Creating the name first fails if it is taken."""
+    """Create the name, which fails if it is taken. A rename alone would replace whatever has the name."""
     try:
         if is_folder:
             target.mkdir()

@@ -1,7 +1,17 @@
-"""The files in a run's folder."""
+"""Names the files in a run's folder."""
 
 from dataclasses import dataclass
 from pathlib import Path
+
+
+@dataclass(frozen=True)
+class _Entry:
+    """An attribute of `RunFolder` that gives the path of a fixed name in the folder."""
+
+    name: str
+
+    def __get__(self, folder: "RunFolder", owner: type) -> Path:
+        return folder.root / self.name
 
 
 @dataclass(frozen=True)
@@ -10,77 +20,33 @@ class RunFolder:
 
     root: Path
 
-    @property
-    def plan(self) -> Path:
-        return self.root / "plan.json"
-
-    @property
-    def environment(self) -> Path:
-        return self.root / "environment.json"
-
-    @property
-    def memory_settings(self) -> Path:
-        return self.root / "tuning.json"
-
-    @property
-    def tokenizer(self) -> Path:
-        return self.root / "tokenizer"
+    plan = _Entry("plan.json")
+    environment = _Entry("environment.json")
+    memory_settings = _Entry("tuning.json")
+    tokenizer = _Entry("tokenizer")
+    requested_edits = _Entry("orders.json")
+    applied_edits = _Entry("ledger.json")
+    checkpoints = _Entry("checkpoints")
+    traces = _Entry("traces")
+    seed_tasks = _Entry("seed-tasks.json")
+    tasks = _Entry("tasks.json")
+    """Self-play's buffers after the newest step, for clients. A checkpoint has its own copy."""
+    rounds = _Entry("rounds")
+    """What each round of rejection sampling selected, and the cache of its samples."""
+    library = _Entry("library")
+    """A copy of each version of rlctl that an attempt has run."""
+    start = _Entry("start")
+    """The run's starting weights, if they come from another run."""
+    metric_names = _Entry("metric-names.json")
+    """The name of each metric that the run has recorded, with its first step."""
+    lock = _Entry("driver.lock")
+    """The lock that the driver holds for as long as it lives, so that two attempts never overlap."""
 
     @property
     def code(self) -> Path:
-        """The newest version of the user's code. Those that were mended stay beside it."""
+        """The newest version of the user's code. Versions that were replaced stay beside it."""
         numbers = (int(path.name) for path in (self.root / "code").glob("*") if path.name.isdecimal())
         return self.root / "code" / str(max(numbers, default=1))
-
-    @property
-    def library(self) -> Path:
-        """A copy of each version of rlctl that an attempt has run."""
-        return self.root / "library"
-
-    @property
-    def start(self) -> Path:
-        """The weights that it starts from, if they are another run's."""
-        return self.root / "start"
-
-    @property
-    def requested_edits(self) -> Path:
-        return self.root / "orders.json"
-
-    @property
-    def applied_edits(self) -> Path:
-        return self.root / "ledger.json"
-
-    @property
-    def checkpoints(self) -> Path:
-        return self.root / "checkpoints"
-
-    @property
-    def rounds(self) -> Path:
-        """What each round of rejection sampling selected, and the cache of its samples."""
-        return self.root / "rounds"
-
-    @property
-    def seed_tasks(self) -> Path:
-        return self.root / "seed-tasks.json"
-
-    @property
-    def tasks(self) -> Path:
-        """Self-play's buffers after the newest step, for readers. A checkpoint has its own copy."""
-        return self.root / "tasks.json"
-
-    @property
-    def metric_names(self) -> Path:
-        """The name of each metric that the run has recorded, with its first step."""
-        return self.root / "metric-names.json"
-
-    @property
-    def traces(self) -> Path:
-        return self.root / "traces"
-
-    @property
-    def lock(self) -> Path:
-        """Held by the driver for as long as it lives, so that two attempts never overlap."""
-        return self.root / "driver.lock"
 
     def prompts(self, split: str) -> Path:
         return self.root / f"{split}.arrow"
@@ -92,7 +58,7 @@ class RunFolder:
         return self.attempt(attempt) / "journal"
 
     def output(self, attempt: int, role: str) -> Path:
-        """What a process prints."""
+        """The stdout and stderr of a process."""
         return self.attempt(attempt) / f"{role}.out"
 
     def pause_request(self, attempt: int) -> Path:
@@ -103,9 +69,9 @@ class RunFolder:
         return self.attempt(attempt) / "nodes.json"
 
     def rendezvous(self, attempt: int) -> Path:
-        """The file through which the trainers' ranks find one another."""
+        """The file through which the train workers' ranks find one another."""
         return self.attempt(attempt) / "ranks"
 
     def heartbeat(self, attempt: int) -> Path:
-        """Changes whenever the attempt makes progress, and says what it is doing."""
+        """The file that changes whenever the attempt makes progress, and names the current phase."""
         return self.attempt(attempt) / "pulse"

@@ -1,4 +1,4 @@
-"""Guards: conditions on a metric over some steps. Judging them is a pure function of the run's history."""
+"""Evaluates guards, which are conditions on a metric over some steps, as a pure function of the history."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
@@ -7,12 +7,13 @@ from rlctl.config.schema.guard import BUILT_IN, Guard
 from rlctl.run.events import Fired
 
 
-def in_force(own: Sequence[Guard], *, true_on_policy: Literal["auto"] | bool) -> list[Guard]:
-    """A gap in a run that should have none stops it if that was demanded, and is warned of under `auto`."""
+def in_force(configured: Sequence[Guard], *, true_on_policy: Literal["auto"] | bool) -> list[Guard]:
+    """Return the built-in and configured guards that are not off. A log-probability gap stops the run if
+    `true_on_policy` is true, and only warns under `auto`."""
     guards = {name: Guard.model_validate({"name": name}) for name in BUILT_IN}
     if true_on_policy == "auto":
         guards["true_on_policy"] = Guard.model_validate({"name": "true_on_policy", "action": "warn"})
-    guards |= {one.title: one for one in own}
+    guards |= {guard.title: guard for guard in configured}
     if not true_on_policy:
         del guards["true_on_policy"]
     return [guard for guard in guards.values() if guard.action != "off"]
@@ -21,16 +22,22 @@ def in_force(own: Sequence[Guard], *, true_on_policy: Literal["auto"] | bool) ->
 def judge(
     guards: Sequence[Guard], state: Mapping[str, Any], step: int, metrics: Mapping[str, float]
 ) -> tuple[dict[str, Any], list[Fired]]:
-    """The next state, in JSON values, and the guards that fire. One fires again only after it was clear."""
-    after, fired = dict(state), []
-    for guard in (guard for guard in guards if guard.metric in metrics):
+    """Return the guards' next state, as JSON values, and those that fire. A guard fires again only after its
+    condition has cleared."""
+    after = dict(state)
+    fired = []
+    for guard in guards:
+        if guard.metric not in metrics:
+            continue
         key = f"{guard.title} {guard.metric}"  # a fork may have other guards than its checkpoint
         before = state.get(key, {"values": [], "firing": False})
-        values = [*map(float, before["values"]), float(metrics[guard.metric])][-guard.memory :]
+        values = [float(value) for value in (*before["values"], metrics[guard.metric])][-guard.memory :]
         trouble = guard.trouble(values)
         if trouble and not before["firing"] and guard.action != "off":
             fired.append(Fired(step, guard.title, guard.action, trouble))
-        if trouble and guard.action == "stop":  # if the run is resumed, it has to clear itself anew
-            values, trouble = [], ""
-        after[key] = {"values": list(map(repr, values)), "firing": bool(trouble)}  # JSON has no NaN
+        if trouble and guard.action == "stop":  # a resumed run starts with an empty window
+            values = []
+            trouble = ""
+        # The values are stored as text, since JSON has no NaN.
+        after[key] = {"values": [repr(value) for value in values], "firing": bool(trouble)}
     return after, fired

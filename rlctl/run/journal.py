@@ -1,8 +1,8 @@
-"""An attempt's journal: written by the driver, only ever at its end, and read by the daemon.
+"""Implements an attempt's journal, an append-only log that the driver writes and the daemon reads.
 
-It is a folder of segments, each named for the offset at which it starts, so that those which the daemon has
-taken in can go. After a header with the format's version, each entry is its length, its CRC-32, and a msgpack
-pair of time and event. A reader stops at an entry that is not whole.
+The journal is a folder of segments, each named for the offset at which it starts, so that ingested segments
+can be deleted. After a header with the format's version, each entry is its length, its CRC-32, and a msgpack
+pair of time and event. A reader stops at an incomplete entry.
 """
 
 import os
@@ -10,6 +10,7 @@ import struct
 import threading
 import time
 import zlib
+from bisect import bisect_right
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -34,7 +35,7 @@ class Entry(NamedTuple):
 
 
 def encode(event: Event) -> bytes:
-    """An entry for an event that happens now."""
+    """Encode an event as an entry, with the current time."""
     body = msgspec.msgpack.encode((time.time(), event))
     return _FRAME.pack(len(body), zlib.crc32(body)) + body
 
@@ -42,26 +43,31 @@ def encode(event: Event) -> bytes:
 class Journal:
     def __init__(self, folder: Path, segment_bytes: int = SEGMENT_BYTES) -> None:
         folder.mkdir()
-        self._folder, self._segment_bytes = folder, segment_bytes
+        self._folder = folder
+        self._segment_bytes = segment_bytes
         self._lock = threading.Lock()
-        self._start, self._file = 0, (folder / "0").open("xb", buffering=0)
+        self._start = 0
+        self._file = (folder / "0").open("xb", buffering=0)
 
     def write(self, event: Event) -> None:
         self.append(encode(event))
 
     def append(self, entry: bytes) -> None:
         with self._lock:
-            if (length := self._file.tell()) >= self._segment_bytes:
+            length = self._file.tell()
+            if length >= self._segment_bytes:
                 os.fsync(self._file.fileno())
-                following = (self._folder / str(self._start + length)).open("xb", buffering=0)
+                next_file = (self._folder / str(self._start + length)).open("xb", buffering=0)
                 self._file.close()
-                self._start, self._file, length = self._start + length, following, 0
+                self._file = next_file
+                self._start += length
+                length = 0
             rest = memoryview((b"" if length else HEADER) + entry)
             try:
                 while rest:
                     rest = rest[self._file.write(rest) :]
             except OSError:
-                # Half an entry would hide all later ones, such as the one that says the disk is full.
+                # Half an entry would hide all later entries, such as the report that the disk is full.
                 self._file.truncate(self._file.seek(length))
                 raise
 
@@ -76,28 +82,35 @@ class Journal:
         self._file.close()
 
 
-def _starts(folder: Path) -> list[int]:
+def _segment_starts(folder: Path) -> list[int]:
     return sorted(int(path.name) for path in folder.glob("*") if path.name.isdecimal())
 
 
 def read(folder: Path, offset: int = 0) -> Iterator[Entry]:
-    """The whole entries from `offset` on, which is 0 or an earlier entry's `end`."""
-    starts = _starts(folder)
-    for start in [start for start in starts if start <= offset][-1:] + [s for s in starts if s > offset]:
-        if start > offset:  # the segment before this one ends in a torn entry
+    """Yield the complete entries from `offset` on, which is 0 or an earlier entry's `end`."""
+    starts = _segment_starts(folder)
+    first = max(0, bisect_right(starts, offset) - 1)
+    for start in starts[first:]:
+        if start > offset:  # the previous segment ends in a torn entry
             return
         with (folder / str(start)).open("rb") as file:
-            length, header = os.fstat(file.fileno()).st_size, file.read(len(HEADER))
+            length = os.fstat(file.fileno()).st_size
+            header = file.read(len(HEADER))
             if header != HEADER:
                 if header.startswith(HEADER[:-2]) and len(header) == len(HEADER):
-                    raise RlctlError(
-                        str(folder), "this rlctl cannot read the journal's format", "Upgrade rlctl."
-                    )
+                    cause = "this rlctl cannot read the journal's format"
+                    raise RlctlError(str(folder), cause, "Upgrade rlctl.")
                 return
             file.seek(max(offset - start, len(HEADER)))
-            while len(frame := file.read(_FRAME.size)) == _FRAME.size:
+            while True:
+                frame = file.read(_FRAME.size)
+                if len(frame) < _FRAME.size:
+                    break
                 size, checksum = _FRAME.unpack(frame)
-                if not 0 < size <= length - file.tell() or zlib.crc32(body := file.read(size)) != checksum:
+                if not 0 < size <= length - file.tell():
+                    return
+                body = file.read(size)
+                if zlib.crc32(body) != checksum:
                     return
                 offset = start + file.tell()
                 yield Entry(*_DECODER.decode(body), end=offset)
@@ -105,5 +118,5 @@ def read(folder: Path, offset: int = 0) -> Iterator[Entry]:
 
 def discard(folder: Path, offset: int) -> None:
     """Delete the segments that lie wholly before `offset`."""
-    for start in [start for start in _starts(folder) if start <= offset][:-1]:
+    for start in [start for start in _segment_starts(folder) if start <= offset][:-1]:
         (folder / str(start)).unlink()

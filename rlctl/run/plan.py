@@ -1,4 +1,4 @@
-"""The plan: what checking a recipe found out, and all that a driver needs to run it."""
+"""Defines the plan: what checking a recipe found out, and all that a driver needs to run it."""
 
 from functools import cached_property
 from pathlib import Path
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from rlctl.config.recipe import Recipe
 
 FORMAT = 1
+_LEFT_OUT = "(left out)"
 
 
 class Shape(msgspec.Struct, frozen=True):
@@ -28,7 +29,7 @@ class Shape(msgspec.Struct, frozen=True):
     head_dim: int
     vocabulary: int
     in_use: int = 0
-    """The parameters that FSDP has whole at once: two layers, and all that is outside the layers."""
+    """The parameters that FSDP holds unsharded at once: two layers, and all that is outside the layers."""
     adapter: int = 0
     """The parameters of the run's LoRA adapter."""
 
@@ -47,18 +48,18 @@ class ModelInfo(msgspec.Struct, frozen=True):
     path_reason: str
     """Why the model does or does not run on the native kernels."""
     trusted: bool = False
-    """Whether code that comes with it may run."""
+    """Whether the model's remote code may run."""
 
 
 class Source(msgspec.Struct, frozen=True):
-    """The run whose weights another starts from."""
+    """The run whose weights another run starts from."""
 
     run: str
     dir: str
     which: str
     """A step, `best`, or empty for the newest."""
     lora: dict[str, Any] = {}
-    """Its table of that name. With a rank, its checkpoints hold only an adapter."""
+    """The source run's `[lora]` table. With a rank, its checkpoints hold only an adapter."""
 
 
 class Dropped(msgspec.Struct, frozen=True):
@@ -68,18 +69,18 @@ class Dropped(msgspec.Struct, frozen=True):
     reason: str
     count: int
     places: list[str]
-    """File and row of the first few."""
+    """The file and row of the first few."""
 
 
 class Span(msgspec.Struct, frozen=True):
-    """A stretch of a training sequence."""
+    """A span of a training sequence."""
 
     text: str
     trained: bool
 
 
 class Inputs(msgspec.Struct, frozen=True, kw_only=True):
-    """What was found out about the data and the model. A fork takes it over."""
+    """What the check found out about the data and the model. A fork inherits it."""
 
     rows: int
     eval_rows: int
@@ -92,18 +93,18 @@ class Inputs(msgspec.Struct, frozen=True, kw_only=True):
     completions: list[str] = msgspec.field(name="replies", default_factory=list)
     """The text of every turn that the row trains on, in order."""
     sequences: list[list[Span]] = []
-    """Every sequence that the first row trains on, whole. For `dpo`, the chosen and then the rejected."""
+    """Every sequence that the first row trains on. For `dpo`, the chosen and then the rejected."""
     longest_prompt_tokens: int
     longest_example_tokens: int = 0
-    """Of a prompt with its row's own reply."""
+    """The greatest length of a prompt together with its row's completion."""
     model: ModelInfo
     source: Source | None
     data_sha256: dict[str, str]
-    """By file. One from the hub is named with its commit."""
+    """The hash of each data file. A file from the hub is named with its commit."""
     rendered_at: str = ""
-    """The time that the chat template is told, throughout the run."""
+    """The time that the chat template is given, throughout the run."""
     tools: list[str] = []
-    """The names that the model can call."""
+    """The names of the tools that the model can call."""
     tool_format: str = "hermes"
     """The syntax of the model's tool calls, by its name in `engine/tools/formats`."""
 
@@ -116,21 +117,21 @@ class Plan(Inputs, frozen=True, kw_only=True, dict=True):
     max_tokens_per_step: int
     updates_per_step: int
     trial_reward: float | None
-    """What the rewards gave the first row's own answer."""
+    """The reward that the first row's own answer got."""
     demand: Demand
     memory_bytes: int
-    """Per device: weights, optimizer state and the activations of the longest sequence."""
+    """The memory per device for weights, optimizer state and the longest sequence's activations."""
     other_memory_bytes: dict[str, int] = {}
-    """Per device of each pool; and under `host`, what a node's trainers keep in host memory."""
+    """The memory per device of each pool; and under `host`, a node's offloaded trainer state."""
     disk_bytes: int
     scorers: dict[str, ModelInfo] = {}
     """Teachers and reward models, by their place in the recipe."""
     draft_model: str | None = None
-    """The folder of the model that guesses ahead for a server."""
+    """The folder of the draft model for a server's speculative decoding."""
     sandbox: str = ""
-    """What kind the check found, if one is needed."""
+    """The kind of sandbox that the check found, if the run needs a sandbox."""
     real_tokens: int = 0
-    """The tokenizer's. A model may have more logits than that."""
+    """The size of the tokenizer's vocabulary. A model's lm_head may be padded beyond it."""
     notes: list[str]
     versions: dict[str, str]
     recipe_table: dict[str, Any] = msgspec.field(name="recipe")
@@ -157,14 +158,12 @@ class Plan(Inputs, frozen=True, kw_only=True, dict=True):
 
 
 def shareable(recipe: dict[str, Any]) -> dict[str, Any]:
-    """For others' eyes: variables, hooks and a reward's arguments can hold addresses and keys."""
+    """Mask a recipe for other users: variables, hooks and a reward's arguments can hold URLs and keys."""
 
     def hidden(table: dict[str, Any]) -> dict[str, Any]:
-        lists = {
-            key: dict.fromkeys(table[key], "(left out)") for key in ("kwargs", "options") if key in table
-        }
-        return table | lists | ({"url": "(left out)"} if table.get("url") else {})
+        masks = {key: dict.fromkeys(table[key], _LEFT_OUT) for key in ("kwargs", "options") if key in table}
+        return table | masks | ({"url": _LEFT_OUT} if table.get("url") else {})
 
     shown = {key: value for key, value in recipe.items() if key not in ("env", "notify", "tracking")}
-    shown |= {key: [*map(hidden, recipe[key])] for key in ("reward", "tool") if key in recipe}
+    shown |= {key: [hidden(table) for table in recipe[key]] for key in ("reward", "tool") if key in recipe}
     return shown | {key: hidden(recipe[key]) for key in ("sandbox", "plugin") if key in recipe}

@@ -1,4 +1,4 @@
-"""Self-play's tasks, as a run stores them and as readers get them."""
+"""Defines the tasks of self-play, as a run stores them and as clients get them."""
 
 import msgspec
 
@@ -10,19 +10,19 @@ FORMAT = 1
 
 class Task(msgspec.Struct, frozen=True, kw_only=True):
     number: int = 0
-    """Its place among all that have entered the run's buffers, from 1."""
+    """The task's position among all that have entered the run's buffers, from 1."""
     type: TaskType
     program: str
-    """It defines `f`."""
+    """Python source that defines `f`."""
     inputs: list[str]
-    """Each is the arguments of one call, as Python literals. Only induction has several."""
+    """The arguments of each call, as Python literals. Only induction has several calls."""
     outputs: list[str]
-    """What running the program gave."""
+    """The result of each call."""
     hint: str = ""
     step: int = 0
-    """The one that proposed it; 0 for a seed."""
+    """The step that proposed the task, or 0 for a seed task."""
     solve_rate: float | None = None
-    """When it was proposed."""
+    """The solve rate when the task was proposed."""
     composite: bool = False
 
 

@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from rlctl.config.schema.recovery import Recovery
-from rlctl.daemon.scheduling.cluster import named
+from rlctl.daemon.scheduling.cluster import with_unique_names
 from rlctl.daemon.scheduling.nodes import Nodes
 from rlctl.daemon.scheduling.recovery import next_transition
 from rlctl.daemon.store.writer import Store, open_database
@@ -252,7 +252,7 @@ def test_a_node_is_avoided_after_three_faults_in_a_day_until_it_is_forgiven(plan
 def test_a_node_keeps_its_name_when_another_joins_under_it():
     first, second = (Node("a", Slots(1), id=id) for id in ("999999xx", "111111xx"))
     dead = Node("a", Slots(1), id="000000xx", alive=False)
-    found = named([dead, second, first], named([first], []))
+    found = with_unique_names([dead, second, first], with_unique_names([first], []))
     assert [(node.name, node.id) for node in found] == [("a", first.id), ("a-111111", second.id)]
 
 

@@ -26,9 +26,9 @@ def test_blocks_agree_with_the_points_after_a_rewind_and_in_a_fork(plan, tmp_pat
         stage.queue(run)
     stage.attempt("parent", steps(1, 700))
     stage.attempt("parent", steps(300, 650))
-    stage.store.inherit("fork", "parent", 500)
+    stage.store.inherit_history("fork", "parent", 500)
     db = stage.store.db
-    assert curves.names(db, "fork") == ["loss", "time/step"]
+    assert curves.metric_names(db, "fork") == ["loss", "time/step"]
     for run, newest in (("parent", 650), ("fork", 500)):
         for first, last, wanted, width in [
             (0, 700, 3, 256),

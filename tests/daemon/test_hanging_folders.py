@@ -17,7 +17,10 @@ from tests.support.cli import Cli, until
 from tests.support.refusals import refused
 from tests.support.standins import Daemon, start_driver
 
-IMPATIENT = "from rlctl.daemon import folders; folders.TIMEOUT_SECONDS, folders.BRIEF_SECONDS = 3, 2"
+IMPATIENT = """
+    from rlctl.daemon.files import folders
+    folders.TIMEOUT_SECONDS, folders.BRIEF_SECONDS = 3, 2
+"""
 
 
 @pytest.fixture

@@ -165,7 +165,7 @@ async def test_loads_that_come_late_are_kept_for_the_next_look(tmp_path, monkeyp
     monkeypatch.setattr("rlctl.daemon.scheduling.cluster._MEASURE_SECONDS", 0.01)
     monkeypatch.setattr(machine, "measure_loads", lambda: answered.wait(60) and loads)
     cluster = Cluster(Home(tmp_path), Settings(gpus=[]))
-    await cluster.measure()
+    await cluster.measure_loads()
     assert cluster.loads == {}
     answered.set()
     await asyncio.to_thread(until, lambda: cluster.loads == {"": loads}, 60)

@@ -47,8 +47,8 @@ def test_prune_spares_the_checkpoint_of_a_run_that_is_being_resumed(stage):
         service = serve(stage)
         requests = asyncio.gather(
             folders.call(folder.root, mount_is_back.wait),
-            service.answer(OWNER, protocol.Steer(RUN, "resume")),
-            service.answer(OWNER, protocol.Prune([], 0, all=True)),
+            service.handle(OWNER, protocol.Steer(RUN, "resume")),
+            service.handle(OWNER, protocol.Prune([], 0, all=True)),
         )
         await asyncio.sleep(0)  # all three have begun
         mount_is_back.set()
@@ -72,11 +72,11 @@ def test_no_run_is_queued_after_a_run_that_is_being_removed(stage, monkeypatch):
 
         async def submit_meanwhile(store, run):
             with refused(RUN, "removed"):
-                await service.answer(OWNER, submit)
+                await service.handle(OWNER, submit)
             await delete_history(store, run)
 
         monkeypatch.setattr(Store, "delete_history", submit_meanwhile)
-        await service.answer(OWNER, protocol.Remove(RUN))
+        await service.handle(OWNER, protocol.Remove(RUN))
         return service.queries.runs()
 
     assert asyncio.run(scenario()) == []

@@ -125,7 +125,7 @@ def test_every_request_that_changes_something_is_refused_to_a_viewer(people):
     requests = [
         *(
             protocol.Submit([]),
-            protocol.Send({"a0000000": {}}, {}, {}),
+            protocol.SubmitRecipes({"a0000000": {}}, {}, {}),
             protocol.Fork("a0000000", "", "", [], "", {}, {}),
         ),
         *(
@@ -250,16 +250,16 @@ def test_a_submit_that_is_sent_again_while_it_is_checked_or_later_queues_one_run
     table = recipe_file.load(str(recipe)).model_dump(mode="json")
     carried, queueing = code.collect([table]), protocol.Queueing(wait_for_nodes=True)
     (tmp_path / "reward.py").unlink()
-    request = protocol.Send({"a1234567": table}, carried, {}, queueing)
+    request = protocol.SubmitRecipes({"a1234567": table}, carried, {}, queueing)
     with Client(key_of(people["two"])) as client:
         for _ in range(2):
             with refused(client.where.address, 0.5, kind=Unreachable):
                 client.ask(request, timeout=0.5)
         hold.unlink()
-        first = client.insist(request)
+        first = client.ask_until_done(request)
         host("daemon", "stop")
         host("daemon", "start")
-        assert client.insist(request) == first
+        assert client.ask_until_done(request) == first
         assert [run.id for run in client.ask(protocol.ListRuns()) if run.owner == "two"] == ["a1234567"]
 
         with Client(key_of(people["one"])) as other, refused("submit", "ids"):
@@ -268,9 +268,9 @@ def test_a_submit_that_is_sent_again_while_it_is_checked_or_later_queues_one_run
         for name in ("../../escaped.py", f"{tmp_path}/escaped.py"):
             hostile = {path: files | {name: b""} for path, files in carried.items()}
             with refused("reward.0.path", name[:40]):
-                client.ask(protocol.Send({f"b{len(name):07}": table}, hostile, {}, queueing))
+                client.ask(protocol.SubmitRecipes({f"b{len(name):07}": table}, hostile, {}, queueing))
         with refused("request", "$.recipes"):
-            client.ask(protocol.Send({"../a1234": table}, carried, {}))
+            client.ask(protocol.SubmitRecipes({"../a1234": table}, carried, {}))
         with refused("request", "8 MiB"):
-            client.ask(protocol.Send({"c1234567": table}, {"": {"": bytes(2**23)}}, {}))
+            client.ask(protocol.SubmitRecipes({"c1234567": table}, {"": {"": bytes(2**23)}}, {}))
     assert list(host.home.runs.glob("b000*")) == []

@@ -75,7 +75,7 @@ def test_a_submit_that_is_being_checked_is_refused_and_queues_nothing(host, admi
     path = write_recipe(tmp_path, model, HELD_REWARD, reward=[reward], resources={"cpus": 64})
     table = recipe_file.load(str(path)).model_dump(mode="json", exclude_unset=True)
     never_starts = protocol.Queueing(wait_for_nodes=True)
-    request = protocol.Send({"a0000001": table}, code.collect([table]), {}, never_starts)
+    request = protocol.SubmitRecipes({"a0000001": table}, code.collect([table]), {}, never_starts)
     with Client(add_key(admin, "sender", "user"), timeout=120) as sender, ThreadPoolExecutor(1) as thread:
         answer = thread.submit(sender.ask, request)
         until(gate.exists)

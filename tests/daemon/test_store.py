@@ -8,7 +8,7 @@ import msgspec
 import pytest
 from sqlite_utils import Database
 
-from rlctl.daemon.store.ingest import Ingest
+from rlctl.daemon.store.ingest import Ingester
 from rlctl.daemon.store.migrations import migrations
 from rlctl.daemon.store.queries import Queries
 from rlctl.daemon.store.retention import expire
@@ -76,9 +76,9 @@ def test_entries_are_taken_in_exactly_once_though_the_daemon_dies_midway(record,
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        Ingest(store, "abc", 1).take(dying())
+        Ingester(store, "abc", 1).ingest(dying())
     for _ in range(2):
-        Ingest(store, "abc", 1).take(journal.read(path, Ingest(store, "abc", 1).offset()))
+        Ingester(store, "abc", 1).ingest(journal.read(path, Ingester(store, "abc", 1).offset()))
     assert [one.event.text for one in queries.events(protocol.GetEvents(kinds=["log"])).records] == [
         "0",
         "1",
@@ -89,7 +89,7 @@ def test_entries_are_taken_in_exactly_once_though_the_daemon_dies_midway(record,
 def test_a_diverged_loss_stays_visible(record, tmp_path):
     store, queries = record
     values = {"loss": math.nan, "grad_norm": math.inf}
-    Ingest(store, "abc", 1).take(journal.read(write(tmp_path / "journal", events.Metrics(1, values))))
+    Ingester(store, "abc", 1).ingest(journal.read(write(tmp_path / "journal", events.Metrics(1, values))))
     printed = to_json(queries.metrics(protocol.GetMetrics("abc")))
     assert json.loads(printed) == [{"step": 1, "loss": "NaN", "grad_norm": "Infinity"}]
 
@@ -97,15 +97,17 @@ def test_a_diverged_loss_stays_visible(record, tmp_path):
 def test_a_rewind_replaces_steps_and_they_stay_readable_under_their_attempt(record, tmp_path):
     store, queries = record
     first = [events.Metrics(step, {"time/step": 1.0, "loss": 1.0}) for step in (1, 2, 3)]
-    Ingest(store, "abc", 1).take(journal.read(write(tmp_path / "one", *first)))
+    Ingester(store, "abc", 1).ingest(journal.read(write(tmp_path / "one", *first)))
     second = [events.Rewind(2), events.Metrics(2, {"time/step": 1.0, "loss": 2.0})]
-    Ingest(store, "abc", store.begin_attempt("abc", [])).take(journal.read(write(tmp_path / "two", *second)))
+    Ingester(store, "abc", store.begin_attempt("abc", [])).ingest(
+        journal.read(write(tmp_path / "two", *second))
+    )
     assert [step["loss"] for step in queries.metrics(protocol.GetMetrics("abc"))] == [1.0, 2.0]
     assert queries.run("abc").step == 2
     recorded = queries.events(protocol.GetEvents(kinds=["metrics"])).records
     assert [(one.attempt, one.event.step) for one in recorded] == [(1, 1), (1, 2), (1, 3), (2, 2)]
     assert queries.run("abc").step_seconds == 1
-    assert store.one("select redone_seconds from runs") == 2
+    assert store.scalar("select redone_seconds from runs") == 2
 
 
 def test_a_journal_is_read_across_segments_and_those_taken_in_can_go(tmp_path):
@@ -126,8 +128,8 @@ def test_a_journal_is_read_across_segments_and_those_taken_in_can_go(tmp_path):
 def test_a_guards_pause_stands_though_the_attempt_is_then_lost(record, tmp_path):
     store, _ = record
     entries = events.Fired(3, "mine", "pause", "why"), events.Ended("queued", "lost", cause="lost_worker")
-    Ingest(store, "abc", 1).take(journal.read(write(tmp_path / "journal", *entries)))
-    word = store.last_word("abc", 1)
+    Ingester(store, "abc", 1).ingest(journal.read(write(tmp_path / "journal", *entries)))
+    word = store.reported_ending("abc", 1)
     assert (word.state, word.cause) == ("paused", "guard")
     assert_names(word.reason, "mine", 3, "why")
 
@@ -152,7 +154,7 @@ def test_samples_and_logs_go_by_age_and_by_size_oldest_first_and_metrics_stay(re
             events.Log("driver", "info", str(step)),
         )
         path = write(tmp_path / str(step), *entries, events.Metrics(step, {"loss": 1.0}))
-        Ingest(store, "abc", 1).take(journal.read(path))
+        Ingester(store, "abc", 1).ingest(journal.read(path))
 
     def left():
         steps = [step for step in range(1, 6) if queries.samples(protocol.GetSamples("abc", step))]

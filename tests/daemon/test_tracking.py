@@ -154,7 +154,7 @@ def test_offline_files_sync_later_and_rm_ends_a_tracker_that_waits(cold_rlctl, p
     for id in ("a0000001", "a0000002"):
         stage.attempt(id, [*BEGIN, *told(STEPS)])
     rlctl("daemon", "start")
-    until(lambda: silent.paths and stage.store.one("select sum(behind) from trackers") == 1)
+    until(lambda: silent.paths and stage.store.scalar("select sum(behind) from trackers") == 1)
     assert tracker_processes(rlctl)
     rlctl("rm", "a0000002")
     assert not tracker_processes(rlctl) and not waiting.root.exists()
@@ -174,10 +174,10 @@ def test_a_fork_has_a_board_of_its_own_that_begins_with_its_parents_steps(cold_r
     for id in ("a0000001", "a0000002"):  # of one name, as runs of one recipe are
         tracked.queue(stage, plan, id, cold_rlctl.environment["PYTHONPATH"], tensorboard=str(tmp_path))
     stage.attempt("a0000001", [*BEGIN, *told(STEPS)])
-    stage.store.inherit("a0000002", "a0000001", 1)
+    stage.store.inherit_history("a0000002", "a0000001", 1)
     stage.attempt("a0000002", [Started([]), Rewind(2), *told(own)])
     cold_rlctl("daemon", "start")
-    until(lambda: not stage.store.one("select sum(behind) from trackers"))
+    until(lambda: not stage.store.scalar("select sum(behind) from trackers"))
     assert Board(tmp_path / "tracked-a0000001").shows(STEPS)
     assert Board(tmp_path / "tracked-a0000002").shows(STEPS[:2] + own)
 
@@ -194,7 +194,7 @@ async def test_a_tracker_that_hangs_is_ended_with_its_children_and_at_last_given
     stage.attempt("a0000001", BEGIN)
     monkeypatch.setattr(trackers, "SPARE_SECONDS", 0)
     queries = Queries(stage.store.db)
-    chore = asyncio.create_task(trackers.Tracking(stage.store, queries, home).keep_up())
+    chore = asyncio.create_task(trackers.TrackerSupervisor(stage.store, queries, home).supervise())
 
     async def logged(count):
         async with asyncio.timeout(60):
@@ -203,7 +203,7 @@ async def test_a_tracker_that_hangs_is_ended_with_its_children_and_at_last_given
         return records[-1].event.text
 
     def is_behind():
-        return stage.store.one("select behind from trackers")
+        return stage.store.scalar("select behind from trackers")
 
     assert_names(await logged(1), "tensorboard", "1s")
     assert is_behind()

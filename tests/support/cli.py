@@ -239,9 +239,7 @@ class Cli:
 
         folder = local.lay_out(recipe, *overrides, into=recipe.parent / new_id())
         with self.shell():
-            Environment.capture(Plan.read(folder.plan).recipe_table["env"]["set"], ()).write(
-                folder.environment
-            )
+            Environment.capture(Plan.read(folder.plan).recipe.env.set, ()).write(folder.environment)
         return self.ask(protocol.Submit([str(folder.root)], protocol.Queueing(priority)))[0].id
 
     def reach(self, run, **fields):

@@ -7,7 +7,7 @@ from contextlib import closing
 import msgspec
 
 from rlctl.client.staging import new_id
-from rlctl.daemon.store.ingest import Ingest
+from rlctl.daemon.store.ingest import Ingester
 from rlctl.daemon.store.writer import Store, open_database
 from rlctl.run import journal
 from rlctl.run.checkpoints import CheckpointFolder
@@ -37,8 +37,8 @@ def put_on_record(cli, result, state=None):
     with closing(open_database(cli.home.database)) as database, database.atomic():
         store = Store(database)
         store.add_run(folder.root, msgspec.structs.replace(plan, demand=demand), "tester")
-        ingest = Ingest(store, run, store.begin_attempt(run, []))
-        while ingest.take(journal.read(folder.root / "recorded", ingest.offset())):
+        ingest = Ingester(store, run, store.begin_attempt(run, []))
+        while ingest.ingest(journal.read(folder.root / "recorded", ingest.offset())):
             pass
         store.update_attempt(run, 1, ended_at=1.0)
         store.set_state(run, state or result.state)
