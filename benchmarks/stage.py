@@ -1,4 +1,4 @@
-"""A home filled with made-up runs, through the code that takes in journals, for a real daemon to serve."""
+"""Fills a home with synthetic runs, through the code that ingests journals, for a real daemon to serve."""
 
 import os
 import time
@@ -23,7 +23,7 @@ SUCCEEDED = events.Ended("succeeded")
 
 
 class Driver:
-    """Stands in for one that lives: it holds the run's lock, and writes its journal."""
+    """A fake of a live driver: it holds the run's lock, and writes its journal."""
 
     def __init__(self, folder: RunFolder, attempt: int) -> None:
         folder.attempt(attempt).mkdir(parents=True)
@@ -39,31 +39,31 @@ class Driver:
 
 
 class Stage:
-    """To be used before the daemon starts."""
+    """Adds runs to a home's database. Use it before the daemon starts."""
 
     def __init__(self, home: Home, plan: Plan) -> None:
         home.create()
         self.home, self._plan, self.store = home, plan, Store(open_database(home.database))
 
     def queue(self, id: str, owner: str = "owner", **fields: object) -> RunFolder:
-        """`fields` are the plan's."""
+        """Queue a run whose plan has these `fields` replaced."""
         folder, plan = RunFolder(self.home.runs / id), msgspec.structs.replace(self._plan, **fields)
         folder.root.mkdir(parents=True)
         folder.plan.write_bytes(msgspec.json.encode(plan))
         self.store.add_run(folder.root, plan, owner)
         return folder
 
-    def attempt(self, id: str, story: Iterable[events.Event], end: events.Ended | None = SUCCEEDED) -> int:
+    def attempt(self, id: str, history: Iterable[events.Event], end: events.Ended | None = SUCCEEDED) -> int:
         number = self.store.begin_attempt(id, [Node("node-1", Slots())])
-        entries = (journal.Entry(time.time(), event, 0) for event in story)
+        entries = (journal.Entry(time.time(), event, 0) for event in history)
         while Ingester(self.store, id, number).ingest(entries):
             pass
         if end:
             self.store.end_attempt(id, number, next_transition(end, None, 0, Recovery()), time.time())
         return number
 
-    def leave_running(self, id: str, story: Iterable[events.Event], cpus: int | None = None) -> Driver:
+    def leave_running(self, id: str, history: Iterable[events.Event], cpus: int | None = None) -> Driver:
         Cluster(
             self.home, Settings(cpus=cpus)
         ).ensure_running()  # without a Ray, the daemon would end the attempt
-        return Driver(RunFolder(self.home.runs / id), self.attempt(id, story, None))
+        return Driver(RunFolder(self.home.runs / id), self.attempt(id, history, None))

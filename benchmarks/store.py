@@ -1,7 +1,7 @@
 """The daemon with 10,000 runs and 10 million metric points: `python -m benchmarks.store`.
 
-The record is filled through the code that takes in journals. Then a real daemon is asked for lists and
-charts, and takes in a journal that this process writes as a driver would, while a subscriber reads nothing.
+The database is filled through the code that ingests journals. Then a real daemon is asked for lists and
+charts, and ingests a journal that this process writes as a driver would, while a subscriber reads nothing.
 """
 
 import json

@@ -1,1 +1,1 @@
-"""Scheduling runs on nodes, and supervising their attempts."""
+"""Schedules runs on nodes, and supervises their attempts."""

@@ -59,7 +59,7 @@ def verify(folder: Path, kind: str = "") -> Manifest | None:
     def digest(name: str) -> Digest:
         crc = 0
         with (folder / name).open("rb", buffering=0) as file:
-            while chunk := file.read(2**24):
+            for chunk in iter(lambda: file.read(2**24), b""):
                 crc = zlib.crc32(chunk, crc)
                 note_progress()
             return Digest(file.tell(), crc)

@@ -106,7 +106,7 @@ class Inputs(msgspec.Struct, frozen=True, kw_only=True):
     tools: list[str] = []
     """The names of the tools that the model can call."""
     tool_format: str = "hermes"
-    """The syntax of the model's tool calls, by its name in `engine/tools/formats`."""
+    """The syntax of the model's tool calls, by its name in `engine/chat/tool_formats`."""
 
 
 class Plan(Inputs, frozen=True, kw_only=True, dict=True):

@@ -73,7 +73,7 @@ async def test_a_teacher_on_its_own_device_teaches_as_one_beside_does_and_may_di
         await ui.sees("distance from the teacher")
 
 
-async def test_rounds_are_mended_forked_shown_and_evaluated(rlctl, model, model_of, tmp_path):
+async def test_rounds_get_new_code_and_are_forked_shown_and_evaluated(rlctl, model, model_of, tmp_path):
     classifier = {
         "type": "classifier",
         "path": str(make_classifier(tmp_path / "judge", model)),
@@ -93,7 +93,7 @@ async def test_rounds_are_mended_forked_shown_and_evaluated(rlctl, model, model_
     )
     rlctl("wait", run, status=1)
     assert_names(rlctl.show(run)["reason"], 24, "wrong", "outcome_threshold")
-    assert {one["selection"] for one in rlctl.json("samples", run)} == {"wrong"}
+    assert {sample["selection"] for sample in rlctl.json("samples", run)} == {"wrong"}
     assert "round 2/2" in rlctl("resume", run, "--set=algorithm.outcome_threshold=0.5", "--follow").stderr
     assert rlctl.json("show", run).items() >= {"step": last, "steps": last}.items()
     assert rlctl.json("metrics", run)[second]["selection/cached"] == 24
@@ -128,8 +128,10 @@ async def test_rounds_are_mended_forked_shown_and_evaluated(rlctl, model, model_
     assert "eval/by/data_source/b/majority@2" in result.stderr
     rlctl("export", run, tmp_path / "export")
     exported = await asyncio.to_thread(local.run, evaluation, f"model.path={tmp_path / 'export'}")
-    replies = rlctl.json("samples", result.stdout.strip(), "--eval")
-    assert [one["response"] for one in replies] == [one.response for one in exported.samples(0, eval=True)]
+    completions = rlctl.json("samples", result.stdout.strip(), "--eval")
+    assert [sample["response"] for sample in completions] == [
+        sample.response for sample in exported.samples(0, eval=True)
+    ]
 
 
 def test_a_run_with_no_reward_has_no_errored_samples(rlctl, model_of, tmp_path):

@@ -68,9 +68,9 @@ def test_an_upgrade_reaches_a_run_only_with_its_next_attempt(own_rlctl, model, t
 
     attempts = rlctl.json("wait", run)["attempts"]
     assert rlctl.causes(run) == ["preempted", ""]
-    assert [one["version"].partition("+")[0] for one in attempts] == [package.__version__, "99"]
+    assert [attempt["version"].partition("+")[0] for attempt in attempts] == [package.__version__, "99"]
     assert {line["attempt"] for line in rlctl.json("logs", run) if line["text"] == "upgraded"} == {2}
-    assert [one["step"] for one in rlctl.json("events", run) if one["kind"] == "rewind"] == [0, 2]
+    assert [event["step"] for event in rlctl.json("events", run) if event["kind"] == "rewind"] == [0, 2]
 
 
 def test_a_second_fault_in_a_row_waits_and_says_so(rlctl, model, tmp_path):

@@ -143,7 +143,7 @@ def test_two_nodes_train_one_model_with_samplers_of_their_own_and_one_node_goes_
         gate.allow(9)
         head.reach(run, state="paused", step=2)
         fork = head("fork", run, "--set=resources.nodes=1").stdout.strip()
-        assert [len(one["nodes"]) for one in head.reach(fork, state="succeeded")["attempts"]] == [1]
+        assert [len(attempt["nodes"]) for attempt in head.reach(fork, state="succeeded")["attempts"]] == [1]
         gaps = [step["logprob_gap/max"] for step in head.ask(protocol.GetMetrics(fork))]
         head.close()
 

@@ -41,10 +41,12 @@ def test_blocks_agree_with_the_points_after_a_rewind_and_in_a_fork(plan, tmp_pat
                 step for step in range(1, newest + 1) if first // width <= step // width <= last // width
             ):
                 bins.setdefault(step // width, []).append(step)
-            finite = [[points[step] for step in one if math.isfinite(points[step])] for one in bins.values()]
-            assert (curve.width, curve.first) == (width, [one[0] for one in bins.values()])
-            assert curve.mean == pytest.approx([fmean(one) if one else None for one in finite])
-            assert curve.high == [max(one, default=None) for one in finite]
+            finite = [
+                [points[step] for step in members if math.isfinite(points[step])] for members in bins.values()
+            ]
+            assert (curve.width, curve.first) == (width, [members[0] for members in bins.values()])
+            assert curve.mean == pytest.approx([fmean(values) if values else None for values in finite])
+            assert curve.high == [max(values, default=None) for values in finite]
             assert curve.not_finite == [len(a) - len(b) for a, b in zip(bins.values(), finite, strict=True)]
         for after in (-1, 63, 64, 100, 499, 645):
             assert curves.total(db, run, "time/step", after) == sum(range(after + 1, newest + 1))

@@ -35,7 +35,7 @@ async def assert_as_unbroken(rlctl, run, recipe, last):
     unbroken = await asyncio.to_thread(local.run, recipe, f"resources.cpus={cores}")
     assert distance(local.read_checkpoint(Path(shown["dir"]), last), unbroken.tensors(last)) == 0
     assert without_timings(steps) == without_timings(
-        [{"step": n} | one for n, one in unbroken.metrics.items()]
+        [{"step": n} | metrics for n, metrics in unbroken.metrics.items()]
     )
     names = {name for step in steps for name in step} - {"step", "time/checkpoint"}
     assert {Guard(metric=name, above=0.0).metric for name in names} == names
@@ -64,7 +64,9 @@ async def test_a_run_with_tools_survives_kills_and_shows_its_turns(rlctl, tmp_pa
     assert all(map(is_gone, helpers))
     driver = psutil.Process(pid_of(rlctl.reach(run, state="running", attempts=2), "driver"))
     hosts = [
-        one for one in driver.children() if one.cmdline()[3].endswith(("tools.host", "sandbox.fork_server"))
+        child
+        for child in driver.children()
+        if child.cmdline()[3].endswith(("tools.host", "sandbox.fork_server"))
     ]
     assert len(hosts) >= 2
     for host in hosts:
@@ -74,7 +76,7 @@ async def test_a_run_with_tools_survives_kills_and_shows_its_turns(rlctl, tmp_pa
     assert rlctl.causes(run) == ["lost_driver", ""]
     await assert_as_unbroken(rlctl, run, recipe, 3)
 
-    place = next(n for n, one in enumerate(rlctl.json("samples", run)) if one["observations"])
+    place = next(n for n, sample in enumerate(rlctl.json("samples", run)) if sample["observations"])
     async with opened(rlctl.home, run, size=(120, 120)) as ui:
         await ui.sees("episode/turns", "tools/errors", "5 Recipe", no=["6 Tasks"])
         await ui.press("6", "2")
@@ -86,7 +88,7 @@ async def test_a_run_with_tools_survives_kills_and_shows_its_turns(rlctl, tmp_pa
         await ui.sees("log-probability", *turns)
 
 
-def test_an_environment_is_mended_on_two_ranks_and_its_secret_stays_out(rlctl, model, tmp_path):
+def test_an_environments_code_is_replaced_on_two_ranks_and_its_secret_stays_out(rlctl, model, tmp_path):
     tables = {"reward": [{"type": "environment"}], "env": {"secrets": ["WORLD_KEY"]}}
     recipe = tool_recipe(tmp_path, model, [environment()], resources={"devices_per_node": 2}, **tables)
     good = (file := tmp_path / "tools.py").read_text()
@@ -121,7 +123,7 @@ async def test_self_play_survives_a_kill_and_its_tasks_are_shown_and_reused(rlct
     listed = rlctl("tasks", run, "--json").stdout
     tasks = [json.loads(line) for line in listed.splitlines()]
     assert tasks == sorted(
-        json.loads(unbroken.folder.tasks.read_text())["tasks"], key=lambda one: one["number"]
+        json.loads(unbroken.folder.tasks.read_text())["tasks"], key=lambda task: task["number"]
     )
     assert "abduction" not in rlctl("tasks", run, "--type=induction").stdout
     (seeds := tmp_path / "seeds.jsonl").write_text(listed)

@@ -29,7 +29,7 @@ class Disk:
     def fill(self):
         self._sh(f"cat /dev/zero >> {self.cli.home.root}/filler 2> /dev/null || true")
 
-    def make_room(self):
+    def free_space(self):
         self._sh(f"rm {self.cli.home.root}/filler")
 
 
@@ -56,7 +56,7 @@ def logged(daemon, id):
     return [int(record.event.text.split()[0]) for record in records if record.event.role == "driver"]
 
 
-def test_runs_end_on_a_full_disk_and_all_of_them_is_recorded_once_there_is_room(stage, tmp_path):
+def test_runs_end_on_a_full_disk_and_all_of_them_is_recorded_once_there_is_space(stage, tmp_path):
     finishing, cancelled = start_driver(stage, "a0000001"), start_driver(stage, "a0000002")
     with small_disk(stage, tmp_path) as disk:
         with Daemon(disk.cli, adopting=True) as daemon:
@@ -83,7 +83,7 @@ def test_runs_end_on_a_full_disk_and_all_of_them_is_recorded_once_there_is_room(
         disk.fill()
         with Daemon(disk.cli, adopting=True) as daemon:
             assert daemon.listed("a0000001").state == "succeeded"
-            disk.make_room()
+            disk.free_space()
             assert daemon.reach("a0000001", lambda run: not run.reason).state == "succeeded"
             assert daemon.steps("a0000001") == logged(daemon, "a0000001") == list(range(1, 31))
 
@@ -92,10 +92,10 @@ def test_a_full_disk_starts_no_run_and_lets_runs_be_pruned_and_removed(stage, tm
     large, paused = stage.queue("a0000001"), stage.queue("a0000002")
     stage.attempt("a0000001", steps(1, 200))  # more than the reserve
     stage.attempt("a0000002", [], events.Ended("paused", cause="requested"))
-    kept = checkpoints.CheckpointFolder(large.checkpoints)
+    stored = checkpoints.CheckpointFolder(large.checkpoints)
     for number in (1, 2):
         (partial := large.checkpoints / "partial").mkdir(parents=True)
-        checkpoints.publish(partial, kept.path(number), checkpoints.Manifest(number, {}, None, {}))
+        checkpoints.publish(partial, stored.path(number), checkpoints.Manifest(number, {}, None, {}))
     with small_disk(stage, tmp_path) as disk, Daemon(disk.cli, adopting=False) as daemon:
         daemon.ask(protocol.GetStatus())
         disk.fill()
@@ -111,7 +111,7 @@ def test_a_full_disk_starts_no_run_and_lets_runs_be_pruned_and_removed(stage, tm
 
         disk.fill()
         daemon.ask(protocol.Prune(["a0000001"], keep=1))
-        assert daemon.ask(protocol.GetRun("a0000001")).checkpoints == kept.steps() == [2]
+        assert daemon.ask(protocol.GetRun("a0000001")).checkpoints == stored.steps() == [2]
         disk.fill()
         daemon.ask(protocol.Remove("a0000001"))
         assert [run.id for run in daemon.ask(protocol.ListRuns())] == ["a0000002"]

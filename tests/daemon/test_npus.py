@@ -68,11 +68,15 @@ def test_each_trainer_gets_its_own_of_the_chosen_npus_and_the_toolkits_variables
     trainers = {}
     for pid, call, value in map(json.loads, notes.read_text().splitlines()):
         trainers.setdefault(pid, {})[call] = value
-    assert sorted(one["environment"]["ASCEND_RT_VISIBLE_DEVICES"] for one in trainers.values()) == ["1", "3"]
-    for one in trainers.values():
-        assert (one["device"], one["collectives"]) == ("npu:0", "cpu:gloo,npu:hccl")
+    assert sorted(trainer["environment"]["ASCEND_RT_VISIBLE_DEVICES"] for trainer in trainers.values()) == [
+        "1",
+        "3",
+    ]
+    for trainer in trainers.values():
+        assert (trainer["device"], trainer["collectives"]) == ("npu:0", "cpu:gloo,npu:hccl")
         assert (
-            one["environment"].items() >= {"ATB_HOME_PATH": "/opt/atb", "HCCL_DETERMINISTIC": "true"}.items()
+            trainer["environment"].items()
+            >= {"ATB_HOME_PATH": "/opt/atb", "HCCL_DETERMINISTIC": "true"}.items()
         )
     logs = ascend("logs", run).stdout
     assert "the reward sees ['']" in logs and "2 x Ascend910B3" in logs
@@ -137,11 +141,13 @@ def test_nodes_offer_ray_only_the_npus_that_they_were_given(tmp_path):
         joined = rlctl.start("join", head.address, token, "--cpus=1", "--devices=2,3")
         assert_names(joined.stderr.readline(), other.name, other.address)
 
-        (lent,) = until(lambda: [one for one in client.ask(protocol.ListNodes(loads=True))[1:] if one.loads])
+        (lent,) = until(
+            lambda: [node for node in client.ask(protocol.ListNodes(loads=True))[1:] if node.loads]
+        )
         assert lent.total == Slots(1, 0, 2)
         assert lent.loads[-1] == Load("npu:3", "Ascend 910", 0.4, 4 * 2**30, 64 * 2**30)
-        raylets = [one.environ() for one in rlctl.processes() if one.name() == "raylet"]
-        assert sorted(one["ASCEND_RT_VISIBLE_DEVICES"] for one in raylets) == ["", "2,3"]
+        raylets = [process.environ() for process in rlctl.processes() if process.name() == "raylet"]
+        assert sorted(variables["ASCEND_RT_VISIBLE_DEVICES"] for variables in raylets) == ["", "2,3"]
 
 
 def test_a_daemon_started_on_demand_keeps_to_the_visible_npus_and_has_canns_paths(ascend):

@@ -25,11 +25,11 @@ OWNER, RUN = Caller("owner", "admin", local=True), "a0000001"
 def stage(plan, tmp_path):
     """It has a cancelled run with a full checkpoint of step 1."""
     stage = Stage(Home(tmp_path / "home"), plan)
-    kept = checkpoints.CheckpointFolder(stage.queue(RUN).checkpoints)
-    (partial := kept.root / "partial").mkdir(parents=True)
+    stored = checkpoints.CheckpointFolder(stage.queue(RUN).checkpoints)
+    (partial := stored.root / "partial").mkdir(parents=True)
     (partial / "optimizer-0.safetensors").touch()
     files = {"optimizer-0.safetensors": checkpoints.Digest(0, zlib.crc32(b""))}
-    checkpoints.publish(partial, kept.path(1), checkpoints.Manifest(1, {}, None, files))
+    checkpoints.publish(partial, stored.path(1), checkpoints.Manifest(1, {}, None, files))
     stage.attempt(RUN, [events.Started([]), events.Metrics(1, {"time/step": 1.0}), events.Checkpoints([1])])
     stage.store.update(RUN, steps=9)
     stage.store.set_state(RUN, "cancelled")

@@ -15,11 +15,15 @@ from tests.support.reference import GRADIENT_IN_CHECKPOINT, distance
 
 
 def assert_on_loopback_only(rlctl):
-    sockets = [(process.name(), one) for process in rlctl.processes() for one in connections(process)]
-    assert {"gcs_server", "raylet"} <= {name for name, one in sockets if one.status == psutil.CONN_LISTEN}
-    for name, one in sockets:
-        for end in filter(None, (one.laddr, one.raddr)):
-            assert ipaddress.ip_address(end.ip.removeprefix("::ffff:")).is_loopback, (name, one)
+    sockets = [
+        (process.name(), connection) for process in rlctl.processes() for connection in connections(process)
+    ]
+    assert {"gcs_server", "raylet"} <= {
+        name for name, connection in sockets if connection.status == psutil.CONN_LISTEN
+    }
+    for name, connection in sockets:
+        for end in filter(None, (connection.laddr, connection.raddr)):
+            assert ipaddress.ip_address(end.ip.removeprefix("::ffff:")).is_loopback, (name, connection)
 
 
 def connections(process):
@@ -51,14 +55,14 @@ def test_two_ranks_train_as_one_does_and_stay_on_loopback(rlctl, model, tmp_path
     rlctl("wait", run)
 
     samples, steps = rlctl.json("samples", run, "--step=1", "--tokens"), rlctl.json("metrics", run)
-    sequences = [[segment["tokens"] for segment in one["segments"]] for one in samples]
-    loss, gradients = reference.first_step(model, sequences, [one["reward"] for one in samples], 4)
+    sequences = [[segment["tokens"] for segment in sample["segments"]] for sample in samples]
+    loss, gradients = reference.first_step(model, sequences, [sample["reward"] for sample in samples], 4)
     assert steps[0]["loss"] == pytest.approx(loss, abs=1e-5)
     assert distance(local.read_checkpoint(Path(shown["dir"]), 1, "exp_avg"), gradients) < 1e-4
 
     alone = local.run(recipe, "train.micro_batch_tokens=4096")
-    assert [one["response"] for one in rlctl.json("samples", run)] == [
-        one.response for one in alone.samples(2)
+    assert [sample["response"] for sample in rlctl.json("samples", run)] == [
+        sample.response for sample in alone.samples(2)
     ]
     assert (
         distance(local.read_checkpoint(Path(shown["dir"]), 2, "exp_avg"), alone.tensors(2, "exp_avg")) < 1e-3

@@ -22,7 +22,7 @@ def test_the_wait_doubles_up_to_a_limit_and_the_budget_ends():
 
 
 @pytest.mark.parametrize(
-    ("end", "wish", "state", "cause"),
+    ("end", "requested", "state", "cause"),
     [
         (PAUSED, "queued", "queued", "preempted"),
         (Ended("queued", cause="out_of_memory"), None, "queued", "out_of_memory"),
@@ -35,6 +35,6 @@ def test_the_wait_doubles_up_to_a_limit_and_the_budget_ends():
         (Ended("succeeded"), "cancelled", "succeeded", ""),
     ],
 )
-def test_with_no_retries_left(end, wish, state, cause):
-    after = next_transition(end, wish and RequestedAction(wish), 0, Recovery(retries=0))
+def test_with_no_retries_left(end, requested, state, cause):
+    after = next_transition(end, requested and RequestedAction(requested), 0, Recovery(retries=0))
     assert (after.state, after.attempt.cause) == (state, cause)

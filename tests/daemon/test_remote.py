@@ -143,8 +143,8 @@ def test_every_request_that_changes_something_is_refused_to_a_viewer(people):
         ),
         *(protocol.AddKey(protocol.Member("x", "admin", "0" * 40)), protocol.Stop()),
     ]
-    assert reading | {type(one).__name__ for one in requests} == {
-        one.__name__ for one in protocol.AnyRequest.__args__
+    assert reading | {type(request).__name__ for request in requests} == {
+        kind.__name__ for kind in protocol.AnyRequest.__args__
     }
     with Client(key_of(people["guest"])) as client:
         for request in requests:
@@ -162,7 +162,7 @@ def test_keys_are_an_admins_and_one_that_is_removed_stops_at_once(host, people, 
     assert list(tmp_path.iterdir()) == []
     people["boss"]("keys", "add", "brief", f"--file={tmp_path / 'k'}")
     assert (tmp_path / "k").stat().st_mode & 0o777 == 0o600
-    assert [(one["name"], one["role"]) for one in host.json("keys", "ls")][:2] == [
+    assert [(key["name"], key["role"]) for key in host.json("keys", "ls")][:2] == [
         ("boss", "admin"),
         ("brief", "viewer"),
     ]
@@ -176,7 +176,7 @@ def test_keys_are_an_admins_and_one_that_is_removed_stops_at_once(host, people, 
 def test_a_remote_run_has_its_code_an_owner_and_hooks_and_keeps_its_secrets(
     host, people, model, webhook, tmp_path
 ):
-    (url, posts), told, owner = webhook, tmp_path / "told", people["one"]
+    (url, posts), hook_log, owner = webhook, tmp_path / "hook_log", people["one"]
     reward = """
         import os, zlib
         from helper import HOSTILE
@@ -189,7 +189,12 @@ def test_a_remote_run_has_its_code_an_owner_and_hooks_and_keeps_its_secrets(
             return zlib.crc32(solution_str.encode()) % 100 / 100
     """
     hostile = f"$(touch {tmp_path}/ran) `touch {tmp_path}/ran` <!channel> "
-    command = [sys.executable, "-c", "import sys; open(sys.argv[1], 'a').write(sys.stdin.read())", str(told)]
+    command = [
+        sys.executable,
+        "-c",
+        "import sys; open(sys.argv[1], 'a').write(sys.stdin.read())",
+        str(hook_log),
+    ]
     tables = {
         "train": {"steps": 2},
         "checkpoint": {"every_steps": 1},
@@ -214,16 +219,18 @@ def test_a_remote_run_has_its_code_an_owner_and_hooks_and_keeps_its_secrets(
     assert "notify" not in shown["recipe"] and "notify" in owner.json("show", run)["recipe"]
     assert "Smooth" in people["guest"].in_terminal("tui", run, until_shown="Smooth", then_type="q")
 
-    until(lambda: len(posts) == 3 and told.exists() and told.read_text().count("\n") == 2)
-    notices = [json.loads(line) for line in told.read_text().splitlines()]
-    assert [post for _, post in posts] == [notices[0], *notices]
-    assert [(one["event"], one["run"], one["step"]) for one in notices] == [
+    until(lambda: len(posts) == 3 and hook_log.exists() and hook_log.read_text().count("\n") == 2)
+    notifications = [json.loads(line) for line in hook_log.read_text().splitlines()]
+    assert [post for _, post in posts] == [notifications[0], *notifications]
+    assert [
+        (notification["event"], notification["run"], notification["step"]) for notification in notifications
+    ] == [
         ("guard", run, 1),
         ("failed", run, 1),
     ]
-    assert hostile + "<MY_KEY>" in notices[1]["reason"]
-    assert_names(notices[1]["text"], "recipe", run, "failed", 1)
-    assert "<!channel>" not in notices[1]["text"]
+    assert hostile + "<MY_KEY>" in notifications[1]["reason"]
+    assert_names(notifications[1]["text"], "recipe", run, "failed", 1)
+    assert "<!channel>" not in notifications[1]["text"]
     assert not (tmp_path / "ran").exists()
     assert_names(owner("logs", run).stdout, "notify.webhook", "HTTP 503")
 

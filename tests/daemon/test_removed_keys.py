@@ -43,8 +43,8 @@ def admin(host):
 
 def add_key(admin, name, role):
     public, secret = map(bytes.decode, zmq.curve_keypair())
-    door = admin.ask(protocol.AddKey(protocol.Member(name, role, public)))
-    return Key(address=door.address, server=door.server, public=public, secret=secret)
+    listener = admin.ask(protocol.AddKey(protocol.Member(name, role, public)))
+    return Key(address=listener.address, server=listener.server, public=public, secret=secret)
 
 
 def test_a_removed_or_replaced_key_hears_no_more_events_and_the_others_go_on(admin):

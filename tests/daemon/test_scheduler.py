@@ -49,7 +49,7 @@ def test_a_higher_priority_preempts_no_more_than_it_needs_and_the_lowest_first()
     assert schedule([*running, job("new", 4, 9, priority=1)], [GPU], {}).preempt == {}
 
 
-def test_nobody_else_is_preempted_for_room_that_is_already_being_made():
+def test_nobody_else_is_preempted_for_resources_that_are_already_being_freed():
     jobs = [
         job("a", 4, 1, nodes=["gpu"], leaving=True),
         job("b", 4, 2, nodes=["other"]),
@@ -80,7 +80,7 @@ def test_a_drained_node_loses_its_runs_and_gets_none():
     assert_names(decision.preempt["a"], "gpu", "drain")
 
 
-def test_room_is_kept_for_a_run_that_backs_off():
+def test_resources_are_reserved_for_a_run_that_backs_off():
     assert schedule([job("a", 4, 1, backing_off=True), job("b", 1, 2)], [GPU], {}).start == {}
 
 
@@ -126,28 +126,30 @@ class World:
 
     def tick(self):
         decision = schedule(list(self.jobs.values()), self.machines, self.caps)
-        queued = {id for id, one in self.jobs.items() if not one.nodes}
+        queued = {id for id, entry in self.jobs.items() if not entry.nodes}
         assert sorted([*decision.start, *decision.waiting]) == sorted(queued)
         assert not queued & set(decision.preempt)
         for id, nodes in decision.start.items():
             assert len(set(nodes)) == self.jobs[id].demand.nodes
             self.jobs[id] = dataclasses.replace(self.jobs[id], nodes=nodes)
-        running = [one for one in self.jobs.values() if one.nodes]
+        running = [entry for entry in self.jobs.values() if entry.nodes]
         for machine in self.machines:
             assert machine.total.holds(
-                sum((one.demand.each for one in running if machine.name in one.nodes), Slots())
+                sum((entry.demand.each for entry in running if machine.name in entry.nodes), Slots())
             )
-        assert sum(one.demand.devices for one in running if one.owner == "capped") <= self.caps["capped"]
+        assert (
+            sum(entry.demand.devices for entry in running if entry.owner == "capped") <= self.caps["capped"]
+        )
 
-        for one in running:
-            self.work[one.id] -= 1
-            if not self.work[one.id]:
-                del self.jobs[one.id]
-            elif one.leaving:
-                self.jobs[one.id] = dataclasses.replace(one, nodes=(), leaving=False)
-            elif one.id in decision.preempt:
-                assert any(rank(self.jobs[id]) < rank(one) for id in decision.waiting)
-                self.jobs[one.id] = dataclasses.replace(one, leaving=True)
+        for entry in running:
+            self.work[entry.id] -= 1
+            if not self.work[entry.id]:
+                del self.jobs[entry.id]
+            elif entry.leaving:
+                self.jobs[entry.id] = dataclasses.replace(entry, nodes=(), leaving=False)
+            elif entry.id in decision.preempt:
+                assert any(rank(self.jobs[id]) < rank(entry) for id in decision.waiting)
+                self.jobs[entry.id] = dataclasses.replace(entry, leaving=True)
 
 
 def rank(job):
@@ -173,7 +175,7 @@ def test_no_run_is_starved_by_an_endless_stream_of_later_ones(seed):
     for _ in range(12):
         world.arrive()
     first = set(world.jobs)
-    # One after the other, each after the longest that later runs can take to leave its room or its cap.
+    # One after the other, each after the longest that later runs can take to free its resources or its cap.
     for _ in range(sum(world.work.values()) + 7 * len(first)):
         for _ in range(3 * (len(world.jobs) < 40)):
             world.arrive()

@@ -1,4 +1,4 @@
-"""From a journal on disk to the record in SQLite."""
+"""Writing journals, and ingesting them into SQLite."""
 
 import json
 import math
@@ -22,7 +22,7 @@ from tests.support.refusals import assert_names, refused
 
 
 @pytest.fixture
-def record(plan, tmp_path):
+def database(plan, tmp_path):
     db = open_database(tmp_path / "db")
     store = Store(db)
     store.add_run(tmp_path / "abc", plan, "owner")
@@ -67,8 +67,8 @@ def test_a_database_of_the_first_schema_keeps_its_errored_samples(tmp_path):
     assert rows == [(1, 0), (2, 1)]
 
 
-def test_entries_are_taken_in_exactly_once_though_the_daemon_dies_midway(record, tmp_path):
-    store, queries = record
+def test_entries_are_ingested_exactly_once_though_the_daemon_dies_midway(database, tmp_path):
+    store, queries = database
     path = write(tmp_path / "journal", *(events.Log("driver", "info", str(n)) for n in range(3)))
 
     def dying():
@@ -79,23 +79,23 @@ def test_entries_are_taken_in_exactly_once_though_the_daemon_dies_midway(record,
         Ingester(store, "abc", 1).ingest(dying())
     for _ in range(2):
         Ingester(store, "abc", 1).ingest(journal.read(path, Ingester(store, "abc", 1).offset()))
-    assert [one.event.text for one in queries.events(protocol.GetEvents(kinds=["log"])).records] == [
+    assert [entry.event.text for entry in queries.events(protocol.GetEvents(kinds=["log"])).records] == [
         "0",
         "1",
         "2",
     ]
 
 
-def test_a_diverged_loss_stays_visible(record, tmp_path):
-    store, queries = record
+def test_a_diverged_loss_stays_visible(database, tmp_path):
+    store, queries = database
     values = {"loss": math.nan, "grad_norm": math.inf}
     Ingester(store, "abc", 1).ingest(journal.read(write(tmp_path / "journal", events.Metrics(1, values))))
     printed = to_json(queries.metrics(protocol.GetMetrics("abc")))
     assert json.loads(printed) == [{"step": 1, "loss": "NaN", "grad_norm": "Infinity"}]
 
 
-def test_a_rewind_replaces_steps_and_they_stay_readable_under_their_attempt(record, tmp_path):
-    store, queries = record
+def test_a_rewind_replaces_steps_and_they_stay_readable_under_their_attempt(database, tmp_path):
+    store, queries = database
     first = [events.Metrics(step, {"time/step": 1.0, "loss": 1.0}) for step in (1, 2, 3)]
     Ingester(store, "abc", 1).ingest(journal.read(write(tmp_path / "one", *first)))
     second = [events.Rewind(2), events.Metrics(2, {"time/step": 1.0, "loss": 2.0})]
@@ -105,12 +105,12 @@ def test_a_rewind_replaces_steps_and_they_stay_readable_under_their_attempt(reco
     assert [step["loss"] for step in queries.metrics(protocol.GetMetrics("abc"))] == [1.0, 2.0]
     assert queries.run("abc").step == 2
     recorded = queries.events(protocol.GetEvents(kinds=["metrics"])).records
-    assert [(one.attempt, one.event.step) for one in recorded] == [(1, 1), (1, 2), (1, 3), (2, 2)]
+    assert [(entry.attempt, entry.event.step) for entry in recorded] == [(1, 1), (1, 2), (1, 3), (2, 2)]
     assert queries.run("abc").step_seconds == 1
     assert store.scalar("select redone_seconds from runs") == 2
 
 
-def test_a_journal_is_read_across_segments_and_those_taken_in_can_go(tmp_path):
+def test_a_journal_is_read_across_segments_and_ingested_segments_can_be_deleted(tmp_path):
     written, entries = journal.Journal(path := tmp_path / "journal", 150), []
     offset, read = 0, []
     for step in range(20):
@@ -125,18 +125,18 @@ def test_a_journal_is_read_across_segments_and_those_taken_in_can_go(tmp_path):
     assert read == entries
 
 
-def test_a_guards_pause_stands_though_the_attempt_is_then_lost(record, tmp_path):
-    store, _ = record
+def test_a_guards_pause_stands_though_the_attempt_is_then_lost(database, tmp_path):
+    store, _ = database
     entries = events.Fired(3, "mine", "pause", "why"), events.Ended("queued", "lost", cause="lost_worker")
     Ingester(store, "abc", 1).ingest(journal.read(write(tmp_path / "journal", *entries)))
-    word = store.reported_ending("abc", 1)
-    assert (word.state, word.cause) == ("paused", "guard")
-    assert_names(word.reason, "mine", 3, "why")
+    ending = store.reported_ending("abc", 1)
+    assert (ending.state, ending.cause) == ("paused", "guard")
+    assert_names(ending.reason, "mine", 3, "why")
 
 
-def test_samples_and_logs_go_by_age_and_by_size_oldest_first_and_metrics_stay(record, tmp_path):
-    store, queries = record
-    fields = {one.name: 0 for one in msgspec.structs.fields(events.Sample) if one.required} | {
+def test_samples_and_logs_go_by_age_and_by_size_oldest_first_and_metrics_stay(database, tmp_path):
+    store, queries = database
+    fields = {field.name: 0 for field in msgspec.structs.fields(events.Sample) if field.required} | {
         "eval": False,
         "prompt": "",
         "response": "x" * 10_000,

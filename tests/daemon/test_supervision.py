@@ -35,7 +35,7 @@ def test_detaching_queueing_cancelling_and_a_runs_own_copy_of_its_files(rlctl, m
     python = another_python(tmp_path / "other venv")
     follower = rlctl.start("submit", recipe, "--follow", python=python, start_new_session=True)
     first = follower.stdout.readline().strip()
-    # A reward that raises on every reply but the one that the check tries.
+    # A reward that raises on every completion except the answer that the check tries.
     failing = """
         def compute_score(solution_str, ground_truth, **_):
             return 1 / (solution_str == ground_truth)
@@ -69,7 +69,7 @@ def test_detaching_queueing_cancelling_and_a_runs_own_copy_of_its_files(rlctl, m
     assert_names(rlctl("show", second).stdout, 12, "ZeroDivisionError", "1 / (solution_str == ground_truth)")
     assert rlctl.causes(second) == ["error"]
 
-    # Mended code is used only when asked for, is tried first, and goes on the record.
+    # New code is used only when asked for, is tried first, and is recorded as an event.
     rlctl.refuses(
         "resume", second, "--reload-code", at="reward.0.path", naming=[tmp_path / "b" / "reward.py"]
     )
@@ -102,7 +102,7 @@ def test_a_run_outlives_daemons_and_after_kills_ends_as_an_unbroken_one(own_rlct
     before = rlctl.reach(run, state="running")
     assert Path(before["dir"]).parent == tmp_path / "elsewhere"
 
-    # Training goes on while the daemon is dead, and the next one takes in what it missed.
+    # Training goes on while the daemon is dead, and the next daemon ingests what it missed.
     daemon = psutil.Process(rlctl.json("daemon", "status")["pid"])
     daemon.kill()
     until(lambda: is_gone(daemon))
@@ -154,12 +154,12 @@ def test_a_run_outlives_daemons_and_after_kills_ends_as_an_unbroken_one(own_rlct
     assert all(torch.equal(weights[name], weight) for name, weight in unbroken.tensors(7).items())
     expected = [{"step": step} | values for step, values in unbroken.metrics.items()]
     assert without_timings(rlctl.json("metrics", run)) == without_timings(expected)
-    assert [one["response"] for one in rlctl.json("samples", run, "--step=3")] == [
-        one.response for one in unbroken.samples(3)
+    assert [sample["response"] for sample in rlctl.json("samples", run, "--step=3")] == [
+        sample.response for sample in unbroken.samples(3)
     ]
 
 
-def test_a_locked_database_delays_the_record_and_does_not_end_the_run(rlctl, model, tmp_path):
+def test_a_locked_database_delays_ingestion_and_does_not_end_the_run(rlctl, model, tmp_path):
     gate = Gate(tmp_path / "gate")
     run = rlctl.queue(write_recipe(tmp_path, model, GATED_REWARD, reward=gate.reward))
     gate.wait_until_held_at(1)

@@ -40,8 +40,8 @@ STEPS = [
 ]
 
 
-def told(steps):
-    """An event for each figure, as when an evaluation and a checkpoint add to a step."""
+def metric_events(steps):
+    """An event for each metric, as when an evaluation and a checkpoint add to a step."""
     return [Metrics(step["step"], {name: step[name]}) for step in steps for name in step if name != "step"]
 
 
@@ -64,7 +64,7 @@ def test_trackers_and_a_stream_keep_up_through_kills_and_a_rewind(
     settings = {"wandb_project": "sums", "wandb_entity": "team-a", "wandb_url": server.url}
     path = rlctl.environment["PYTHONPATH"]
     folder = tracked.queue(stage, plan, id, path, tensorboard=str(tmp_path / "boards"), **settings)
-    so_far = [*BEGIN, *told(STEPS[:2]), Metrics(2, {"loss": math.nan})]
+    so_far = [*BEGIN, *metric_events(STEPS[:2]), Metrics(2, {"loss": math.nan})]
     driver = Driver(folder, stage.attempt(id, so_far, end=None))
     stage.store.db.close()
     board, streamed = Board(tmp_path / "boards" / f"tracked-{id}"), []
@@ -85,16 +85,16 @@ def test_trackers_and_a_stream_keep_up_through_kills_and_a_rewind(
     for process in tracker_processes(rlctl):
         if "rlctl.trackers" in process.cmdline():
             process.kill()
-    write(*told(STEPS[2:3]), Progress(3, False, "sample", 1, 0))
+    write(*metric_events(STEPS[2:3]), Progress(3, False, "sample", 1, 0))
     until(lambda: board.shows(STEPS[:3]) and same(streamed, STEPS[:3]))
     assert_names(next(text for text in warnings(rlctl, id) if "tensorboard" in text), "signal 9")
-    write(*told(STEPS[3:]), Metrics(4, {"loss": 4.0}))
+    write(*metric_events(STEPS[3:]), Metrics(4, {"loss": 4.0}))
     until(lambda: board.shows(STEPS) and same(streamed, STEPS))
 
     daemon.process.kill()
     until(lambda: not tracker_processes(rlctl), pause=0.3)
     again = [{"step": 1, "loss": 7.0, "time/step": 3.0}]
-    write(Rewind(1), *told(again))
+    write(Rewind(1), *metric_events(again))
     driver.end()
     daemons.enter_context(Daemon(rlctl, adopting=True))
     reader.join(120)
@@ -122,7 +122,7 @@ def test_trackers_that_were_down_catch_up_and_a_resumed_run_goes_on_in_them(
     (boards := tmp_path / "boards").write_text("a file is in the way")
     settings = {"tensorboard": str(boards), "wandb_project": "sums", "wandb_url": server.url}
     tracked.queue(stage, plan, id, rlctl.environment["PYTHONPATH"], **settings)
-    stage.attempt(id, [*BEGIN, *told(STEPS[:3])], Ended("paused", cause="requested"))
+    stage.attempt(id, [*BEGIN, *metric_events(STEPS[:3])], Ended("paused", cause="requested"))
     server.stream_status = 403
     rlctl("daemon", "start")
     until(lambda: len(warnings(rlctl, id)) == 2)
@@ -137,7 +137,9 @@ def test_trackers_that_were_down_catch_up_and_a_resumed_run_goes_on_in_them(
     rlctl("daemon", "stop")
     assert not rlctl.processes()
 
-    stage.attempt(id, [Started([]), Rewind(3), *told(STEPS[3:])], Ended("failed", "a guard", cause="guard"))
+    stage.attempt(
+        id, [Started([]), Rewind(3), *metric_events(STEPS[3:])], Ended("failed", "a guard", cause="guard")
+    )
     rlctl("daemon", "stop", "--all")  # which gives them time for the last steps
     assert not rlctl.processes()
     assert same(server.history(id), STEPS) and board.shows(STEPS)
@@ -152,7 +154,7 @@ def test_offline_files_sync_later_and_rm_ends_a_tracker_that_waits(cold_rlctl, p
     )
     waiting = tracked.queue(stage, plan, "a0000002", path, wandb_project="sums", wandb_url=silent.url)
     for id in ("a0000001", "a0000002"):
-        stage.attempt(id, [*BEGIN, *told(STEPS)])
+        stage.attempt(id, [*BEGIN, *metric_events(STEPS)])
     rlctl("daemon", "start")
     until(lambda: silent.paths and stage.store.scalar("select sum(behind) from trackers") == 1)
     assert tracker_processes(rlctl)
@@ -173,9 +175,9 @@ def test_a_fork_has_a_board_of_its_own_that_begins_with_its_parents_steps(cold_r
     stage, own = Stage(cold_rlctl.home, plan), [{"step": 2, "loss": 7.0}]
     for id in ("a0000001", "a0000002"):  # of one name, as runs of one recipe are
         tracked.queue(stage, plan, id, cold_rlctl.environment["PYTHONPATH"], tensorboard=str(tmp_path))
-    stage.attempt("a0000001", [*BEGIN, *told(STEPS)])
+    stage.attempt("a0000001", [*BEGIN, *metric_events(STEPS)])
     stage.store.inherit_history("a0000002", "a0000001", 1)
-    stage.attempt("a0000002", [Started([]), Rewind(2), *told(own)])
+    stage.attempt("a0000002", [Started([]), Rewind(2), *metric_events(own)])
     cold_rlctl("daemon", "start")
     until(lambda: not stage.store.scalar("select sum(behind) from trackers"))
     assert Board(tmp_path / "tracked-a0000001").shows(STEPS)
@@ -194,7 +196,7 @@ async def test_a_tracker_that_hangs_is_ended_with_its_children_and_at_last_given
     stage.attempt("a0000001", BEGIN)
     monkeypatch.setattr(trackers, "SPARE_SECONDS", 0)
     queries = Queries(stage.store.db)
-    chore = asyncio.create_task(trackers.TrackerSupervisor(stage.store, queries, home).supervise())
+    task = asyncio.create_task(trackers.TrackerSupervisor(stage.store, queries, home).supervise())
 
     async def logged(count):
         async with asyncio.timeout(60):
@@ -210,8 +212,8 @@ async def test_a_tracker_that_hangs_is_ended_with_its_children_and_at_last_given
     monkeypatch.setattr(trackers, "GIVE_UP_SECONDS", 0)
     assert_names(await logged(2), "tensorboard", "1s")
     assert not is_behind()
-    chore.cancel()
-    await asyncio.wait([chore])
+    task.cancel()
+    await asyncio.wait([task])
     children = list(map(int, (tmp_path / "children").read_text().split()))
     assert len(children) == 2
     assert all(not psutil.pid_exists(pid) or is_gone(psutil.Process(pid)) for pid in children)
@@ -269,7 +271,7 @@ def test_what_a_tracker_lacks_is_refused_by_the_check(
         monkeypatch.setenv(name, setting)
     with refused(f"tracking.{place}", value):
         submission.check(
-            recipe_file.load(str(recipe), [one.format(tmp_path) for one in overrides]), Queueing()
+            recipe_file.load(str(recipe), [override.format(tmp_path) for override in overrides]), Queueing()
         )
 
 

@@ -60,19 +60,19 @@ def test_two_ranks_are_replaced_beside_the_same_driver_and_the_run_ends_bit_for_
     after = rlctl.reach(run, state="succeeded")
 
     assert len(after["attempts"]) == 1
-    story = rlctl.json("events", run)
-    first, second = (event["workers"] for event in story if event["kind"] == "started")
+    history = rlctl.json("events", run)
+    first, second = (event["workers"] for event in history if event["kind"] == "started")
     assert second[0] == first[0] and first[0]["pid"] == pid_of(before, "driver")
-    assert not {one["pid"] for one in first[1:]} & {one["pid"] for one in second[1:]}
+    assert not {worker["pid"] for worker in first[1:]} & {worker["pid"] for worker in second[1:]}
     assert len([*tmp_path.glob("reward-*")]) == 1
-    _, rewind = (event for event in story if event["kind"] == "rewind")
+    _, rewind = (event for event in history if event["kind"] == "rewind")
     assert rewind["step"] > 2 and "trainer 0" in rewind["loss"]
     assert rewind["loss"] in rlctl("events", run).stdout
 
     unbroken = rlctl.reach(rlctl.submit(recipe), state="succeeded")
-    ours, theirs = (local.read_checkpoint(Path(one["dir"]), 12) for one in (after, unbroken))
+    ours, theirs = (local.read_checkpoint(Path(detail["dir"]), 12) for detail in (after, unbroken))
     assert distance(ours, theirs) == 0
-    ours, theirs = (without_timings(rlctl.json("metrics", one["id"])) for one in (after, unbroken))
+    ours, theirs = (without_timings(rlctl.json("metrics", detail["id"])) for detail in (after, unbroken))
     assert ours == theirs
 
 

@@ -60,7 +60,9 @@ def main():
 
     gate.allow(99)
     unbroken = local.attempt(local.lay_out(recipe, into=MADE_IN / "unbroken"))
-    expected["cut"] = without_timings([{"step": step} | one for step, one in unbroken.metrics.items()])
+    expected["cut"] = without_timings(
+        [{"step": step} | metrics for step, metrics in unbroken.metrics.items()]
+    )
     (MADE_IN / "expected.json").write_text(json.dumps(expected))
     _pack(rlctl.home.root)
     shutil.rmtree(MADE_IN)

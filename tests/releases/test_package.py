@@ -43,4 +43,4 @@ def test_a_wheel_has_every_file_of_the_package_and_works_on_its_own(tmp_path):
         text=True,
     )
     assert listed.stderr.startswith(str(site))
-    assert "quickstart" in [one["name"] for one in json.loads(listed.stdout)]
+    assert "quickstart" in [recipe["name"] for recipe in json.loads(listed.stdout)]

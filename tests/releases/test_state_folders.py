@@ -42,7 +42,7 @@ def holds(found, stored):
 
 def test_this_release_has_left_a_state_folder():
     release = ".".join(package.__version__.split(".")[:3])
-    assert ".dev" in package.__version__ or f"{release}.tar.xz" in [one.name for one in ARCHIVES]
+    assert ".dev" in package.__version__ or f"{release}.tar.xz" in [archive.name for archive in ARCHIVES]
 
 
 @pytest.mark.parametrize("archive", ARCHIVES, ids=lambda path: path.name.removesuffix(".tar.xz"))

@@ -1,4 +1,4 @@
-"""A home of its own, used through the real command line."""
+"""Drives a separate rlctl home through the real command line."""
 
 import contextlib
 import importlib
@@ -38,7 +38,7 @@ _COMMAND_SECONDS = 300
 # The tests set the last three for their own process. rlctl must choose them itself.
 _NOT_IN_THE_SHELL = ("RLCTL_RUNS", "RLCTL_KEY", "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "GOMP_SPINCOUNT")
 
-# Waits at the first reply of each step until the test allows that step, so tests need not race a run.
+# Waits at the first completion of each step until the test allows that step, so tests need not race a run.
 GATED_REWARD = """
     import itertools, pathlib, time, zlib
 
@@ -54,7 +54,7 @@ GATED_REWARD = """
 
 
 class Gate:
-    """For `GATED_REWARD`, in a recipe of 12 replies a step. Steps count from the start of an attempt."""
+    """For `GATED_REWARD`, in a recipe of 12 completions a step. Steps count from an attempt's start."""
 
     def __init__(self, path):
         self.path = path

@@ -1,4 +1,4 @@
-"""Runs that were trained in the test's own process, on the record of a daemon that never starts Ray."""
+"""Adds runs that were trained in the test's process to the database of a daemon that never starts Ray."""
 
 import os
 import shutil

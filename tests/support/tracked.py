@@ -56,7 +56,7 @@ def warnings(rlctl, id):
 
 
 def tracker_processes(rlctl):
-    return [one for one in rlctl.processes() if _is_tracker(one)]
+    return [process for process in rlctl.processes() if _is_tracker(process)]
 
 
 def _is_tracker(process):
