@@ -24,9 +24,8 @@ class AsyncClient:
         self.read_only = read_only
         self._requests = Client(where, timeout=2 * _HEARTBEAT_TIMEOUT)
         self._events = Client(where, timeout=_HEARTBEAT_TIMEOUT)
-        self._request_thread, self._event_thread = (
-            ThreadPoolExecutor(1, name) for name in ("requests", "events")
-        )
+        self._request_thread = ThreadPoolExecutor(1, "requests")
+        self._event_thread = ThreadPoolExecutor(1, "events")
 
     async def ask(self, request: protocol.Request[T]) -> T:
         return await asyncio.wrap_future(self._request_thread.submit(self._requests.ask, request))

@@ -133,16 +133,15 @@ class MultiSelect(Dialog[list[str]]):
         self._heading = title
         self._selected = list(selected)
         self._choices = [*selected, *(choice for choice in choices if choice not in selected)]
-        self._table: Table[str] = Table(
-            [
-                Column(
-                    "", lambda name: Text("■", "green") if name in self._selected else Text("□", "dim"), 1
-                ),
-                Column("NAME", lambda name: one_line(name, 80)),
-            ],
-            key=str,
-        )
+        columns: list[Column[str]] = [
+            Column("", self._checkbox, 1),
+            Column("NAME", lambda x: one_line(x, 80)),
+        ]
+        self._table: Table[str] = Table(columns, key=str)
         self._table.can_focus = False
+
+    def _checkbox(self, name: str) -> Text:
+        return Text("■", "green") if name in self._selected else Text("□", "dim")
 
     def compose(self) -> ComposeResult:
         with self.frame(self._heading, "space selects · enter shows them · esc closes"):

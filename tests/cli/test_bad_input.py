@@ -105,13 +105,13 @@ def test_grade_needs_only_rewards_and_debug_runs_the_function_under_pdb(tmp_path
     (tmp_path / "reward.py").write_text(
         "def compute_score(solution_str, **_):\n    breakpoint()\n    return 0.5\n"
     )
-    replies = write_rows(tmp_path / "replies.jsonl", [{"response": "hidden treasure", "answer": "1"}])
-    process = rlctl.start("grade", tmp_path / "grading.toml", replies, "--debug", stdin=subprocess.PIPE)
+    completions = write_rows(tmp_path / "completions.jsonl", [{"response": "hidden treasure", "answer": "1"}])
+    process = rlctl.start("grade", tmp_path / "grading.toml", completions, "--debug", stdin=subprocess.PIPE)
     out, err = process.communicate("p solution_str\ncontinue\n", timeout=60)
     assert "'hidden treasure'" in err
     assert out.split() == ["row", "reward", "parts", "1", "0.5", "python=0.5"]
-    write_rows(replies, [{"answer": "1"}])
-    rlctl.refuses("grade", tmp_path / "grading.toml", replies, at="line 1", naming=["response"])
+    write_rows(completions, [{"answer": "1"}])
+    rlctl.refuses("grade", tmp_path / "grading.toml", completions, at="line 1", naming=["response"])
 
 
 def test_the_command_line_loads_no_heavy_library():

@@ -1,4 +1,4 @@
-"""`--csv`: the record's figures, with text that a spreadsheet leaves alone."""
+"""`--csv`: metrics and samples, with text that a spreadsheet leaves alone."""
 
 import csv
 import io
@@ -30,8 +30,8 @@ def test_samples_are_utf8_in_any_locale(rlctl, finished):
     assert printed.startswith("\ufeff") and "\x1b" not in printed
     assert all("[/bold] \\x1b[31m 漢字" in row["prompt"] for row in rows)
     assert [(row["row"], row["reward"], row["rewards/python"]) for row in rows] == [
-        (one["row"], "" if one["error"] else one["reward"], one["rewards"].get("python", ""))
-        for one in samples
+        (sample["row"], "" if sample["error"] else sample["reward"], sample["rewards"].get("python", ""))
+        for sample in samples
     ]
 
 

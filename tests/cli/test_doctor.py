@@ -65,11 +65,11 @@ class Machine:
                 cli.environment.pop(name, None)
             done = cli("doctor", "--json", status=None)
         findings = json.loads(done.stdout)
-        faults = [one["fix"] for one in findings if not one["ok"]]
+        faults = [item["fix"] for item in findings if not item["ok"]]
         assert done.returncode == bool(faults)
-        assert is_sound == all("rlctl prune" in one for one in faults)  # the real disks may be full
-        assert all(list(one) == ["check", "ok", "finding", "fix"] for one in findings)
-        assert all(one["ok"] != bool(one["fix"]) for one in findings)
+        assert is_sound == all("rlctl prune" in item for item in faults)  # the real disks may be full
+        assert all(list(item) == ["check", "ok", "finding", "fix"] for item in findings)
+        assert all(item["ok"] != bool(item["fix"]) for item in findings)
         return findings
 
 
@@ -91,9 +91,9 @@ def without(system_calls, folder):
     return Cli(folder, prefix=[sys.executable, "-c", WITHOUT, system_calls])
 
 
-def said(findings, check, ok):
+def report(findings, check, ok):
     return "\n".join(
-        f"{one['finding']} {one['fix']}" for one in findings if (one["check"], one["ok"]) == (check, ok)
+        f"{item['finding']} {item['fix']}" for item in findings if (item["check"], item["ok"]) == (check, ok)
     )
 
 
@@ -103,12 +103,12 @@ def test_a_sound_machine_passes_with_no_daemon_started_and_nothing_contacted(mac
     (deep := tmp_path / ("deep" * 25)).mkdir()
     cli = without("unshare setns mount pivot_root chroot ptrace", deep)  # the sandbox needs no namespaces
     findings = machine.examine(cli, is_sound=True)
-    assert {one["check"] for one in findings} == {"devices", "engines", "sandbox", "disk", "daemon"}
-    assert_names(said(findings, "devices", True), "CPU", torch.__version__)
-    assert "Landlock" in said(findings, "sandbox", True)
+    assert {item["check"] for item in findings} == {"devices", "engines", "sandbox", "disk", "daemon"}
+    assert_names(report(findings, "devices", True), "CPU", torch.__version__)
+    assert "Landlock" in report(findings, "sandbox", True)
     assert cli.home.root not in cli.home.sockets().parents
-    assert_names(said(findings, "disk", True), cli.home.sockets())
-    assert said(findings, "daemon", True) and "pid" not in said(findings, "daemon", True)
+    assert_names(report(findings, "disk", True), cli.home.sockets())
+    assert report(findings, "daemon", True) and "pid" not in report(findings, "daemon", True)
     assert not is_running(cli.home) and cli.processes() == []
     assert "BLOCKED" not in cli.notes.read_text()
 
@@ -118,10 +118,10 @@ def test_a_broken_torch_and_no_landlock_are_two_findings_and_the_others_are_stil
     machine.install("vllm", "0.9.2")
     machine.install("sglang", "1.0rc1")
     findings = machine.examine(without("landlock_create_ruleset", tmp_path))
-    assert "libtorch_cpu.so" in said(findings, "devices", False)
-    assert_names(said(findings, "engines", False), "vllm", "0.9.2", "0.33")
-    assert "sglang 1.0rc1" in said(findings, "engines", True)
-    assert_names(said(findings, "sandbox", False), "Landlock", "sandbox.isolation = false")
+    assert "libtorch_cpu.so" in report(findings, "devices", False)
+    assert_names(report(findings, "engines", False), "vllm", "0.9.2", "0.33")
+    assert "sglang 1.0rc1" in report(findings, "engines", True)
+    assert_names(report(findings, "sandbox", False), "Landlock", "sandbox.isolation = false")
 
 
 @pytest.mark.landlock
@@ -139,7 +139,7 @@ def test_without_landlock_code_is_graded_only_with_the_fix_that_the_doctor_names
 def test_a_torch_that_kills_its_process_is_a_finding(machine, tmp_path, monkeypatch):
     monkeypatch.setattr(compute, "sandbox", lambda: "not tried")
     machine.add("torch.py", "import os; os.kill(os.getpid(), 9)")
-    assert_names(said(machine.examine(Cli(tmp_path)), "devices", False), "torch", -9)
+    assert_names(report(machine.examine(Cli(tmp_path)), "devices", False), "torch", -9)
 
 
 @pytest.mark.parametrize(
@@ -159,25 +159,27 @@ def test_gpus_need_a_torch_that_can_use_them(built, starts, values, quick, tmp_p
     quick.add("nvidia-smi", f"#!/bin/sh\n{TWO_GPUS}")
     monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: built)
     monkeypatch.setattr(torch.cuda, "is_available", is_available)
-    monkeypatch.setattr(storage, "_LEAST_SHARED_MEMORY", 0)
-    assert_names(said(quick.examine(Cli(tmp_path), is_sound=starts), "devices", starts), *values)
+    monkeypatch.setattr(storage, "_MIN_SHM_BYTES", 0)
+    assert_names(report(quick.examine(Cli(tmp_path), is_sound=starts), "devices", starts), *values)
 
 
 def test_a_driver_that_fails_is_not_taken_for_no_gpu(quick, tmp_path):
     quick.add("nvidia-smi", "#!/bin/sh\necho 'Driver/library version mismatch'; exit 18")
-    assert_names(said(quick.examine(Cli(tmp_path)), "devices", False), "nvidia-smi", 18, "version mismatch")
+    assert_names(report(quick.examine(Cli(tmp_path)), "devices", False), "nvidia-smi", 18, "version mismatch")
 
 
 def test_npus_need_torch_npu_and_vllm_ascend(quick, tmp_path, monkeypatch):
     quick.install("vllm", "0.33.0")
     monkeypatch.setitem(sys.modules, "torch_npu", None)
-    cli, found = Cli(tmp_path), npus.machine_with(npus.ONE_CHIP_CARDS, tmp_path)
-    findings = quick.examine(cli, **found)
-    assert "torch_npu" in said(findings, "devices", False)
-    assert "vllm-ascend" in said(findings, "engines", False)
+    cli, variables = Cli(tmp_path), npus.machine_with(npus.ONE_CHIP_CARDS, tmp_path)
+    findings = quick.examine(cli, **variables)
+    assert "torch_npu" in report(findings, "devices", False)
+    assert "vllm-ascend" in report(findings, "engines", False)
     quick.install("vllm-ascend", "0.35.0")
     monkeypatch.setitem(sys.modules, "torch_npu", SimpleNamespace())
-    assert_names(said(quick.examine(cli, is_sound=True, **found), "devices", True), "2 NPUs", "64.0 GiB")
+    assert_names(
+        report(quick.examine(cli, is_sound=True, **variables), "devices", True), "2 NPUs", "64.0 GiB"
+    )
 
 
 @pytest.mark.namespaces
@@ -189,7 +191,7 @@ def test_a_small_or_read_only_disk_and_small_shared_memory_are_found(machine, tm
     script = "".join(f"mount -t tmpfs -o {options} none {place}; " for place, options in mounts.items())
     cli = Cli(tmp_path, prefix=["unshare", "-Urm", "sh", "-ec", f'{script}exec "$@"', "-"])
     findings = machine.examine(cli, RLCTL_RUNS=str(runs / "new"))
-    home, folder, shared_memory = said(findings, "disk", False).splitlines()
+    home, folder, shared_memory = report(findings, "disk", False).splitlines()
     assert_names(home, cli.home.root, "3 MiB")
     assert_names(folder, runs, "write", "RLCTL_RUNS")
     assert_names(shared_memory, "/dev/shm", "64 MiB")
@@ -215,13 +217,13 @@ def test_a_home_on_nfs_damaged_settings_and_an_open_socket_folder_are_found(quic
 
 def test_a_daemon_that_answers_is_frozen_or_is_of_another_version(cold_rlctl, quick, monkeypatch):
     def finding(ok):
-        return said(quick.examine(cold_rlctl, is_sound=ok), "daemon", ok)
+        return report(quick.examine(cold_rlctl, is_sound=ok), "daemon", ok)
 
     pid, version = cold_rlctl.json("daemon", "start")["pid"], package.__version__
     assert_names(finding(True), version, pid)
     os.kill(pid, signal.SIGSTOP)
     try:
-        with mock.patch.object(service, "_PATIENCE_SECONDS", 0.2):
+        with mock.patch.object(service, "_TIMEOUT_SECONDS", 0.2):
             assert_names(finding(False), 0.2, cold_rlctl.home.log, cold_rlctl.home.lock)
     finally:
         os.kill(pid, signal.SIGCONT)
@@ -231,7 +233,7 @@ def test_a_daemon_that_answers_is_frozen_or_is_of_another_version(cold_rlctl, qu
 
 def test_with_a_key_it_is_that_daemon_that_is_asked(cold_rlctl, quick, tmp_path):
     def finding(ok):
-        return said(quick.examine(cold_rlctl, is_sound=ok, RLCTL_KEY=str(key)), "daemon", ok)
+        return report(quick.examine(cold_rlctl, is_sound=ok, RLCTL_KEY=str(key)), "daemon", ok)
 
     address, key = f"127.0.0.1:{free_port()}", tmp_path / "guest.key"
     cold_rlctl("daemon", "start", "--listen", address)

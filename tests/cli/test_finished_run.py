@@ -78,17 +78,20 @@ def test_samples_agree_with_the_metrics_and_can_be_filtered(rlctl, finished):
         "finish",
         "error",
     }
-    rewards = [one["reward"] for one in samples if one["error"] is None]
+    rewards = [sample["reward"] for sample in samples if sample["error"] is None]
     assert sum(rewards) / len(rewards) == pytest.approx(steps[3]["reward/mean"])
-    assert {one["step"] for one in rlctl.json("samples", finished.id)} == {20}
+    assert {sample["step"] for sample in rlctl.json("samples", finished.id)} == {20}
     worst = rlctl.json("samples", finished.id, "--step=3", "--worst", "--limit=5")
-    assert [one["reward"] for one in worst] == sorted(rewards)[:5]
-    assert {one["advantage"] for one in rlctl.json("samples", finished.id, "--eval", "--step=0")} == {None}
+    assert [sample["reward"] for sample in worst] == sorted(rewards)[:5]
+    assert {sample["advantage"] for sample in rlctl.json("samples", finished.id, "--eval", "--step=0")} == {
+        None
+    }
 
     errored = rlctl.json("samples", finished.id, "--errored")
     assert len(errored) == sum(step.get("reward/errors", 0) for step in steps) > 0
     assert all(
-        one["row"] == 6 and one["reward"] is None and "ValueError: odd" in one["error"] for one in errored
+        sample["row"] == 6 and sample["reward"] is None and "ValueError: odd" in sample["error"]
+        for sample in errored
     )
 
 
@@ -104,7 +107,7 @@ def test_the_run_has_its_own_environment_and_its_log_can_be_followed(rlctl, fini
     assert {line["text"].split("2J ")[1] for line in lines if line["role"] == "reward"} == {
         "hello <MY_KEY> None"
     }
-    assert any("tuned" in line["text"] for line in lines)
+    assert any("native kernels" in line["text"] for line in lines)
     assert [
         json.loads(line) for line in rlctl("logs", finished.id, "-f", "--json").stdout.splitlines()
     ] == lines
@@ -122,8 +125,10 @@ def test_the_export_loads_in_transformers_and_keeps_the_gain(rlctl, finished, tm
 
     chat = [{"role": "user", "content": "3 [/bold] \x1b[31m 漢字"}]
     prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
-    reply = model.generate(**prompt, max_new_tokens=8, do_sample=False)[0, prompt["input_ids"].shape[1] :]
-    assert tokenizer.decode(reply)[0].islower()
+    completion = model.generate(**prompt, max_new_tokens=8, do_sample=False)[
+        0, prompt["input_ids"].shape[1] :
+    ]
+    assert tokenizer.decode(completion)[0].islower()
 
     card = (tmp_path / "out" / "README.md").read_text()
     assert hashlib.sha256((finished.recipe.parent / "rows.jsonl").read_bytes()).hexdigest() in card

@@ -54,7 +54,7 @@ def test_the_manuals_example_trains_though_one_of_its_trackers_is_down(rlctl, mo
     assert (shown["state"], shown["step"], shown["recipe"]["train"]["lr"]) == ("succeeded", 3, 1e-5)
     assert printed == "".join(
         [f"{step['step']} {step['reward/mean']}\n" for step in steps[1:]]
-        + [f"{one['reward']} {one['response']!r}\n" for one in worst[:2]]
+        + [f"{sample['reward']} {sample['response']!r}\n" for sample in worst[:2]]
     )
     board = Board(tmp_path / "boards" / f"my-{shown['id']}")
     until(lambda: board.shows(steps))

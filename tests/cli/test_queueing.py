@@ -53,7 +53,7 @@ def test_a_raised_priority_preempts_by_checkpoint_and_edits_and_more_steps_are_t
     assert [step["lr"] for step in rlctl.json("metrics", low)] == [0.001, 0.002, 0.003, 0.003, 0.003]
     assert rlctl.json("show", low).items() >= {"step": 5, "steps": 5, "checkpoints": [2, 5]}.items()
     rlctl("pin", f"{low}@2", "--remove")
-    assert [one["name"] for one in rlctl.json("prune", low)] == ["step-000002"]
+    assert [item["name"] for item in rlctl.json("prune", low)] == ["step-000002"]
 
 
 def test_a_chain_is_queued_at_once_and_each_run_starts_from_its_parents_weights(rlctl, model, tmp_path):
@@ -112,13 +112,13 @@ def test_a_failed_parent_holds_a_whole_sweep_with_the_reason(rlctl, model, tmp_p
 
 def test_sweeps_multiply_and_split_only_at_their_own_commas(model, tmp_path):
     recipe = str(write_recipe(tmp_path, model, name="s"))
-    found = sweeps.load(
+    loaded = sweeps.load(
         recipe, [], ["train.betas=[0.9, 0.99],[0.5,0.5]", """data.system="a, b",it's,'c,d'"""]
     )
-    assert [(one.train.betas[0], one.data.system) for one in found] == [
+    assert [(item.train.betas[0], item.data.system) for item in loaded] == [
         (beta, system) for beta in (0.9, 0.5) for system in ("a, b", "it's", "c,d")
     ]
-    assert [one.name for one in found] == [f"s-{number}" for number in range(1, 7)]
+    assert [item.name for item in loaded] == [f"s-{number}" for number in range(1, 7)]
     for bad in (["seed"], ["seed=1,"], ["seed=1", "seed=2"], [f"{key}=1,2,3,4,5,6,7" for key in "abc"]):
         with refused("--sweep"):
             sweeps.load(recipe, [], bad)
@@ -150,10 +150,10 @@ def test_a_fork_goes_on_as_its_parent_did_and_can_be_pruned_and_removed_alone(rl
 
     rlctl("pin", f"{fork}@17")
     before, planned = disk(), rlctl.json("prune", fork, "--keep=2", "--dry-run")
-    assert [one["name"] for one in planned] == ["step-000015", "step-000016", "step-000018"]
+    assert [item["name"] for item in planned] == ["step-000015", "step-000016", "step-000018"]
     assert disk() == before
     assert rlctl.json("prune", fork, "--keep=2") == planned
-    assert before - disk() == sum(one["bytes"] for one in planned)
+    assert before - disk() == sum(item["bytes"] for item in planned)
     rlctl("prune", fork, "--keep=0", "--all")
     assert rlctl.json("show", fork)["checkpoints"] == [17]
     assert "DISK" in rlctl("ls", "--disk").stdout

@@ -88,7 +88,7 @@ def test_convert_gets_the_other_tools_arguments_as_they_are(command, monkeypatch
 
 
 def test_recipes_lists_every_shipped_one(command):
-    listed = {one["name"]: one for one in json.loads(command("recipes", "--json").out)}
+    listed = {item["name"]: item for item in json.loads(command("recipes", "--json").out)}
     assert listed.keys() == SHIPPED.keys()
     assert {name for name in listed if listed[name]["laptop"]} == {
         name for name in SHIPPED if name == "quickstart" or name.endswith("-demo")
@@ -156,7 +156,7 @@ def test_the_schema_is_well_formed_and_describes_every_key(command):
     schema = json.loads(text := command("schema").out)
     jsonschema.Draft7Validator.check_schema(schema)
     tables = schema["definitions"]
-    keys = {f"{name}.{key}": one for name in tables for key, one in tables[name]["properties"].items()}
+    keys = {f"{name}.{key}": item for name in tables for key, item in tables[name]["properties"].items()}
     assert [key for key in keys if not keys[key].get("description")] == []
     assert (keys["Train.lr"]["description"], keys["Train.lr"]["default"]) == (
         "AdamW's peak learning rate.",

@@ -41,17 +41,17 @@ def rlctl(*arguments):
 
 
 def test_the_recipe_goes_to_stdout_and_the_flags_not_needed_to_stderr(tmp_path):
-    status, out, told = rlctl("miles", *launches.arithmetic(exact=True))
+    status, out, notes = rlctl("miles", *launches.arithmetic(exact=True))
     (tmp_path / "my.toml").write_text(out)
     assert (status, recipe_file.load(str(tmp_path / "my.toml")).train.betas) == (0, [0.9, 0.98])
-    (optimizer,) = (line for line in told if line.startswith("not needed: --optimizer:"))
+    (optimizer,) = (line for line in notes if line.startswith("not needed: --optimizer:"))
     assert_names(optimizer, "AdamW")
 
 
 def test_every_refused_flag_is_named_at_once_with_status_2_and_no_recipe():
     bad = f"{ROLLOUT}.top_p=0.9", "data.truncation=left", f"{ACTOR}.entropy_coef=0", f"{ACTOR}.optim.lr=-1"
-    status, out, told = rlctl("verl", *GRPO, *bad)
-    reasons = dict(line.strip().split(": ", 1) for line in told if line.startswith("  "))
+    status, out, notes = rlctl("verl", *GRPO, *bad)
+    reasons = dict(line.strip().split(": ", 1) for line in notes if line.startswith("  "))
     assert (status, out, set(reasons)) == (2, "", {flag.partition("=")[0] for flag in bad})
     assert_names(reasons[f"{ACTOR}.entropy_coef"], f"{ACTOR}.entropy_coeff")
 
@@ -62,7 +62,9 @@ def test_each_flag_of_a_whole_launch_is_in_a_comment_or_listed_and_never_both(to
     cited = set(re.findall(r"[\w.-]+", " ".join(re.findall(r"  # (.*)", result.text))))
     names = [word.lstrip("+").partition("=")[0] for word in arguments if "=" in word or word[:2] == "--"]
     for name in names:
-        places = (any(f"{one}.".startswith(f"{name}.") for one in some) for some in (cited, result.unneeded))
+        places = (
+            any(f"{item}.".startswith(f"{name}.") for item in some) for some in (cited, result.unneeded)
+        )
         assert sum(places) == 1, name
 
 
@@ -77,7 +79,7 @@ def test_the_launches_have_the_settings_of_the_recipes_that_were_written_from_th
         ("code-tools", "agent-distill", "gsm8k-grpo"), LAUNCHES, strict=False
     ):
         (tmp_path / "my.toml").write_text(launches.converted(tool, *arguments).text)
-        ours, theirs = (recipe_file.load(one).model_dump() for one in (str(tmp_path / "my.toml"), shipped))
+        ours, theirs = (recipe_file.load(item).model_dump() for item in (str(tmp_path / "my.toml"), shipped))
         for table, names in keys.items():
             assert among(ours[table], names.split()) == among(theirs[table], names.split())
 
@@ -98,8 +100,8 @@ def test_the_launches_have_the_settings_of_the_recipes_that_were_written_from_th
     ],
 )
 def test_values_are_read_as_hydra_reads_them(text, value):
-    found = converted(f"{OWN}.path=r.py", f"+{OWN}.reward_kwargs.x={text}").keys["reward.0.kwargs"]["x"]
-    assert json.dumps(found) == json.dumps(value)
+    loaded = converted(f"{OWN}.path=r.py", f"+{OWN}.reward_kwargs.x={text}").keys["reward.0.kwargs"]["x"]
+    assert json.dumps(loaded) == json.dumps(value)
 
 
 @pytest.mark.parametrize(

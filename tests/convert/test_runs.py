@@ -94,9 +94,9 @@ def test_grpo_with_a_sandbox_tool_and_a_sandbox_reward_trains(tmp_path, server):
     assert result.state == "succeeded", result.end
     assert {path for path, *_ in server.seen} == {"/run_code", "/common_evaluate_batch"}
     samples = result.samples(1)
-    assert len(samples) == 4 * 8 and {one.reward for one in samples} == {0, 1}
+    assert len(samples) == 4 * 8 and {sample.reward for sample in samples} == {0, 1}
     products = [str(n * 1001) for n in range(100, 200)]  # only the server can have written one
-    assert any(product in one.response for one in samples for product in products)
+    assert any(product in sample.response for sample in samples for product in products)
     assert result.metrics[2]["grad_norm"] > 0 and result.metrics[2]["kl"] > 0
     assert "eval/reward" in result.metrics[0]
 
@@ -108,8 +108,8 @@ def test_distillation_with_task_rewards_trains(tmp_path, model_of):
     assert result.state == "succeeded", result.end
     assert sorted(result.metrics) == [1, 2, 3, 4, 5] and "divergence" in result.metrics[5]
     # With one sample a prompt, verl's advantage is the reward. Its rows keep their order.
-    assert [(one.row, one.advantage) for one in result.samples(2)] == [
-        (row, pytest.approx(one.reward)) for row, one in zip((3, 4), result.samples(2), strict=True)
+    assert [(sample.row, sample.advantage) for sample in result.samples(2)] == [
+        (row, pytest.approx(sample.reward)) for row, sample in zip((3, 4), result.samples(2), strict=True)
     ]
     name = "model.layers.0.self_attn.q_proj.weight"
     before, after = load_file(model / "model.safetensors")[name], result.tensors(5)[name]
@@ -121,6 +121,6 @@ def test_miles_grpo_trains(tmp_path, exact):
     recipe, overrides = arithmetic(tmp_path, exact)
     result = local.run(recipe, *overrides)
     assert result.state == "succeeded", result.end
-    assert {one.reward for one in result.samples(1)} == {0, 1}
+    assert {sample.reward for sample in result.samples(1)} == {0, 1}
     assert result.metrics[1]["grad_norm"] > 0
     assert result.metrics[2]["logprob_gap/max"] <= (0 if exact else 1e-4)

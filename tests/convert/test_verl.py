@@ -284,7 +284,7 @@ def test_a_clip_ratio_that_verl_ignores_is_pointed_out():
     ],
 )
 def test_with_no_reward_file_the_datas_source_picks_the_reward(tmp_path, sources, wanted):
-    rows = write_parquet(tmp_path / "rows.parquet", [{"data_source": one} for one in sources])
+    rows = write_parquet(tmp_path / "rows.parquet", [{"data_source": text} for text in sources])
     more = f"data.train_files={rows}", "reward.sandbox_fusion.url=http://127.0.0.1:1/run_code"
     if wanted:
         assert among(converted(*more).keys, wanted) == wanted
@@ -295,11 +295,11 @@ def test_with_no_reward_file_the_datas_source_picks_the_reward(tmp_path, sources
 @pytest.mark.parametrize("flags", [f"{ROLLOUT}.n=1", f"{GAE} algorithm.gamma=0.99"])
 def test_dapos_signed_reward_is_refused_where_a_constant_does_not_cancel(tmp_path, flags):
     rows = write_parquet(tmp_path / "rows.parquet", [{"data_source": "math_dapo"}])
-    found = launches.refused("verl", *GRPO, f"data.train_files={rows}", *flags.split())
-    assert_names(found["algorithm.adv_estimator"], "DAPO", -1)
+    reasons = launches.refused("verl", *GRPO, f"data.train_files={rows}", *flags.split())
+    assert_names(reasons["algorithm.adv_estimator"], "DAPO", -1)
 
 
-def test_it_tells_when_the_epochs_would_end_verl_before_its_steps():
+def test_it_notes_when_the_epochs_would_end_verl_before_its_steps():
     """2 epochs hold 5 steps only with 3 whole batches in each."""
     length = "trainer.total_training_steps=5 data.train_batch_size=8 trainer.total_epochs="
     short, enough = (converted(*f"{length}{epochs}".split()) for epochs in (2, 5))
@@ -311,9 +311,11 @@ def test_it_tells_when_the_epochs_would_end_verl_before_its_steps():
 def test_the_reward_for_gsm8k_takes_the_last_number_after_the_marker_as_verls_does(tmp_path):
     rows = write_parquet(tmp_path / "rows.parquet", [{"data_source": "openai/gsm8k"}])
     scores = {"So #### 18": 1, "#### 17 or #### 18 eggs": 1, "#### 18 or #### 17": 0, r"\boxed{18}": 0}
-    replies = write_rows(tmp_path / "replies.jsonl", [{"response": one, "answer": "18"} for one in scores])
+    completions = write_rows(
+        tmp_path / "completions.jsonl", [{"response": text, "answer": "18"} for text in scores]
+    )
     recipe = tomllib.loads(converted(f"data.train_files={rows}").text)
-    assert [row["reward"] for row in grade.run(recipe, str(replies), True)] == [*scores.values()]
+    assert [row["reward"] for row in grade.run(recipe, str(completions), True)] == [*scores.values()]
 
 
 def test_the_usual_flags_of_ppo_are_all_known():
@@ -329,7 +331,7 @@ def test_the_usual_flags_of_ppo_are_all_known():
 
 
 @pytest.mark.parametrize("content", [None, b"not Parquet"])
-def test_the_reward_is_called_a_guess_if_the_data_cannot_be_read(tmp_path, content):
+def test_the_reward_is_noted_as_assumed_if_the_data_cannot_be_read(tmp_path, content):
     if content:
         (tmp_path / "rows").write_bytes(content)
     differences = converted(f"data.train_files={tmp_path / 'rows'}").differences

@@ -287,19 +287,17 @@ async def test_a_run_that_was_closed_is_let_go(staged):
             await ui.sees("entropy 0.257")
             await ui.press("2")
             await ui.sees("step 40: 8")
-            charts.append([weakref.ref(one) for one in ui.app.screen.query("Chart, Samples")])
+            charts.append([weakref.ref(item) for item in ui.app.screen.query("Chart, Samples")])
             ui.burst("4", "escape")
             await ui.sees("4 runs")
         gc.collect()
-        assert [one() for one in charts[0]] == [None] * 5
+        assert [item() for item in charts[0]] == [None] * 5
 
 
 async def test_listening_ends_before_the_client_is_closed(staged, monkeypatch):
     close, ended = AsyncClient.close, []
-    monkeypatch.setattr(
-        AsyncClient, "close", lambda client: (ended.append(listener.is_cancelled), close(client))
-    )
+    monkeypatch.setattr(AsyncClient, "close", lambda self: (ended.append(listener.is_cancelled), close(self)))
     async with opened(staged.home) as ui:
         await ui.sees("sums-slow")
-        (listener,) = (one for one in ui.app.workers if one.name == "events")
+        (listener,) = (item for item in ui.app.workers if item.name == "events")
     assert ended == [True]

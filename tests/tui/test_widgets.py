@@ -47,7 +47,7 @@ def test_ticks_are_round_and_short():
 
 def test_a_line_is_broken_and_crossed_where_a_value_is_not_finite():
     strokes = draw(chart_data([0.0, 1.0, None, 1.0, 0.0]), 10, 5).strokes
-    assert [(one.kind, len(one.points)) for one in strokes] == [("line", 2), ("line", 2), ("✕", 1)]
+    assert [(item.kind, len(item.points)) for item in strokes] == [("line", 2), ("line", 2), ("✕", 1)]
     assert strokes[-1].points[0][0] == 0.55
 
 
@@ -84,8 +84,8 @@ def test_turns_are_told_apart_and_thinking_may_begin_in_the_prompt(prompt, turns
     unused = dict.fromkeys(Sample.__struct_fields__) | {"observations": []}
     sample = Sample(**unused | {"prompt": prompt, "response": "Hm.</think>\nHello<|im_start|>user"})
     before, completion = paragraphs(Reading(sample, []), "", [])
-    assert [one.text for one in before] == turns
-    assert [one.text for one in completion] == ["completion", "thinking", "Hm.", "Hello<|im_start|>user"]
+    assert [item.text for item in before] == turns
+    assert [item.text for item in completion] == ["completion", "thinking", "Hm.", "Hello<|im_start|>user"]
 
 
 def test_each_gpu_is_shown_with_the_run_that_holds_it():
@@ -93,7 +93,7 @@ def test_each_gpu_is_shown_with_the_run_that_holds_it():
     holders = {"2": "a", "GPU-0": "b"}
     node = NodeReport("n", "", "ready", Slots(8, 3), Slots(2, 2), ["a", "b"], 0, loads, holders)
     runs = {id: type("Run", (), {"id": id}) for id in "ab"}
-    assert [(one.name, [run.id for run in one.runs]) for one in devices(node, runs)] == [
+    assert [(item.name, [run.id for run in item.runs]) for item in devices(node, runs)] == [
         ("2/8 cores", ["a", "b"]),
         ("GPU 0", ["b"]),
         ("GPU 1", []),
@@ -109,7 +109,7 @@ def test_each_npu_is_shown_with_the_run_that_holds_it_and_not_taken_for_the_gpu_
     def rows(measured):
         holders = {"0": "a", "npu:1": "b"}
         node = NodeReport("n", "", "ready", Slots(8, 1, 2), Slots(2, 1, 1), ["a", "b"], 0, measured, holders)
-        return [(one.name, [run.id for run in one.runs]) for one in devices(node, runs)][1:]
+        return [(item.name, [run.id for run in item.runs]) for item in devices(node, runs)][1:]
 
     assert rows(loads) == [("GPU 0", ["a"]), ("NPU 0", []), ("NPU 1", ["b"])]
     assert rows(loads[:2]) == [("GPU 0", ["a"]), ("1/2 NPUs", ["b"])]

@@ -62,7 +62,7 @@ class Charts(Pane):
         step: int
 
     def __init__(self, picked: list[str], id: str | None = None) -> None:
-        """`picked` is shared with other runs' charts. While it is empty, the default metrics are shown."""
+        """All runs' charts share the list `picked`. While it is empty, the default metrics are shown."""
         super().__init__(id=id)
         self._picked = picked
         self._selected = 0
@@ -99,6 +99,7 @@ class Charts(Pane):
 
     @property
     def _span(self) -> tuple[int, int]:
+        """The range of steps on the x-axis. Reading it pans a zoomed range to keep the cursor in view."""
         if not self._zoom:
             return 0, max(self._newest, min(10, max((run.steps for run in self._runs), default=1)), 1)
         shift = max(0, self.cursor - self._zoom[1]) + min(0, self.cursor - self._zoom[0])
@@ -132,10 +133,8 @@ class Charts(Pane):
         return page, max(1, -(-min(len(names), per_page) // rows))
 
     async def reload(self, client: AsyncClient, run: RunDetail) -> None:
-        page = await client.ask(
-            protocol.GetEvents(run=run.id, kinds=markers.EVENT_KINDS, limit=1000, last=True)
-        )
-        self._markers = markers.from_events(run, page.records)
+        request = protocol.GetEvents(run=run.id, kinds=markers.EVENT_KINDS, limit=1000, last=True)
+        self._markers = markers.from_events(run, (await client.ask(request)).records)
         await self.show(client, [run])
 
     async def show(self, client: AsyncClient, runs: Sequence[RunDetail]) -> None:
@@ -143,7 +142,7 @@ class Charts(Pane):
             self.refresh_bindings()
         self._runs = runs
         one_run = len(runs) == 1
-        (page, columns) = self._page()
+        page, columns = self._page()
         span = self._span
         extras = ["eval/reward", *(f"time/{phase}" for phase in _PHASES)] if one_run else []
         points = min(1024, max(16, 2 * ((self.size.width or self.app.size.width) // columns - MARGIN)))
@@ -170,10 +169,8 @@ class Charts(Pane):
         names = self._metrics
         symbols = {marker.step: markers.SYMBOLS[marker.kind] for marker in self._markers}
         for chart in self._grid.query_children(Chart):
-            name = chart.data and chart.data.name
-            chart.show_cursor(
-                self.cursor, symbols, selected=[name] == names[self._selected : self._selected + 1]
-            )
+            selected = bool(chart.data and chart.data.name in names[self._selected : self._selected + 1])
+            chart.show_cursor(self.cursor, symbols, selected=selected)
         self._grid.display = bool(names)
         self._empty.display = not names
         if not names:
@@ -193,11 +190,8 @@ class Charts(Pane):
     def _events_at(self, step: int) -> Text:
         """Describe the markers at a step or, if there are none, give a legend of the markers in use."""
         line = Text(f"step {step} (newest)" if self.following else f"step {step}", "bold")
-        here = [
-            marker
-            for marker in reversed(self._markers)
-            if marker.step // self._bin_width == step // self._bin_width
-        ]
+        width = self._bin_width
+        here = [marker for marker in reversed(self._markers) if marker.step // width == step // width]
         for marker in here:
             line += Text.assemble("  ", markers.SYMBOLS[marker.kind], (f" {marker.text}", "not bold"))
         if here:
@@ -232,16 +226,12 @@ class Charts(Pane):
         self._move_to(self.cursor + by * self._bin_width)
 
     def action_marker(self, direction: int) -> None:
-        ahead = [
-            marker.step
-            for marker in self._markers
-            if (min(marker.step, self._newest) - self.cursor) * direction > 0
-        ]
-        if ahead:
+        steps = (marker.step for marker in self._markers)
+        if ahead := [step for step in steps if (min(step, self._newest) - self.cursor) * direction > 0]:
             self._move_to(min(ahead, key=lambda step: step * direction))
 
     def action_zoom(self, factor: float) -> None:
-        (first, last) = self._span
+        first, last = self._span
         cursor = self.cursor
         width = max(4, round((last - first) * factor))
         first = max(0, min(cursor - width // 2, self._newest - width))

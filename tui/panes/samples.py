@@ -133,6 +133,10 @@ class Samples(Pane):
     def step(self) -> int | None:
         return self._table.current.step if self._table.current else self._page.step
 
+    @property
+    def _following(self) -> bool:
+        return self._request.step is None and self._request.row is None
+
     def open(self, step: int) -> None:
         self._change_request(step=step, row=None, eval=step == 0)
 
@@ -210,9 +214,7 @@ class Samples(Pane):
             gauge = visuals.gauge(run.progress.done / max(1, run.progress.asked), 12)
             line += Text.assemble(f" so far, of {run.progress.asked} ", gauge)
         search = self.search and f"/{one_line(self.search, 20)}"
-        notes = visuals.notes(
-            self._filter_name, search, request.step is None and request.row is None and "following"
-        )
+        notes = visuals.notes(self._filter_name, search, self._following and "following")
         self._status.show(line, right=Text(f" {notes}", "yellow"))
 
     async def _show_conversation(self, client: AsyncClient) -> None:
@@ -230,16 +232,15 @@ class Samples(Pane):
         shades = [Style(bgcolor=background.blend(Color(255, 64, 32), n / 12).rich_color) for n in range(9)]
         prompt, completion = conversation.paragraphs(reading, color_mode, shades) if reading else ([], [])
         self._pager.search = self.search
-        self._pager.show(
-            prompt + completion, reset=view[:2] != self._shown[:2], begin=next(iter(completion), None)
-        )
+        is_new = view[:2] != self._shown[:2]  # a new id, colouring or theme keeps the scroll position
+        self._pager.show(prompt + completion, reset=is_new, begin=next(iter(completion), None))
         legend = Text.assemble(f" {color_mode} ", *((" ", shade) for shade in shades[::2]), " 5 nats")
         summary = conversation.summary(reading.sample) if reading else Text()
         self._summary.show(summary, right=legend if color_mode else None)
         self._shown = view
 
     def on_table_row_highlighted(self) -> None:
-        if self._request.step is None and self._request.row is None:
+        if self._following:
             self._change_request(step=self._page.step)
         self.request_reload()
 
@@ -284,7 +285,7 @@ class Samples(Pane):
 
     def action_read(self) -> None:
         self._table.display = not self._table.display
-        (self._table if self._table.display else self._pager).focus()
+        self.take_focus()
         self.on_table_row_highlighted()
 
     def take_focus(self) -> None:

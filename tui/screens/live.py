@@ -43,12 +43,12 @@ class LiveScreen(Screen[None]):
         self.heading = Bar("title")
         self._error_bar = Bar("error")
         self._filter = Input(
-            placeholder="Type to filter. Enter keeps, esc clears.", id="filter", compact=True
+            placeholder="Type to filter. Enter keeps it, esc clears it.", id="filter", compact=True
         )
         self._focus_before_filter: Widget | None = None
 
     def compose(self) -> ComposeResult:
-        yield from (self.heading, self._error_bar, *self.body(), self._filter, KeyFooter("hints"))
+        yield from (self.heading, self._error_bar, *self.body(), self._filter, KeyFooter("footer"))
 
     def body(self) -> ComposeResult:
         raise NotImplementedError
@@ -80,9 +80,8 @@ class LiveScreen(Screen[None]):
         self.mark_stale()
 
     def show_error(self, error: RlctlError | None) -> None:
-        self._error_bar.show(
-            Text(_UNREACHABLE if type(error) is Unreachable else one_line(str(error or ""), 300))
-        )
+        message = _UNREACHABLE if type(error) is Unreachable else one_line(str(error or ""), 300)
+        self._error_bar.show(Text(message))
         self._error_bar.display = error is not None
 
     def on_mount(self) -> None:

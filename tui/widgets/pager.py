@@ -149,7 +149,7 @@ class Pager(ScrollView, can_focus=True, inherit_bindings=False):
         self.scroll_to(x=self.scroll_offset.x + by, animate=False, immediate=True, force=True)
 
     def render_line(self, y: int) -> Strip:
-        (left, top) = self.scroll_offset
+        left, top = self.scroll_offset
         style = self.rich_style
         if top + y >= len(self._lines):
             return Strip.blank(self.size.width, style)

@@ -23,7 +23,7 @@ _FIXED: tuple[tuple[str, object, str], ...] = (
     ("--partial-rollout", None, "rlctl finishes every completion in its step"),
     ("--fully-async", None, "leave it out, and see the recipe's rollout.max_staleness_steps"),
     ("--update-weights-interval", 1, "the sampler gets new weights after every step"),
-    ("--use-rollout-logprobs", None, "rlctl's ratio is always to the trainer's own log-probability"),
+    ("--use-rollout-logprobs", None, "rlctl always recomputes the old log-probs in the trainer"),
     ("--use-*-replay", None, "rlctl's trainer does not replay the sampler's choices"),
     ("--use-opsm", None, "rlctl has no such mask"),
     ("--use-opd", None, 'leave it out, and see the algorithm "distill"'),

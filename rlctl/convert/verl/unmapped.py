@@ -39,7 +39,7 @@ _FIXED: tuple[tuple[str, object, str], ...] = (
     ("*.qat.enable", False, "rlctl does not quantize"),
     ("algorithm.use_pf_ppo", False, "rlctl does not resample by reward"),
     (f"{_CORRECTION}.rollout_rs", None, "rlctl weights or masks tokens with rollout_is only"),
-    (f"{_CORRECTION}.bypass_mode", False, "rlctl's ratio is always to the trainer's own log-probability"),
+    (f"{_CORRECTION}.bypass_mode", False, "rlctl always recomputes the old log-probs in the trainer"),
     (f"{_CORRECTION}.rollout_is_batch_normalize", False, "rlctl does not normalize the importance weights"),
     ("*reward_model.enable", False, 'leave it out, and give the recipe a [[reward]] of type "classifier"'),
     ("trainer.val_only", False, 'leave it out, and see the algorithm "eval"'),
@@ -49,7 +49,7 @@ _FIXED: tuple[tuple[str, object, str], ...] = (
 
 _UNNEEDED = {
     "rlctl always drops a long prompt, and counts it": "data.filter_overlong_prompts* data.truncation",
-    "rlctl reads rows in its own way": "data.return_* data.dataloader_num_workers data.val_batch_size "
+    "rlctl has its own data loader": "data.return_* data.dataloader_num_workers data.val_batch_size "
     "data.validation_shuffle data.gen_batch_size",
     "rlctl sizes the server from the longest prompt and completion": "*.max_model_len *.inference.*_length",
     "rlctl has one seed, which data.seed gives": "*.seed *.data_loader_seed",
@@ -62,7 +62,7 @@ _UNNEEDED = {
     "*.tiled_mlp.* *.enable_gradient_checkpointing *.override_config.attn_implementation "
     "*.override_optimizer_config.foreach *.override_optimizer_config.fused *.megatron.use_mbridge "
     "*.use_prefix_grouper *.pad_to_length* *num_workers trainer.balance_batch *.launch_reward_fn_async",
-    "rlctl starts and feeds the server in its own way": "*.load_format *.enforce_eager *.free_cache_engine "
+    "rlctl manages the inference server itself": "*.load_format *.enforce_eager *.free_cache_engine "
     "*.enable_chunked_prefill *.enable_prefix_caching *.layered_summon *.cudagraph_capture_sizes "
     "*.max_num_batched_tokens *.max_num_seqs *.multi_stage_wake_up *.checkpoint_engine.* "
     f"*.update_weights_bucket_megabytes {ROLLOUT}.mode actor_rollout_ref.hybrid_engine",
@@ -89,7 +89,7 @@ def convert(flags: Flags, recipe: RecipeBuilder) -> None:
 
 
 def _config_file(flags: Flags, recipe: RecipeBuilder) -> None:
-    why = "rlctl knows only verl's own configuration. Give this one's settings as KEY=VALUE"
+    why = "rlctl knows only verl's own configuration. Give these settings as KEY=VALUE"
     name = flags.text("--config-name", "ppo_trainer").removesuffix(".yaml")
     if name not in ("ppo_trainer", "ppo_megatron_trainer"):
         flags.refuse("--config-name", why)
