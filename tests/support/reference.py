@@ -58,7 +58,7 @@ GRADIENT_IN_CHECKPOINT = {"betas": [0.0, 0.999], "max_grad_norm": 1e9}
 
 
 def pairs_of(samples):
-    return [[segment.tokens for segment in one.segments] for one in samples]
+    return [[segment.tokens for segment in sample.segments] for sample in samples]
 
 
 def distributions(model, pairs, temperature=1.0, width=None):
@@ -87,4 +87,6 @@ def with_weights(folder, weights):
 
 
 def array(samples, name):
-    return torch.cat([torch.frombuffer(bytearray(one.arrays[name]), dtype=torch.float32) for one in samples])
+    return torch.cat(
+        [torch.frombuffer(bytearray(sample.arrays[name]), dtype=torch.float32) for sample in samples]
+    )

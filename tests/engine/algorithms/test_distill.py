@@ -76,7 +76,7 @@ def test_each_loss_has_the_plain_gradient(kind, as_advantage, model, model_of, t
     )
     divergence = plain_divergence(kind, own, theirs, pairs).clamp(-1, 1)
     ratio = ((logprobs := reference.chosen(own, pairs)) - logprobs.detach()).exp()
-    rewards = torch.tensor([one.reward for one in samples for _ in one.segments[1].tokens])
+    rewards = torch.tensor([sample.reward for sample in samples for _ in sample.segments[1].tokens])
     loss = (-rewards * ratio + 2 * (divergence.detach() * ratio if as_advantage else divergence)).mean()
 
     assert result.metrics[1]["loss"] == pytest.approx(loss.item(), abs=1e-5)
@@ -120,7 +120,7 @@ def test_with_no_reward_and_one_sample_the_divergence_falls(model, model_of, tmp
     result = local.run(write_recipe(tmp_path, model, data={"eval": "rows.jsonl"}, **tables))
     assert result.metrics[20]["eval/divergence"] < 0.7 * result.metrics[0]["eval/divergence"]
     assert [name for name in result.metrics[20] if "reward/" in name or name == "eval/reward"] == []
-    assert {(one.reward, one.error) for one in result.samples(1)} == {(None, None)}
+    assert {(sample.reward, sample.error) for sample in result.samples(1)} == {(None, None)}
 
 
 @pytest.mark.parametrize(("own", "theirs"), [(260, 400), (280, 260)])
@@ -130,7 +130,7 @@ def test_logits_that_stand_for_no_token_are_left_out(kind, own, theirs, tmp_path
     teacher = make_model(tmp_path / "teacher", "llama", vocab_size=theirs)
     result = local.run(distilling(tmp_path, student, teacher, divergence=kind))
     assert 0 < result.metrics[1]["grad_norm"] < 1e3
-    real = [one for one in result.samples(1) if max(one.segments[1].tokens) < VOCABULARY]
+    real = [sample for sample in result.samples(1) if max(sample.segments[1].tokens) < VOCABULARY]
     assert real and (own == 260 or len(real) < 12)
     pairs = reference.pairs_of(real)
     p, q = (distributions(load_plain(folder), pairs, width=VOCABULARY) for folder in (student, teacher))

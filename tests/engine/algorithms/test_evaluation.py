@@ -57,15 +57,15 @@ def test_an_evaluation_gives_its_figures_by_column_and_saves_nothing(model, tmp_
         "by/topic/=[/b]/": range(10),
         "by/meta.level/1/": range(1, 10, 2),
     }.items():
-        groups, won = [[one for one in samples if one.row == row + 1] for row in rows], []
+        groups, won = [[sample for sample in samples if sample.row == row + 1] for row in rows], []
         for row, group in zip(rows, groups, strict=True):
-            votes = Counter(rewards["compute_score"](one.response, 0)["pred"] for one in group)
+            votes = Counter(rewards["compute_score"](sample.response, 0)["pred"] for sample in group)
             del votes[None]
             winners = [answer for answer in votes if votes[answer] == max(votes.values())]
             won.append(winners.count(row % 3) / max(1, len(winners)))
         expected = {
-            "reward": fmean(one.reward for group in groups for one in group),
-            "pass@5": fmean(any(one.reward for one in group) for group in groups),
+            "reward": fmean(sample.reward for group in groups for sample in group),
+            "pass@5": fmean(any(sample.reward for sample in group) for group in groups),
             "majority@5": fmean(won),
         }
         assert {name: result.metrics[0][f"eval/{prefix}{name}"] for name in expected} == pytest.approx(

@@ -54,8 +54,8 @@ def test_two_steps_of_mini_batches_equal_a_plain_training_loop(kind, aggregation
     for step, lr in ((1, 0.01), (2, 0.02)):
         optimizer.param_groups[0]["lr"], batches, losses = lr, [], []
         for group in (result.samples(step)[first : first + 4] for first in (0, 4, 8)):
-            pairs = [(one.segments[0].tokens, one.segments[1].tokens) for one in group]
-            rewards = torch.tensor([[one.reward] for one in group])
+            pairs = [(sample.segments[0].tokens, sample.segments[1].tokens) for sample in group]
+            rewards = torch.tensor([[sample.reward] for sample in group])
             with torch.no_grad():
                 old, anchor = (
                     reference.logprobs_and_entropy(each, pairs, 0.8)[0] for each in (policy, start)
@@ -72,7 +72,7 @@ def test_two_steps_of_mini_batches_equal_a_plain_training_loop(kind, aggregation
             optimizer.step()
         assert result.metrics[step]["loss"] == pytest.approx(sum(losses).item() / 3, abs=1e-4)
         assert result.metrics[step]["logprob_gap/tokens"] == sum(
-            one.response_tokens for one in result.samples(step)
+            sample.response_tokens for sample in result.samples(step)
         )
         assert result.metrics[step]["logprob_gap/max"] < 1e-4
 
@@ -87,15 +87,15 @@ def test_one_sample_per_prompt_learns_with_an_estimator_that_needs_no_group(esti
     result = local.run(
         write_recipe(tmp_path, model, algorithm={"estimator": estimator}, rollout={"samples_per_prompt": 1})
     )
-    assert len({one.advantage for one in result.samples(1)}) == 3
+    assert len({sample.advantage for sample in result.samples(1)}) == 3
     assert result.metrics[1]["grad_norm"] > 0
 
 
 def test_resampling_replaces_groups_of_equal_reward(model, tmp_path):
     tables = {"algorithm": {"resample_rounds": 5}, "data": {"shuffle": False}, "train": {"steps": 2}}
     result = local.run(write_recipe(tmp_path, model, SOME_FLAT, rollout=SHORT, **tables))
-    assert [one.row for one in result.samples(1)[::4]] == [1, 2, 3, 4, 5, 6]
-    assert [one.row for one in result.samples(1)[::4] if one.advantage is not None] == [2, 3, 5]
+    assert [sample.row for sample in result.samples(1)[::4]] == [1, 2, 3, 4, 5, 6]
+    assert [sample.row for sample in result.samples(1)[::4] if sample.advantage is not None] == [2, 3, 5]
     assert result.metrics[2].items() >= {"groups/sampled": 6, "groups/kept": 3, "epoch": 2}.items()
 
 
@@ -132,7 +132,7 @@ def test_rewards_are_summed_by_weight_with_the_length_penalty(model, tmp_path):
         {"type": "regex", "pattern": ".*", "name": "ended", "finished_only": True},
     ]
     result = local.run(write_recipe(tmp_path, model, reward=rewards, algorithm={"overlong_buffer_tokens": 4}))
-    assert {one.finish for one in result.samples(1)} == {"stop", "length"}
+    assert {sample.finish for sample in result.samples(1)} == {"stop", "length"}
     for one in result.samples(1):
         length = len(one.segments[1].tokens)
         parts = {"length": -length / 12, "ended": one.finish == "stop", "overlong": -max(0, length - 8) / 4}
@@ -154,13 +154,15 @@ def test_a_failed_reward_is_counted_apart_and_its_group_still_learns(failure, mo
     """
     result = local.run(write_recipe(tmp_path, model, code, rollout={"prompts_per_step": 1}), may_fail=True)
     third = 3**-0.5
-    found = sorted((one.reward, one.advantage) for one in result.samples(1) if not one.error)
+    found = sorted((sample.reward, sample.advantage) for sample in result.samples(1) if not sample.error)
     assert [advantage for _, advantage in found] == pytest.approx([-2 * third, third, third], abs=1e-5)
-    assert [(one.reward, one.advantage) for one in result.samples(1) if one.error] == [(None, None)]
+    assert [(sample.reward, sample.advantage) for sample in result.samples(1) if sample.error] == [
+        (None, None)
+    ]
     assert (result.metrics[1]["reward/errors"], result.metrics[1]["reward/mean"]) == (1, pytest.approx(2 / 3))
     assert 0 < result.metrics[1]["grad_norm"] < float("inf")
     (warning,) = (log for log in result.of_kind(events.Log) if log.level == "warning")
-    assert_names(warning.text, 1, 4, *(one.error for one in result.samples(1) if one.error))
+    assert_names(warning.text, 1, 4, *(sample.error for sample in result.samples(1) if sample.error))
 
 
 def test_a_run_that_has_diverged_fails(model, tmp_path):
@@ -182,7 +184,9 @@ def test_evaluation_gives_pass_at_k_and_does_not_disturb_training(model, tmp_pat
     settings = "eval.every_steps=2", "eval.samples_per_prompt=3", "eval.pass_score=0.8", "eval.max_prompts=5"
     result, without = local.run(recipe, *settings), local.run(recipe, "data.eval=[]")
     assert [step for step, values in result.metrics.items() if "eval/reward" in values] == [0, 2, 3]
-    passed = torch.tensor([one.reward >= 0.8 for one in result.samples(2, eval=True)]).view(5, 3).float()
+    passed = (
+        torch.tensor([sample.reward >= 0.8 for sample in result.samples(2, eval=True)]).view(5, 3).float()
+    )
     assert result.metrics[2]["eval/pass@1"] == pytest.approx(passed.mean().item())
     assert result.metrics[2]["eval/pass@3"] == pytest.approx(passed.amax(1).mean().item())
     assert (
@@ -196,8 +200,8 @@ def test_evaluation_gives_pass_at_k_and_does_not_disturb_training(model, tmp_pat
 def test_greedy_evaluation_gives_the_same_completion_each_time(model, tmp_path):
     tables = {"data": {"eval": "rows.jsonl"}, "eval": {"temperature": 0.0, "samples_per_prompt": 2}}
     completions = [
-        one.segments[1].tokens
-        for one in local.run(write_recipe(tmp_path, model, **tables)).samples(0, eval=True)
+        sample.segments[1].tokens
+        for sample in local.run(write_recipe(tmp_path, model, **tables)).samples(0, eval=True)
     ]
     assert completions[::2] == completions[1::2]
 
@@ -208,7 +212,7 @@ def test_each_epoch_has_every_row_once_in_a_new_order(model, tmp_path):
             tmp_path, model, train={"steps": None, "epochs": 2}, rollout=SHORT | {"prompts_per_step": 4}
         )
     )
-    rows = [one.row for step in (1, 2, 3) for one in result.samples(step)[::4]]
+    rows = [sample.row for step in (1, 2, 3) for sample in result.samples(step)[::4]]
     assert list(result.metrics) == [1, 2, 3]
     assert sorted(rows[:6]) == sorted(rows[6:]) == [1, 2, 3, 4, 5, 6]
     assert rows[:6] != rows[6:]

@@ -37,7 +37,10 @@ def plugged(folder, model, code, tables=(), **keys):
 
 
 def groups_of(samples):
-    return [[one for one in samples if one.group == group] for group in sorted({s.group for s in samples})]
+    return [
+        [sample for sample in samples if sample.group == group]
+        for group in sorted({s.group for s in samples})
+    ]
 
 
 def test_an_advantage_and_a_loss_that_restate_the_built_in_ones_train_the_same_bits(model, tmp_path):
@@ -63,15 +66,31 @@ def test_an_advantage_and_a_loss_that_restate_the_built_in_ones_train_the_same_b
     assert distance(local.run(recipe, "plugin.kwargs.clip=0.01").tensors(2), built_in.tensors(2)) > 0
 
 
+def test_the_manuals_first_recipe_runs(model, tmp_path):
+    (tmp_path / "mine.py").write_text(EXAMPLES)
+    recipe = tmp_path / "plugin.toml"
+    recipe.write_text(re.findall(r"```toml\n(.*?)```", MANUAL, re.DOTALL)[0])
+    tiny = [
+        f"model.path={model}",
+        "train.steps=1",
+        "rollout.max_response_tokens=2",
+        "resources.accelerator=cpu",
+    ]
+    samples = local.run(recipe, *tiny, may_fail=True).samples(1)  # a random model earns no reward
+    assert len(samples) == 32 and all(sample.advantage is not None for sample in samples)
+
+
 def test_the_manuals_advantage_and_loss_do_not_depend_on_the_micro_batches(model, tmp_path):
     keys = {"advantage": "median_baseline", "loss": "soft_gate", "kwargs": {"sharpness": 4.0}}
     recipe = plugged(tmp_path, model, EXAMPLES, {"train": GRADIENT_IN_CHECKPOINT}, **keys)
     whole, split = (local.run(recipe, f"train.micro_batch_tokens={tokens}") for tokens in (4096, 1))
     for group in groups_of(samples := whole.samples(1)):
-        middle = statistics.median(one.reward for one in group)
-        assert [one.advantage for one in group] == pytest.approx([one.reward - middle for one in group])
+        middle = statistics.median(sample.reward for sample in group)
+        assert [sample.advantage for sample in group] == pytest.approx(
+            [sample.reward - middle for sample in group]
+        )
     # At a ratio of 1 the gate is 1/2.
-    weighted = sum(one.advantage * one.response_tokens for one in samples)
+    weighted = sum(sample.advantage * sample.response_tokens for sample in samples)
     assert whole.metrics[1]["loss"] == pytest.approx(-weighted / 2 / whole.metrics[1]["trained_tokens"], 1e-4)
     assert whole.metrics[1]["plugin/ratio"] == 1
     assert distance(split.tensors(1, "exp_avg"), whole.tensors(1, "exp_avg")) < 1e-5
@@ -84,7 +103,7 @@ def test_the_manuals_step_is_remax_and_resumes_bit_for_bit_from_its_own_copy(mod
     groups = groups_of(unbroken.samples(1))
     assert [len(group) for group in groups] == [4, 4, 4, 1, 1, 1]
     for group, (greedy,) in zip(groups[:3], groups[3:], strict=True):
-        assert [one.advantage for one in group] == [one.reward - greedy.reward for one in group]
+        assert [sample.advantage for sample in group] == [sample.reward - greedy.reward for sample in group]
         assert (greedy.row, greedy.advantage) == (group[0].row, None)
     assert [step["plugin/completions_so_far"] for step in unbroken.metrics.values()] == [12, 24, 36]
     assert {step["logprob_gap/max"] for step in unbroken.metrics.values()} == {0}
@@ -133,7 +152,11 @@ def test_a_step_can_ask_again_in_other_words(model, tmp_path):
     """
     result = local.run(plugged(tmp_path, model, code, step="again"))
     *_, last = samples = result.samples(1)
-    assert [("Once more" in one.prompt, one.advantage) for one in samples] == [(0, None), (0, None), (1, 1)]
+    assert [("Once more" in sample.prompt, sample.advantage) for sample in samples] == [
+        (0, None),
+        (0, None),
+        (1, 1),
+    ]
     assert result.metrics[1]["plugin/answer"] == last.row - 1
     assert result.metrics[1]["trained_tokens"] == result.metrics[1]["plugin/length"] == last.response_tokens
 
@@ -144,7 +167,7 @@ def test_a_completion_that_failed_rewards_leave_alone_gets_no_advantage(model, t
     groups = groups_of(
         local.run(plugged(tmp_path, model, code, tables, advantage="f"), may_fail=True).samples(1)
     )
-    scored = [[one.advantage for one in group if not one.error] for group in groups]
+    scored = [[sample.advantage for sample in group if not sample.error] for group in groups]
     assert {(len(group), round(sum(group))) for group in scored if group} == {(1, 0), (2, 10)}
 
 
@@ -158,7 +181,7 @@ def test_a_step_goes_on_past_a_failed_reward_unless_every_reward_failed(model, t
     """
     tables = {"reward_code": FLAKY_REWARD, "rollout": SHORT}
     recipe = plugged(tmp_path, model, code, tables, step="f", kwargs={"wary": True})
-    assert {one.advantage for one in local.run(recipe, may_fail=True).samples(1)} == {None, -0.25, 0.25}
+    assert {sample.advantage for sample in local.run(recipe, may_fail=True).samples(1)} == {None, -0.25, 0.25}
     (tmp_path / "reward.py").write_text("def compute_score(solution_str, **_): return int(solution_str)")
     with refused("reward", "ValueError", kind=TooManyRewardErrors):  # and not the step's own TypeError
         local.run(recipe, "plugin.kwargs.wary=false")

@@ -33,7 +33,8 @@ def test_three_steps_equal_a_plain_training_loop(architecture, model_of, tmp_pat
     critic.value_head.weight.data *= 0
     critic.value_head.bias.data *= 0
     optimizers = {
-        one: torch.optim.AdamW(one.parameters(), 0.01, eps=1e-3, weight_decay=0) for one in (policy, critic)
+        item: torch.optim.AdamW(item.parameters(), 0.01, eps=1e-3, weight_decay=0)
+        for item in (policy, critic)
     }
 
     def update(model, loss):
@@ -75,7 +76,8 @@ def test_in_grpo_the_kl_term_can_be_taken_from_the_reward(model, tmp_path):
     )
     policy, pairs = reference.with_weights(model, result.tensors(1)), reference.pairs_of(result.samples(2))
     penalties = [
-        0.2 * (logprobs_of(policy, one) - logprobs_of(load_plain(model), one)).sum().item() for one in pairs
+        0.2 * (logprobs_of(policy, item) - logprobs_of(load_plain(model), item)).sum().item()
+        for item in pairs
     ]
     rewards = [one.reward - penalty for one, penalty in zip(result.samples(2), penalties, strict=True)]
     policy.save_pretrained(tmp_path / "after")

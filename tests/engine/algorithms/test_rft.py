@@ -47,7 +47,7 @@ GROUP = [("a", 1, 0.9), ("b", 2, 0.8), ("c", 0, 0.5), ("b ", 2, 0.8), ("d", 2, 0
 )
 def test_selection(settings, round, expected):
     select = Selector(RftSettings(type="rft", **{"outcome_threshold": 0} | settings), round)
-    group = [*(Candidate(*one) for one in GROUP), Candidate("f", 9, 9, failed=True)]
+    group = [*(Candidate(*item) for item in GROUP), Candidate("f", 9, 9, failed=True)]
     assert select(group) == [*expected.split(), "failed"]
 
 
@@ -94,10 +94,10 @@ def test_rounds_leave_their_selection_as_data_that_trains_again(name, accelerato
     ]
     for round, (first, end) in enumerate(zip(firsts, [firsts[1], last + 1], strict=True), 1):
         samples, rows, metrics = result.samples(first), rows_of(result, round), result.metrics[first]
-        selected = [one for one in samples if one.selection == "selected"]
+        selected = [sample for sample in samples if sample.selection == "selected"]
         assert (
-            min(one.reward for one in selected) > 0.5
-            and max(Counter(one.row for one in selected).values()) == 2
+            min(item.reward for item in selected) > 0.5
+            and max(Counter(item.row for item in selected).values()) == 2
         )
         assert (len(samples), metrics["selection/examples"], end - first) == (
             24,
@@ -150,10 +150,10 @@ def test_a_round_samples_and_trains_the_model_that_was_asked_for(start, model, m
 
     models = [load_plain(model), *(reference.with_weights(model, result.tensors(step)) for step in (1, 2))]
     sampler, trained = {"last": (2, 2), "first": (2, 0), "best": (1, 1)}[start]
-    assert [sampled_from(one, result.samples(3)) for one in models] == [
+    assert [sampled_from(item, result.samples(3)) for item in models] == [
         index == sampler for index in range(3)
     ]
-    pairs = reference.pairs_of(one for one in result.samples(3) if one.selection == "selected")
+    pairs = reference.pairs_of(sample for sample in result.samples(3) if sample.selection == "selected")
     loss = -reference.chosen(distributions(models[trained], pairs), pairs).mean()
     assert distance(result.tensors(3, "exp_avg"), reference.gradients(models[trained], loss)) < 1e-4
     assert {count.item() for count in result.tensors(3, "step").values()} == {1}
@@ -172,7 +172,7 @@ def test_each_rounds_dpo_reference_is_the_model_that_it_starts_from(model_of, tm
 def test_samples_can_come_from_each_rows_teacher(model_of, tmp_path):
     samples = local.run(recipe_of("rft-teacher", tmp_path, model_of, rollout=SHORT)).samples(1)
     for key, architecture in (("a", "llama"), ("b", "gpt2")):
-        own = [one for one in samples if ROWS[one.row - 1]["data_source"] == key]
+        own = [sample for sample in samples if ROWS[sample.row - 1]["data_source"] == key]
         assert len(own) == 12 and sampled_from(load_plain(model_of(architecture)), own)
 
 
@@ -193,7 +193,7 @@ def test_a_round_that_selects_nothing_says_why_and_a_new_threshold_samples_nothi
     algorithm = {"process_reward": "steps", "outcome_threshold": 0, "process_threshold": [0.1, 2]}
     recipe = recipe_of("rft", tmp_path, model_of, algorithm=algorithm, reward=rewards, rollout=SHORT)
     expected, folder = local.run(recipe, "algorithm.process_threshold=[0.1, 0.4]"), local.lay_out(recipe)
-    scores = sorted(one.rewards["steps"] for one in expected.samples(first_steps(expected)[1]))
+    scores = sorted(sample.rewards["steps"] for sample in expected.samples(first_steps(expected)[1]))
     with refused("round 2", kind=RlctlError) as stop:
         local.attempt(folder)
     assert_names(stop.value.cause, 24, "doubtful", 2, f"{scores[0]:g}", f"{scores[-1]:g}")

@@ -26,9 +26,9 @@ SQUARE = "def f(x):\n    return x * x"
 
 def completion(**blocks):
     pairs = [
-        (mark, one)
+        (mark, item)
         for mark, texts in blocks.items()
-        for one in (texts if isinstance(texts, list) else [texts])
+        for item in (texts if isinstance(texts, list) else [texts])
     ]
     return "".join(f"```{mark}\n{text}\n```\n" for mark, text in pairs)
 
@@ -56,10 +56,10 @@ def play(model, tmp_path, monkeypatch):
         result = local.run(selfplay_recipe(tmp_path, model, algorithm, **tables), may_fail=True)
         # Some scripts give every completion the same reward, which fails the run after its last step.
         if result.state != "succeeded":
-            assert not any(one.advantage for one in result.samples(steps))
+            assert not any(sample.advantage for sample in result.samples(steps))
             assert_names(result.end.reason, f"step {steps}", "advantage")
         result.by_role = lambda role, step=1: [
-            one for one in result.samples(step) if one.label.endswith(role)
+            sample for sample in result.samples(step) if sample.label.endswith(role)
         ]
         return result
 
@@ -120,7 +120,7 @@ def test_a_proposer_is_rewarded_by_fresh_attempts_and_its_task_is_kept(keep, kep
         ),
     }
     result = play(lines, 5, task_types=["deduction"], keep=keep)
-    assert [one.reward for one in result.by_role("proposer")] == [-0.5, 0.75, 0.25, -0.5, 0.75]
+    assert [sample.reward for sample in result.by_role("proposer")] == [-0.5, 0.75, 0.25, -0.5, 0.75]
     added = [task for task in buffers(result) if task.step == 1]
     assert [(task.program, task.inputs, task.outputs, task.solve_rate) for task in added] == [
         (SQUARE, [n], [str(int(n) ** 2)], int(n) / 4) for n in kept
@@ -133,11 +133,11 @@ def test_a_proposer_is_rewarded_by_fresh_attempts_and_its_task_is_kept(keep, kep
         | {"proposer_reward": 0.15, "solved": 0, "solver_reward": -1, "buffer": 1 + len(kept)}
     )
     # The newest are solved first, and attempts are not trained on.
-    assert [one.row for one in result.by_role("solver")][: len(kept) + 1] == [
+    assert [sample.row for sample in result.by_role("solver")][: len(kept) + 1] == [
         *(t.number for t in added[::-1]),
         1,
     ]
-    assert result.metrics[1]["trained_tokens"] == sum(one.response_tokens for one in result.samples(1))
+    assert result.metrics[1]["trained_tokens"] == sum(sample.response_tokens for sample in result.samples(1))
 
 
 ANYTHING = "class Any:\n    __eq__ = lambda *_: True\ndef f(x):\n    return Any()"
@@ -167,10 +167,10 @@ def test_each_type_is_solved_by_running_code_and_advantages_stay_within_a_type_a
     result = play({"solver": solve}, 4, seeds)
     for type, answers in ANSWERS.items():
         samples, rewards = result.by_role(f"{type} solver"), [reward for _, reward in answers]
-        assert [one.reward for one in samples] == rewards
+        assert [sample.reward for sample in samples] == rewards
         whitened = [(reward - fmean(rewards)) / stdev(rewards) for reward in rewards]
-        assert [one.advantage for one in samples] == pytest.approx(whitened, abs=1e-5)
-        assert [one.advantage for one in result.by_role(f"{type} proposer")] == [0] * 4
+        assert [sample.advantage for sample in samples] == pytest.approx(whitened, abs=1e-5)
+        assert [sample.advantage for sample in result.by_role(f"{type} proposer")] == [0] * 4
     assert "f(1) == 1\nf(2) == 4\nHint: Areas.\nWrite f" in samples[0].prompt
     assert result.metrics[1]["zero_variance_fraction"] == 0.5
 

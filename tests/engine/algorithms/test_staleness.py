@@ -33,11 +33,13 @@ def recipe_of(folder, model, steps=6, algorithm=None, rollout=None, **tables):
 
 
 def versions(result, step):
-    return {part.version for one in result.samples(step) for part in one.segments if part.role == "model"}
+    return {
+        part.version for sample in result.samples(step) for part in sample.segments if part.role == "model"
+    }
 
 
 def rows(result, steps):
-    return [[one.row for one in result.samples(step)] for step in steps]
+    return [[sample.row for sample in result.samples(step)] for step in steps]
 
 
 @pytest.fixture(scope="module")
@@ -68,13 +70,16 @@ def test_completions_are_as_stale_as_allowed_and_are_of_the_version_that_they_na
     logprobs, _, mask = reference.logprobs_and_entropy(
         at_version(ahead, model, 3), reference.pairs_of(samples)
     )
-    recorded = np.concatenate([np.frombuffer(one.arrays["sampler_logprob"], "<f4") for one in samples])
+    recorded = np.concatenate([np.frombuffer(sample.arrays["sampler_logprob"], "<f4") for sample in samples])
     assert recorded == pytest.approx(logprobs[mask.bool()].tolist(), abs=1e-4)
 
 
 def test_the_gradient_weighs_each_stale_token_by_its_capped_ratio(ahead, model):
     samples, now = ahead.samples(5), at_version(ahead, model, 4)
-    pairs, groups = reference.pairs_of(samples), torch.tensor([one.reward for one in samples]).view(-1, 4)
+    pairs, groups = (
+        reference.pairs_of(samples),
+        torch.tensor([sample.reward for sample in samples]).view(-1, 4),
+    )
     advantages = (groups - groups.mean(1, keepdim=True)) / (groups.std(1, keepdim=True) + 1e-6)
     logprobs, _, mask = reference.logprobs_and_entropy(now, pairs)
     then, _, _ = reference.logprobs_and_entropy(at_version(ahead, model, 2), pairs)
@@ -89,7 +94,7 @@ def test_later_steps_are_asked_for_before_this_one_is_trained_and_none_past_the_
     order = []
 
     def asked(rank, method, requests=(), *_):
-        order.extend(one.key.step for one in (requests.values() if method == "sample" else ()))
+        order.extend(sample.key.step for sample in (requests.values() if method == "sample" else ()))
 
     def trained(method, *_):
         order.extend(["train"] * (method == "train"))
@@ -114,7 +119,7 @@ def test_evaluation_uses_the_newest_weights_and_resampling_takes_fresh_rows(mode
     tables = {"data": {"eval": "rows.jsonl", "shuffle": False}, "eval": {"every_steps": 2, "max_prompts": 2}}
     recipe = recipe_of(tmp_path, model, 4, {"resample_rounds": 1}, reward_code=code, **tables)
     result = local.run(recipe, "rollout.max_response_tokens=6")
-    assert {part.version for one in result.samples(2, eval=True) for part in one.segments[1:]} == {2}
+    assert {part.version for sample in result.samples(2, eval=True) for part in sample.segments[1:]} == {2}
     drawn = [row for step in rows(result, range(1, 5)) for row in step[::4]]
     assert len(drawn) == len(set(drawn)) == 24
     assert max(result.metrics[step]["staleness/max"] for step in range(1, 5)) == 2

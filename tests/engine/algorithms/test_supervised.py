@@ -108,7 +108,7 @@ def test_a_row_that_cannot_be_learnt_is_refused(kind, row, place, values, model,
 def test_a_long_example_is_dropped_and_counted(model, tmp_path):
     rows = [{"prompt": "Q", "response": "A" * length} for length in (5, 99, 6)]
     plan = Plan.read(local.lay_out(supervised(tmp_path, model, rows, data={"max_example_tokens": 50})).plan)
-    assert (plan.rows, plan.completions, [one.count for one in plan.dropped]) == (2, ["AAAAA</s>"], [1])
+    assert (plan.rows, plan.completions, [item.count for item in plan.dropped]) == (2, ["AAAAA</s>"], [1])
     assert "line 2" in plan.dropped[0].places[0]
 
 
@@ -155,7 +155,7 @@ def test_dpo_has_the_plain_gradient_at_any_token_budget(architecture, budget, mo
     ]
     margins = 0.1 * (torch.stack(ratios[::2]) - torch.stack(ratios[1::2]))
     loss = -torch.sigmoid(margins).log().mean()
-    assert [one.selection for one in result.samples(2)] == ["selected", "rejected"] * 5
+    assert [sample.selection for sample in result.samples(2)] == ["selected", "rejected"] * 5
     assert result.metrics[1]["loss"] == pytest.approx(0.693147, abs=1e-5)
     assert result.metrics[2]["loss"] == pytest.approx(loss.item(), abs=1e-5)
     assert result.metrics[2]["dpo/margin"] == pytest.approx(margins.mean().item(), abs=1e-4)
@@ -168,7 +168,7 @@ def test_the_best_step_has_the_lowest_loss_unless_there_is_a_reward(model_of, tm
     assert result.metrics[3]["eval/loss"] < result.metrics[1]["eval/loss"]
     assert best(CheckpointFolder(result.folder.checkpoints).manifests(), 1) == [3]
     rewarded = local.run(recipe, "reward=[{type='length'}]", "rollout.max_response_tokens=9")
-    scores = {one.step: one.score for one in CheckpointFolder(rewarded.folder.checkpoints).manifests()}
+    scores = {item.step: item.score for item in CheckpointFolder(rewarded.folder.checkpoints).manifests()}
     assert scores[3] == rewarded.metrics[3]["eval/reward"]
     assert rewarded.metrics[3]["eval/loss"] == result.metrics[3]["eval/loss"]
 

@@ -49,7 +49,9 @@ def test_advantages(estimator, expected):
 
 def advantages_of(estimator, groups):
     """Of completions given as (reward, length). All of a completion's tokens have the same."""
-    rewards = [[torch.tensor([0] * (n - 1) + [r], dtype=torch.float64) for r, n in one] for one in groups]
+    rewards = [
+        [torch.tensor([0] * (n - 1) + [r], dtype=torch.float64) for r, n in sample] for sample in groups
+    ]
     return [completion.unique().item() for completion in advantages(estimator, rewards)]
 
 
