@@ -1,6 +1,6 @@
 """The interface through which algorithms use the run's workers. `engine/driver/context.py` implements it."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -8,7 +8,7 @@ from rlctl.engine.algorithms.chat_text import ChatText
 from rlctl.engine.common.trajectory import Floats, Request, Trajectory
 from rlctl.engine.data.prompts import Prompt
 from rlctl.engine.losses.base import Loss, Update
-from rlctl.engine.sandbox.results import Result
+from rlctl.engine.sandbox.results import RunProgram
 from rlctl.rewards.types import Score
 from rlctl.run.events import Round
 
@@ -83,10 +83,6 @@ class Progress(Protocol):
 
     def allow_pause(self, completions_left: int) -> None:
         """Report the work left, and raise if a pause was requested. Call it only before changing state."""
-
-
-RunProgram = Callable[[str, str], Awaitable[Result]]
-"""Runs Python source in the sandbox with the given stdin. It may raise `SandboxDown`."""
 
 
 @dataclass(frozen=True)

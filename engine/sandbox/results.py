@@ -1,6 +1,7 @@
 """The results that both the local and the remote sandbox return."""
 
 import re
+from collections.abc import Awaitable, Callable
 from typing import Literal, NamedTuple
 
 _ADDRESS = re.compile(r"(?<= at )0x[0-9a-f]{6,}(?=>)")
@@ -44,3 +45,7 @@ def steady(text: str) -> str:
 
 def excerpt(text: str, limit: int = 300) -> str:
     return text if len(text) <= limit else text[:limit] + "..."
+
+
+RunProgram = Callable[[str, str], Awaitable[Result]]
+"""Runs Python source in the sandbox with the given stdin. It may raise `SandboxDown`."""

@@ -8,10 +8,9 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 
 from rlctl.config.schema.task_types import TaskType
-from rlctl.engine.algorithms.context import RunProgram
 from rlctl.engine.data.selfplay.prompts import shown_pairs
 from rlctl.engine.rewards.code import blocks
-from rlctl.engine.sandbox.results import excerpt, steady
+from rlctl.engine.sandbox.results import RunProgram, excerpt, steady
 from rlctl.run.tasks import Task
 
 T = TypeVar("T")
