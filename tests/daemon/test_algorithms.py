@@ -68,7 +68,7 @@ async def test_a_teacher_on_its_own_device_teaches_as_one_beside_does_and_may_di
     async with opened(rlctl.home, run) as ui:
         await ui.sees("divergence")
         await ui.press("2")
-        await ui.sees("step 3: 12 training replies", "▎reply")
+        await ui.sees("step 3: 12 training completions", "▎completion")
         await ui.press("c", "c")
         await ui.sees("distance from the teacher")
 

@@ -80,9 +80,9 @@ async def test_a_run_with_tools_survives_kills_and_shows_its_turns(rlctl, tmp_pa
     async with opened(rlctl.home, run, size=(120, 120)) as ui:
         await ui.sees("episode/turns", "tools/errors", "5 Recipe", no=["6 Tasks"])
         await ui.press("6", "2")
-        await ui.sees("step 3: 12 training replies")
+        await ui.sees("step 3: 12 training completions")
         await ui.press(*["down"] * place, "enter")
-        turns = ("▎reply, turn 1", "┃ tool call", '┃ {"name": "', "▎tool output", "▎reply, turn 2")
+        turns = ("▎completion, turn 1", "┃ tool call", '┃ {"name": "', "▎tool output", "▎completion, turn 2")
         await ui.sees(*turns)
         await ui.press("c")
         await ui.sees("log-probability", *turns)
