@@ -84,7 +84,7 @@ def code_with_tools(tools="tools.yaml", sandbox="http://127.0.0.1:8080"):
 
 
 def distillation():
-    """A mixture of experts, held near its starting weights by a teacher in a server."""
+    """An MoE model, held near its starting weights by a teacher in a server."""
     scoring = "log_prob_use_dynamic_bsz=True log_prob_micro_batch_size_per_gpu=1"
     scoring += " log_prob_max_token_len_per_gpu=4354"
     server = "name=vllm max_model_len=2177 max_num_seqs=1 max_num_batched_tokens=2048"

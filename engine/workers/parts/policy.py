@@ -43,6 +43,12 @@ class FrozenPolicy(Policy):
         lines = [loader.describe_kernels(), f"{loader.recipe.resources.ranks} x {loader.device.name()}"]
         return LoadReport([] if loader.recipe.rollout.is_server else lines, exact=False)
 
+    def configure(self, settings: MemorySettings) -> None:
+        """A frozen policy has no training to configure."""
+
+    def set_sampling(self, sampling: bool) -> None:
+        """A frozen policy has no adapter."""
+
     def parameters(self) -> Iterator[tuple[str, Tensor]]:
         loader = self._loader
         if not self._samples:

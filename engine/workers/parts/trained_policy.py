@@ -92,7 +92,7 @@ class TrainedPolicy(Policy):
         if recipe.algorithm.is_on_policy:
             lines.append(f"not exactly on-policy: {why_inexact}" if why_inexact else "exactly on-policy")
         if not self._weights.trained.separable_head:
-            lines.append("the lm_head cannot run separately, so a micro-batch's logits are held whole")
+            lines.append("the lm_head cannot run separately, so a micro-batch's logits are not chunked")
         return LoadReport(lines, exact=not why_inexact)
 
     def parameters(self) -> Iterator[tuple[str, Tensor]]:

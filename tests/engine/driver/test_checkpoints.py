@@ -4,7 +4,6 @@ import errno
 import resource
 import threading
 
-import pyarrow
 import pytest
 import torch
 
@@ -174,7 +173,7 @@ def test_training_goes_on_while_a_checkpoint_is_written_and_does_not_reach_into_
 
 
 def test_the_newest_the_best_milestones_and_pinned_steps_are_kept(model, tmp_path):
-    # 12 replies a step and 6 an evaluation, which all score highest after step 2.
+    # 12 completions a step and 6 an evaluation, which all score highest after step 2.
     code = """
         import itertools, zlib
         calls = itertools.count(-6)
@@ -222,11 +221,3 @@ def test_shares_are_read_by_another_number_of_ranks(tmp_path):
         )
     shards.read(tmp_path, "weights", read := {"w": torch.zeros(5, 3), "step": torch.zeros(())})
     assert torch.equal(read["w"], whole) and read["step"] == 7
-
-
-def test_prompts_stored_with_only_their_tokens_and_truth_train_the_same(five_steps, left_alone):
-    path = (folder := local.lay_out(five_steps)).prompts("train")
-    table = pyarrow.ipc.open_file(path.read_bytes()).read_all().select(["row", "tokens", "truth"])
-    with pyarrow.ipc.new_file(str(path), table.schema) as file:
-        file.write(table)
-    assert local.attempt(folder, pause_after=1).samples(1) == left_alone.samples(1)

@@ -19,9 +19,9 @@ from tests.support.refusals import assert_names, refused
 
 
 def order(folder, values, at=0):
-    orders = RequestedEdits.read(folder.requested_edits)
-    orders.edits.append(Edit(at, values, "tester", len(orders.edits) + 1))
-    orders.write(folder.requested_edits)
+    requested = RequestedEdits.read(folder.requested_edits)
+    requested.edits.append(Edit(at, values, "tester", len(requested.edits) + 1))
+    requested.write(folder.requested_edits)
 
 
 def column(result, name):
@@ -109,7 +109,7 @@ def test_out_of_memory_in_training_lowers_the_budget_from_that_step_until_nothin
     )
 
 
-def test_out_of_memory_in_sampling_halves_the_batch_and_changes_no_reply(model, tmp_path, monkeypatch):
+def test_out_of_memory_in_sampling_halves_the_batch_and_changes_no_completion(model, tmp_path, monkeypatch):
     recipe = write_recipe(tmp_path, model)
     unbroken, folder, step = local.run(recipe), local.lay_out(recipe), NativeSampler.step
     monkeypatch.setattr(

@@ -28,7 +28,7 @@ def note_calls(monkeypatch, calls, owner, name):
     monkeypatch.setattr(owner, name, lambda *arguments: calls.append(name) or original(*arguments))
 
 
-def test_rewards_begin_while_other_replies_are_still_sampled(model, tmp_path, monkeypatch):
+def test_rewards_begin_while_other_completions_are_still_sampled(model, tmp_path, monkeypatch):
     monkeypatch.setattr(
         "rlctl.engine.workers.inference_worker._SAMPLING_SLICE_SECONDS", 1e-4
     )  # one token a call
@@ -128,10 +128,10 @@ def test_a_copy_through_a_small_buffer_is_whole(size):
 
 
 def test_a_copy_that_finds_no_memory_fails_the_run_and_publishes_nothing(model, tmp_path, monkeypatch):
-    def no_room(tensor):
+    def no_memory(tensor):
         raise MemoryError
 
-    monkeypatch.setattr(devices.Device, "copier", lambda self: no_room)
+    monkeypatch.setattr(devices.Device, "copier", lambda self: no_memory)
     folder = local.lay_out(
         write_recipe(tmp_path, model, rollout=SHORT, train={"steps": 3}, checkpoint={"every_steps": 1})
     )

@@ -111,7 +111,7 @@ def test_other_algorithms_sample_from_the_weights_that_they_would_beside_the_tra
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("rank", [0, 4], ids=["whole", "lora"])
+@pytest.mark.parametrize("rank", [0, 4], ids=["full", "lora"])
 def test_on_a_gpu_the_gap_stays_zero(rank, model, tmp_path):
     tables = {"resources": {"accelerator": "gpu"}, "lora": {"rank": rank}, "train": {"steps": 3, "lr": 1e-2}}
     separate = local.run(write_recipe(tmp_path, model, **tables), "rollout.devices_per_node=1")

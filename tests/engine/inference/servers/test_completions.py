@@ -66,23 +66,25 @@ def sync_weights(folder, replica, plain, label, transfer):
 def assert_samples_as(plain, replica, stop_tokens):
     replica.wake()
     requests = [Request(Key(1, "train", 1, sample=n), PROMPT, LIMIT, 0.7) for n in range(5)]
-    replies = local.sample_all(replica, requests)
+    completions = local.sample_all(replica, requests)
     (greedy,) = local.sample_all(replica, [Request(Key(1, "evaluate", 1), PROMPT, LIMIT, 0.0)])
-    assert len({tuple(reply.tokens) for reply in replies}) == 5
-    for reply in (*replies, greedy):
-        expected = reference.distributions(plain, [(PROMPT, reply.tokens)], 1.0 if reply is greedy else 0.7)
-        assert reply.logprobs == pytest.approx(
-            expected[range(len(expected)), reply.tokens].tolist(), abs=1e-4
+    assert len({tuple(completion.tokens) for completion in completions}) == 5
+    for completion in (*completions, greedy):
+        expected = reference.distributions(
+            plain, [(PROMPT, completion.tokens)], 1.0 if completion is greedy else 0.7
         )
-        assert not set(reply.tokens[:-1]) & set(stop_tokens)
-        assert reply.finish == ("stop" if reply.tokens[-1] in stop_tokens else "length")
-        assert reply.finish == "stop" or len(reply.tokens) == LIMIT
+        assert completion.logprobs == pytest.approx(
+            expected[range(len(expected)), completion.tokens].tolist(), abs=1e-4
+        )
+        assert not set(completion.tokens[:-1]) & set(stop_tokens)
+        assert completion.finish == ("stop" if completion.tokens[-1] in stop_tokens else "length")
+        assert completion.finish == "stop" or len(completion.tokens) == LIMIT
     assert greedy.tokens == expected.argmax(1).tolist()
-    return replies
+    return completions
 
 
 @pytest.mark.parametrize("architecture", ["qwen3", "llama"], ids=["tied", "untied"])
-def test_replies_follow_new_weights_through_sleep_and_the_prefix_cache(server, architecture, tmp_path):
+def test_completions_follow_new_weights_through_sleep_and_the_prefix_cache(server, architecture, tmp_path):
     keys, record_to = server.of(architecture)
     if speculates := (server.engine, architecture) == ("vllm", "llama"):
         keys |= {"speculation": "ngram", "engine_args": {"speculative_config": {"prompt_lookup_min": 1}}}
@@ -95,16 +97,16 @@ def test_replies_follow_new_weights_through_sleep_and_the_prefix_cache(server, a
     folder = local.lay_out(write_recipe(tmp_path, model, rows=ROWS, rollout=keys | {"bucket_mib": 1}))
     plain, stops = load_plain(model), Plan.read(folder.plan).model.stop_tokens
     with servers.replica_of(folder, record_to=record_to) as replica:
-        replies = assert_samples_as(plain, replica, stops)
+        completions = assert_samples_as(plain, replica, stops)
         again = assert_samples_as(plain, replica, stops)
-        assert [one.tokens[0] for one in again] == [one.tokens[0] for one in replies]  # by their seeds
+        assert [one.tokens[0] for one in again] == [one.tokens[0] for one in completions]  # by their seeds
         assert sum(one.prefilled for one in again) < len(PROMPT)
         for seed, transfer, sleeps in ((1, "memory", False), (2, "memory", True), (3, "storage", True)):
             if sleeps:
                 replica.sleep()
             sync_weights(folder, replica, servers.with_weights(plain, seed), f"label-{seed}", transfer)
-            replies += assert_samples_as(plain, replica, stops)
-        assert {reply.finish for reply in replies} == {"stop", "length"}
+            completions += assert_samples_as(plain, replica, stops)
+        assert {completion.finish for completion in completions} == {"stop", "length"}
         if speculates:
             drafted, accepted = replica.take_draft_counts()
             assert 0 <= accepted < drafted

@@ -29,7 +29,7 @@ def test_the_model_learns_on_policy_and_the_trainer_outlives_the_server(
     keys += ["rollout.temperature=0.7", f"train.steps={STEPS}", "eval.max_prompts=32", "checkpoint.save=off"]
     if speculation == "ngram":
         keys += ["rollout.speculation=ngram", "rollout.engine_args.speculative_config.prompt_lookup_min=1"]
-    # An entropy term has every reply forwarded, so that a step has a gap even when all its rewards are equal.
+    # An entropy term forwards every completion, so a step has a gap even when all its rewards are equal.
     run = rlctl.submit("quickstart", *keys, "algorithm.entropy_coef=1e-9", "resources.accelerator=cpu")
 
     def once(holds):  # asking often would take a core from the server

@@ -125,8 +125,8 @@ def test_a_port_that_was_taken_meanwhile_is_given_up_for_another(folder_for, mon
 
 
 def test_a_server_that_cannot_start_fails_the_run_with_its_own_words(folder_for):
-    folder = folder_for("vllm", "rollout.engine_args.fail=no room for the cache")
-    with refused("vllm", "MemoryError: no room for the cache", kind=RlctlError) as caught:
+    folder = folder_for("vllm", "rollout.engine_args.fail=no memory for the KV cache")
+    with refused("vllm", "MemoryError: no memory for the KV cache", kind=RlctlError) as caught:
         servers.replica_of(folder).__enter__()
     assert not isinstance(caught.value, Fault)
 
@@ -146,15 +146,15 @@ def test_a_refused_request_is_an_error_and_no_lost_server(folder_for):
 
 
 @pytest.mark.parametrize("engine", servers.ENGINES)
-def test_a_reply_from_other_weights_than_were_given_is_refused(engine, folder_for):
+def test_a_completion_from_other_weights_than_were_given_is_refused(engine, folder_for):
     with servers.replica_of(folder_for(engine)) as replica:
         replica.begin_weight_update()
-        replica.end_weight_update("label-1")  # the first recorded replies are from before that
+        replica.end_weight_update("label-1")  # the first recorded completions are from before that
         with refused(engine, "'default'", "'label-1'", kind=RlctlError):
             local.sample_all(replica, [REQUEST])
 
 
-def test_a_reply_that_the_server_cut_short_is_refused(folder_for):
+def test_a_completion_that_the_server_cut_short_is_refused(folder_for):
     folder = folder_for(
         "sglang", change=lambda text: text.replace('"max_new_tokens": 12', '"max_new_tokens": 13')
     )

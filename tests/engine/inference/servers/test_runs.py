@@ -33,16 +33,16 @@ def test_vllm_split_over_two_sharded_trainers_devices_samples_their_merged_lora(
 
 
 @pytest.mark.parametrize("engine", [servers.on_real(engine) for engine in servers.ENGINES])
-def test_a_mixture_of_experts_reaches_the_server_as_its_files_have_it(engine, finish, tmp_path):
+def test_an_moe_model_reaches_the_server_as_its_files_have_it(engine, finish, tmp_path):
     model = make_model(tmp_path / "model", "qwen3_moe", hidden_size=64, moe_intermediate_size=32)
     steps, _ = finish(write_recipe(tmp_path, model, train={"steps": 3, "lr": 1e-2}), engine)
     assert all(step["logprob_gap/max"] < 1e-3 for step in steps)
 
 
 @pytest.mark.vllm
-def test_vllm_serves_the_text_of_a_model_that_also_sees(finish, tmp_path):
+def test_vllm_serves_the_text_of_a_multimodal_model(finish, tmp_path):
     """vLLM's environment needs torchvision to import this architecture."""
-    # On a CPU it has no linear attention in float32, and its cache of prefixes expects some.
+    # On a CPU it has no linear attention in float32, and its prefix cache expects some.
     model = make_seer(tmp_path / "model", layer_types=["full_attention"] * 2, head_dim=256)
     recipe = write_recipe(tmp_path, model, train={"steps": 3, "lr": 1e-2})
     steps, _ = finish(recipe, "vllm", "rollout.engine_args.enable_prefix_caching=false")
