@@ -232,9 +232,8 @@ async def test_a_cancelled_request_frees_its_place_and_disturbs_no_other(is_asyn
     monkeypatch.setattr(devices.Device, "is_async", is_async)
     worker, batch = loaded_worker(folder_of("qwen3"), batch_size=4), requests([9, 30], 4)
     expected = as_bits(sample_all(worker, batch[4:]))
-    monkeypatch.setattr(
-        "rlctl.engine.workers.inference_worker._SAMPLING_SLICE_SECONDS", 1e-4
-    )  # one token a call
+    # Each call then samples one token.
+    monkeypatch.setattr("rlctl.engine.workers.inference_worker._SAMPLING_SLICE_SECONDS", 1e-4)
     dispatcher = Dispatcher(LocalGroup(worker))
     tasks = [asyncio.create_task(dispatcher.sample(request)) for request in batch]
     for _ in range(4):
@@ -260,7 +259,7 @@ def test_preempted_completions_are_recomputed_within_the_token_budget():
 def test_a_thinning_batch_takes_the_smallest_graph_that_is_no_slower_than_a_larger(folder_of, monkeypatch):
     times = {16: 9.0, 32: 1.0, 48: 4.0, 64: 2.0, 96: 3.0}
     monkeypatch.setattr(devices.Device, "best_seconds", lambda self, step: times[len(step().tokens)])
-    sampler = loaded_worker(folder_of("qwen3"), batch_size=90)._sampler("policy")
+    sampler = loaded_worker(folder_of("qwen3"), batch_size=90).inference.generator.sampler("policy")
     sampler.add({})
     with torch.no_grad():
         rows = [sampler._runner._graph_for(completions)[0] for completions in (90, 65, 64, 40, 32, 1)]

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from rlctl.engine.jobs import export
 from rlctl.engine.models.language_model import LanguageModel
-from rlctl.engine.workers.train_worker import open_worker
+from rlctl.engine.workers.roles import open_worker
 from rlctl.errors import RlctlError
 from rlctl.run.checkpoints import CheckpointFolder
 from rlctl.run.plan import Plan
@@ -37,7 +37,8 @@ def in_files(folder):
 
 
 def weights_of(worker, *, stored):
-    return {name: tensor.cpu().clone() for name, tensor in worker.policy_weights(stored=stored)}
+    weights = worker.inference.sender.policy_weights(stored=stored)
+    return {name: tensor.cpu().clone() for name, tensor in weights}
 
 
 def assert_same(actual, expected):
@@ -71,7 +72,7 @@ def test_a_trained_moe_goes_to_a_server_as_it_is_exported(train, accelerator, mo
     export.run(str(result.folder.root), 1, str(tmp_path / "out"), None, {})
     worker = local.loaded_worker(result.folder)
     worker.restore(CheckpointFolder(result.folder.checkpoints).path(1))
-    worker.step_aside()
+    worker.release_device()
     actual = weights_of(worker, stored=True)
     assert {tensor.dtype for tensor in actual.values()} == {torch.bfloat16}
     assert distance(actual, in_files(tmp_path / "out")) < 3e-3 < 3e-2 < distance(actual, in_files(model))
@@ -106,7 +107,7 @@ def test_an_evaluation_on_a_server_holds_no_model_and_can_still_give_its_weights
     monkeypatch.delattr(LanguageModel, "__init__")
     worker = open_worker(plan, "trainer", 0, None, {})
     worker.load_models(worker.tune(), CheckpointFolder(trained.folder.checkpoints).path(1))
-    assert_same(load_file(worker.pack(0, [0], tmp_path).path), trained.tensors(1))
+    assert_same(load_file(worker.sender.pack_bucket(0, [0], tmp_path).path), trained.tensors(1))
 
 
 def test_with_a_server_the_log_and_the_fingerprint_say_so(model, tmp_path, any_server):

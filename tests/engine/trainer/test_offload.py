@@ -133,14 +133,15 @@ def test_yielding_to_a_server_empties_the_device_and_changes_nothing(accelerator
     )
     results, in_use = [], []
     beside_a_server = local.lay_out(recipe, ALL, "rollout.engine=vllm")
-    for steps_aside in (False, True):
+    for releases in (False, True):
         worker = local.loaded_worker(beside_a_server)
         for _ in range(2):
             update = worker.train(*calls[0])
             if accelerator == "gpu":
                 gc.collect()
             in_use.append(torch.cuda.memory_allocated())
-            worker.step_aside() if steps_aside else None
+            if releases:
+                worker.release_device()
             in_use.append(torch.cuda.memory_allocated())
         results.append((update.grad_norm, worker.score(calls[0][0], "teacher.0", 1.0)[0].tolist()))
     assert results[0] == results[1]

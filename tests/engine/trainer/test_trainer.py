@@ -177,8 +177,8 @@ def test_after_an_update_the_sampler_equals_a_fresh_one_on_the_new_weights(
         1e-2,
     )
     (tmp_path / "saved").mkdir()
-    worker.begin_save(tmp_path / "saved", True)
-    until(worker.saved)
+    worker.checkpoints.begin_save(tmp_path / "saved", True)
+    until(worker.checkpoints.poll_save)
     fresh = local.loaded_worker(folder)
     fresh.restore(tmp_path / "saved")
     (after,), (expected,) = local.sample_all(worker, batch), local.sample_all(fresh, batch)
@@ -230,7 +230,7 @@ def test_fsdp_in_bfloat16_agrees_with_the_unsharded_trainer(accelerator, model, 
     }
     recipe = write_recipe(tmp_path, model, train=train, **tables)
     unsharded = local.run(recipe, "model.dtype=bfloat16")
-    monkeypatch.setattr("rlctl.engine.workers.train_worker.OneDevice", Sharded)
+    monkeypatch.setattr("rlctl.engine.workers.parts.trained_policy.OneDevice", Sharded)
     collectives = devices.open_device(accelerator, 1).collectives
     dist.init_process_group(
         collectives, store=dist.FileStore(str(tmp_path / "ranks"), 1), rank=0, world_size=1
