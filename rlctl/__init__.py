@@ -1,6 +1,6 @@
 """rlctl post-trains language models. This folder holds what the daemon, the engine and the UI share.
 
-The names in `__all__` are the Python client, which docs/reference/python.md describes. All else is internal.
+The names in `__all__` are the Python client, which docs/reference/python.md describes. The rest is internal.
 """
 
 from typing import TYPE_CHECKING
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        """Every process of rlctl imports this file, and few need the client."""
+        """Import the client on first use: every process imports this file, and few need the client."""
         if name not in __all__:
             raise AttributeError(f"module 'rlctl' has no attribute {name!r}")
         from rlctl.client import api

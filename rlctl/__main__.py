@@ -1,4 +1,4 @@
-"""`python -m rlctl`."""
+"""Runs the command line, for `python -m rlctl`."""
 
 from rlctl.cli.app import main
 

@@ -1,11 +1,11 @@
-"""Errors meant for people: each names a place, a cause and a fix, and has an exit status."""
+"""The errors that users see. Each names a place, a cause and a fix, and has an exit status."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 
 class RlctlError(Exception):
-    """Something went wrong that needs no traceback to be understood."""
+    """An error that is reported without a traceback."""
 
     exit_status = 1
 
@@ -30,11 +30,11 @@ class Unreachable(RlctlError):
 
 
 class Refused(Unreachable):
-    """The daemon does not allow it, so there is no point in waiting."""
+    """The daemon refused the request, so retrying would not help."""
 
 
 def too_new(place: object) -> RlctlError:
-    """For a stored file whose format this release does not know."""
+    """Return the error for a stored file whose format this release does not know."""
     return RlctlError(str(place), "it was written by a newer rlctl", "Upgrade rlctl.")
 
 
@@ -45,15 +45,17 @@ def from_status(status: int, place: str, cause: str, fix: str) -> RlctlError:
 
 @contextmanager
 def explaining_files() -> Iterator[None]:
-    """A path that the system refuses is the user's to mend, and needs no traceback."""
+    """Turn an `OSError` that names a file into `BadInput`, since the user can fix the path."""
     try:
         yield
     except OSError as error:
         if error.filename is None:
             raise
-        raise BadInput(str(error.filename), str(error.strerror), "Check the path, and its rights.") from None
+        raise BadInput(
+            str(error.filename), str(error.strerror), "Check the path, and its permissions."
+        ) from None
 
 
 def describe(error: BaseException) -> str:
-    """One exception as `Type: message`."""
+    """Format an exception as `Type: message`."""
     return f"{type(error).__name__}: {error}".strip()

@@ -16,9 +16,10 @@ from pydantic import (
 
 
 def name_pattern(pattern: str) -> tuple[AfterValidator, WithJsonSchema]:
-    """As `Field(pattern=...)`, which takes 18 ms to compile 64 Unicode letters in every process.
+    """Constrain a string like `Field(pattern=...)`, but compile the pattern only when it is needed.
 
-    Here that is left until a name is wrong, or is not ASCII.
+    pydantic takes 18 ms in every process to compile a pattern of 64 Unicode letters. A valid ASCII name never
+    pays that.
     """
 
     def validate(name: str) -> str:
@@ -43,7 +44,27 @@ Argument = Annotated[str, Field(pattern=r"^[^\x00]*$")]
 Variable = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
 Seconds = Annotated[float, Field(gt=0, le=86400)]
 Url = Annotated[str, Field(pattern=r"^https?://[!-~]+$")]
-Sources = Annotated[list[Text], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+LoneStringAsList = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+TextList = Annotated[list[Text], LoneStringAsList]
+
+PathKind = Literal["file", "output", "command", "data", "model"]
+
+
+class IsPath(NamedTuple):
+    """Marks a key's type as a path, which the loader makes absolute and refuses if it is a URL."""
+
+    kind: PathKind
+    """`output` is a folder that the run writes to, and `command` a list that begins with a program. `data`
+    may also be a glob or a data set's name, and `model` a hub name or a run."""
+    keywords: tuple[str, ...] = ()
+    """The values that are not paths."""
+
+
+FilePath = Annotated[Text, IsPath("file")]
+OutputPath = Annotated[Text, IsPath("output")]
+ModelPath = Annotated[Text, IsPath("model")]
+DataPath = Annotated[Text, IsPath("data")]
+DataPaths = Annotated[TextList, IsPath("data")]
 
 
 class UnusedKeys(NamedTuple):
@@ -60,7 +81,7 @@ class Table(BaseModel):
 
 
 def tables_by_type(union: Any) -> dict[str, Any]:
-    """The members of an annotated union of tables, by the value of their key `type`."""
+    """Return the members of an annotated union of tables, by the value of their key `type`."""
     tables = get_args(get_args(union)[0])
     return {get_args(table.model_fields["type"].annotation)[0]: table for table in tables}
 

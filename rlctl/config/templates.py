@@ -1,4 +1,4 @@
-"""What `init` writes: for each algorithm a small recipe, whose comments are the schema's descriptions."""
+"""The starter recipes that `rlctl init` writes. Their comments are the schema's descriptions."""
 
 import textwrap
 from typing import Any, Literal, get_args, get_origin
@@ -6,12 +6,12 @@ from typing import Any, Literal, get_args, get_origin
 import tomlkit
 
 from rlctl.config.algorithms.registry import ALGORITHM_TYPES
-from rlctl.config.load.messages import REWARD_TYPES, TABLES
+from rlctl.config.keys import REWARD_TYPES, TABLES
 from rlctl.config.schema.teacher import Teacher
 from rlctl.fields import Table
 
 MARK = "<- yours"
-_YOURS = (
+_MARKED_KEYS = (
     *("model.path", "teacher.path", "data.train", "data.eval", "data.system", "data.response_key"),
     *("rollout.max_response_tokens", "reward.type"),
 )
@@ -34,22 +34,23 @@ def starter(algorithm: str) -> str:
     for name, values in tables.items():
         lines += ["", f"[[{name}]]" if name in ("teacher", "reward") else f"[{name}]"]
         for key, value in values.items():
-            lines += _comment(_meaning(models[name], key, value))
-            lines.append(f"{key} = {_toml(value)}" + f"  # {MARK}" * (f"{name}.{key}" in _YOURS))
+            lines += _comment(_description(models[name], key, value))
+            mark = f"  # {MARK}" if f"{name}.{key}" in _MARKED_KEYS else ""
+            lines.append(f"{key} = {_toml(value)}{mark}")
     return "\n".join(lines) + "\n"
 
 
-def _meaning(model: type[Table], key: str, value: Any) -> str:
+def _description(model: type[Table], key: str, value: Any) -> str:
     if key == "type":
         others = f" The types are {', '.join(REWARD_TYPES)}." if model in REWARD_TYPES.values() else ""
         return f"{model.__doc__}{others}"
     field = model.model_fields[key]
-    meaning = f"{field.description}"
+    description = f"{field.description}"
     if get_origin(field.annotation) is Literal:
-        meaning += f" One of {', '.join(get_args(field.annotation))}."
+        description += f" One of {', '.join(get_args(field.annotation))}."
     if not field.is_required() and field.default not in (value, None, []):
-        meaning += f" Default: {_toml(field.default)}."
-    return meaning
+        description += f" Default: {_toml(field.default)}."
+    return description
 
 
 def _toml(value: Any) -> str:

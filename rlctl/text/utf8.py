@@ -1,20 +1,25 @@
-"""Strict reading of the formats that are UTF-8 by definition: TOML, JSON, YAML and Jinja."""
+"""Decodes the formats that are UTF-8 by definition: TOML, JSON, YAML and Jinja."""
 
 import codecs
 
 from rlctl.errors import BadInput
 
-SAVE_AS_UTF8 = "Save the file as UTF-8. If it is UTF-8, type the damaged character again."
+_SAVE_AS_UTF8 = (
+    "Save the file as UTF-8, not as UTF-16 or Windows-1252. In PowerShell, use `Out-File -Encoding utf8` in "
+    "place of `>`. If the file is UTF-8, type the damaged character again."
+)
 
 
 def decode(data: bytes, name: str) -> str:
-    """The text of a whole file, without a byte order mark. `name` is what errors call the file."""
-    refuse_utf16(data, name)
+    """Decode a whole file, and drop its byte order mark. `name` is the file's name in errors."""
     try:
-        return data.decode("utf-8-sig")
+        text = data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         line = len(error.object[: error.start + 1].splitlines())
         raise bad_byte(f"{name}, line {line}", error.object[error.start]) from None
+    if "\0" in text:  # Jinja would copy NUL characters, and the text between them, into every prompt
+        raise BadInput(name, "the file contains NUL characters", _SAVE_AS_UTF8)
+    return text
 
 
 def refuse_utf16(start: bytes, name: str) -> None:
@@ -25,4 +30,4 @@ def refuse_utf16(start: bytes, name: str) -> None:
 
 
 def bad_byte(place: str, byte: int) -> BadInput:
-    return BadInput(place, f"the byte 0x{byte:02X} is not valid UTF-8", SAVE_AS_UTF8)
+    return BadInput(place, f"the byte 0x{byte:02X} is not valid UTF-8", _SAVE_AS_UTF8)

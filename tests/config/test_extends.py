@@ -4,8 +4,8 @@ import itertools
 
 import pytest
 
+from rlctl.config.algorithms.registry import ALGORITHM_TYPES
 from rlctl.config.load import recipe_file
-from rlctl.config.load.messages import ALGORITHM_TYPES
 from rlctl.config.templates import starter
 from rlctl.run.plan import Plan
 from tests.support import local
@@ -49,7 +49,7 @@ def test_tables_are_merged_lists_are_replaced_and_set_comes_last(load):
         5,
     )
     assert recipe.data.template_kwargs == {"x": 1, "y": 3}
-    assert [(one.type, one.weight) for one in recipe.reward] == [("exact", 1.0)]
+    assert [(reward.type, reward.weight) for reward in recipe.reward] == [("exact", 1.0)]
 
 
 def test_paths_start_at_the_file_that_wrote_them(load, tmp_path):
@@ -105,7 +105,7 @@ def test_another_algorithm_inherits_only_the_keys_that_it_reads(load):
 def test_any_algorithm_can_extend_any_other(load):
     for old, new in itertools.permutations(ALGORITHM_TYPES, 2):
         lists = "teacher = []\n" * (new != "distill")
-        base = starter(old).replace("steps = 30", "steps = 3")  # priming must be shorter than the run
+        base = starter(old).replace("steps = 30", "steps = 3")  # the warm-up must be shorter than the run
         held_out = ["data.eval=[]"] * (new == "selfplay")  # or it needs a reward
         assert load(lists + starter(new), *held_out, base=base).algorithm.type == new
 

@@ -83,6 +83,8 @@ def test_a_missing_or_misshapen_table_is_refused(text, key, named, load):
         "model.path.x=1",
         "name=a@b",
         "data.template_kwargs.x=None",
+        "data.chat_template=None",
+        "data.system=null",
     ],
 )
 def test_a_bad_override_is_refused(override, load):

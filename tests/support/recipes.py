@@ -14,7 +14,7 @@ VARIED_REWARD = pure("""
         return zlib.crc32(solution_str.encode()) % 100 / 100
 """)
 SHORT = {"max_response_tokens": 4}
-"""The `[rollout]` table for a test in which the length of a reply does not matter."""
+"""The `[rollout]` table for a test in which the length of a completion does not matter."""
 
 
 def write_rows(path, rows):
@@ -42,7 +42,7 @@ def write_recipe(folder, model, reward_code=VARIED_REWARD, rows=None, **tables):
     A recipe that would train and evaluate on rows.jsonl evaluates on held-out.jsonl, made by `held_out`.
     """
     folder.mkdir(parents=True, exist_ok=True)
-    # Lengths on both sides of a page of the cache.
+    # Lengths on both sides of a page of the KV cache.
     rows = rows or [{"question": f"{n}" + " and" * (n * 5 % 17), "answer": str(n)} for n in range(6)]
     write_rows(folder / "rows.jsonl", rows)
     (folder / "reward.py").write_text(textwrap.dedent(reward_code))

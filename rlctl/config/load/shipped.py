@@ -12,7 +12,7 @@ class Summary(msgspec.Struct, frozen=True):
     name: str
     algorithm: str
     laptop: bool
-    """Whether it runs as it is, in minutes, with no accelerator."""
+    """Whether the recipe runs unchanged, in minutes, without an accelerator."""
     summary: str
 
 

@@ -1,4 +1,4 @@
-"""`--sweep KEY=A,B`: a recipe for each combination of values."""
+"""Expands `--sweep KEY=A,B` into a recipe for each combination of values."""
 
 import itertools
 import math
@@ -13,14 +13,18 @@ if TYPE_CHECKING:
 
 MAX_SWEEP = 256
 
-_PIECES = re.compile(r"""(?<![^\s,\[{=])(?:"(?:\\.|[^"\\])*"|'[^']*')|.""", re.DOTALL)
+_QUOTED_OR_CHARACTER = re.compile(r"""(?<![^\s,\[{=])(?:"(?:\\.|[^"\\])*"|'[^']*')|.""", re.DOTALL)
 
 
 def _values(text: str) -> list[str]:
     """Split at the commas that are not inside quotes, brackets or braces."""
-    values, depth = [""], 0
-    for piece in _PIECES.findall(text):
-        depth += (piece in "[{") - (piece in "]}")
+    values = [""]
+    depth = 0
+    for piece in _QUOTED_OR_CHARACTER.findall(text):
+        if piece in "[{":
+            depth += 1
+        elif piece in "]}":
+            depth -= 1
         if piece == "," and depth <= 0:
             values.append("")
         else:
@@ -29,7 +33,7 @@ def _values(text: str) -> list[str]:
 
 
 def load(source: str, overrides: Sequence[str], sweeps: Sequence[str]) -> "list[Recipe]":
-    """Each is named for its values, or where those make no short and distinct name, numbered."""
+    """Load a sweep's recipes, named for their values, or numbered if such names are too long or equal."""
     from rlctl.config.load import recipe_file
 
     axes: dict[str, list[str]] = {}
@@ -39,7 +43,8 @@ def load(source: str, overrides: Sequence[str], sweeps: Sequence[str]) -> "list[
             fix = "For example: --sweep train.lr=1e-6,1e-5"
             raise BadInput(f"--sweep {sweep[:80]}", "expected KEY=A,B with each key once", fix)
         axes[key] = _values(text)
-    if (count := math.prod(map(len, axes.values()))) > MAX_SWEEP:
+    count = math.prod(len(values) for values in axes.values())
+    if count > MAX_SWEEP:
         raise BadInput(
             "--sweep", f"it makes {count:,} runs, and the limit is {MAX_SWEEP}", "Sweep fewer values."
         )

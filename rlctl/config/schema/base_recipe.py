@@ -30,9 +30,9 @@ class BaseRecipe(Table):
     """A recipe as an algorithm's rules see it. `Recipe` gives `algorithm` its type."""
 
     name: Annotated[str, *name_pattern(r"^\w[\w.+-]{0,63}$")] = "run"
-    """Up to 64 letters, digits and `._+-`. The default is the recipe file's name."""
+    """The run's name: up to 64 letters, digits and `._+-`. The default is the recipe file's name."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 1
-    """Keys the order of rows and every sampled token."""
+    """The seed for the order of the rows and for every sampled token."""
     model: Model
     data: Data = Data()
     algorithm: Table

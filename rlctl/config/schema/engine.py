@@ -1,30 +1,33 @@
-"""The recipe's keys for what samples and teaches: the engine, and its devices."""
+"""The keys that choose an inference engine and its devices."""
 
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from rlctl.fields import Count, Table, Text, Whole
+from rlctl.fields import Count, FilePath, Table, Whole
 
 
 class Engine(Table):
     """The keys that `[rollout]` and `[[teacher]]` share."""
 
     engine: Literal["native", "vllm", "sglang"] = "native"
-    """What runs the model: rlctl itself, or a server that it starts."""
-    python: Text | None = None
-    """The interpreter of the environment that has the server. The default is rlctl's own."""
+    """The inference engine: rlctl's own, or a vLLM or SGLang server that rlctl starts."""
+    python: FilePath | None = None
+    """The Python interpreter of the environment in which the server is installed. The default is rlctl's
+    interpreter."""
     devices_per_node: Whole = 0
-    """Devices of its own on each node. With 0, it takes turns with the trainers on theirs."""
+    """Dedicated devices for this model on each node. With 0, the model is colocated with the train workers,
+    and takes turns with them."""
     tensor_parallel: Count = 1
-    """The devices that one replica of the server is split over, within a node."""
+    """The tensor-parallel size of each server replica. A replica stays within one node."""
     expert_parallel: Count = 1
-    """Over how many of those the experts of a mixture are spread."""
+    """For an MoE model, the number of a replica's devices that the experts are spread over."""
     memory_share: Annotated[float, Field(gt=0, lt=1)] | None = None
-    """The share of a device's memory that the server takes. The default is 0.85 of its own devices, and 0.5
-    of the trainers'."""
+    """The fraction of a device's memory that the server takes, like vLLM's `gpu_memory_utilization`. The
+    default is 0.85 on dedicated devices, and 0.5 when colocated."""
     engine_args: dict[Annotated[str, Field(pattern=r"^[a-z][a-z0-9_-]*$")], Any] = {}
-    """Any other arguments of the server, such as `{ max_num_seqs = 64 }`. A table is passed as JSON."""
+    """Further arguments for the server, such as `{ max_num_seqs = 64 }`. A value that is a table is passed as
+    JSON."""
 
     @property
     def is_server(self) -> bool:
@@ -32,9 +35,10 @@ class Engine(Table):
 
     @property
     def width(self) -> int:
-        """The devices of one worker."""
+        """The number of devices that one worker takes."""
         return self.tensor_parallel if self.is_server else 1
 
     @property
     def share(self) -> float:
+        """`memory_share`, or its default."""
         return self.memory_share or (0.85 if self.devices_per_node else 0.5)

@@ -7,4 +7,5 @@ class Env(Table):
     set: dict[Variable, Argument] = {}
     """Environment variables for all of the run's processes."""
     secrets: list[Variable] = ["HF_TOKEN"]
-    """Variables taken from the shell that submits. Their values are kept out of the recipe and logs."""
+    """The names of variables that are forwarded from the submitting shell. Their values are kept out of the
+    stored recipe and the logs."""

@@ -4,25 +4,22 @@ from typing import Annotated
 
 from pydantic import Field
 
-from rlctl.fields import (
-    Count,
-    NonNegative,
-    Sources,
-    Table,
-)
+from rlctl.fields import Count, NonNegative, Table, TextList
 
 
 class Eval(Table):
     every_steps: Count = 20
-    """Evaluation also runs before the first step and after the last."""
+    """The number of steps between evaluations. Evaluation also runs before the first step and after the
+    last."""
     samples_per_prompt: Annotated[int, Field(ge=1, le=4096)] = 1
-    """Replies to each prompt, and the largest k of pass@k."""
+    """The number of completions for each prompt, which is also the largest k of pass@k."""
     temperature: NonNegative | None = None
-    """0 is greedy. The default is `rollout.temperature`."""
+    """The sampling temperature for evaluation. 0 is greedy. The default is `rollout.temperature`."""
     max_prompts: Count | None = None
-    """Score only this many rows: a sample spread over every file, the same for every seed."""
+    """Evaluate only this many rows. The sample is spread over all files, and is the same for every seed."""
     pass_score: float = 1.0
-    """For pass@k and the majority vote, a reply passes when the first reward gives it at least this.
-    `rft` and `sdpo` also select by it."""
-    group_by: Sources = []
-    """A column, or a list of them. Figures are also given for each of a column's values, at most 200."""
+    """For pass@k and the majority vote, a completion passes if the first reward gives it at least this score.
+    `rft` and `sdpo` also select completions by this score."""
+    group_by: TextList = []
+    """A column, or a list of columns. Metrics are also reported for each value of such a column, which may
+    have at most 200 values."""

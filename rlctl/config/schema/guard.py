@@ -18,35 +18,39 @@ _CONDITIONS = ("above", "below", "spike_factor", "gain_below")
 
 class Guard(Table):
     name: Name | None = None
-    """The default is the metric's. Name a built-in guard to change some of its keys."""
+    """The guard's name. The default is the metric's name. Give the name of a built-in guard to change some of
+    its keys."""
     metric: str
-    """Any metric, such as `entropy` or `eval/reward`. Steps that lack it are not counted."""
+    """The metric to watch, such as `entropy` or `eval/reward`. Steps that lack the metric are not counted."""
     steps: Window = 1
-    """How many values the condition looks at."""
+    """The window: how many of the metric's latest values the condition looks at."""
     above: float | None = None
     """Fires when the last `steps` values are all above this."""
     below: float | None = None
-    """Fires when they are all below this."""
+    """Fires when the last `steps` values are all below this."""
     spike_factor: Positive | None = None
-    """Fires when a value is over this many times the median of the `steps` before it, and `above` too."""
+    """Fires when a value is more than this many times the median of the `steps` values before it. If `above`
+    is set, the value must exceed that too."""
     gain_below: float | None = None
-    """Fires when the mean of the last `steps` values, less that of the `steps` before them, is below this.
-    A small number catches a flat curve, and a negative one a fall."""
+    """Fires when the mean of the last `steps` values, minus the mean of the `steps` values before them, is
+    below this. A small number catches a plateau, and a negative number catches a drop."""
     action: Literal["warn", "pause", "stop", "off"] = "warn"
-    """`pause` and `stop` write a checkpoint first. A stopped run counts as failed."""
+    """What happens when the guard fires. `pause` and `stop` write a checkpoint first. A stopped run counts as
+    failed."""
 
     @model_validator(mode="before")
     @classmethod
-    def _defaults_of_a_built_in(cls, given: Any) -> Any:
-        if isinstance(given, dict) and isinstance(name := given.get("name"), str) and name in BUILT_IN:
-            own_condition = any(key in given for key in _CONDITIONS)
-            return {
-                k: v for k, v in BUILT_IN[name].items() if not (own_condition and k in _CONDITIONS)
-            } | given
-        return given
+    def _apply_built_in_defaults(cls, given: Any) -> Any:
+        name = given.get("name") if isinstance(given, dict) else None
+        if not isinstance(name, str) or name not in BUILT_IN:
+            return given
+        defaults = BUILT_IN[name]
+        if any(key in given for key in _CONDITIONS):
+            defaults = {key: value for key, value in defaults.items() if key not in _CONDITIONS}
+        return defaults | given
 
     @model_validator(mode="after")
-    def _can_be_judged(self) -> Self:
+    def _check_condition_and_metric(self) -> Self:
         import difflib
 
         place = f"guard {self.title!r:.80}"
@@ -64,14 +68,17 @@ class Guard(Table):
 
     @property
     def memory(self) -> int:
-        """How many values it needs."""
-        return 2 * self.steps if self.gain_below is not None else self.steps + bool(self.spike_factor)
+        """The number of recent values that the condition needs."""
+        if self.gain_below is not None:
+            return 2 * self.steps
+        return self.steps + 1 if self.spike_factor else self.steps
 
     def trouble(self, values: Sequence[float]) -> str:
-        """What is wrong with the newest values, if anything. Each test is one that a NaN fails."""
+        """Describe how the latest values meet the condition, or return "". A NaN meets every condition."""
         if len(values) < self.memory:
             return ""
-        recent, last = values[-self.steps :], number(values[-1])
+        recent = values[-self.steps :]
+        last = number(values[-1])
         span = f" for {self.steps} steps" if self.steps > 1 else ""
         if self.spike_factor:
             usual = median(values[:-1])

@@ -4,14 +4,15 @@ from typing import Annotated
 
 from pydantic import Field
 
-from rlctl.fields import Count, Sources, Table
+from rlctl.fields import Count, Table, TextList
 
 
 class Lora(Table):
     rank: Annotated[int, Field(ge=0, le=4096)] = 0
-    """Train a LoRA adapter of this rank, and freeze the model. With 0, all weights are trained."""
+    """The rank of a LoRA adapter, which is trained while the model stays frozen. With 0, all weights are
+    trained."""
     alpha: Count = 32
-    """The adapter's product is multiplied by `alpha / rank`."""
-    targets: Sources = []
+    """LoRA's alpha. The adapter's output is scaled by `alpha / rank`."""
+    targets: TextList = []
     """The layers to adapt, by the ends of their names, such as `["q_proj", "v_proj"]`. The default is every
-    linear layer but the output layer."""
+    linear layer except `lm_head`."""

@@ -2,16 +2,17 @@
 
 from typing import Literal
 
-from rlctl.fields import Table, Text
+from rlctl.fields import ModelPath, Table, Text
 
 
 class Model(Table):
-    path: Text
-    """A folder in transformers' format, a name on the Hugging Face hub, or another run's weights:
-    `run:NAME`, `run:NAME@STEP` or `run:NAME@best`."""
+    path: ModelPath
+    """The starting model: a folder in transformers' format, a name on the Hugging Face hub, or another run's
+    weights, as `run:NAME`, `run:NAME@STEP` or `run:NAME@best`."""
     revision: Text | None = None
     """The hub branch, tag or commit."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """What the model computes in; `auto` is bfloat16 on a GPU or NPU."""
+    """The compute dtype. `auto` is bfloat16 on a GPU or NPU, and float32 on a CPU."""
     trust_remote_code: bool = False
-    """Run the Python code that comes with the model or its tokenizer, with all of your rights."""
+    """Whether to run the Python code that comes with the model or its tokenizer. The code runs with your
+    permissions."""

@@ -4,25 +4,23 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from rlctl.fields import (
-    Auto,
-    Count,
-    Table,
-)
+from rlctl.fields import Auto, Count, Table
 
 
 class Resources(Table):
     accelerator: Literal["auto", "cpu", "gpu", "npu"] = "auto"
-    """`auto` is `gpu` where the daemon has one, and otherwise `npu` where it has one of those."""
+    """The kind of device. `auto` is `gpu` if the daemon has a GPU, else `npu` if it has an NPU, else
+    `cpu`."""
     nodes: Count = 1
-    """Machines."""
+    """The number of machines that the run uses."""
     devices_per_node: Count = 1
-    """GPUs or NPUs that train; on a CPU, trainer processes."""
+    """The GPUs or NPUs that train on each node. On a CPU, this is the number of train worker processes."""
     cpus: Auto | Count = "auto"
-    """Cores on each node, shared by its workers. `auto` is one per device, and for a CPU run, all that the
-    smallest node has."""
+    """The CPU cores on each node, which its workers share. `auto` is one core per device, or for a CPU run,
+    all cores of the smallest node."""
     reward_processes: Auto | Annotated[int, Field(ge=1, le=1024)] = "auto"
-    """Processes that compute rewards, on the daemon's host. `auto` is half a node's cores, at most 8."""
+    """The number of processes that compute rewards, on the daemon's host. `auto` is half of a node's cores,
+    and at most 8."""
 
     @property
     def ranks(self) -> int:

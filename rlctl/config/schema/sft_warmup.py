@@ -4,21 +4,17 @@ from typing import Annotated
 
 from pydantic import Field
 
-from rlctl.fields import (
-    Count,
-    Positive,
-    Sources,
-    Table,
-)
+from rlctl.fields import Count, DataPaths, Positive, Table
 
 
 class SftWarmup(Table):
-    data: Sources = []
-    """Rows with replies, as for `sft`, that teach a format in the run's first steps."""
+    data: DataPaths = []
+    """The data for an SFT warm-up, which teaches a format in the run's first steps. The rows have
+    completions, as for `sft`."""
     steps: Count = 20
-    """They count among `train.steps`. The last is evaluated and saved, and gives the KL reference. The
-    optimizer then starts anew."""
+    """The number of warm-up steps, which count towards `train.steps`. The model is evaluated and saved after
+    the last of them, and becomes the KL reference. The optimizer is then reset."""
     batch_size: Annotated[int, Field(ge=1, le=2**20)] = 8
-    """Examples in one of those steps."""
+    """The number of examples in one warm-up step."""
     lr: Positive = 1e-5
-    """Their learning rate, which falls linearly."""
+    """The learning rate of the warm-up, which decays linearly."""

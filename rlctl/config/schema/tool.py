@@ -1,10 +1,10 @@
-"""The recipe's `[[tool]]` tables, and `[episode]` and `[sandbox]`, which have their limits."""
+"""The `[[tool]]` tables, and the `[episode]` and `[sandbox]` tables, which set their limits."""
 
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from rlctl.fields import Count, Seconds, Table, Text, Url, Variable, name_pattern
+from rlctl.fields import Count, FilePath, Seconds, Table, Text, Url, Variable, name_pattern
 
 ToolName = Annotated[str, *name_pattern(r"^[\w.-]{1,64}$")]
 
@@ -14,14 +14,14 @@ class CodeTool(Table):
 
     type: Literal["code"]
     name: ToolName = "python"
-    """What the model calls it."""
+    """The name by which the model calls the tool."""
 
 
 class UserTool(Table):
-    """One whose code is the user's, and runs in a process outside the sandbox."""
+    """The base class of tools whose code is the user's, and runs in a process outside the sandbox."""
 
-    path: Text
-    """The Python file."""
+    path: FilePath
+    """The Python file that defines the tool."""
     timeout_seconds: Seconds = 60.0
     """The deadline for one call. The process is killed when it passes."""
 
@@ -31,15 +31,15 @@ class FunctionTool(UserTool):
 
     type: Literal["python"]
     function: Text
-    """The function's name, which the model calls it by."""
+    """The function's name, which is also the tool's name."""
 
 
 class VerlTools(UserTool):
-    """The classes that a tool file of verl's lists."""
+    """The tools that a verl tool config file lists."""
 
     type: Literal["verl"]
-    path: Text
-    """The YAML file."""
+    path: FilePath
+    """The tool config file, in YAML."""
 
 
 class EnvironmentTool(UserTool):
@@ -47,9 +47,9 @@ class EnvironmentTool(UserTool):
 
     type: Literal["environment"]
     class_name: Text = "Environment"
-    """The class's name."""
+    """The name of the environment's class."""
     kwargs: dict[str, Any] = {}
-    """Keyword arguments for making one."""
+    """Keyword arguments for the class's constructor."""
 
 
 Tool = Annotated[CodeTool | FunctionTool | VerlTools | EnvironmentTool, Field(discriminator="type")]
@@ -57,34 +57,40 @@ Tool = Annotated[CodeTool | FunctionTool | VerlTools | EnvironmentTool, Field(di
 
 class Episode(Table):
     max_turns: Annotated[int, Field(ge=1, le=10_000)] = 16
-    """The model's turns. Tool calls in the last one are not run."""
+    """The most turns that the model takes in an episode. Tool calls in the last turn are not run."""
     max_calls_per_turn: Annotated[int, Field(ge=1, le=1000)] = 8
-    """Further calls get one error message."""
+    """The most tool calls that are run in one turn. The calls beyond that get a single error message."""
     max_tool_output_tokens: Annotated[int, Field(ge=2, le=2**20)] = 1024
-    """A longer result loses its middle."""
+    """The longest tool result. A longer result is truncated in the middle."""
     max_processes: Annotated[int, Field(ge=1, le=8192)] = 256
-    """For each `[[tool]]` of your own: one for each call under way, or with state, for each episode."""
+    """The most processes for each `[[tool]]` that runs your code. Each running call takes a process, or for a
+    stateful tool, each episode does."""
     describe_tools: bool = True
-    """Put the schemas in the prompt. Turn it off for a model that has learnt its tools."""
+    """Whether the tools' schemas are put in the prompt. Turn this off for a model that has learned its
+    tools."""
 
 
 class Sandbox(Table):
     isolation: bool = True
-    """With `false`, a model's code runs with all of your rights. Only for a machine that you can lose."""
+    """Whether the model's code is isolated. With `false` it runs with your permissions, so use that only on a
+    disposable machine."""
     timeout_seconds: Seconds = 10.0
     """The deadline for one program."""
     memory_mib: Annotated[int, Field(ge=64, le=2**24)] = 1024
-    """The address space of each of a program's processes."""
+    """The address-space limit for each of a program's processes."""
     max_processes: Annotated[int, Field(ge=1, le=1024)] = 8
-    """Processes that a program may have started in all, with its first."""
+    """The most processes that a program may start in total, counting its first."""
     max_output_mib: Annotated[Count, Field(le=1024)] = 8
-    """The size of a program's standard output, of its standard error, and of each file that it writes."""
+    """The size limit for a program's standard output, for its standard error, and for each file that it
+    writes."""
     concurrency: Annotated[int, Field(ge=1, le=1024)] | None = None
-    """Programs, or requests, at once. The default is the number of cores, and with `url`, 32."""
+    """The most programs, or requests to `url`, that run at once. The default is the number of cores, or 32
+    with `url`."""
     url: Url | None = None
     """A SandboxFusion or ScaleBox server, to use in place of the local sandbox."""
     key_secret: Variable | None = None
-    """With `url`, a variable of the submitting shell that holds a bearer token. It is kept secret."""
+    """With `url`, the name of a variable in the submitting shell that holds a bearer token. The value is kept
+    secret."""
     retries: Annotated[int, Field(ge=0, le=20)] = 4
-    """With `url`, for a lost connection, a timeout, 5xx and the server's own errors. A rate limit is waited
-    out for up to 10 minutes, whatever this is."""
+    """With `url`, how often a request is retried after a lost connection, a timeout, a 5xx status or an error
+    of the server itself. A rate limit is waited out for up to 10 minutes, whatever this value is."""

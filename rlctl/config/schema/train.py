@@ -2,41 +2,32 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
-from rlctl.fields import (
-    Auto,
-    Count,
-    Fraction,
-    NonNegative,
-    Positive,
-    Table,
-    Whole,
-)
+from rlctl.fields import Auto, Count, Fraction, LoneStringAsList, NonNegative, Positive, Table, Whole
 
-Offload = Annotated[
-    list[Literal["parameters", "optimizer", "activations"]],
-    BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
-]
+Offload = Annotated[list[Literal["parameters", "optimizer", "activations"]], LoneStringAsList]
 
 
 class Train(Table):
     steps: Count | None = None
-    """Steps to run. Give this or `epochs`; with neither, one epoch runs. For `rft`, the most steps."""
+    """The number of steps. Give this or `epochs`; with neither, the run lasts one epoch. For `rft`, this is
+    only a cap."""
     epochs: Annotated[float, Field(gt=0, le=1e6)] | None = None
-    """Passes over the training rows, rounded up to whole steps."""
+    """The number of passes over the training rows, rounded up to whole steps."""
     batch_size: Count = 32
-    """Examples or pairs in one step of `sft`, `dpo` or `rft`."""
+    """The number of examples or pairs in one step of `sft`, `dpo` or `rft`."""
     updates_per_step: Count = 1
-    """Mini-batches that a step's samples are split into, each with one optimizer update."""
+    """The number of mini-batches that a step's completions are split into. Each mini-batch gets one optimizer
+    update."""
     lr: NonNegative = 1e-6
     """AdamW's peak learning rate."""
     warmup_steps: Whole = 0
-    """Steps over which the rate rises linearly to its peak."""
+    """The number of steps over which the learning rate rises linearly to its peak."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
-    """How the rate falls after the warm-up."""
+    """How the learning rate decays after the warm-up."""
     min_lr: NonNegative = 0.0
-    """The rate that `linear` and `cosine` fall towards."""
+    """The learning rate that `linear` and `cosine` decay towards."""
     betas: Annotated[list[Fraction], Field(min_length=2, max_length=2)] = [0.9, 0.999]
     """AdamW's betas."""
     eps: Positive = 1e-8
@@ -44,18 +35,22 @@ class Train(Table):
     weight_decay: NonNegative = 0.0
     """AdamW's weight decay, on all parameters."""
     max_grad_norm: Positive = 1.0
-    """The gradient is scaled down to this norm."""
+    """The global norm to which the gradient is clipped."""
     micro_batch_tokens: Auto | Count = "auto"
-    """Tokens in one forward pass; a longer sequence goes alone. It changes memory, not the gradient."""
+    """The token budget of one forward pass. A longer sequence gets a micro-batch of its own. This changes
+    memory use, not the gradient."""
     gradient_checkpointing: Auto | bool = "auto"
-    """Recompute activations in the backward pass. `auto` does when they would not fit."""
+    """Whether activations are recomputed in the backward pass. `auto` recomputes them when they would not
+    fit."""
     offload: Offload = []
-    """What is kept in host memory, to spare the device's: any of `parameters` (with their gradients),
-    `optimizer` and `activations`. It costs time, and does not change the gradient."""
+    """What is offloaded to host memory: any of `parameters` (with their gradients), `optimizer` and
+    `activations`. Offloading costs time, and does not change the gradient."""
     master_dtype: Literal["float32", "bfloat16"] = "float32"
-    """Of the weights that are updated, and of their gradients. `bfloat16` loses small updates."""
+    """The dtype of the master weights and their gradients. `bfloat16` loses small updates."""
     deterministic: Auto | bool = "auto"
-    """Use only deterministic kernels, so that a run repeats and resumes bit for bit. `auto` does on a GPU,
-    unless `rollout.true_on_policy = false`, and not on an NPU. A CPU always does."""
+    """Whether only deterministic kernels are used, so that a run repeats and resumes bit for bit. `auto` is
+    true on a GPU, unless `rollout.true_on_policy = false`, and false on an NPU. A CPU is always
+    deterministic."""
     profile_steps: Annotated[list[Count], Field(max_length=100)] = []
-    """Steps that leave a trace for Perfetto in the run's `traces` folder. One past the end means the last."""
+    """The steps to profile. Each leaves a trace for Perfetto in the run's `traces` folder. A number beyond
+    the end of the run means the last step."""
