@@ -1,1 +1,1 @@
-"""Work that the command line hands to a subprocess: check, grade and export."""
+"""The jobs that the command line runs in a subprocess: check, doctor, grade and export."""

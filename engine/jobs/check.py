@@ -1,4 +1,4 @@
-"""Every check that comes before a run is queued, cheapest first. What passes is laid out in a run folder."""
+"""Runs every check that comes before a run is queued, cheapest first, and writes the run's folder."""
 
 import functools
 import platform
@@ -11,13 +11,13 @@ from typing import Any
 import msgspec
 
 import rlctl
-from rlctl.config.algorithms.rft import RftSettings
+from rlctl.config.keys import path_marker
 from rlctl.config.recipe import Recipe
 from rlctl.config.validate.rules import check_recipe
 from rlctl.engine.data import prompts
 from rlctl.engine.jobs import scorers
 from rlctl.engine.jobs.fit import check_fit
-from rlctl.engine.jobs.inputs import open_splits, prepare, share
+from rlctl.engine.jobs.inputs import open_splits, prepare, share_inputs
 from rlctl.engine.jobs.memory_plan import check_memory, memory_needed
 from rlctl.engine.jobs.servers import check_servers, locate_draft
 from rlctl.engine.jobs.trial import first_stored_case, rewarded_split, try_code
@@ -31,8 +31,10 @@ from rlctl.system.files import require_writable, sync, write_atomically
 from rlctl.system.resources import Demand
 from rlctl.text.display import size
 
-_MOST_GROUPS = 200
-_UNTRIED = ("classifier", "process", "code", "environment")  # a row's own answer says nothing of these
+_MAX_GROUPS = 200
+_MAX_GROUP_NAME = 200
+# A trial with a row's own answer says nothing about these reward types.
+_UNTRIED_REWARDS = ("classifier", "process", "code", "environment")
 
 
 def run(
@@ -61,14 +63,14 @@ def check(
     source: Source | None = None,
     origin: RunFolder | None = None,
 ) -> Plan:
-    """`recipe` has been placed, `here` if on this machine, and the folder has its reward code.
+    """Check a placed recipe, whose reward code is already in the folder, and write its plan.
 
-    With `origin`, that run's prompts and model are shared. Otherwise they are read. `weights` is false for a
-    dry run, which downloads no weights, and whose folder is not forced to the disk.
+    `here` says that the run was placed on this machine. A fork shares the prompts and model of its `origin`.
+    `weights` is false for a dry run, which downloads no weights and does not sync its folder to the disk.
     """
-    notes = [*notes]
+    notes = list(notes)
     if origin:
-        inputs: Inputs = share(origin, folder)
+        inputs: Inputs = share_inputs(origin, folder)
         trial = try_code(recipe, folder.code, first_stored_case(recipe, folder))
     else:
         splits = open_splits(recipe)
@@ -80,48 +82,47 @@ def check(
     model = msgspec.structs.replace(
         inputs.model, shape=msgspec.structs.replace(inputs.model.shape, adapter=adapter)
     )
-    sampled = (inputs.longest_prompt_tokens + recipe.rollout.max_response_tokens) * recipe.generates
-    sequence = max(sampled, inputs.longest_example_tokens)
+    sequence_tokens = _longest_sequence(recipe, inputs)
     _check_command(recipe)
-    if isinstance(recipe.algorithm, RftSettings) and recipe.algorithm.cache:
-        require_writable("algorithm.cache", Path(recipe.algorithm.cache))
+    _check_output_folders(recipe)
     _check_groups(recipe, folder)
     tokenizer = functools.cache(lambda: files.load_tokenizer(folder.tokenizer, inputs.model.trusted))
-    others = scorers.examine(recipe, inputs, folder, tokenizer, weights=False)
-    check_fit(recipe, inputs, others)
-    servers = check_servers(recipe, {"policy": model, **others})
-    if here:  # else memory is not known
-        notes += check_memory(recipe, model.shape, others, sequence)
-    if weights and any(one.revision for one in others.values()):  # only now that all else has passed
-        others = scorers.examine(recipe, inputs, folder, tokenizer, weights=True)
+    scorer_models = scorers.examine(recipe, inputs, folder, tokenizer, weights=False)
+    check_fit(recipe, inputs, scorer_models)
+    servers = check_servers(recipe, {"policy": model, **scorer_models})
+    if here:  # the memory of other machines is not known
+        notes += check_memory(recipe, model.shape, scorer_models, sequence_tokens)
+    if weights and any(scorer.revision for scorer in scorer_models.values()):
+        # Download only now that the other checks have passed.
+        scorer_models = scorers.examine(recipe, inputs, folder, tokenizer, weights=True)
     if not origin and not source:
         if weights and model.revision:
             model = files.fetch_weights(recipe.model.path, model)
         if weights or not model.revision:
             check_tensors(model)
 
-    model = scorers.with_teachers_stop_tokens(model, others, notes)
-    shape, (steps, replies) = model.shape, recipe.algorithm.run_length(recipe, inputs.rows, inputs.eval_rows)
+    model = scorers.with_teachers_stop_tokens(model, scorer_models, notes)
+    shape = model.shape
+    steps, completions = recipe.algorithm.run_length(recipe, inputs.rows, inputs.eval_rows)
     if recipe.algorithm.is_on_policy:  # some rules need the length
         train = recipe.train.model_copy(update={"steps": steps, "epochs": None})
         check_recipe(recipe.model_copy(update={"train": train}))
-    compares = recipe.teacher or (
-        memory_estimate.copies(recipe) and not memory_estimate.has_warmup_reference(recipe)
-    )
-    tokens = len(tokenizer()) if compares else 0
-    memory = memory_needed(recipe, shape, others, sequence)
-    teachers = [one.shape for name, one in others.items() if name.startswith("teacher.")]
+    has_copies = memory_estimate.copies(recipe) and not memory_estimate.has_warmup_reference(recipe)
+    tokens = len(tokenizer()) if recipe.teacher or has_copies else 0
+    is_tried = all(reward.type not in _UNTRIED_REWARDS for reward in recipe.reward)
+    memory = memory_needed(recipe, shape, scorer_models, sequence_tokens)
+    teachers = [scorer.shape for name, scorer in scorer_models.items() if name.startswith("teacher.")]
     plan = Plan(
         **{name: getattr(inputs, name) for name in Inputs.__struct_fields__ if name != "model"},
         model=model,
-        scorers=others,
-        real_tokens=min(tokens, *(one.vocabulary for one in (shape, *teachers))),
+        scorers=scorer_models,
+        real_tokens=min(tokens, shape.vocabulary, *(teacher.vocabulary for teacher in teachers)),
         name=recipe.name,
         steps=steps,
-        completions_per_step=replies,
-        max_tokens_per_step=replies * sequence,
-        updates_per_step=recipe.train.updates_per_step * recipe.algorithm.trains,
-        trial_reward=None if any(one.type in _UNTRIED for one in recipe.reward) else trial.score.reward,
+        completions_per_step=completions,
+        max_tokens_per_step=completions * sequence_tokens,
+        updates_per_step=recipe.train.updates_per_step if recipe.algorithm.trains else 0,
+        trial_reward=trial.score.reward if is_tried else None,
         sandbox=trial.sandbox,
         demand=demand,
         memory_bytes=memory.pop("trainer"),
@@ -132,9 +133,8 @@ def check(
         draft_model=locate_draft(recipe, weights=weights),
         recipe_table=recipe.model_dump(mode="json"),
     )
-    notes[:] = dict.fromkeys(
-        [*notes, *_notes(recipe, plan, trial.score, shutil.disk_usage(folder.root).free)]
-    )
+    notes += _notes(recipe, plan, trial.score, shutil.disk_usage(folder.root).free)
+    notes[:] = dict.fromkeys(notes)  # in place, since the plan holds this list
     if weights:
         for path in folder.root.rglob("*"):
             sync(path)
@@ -142,24 +142,32 @@ def check(
     return plan
 
 
+def _longest_sequence(recipe: Recipe, inputs: Inputs) -> int:
+    if not recipe.generates:
+        return inputs.longest_example_tokens
+    generated = inputs.longest_prompt_tokens + recipe.rollout.max_response_tokens
+    return max(generated, inputs.longest_example_tokens)
+
+
 def _versions(recipe: Recipe) -> dict[str, str]:
-    names = ["torch", "transformers", "ray", "math-verify", *["peft"] * bool(recipe.lora.rank)]
-    return {"rlctl": rlctl.__version__, "python": platform.python_version()} | {
-        name: version(name) for name in names
-    }
+    names = ["torch", "transformers", "ray", "math-verify"]
+    if recipe.lora.rank:
+        names.append("peft")
+    libraries = {name: version(name) for name in names}
+    return {"rlctl": rlctl.__version__, "python": platform.python_version(), **libraries}
 
 
 def _disk_bytes(recipe: Recipe, shape: Shape, steps: int) -> int:
-    """A new checkpoint is written before an old one goes."""
-    rules = recipe.checkpoint
-    count = (
-        rules.keep
-        + 1
-        + rules.keep_best * bool(recipe.data.eval)
-        + steps // (rules.keep_every_steps or steps + 1)
-    )
-    each = memory_estimate.checkpoint_bytes(shape, recipe, full=rules.save == "full")
-    return 0 if rules.save == "off" else each * min(count, steps)
+    """Return the most disk space that the run's checkpoints take."""
+    settings = recipe.checkpoint
+    if settings.save == "off":
+        return 0
+    count = settings.keep + 1  # a new checkpoint is written before an old one is deleted
+    if recipe.data.eval:
+        count += settings.keep_best
+    if settings.keep_every_steps:
+        count += steps // settings.keep_every_steps
+    return min(count, steps) * memory_estimate.checkpoint_bytes(shape, recipe, full=settings.save == "full")
 
 
 def _notes(recipe: Recipe, plan: Plan, trial: Score, free: int) -> Iterator[str]:
@@ -173,7 +181,7 @@ def _notes(recipe: Recipe, plan: Plan, trial: Score, free: int) -> Iterator[str]
     if has_python and plan.prompt_key and not plan.answer_key and not recipe.algorithm.is_supervised:
         yield "no answer column was found, so a reward's ground_truth is None: data.answer_key names one"
     if not plan.model.stop_tokens:
-        yield "the model has no end-of-sequence token, so every reply will run to the limit"
+        yield "the model has no end-of-sequence token, so every completion will run to the limit"
     if recipe.train.warmup_steps > plan.steps:
         yield f"train.warmup_steps is longer than the run's {plan.steps} steps, so train.lr is never reached"
     if plan.disk_bytes > free:
@@ -183,18 +191,27 @@ def _notes(recipe: Recipe, plan: Plan, trial: Score, free: int) -> Iterator[str]
 def _check_groups(recipe: Recipe, folder: RunFolder) -> None:
     for column in recipe.eval.group_by:
         values = prompts.Prompts(folder.prompts("eval")).values(column)
-        if len(values) > _MOST_GROUPS or max(map(len, values), default=0) > 200:
+        longest = max(map(len, values), default=0)
+        if len(values) > _MAX_GROUPS or longest > _MAX_GROUP_NAME:
             raise BadInput(
                 "eval.group_by",
-                f"column {column!r} has {len(values):,} values of up to {max(map(len, values)):,} characters",
-                f"Choose one with at most {_MOST_GROUPS} values, of at most 200 characters.",
+                f"column {column!r} has {len(values):,} values of up to {longest:,} characters",
+                f"Use a column with at most {_MAX_GROUPS} values, of at most {_MAX_GROUP_NAME} characters.",
             )
 
 
+def _check_output_folders(recipe: Recipe) -> None:
+    for key, value in recipe.algorithm:
+        marker = path_marker("algorithm", key, recipe.algorithm.type)
+        if value and marker and marker.kind == "output":
+            require_writable(f"algorithm.{key}", Path(value))
+
+
 def _check_command(recipe: Recipe) -> None:
-    if recipe.notify.command and not shutil.which(program := recipe.notify.command[0]):
+    command = recipe.notify.command
+    if command and not shutil.which(command[0]):
         raise BadInput(
             "notify.command",
-            f"there is no program {program!r:.200}",
-            'Give a program and its arguments apart, as in ["mail", "-s", "rlctl", "me"]. No shell is used.',
+            f"there is no program {command[0]!r:.200}",
+            'List a program and its arguments, as in ["mail", "-s", "rlctl", "me"]. No shell is used.',
         )

@@ -1,4 +1,4 @@
-"""The part of `rlctl doctor` that loads torch, or tries the sandbox. Neither needs the other."""
+"""The checks of `rlctl doctor` that load torch or try the sandbox. Neither check imports the other's code."""
 
 import warnings
 from contextlib import closing
@@ -19,7 +19,7 @@ def _try_sandbox() -> str:
 
 
 def _try_torch(accelerator: str) -> str:
-    """It takes no device, so it does no harm beside a run."""
+    """Check that torch supports the accelerator. This takes no device, so it is safe beside a run."""
     import torch
 
     from rlctl.engine.devices import torch_supports

@@ -19,7 +19,7 @@ _OBJECTS_PER_COLLECTION = 200_000
 
 def main(name: str, folder: Path) -> None:
     gc.set_threshold(_OBJECTS_PER_COLLECTION)
-    terminal.take_over()
+    terminal.open_inherited()
     try:
         job = importlib.import_module(f"rlctl.engine.jobs.{name}")
         with explaining_files():
@@ -34,7 +34,7 @@ def main(name: str, folder: Path) -> None:
 
 
 def _exit_quickly() -> None:
-    """Without freeing torch's and transformers' modules, which takes most of a second."""
+    """Exit without freeing the modules of torch and transformers, which would take most of a second."""
     atexit._run_exitfuncs()
     for stream in (sys.stdout, sys.stderr, terminal.terminal()):
         stream.flush()

@@ -1,4 +1,4 @@
-"""From a checkpoint to a folder that transformers loads, or peft, with a model card."""
+"""Exports a checkpoint as a folder that transformers or peft loads, with a model card."""
 
 import json
 import shutil
@@ -21,6 +21,9 @@ from rlctl.run.folder import RunFolder
 from rlctl.run.plan import Plan, shareable
 from rlctl.text.display import number
 
+_CARD_METRICS = ("reward/mean", "eval/reward", "eval/loss", "eval/divergence")
+_CARD_METRIC_PREFIXES = ("eval/pass@", "eval/majority@")
+
 
 def run(
     folder: str,
@@ -30,48 +33,48 @@ def run(
     results: dict[str, dict[str, float]],
     adapter: bool = False,
 ) -> None:
-    """`target` is the job's alone: `rlctl/export_folder.py` moves its files to the user's folder.
+    """Export a step into `target`, a temporary folder whose files the client then moves to the user's folder.
 
-    `results` has the metrics for the card, by the heading of their column.
+    `results` has the metrics for the model card, by the heading of their column.
     """
     source, destination = RunFolder(Path(folder)), Path(target)
     plan = Plan.read(source.plan)
     overlays = _overlays(source, plan, step, adapter)
     require_unchanged(plan.model)
-    taken = edits.AppliedEdits.read(source.applied_edits).until(step)
+    live_edits = edits.AppliedEdits.read(source.applied_edits).until(step)
     destination.mkdir(exist_ok=True)
     if adapter:
         _write_adapter(plan, overlays[-1], getattr(torch, dtype or "float32"), destination)
     else:
         _write_model(plan, overlays, getattr(torch, dtype or plan.recipe.model.dtype), destination)
-        _generation_config(plan, taken).save_pretrained(destination)
+        _generation_config(plan, live_edits).save_pretrained(destination)
     tokenizer = trained_tokenizer(source.tokenizer, plan, plan.model.trusted)
     tokenizer.save_pretrained(destination)
     model_folder.copy_processor(Path(plan.model.folder), destination)
     card = destination / "README.md"
     card.write_text(
-        _card(plan, step, results, taken, adapter, bool(tokenizer.chat_template)), encoding="utf-8"
+        _card(plan, step, results, live_edits, adapter, bool(tokenizer.chat_template)), encoding="utf-8"
     )
     for path in destination.glob("*.safetensors"):  # the library writes them for their owner alone
         shutil.copymode(card, path)
 
 
 def _overlays(source: RunFolder, plan: Plan, step: int, adapter: bool) -> list[Overlay]:
-    """The checkpoints that the export is made of, verified. Step 0 is the starting model, and needs none."""
+    """Verify and return the checkpoints that make up the export. The starting model, step 0, needs none."""
     lora = plan.recipe.lora
-    own = Overlay(CheckpointFolder(source.checkpoints).path(step), lora)
+    checkpoint = Overlay(CheckpointFolder(source.checkpoints).path(step), lora)
     if adapter and not lora.rank:
         raise BadInput("--adapter", "the run trains all weights, and has no adapter", "Leave it out.")
-    if adapter and step == 0 and not own.folder.exists():
+    if adapter and step == 0 and not checkpoint.folder.exists():
         cause = "step 0 is the untrained starting model, and the run saved no adapter for it"
         raise BadInput("--adapter", cause, "Leave it out, or name another step.")
     start = starting_overlays(plan, source.start if plan.source else None)
     if adapter:
-        overlays = [own]
+        overlays = [checkpoint]
     elif step == 0:
         overlays = start
     else:
-        overlays = [*start, own] if lora.rank else [own]
+        overlays = [*start, checkpoint] if lora.rank else [checkpoint]
     for overlay in overlays:
         if not verify(overlay.folder, WEIGHTS):
             raise RlctlError(
@@ -84,18 +87,19 @@ def _write_model(plan: Plan, overlays: list[Overlay], dtype: torch.dtype, folder
     original = Path(plan.model.folder)
     model_folder.write_weights(WeightSource(plan.model, overlays), original, dtype, folder)
     model_folder.write_config(original, dtype, folder)
-    for path in original.glob("*.py") if plan.model.trusted else ():
-        shutil.copyfile(path, folder / path.name)
+    if plan.model.trusted:
+        for path in original.glob("*.py"):
+            shutil.copyfile(path, folder / path.name)
 
 
-def _generation_config(plan: Plan, taken: list[Edit]) -> GenerationConfig:
-    """The starting model's top-k, top-p and penalties are not what was trained and evaluated."""
+def _generation_config(plan: Plan, live_edits: list[Edit]) -> GenerationConfig:
+    """Return the run's sampling settings. The starting model's top-k, top-p and penalties were not used."""
     original = Path(plan.model.folder)
     config = read_json(original / "config.json")
     settings = config.get("text_config", {}) | config | read_json(original / "generation_config.json")
     return GenerationConfig(
         do_sample=True,
-        temperature=edits.applied(plan, taken)["rollout"]["temperature"],
+        temperature=edits.applied(plan, live_edits)["rollout"]["temperature"],
         top_k=0,
         eos_token_id=plan.model.stop_tokens or None,
         bos_token_id=settings.get("bos_token_id"),
@@ -114,17 +118,17 @@ def _write_adapter(plan: Plan, checkpoint: Overlay, dtype: torch.dtype, folder: 
 
 
 def _summary(plan: Plan, step: int) -> str:
-    base = f"`{plan.recipe.model.path}` (revision `{plan.model.revision or plan.model.fingerprint}`)"
+    revision = plan.model.revision or plan.model.fingerprint
+    base = f"`{plan.recipe.model.path}` (revision `{revision}`)"
     if plan.source:
-        base = f"The weights of run `{plan.source.run}`, which descend from revision "
-        base += f"`{plan.model.revision or plan.model.fingerprint}`"
+        base = f"The weights of run `{plan.source.run}`, which descend from revision `{revision}`"
     if step == 0:
         return f"{base}. This is step 0, the untrained starting model: no step of this run is in its weights."
     return f"{base}, trained with rlctl for {step} steps on {plan.rows} prompts."
 
 
-def _prompting(plan: Plan, templated: bool) -> str:
-    if templated:
+def _prompting(plan: Plan, has_template: bool) -> str:
+    if has_template:
         return (
             "The chat template is the run's, with the run's system prompt and template arguments as defaults."
         )
@@ -134,50 +138,34 @@ def _prompting(plan: Plan, templated: bool) -> str:
     return text
 
 
+def _results_table(results: dict[str, dict[str, float]]) -> str:
+    lines = [f"| Metric | {' | '.join(results)} |", "|---" * (1 + len(results)) + "|"]
+    for name in sorted({name for column in results.values() for name in column}):
+        if name in _CARD_METRICS or name.startswith(_CARD_METRIC_PREFIXES):
+            cells = [number(column.get(name)) for column in results.values()]
+            lines.append(f"| {name} | {' | '.join(cells)} |")
+    return "\n".join(lines)
+
+
 def _card(
     plan: Plan,
     step: int,
     results: dict[str, dict[str, float]],
-    taken: list[Edit],
+    live_edits: list[Edit],
     adapter: bool,
-    templated: bool,
+    has_template: bool,
 ) -> str:
-    base = plan.recipe.model.path
-    wanted = ("reward/mean", "eval/reward", "eval/loss", "eval/divergence", "eval/pass@", "eval/majority@")
-    names = sorted(
-        {
-            name
-            for column in results.values()
-            for name in column
-            if name in wanted or name.startswith(wanted[-2:])
-        }
-    )
-    lines = [
-        "---",
-        f"library_name: {'peft' if adapter else 'transformers'}",
-        *([f"base_model: {json.dumps(base)}"] if plan.model.revision and not plan.source else []),
-        f"tags: [rlctl, {plan.recipe.algorithm.type}]",
-        "---",
-        f"# {plan.name}",
-        "",
-        _summary(plan, step),
-        "",
-        _prompting(plan, templated),
-        "",
-        "## Results",
-        "",
-        f"| Metric | {' | '.join(results)} |",
-        "|---" * (1 + len(results)) + "|",
-        *(
-            f"| {name} | {' | '.join(number(column.get(name)) for column in results.values())} |"
-            for name in names
-        ),
-    ]
-    for title, value in (
-        ("Data (SHA-256)", plan.data_sha256),
-        ("Recipe", shareable(plan.recipe_table)),
-        *([("Live edits", [{"step": edit.step} | edit.values for edit in taken])] if taken else []),
-        ("Versions", plan.versions),
-    ):
-        lines += ["", f"## {title}", "", "```json", json.dumps(value, indent=2, ensure_ascii=False), "```"]
-    return "\n".join(lines) + "\n"
+    header = ["---", f"library_name: {'peft' if adapter else 'transformers'}"]
+    if plan.model.revision and not plan.source:
+        header.append(f"base_model: {json.dumps(plan.recipe.model.path)}")
+    header += [f"tags: [rlctl, {plan.recipe.algorithm.type}]", "---", f"# {plan.name}"]
+    blocks = ["\n".join(header), _summary(plan, step), _prompting(plan, has_template)]
+    blocks += ["## Results", _results_table(results)]
+
+    sections: dict[str, object] = {"Data (SHA-256)": plan.data_sha256, "Recipe": shareable(plan.recipe_table)}
+    if live_edits:
+        sections["Live edits"] = [{"step": edit.step} | edit.values for edit in live_edits]
+    sections["Versions"] = plan.versions
+    for title, value in sections.items():
+        blocks += [f"## {title}", f"```json\n{json.dumps(value, indent=2, ensure_ascii=False)}\n```"]
+    return "\n\n".join(blocks) + "\n"

@@ -1,4 +1,4 @@
-"""Whether a run's sequences fit its models, and its wishes its devices."""
+"""Checks that a run's sequences fit its models' context lengths, and that its devices support the recipe."""
 
 import sys
 from collections.abc import Mapping
@@ -18,15 +18,17 @@ def check_fit(recipe: Recipe, inputs: Inputs, scorers: Mapping[str, ModelInfo]) 
 
 
 def _check_positions(recipe: Recipe, inputs: Inputs, role: str, model: ModelInfo) -> None:
-    if not (positions := model.positions):
+    positions = model.positions
+    if not positions:
         return
-    longest, reply = inputs.longest_prompt_tokens, recipe.rollout.max_response_tokens
+    prompt = inputs.longest_prompt_tokens
+    completion = recipe.rollout.max_response_tokens
     limit = f"the {role}'s {positions} positions"
-    if recipe.generates and longest + reply > positions:
-        cause = f"a prompt of {longest} tokens and a reply of {reply} pass {limit}"
+    if recipe.generates and prompt + completion > positions:
+        cause = f"a prompt of {prompt} tokens and a completion of {completion} exceed {limit}"
         raise BadInput("rollout.max_response_tokens", cause, "Lower it, or data.max_prompt_tokens.")
     if role == "model" and inputs.longest_example_tokens > positions:
-        cause = f"an example of {inputs.longest_example_tokens} tokens passes {limit}"
+        cause = f"an example of {inputs.longest_example_tokens} tokens exceeds {limit}"
         raise BadInput("data.max_example_tokens", cause, f"Set it to {positions}, to drop such rows.")
 
 
@@ -50,13 +52,13 @@ def _check_device(recipe: Recipe, model: ModelInfo) -> None:
 
 
 def _torch_supports(accelerator: str) -> bool:
-    """torch is not imported only to ask whether it was built with CUDA."""
+    """Whether torch supports the accelerator. The answer for CUDA is cached, to avoid importing torch."""
 
-    def ask() -> bool:
+    def probe() -> bool:
         from rlctl.engine.devices import torch_supports
 
         return torch_supports(accelerator)
 
     if accelerator == "gpu" and "torch" not in sys.modules:
-        return probe_cache.cached_probe("cuda-build", None, ask)
-    return accelerator == "cpu" or ask()
+        return probe_cache.cached_probe("cuda-build", None, probe)
+    return accelerator == "cpu" or probe()

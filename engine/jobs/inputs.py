@@ -1,4 +1,4 @@
-"""Laying out what a run reads: its prompts, its seed tasks and its tokenizer."""
+"""Writes what a run reads into its folder: prompts, seed tasks and the tokenizer."""
 
 import shutil
 from datetime import datetime
@@ -34,10 +34,10 @@ _SPLITS = ("train", "eval", "priming")
 
 
 def open_splits(recipe: Recipe) -> dict[str, Split]:
-    """With their columns found. Priming's rows are read as those of `sft`, whatever the others are called."""
+    """Open the data, and detect its columns. SFT warm-up rows are read as for `sft`, with no column keys."""
     shared = recipe.data.model_dump(include={"system", "chat_template", "template_kwargs"})
     as_sft = {"algorithm": SftSettings(type="sft"), "data": Data(**shared), "reward": [], "teacher": []}
-    splits = {name: Split(name, getattr(recipe.data, name), recipe) for name in _SPLITS[:2]}
+    splits = {name: Split(name, getattr(recipe.data, name), recipe) for name in ("train", "eval")}
     splits["priming"] = Split("train", recipe.priming.data, recipe.model_copy(update=as_sft), "priming.data")
     for name, split in splits.items():
         split.check_first_rows(splits["train"].keys if name == "eval" else ())
@@ -46,7 +46,8 @@ def open_splits(recipe: Recipe) -> dict[str, Split]:
     return splits
 
 
-def share(origin: RunFolder, folder: RunFolder) -> Plan:
+def share_inputs(origin: RunFolder, folder: RunFolder) -> Plan:
+    """Link another run's inputs into a fork's folder, and return that run's plan."""
     for path in (origin.seed_tasks, *map(origin.prompts, _SPLITS)):
         if path.exists():
             link_or_copy(path, folder.root / path.name)
@@ -62,61 +63,63 @@ def prepare(
     source: Source | None,
     notes: list[str],
 ) -> Inputs:
-    """Render the prompts and survey the model. Another run's is known before it has any weights to give."""
+    """Render the prompts, and read the model info. A `source` run has its info before it has weights."""
     trusted = recipe.model.trust_remote_code
     if source:
         parent = RunFolder(Path(source.dir))
-        if Plan.read(parent.plan).model.trusted and not trusted:
+        parent_plan = Plan.read(parent.plan)
+        if parent_plan.model.trusted and not trusted:
             cause = f"run {source.run} runs the code that came with its model, and so would this one"
             raise BadInput("model.trust_remote_code", cause, "Set it to true here too.")
-        tokenizer = trained_tokenizer(parent.tokenizer, Plan.read(parent.plan), trusted)
+        tokenizer = trained_tokenizer(parent.tokenizer, parent_plan, trusted)
     else:
         model_folder, revision = files.locate(recipe.model)
         tokenizer = files.load_tokenizer(model_folder, trusted)
     adopt_template(tokenizer, recipe.data)
-    model = (
-        Plan.read(parent.plan).model
-        if source
-        else read_model_info(model_folder, revision, tokenizer, trusted)
-    )
-    now, parts = datetime.now().isoformat(timespec="seconds"), splits.values()
+    model = parent_plan.model if source else read_model_info(model_folder, revision, tokenizer, trusted)
+    now = datetime.now().isoformat(timespec="seconds")
     render = Renderer(tokenizer, recipe, model.stop_tokens, now)
     if recipe.tool:
         model = msgspec.structs.replace(model, stop_tokens=render.prepare_episodes())
-    for name in ("eval", "train", "priming"):  # the others leave out the evaluation rows
-        split, weights = splits[name], recipe.data.weights if name == "train" else []
+    for name in ("eval", "train", "priming"):  # eval comes first, so that the others can drop its rows
+        split = splits[name]
+        weights = recipe.data.weights if name == "train" else []
         with prompts.writing(folder.prompts(name), weights) as append:
             append(split.prompts(render, schemas, recipe.eval.max_prompts if name == "eval" else None))
-    notes += _describe_mixture(recipe.data, splits["train"].kept_by_entry)
+    notes += _describe_weights(recipe.data, splits["train"].kept_by_entry)
     tokenizer.save_pretrained(folder.tokenizer)
-    if (largest_id := max(split.largest_id for split in parts)) >= model.shape.vocabulary:
+    largest_id = max(split.largest_id for split in splits.values())
+    if largest_id >= model.shape.vocabulary:
         raise BadInput(
             "model.path",
             f"the tokenizer gives id {largest_id}, and the model has only {model.shape.vocabulary} tokens",
             "Save the model's own tokenizer beside it.",
         )
-    dropped = [one for split in parts for one in split.drops.account]
-    read = [one for split in parts for one in split.sources]
+    dropped = [entry for split in splits.values() for entry in split.drops.account]
+    data_files = [file for split in splits.values() for file in split.sources]
     sequences: list[list[Span]] = []
     if isinstance(recipe.algorithm, SelfPlaySettings):
-        seeded = resolve.expand(seeds.KEY, [*filter(None, [recipe.algorithm.seed_tasks])])
-        keys, (tokens, rows, invalid) = Keys("", None, []), _seed(recipe, folder, render, seeded)
+        seed_tasks = recipe.algorithm.seed_tasks
+        seed_files = resolve.expand(seeds.KEY, [seed_tasks] if seed_tasks else [])
+        keys = Keys("", None, [])
+        tokens, rows, invalid = _write_seed_tasks(recipe, folder, render, seed_files)
         dropped += invalid
-        read += seeded
+        data_files += seed_files
     else:
         main = splits["train" if recipe.algorithm.trains else "eval"]
-        keys, first, rows = main.keys[0], prompts.Prompts(folder.prompts(main.name))[0], splits["train"].kept
+        keys = main.keys[0]
+        rows = splits["train"].kept
+        first = prompts.Prompts(folder.prompts(main.name))[0]
         tokens = first.tokens
         sequences = [
             [Span(render.decode(part.tokens, special=True), part.role == "model") for part in episode]
             for episode in first.episodes
         ]
-    notes += [*render.notes(), *(note for split in parts for note in split.notes)]
-    notes += [note for one in read for note in one.notes]
-    longest = max(one.longest for one in parts)
-    open_ended = (
-        recipe.algorithm.makes_own_prompts or recipe.has_environment
-    )  # its prompts are made as it runs
+    notes += [*render.notes(), *(note for split in splits.values() for note in split.notes)]
+    notes += [note for file in data_files for note in file.notes]
+    longest_prompt = max(split.longest for split in splits.values())
+    if recipe.algorithm.makes_own_prompts or recipe.has_environment:  # prompts are made during the run
+        longest_prompt = max(longest_prompt, recipe.data.max_prompt_tokens)
     return Inputs(
         rows=rows,
         eval_rows=splits["eval"].kept,
@@ -127,43 +130,46 @@ def prepare(
         prompt=tokenizer.decode(tokens),
         completions=[span.text for sequence in sequences for span in sequence if span.trained],
         sequences=sequences,
-        longest_example_tokens=max(split.longest_example for split in parts),
-        longest_prompt_tokens=max(longest, recipe.data.max_prompt_tokens * open_ended),
+        longest_example_tokens=max(split.longest_example for split in splits.values()),
+        longest_prompt_tokens=longest_prompt,
         model=model,
         source=source,
-        data_sha256={one.name: reader.sha256(one) for one in read},
+        data_sha256={file.name: reader.sha256(file) for file in data_files},
         rendered_at=now,
         tools=[schema["function"]["name"] for schema in schemas],
         tool_format=render.tool_template.format.name,
     )
 
 
-def _describe_mixture(data: Data, kept: list[int]) -> list[str]:
+def _describe_weights(data: Data, rows_by_entry: list[int]) -> list[str]:
     notes = []
-    for entry, weight, rows in zip(data.train, data.weights, kept, strict=False):
+    for entry, weight, rows in zip(data.train, data.weights, rows_by_entry, strict=False):
         if not rows:
             cause = f"every row of {entry} was dropped, so it cannot have its share"
             raise BadInput("data.weights", cause, "Check it alone to see why, or leave it out.")
         share = weight / sum(data.weights)
-        times = f"each of its {rows:,} rows {share * sum(kept) / rows:.3g} times an epoch"
+        times = f"each of its {rows:,} rows {share * sum(rows_by_entry) / rows:.3g} times an epoch"
         notes.append(f"data.weights: {entry} gives {share:.1%} of the rows drawn, {times}")
     return notes
 
 
-def _seed(
-    recipe: Recipe, folder: RunFolder, render: Renderer, seeded: list[DataSource]
+def _write_seed_tasks(
+    recipe: Recipe, folder: RunFolder, render: Renderer, seed_files: list[DataSource]
 ) -> tuple[list[int], int, list[Dropped]]:
-    """Returns a proposer's prompt, the number of tasks, and the rows that gave none."""
+    """Write self-play's seed tasks. Returns a proposer's prompt, the task count and the invalid rows."""
 
     def tokens(messages: Messages) -> list[int]:
         try:
             return render(with_system(messages, recipe.data.system), None)
         except Exception as error:  # a template can raise anything
-            raise BadInput("data.chat_template", describe(error)[:200], "Give another.") from None
+            raise BadInput("data.chat_template", describe(error)[:200], "Give another template.") from None
 
-    most = recipe.data.max_prompt_tokens
-    found, dropped = seeds.gather(recipe, seeded, lambda task: len(tokens(to_solve(task))) <= most)
-    if len(first := tokens(to_propose("deduction", [seeds.identity("deduction")]))) > most:
-        raise BadInput("data.max_prompt_tokens", f"a proposer's first prompt has {len(first)}", "Raise it.")
-    folder.seed_tasks.write_bytes(tasks.pack(found))
-    return first, len(found), dropped
+    limit = recipe.data.max_prompt_tokens
+    seed_tasks, dropped = seeds.gather(recipe, seed_files, lambda task: len(tokens(to_solve(task))) <= limit)
+    first = tokens(to_propose("deduction", [seeds.identity("deduction")]))
+    if len(first) > limit:
+        raise BadInput(
+            "data.max_prompt_tokens", f"a proposer's first prompt has {len(first)} tokens", "Raise it."
+        )
+    folder.seed_tasks.write_bytes(tasks.pack(seed_tasks))
+    return first, len(seed_tasks), dropped

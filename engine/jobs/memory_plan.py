@@ -1,8 +1,9 @@
-"""Whether a run's models fit their devices and hosts, and if not, what would help.
+"""Checks that a run's models fit their devices and hosts, and suggests changes if they do not.
 
-The figures are the least that a run needs: weights and state, and the longest sequence on its own.
+The estimates are the least that a run needs: weights and state, and the longest sequence on its own.
 """
 
+import json
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -16,13 +17,15 @@ from rlctl.run.plan import ModelInfo, Shape
 from rlctl.system import machine
 from rlctl.text.display import size
 
-_RANK = 16  # of the adapter that is suggested
+_SUGGESTED_LORA_RANK = 16
 _LOWEST_BFLOAT16_LR = 0.02 / 400  # a lower rate cannot move a bfloat16 weight of the usual size, 0.02
 
 
 class Need(NamedTuple):
+    """The bytes that a run needs of one kind of memory. `available` is 0 if it is unknown."""
+
     memory: str
-    what: str
+    purpose: str
     needed: int
     available: int
 
@@ -31,28 +34,30 @@ class Need(NamedTuple):
         return max(0, self.needed - self.available) if self.available else 0
 
 
+class Change(NamedTuple):
+    key: str
+    value: Any
+    remark: str = ""
+
+
 def memory_needed(
     recipe: Recipe, shape: Shape, scorers: Mapping[str, ModelInfo], sequence: int
 ) -> dict[str, int]:
-    """Per device of the `trainer` and of each pool, and per `host` if trainers keep anything there."""
-    held, recomputes = (
-        memory_estimate.held(shape, recipe, scorers),
-        recipe.train.gradient_checkpointing is not False,
-    )
-    activations = (
-        sequence * memory_estimate.activation_bytes(shape, recipe, recomputes) * recipe.algorithm.trains
-    )
+    """Return the bytes per device for `trainer` and each pool, and per `host` if trainers offload to it."""
+    held = memory_estimate.held(shape, recipe, scorers)
+    recomputes = recipe.train.gradient_checkpointing is not False
+    per_token = memory_estimate.activation_bytes(shape, recipe, recomputes) if recipe.algorithm.trains else 0
     offloaded = sequence * memory_estimate.offloaded_bytes(shape, recipe, recomputes)
-    cache = sequence * memory_estimate.cache_bytes(shape, recipe) * recipe.is_colocated
-    needs = {"trainer": held.device + max(activations - offloaded, cache)}
+    kv_cache = sequence * memory_estimate.cache_bytes(shape, recipe) if recipe.is_colocated else 0
+    needs = {"trainer": held.device + max(sequence * per_token - offloaded, kv_cache)}
     for name, pool in recipe.pools.items():
-        own = scorers[name].shape if name in scorers else shape
-        whole = own.parameters * memory_estimate.value_bytes(recipe) + sequence * memory_estimate.cache_bytes(
-            own, recipe
-        )
-        needs[_table(name)] = whole // (pool.width if isinstance(pool, Engine) else 1)
-    host = (held.host + offloaded) * recipe.resources.devices_per_node
-    return needs | ({"host": host} if host else {})
+        pool_shape = scorers[name].shape if name in scorers else shape
+        weights = pool_shape.parameters * memory_estimate.value_bytes(recipe)
+        kv_cache = sequence * memory_estimate.cache_bytes(pool_shape, recipe)
+        needs[_table(name)] = (weights + kv_cache) // (pool.width if isinstance(pool, Engine) else 1)
+    if host := (held.host + offloaded) * recipe.resources.devices_per_node:
+        needs["host"] = host
+    return needs
 
 
 def _table(pool: str) -> str:
@@ -62,11 +67,13 @@ def _table(pool: str) -> str:
 def _needs(
     recipe: Recipe, shape: Shape, scorers: Mapping[str, ModelInfo], sequence: int, device: int, host: int
 ) -> dict[str, Need]:
-    memory, trainers = memory_needed(recipe, shape, scorers, sequence), recipe.resources.devices_per_node
-    pools = {_table(name): one for name, one in recipe.pools.items()}
-    if (kind := recipe.resources.accelerator.upper()) == "CPU":
+    memory = memory_needed(recipe, shape, scorers, sequence)
+    trainers = recipe.resources.devices_per_node
+    pools = {_table(name): pool for name, pool in recipe.pools.items()}
+    kind = recipe.resources.accelerator.upper()
+    if kind == "CPU":
         total = memory["trainer"] * trainers + memory.get("host", 0)
-        total += sum(memory[name] * (one.devices_per_node or trainers) for name, one in pools.items())
+        total += sum(memory[name] * (pool.devices_per_node or trainers) for name, pool in pools.items())
         return {"all": Need(kind, "for weights, optimizer state and one sequence", total, host)}
     needs = {
         "trainer": Need(kind, "for a trainer's weights, state and one sequence", memory["trainer"], device),
@@ -74,7 +81,7 @@ def _needs(
     }
     for name, pool in pools.items():
         if not isinstance(pool, Engine) or not pool.is_server:
-            needs[name] = Need(kind, f"for the whole model of {name}", memory[name], device)
+            needs[name] = Need(kind, f"for the unsharded model of {name}", memory[name], device)
             continue
         share = int(pool.share * device)
         needs[name] = Need(
@@ -87,26 +94,27 @@ def _needs(
 
 
 def check_memory(recipe: Recipe, shape: Shape, scorers: Mapping[str, ModelInfo], sequence: int) -> list[str]:
-    """For a run on this machine. Returns notes."""
+    """Refuse a run that does not fit this machine. Returns notes about a run that barely fits."""
     device, host = machine.memory_bytes(recipe.resources.accelerator), machine.memory_bytes("cpu")
-    # An adapter has about this many parameters; the real count needs peft, which may not be wanted.
-    likely = _RANK * shape.layers * (11 * shape.hidden + 3 * shape.intermediate)
-    sized = shape if recipe.lora.rank else msgspec.structs.replace(shape, adapter=likely)
+    # This is an estimate, since the exact count would import peft for a run that may not use it.
+    adapter_parameters = _SUGGESTED_LORA_RANK * shape.layers * (11 * shape.hidden + 3 * shape.intermediate)
+    sized = shape if recipe.lora.rank else msgspec.structs.replace(shape, adapter=adapter_parameters)
 
-    def needs_of(one: Recipe) -> dict[str, Need]:
-        return _needs(one, sized, scorers, sequence, device, host)
+    def needs_of(variant: Recipe) -> dict[str, Need]:
+        return _needs(variant, sized, scorers, sequence, device, host)
 
     needs = needs_of(recipe)
     for name, need in needs.items():
         if need.short:
             raise BadInput(
                 "resources",
-                f"the run does not fit ({need.memory} memory: {size(need.needed)} needed {need.what}, "
+                f"the run does not fit ({need.memory} memory: {size(need.needed)} needed {need.purpose}, "
                 f"{size(need.available)} available)",
                 _advice(recipe, name, needs_of),
             )
-    saved = memory_estimate.checkpoint_bytes(shape, recipe, full=True) // recipe.resources.nodes
-    if (peak := (needs.get("host") or needs["all"]).needed + saved) > host:
+    checkpoint = memory_estimate.checkpoint_bytes(shape, recipe, full=True) // recipe.resources.nodes
+    peak = (needs.get("host") or needs["all"]).needed + checkpoint
+    if peak > host:
         cause = (
             f"a full checkpoint is first copied to host memory, which then needs {size(peak)} of {size(host)}"
         )
@@ -115,64 +123,70 @@ def check_memory(recipe: Recipe, shape: Shape, scorers: Mapping[str, ModelInfo],
 
 
 def _advice(recipe: Recipe, name: str, needs_of: Callable[[Recipe], dict[str, Need]]) -> str:
-    """Names the changes that are enough alone, and those that bring the need down and break nothing else."""
-    before, enough, partial = needs_of(recipe), dict[str, str](), dict[str, str]()
-    for key, words, values in _changes(recipe):
-        after = needs_of(_changed(recipe, values))
+    """List the changes that are enough alone, and those that reduce the shortage and worsen no other."""
+    before = needs_of(recipe)
+    enough: dict[str, str] = {}
+    partial: dict[str, str] = {}
+    for key, value, remark in _changes(recipe):
+        after = needs_of(_with_value(recipe, key, value))
         short = after[name].short if name in after else 0
-        harms = any(
-            one.short > (before[other].short if other in before else 0) for other, one in after.items()
+        worsens_another = any(
+            need.short > (before[other].short if other in before else 0) for other, need in after.items()
         )
-        if key not in enough and not harms and short < 0.99 * before[name].short:
-            partial.pop(key, None)
-            (partial if short else enough)[key] = f"{words} (then {size(short)} short)" if short else words
-    sentences = [f"Any one of these is enough: {'; '.join(enough.values())}."] * bool(enough)
-    sentences += [f"These help, and can be combined: {'; '.join(partial.values())}."] * bool(partial)
-    return " ".join(sentences + ["Otherwise, use a smaller model."] * (not enough))
+        if key in enough or worsens_another or short >= 0.99 * before[name].short:
+            continue
+        setting = f"{key} = {json.dumps(value)}{remark}"
+        partial.pop(key, None)
+        if short:
+            partial[key] = f"{setting} (then {size(short)} short)"
+        else:
+            enough[key] = setting
+    sentences = []
+    if enough:
+        sentences.append(f"Any one of these is enough: {'; '.join(enough.values())}.")
+    if partial:
+        sentences.append(f"These help, and can be combined: {'; '.join(partial.values())}.")
+    if not enough:
+        sentences.append("Otherwise, use a smaller model.")
+    return " ".join(sentences)
 
 
-def _changes(recipe: Recipe) -> Iterator[tuple[str, str, dict[str, Any]]]:
-    """Each has a subject, its words and its values. Those of one subject go from mild to strong."""
-
-    def setting(key: str, value: Any) -> tuple[str, str, dict[str, Any]]:
-        return key, f"{key} = {msgspec.json.encode(value).decode().replace(',', ', ')}", {key: value}
-
-    train, trainers = recipe.train, recipe.resources.devices_per_node
+def _changes(recipe: Recipe) -> Iterator[Change]:
+    """Yield the changes that may save memory. The values of one key go from mild to strong."""
+    train = recipe.train
+    trainers = recipe.resources.devices_per_node
     if recipe.algorithm.trains:
         if not recipe.lora.rank:
-            yield setting("lora.rank", _RANK)
+            yield Change("lora.rank", _SUGGESTED_LORA_RANK)
         for count in (1, 2, 3):
-            more = ["optimizer", "parameters", "activations"][:count]
-            yield setting("train.offload", list(dict.fromkeys([*train.offload, *more])))
+            added = ["optimizer", "parameters", "activations"][:count]
+            yield Change("train.offload", list(dict.fromkeys([*train.offload, *added])))
         for dropped in train.offload:
-            yield setting("train.offload", [one for one in train.offload if one != dropped])
+            yield Change("train.offload", [part for part in train.offload if part != dropped])
         if recipe.model.dtype == "bfloat16" and train.lr >= _LOWEST_BFLOAT16_LR:
-            yield setting("train.master_dtype", "bfloat16")
-        yield setting("train.gradient_checkpointing", True)
+            yield Change("train.master_dtype", "bfloat16")
+        yield Change("train.gradient_checkpointing", True)
         for factor in (2, 4, 8):
             if trainers * factor <= 8:
-                yield setting("resources.devices_per_node", trainers * factor)
+                yield Change("resources.devices_per_node", trainers * factor)
         for factor in (2, 4, 8):
-            yield setting("resources.nodes", recipe.resources.nodes * factor)
-    yield setting("model.dtype", "bfloat16")
-    for name, pool in {**({"rollout": recipe.rollout} if recipe.generates else {}), **recipe.scorers}.items():
+            yield Change("resources.nodes", recipe.resources.nodes * factor)
+    yield Change("model.dtype", "bfloat16")
+    rollout = {"rollout": recipe.rollout} if recipe.generates else {}
+    for name, pool in (rollout | recipe.scorers).items():
         if not pool.devices_per_node:
-            yield setting(f"{name}.devices_per_node", pool.width if isinstance(pool, Engine) else 1)
+            yield Change(f"{name}.devices_per_node", pool.width if isinstance(pool, Engine) else 1)
         if isinstance(pool, Engine) and pool.is_server:
-            for split in (one for one in (2, 4, 8) if one > pool.tensor_parallel):
-                key, words, values = setting(f"{name}.tensor_parallel", split)
-                yield (
-                    key,
-                    words + ", with as many devices" * (split > (pool.devices_per_node or trainers)),
-                    values,
-                )
-            for share in sorted(range(10, 100, 5), key=lambda share: abs(share - 100 * pool.share)):
-                yield setting(f"{name}.memory_share", share / 100)
+            for width in (2, 4, 8):
+                if width > pool.tensor_parallel:
+                    remark = ", with as many devices" if width > (pool.devices_per_node or trainers) else ""
+                    yield Change(f"{name}.tensor_parallel", width, remark)
+            for percent in sorted(range(10, 100, 5), key=lambda percent: abs(percent - 100 * pool.share)):
+                yield Change(f"{name}.memory_share", percent / 100)
 
 
-def _changed(recipe: Recipe, values: dict[str, Any]) -> Recipe:
+def _with_value(recipe: Recipe, key: str, value: Any) -> Recipe:
     recipe = recipe.model_copy(deep=True)
-    for key, value in values.items():
-        table, _, name = key.rpartition(".")
-        setattr(recipe.scorers.get(table) or getattr(recipe, table), name, value)
+    table, _, name = key.rpartition(".")
+    setattr(recipe.scorers.get(table) or getattr(recipe, table), name, value)
     return recipe

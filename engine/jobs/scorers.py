@@ -1,4 +1,4 @@
-"""The checks of teachers and reward models."""
+"""Checks a run's teachers and reward models."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -7,7 +7,6 @@ from typing import Any
 
 import msgspec
 
-from rlctl.config.algorithms.distill import DistillSettings
 from rlctl.config.recipe import Recipe
 from rlctl.config.schema.teacher import Teacher
 from rlctl.engine.data.prompts import Prompts
@@ -20,7 +19,7 @@ from rlctl.run.plan import Inputs, ModelInfo, Plan
 
 @contextmanager
 def speaking_of(name: str, key: str = "") -> Iterator[None]:
-    """What is said of the key `model.KEY` is meant for `NAME.KEY`, or for another `key` of that table."""
+    """Report an error about `model.KEY` at `NAME.KEY`. With `key`, report every error at that key."""
     try:
         yield
     except BadInput as error:
@@ -31,39 +30,43 @@ def speaking_of(name: str, key: str = "") -> Iterator[None]:
 def examine(
     recipe: Recipe, inputs: Inputs, folder: RunFolder, tokenizer: Callable[[], Any], *, weights: bool
 ) -> dict[str, ModelInfo]:
-    """`tokenizer` loads the policy's, and `weights` downloads the weights of hub models.
+    """Read the model info of each teacher and reward model. A fork reuses the info of unchanged models.
 
-    A fork keeps those of its parent's models that it has not changed.
+    `tokenizer` loads the policy's tokenizer, and `weights` says whether to download the weights of hub
+    models.
     """
     _require_a_teacher_for_each_row(recipe, folder)
-    before = inputs.recipe.scorers if isinstance(inputs, Plan) else {}
-    found = {}
+    parent_scorers = inputs.recipe.scorers if isinstance(inputs, Plan) else {}
+    infos = {}
     for name, settings in recipe.scorers.items():
         with speaking_of(name):
-            if isinstance(inputs, Plan) and before.get(name) == settings:
-                found[name] = inputs.scorers[name]
+            if isinstance(inputs, Plan) and parent_scorers.get(name) == settings:
+                infos[name] = inputs.scorers[name]
             elif isinstance(settings, Teacher):
-                found[name] = _teacher(settings, tokenizer(), weights=weights)
+                infos[name] = _teacher(settings, tokenizer(), weights=weights)
             else:
                 from rlctl.engine.rewards import models
 
-                found[name] = models.examine(settings, weights=weights)
-    _require_something_to_learn(recipe, inputs, [found[f"teacher.{n}"] for n in range(len(recipe.teacher))])
-    return found
+                infos[name] = models.examine(settings, weights=weights)
+    _require_something_to_learn(
+        recipe, inputs, [infos[f"teacher.{index}"] for index in range(len(recipe.teacher))]
+    )
+    return infos
 
 
 def with_teachers_stop_tokens(model: ModelInfo, scorers: dict[str, ModelInfo], notes: list[str]) -> ModelInfo:
-    """A base model learns to end its replies as its teacher does, and would otherwise run on past that."""
-    theirs = {id for name, one in scorers.items() if name.startswith("teacher.") for id in one.stop_tokens}
-    if more := sorted(theirs - set(model.stop_tokens)):
-        notes.append(f"the model will also stop where its teacher does, at the ids {more}")
-    return msgspec.structs.replace(model, stop_tokens=model.stop_tokens + more)
+    """Add the teachers' stop tokens. A base model learns to end as its teacher does, and must stop there."""
+    teachers = [scorer for name, scorer in scorers.items() if name.startswith("teacher.")]
+    added = sorted({token for teacher in teachers for token in teacher.stop_tokens} - set(model.stop_tokens))
+    if added:
+        notes.append(f"the model will also stop where its teacher does, at the ids {added}")
+    return msgspec.structs.replace(model, stop_tokens=model.stop_tokens + added)
 
 
-def _teacher(settings: Teacher, own_tokenizer: Any, *, weights: bool) -> ModelInfo:
+def _teacher(settings: Teacher, policy_tokenizer: Any, *, weights: bool) -> ModelInfo:
     folder, revision = files.locate(settings)
     tokenizer = files.load_tokenizer(folder, settings.trust_remote_code)
-    _require_the_same_tokens(own_tokenizer, tokenizer)
+    _require_the_same_tokens(policy_tokenizer, tokenizer)
     model = read_model_info(folder, revision, tokenizer, settings.trust_remote_code)
     if weights and revision:
         model = files.fetch_weights(settings.path, model)
@@ -72,42 +75,51 @@ def _teacher(settings: Teacher, own_tokenizer: Any, *, weights: bool) -> ModelIn
     return model
 
 
-def _require_the_same_tokens(own: Any, theirs: Any) -> None:
-    """A teacher reads and scores the student's ids as they are."""
-    first, second = ({id: token for token, id in one.get_vocab().items()} for one in (own, theirs))
-    if differing := sorted(id for id in first.keys() | second.keys() if first.get(id) != second.get(id)):
-        shown = (repr(one[differing[0]])[:40] if differing[0] in one else "absent" for one in (first, second))
+def _require_the_same_tokens(policy_tokenizer: Any, teacher_tokenizer: Any) -> None:
+    """Refuse different vocabularies, because a teacher scores the policy's token ids as they are."""
+    policy = {token_id: token for token, token_id in policy_tokenizer.get_vocab().items()}
+    teacher = {token_id: token for token, token_id in teacher_tokenizer.get_vocab().items()}
+    differing = {token_id for token_id, _ in policy.items() ^ teacher.items()}
+    if differing:
+        first = min(differing)
+        in_policy, in_teacher = (
+            repr(tokens[first])[:40] if first in tokens else "absent" for tokens in (policy, teacher)
+        )
         raise BadInput(
             "model.path",
-            f"its tokenizer differs from the model's in {len(differing):,} ids: {differing[0]} is "
-            + "{} for the model, and {} for the teacher".format(*shown),
-            "Use a teacher with the same tokenizer, as the sizes of one family have.",
+            f"its tokenizer differs from the model's in {len(differing):,} ids: {first} is "
+            f"{in_policy} for the model, and {in_teacher} for the teacher",
+            "Use a teacher with the same tokenizer, such as a larger model of the same family.",
         )
 
 
 def _require_a_teacher_for_each_row(recipe: Recipe, folder: RunFolder) -> None:
-    column, known = recipe.data.teacher_key, [key for teacher in recipe.teacher for key in teacher.key]
-    for split in ("train", "eval")[: 1 + recipe.algorithm.evaluates_with_teachers] if known else ():
+    column = recipe.data.teacher_key
+    known = [key for teacher in recipe.teacher for key in teacher.key]
+    if not known:
+        return
+    splits = ("train", "eval") if recipe.algorithm.evaluates_with_teachers else ("train",)
+    for split in splits:
         for value, row in Prompts(folder.prompts(split)).values(column).items():
             if value not in known:
                 raise BadInput(
                     f"data.{split}, row {row}",
                     f"column {column!r} is {value!r:.80}, and no teacher has this key",
-                    f"Add it to a teacher's key, or mend the row. The keys are: {', '.join(known)}.",
+                    f"Add it to a teacher's key, or fix the row. The keys are: {', '.join(known)}.",
                 )
 
 
 def _require_something_to_learn(recipe: Recipe, inputs: Inputs, teachers: list[ModelInfo]) -> None:
-    own, algorithm = inputs.model, recipe.algorithm
+    policy = inputs.model
 
-    def is_the_student(one: ModelInfo) -> bool:  # a hub model's weights may not be here yet
-        on_disk = any(Path(own.folder).glob("model*.safetensors"))
-        return one.folder == own.folder or (on_disk and one.fingerprint == own.fingerprint)
+    def is_the_policy(teacher: ModelInfo) -> bool:  # a hub model's weights may not be here yet
+        on_disk = any(Path(policy.folder).glob("model*.safetensors"))
+        return teacher.folder == policy.folder or (on_disk and teacher.fingerprint == policy.fingerprint)
 
-    alone = isinstance(algorithm, DistillSettings) and not algorithm.task_rewards and not inputs.source
-    if alone and recipe.rollout.temperature == 1 and all(map(is_the_student, teachers)):
+    learns_only_from_teachers = teachers and not recipe.algorithm.needs_reward(recipe) and not inputs.source
+    if learns_only_from_teachers and recipe.rollout.temperature == 1 and all(map(is_the_policy, teachers)):
         raise BadInput(
             "teacher.0.path",
-            "the teacher is the starting model, so the loss is 0 and nothing would be learnt",
+            "the teacher is the starting model, so the loss is 0 and nothing would be learned",
             'Use another teacher, set algorithm.task_rewards, or use algorithm.type = "sdpo".',
         )

@@ -1,4 +1,4 @@
-"""The checks of vLLM and SGLang: that they are there, new enough, and able to split the model as asked."""
+"""Checks that vLLM or SGLang is installed, is new enough, and can shard the model as the recipe says."""
 
 import subprocess
 import sys
@@ -16,55 +16,56 @@ from rlctl.errors import BadInput, describe
 from rlctl.run.plan import ModelInfo
 from rlctl.system.engine_versions import OLDEST, is_too_old
 
-_ASK = "import importlib.metadata as m, sys; print(*(d.version for d in m.distributions(name=sys.argv[1])))"
+_PRINT_VERSION = (
+    "import importlib.metadata as m, sys; print(*(d.version for d in m.distributions(name=sys.argv[1])))"
+)
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
 def check_servers(recipe: Recipe, models: Mapping[str, ModelInfo]) -> dict[str, str]:
-    """`models` are by the names of `Recipe.pools`. Returns the servers' versions."""
+    """Check each server, and return the versions. `models` has the same keys as `Recipe.pools`."""
     versions: dict[str, str] = {}
     for pool, engine in recipe.pools.items():
-        if isinstance(engine, Engine) and engine.is_server:
-            place = "rollout" if pool == "policy" else pool
-            versions[engine.engine] = version = _installed(place, engine, engine.engine)
-            if is_too_old(engine.engine, version):
-                cause = (
-                    f"{engine.engine} is {version} there, and rlctl needs {OLDEST[engine.engine]} or later"
-                )
-                raise BadInput(f"{place}.python", cause, "Upgrade it.")
-            if engine.engine == "vllm" and recipe.resources.accelerator == "npu":
-                versions["vllm-ascend"] = _installed(place, engine, "vllm-ascend")
-            _check_split(place, engine, models[pool])
-            if pool == "policy" and engine.engine == "sglang":
-                _check_sglangs_device(recipe.rollout, recipe.resources.accelerator)
+        if not isinstance(engine, Engine) or not engine.is_server:
+            continue
+        place = "rollout" if pool == "policy" else pool
+        versions[engine.engine] = version = _installed(place, engine, engine.engine)
+        if is_too_old(engine.engine, version):
+            cause = f"{engine.engine} is {version} there, and rlctl needs {OLDEST[engine.engine]} or later"
+            raise BadInput(f"{place}.python", cause, "Upgrade it.")
+        if engine.engine == "vllm" and recipe.resources.accelerator == "npu":
+            versions["vllm-ascend"] = _installed(place, engine, "vllm-ascend")
+        _check_parallelism(place, engine, models[pool])
+        if pool == "policy" and engine.engine == "sglang":
+            _check_sglangs_device(recipe.rollout, recipe.resources.accelerator)
     return versions
 
 
 def locate_draft(recipe: Recipe, *, weights: bool) -> str | None:
-    """Its folder. A server may not reach the hub itself. Many draft models have no safetensors files."""
+    """Return the draft model's folder, downloading the model first, since a server may not reach the hub."""
     rollout = recipe.rollout
-    if not (
-        recipe.generates and rollout.is_server and rollout.speculation == "eagle3" and rollout.draft_model
-    ):
+    uses_draft_model = recipe.generates and rollout.is_server and rollout.speculation == "eagle3"
+    if not uses_draft_model or not rollout.draft_model:
         return None
     folder = Path(rollout.draft_model)
     if not folder.is_absolute():
+        # Many draft models have no safetensors files.
+        patterns = ["*.safetensors", "pytorch_model*.bin"] if weights else []
         with speaking_of("rollout", "draft_model"):
-            folder = files.download(
-                rollout.draft_model, None, ["*.safetensors", "pytorch_model*.bin"] * weights
-            )
+            folder = files.download(rollout.draft_model, None, patterns)
     if not (folder / "config.json").is_file():
         raise BadInput("rollout.draft_model", f"{folder} has no config.json", "Give a folder or a hub name.")
     return str(folder)
 
 
 def _installed(place: str, engine: Engine, package: str) -> str:
+    """Return the version of a package in the server's environment."""
     python = engine.python or sys.executable
     try:
-        asked = subprocess.run(
-            [python, "-P", "-c", _ASK, package], capture_output=True, timeout=60, check=True
+        result = subprocess.run(
+            [python, "-P", "-c", _PRINT_VERSION, package], capture_output=True, timeout=60, check=True
         )
-        return str(Version(asked.stdout.decode().split()[0]))
+        return str(Version(result.stdout.decode().split()[0]))
     except IndexError:
         raise BadInput(
             f"{place}.engine",
@@ -86,15 +87,19 @@ def _check_sglangs_device(rollout: Rollout, accelerator: str) -> None:
         cause = "on a CPU, SGLang then takes the likeliest token, whatever the temperature"
         raise BadInput("rollout.speculation", cause, fix)
     if rollout.speculation == "ngram" and accelerator == "npu":
-        raise BadInput("rollout.speculation", "SGLang has no n-grams on an NPU", fix)
+        raise BadInput("rollout.speculation", "SGLang has no n-gram speculation on an NPU", fix)
     if rollout.deterministic and accelerator == "cpu":
-        raise BadInput("rollout.deterministic", "SGLang has no such attention on a CPU", "Remove it.")
+        raise BadInput(
+            "rollout.deterministic", "SGLang has no deterministic attention on a CPU", "Remove it."
+        )
 
 
-def _check_split(place: str, engine: Engine, model: ModelInfo) -> None:
-    width, heads, keys = engine.tensor_parallel, model.shape.heads, model.shape.kv_heads
-    if heads % width or (keys % width and width % keys):
-        cause = f"the model's {heads} query heads and {keys} key heads cannot be split over {width} devices"
+def _check_parallelism(place: str, engine: Engine, model: ModelInfo) -> None:
+    width, heads, kv_heads = engine.tensor_parallel, model.shape.heads, model.shape.kv_heads
+    if heads % width or (kv_heads % width and width % kv_heads):
+        cause = (
+            f"the model's {heads} query heads and {kv_heads} KV heads cannot be split over {width} devices"
+        )
         raise BadInput(f"{place}.tensor_parallel", cause, "Choose a number that divides both.")
     config = files.read_json(Path(model.folder, "config.json"))
     experts = max(config.get("text_config", config).get(name) or 0 for name in _EXPERT_COUNTS)

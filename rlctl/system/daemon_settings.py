@@ -1,4 +1,4 @@
-"""What `daemon start` was told. A daemon that a command starts on demand keeps to it."""
+"""The options of `rlctl daemon start`, stored so that a daemon that starts on demand uses them too."""
 
 from pathlib import Path
 
@@ -16,14 +16,14 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     format: int = FORMAT
     cpus: int | None = None
     gpus: list[str] | None = None
-    """None if no devices were chosen, of either kind."""
+    """The chosen GPUs, or None if neither GPUs nor NPUs were chosen."""
     npus: list[str] = []
     head: str = ""
     """HOST:PORT at which other nodes join this daemon's own Ray."""
     ray: str = ""
     """HOST:PORT of a Ray that someone else runs."""
     token_file: str = ""
-    """That Ray's."""
+    """The file with that Ray's authentication token."""
     listen: str = ""
     """HOST:PORT for remote clients."""
     runs: str = ""
@@ -42,5 +42,6 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def split(address: str) -> tuple[str, int]:
+    """Split HOST:PORT."""
     host, _, port = address.rpartition(":")
     return host, int(port)

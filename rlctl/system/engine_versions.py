@@ -2,9 +2,9 @@
 
 from packaging.version import Version
 
-OLDEST = {"vllm": "0.33", "sglang": "1.0"}  # that have the routes for labelled weights
+OLDEST = {"vllm": "0.33", "sglang": "1.0"}  # the first with the routes for versioned weights
 
 
 def is_too_old(engine: str, version: str) -> bool:
-    """A release candidate counts as its release."""
+    """Whether rlctl needs a newer version. A release candidate counts as its release."""
     return Version(version).release < Version(OLDEST[engine]).release

@@ -23,46 +23,36 @@ _LIBRARIES = (
     *("GOMP_SPINCOUNT", "OMP_WAIT_POLICY"),
 )
 _SETTINGS = (
-    *(
-        "ASCEND_*",
-        "ATB_*",
-        "ASDOPS_*",
-        "HCCL_*",
-        "LCCL_*",
-        "ACL_*",
-        "ACLNN_*",
-        "TOOLCHAIN_HOME",
-        "SOC_VERSION",
-    ),
-    *("TASK_QUEUE_ENABLE", "CPU_AFFINITY_CONF", "VLLM_*", "SGLANG_*"),
+    *("ASCEND_*", "ATB_*", "ASDOPS_*", "HCCL_*", "LCCL_*", "ACL_*", "ACLNN_*", "TOOLCHAIN_HOME"),
+    *("SOC_VERSION", "TASK_QUEUE_ENABLE", "CPU_AFFINITY_CONF", "VLLM_*", "SGLANG_*"),
 )
-"""Of CANN and ATB, whose set_env.sh export most of them, of torch_npu, and of the engines."""
+"""The variables of CANN and ATB (mostly exported by their set_env.sh), torch_npu, vLLM and SGLang."""
 _WITHHELD = (
     *("*_TOKEN", "*_KEY"),
-    # True of one machine only. A run's workers may be on others, and are given their devices.
+    # These hold for one machine only. A run's workers may be on other machines, and are given their devices.
     *("*_VISIBLE_DEVICES", "HCCL_IF_IP", "VLLM_HOST_IP", "SGLANG_HOST_IP"),
 )
 _DEFAULTS = {
     "PYTHONUNBUFFERED": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
-    # MKL otherwise picks a kernel by the number of rows, which changes the last bits of each.
+    # MKL otherwise picks a kernel by the number of rows, which changes the last bits of each row.
     "MKL_CBWR": "AUTO,STRICT",
-    # By default, torch's threads spin 300,000 times for one that has lost its core. Beside one busy process
-    # on two cores, that makes a step ten times as slow as with this count.
+    # By default, torch's threads spin 300,000 times for a thread that has lost its core. Beside one busy
+    # process on two cores, that makes a step ten times as slow as with this count.
     "GOMP_SPINCOUNT": "1000",
-    # The sampler's cache and the trainer's activations take turns in the same memory.
+    # The KV cache and the trainer's activations take turns in the same memory.
     "PYTORCH_ALLOC_CONF": "expandable_segments:True",
     "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
-    # HCCL's ports are otherwise fixed, and two runs on a node, or two processes on an NPU, want the same.
+    # HCCL's ports are otherwise fixed, and two runs on a node, or two processes on an NPU, would collide.
     "HCCL_HOST_SOCKET_PORT_RANGE": "auto",
     "HCCL_NPU_SOCKET_PORT_RANGE": "auto",
 }
-_RIVALS = {
+_OVERRIDDEN_BY = {
     "GOMP_SPINCOUNT": "OMP_WAIT_POLICY",
     "PYTORCH_ALLOC_CONF": "PYTORCH_NPU_ALLOC_CONF",  # torch_npu wants only one of the two
     "HCCL_HOST_SOCKET_PORT_RANGE": "HCCL_IF_BASE_PORT",
 }
-"""A default gives way to another variable for the same thing."""
+"""A default is left out if the user sets this other variable for the same purpose."""
 
 
 class Environment(msgspec.Struct, frozen=True):
@@ -72,9 +62,10 @@ class Environment(msgspec.Struct, frozen=True):
     format: int = 1
 
     def __post_init__(self) -> None:
-        """Drop the line ending of each secret of one line, as a .env file from Windows leaves it.
+        """Strip the line ending that a .env file from Windows leaves on a one-line secret.
 
-        No server accepts it in a header. A secret of several lines, such as a PEM key, may need its last.
+        No server accepts a line ending in a header. A multi-line secret, such as a PEM key, may need its last
+        one.
         """
         for name, value in self.secrets.items():
             line = value.rstrip("\r\n")
@@ -85,10 +76,11 @@ class Environment(msgspec.Struct, frozen=True):
     def capture(
         cls, chosen: Mapping[str, str], secret_names: Iterable[str], vault: Mapping[str, str] = os.environ
     ) -> "Environment":
+        """Take the variables that a run needs from this process. `chosen` is the recipe's `env.set`."""
         secrets = {name: vault[name] for name in secret_names if name in vault}
         shell = _portable(inherited(*SYSTEM, *_LIBRARIES, *_SETTINGS, WARM))
         given = {name: value for name, value in shell.items() if name not in secrets} | dict(chosen)
-        defaults = {name: value for name, value in _DEFAULTS.items() if _RIVALS.get(name) not in given}
+        defaults = {name: value for name, value in _DEFAULTS.items() if _OVERRIDDEN_BY.get(name) not in given}
         return cls(defaults | given, secrets, sys.executable)
 
     @classmethod
@@ -99,6 +91,7 @@ class Environment(msgspec.Struct, frozen=True):
         write_atomically(path, json.dumps(msgspec.structs.asdict(self), indent=1).encode())
 
     def whole(self) -> dict[str, str]:
+        """Return the variables together with the secrets."""
         return self.variables | self.secrets
 
     @property
@@ -109,7 +102,7 @@ class Environment(msgspec.Struct, frozen=True):
 
     @property
     def redact(self) -> Redactor:
-        """A function that takes the secrets out of a text."""
+        """A function that removes the secrets from a text."""
         return redactor_of(undeclared_secrets(self.variables) | self.secrets)
 
 
@@ -118,6 +111,7 @@ def _matches(name: str, patterns: Iterable[str]) -> bool:
 
 
 def matching(*patterns: str) -> dict[str, str]:
+    """Return this process's variables whose names match one of the glob patterns."""
     return {name: value for name, value in os.environ.items() if _matches(name, patterns)}
 
 
@@ -127,22 +121,24 @@ def _portable(variables: Mapping[str, str]) -> dict[str, str]:
 
 
 def toolkit_settings() -> dict[str, str]:
-    """For a daemon to keep, since a remote client's run is checked and started in its environment."""
+    """Return the variables that a daemon keeps, since it checks and starts remote clients' runs."""
     return _portable(matching(*_SETTINGS))
 
 
 def inherited(*patterns: str) -> dict[str, str]:
-    """This process's variables whose names match, with what a child needs to import this same rlctl."""
-    found = matching(*patterns)
+    """Return the matching variables, and the PYTHONPATH with which a child imports this same rlctl."""
+    variables = matching(*patterns)
     folders = [
-        str(Path(entry).absolute()) for entry in found.get("PYTHONPATH", "").split(os.pathsep) if entry
+        str(Path(entry).absolute()) for entry in variables.get("PYTHONPATH", "").split(os.pathsep) if entry
     ]
     checkout = str(Path(__file__).parents[2])
     if sys.path[0] == checkout and checkout not in folders:  # `python -m rlctl`, in a checkout
         folders.insert(0, checkout)
-    return found | ({"PYTHONPATH": os.pathsep.join(folders)} if folders else {})
+    if folders:
+        variables["PYTHONPATH"] = os.pathsep.join(folders)
+    return variables
 
 
 def python(module: str, *arguments: str, interpreter: str = sys.executable) -> list[str]:
-    """The command that runs a module. `-P` keeps files in the current folder from shadowing libraries."""
+    """Return the command that runs a module. `-P` keeps the current folder from shadowing libraries."""
     return [interpreter, "-P", "-m", module, *arguments]

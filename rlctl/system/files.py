@@ -17,7 +17,7 @@ def make_private(path: Path) -> None:
 
 
 def private_file(path: Path) -> Path:
-    """Create an empty file that only this user can read, or make an existing file so.
+    """Create an empty file that only this user can read, or make an existing file private.
 
     An existing file is not opened, since closing it would drop this process's SQLite locks on it.
     """
@@ -29,8 +29,8 @@ def private_file(path: Path) -> Path:
 
 def private_folder(folder: Path) -> Path:
     folder.mkdir(mode=0o700, exist_ok=True)
-    found = folder.lstat()
-    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o077:
+    status = folder.lstat()
+    if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.getuid() or status.st_mode & 0o077:
         raise Unreachable(
             str(folder), "is not a private folder of this user", "Remove it, or use another RLCTL_HOME."
         )
@@ -38,14 +38,14 @@ def private_folder(folder: Path) -> Path:
 
 
 def require_writable(key: str, folder: Path) -> None:
-    """Of a folder that a recipe names, which need not exist yet."""
-    nearest = next(one for one in (folder, *folder.parents) if os.path.lexists(one))
+    """Refuse a folder in a recipe unless the folder can be written or created."""
+    nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
     if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
-        raise BadInput(key, f"{nearest} is no folder that can be written", "Give another.")
+        raise BadInput(key, f"{nearest} is not a writable folder", "Give another folder.")
 
 
 def disk_use(folder: Path) -> int:
-    """Bytes under a folder, in which files may come and go meanwhile."""
+    """Count the bytes under a folder, in which files may come and go meanwhile."""
     total = 0
     for parent, _, names in os.walk(folder):
         for name in names:
@@ -63,7 +63,7 @@ def is_storage_lost(error: BaseException) -> bool:
 
 
 def sync(path: Path) -> None:
-    """Force a file, or a folder's list of names, to the disk."""
+    """Call fsync on a file or a folder."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -72,7 +72,7 @@ def sync(path: Path) -> None:
 
 
 def write_atomically(path: Path, data: bytes, mode: int = 0o600) -> None:
-    """Write a file so that it is either whole or as it was. By default, only this user can read it."""
+    """Write a file so that it is either complete or unchanged. By default, only this user can read it."""
     partial = path.with_name(path.name + ".partial")
     with os.fdopen(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "wb") as file:
         file.write(data)

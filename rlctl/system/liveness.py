@@ -1,4 +1,4 @@
-"""Counting a process's progress inside long calls, so that they are not taken for a hang.
+"""Counts a process's progress inside long calls, so that they are not mistaken for a hang.
 
 Noting progress only adds to an integer. A thread of `engine/workers/heartbeat.py` reads the count.
 """
@@ -18,8 +18,9 @@ def note_progress() -> None:
 
 @contextlib.contextmanager
 def bounded_wait() -> Iterator[None]:
-    """A wait that is sure to end, such as for a rate limit, counts as progress while it lasts."""
-    _waits.add(token := object())
+    """Count a wait that is sure to end, such as for a rate limit, as progress while it lasts."""
+    token = object()
+    _waits.add(token)
     try:
         yield
     finally:
@@ -28,7 +29,7 @@ def bounded_wait() -> Iterator[None]:
 
 
 def progress() -> int:
-    """A number that differs from the last call's if the process has made progress since."""
+    """Return a counter that has changed since the last call if the process has made progress."""
     if _waits:
         note_progress()
     return _count

@@ -1,4 +1,4 @@
-"""Reading the table of `npu-smi info`, which has no form for programs."""
+"""Parses the table of `npu-smi info`, which has no machine-readable output."""
 
 import re
 
@@ -9,19 +9,19 @@ _CHIP = re.compile(r"^\| *\d+[ |]+([^\s|]+) *\|.*\n.*\|([^|\n]*)\| *$", re.MULTI
 
 
 def chips(table: str) -> list[Load]:
-    """Each chip is an NPU, so some cards are two.
+    """Return the load of each chip. A chip is an NPU, so some cards count as two.
 
     CANN numbers the chips that it can open from 0, and `ASCEND_RT_VISIBLE_DEVICES` takes those numbers. The
-    table's own are of cards and of physical chips: in a container with a part of a machine, they have gaps.
+    table numbers cards and physical chips instead, which leaves gaps in a container with part of a machine.
     """
-    found = _CHIP.findall(table.partition("Process id")[0])
-    return [_load(f"{NPU_PREFIX}{index}", name, figures) for index, (name, figures) in enumerate(found)]
+    rows = _CHIP.findall(table.partition("Process id")[0])
+    return [_load(f"{NPU_PREFIX}{index}", name, usage) for index, (name, usage) in enumerate(rows)]
 
 
-def _load(device: str, name: str, figures: str) -> Load:
-    """`figures` has the cores' use, then used and total MiB of each memory. Tensors live in the last."""
-    busy, memory = re.match(r" *(\d+) ", figures), re.search(r"(\d+) */ *(\d+) *$", figures)
+def _load(device: str, name: str, usage: str) -> Load:
+    """`usage` has the utilization, then used and total MiB of each memory. Tensors are in the last memory."""
+    percent = re.match(r" *(\d+) ", usage)
+    busy = int(percent[1]) / 100 if percent else None
+    memory = re.search(r"(\d+) */ *(\d+) *$", usage)
     used, total = (int(size) * 2**20 for size in memory.groups()) if memory else (None, None)
-    return Load(
-        device, f"Ascend {name.removeprefix('Ascend')}", int(busy[1]) / 100 if busy else None, used, total
-    )
+    return Load(device, f"Ascend {name.removeprefix('Ascend')}", busy, used, total)

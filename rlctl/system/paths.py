@@ -1,4 +1,4 @@
-"""Where rlctl keeps things: the state folder, a run's folder, and how a file is replaced safely."""
+"""The locations of rlctl's package, its home folder and its sockets."""
 
 import hashlib
 import os
@@ -19,7 +19,7 @@ _STATE_FILES = ("rlctl.db*", "settings.json*", "server.key*", "daemon.log*", "da
 
 @dataclass(frozen=True)
 class Home:
-    """One daemon's state. Two homes share nothing."""
+    """The folder with one daemon's state. Two homes share nothing."""
 
     root: Path
 
@@ -78,7 +78,7 @@ class Home:
         return self.root / "runs"
 
     def sockets(self) -> Path:
-        """A folder with a short path that only this user can enter."""
+        """Return the folder for sockets, which has a short path and which only this user can enter."""
         self.create()
         folder = self.root / "tmp"
         if len(os.fsencode(folder)) > _LONGEST_SOCKET_FOLDER:
@@ -92,7 +92,7 @@ class Home:
 
 def engine_sources(package: Path) -> list[Path]:
     """The source files that a run's processes can import, relative to the folder of the package."""
-    found = list(package.glob("*.py"))
+    sources = list(package.glob("*.py"))
     for name in _ENGINE_PACKAGES:
-        found += (package / name).rglob("*.py")
-    return sorted(path.relative_to(package) for path in found)
+        sources += (package / name).rglob("*.py")
+    return sorted(path.relative_to(package) for path in sources)

@@ -1,7 +1,7 @@
-"""The results of slow start-up probes, kept in the user's cache folder from one run to the next.
+"""Caches the results of slow start-up probes in the user's cache folder, from one run to the next.
 
-An entry is named by a hash of all that its result depends on, so none goes stale. An entry that is damaged,
-or another user's, counts as absent. The folder can be deleted at any time.
+An entry is named by a hash of everything that its result depends on, so no entry goes stale. An entry that is
+damaged, or is another user's, counts as absent. The folder can be deleted at any time.
 """
 
 import contextlib
@@ -21,19 +21,19 @@ from rlctl.system.paths import PACKAGE, engine_sources
 
 T = TypeVar("T")
 _PROBED_LIBRARIES = ("math_verify", "peft", "sympy", "tokenizers", "torch", "transformers")
-_CHECK_BYTES = 32
+_CHECKSUM_BYTES = 32
 
 
-def cached_probe(name: str, causes: object, probe: Callable[[], T]) -> T:
-    """What `probe` returns, or has returned before for these causes. An exception is never kept.
+def cached_probe(name: str, dependencies: object, probe: Callable[[], T]) -> T:
+    """Return what `probe` returns, from the cache if possible. An exception is never cached.
 
-    The causes and the result must be JSON values. rlctl's source, the interpreter and the installed
-    libraries are causes of every probe.
+    The dependencies and the result must be JSON values. Every probe also depends on rlctl's source, the
+    interpreter and the installed libraries.
     """
-    software = _software()
+    software = _software_hash()
     if software is None:
         return probe()
-    key = _hash(json.dumps([name, causes, software]).encode())
+    key = _hash(json.dumps([name, dependencies, software]).encode())
     path = platformdirs.user_cache_path("rlctl") / "probes" / f"{name}-{key.hex()[:32]}"
     result: T
     if body := _read(path, key):
@@ -45,12 +45,12 @@ def cached_probe(name: str, causes: object, probe: Callable[[], T]) -> T:
 
 
 def variables(*prefixes: str) -> list[tuple[str, str]]:
-    """The environment variables that begin with one of the prefixes, as a cause."""
+    """Return the environment variables that begin with one of the prefixes, as a probe's dependency."""
     return sorted((name, value) for name, value in os.environ.items() if name.startswith(prefixes))
 
 
 def contents(folder: Path, *patterns: str) -> dict[str, str]:
-    """A hash of each file that matches one of the patterns, as a cause. The probe meets any error itself."""
+    """Hash each matching file, as a probe's dependency. Errors are left for the probe itself to meet."""
     hashes = {}
     for path in sorted(path for pattern in patterns for path in folder.glob(pattern)):
         with contextlib.suppress(OSError):
@@ -59,8 +59,8 @@ def contents(folder: Path, *patterns: str) -> dict[str, str]:
 
 
 @functools.cache
-def _software() -> str | None:
-    """None if a library is imported from a checkout, which changes without a new version."""
+def _software_hash() -> str | None:
+    """Hash the installed software, or return None if a library is a checkout, which may change."""
     try:
         if not all(map(_is_a_release, _PROBED_LIBRARIES)):
             return None
@@ -89,12 +89,12 @@ def _read(path: Path, key: bytes) -> bytes | None:
         data = path.read_bytes()
     except OSError:
         return None
-    check, body = data[:_CHECK_BYTES], data[_CHECK_BYTES:]
-    return body if check == _hash(key + body) else None
+    checksum, body = data[:_CHECKSUM_BYTES], data[_CHECKSUM_BYTES:]
+    return body if checksum == _hash(key + body) else None
 
 
 def _write(path: Path, key: bytes, body: bytes) -> None:
-    """Under a name of its own at first, since another process may be writing the same entry."""
+    """Write an entry under a unique name first, since another process may be writing the same entry."""
     partial = path.with_suffix(f".{os.urandom(4).hex()}.partial")
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)

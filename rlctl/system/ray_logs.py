@@ -1,4 +1,4 @@
-"""Bounding the logs of a Ray that rlctl has started, which may live for months."""
+"""Limits the logs of a Ray that rlctl has started, which may run for months."""
 
 import contextlib
 import re
@@ -7,17 +7,17 @@ from pathlib import Path
 import psutil
 
 ROTATION = {"RAY_ROTATION_MAX_BYTES": str(2**24), "RAY_ROTATION_BACKUP_COUNT": "1"}
-"""For Ray's processes. By default each log may take six files of 512 MiB."""
+"""The variables that rotate Ray's logs. By default each log may take six files of 512 MiB."""
 KEPT_FILES = 500
 # Ray writes about five files for each worker and driver, and one for each job, and deletes none of them.
-_OF_A_PROCESS = re.compile(r"(?:python-core-|worker-|event_).*[-_](\d+)\.[\w.]+|runtime_env_setup-.*")
+_PROCESS_LOG = re.compile(r"(?:python-core-|worker-|event_).*[-_](\d+)\.[\w.]+|runtime_env_setup-.*")
 
 
 def prune(ray_tmpdir: Path) -> None:
     """Delete all but the newest logs of the processes that have ended."""
     ended = []
     for path in (ray_tmpdir / "ray" / "session_latest" / "logs").rglob("*"):
-        match = _OF_A_PROCESS.fullmatch(path.name)
+        match = _PROCESS_LOG.fullmatch(path.name)
         if match and not (match[1] and psutil.pid_exists(int(match[1]))):
             with contextlib.suppress(FileNotFoundError):  # several workers of a node prune at once
                 ended.append((path.stat().st_mtime, path))

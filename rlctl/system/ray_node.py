@@ -1,4 +1,4 @@
-"""The one place where Ray is started: privately, and so that only this home's own processes are ended."""
+"""Starts and stops Ray, privately, and without touching the Ray processes of another home."""
 
 import contextlib
 import json
@@ -25,7 +25,7 @@ TUNING = "RAY_[a-z]*"
 
 
 def privacy(host: str, token_file: Path | None) -> dict[str, str]:
-    """What every process of a Ray at `host` needs in order to report nothing, and admit only us."""
+    """Return the variables with which a Ray at `host` sends no usage reports, and requires the token."""
     variables = {
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "off",  # a report that reporting is off is sent otherwise
@@ -44,23 +44,24 @@ class RayNode:
         self._folder = home.ray
         # Ray opens its folder to everyone, so it goes inside ours.
         self._temporary = home.sockets() / "ray"
-        self._tag, self._head = str(self._folder), head
+        self._tag = str(self._folder)
+        self._head = head
         self._names = {"gcs_server", "raylet"} if head else {"raylet"}
-        self._vital: list[psutil.Process] = []
-        self._find()
+        self._required: list[psutil.Process] = []
+        self._find_processes()
 
-    def _find(self) -> None:
-        found = {}
+    def _find_processes(self) -> None:
+        by_name = {}
         for process in processes.tagged(CLUSTER_TAG, self._tag):
             with contextlib.suppress(psutil.Error):
-                found[process.name()] = process
-        self._vital = [found[name] for name in self._names] if self._names <= set(found) else []
+                by_name[process.name()] = process
+        self._required = [by_name[name] for name in self._names] if self._names <= set(by_name) else []
 
     def is_running(self) -> bool:
-        return bool(self._vital) and all(map(processes.is_alive, self._vital))
+        return bool(self._required) and all(map(processes.is_alive, self._required))
 
     def stop(self) -> None:
-        """Not `ray stop`, which ends every Ray on the machine."""
+        """Kill this home's Ray. `ray stop` would end every Ray on the machine."""
         processes.end_tagged(CLUSTER_TAG, self._tag)
 
     def start(
@@ -86,23 +87,24 @@ class RayNode:
             FOLDER_VARIABLE: str(self._temporary.parent),
             "RAY_enable_worker_prestart": "0",  # no run could use them: each has its own environment
             "RAY_prestart_worker_first_driver": "0",
-            # A worker that is killed as it starts keeps its turn until then, of one turn a core by default.
+            # A worker that is killed as it starts holds a slot until then. The default is one slot a core.
             "RAY_worker_maximum_startup_concurrency": "256",
         }
         options = {
             "node-ip-address": host,
             "num-cpus": cpus,
             "num-gpus": len(devices.gpus),
-            "resources": json.dumps({"NPU": len(devices.npus)}),  # also 0, or Ray counts them itself
+            "resources": json.dumps({"NPU": len(devices.npus)}),  # even 0, or Ray counts them itself
             "temp-dir": self._temporary,
-            "object-store-memory": 2**29,  # for token ids, and a teacher's states for a micro-batch
+            "object-store-memory": 2**29,  # for token ids, and a teacher's outputs for a micro-batch
             "include-log-monitor": "false",
             # 0 lets the system choose, so that two homes never want the same port.
             **dict.fromkeys(("min-worker-port", "max-worker-port", "dashboard-agent-listen-port"), 0),
             **more,
         }
         command = python("ray.scripts.scripts", "start", "--disable-usage-stats")
-        command += ["--head", "--no-monitor", "--include-dashboard=false"] if self._head else []
+        if self._head:
+            command += ["--head", "--no-monitor", "--include-dashboard=false"]
         command += [f"--{name}={value}" for name, value in options.items()]
         log = private_file(self._folder / "start.log")
         with log.open("wb") as output, contextlib.suppress(subprocess.SubprocessError):
@@ -117,7 +119,7 @@ class RayNode:
                 timeout=180,
                 check=True,
             )
-            self._find()
+            self._find_processes()
         if not self.is_running():
             self.stop()
             last_line = log.read_text(errors="replace").strip().rpartition("\n")[2]

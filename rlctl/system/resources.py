@@ -1,20 +1,16 @@
-"""What nodes have, and what a recipe takes of them."""
+"""The resources that nodes have, and that a run takes."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
 from rlctl.errors import BadInput
 
-if TYPE_CHECKING:
-    pass
-
 KINDS = ("CPU cores", "GPUs", "NPUs")
 VISIBLE = {"gpu": "CUDA_VISIBLE_DEVICES", "npu": "ASCEND_RT_VISIBLE_DEVICES"}
 """By accelerator, the variable that says which devices a process sees."""
 NPU_PREFIX = "npu:"
-"""Before an NPU's number in reports, to tell it from a GPU's."""
+"""The prefix of an NPU's number in reports, which tells it from a GPU's."""
 
 
 class Slots(Struct, frozen=True):
@@ -42,7 +38,7 @@ class Slots(Struct, frozen=True):
 
 
 class DeviceNames(Struct, frozen=True):
-    """Of one machine, as `CUDA_VISIBLE_DEVICES` and `ASCEND_RT_VISIBLE_DEVICES` take them."""
+    """One machine's devices, as `CUDA_VISIBLE_DEVICES` and `ASCEND_RT_VISIBLE_DEVICES` name them."""
 
     gpus: list[str] = []
     npus: list[str] = []
@@ -51,7 +47,7 @@ class DeviceNames(Struct, frozen=True):
         return Slots(cpus, len(self.gpus), len(self.npus))
 
     def variables(self) -> dict[str, str]:
-        """With which a process sees these and no others."""
+        """Return the variables with which a process sees these devices and no others."""
         return {VISIBLE["gpu"]: ",".join(self.gpus), VISIBLE["npu"]: ",".join(self.npus)}
 
 
@@ -64,20 +60,21 @@ class Demand(Struct, frozen=True):
 
     @property
     def devices(self) -> int:
-        """What a user's cap counts: GPUs or NPUs, and on a CPU, trainer processes."""
+        """The number that a user's cap counts: GPUs or NPUs, or on a CPU, train workers."""
         return self.nodes * max(self.trainers_per_node, self.each.gpus, self.each.npus)
 
     def __str__(self) -> str:
-        return str(self.each) + f", on each of {self.nodes} nodes" * (self.nodes > 1)
+        return f"{self.each}, on each of {self.nodes} nodes" if self.nodes > 1 else str(self.each)
 
     def shortage(self, most: Sequence[int], fitting: int) -> str:
-        """What is short, given the most that any node has of each kind, and how many have all of `each`."""
+        """Describe what is lacking, given the most that any node has of each kind, and how many nodes fit."""
         for kind, need, have in reversed(list(zip(KINDS, self.each.counts, most, strict=True))):
             if need > max(have, 0):
                 return f"{kind}: {need} needed, {max(have, 0)} available"
         return f"nodes: {self.nodes} needed, {fitting} available" if fitting < self.nodes else ""
 
     def require(self, nodes: Sequence[Slots]) -> None:
+        """Raise `BadInput` if these nodes could never hold the run."""
         most = [max(kind) for kind in zip(Slots().counts, *(node.counts for node in nodes), strict=True)]
         if shortage := self.shortage(most, sum(node.holds(self.each) for node in nodes)):
             raise BadInput(
@@ -105,5 +102,5 @@ class Node(Struct, frozen=True):
     total: Slots
     address: str = "127.0.0.1"
     id: str = ""
-    """Ray's, which changes when the node joins anew. The only machine of a daemon needs none."""
+    """Ray's node id, which changes when the node rejoins. A daemon's only machine needs none."""
     alive: bool = True

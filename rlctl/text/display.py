@@ -1,32 +1,29 @@
-"""Turning values into text that is safe in a terminal and valid in JSON."""
+"""Formats values as text that is safe in a terminal and valid in JSON."""
 
 import json
 import math
 import re
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    pass
+from typing import Any
 
 # Control characters, which a terminal obeys; marks that reverse the writing direction; lone surrogates.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def encodable(text: str) -> str:
-    """With a question mark for each half of a surrogate pair, which UTF-8 cannot hold."""
+    """Replace each lone surrogate, which UTF-8 cannot encode, with a question mark."""
     return text.encode(errors="replace").decode()
 
 
 def broken_up(marks: Iterable[str]) -> Callable[[str], str]:
-    """Gives a function that puts a space after the first character of each mark, such as a special token."""
+    """Return a function that puts a space after the first character of each mark or special token."""
     longest_first = sorted((mark for mark in marks if len(mark) > 1), key=len, reverse=True)
     pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
     return lambda text: pattern.sub(lambda mark: f"{mark[0][0]} {mark[0][1:]}", text)
 
 
 def plain(text: str) -> str:
-    """Text from a user or a model, with everything that a terminal would act on written out."""
+    """Escape every character that a terminal would act on, in text from a user or a model."""
     return _UNSAFE.sub(lambda match: match.group().encode("unicode_escape").decode(), text)
 
 
@@ -36,14 +33,15 @@ def one_line(text: str, limit: int) -> str:
 
 
 def whole_words(text: str, limit: int) -> str:
-    """Cut between words, since half a secret would no longer be recognised and taken out."""
+    """Truncate between words, since half of a secret would no longer be recognized and redacted."""
     return text if len(text) <= limit else re.sub(r"\S*\Z", "…", text[:limit], count=1)
 
 
 def number(value: float | None) -> str:
+    """Format a number with four significant digits. Zero never has a minus sign."""
     if value is None:
         return "-"
-    return f"{value:.0f}" if 1e4 <= abs(value) < 1e9 else f"{value:.4g}"
+    return f"{value:.0f}" if 1e4 <= abs(value) < 1e9 else f"{value:z.4g}"
 
 
 def duration(seconds: float | None) -> str:
@@ -51,7 +49,9 @@ def duration(seconds: float | None) -> str:
         return "-"
     minutes, seconds = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
-    return f"{hours}h{minutes:02}m" if hours else f"{minutes}m{seconds:02}s" if minutes else f"{seconds}s"
+    if hours:
+        return f"{hours}h{minutes:02}m"
+    return f"{minutes}m{seconds:02}s" if minutes else f"{seconds}s"
 
 
 def size(count: int) -> str:
@@ -59,7 +59,7 @@ def size(count: int) -> str:
 
 
 def to_json(value: Any) -> str:
-    """JSON has no NaN or infinity, and null would hide them: they become the strings that `float` reads."""
+    """Format a value as JSON. NaN and infinity become strings that `float` reads: null would hide them."""
     import msgspec  # every reward process imports this file, and none calls this function
 
     def visible(item: Any) -> Any:
@@ -72,5 +72,5 @@ def to_json(value: Any) -> str:
     built = msgspec.to_builtins(value)
     try:  # the standard library indents slowly, in Python
         return msgspec.json.format(json.dumps(built, allow_nan=False), indent=2)
-    except (ValueError, msgspec.DecodeError):  # such a number, or a lone surrogate
+    except (ValueError, msgspec.DecodeError):  # NaN, infinity or a lone surrogate
         return json.dumps(visible(built), indent=2)

@@ -1,4 +1,4 @@
-"""Replacing the values of secrets by their names, in the forms in which programs repeat them."""
+"""Replaces the values of secrets with their names, in all the forms in which programs repeat them."""
 
 import codecs
 import functools
@@ -15,8 +15,8 @@ _SHORTEST_UNDECLARED = 20
 _SECRET_SUFFIXES = ("_KEY", "_TOKEN", "_SECRET", "_PASSWORD")
 _SHORTEST_FRAGMENT = 12
 _BLOCK = _SHORTEST_FRAGMENT // 2
-"""Every fragment holds a whole block, of those into which its secret is divided."""
-_MOST_HELD = 2**16  # characters of a stream that wait for the end of their word
+"""A secret is divided into blocks of this length, so that every fragment contains a whole block."""
+_MAX_BUFFERED = 2**16  # characters of a stream that wait for the end of their word
 _URL_LOGIN = re.compile(r"://([^/:@\s]*):([^/@\s]+)@")
 _PATH_OR_URL = re.compile(r"^[~.]*/|://")
 _NUMBER_OR_NAME = re.compile(r"[^A-Za-z]*|[a-z]*[_./][a-z_./-]*")
@@ -53,7 +53,7 @@ def _url_passwords(variables: Mapping[str, str]) -> dict[str, str]:
 
 
 def undeclared_secrets(variables: Mapping[str, str]) -> dict[str, str]:
-    """What is plainly secret in variables that were not named as secrets.
+    """Return the values that are plainly secret, among variables that were not declared as secrets.
 
     A short value does not count, since `ANSWER_KEY=answer` would garble ordinary text.
     """
@@ -66,7 +66,7 @@ def undeclared_secrets(variables: Mapping[str, str]) -> dict[str, str]:
 
 
 class Redactor:
-    """Called with a text, it returns the text with `<NAME>` in place of each secret.
+    """A function that replaces each secret in a text with `<NAME>`.
 
     It finds a secret and each of its lines, also when escaped once or twice. It also finds any 12 consecutive
     characters of a secret, since libraries shorten what they quote, unless they are a number or a plain name.
@@ -90,7 +90,7 @@ class Redactor:
         return text
 
     def safe_length(self, text: str) -> int:
-        """How much of a text can be redacted now, whatever follows it."""
+        """Return how many characters of a text can be redacted now, whatever follows the text."""
         end = max(map(text.rfind, " \t\n")) + 1
         for phrase in self._phrases:
             starts = range(max(0, end - len(phrase) + 1), end)
@@ -114,22 +114,24 @@ class RedactedStream:
     def __init__(self, redactor: Redactor) -> None:
         utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._decoder = io.IncrementalNewlineDecoder(utf8, translate=True)
-        self._redactor, self._held = redactor, ""
+        self._redactor = redactor
+        self._buffer = ""
 
     def feed(self, data: bytes) -> str:
-        text = self._held + self._decoder.decode(data)
+        text = self._buffer + self._decoder.decode(data)
         end = self._redactor.safe_length(text)
-        if len(text) - end > _MOST_HELD:
+        if len(text) - end > _MAX_BUFFERED:
             text = self._redactor(text)
-            end = len(text) - _MOST_HELD // 2
-        self._held = text[end:]
+            end = len(text) - _MAX_BUFFERED // 2
+        self._buffer = text[end:]
         return self._redactor(text[:end])
 
     def finish(self) -> str:
-        return self._redactor(self._held + self._decoder.decode(b"", final=True))
+        return self._redactor(self._buffer + self._decoder.decode(b"", final=True))
 
 
 def _forms(value: str) -> set[str]:
+    """Return the forms in which a secret, or one of its lines, may be printed."""
     parts = {part.strip() for part in (value, *value.splitlines())}
     # Some readers of .env files keep the quotes around a value.
     parts |= {part[1:-1] for part in parts if re.fullmatch(r"""(["']).*\1""", part)}
@@ -140,14 +142,14 @@ def _forms(value: str) -> set[str]:
 
 
 def _long_words(value: str) -> Iterator[str]:
-    """The parts whose fragments are hidden. A URL or a path is split, since others begin as it does."""
+    """Yield the parts whose fragments are hidden. A URL or path is split, since others share its prefix."""
     for word in (quoted.strip("\"',:") for quoted in value.split()):
         parts = re.split(r"""[/:@?&="',]""", word) if _PATH_OR_URL.search(word) else [word]
         yield from (part for part in parts if len(part) >= _SHORTEST_FRAGMENT)
 
 
 def _common_length(first: str, second: str) -> int:
-    return len(commonprefix([first, second]))  # noqa: RUF071 (these are no paths)
+    return len(commonprefix([first, second]))  # noqa: RUF071 (these are not paths)
 
 
 def _without_fragments(text: str, word: str, mark: str) -> str:
@@ -155,14 +157,14 @@ def _without_fragments(text: str, word: str, mark: str) -> str:
     for offset in range(0, len(word) - _BLOCK + 1, _BLOCK):
         head, tail = word[:offset], word[offset:]
         pieces, copied = [], 0
-        found = text.find(tail[:_BLOCK])
-        while found >= 0:
-            before = text[max(copied, found - len(head)) : found]
-            start = found - _common_length(head[::-1], before[::-1])
-            end = found + _common_length(tail, text[found : found + len(tail)])
+        position = text.find(tail[:_BLOCK])
+        while position >= 0:
+            before = text[max(copied, position - len(head)) : position]
+            start = position - _common_length(head[::-1], before[::-1])
+            end = position + _common_length(tail, text[position : position + len(tail)])
             if end - start >= _SHORTEST_FRAGMENT and not _NUMBER_OR_NAME.fullmatch(text, start, end):
                 pieces += [text[copied:start], mark]
                 copied = end
-            found = text.find(tail[:_BLOCK], max(copied, found + 1))
+            position = text.find(tail[:_BLOCK], max(copied, position + 1))
         text = "".join([*pieces, text[copied:]])
     return text

@@ -11,14 +11,14 @@ from rlctl.text.display import plain
 
 Cell = str | int | float | None
 
-# What begins with a letter, and is still converted: truth values, and dates such as "May 5" or "SEPT2".
+# A spreadsheet converts these although they begin with a letter: booleans, and dates such as "SEPT2".
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}"
 _WEEKDAY = r"(mon|tue|wed|thu|fri|sat|sun)[a-z]{0,6}[\s.,]*"
 _CONVERTED = re.compile(rf"(true|false)\s*\Z|{_WEEKDAY}\d|({_WEEKDAY})?{_MONTH}[\s.,/-]*\d", re.IGNORECASE)
 
 
 def to_csv(header: Sequence[str], rows: Iterable[Sequence[Cell]]) -> bytes:
-    """In UTF-8. Excel reads that only after a byte order mark, so there is one unless all is ASCII."""
+    """Encode a table as UTF-8. Excel needs a byte order mark for that, unless everything is ASCII."""
     buffer = io.StringIO()
     writer = csv.writer(buffer, quoting=csv.QUOTE_NONNUMERIC)
     writer.writerow(map(_cell, header))
@@ -28,7 +28,7 @@ def to_csv(header: Sequence[str], rows: Iterable[Sequence[Cell]]) -> bytes:
 
 
 def _cell(value: Cell) -> Cell:
-    """Quotes do not stop a spreadsheet from running `=1+1` or making 7 of `007`. An apostrophe does."""
+    """Prefix text with an apostrophe where needed. Quotes would not keep `=1+1` or `007` as text."""
     if isinstance(value, float) and not math.isfinite(value):
         value = json.dumps(value)
     if not isinstance(value, str) or not value:

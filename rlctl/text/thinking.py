@@ -1,4 +1,4 @@
-"""A model's thinking, in one spelling for all model families: between `<think>` and `</think>`."""
+"""Rewrites the reasoning of every model family in one form: between `<think>` and `</think>`."""
 
 import re
 from bisect import bisect_right
@@ -32,7 +32,7 @@ class Style(NamedTuple):
 
 
 def _from_harmony(text: str) -> str:
-    """The analysis channel is thinking. A message with a recipient is a tool call, and keeps its header."""
+    """Turn the analysis channel into thinking. A tool call, which has a recipient, keeps its header."""
 
     def rewrite(message: re.Match[str]) -> str:
         header, body = message["header"], message["body"]
@@ -68,34 +68,32 @@ STYLES = (
 
 
 def style_of_template(render: Callable[[list[dict[str, str]]], str], marks: Collection[str]) -> Style | None:
-    """The style of a family that is not listed, from what its template prints around a turn's reasoning.
+    """Infer an unlisted family's style from what its chat template prints around a turn's reasoning.
 
     `render` gives the prompt for the model's turn, or the text of a finished conversation. `marks` are the
     tokenizer's added tokens. Plain words around the reasoning could also be part of an answer, so they do
     not count.
     """
-    user, answer = (
-        {"role": "user", "content": "rlctl-question"},
-        {"role": "assistant", "content": "rlctl-answer"},
-    )
+    user = {"role": "user", "content": "rlctl-question"}
+    answer = {"role": "assistant", "content": "rlctl-answer"}
     reasoned = answer | dict.fromkeys(("reasoning_content", "reasoning", "thinking"), "rlctl-reasoning")
     texts = [render(messages) for messages in ([user], [user, answer], [user, reasoned])]
     turn = texts[-1].removeprefix(commonprefix(texts))  # noqa: RUF071, since these are not paths
-    found = re.match(r"\s*(.*?)\s*rlctl-reasoning\s*(.*?)\s*rlctl-answer", turn, re.DOTALL)
-    if not found or CLOSE in found[2]:
+    match = re.match(r"\s*(.*?)\s*rlctl-reasoning\s*(.*?)\s*rlctl-answer", turn, re.DOTALL)
+    if not match or CLOSE in match[2]:
         return None
-    opening, closing = found.groups()
-    own = tuple(mark for mark in marks if mark.strip() and (mark in opening or mark in closing))
-    if not all(any(mark in part for mark in own) for part in (opening, closing)):
+    opening, closing = match.groups()
+    used_marks = tuple(mark for mark in marks if mark.strip() and (mark in opening or mark in closing))
+    if not all(any(mark in part for mark in used_marks) for part in (opening, closing)):
         return None
 
     def rewrite(text: str) -> str:
         text = text.replace(closing, CLOSE).replace(opening, OPEN)
-        for mark in own:
+        for mark in used_marks:
             text = text.replace(mark, "")
         return text
 
-    return Style(own, opening, rewrite)
+    return Style(used_marks, opening, rewrite)
 
 
 def with_tags(text: str, styles: Sequence[Style]) -> str:
@@ -106,7 +104,7 @@ def with_tags(text: str, styles: Sequence[Style]) -> str:
 
 
 def open_block(prompt: str, turn_header: str, styles: Sequence[Style]) -> str:
-    """The mark with which a prompt has opened a think block and left it open, or an empty string.
+    """Return the mark with which a prompt has opened a think block and left it open, or an empty string.
 
     A prefill may follow the mark. Only the text after the last `turn_header` is searched for that, since a
     user's message may mention the tag.
@@ -123,15 +121,16 @@ def open_block(prompt: str, turn_header: str, styles: Sequence[Style]) -> str:
 
 
 def after_thinking(text: str) -> str:
-    """What follows the last think block. A turn that never closed its block has said nothing."""
+    """Return the text after the last think block. A block that is never closed takes the rest of the text."""
     return text.rpartition(CLOSE)[2].partition(OPEN)[0]
 
 
 def thinking_test(text: str) -> Callable[[int], bool]:
-    """A function that tells whether a position of the text lies inside a think block.
+    """Return a function that tells whether a position of the text lies inside a think block.
 
     The text is searched once, since a long completion may have thousands of positions to test.
     """
     tags = list(re.finditer(f"{OPEN}|{CLOSE}", text))
-    ends, is_open = [tag.end() for tag in tags], [False, *(tag[0] == OPEN for tag in tags)]
+    ends = [tag.end() for tag in tags]
+    is_open = [False, *(tag[0] == OPEN for tag in tags)]
     return lambda position: is_open[bisect_right(ends, position)]

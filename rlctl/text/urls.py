@@ -1,4 +1,4 @@
-"""Refusing a URL where a path is expected, since `Path("s3://bucket/x")` is a local folder named `s3:`."""
+"""Refuses a URL where a path is expected, since `Path("s3://bucket/x")` is a local folder named `s3:`."""
 
 import re
 
@@ -10,9 +10,9 @@ LOCAL_PATH_FIX = "Give a local path. Mount the storage, or copy the files with i
 
 
 def url_scheme(path: str) -> str | None:
-    """The scheme, such as `s3`, if the text is a URL."""
-    found = _URL.match(path)
-    return found[1] if found else None
+    """Return the scheme, such as `s3`, if the text is a URL."""
+    match = _URL.match(path)
+    return match[1] if match else None
 
 
 def require_local(place: str, path: str, fix: str = LOCAL_PATH_FIX) -> str:

@@ -37,7 +37,7 @@ def test_each_chip_is_an_npu_and_they_are_numbered_from_zero(table, largest, chi
     assert machine.find_devices() == DeviceNames(npus=["0", "1", "2", "3"][: len(chips)])
     assert machine.memory_bytes("npu") == largest * GIB
     assert machine.measure_loads()[1:] == [
-        Load(f"npu:{index}", f"Ascend {name}", *figures) for index, (name, *figures) in enumerate(chips)
+        Load(f"npu:{index}", f"Ascend {name}", *usage) for index, (name, *usage) in enumerate(chips)
     ]
 
 

@@ -21,11 +21,11 @@ def ask():
     runs = itertools.count(1)
 
     def ask(name="probe", causes="causes"):
-        probe_cache._software.cache_clear()
+        probe_cache._software_hash.cache_clear()
         return probe_cache.cached_probe(name, causes, lambda: next(runs))
 
     yield ask
-    probe_cache._software.cache_clear()
+    probe_cache._software_hash.cache_clear()
 
 
 def test_a_probe_runs_once_for_each_name_and_cause(ask):

@@ -195,8 +195,11 @@ def test_a_process_carries_its_attempts_tag_and_the_server_does_not(machine):
     tag = str(machine.folder / "run")
     proxy = machine.start("tell(); time.sleep(600)", own={processes.ATTEMPT_TAG: tag})
     facts = told(proxy)
-    assert {one.pid for one in processes.tagged(processes.ATTEMPT_TAG, tag)} == {proxy.pid, facts["pid"]}
-    assert [one.pid for one in servers.running(machine.folder)] == [facts["server"]]
+    assert {process.pid for process in processes.tagged(processes.ATTEMPT_TAG, tag)} == {
+        proxy.pid,
+        facts["pid"],
+    }
+    assert [process.pid for process in servers.running(machine.folder)] == [facts["server"]]
     assert psutil.Process(facts["pid"]).cmdline()[2].endswith("process-0.py")
 
 
@@ -289,7 +292,7 @@ def test_a_server_ends_when_idle_but_not_while_its_process_runs(machine):
 
 
 def test_only_the_most_recently_used_servers_stay(machine):
-    pids = [machine.run(variables={"N": str(n)})["server"] for n in range(servers.MOST_SERVERS)]
+    pids = [machine.run(variables={"N": str(n)})["server"] for n in range(servers.MAX_SERVERS)]
     assert machine.run(variables={"N": "0"})["server"] == pids[0]
     pids.append(machine.run(variables={"N": "new"})["server"])
-    until(lambda: {one.pid for one in servers.running(machine.folder)} == set(pids) - {pids[1]})
+    until(lambda: {process.pid for process in servers.running(machine.folder)} == set(pids) - {pids[1]})

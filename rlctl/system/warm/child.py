@@ -1,4 +1,4 @@
-"""What a proxy sends to a fork server, and how the server's child becomes the process that was asked for."""
+"""The request that a proxy sends to a fork server, and how the server's child becomes that process."""
 
 import contextlib
 import ctypes
@@ -19,16 +19,20 @@ from typing import NamedTuple
 from rlctl.system.warm import libraries
 
 SERVER_TAG = "RLCTL_FORK_SERVER"
-"""Marks a server. The value is padded, so that a child can write its own tags in the same bytes."""
+"""The tag of a fork server. The value is padded, so that a child can write its own tags in the same bytes."""
 OOM_SCORE = Path("/proc/self/oom_score_adj")
-_MOST_DESCRIPTORS = 16
+_MAX_DESCRIPTORS = 16
 
 
 class Request(NamedTuple):
-    """The descriptors go beside it: a pipe that closes with the proxy, the standard streams, and `named`."""
+    """The process to start.
+
+    Descriptors are sent with the request: a pipe that closes with the proxy, the standard streams, and one
+    for each of `named`.
+    """
 
     arguments: list[str]
-    """For the interpreter: `-m MODULE ...` or `SCRIPT ...`."""
+    """The interpreter's arguments: `-m MODULE ...` or `SCRIPT ...`."""
     variables: dict[str, str]
     named: list[str]
     """The variables that hold the number of an inherited descriptor."""
@@ -39,12 +43,15 @@ class Request(NamedTuple):
 
 
 def become(connection: socket.socket) -> None:
-    """Only the child reads the request, so that no secret is ever in the server's memory."""
+    """Turn this child into the requested process.
+
+    Only the child reads the request, so that no secret is ever in the server's memory.
+    """
     os.setsid()
     descriptors: list[int] = []
     with contextlib.suppress(ConnectionError):
         connection.sendall(b"ready\n")
-        _, descriptors, _, _ = socket.recv_fds(connection, 1, _MOST_DESCRIPTORS)
+        _, descriptors, _, _ = socket.recv_fds(connection, 1, _MAX_DESCRIPTORS)
     if not descriptors:  # the connection only started the server, or the proxy gave up
         os._exit(0)
     with connection.makefile("rb") as stream:
@@ -53,8 +60,8 @@ def become(connection: socket.socket) -> None:
         os.set_inheritable(descriptor, False)
     proxy_pipe, streams, named = descriptors[0], descriptors[1:4], descriptors[4:]
     _die_when_closed(proxy_pipe)
-    _take_settings(request)
-    _take_variables(request.variables | dict(zip(request.named, map(str, named), strict=True)))
+    _apply_settings(request)
+    _apply_variables(request.variables | dict(zip(request.named, map(str, named), strict=True)))
     set_title([sys.executable, "-P", *request.arguments])
     libraries.reseed()
     connection.sendall(f"started {os.getpid()}\n".encode())
@@ -67,7 +74,7 @@ def become(connection: socket.socket) -> None:
 
 
 def _die_when_closed(pipe: int) -> None:
-    """The kernel sends the signal, so it also ends a process that is stopped or holds the GIL."""
+    """Have the kernel kill this process when the pipe closes, even if it is stopped or holds the GIL."""
     fcntl.fcntl(pipe, fcntl.F_SETOWN, os.getpid())
     fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGKILL)
     fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_ASYNC)
@@ -77,7 +84,7 @@ def _die_when_closed(pipe: int) -> None:
         os._exit(1)
 
 
-def _take_settings(request: Request) -> None:
+def _apply_settings(request: Request) -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)
     os.chdir(request.folder)
     os.umask(request.umask)
@@ -87,19 +94,19 @@ def _take_settings(request: Request) -> None:
         OOM_SCORE.write_text(request.oom_score)
 
 
-def _take_variables(variables: dict[str, str]) -> None:
-    """/proc shows only the variables that the server started with, so the tags go where its own tag was."""
+def _apply_variables(variables: dict[str, str]) -> None:
+    """Set the environment. /proc shows only the server's original one, so the tags overwrite its tag."""
     libc = ctypes.CDLL(None)
     libc.getenv.restype = ctypes.c_void_p
     address = libc.getenv(SERVER_TAG.encode()) - len(f"{SERVER_TAG}=")
-    room = len(ctypes.string_at(address))
+    capacity = len(ctypes.string_at(address))
     os.environ.clear()
     os.environ.update(variables)
     tags = [f"{name}={value}\0" for name, value in variables.items() if name.startswith("RLCTL_")]
     data = os.fsencode("".join(tags) + "_=")
-    if len(data) > room:
+    if len(data) > capacity:
         raise OSError("the tags are too long")
-    ctypes.memmove(address, data.ljust(room), room)
+    ctypes.memmove(address, data.ljust(capacity), capacity)
 
     path = variables.get("PYTHONPATH", "").split(os.pathsep)
     sys.path[:0] = [entry for entry in path if entry and entry not in sys.path]
@@ -107,9 +114,10 @@ def _take_variables(variables: dict[str, str]) -> None:
 
 
 def _reopen_streams() -> None:
-    """The server's stream objects remember /dev/null, which can seek."""
+    """Replace the standard stream objects, which still assume the server's seekable /dev/null."""
     for number, name in enumerate(("stdin", "stdout", "stderr")):
-        old, file = getattr(sys, name), io.FileIO(number, "w" if number else "r", closefd=False)
+        old = getattr(sys, name)
+        file = io.FileIO(number, "w" if number else "r", closefd=False)
         buffer = file if number else io.BufferedReader(file)
         new = io.TextIOWrapper(buffer, old.encoding, old.errors, write_through=True)
         setattr(sys, name, new)
@@ -117,10 +125,10 @@ def _reopen_streams() -> None:
 
 
 def set_title(words: list[str]) -> None:
-    """Replace the command line that `ps` shows, as far as the first command line had room."""
-    room = len(Path("/proc/self/cmdline").read_bytes()) - 1
+    """Replace the command line that `ps` shows, up to the length of the original command line."""
+    capacity = len(Path("/proc/self/cmdline").read_bytes()) - 1
     address = ctypes.c_void_p.in_dll(ctypes.CDLL(None), "program_invocation_name")
-    ctypes.memmove(address, os.fsencode("\0".join(words)).ljust(room, b"\0"), room)
+    ctypes.memmove(address, os.fsencode("\0".join(words)).ljust(capacity, b"\0"), capacity)
     sys.orig_argv = words
 
 

@@ -13,15 +13,8 @@ from pathlib import Path
 # Ray is missing because it reads its variables at import, and each worker has other values.
 # peft is missing because it imports any installed quantization library, and some of those open a GPU.
 MODULES = (
-    *(
-        "asyncio",
-        "msgspec",
-        "psutil",
-        "pydantic.main",
-        "pydantic.type_adapter",
-        "pydantic.fields",
-        "pydantic.types",
-    ),
+    *("asyncio", "msgspec", "psutil"),
+    *("pydantic.main", "pydantic.type_adapter", "pydantic.fields", "pydantic.types"),
     *("annotated_types", "msgpack", "yaml", "platformdirs", "requests"),
     *("numpy.random", "numpy.typing", "pyarrow", "pyarrow.ipc", "jinja2.sandbox", "safetensors.torch"),
     *("torch", "torch.distributed.fsdp", "torch.distributed.tensor", "torch.profiler"),
@@ -36,7 +29,10 @@ _INSTALLATIONS = (".dist-info", ".egg-info", ".egg-link", ".pth")
 
 
 def preload() -> None:
-    """The garbage collector would take a quarter of the time, and later copy these pages in every child."""
+    """Import the libraries without the garbage collector.
+
+    The collector would take a quarter of the time, and would later copy these pages in every child.
+    """
     gc.disable()
     for name in MODULES:
         importlib.import_module(name)
@@ -46,10 +42,10 @@ def preload() -> None:
 
 
 def obstacle() -> str:
-    """Why a child of this process would differ from a new process, or an empty string.
+    """Return why a child of this process would differ from a new process, or an empty string.
 
-    A driver that was initialized, as by `torch.cuda.is_available()`, keeps its device file open. No child
-    could then make a CUDA context.
+    A GPU driver that was initialized, as by `torch.cuda.is_available()`, keeps its device file open. No
+    child could then make a CUDA context.
     """
     for descriptor in Path("/proc/self/fd").iterdir():
         with contextlib.suppress(FileNotFoundError):  # the listing's own descriptor
@@ -69,9 +65,9 @@ class Snapshot:
         self._packages = self._list(lambda entry: entry.suffix in _INSTALLATIONS)
 
     def note_imports(self) -> None:
-        """A folder that a library adds to the path is left out, since it may hold generated modules."""
+        """Record the imported files. A folder that a library added is skipped: it may be generated."""
         added = tuple(f"{folder}/" for folder in sys.path if Path(folder) not in self._folders)
-        modules = [*sys.modules.values()]
+        modules = list(sys.modules.values())
         files = (getattr(module, "__dict__", {}).get("__file__") for module in modules)
         self._files = [file for file in files if isinstance(file, str) and not file.startswith(added)]
         self._names = {name.partition(".")[0] for name in sys.modules}
@@ -82,11 +78,11 @@ class Snapshot:
         return packages == self._packages and self._read() == self._state
 
     def _list(self, is_wanted: Callable[[Path], bool]) -> list[Path]:
-        found: list[Path] = []
+        entries: list[Path] = []
         for folder in self._folders:
             with contextlib.suppress(OSError):
-                found += sorted(filter(is_wanted, folder.iterdir()))
-        return found
+                entries += sorted(filter(is_wanted, folder.iterdir()))
+        return entries
 
     def _read(self) -> list[object]:
         state: list[object] = []
@@ -99,7 +95,7 @@ class Snapshot:
 
 
 def reseed() -> None:
-    """A new process seeds these generators from the system. Python's `random` does so after a fork too."""
+    """Seed the generators from the system, as in a new process. Python's `random` does so by itself."""
     sys.modules["numpy"].random.seed()
     sys.modules["torch"].default_generator.seed()
     importlib.import_module("multiprocessing").current_process().authkey = os.urandom(32)

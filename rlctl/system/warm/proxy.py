@@ -1,4 +1,4 @@
-"""Having a fork server's child do this process's work, while this process stands in for the child."""
+"""Runs this process's work in a fork server's child, while this process stands in for the child."""
 
 import contextlib
 import json
@@ -50,7 +50,7 @@ def _request(arguments: Sequence[str], variables: Mapping[str, str], descriptors
     umask = os.umask(0)
     os.umask(umask)
     return Request(
-        arguments=[*arguments],
+        arguments=list(arguments),
         variables=dict(variables),
         named=[name for name in descriptors if name in variables],
         folder=str(Path.cwd()),
@@ -61,28 +61,28 @@ def _request(arguments: Sequence[str], variables: Mapping[str, str], descriptors
 
 
 def _delegate(connection: socket.socket, request: Request) -> None:
-    """Returns only if the child did not start."""
-    theirs, ours = os.pipe()  # the child is killed when this process's end closes
+    """Have the server start the child, and exit with the child. Returns only if the child did not start."""
+    child_end, proxy_end = os.pipe()  # the child is killed when this process's end closes
     try:
         named = [int(request.variables[name]) for name in request.named]
-        with connection.makefile("rb") as replies:
+        with connection.makefile("rb") as responses:
             # A descriptor that is sent any earlier would stay open for as long as a stuck server lives.
-            if replies.readline() != b"ready\n":
+            if responses.readline() != b"ready\n":
                 return
-            socket.send_fds(connection, [b"\n"], [theirs, 0, 1, 2, *named])
+            socket.send_fds(connection, [b"\n"], [child_end, 0, 1, 2, *named])
             connection.sendall(json.dumps(request).encode() + b"\n")
-            word, _, pid = replies.readline().partition(b" ")
+            word, _, pid = responses.readline().partition(b" ")
             if word == b"started":
                 connection.settimeout(None)
                 for descriptor in named:  # a driver's lock must end with the driver
                     os.close(descriptor)
-                _follow(int(pid), replies)
+                _exit_with_child(int(pid), responses)
     finally:
-        os.close(theirs)
-        os.close(ours)
+        os.close(child_end)
+        os.close(proxy_end)
 
 
-def _follow(pid: int, replies: BinaryIO) -> NoReturn:
+def _exit_with_child(pid: int, responses: BinaryIO) -> NoReturn:
     def forward(number: int, _: object) -> None:
         with contextlib.suppress(ProcessLookupError):
             os.kill(pid, number)
@@ -92,7 +92,7 @@ def _follow(pid: int, replies: BinaryIO) -> NoReturn:
             signal.signal(number, forward)
     status: int = -signal.SIGKILL  # only the server learns the status, and the server may have been killed
     with contextlib.suppress(OSError, IndexError):
-        status = int(replies.readline().split()[1])
+        status = int(responses.readline().split()[1])
     if status < 0:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # the child's core dump is the one to keep
         with contextlib.suppress(OSError):  # SIGKILL has no handler

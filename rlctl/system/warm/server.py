@@ -23,7 +23,7 @@ class Server:
         self._children: dict[int, socket.socket] = {}
 
     def serve(self, snapshot: libraries.Snapshot) -> socket.socket | None:
-        """Returns a connection in each new child, and None in the server once its work is done."""
+        """Accept connections. Returns a connection in each new child, and finally None in the server."""
         used_at = time.monotonic()
         exits, on_signal = socket.socketpair()
         on_signal.setblocking(False)
@@ -40,10 +40,10 @@ class Server:
                 continue
             if self._listener not in ready:
                 if time.monotonic() - used_at > self._idle_seconds or not self._owns_its_path():
-                    self._retire()
+                    self._stop_listening()
             elif not snapshot.is_current():
-                self._retire()  # the proxy's connection is reset, and the proxy starts a new server
-            elif connection := self._fork(self._listener):
+                self._stop_listening()  # the proxy's connection is reset, and the proxy starts a new server
+            elif connection := self._fork(self._listener):  # in the child
                 signal.set_wakeup_fd(-1)
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)
                 for inherited in (exits, on_signal, self._listener, *self._children.values()):
@@ -60,7 +60,7 @@ class Server:
         return None
 
     def _report_exits(self) -> None:
-        for pid in [*self._children]:
+        for pid in list(self._children):
             ended, status = os.waitpid(pid, os.WNOHANG)
             if ended:
                 with self._children.pop(pid) as connection, contextlib.suppress(OSError):
@@ -72,7 +72,7 @@ class Server:
         except OSError:
             return False
 
-    def _retire(self) -> None:
+    def _stop_listening(self) -> None:
         assert self._listener
         self._listener.close()
         self._listener = None

@@ -20,9 +20,9 @@ from rlctl.system.environment import WARM, Environment
 from rlctl.system.warm.child import SERVER_TAG
 
 FOLDER_VARIABLE = "RLCTL_SOCKETS"
-"""Gives a driver or a Ray worker the folder of sockets of its machine's home."""
+"""The variable that gives a driver or a Ray worker the socket folder of its machine's home."""
 IDLE_SECONDS = 1800.0
-MOST_SERVERS = 4
+MAX_SERVERS = 4
 _LOCK_SECONDS = 3.0
 _TAG_BYTES, _TITLE_BYTES = 2**14, 2**10
 _HERE = Path(__file__).parent
@@ -42,15 +42,15 @@ def can_be_warm(environment: Environment) -> bool:
 
 
 def _key(environment: Environment) -> str:
-    """A digest of everything that the imports can depend on, and of what a child cannot change for itself."""
-    own = Path("/proc/self")
-    namespaces = ("cgroup", "ipc", "mnt", "net", "pid", "user", "uts")
+    """Hash everything that the imports can depend on, and what a child cannot change for itself."""
+    proc = Path("/proc/self")
+    namespaces = [proc / "ns" / name for name in ("cgroup", "ipc", "mnt", "net", "pid", "user", "uts")]
     facts = [
         sys.executable,
         environment.variables,
         [path.read_text() for path in sorted(_HERE.glob("*.py"))],
-        [str(link.readlink()) for name in namespaces if (link := own / "ns" / name).is_symlink()],
-        (own / "cgroup").read_text(),
+        [str(link.readlink()) for link in namespaces if link.is_symlink()],
+        (proc / "cgroup").read_text(),
         sorted(os.sched_getaffinity(0)),
         [resource.getrlimit(kind)[1] for kind in LIMITS],
         [os.getgid(), *sorted(os.getgroups())],
@@ -73,8 +73,8 @@ def connect(sockets: Path, environment: Environment) -> socket.socket:
     connection = socket.socket(socket.AF_UNIX)
     with _locked(path.parent / "lock"):
         if connection.connect_ex(str(path)) != 0:
-            if not _was_found_unfit(path):
-                _make_room(path)
+            if not _is_marked_cold(path):
+                _evict_oldest(path)
                 _start(sockets, path, environment)
             connection.connect(str(path))
         os.utime(path)
@@ -83,22 +83,24 @@ def connect(sockets: Path, environment: Environment) -> socket.socket:
 
 @contextlib.contextmanager
 def _locked(path: Path) -> Iterator[None]:
-    """A command that was suspended while it held the lock must not hold up every run."""
+    """Take the lock with a deadline, so that a suspended command that holds it does not block every run."""
     deadline = time.monotonic() + _LOCK_SECONDS
-    while (lock := locks.try_lock(path)) is None:
+    lock = locks.try_lock(path)
+    while lock is None:
         if time.monotonic() > deadline:
             raise BlockingIOError(f"{path} is locked")
         time.sleep(0.01)
+        lock = locks.try_lock(path)
     try:
         yield
     finally:
         os.close(lock)
 
 
-def _was_found_unfit(path: Path) -> bool:
-    """The verdict expires, since the library at fault may have been removed."""
-    verdict = path.with_suffix(".cold")
-    return verdict.exists() and time.time() - verdict.stat().st_mtime < IDLE_SECONDS
+def _is_marked_cold(path: Path) -> bool:
+    """Whether a server lately found that it cannot fork. The library at fault may since have been removed."""
+    marker = path.with_suffix(".cold")
+    return marker.exists() and time.time() - marker.stat().st_mtime < IDLE_SECONDS
 
 
 def warm_up(sockets: Path, environment: Environment) -> None:
@@ -108,16 +110,16 @@ def warm_up(sockets: Path, environment: Environment) -> None:
             connect(sockets, environment).close()
 
 
-def _make_room(path: Path) -> None:
-    """A server whose socket is deleted ends with its last child."""
+def _evict_oldest(path: Path) -> None:
+    """Delete the sockets of the least recently used servers. Such a server ends with its last child."""
     path.unlink(missing_ok=True)
     newest_first = sorted(path.parent.glob("*.sock"), key=lambda other: -other.stat().st_mtime_ns)
-    for unused in newest_first[MOST_SERVERS - 1 :]:
+    for unused in newest_first[MAX_SERVERS - 1 :]:
         unused.unlink()
 
 
 def _start(sockets: Path, path: Path, environment: Environment) -> None:
-    """The socket is bound here, so that proxies can connect while the server is still importing."""
+    """Start a server. The socket is bound here, so that proxies can connect while the server imports."""
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(str(path))
         listener.listen(socket.SOMAXCONN)

@@ -48,7 +48,7 @@ def edit(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
-def surveyed(folder, **options):
+def model_info_of(folder, **options):
     return read_model_info(folder, None, files.load_tokenizer(folder), **options)
 
 
@@ -74,36 +74,36 @@ def test_a_second_check_gives_the_same_plan_without_torch(model, tmp_path):
     assert msgspec.structs.replace(Plan.read(folder.plan), rendered_at=first.rendered_at) == first
 
 
-def test_a_model_is_surveyed_again_for_another_configuration_class_or_variable(own_model, monkeypatch):
+def test_a_model_is_inspected_again_for_another_configuration_class_or_variable(own_model, monkeypatch):
     builds = counted(monkeypatch, meta_model, "_build")
-    assert surveyed(own_model) == surveyed(own_model)
+    assert model_info_of(own_model) == model_info_of(own_model)
     assert len(builds) == 1
-    assert surveyed(own_model, kind=transformers.AutoModel).architecture == "Qwen3Model"
+    assert model_info_of(own_model, kind=transformers.AutoModel).architecture == "Qwen3Model"
     edit(own_model / "config.json", max_position_embeddings=99)
-    assert surveyed(own_model).positions == 99
+    assert model_info_of(own_model).positions == 99
     monkeypatch.setenv("USE_HUB_KERNELS", "0")
-    surveyed(own_model)
+    model_info_of(own_model)
     assert len(builds) == 4
 
 
-def test_a_model_that_may_run_its_own_code_is_surveyed_each_time(model, monkeypatch):
+def test_a_model_that_may_run_its_own_code_is_inspected_each_time(model, monkeypatch):
     builds = counted(monkeypatch, meta_model, "_build")
-    assert surveyed(model, trusted=True) == surveyed(model, trusted=True)
+    assert model_info_of(model, trusted=True) == model_info_of(model, trusted=True)
     assert len(builds) == 2
 
 
 def test_weights_that_change_after_a_check_get_a_new_fingerprint_and_are_checked_again(own_model):
-    check_tensors(before := surveyed(own_model))
+    check_tensors(before := model_info_of(own_model))
     tensors = load_file(own_model / "model.safetensors")
     save_file(tensors | {"model.norm.weight": torch.ones(7)}, own_model / "model.safetensors")
-    assert surveyed(own_model).fingerprint != before.fingerprint
+    assert model_info_of(own_model).fingerprint != before.fingerprint
     for _ in range(2):
         with refused("model.path", "model.norm.weight", 7):
             check_tensors(before)
 
 
 def test_an_adapter_is_counted_again_for_other_settings(model):
-    plan, one_matrix = surveyed(model), 48 + 6 * 32
+    plan, one_matrix = model_info_of(model), 48 + 6 * 32
     assert adapter_size(plan, Lora(rank=1, targets=["q_proj"])) == 2 * one_matrix
     assert adapter_size(plan, Lora(rank=3, targets=["q_proj"])) == 6 * one_matrix
     with refused("lora.targets"):
@@ -126,7 +126,7 @@ def test_a_tokenizer_of_a_cached_class_is_the_one_that_transformers_chooses(own_
         assert len(choices) == number
 
 
-def test_a_run_that_skips_the_probe_of_products_equals_one_that_makes_it(model, tmp_path, monkeypatch):
+def test_a_run_that_skips_the_matmul_probe_equals_one_that_makes_it(model, tmp_path, monkeypatch):
     monkeypatch.setattr(tiling, "_SLOW_WEIGHTS", 0)
     probed, recipe = counted(monkeypatch, tiling, "batch_dependent"), write_recipe(tmp_path, model)
     first, second = local.run(recipe), local.run(recipe)
@@ -134,7 +134,7 @@ def test_a_run_that_skips_the_probe_of_products_equals_one_that_makes_it(model, 
     torch.testing.assert_close(second.tensors(1), first.tensors(1), rtol=0, atol=0)
 
 
-def test_products_are_probed_again_for_another_size_dtype_cpu_thread_count_or_variable(tmp_path, monkeypatch):
+def test_matmuls_are_probed_again_for_another_size_dtype_cpu_thread_count_or_variable(tmp_path, monkeypatch):
     cpu, probed = tmp_path / "cpuinfo", []
     monkeypatch.setattr(tiling, "_CPU_INFO", cpu)
     monkeypatch.setattr(matmul, "rows_are_independent", lambda size, like: probed.append(size))

@@ -245,5 +245,5 @@ def test_a_hub_model_is_pinned_to_its_commit(model, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("name", "count"), [("builtin:reading", 64), ("builtin:products", 48)])
 def test_the_generated_evaluation_prompts_are_held_out(name, count):
-    train, held_out = ({row["question"] for row in BUILTIN[one]()} for one in (name, f"{name}-eval"))
+    train, held_out = ({row["question"] for row in BUILTIN[split]()} for split in (name, f"{name}-eval"))
     assert (len(train), len(held_out), train & held_out) == (512, count, set())

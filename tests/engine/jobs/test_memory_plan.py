@@ -17,8 +17,8 @@ SETTING = r'([a-z_.]+) = (\[.*?\]|"\w+"|\d+\.\d+|\w+)'
 _QWEN = {"vocab_size": 151_936, "num_attention_heads": 32, "head_dim": 128, "tie_word_embeddings": False}
 DENSE = _QWEN | {"model_type": "qwen3", "hidden_size": 4096, "intermediate_size": 12288}
 DENSE |= {"num_hidden_layers": 36, "num_key_value_heads": 8}  # 8.19 billion parameters
-MIXTURE = _QWEN | {"model_type": "qwen3_moe", "hidden_size": 2048, "moe_intermediate_size": 768}
-MIXTURE |= {"num_hidden_layers": 48, "num_key_value_heads": 4, "num_experts": 128}  # 30.5 billion
+MOE = _QWEN | {"model_type": "qwen3_moe", "hidden_size": 2048, "moe_intermediate_size": 768}
+MOE |= {"num_hidden_layers": 48, "num_key_value_heads": 4, "num_experts": 128}  # 30.5 billion
 
 
 @pytest.fixture
@@ -95,21 +95,19 @@ def test_offloading_is_neither_advised_nor_allowed_on_a_host_with_no_room(plan_o
 
 def test_a_server_needs_its_model_within_its_share_and_its_share_beside_the_trainer(plan_on):
     served = ["rollout.engine=vllm", "lora.rank=8", "resources.devices_per_node=2"]
-    cause, enough, partial = advice(plan_on, 80, 1000, *served, config=MIXTURE)
+    cause, enough, partial = advice(plan_on, 80, 1000, *served, config=MOE)
     assert_names(cause, "rollout.memory_share", "vllm")
     assert enough == {"rollout.tensor_parallel": "2", "rollout.devices_per_node": "1"}
     assert partial == {"rollout.memory_share": "0.55"}
 
-    cause, enough, _ = advice(plan_on, 80, 1000, *served, "rollout.memory_share=0.9", config=MIXTURE)
+    cause, enough, _ = advice(plan_on, 80, 1000, *served, "rollout.memory_share=0.9", config=MOE)
     assert_names(cause, "rollout.memory_share", "trainer")
     assert enough["train.offload"] == '["optimizer", "parameters"]'
 
 
 def test_a_sampler_with_devices_of_its_own_needs_the_whole_model_there(plan_on):
     apart = ["rollout.devices_per_node=1", "resources.devices_per_node=8", "lora.rank=8"]
-    assert plan_on(80, 1000, *apart, config=MIXTURE).other_memory_bytes["rollout"] / GB == pytest.approx(
-        61, 0.01
-    )
-    cause, enough, partial = advice(plan_on, 40, 1000, *apart, config=MIXTURE)
+    assert plan_on(80, 1000, *apart, config=MOE).other_memory_bytes["rollout"] / GB == pytest.approx(61, 0.01)
+    cause, enough, partial = advice(plan_on, 40, 1000, *apart, config=MOE)
     assert_names(cause, "rollout", size(40 * GB))
     assert (enough, partial) == ({}, {})
