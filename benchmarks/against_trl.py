@@ -4,7 +4,7 @@
     python -m benchmarks.against_trl [--seeds 3] [--steps 15]
 
 Both train SmolLM2-135M-Instruct in float32, on the same prompts in the same order, with the same reward and
-optimizer: 4 prompts a step, and 8 replies of at most 16 tokens to each. They take turns, a seed at a time.
+optimizer: 4 prompts a step, with 8 completions of at most 16 tokens each. They take turns, a seed at a time.
 """
 
 import argparse
@@ -54,15 +54,15 @@ def with_rlctl(folder: Path, model: str, seed: int, steps: int) -> list[dict[str
 
 
 def with_trl(folder: Path, model: str, seed: int, steps: int) -> list[dict[str, float]]:
-    """Its own defaults of bfloat16 and gradient checkpointing are turned off, as they slow a CPU down."""
+    """Train with TRL, without its defaults of bfloat16 and gradient checkpointing, which slow a CPU down."""
     from datasets import Dataset
     from transformers import PrinterCallback, TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
     def reward(completions, answer, **_):
         return [
-            compute_score("", one[0]["content"], truth, {})
-            for one, truth in zip(completions, answer, strict=True)
+            compute_score("", completion[0]["content"], truth, {})
+            for completion, truth in zip(completions, answer, strict=True)
         ]
 
     class Stopwatch(TrainerCallback):
@@ -102,15 +102,15 @@ def with_trl(folder: Path, model: str, seed: int, steps: int) -> list[dict[str, 
 
 
 def report(ours: list[list[dict[str, float]]], theirs: list[list[dict[str, float]]]) -> None:
-    """rlctl leaves out groups of equal reward, so the steps in which it left out none are given apart."""
+    """Print the comparison. rlctl skips zero-variance groups, so steps that skipped none are also shown."""
     peer = median(step["time/step"] for run in theirs for step in run)
     print(f"TRL: a step takes {peer:.2f} s, at the median")
     every = [step for run in ours for step in run]
-    whole = [step for step in every if not step["zero_variance_fraction"]]
-    for name, steps in (("steps", every), ("steps with no group left out", whole)):
+    unfiltered = [step for step in every if not step["zero_variance_fraction"]]
+    for name, steps in (("steps", every), ("steps with no group left out", unfiltered)):
         if steps:
-            own = median(step["time/step"] for step in steps)
-            print(f"rlctl, {len(steps)} {name}: {own:.2f} s, {peer / own:.2f} times as fast")
+            seconds = median(step["time/step"] for step in steps)
+            print(f"rlctl, {len(steps)} {name}: {seconds:.2f} s, {peer / seconds:.2f} times as fast")
     print(gap_line(every))
     means = []
     for name, runs in (("rlctl", ours), ("TRL", theirs)):

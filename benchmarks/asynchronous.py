@@ -1,4 +1,4 @@
-"""The quickstart with a slow judge among its rewards: in step, and with sampling ahead of training.
+"""The quickstart with a slow judge among its rewards: synchronous against asynchronous training.
 
 python -m benchmarks.asynchronous [KEY=VALUE ...]
 """
@@ -20,7 +20,7 @@ MODES = {
 
 
 class SlowJudge(BaseHTTPRequestHandler):
-    """It gives every reply 0, so the task's own reward is all that is learnt from."""
+    """A judge that scores every completion 0, so that the policy learns only from the task's reward."""
 
     def do_POST(self) -> None:
         self.rfile.read(int(self.headers["Content-Length"]))
@@ -54,7 +54,7 @@ def main() -> None:
     ThreadingHTTPServer.request_queue_size = 256
     with ThreadingHTTPServer(("127.0.0.1", 0), SlowJudge) as server, workspace():
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        # In neither mode does a reply wait for its turn with the judge.
+        # In neither mode does a completion wait for its turn with the judge.
         judge = f'type="judge", url="http://127.0.0.1:{server.server_port}", model="slow", concurrency=256'
         common = [f'reward=[{{type="math", finished_only=true}}, {{{judge}}}]', "checkpoint.save=off"]
         common += [f"train.steps={STEPS}", f"eval.every_steps={STEPS}", "eval.max_prompts=32"]

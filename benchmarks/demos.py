@@ -1,6 +1,7 @@
 """What each demo gains on held-out prompts, against its noise over seeds, and how long it takes.
 
-With priming, the gain is counted from its end. Self-play has no held-out prompts, so its tasks are counted.
+The gain is counted from the end of any SFT warm-up. Self-play has no held-out prompts, so its tasks are
+counted.
 
 python -m benchmarks.demos [DEMO ...] [SEED ...] [KEY=VALUE ...]
 """
@@ -16,25 +17,25 @@ from benchmarks.harness import require_success, rlctl, workspace
 
 
 def measure(demo: str, overrides: list[str]) -> dict[str, tuple[float, float]]:
-    """Each held-out figure, before and after."""
+    """Run a demo, and return each held-out metric before and after."""
     start = time.monotonic()
     require_success(run := rlctl("submit", demo, *(f"--set={item}" for item in overrides)).strip())
     seconds, steps = time.monotonic() - start, json.loads(rlctl("metrics", run, "--json"))
     print(rlctl("logs", run), file=sys.stderr)
-    priming = json.loads(rlctl("show", run, "--json"))["recipe"]["priming"]
+    warmup = json.loads(rlctl("show", run, "--json"))["recipe"]["priming"]
     tasks = [json.loads(line) for line in rlctl("tasks", run, "--json").splitlines()]
     rlctl("rm", run)
-    first = next(step for step in steps if step["step"] >= priming["steps"] * bool(priming["data"]))
+    first = next(step for step in steps if step["step"] >= warmup["steps"] * bool(warmup["data"]))
     names = [name for name in ("eval/reward", "eval/divergence", "eval/tools/calls") if name in first]
-    figures = {name: (first[name], steps[-1][name]) for name in names}
-    changes = [f"{name} {before:.2f} to {after:.2f}" for name, (before, after) in figures.items()]
-    changes += [f"unprimed {steps[0]['eval/reward']:.2f}"] if names and priming["data"] else []
-    changes += [self_play(tasks, steps[priming["steps"] :])] if tasks else []
+    metrics = {name: (first[name], steps[-1][name]) for name in names}
+    changes = [f"{name} {before:.2f} to {after:.2f}" for name, (before, after) in metrics.items()]
+    changes += [f"before the warm-up {steps[0]['eval/reward']:.2f}"] if names and warmup["data"] else []
+    changes += [self_play(tasks, steps[warmup["steps"] :])] if tasks else []
     print(
         f"{demo} {overrides[-1]}: {steps[-1]['step']} steps in {seconds:.0f} s; {'; '.join(changes)}",
         flush=True,
     )
-    return figures
+    return metrics
 
 
 def self_play(tasks: list[dict[str, Any]], steps: list[dict[str, Any]]) -> str:

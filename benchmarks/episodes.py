@@ -45,7 +45,7 @@ class Turns(Workload):
 
 def main() -> None:
     workload = Turns(
-        reply_tokens=TURNS * (TURN_TOKENS + OBSERVATION_TOKENS), log_normal=True, settings=SETTINGS
+        completion_tokens=TURNS * (TURN_TOKENS + OBSERVATION_TOKENS), log_normal=True, settings=SETTINGS
     )
     if not torch.cuda.is_available():
         workload = replace(workload, hidden=64, layers=2, heads=2, vocabulary=8000, prompts=1, samples=4)

@@ -1,4 +1,4 @@
-"""Submitting a recipe to a daemon of its own, and reading back the metrics."""
+"""Submits a recipe to a private daemon, and reads back the metrics."""
 
 import json
 import os
@@ -25,7 +25,7 @@ def rlctl(*arguments: str, check: bool = True) -> str:
 
 @contextmanager
 def workspace() -> Iterator[Path]:
-    """A folder and an rlctl home, both gone afterwards, with every process."""
+    """Yield a temporary folder with an rlctl home, and end the home's processes afterwards."""
     with tempfile.TemporaryDirectory(prefix="bench-") as folder:
         os.environ["RLCTL_HOME"] = f"{folder}/home"
         try:
@@ -50,7 +50,7 @@ def submit(folder: Path, recipe: str, overrides: Iterable[str]) -> list[dict[str
 
 
 def gap_line(steps: Iterable[dict[str, Any]]) -> str:
-    """Unlike Python's `max`, NumPy's keeps a NaN, and with no step that has a gap it raises."""
+    """Describe the largest gap. Unlike Python's `max`, NumPy's keeps a NaN."""
     measured = [step for step in steps if "logprob_gap/max" in step]
     gap = np.max([float(step["logprob_gap/max"]) for step in measured])
     tokens = sum(step["logprob_gap/tokens"] for step in measured)

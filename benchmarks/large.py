@@ -2,8 +2,9 @@
 
 python -m benchmarks.large [lora] [experts] [KEY=VALUE ...]
 
-lora: Qwen3-8B's architecture takes three LoRA steps of 64 replies of 1,024 tokens. It writes 16 GB to TMPDIR.
-experts: a small mixture of experts takes three steps with everything offloaded, and again with nothing.
+lora: Qwen3-8B's architecture takes three LoRA steps of 64 completions of 1,024 tokens. It writes 16 GB to
+TMPDIR.
+experts: a small MoE model takes three steps with everything offloaded, and again with nothing.
 """
 
 import json
@@ -32,7 +33,7 @@ class Large(Workload):
     sizes: dict[str, int] = field(default_factory=dict)
 
     def make_model(self, folder: Path) -> int:
-        """A few files at a time, so that the model is never whole in memory."""
+        """Write the model a few files at a time, so that it is never all in memory."""
         config = AutoConfig.for_model(
             self.model_type,
             vocab_size=self.vocabulary,
@@ -49,16 +50,17 @@ class Large(Workload):
         config.save_pretrained(folder)
         with torch.device("meta"):
             shapes = {
-                name: one.shape for name, one in AutoModelForCausalLM.from_config(config).named_parameters()
+                name: parameter.shape
+                for name, parameter in AutoModelForCausalLM.from_config(config).named_parameters()
             }
-        homes = {name: f"model-{index % _FILES:05}.safetensors" for index, name in enumerate(shapes)}
+        weight_map = {name: f"model-{index % _FILES:05}.safetensors" for index, name in enumerate(shapes)}
         (folder / "model.safetensors.index.json").write_text(
-            json.dumps({"metadata": {}, "weight_map": homes})
+            json.dumps({"metadata": {}, "weight_map": weight_map})
         )
 
         def write(seed: int, file: str) -> None:
             chance, tensors = torch.Generator(DEVICE).manual_seed(seed), {}
-            for name in (name for name in shapes if homes[name] == file):
+            for name in (name for name in shapes if weight_map[name] == file):
                 values = torch.ones(shapes[name], dtype=torch.bfloat16, device=DEVICE)
                 tensors[name] = (
                     values.normal_(0, 0.02, generator=chance) if values.dim() > 1 else values
@@ -66,7 +68,7 @@ class Large(Workload):
             save_file(tensors, folder / file, {"format": "pt"})
 
         with ThreadPoolExecutor(4) as pool:
-            written = pool.map(write, range(_FILES), sorted(set(homes.values())))
+            written = pool.map(write, range(_FILES), sorted(set(weight_map.values())))
             word_tokenizer(self.words).save_pretrained(folder)
             list(written)
         torch.cuda.empty_cache()
@@ -79,7 +81,7 @@ LORA = Large(
     heads=32,
     prompts=8,
     steps=3,
-    # Micro-batches of four replies leave half of an H100 to the other workload.
+    # Micro-batches of four completions leave half of an H100 to the other workload.
     settings="lora.rank = 16\ntrain.lr = 1e-4\ntrain.micro_batch_tokens = 4352\n"
     'resources.cpus = 2\ncheckpoint.save = "off"',
 )
@@ -90,7 +92,7 @@ EXPERTS = Large(
     heads=8,
     vocabulary=32_000,
     prompts=4,
-    reply_tokens=64,
+    completion_tokens=64,
     steps=3,
     settings="train.lr = 1e-5\ntrain.micro_batch_tokens = 2048\ntrain.deterministic = true\n"
     'resources.cpus = 2\ncheckpoint.save = "off"',
@@ -127,7 +129,7 @@ def main() -> None:
                     "heads": 4,
                     "vocabulary": 512,
                     "prompts": 2,
-                    "reply_tokens": 16,
+                    "completion_tokens": 16,
                 }
                 workload = replace(workload, **tiny)
             (folder := root / name).mkdir()
@@ -140,9 +142,11 @@ def main() -> None:
                 run("LoRA", folder, recipe, overrides)
                 continue
             offloaded = run("all offloaded", folder, recipe, [*overrides, _EVERYTHING])
-            kept = run("nothing offloaded", folder, recipe, overrides)
+            resident = run("nothing offloaded", folder, recipe, overrides)
             for metric in ("loss", "grad_norm", "reward/mean"):
-                gaps = (abs(one[metric] - other[metric]) for one, other in zip(offloaded, kept, strict=True))
+                gaps = (
+                    abs(step[metric] - other[metric]) for step, other in zip(offloaded, resident, strict=True)
+                )
                 print(f"  {metric} differs by {', '.join(format(gap, '.3g') for gap in gaps)}")
 
 

@@ -51,14 +51,14 @@ def teach_in_part(folder: Path, train: list[dict[str, str]], held_out: list[dict
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
     model = Qwen3ForCausalLM(Qwen3Config(vocab_size=len(WORDS), **sizes, **heads)).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-4)
-    lessons, exam = encode(train), encode(held_out)
+    train_tokens, eval_tokens = encode(train), encode(held_out)
     for step in range(1, 10_001):
         optimizer.zero_grad()
-        answer_logprobs(lessons[torch.randint(len(lessons), (128,))]).mean().neg().backward()
+        answer_logprobs(train_tokens[torch.randint(len(train_tokens), (128,))]).mean().neg().backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         with torch.no_grad():
-            if step % 5 == 0 and answer_logprobs(exam).exp().mean() >= TAUGHT_ENOUGH:
+            if step % 5 == 0 and answer_logprobs(eval_tokens).exp().mean() >= TAUGHT_ENOUGH:
                 break
     print(f"taught for {step} supervised steps on {device}")
     model.save_pretrained(folder)

@@ -18,7 +18,7 @@ from rlctl.engine.data.builtin import BUILTIN
 
 
 def share_right(folder: Path | str, system: str | None, limit: int) -> float:
-    """Sampled by transformers and judged here: the reply ends in time, and its only number is the answer."""
+    """Sample with transformers, and return the share of finished completions with only the right number."""
     rows = BUILTIN["builtin:reading-eval"]()
     tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="left")
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
@@ -30,11 +30,11 @@ def share_right(folder: Path | str, system: str | None, limit: int) -> float:
     )
     torch.manual_seed(0)
     sampled = model.generate(**prompts, max_new_tokens=limit, do_sample=True, top_k=0)
-    replies = sampled[:, prompts["input_ids"].shape[1] :].tolist()
+    completions = sampled[:, prompts["input_ids"].shape[1] :].tolist()
     return sum(
-        tokenizer.eos_token_id in reply
-        and set(re.findall(r"\d+", tokenizer.decode(reply))) == {row["answer"]}
-        for reply, row in zip(replies, rows, strict=True)
+        tokenizer.eos_token_id in completion
+        and set(re.findall(r"\d+", tokenizer.decode(completion))) == {row["answer"]}
+        for completion, row in zip(completions, rows, strict=True)
     ) / len(rows)
 
 

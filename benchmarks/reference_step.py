@@ -28,7 +28,7 @@ def seconds(work: Callable[[], object]) -> float:
 
 
 def measure_card() -> tuple[float, float]:
-    """Bytes per second of a large copy, read and written, and FLOP/s of a large bfloat16 product."""
+    """Bytes per second of a large copy, read and written, and FLOP/s of a large bfloat16 matmul."""
     source = torch.randn(2**30, device="cuda")
     target = torch.empty_like(source)
     left, right = torch.randn(2, 8192, 8192, device="cuda", dtype=torch.bfloat16)
@@ -40,9 +40,9 @@ def measure_card() -> tuple[float, float]:
 def report(
     workload: Workload, parameters: int, card: tuple[float, float], steps: list[dict[str, Any]]
 ) -> float:
-    """Print a run's figures, and return the time of its step."""
+    """Print a run's timings, and return the time of its step."""
     for step, lengths in zip(steps, workload.lengths(), strict=True):
-        assert step["logprob_gap/tokens"] == lengths.sum(), "the replies are not those that the floor counts"
+        assert step["logprob_gap/tokens"] == lengths.sum(), "the floor counts other completions"
         read, arithmetic = workload.floor_work(step["step"], parameters)
         step |= {"floor/sample": read / card[0], "floor/train": arithmetic / card[1]}
         step["floor/step"] = step["floor/sample"] + step["floor/train"]
@@ -75,7 +75,7 @@ def main() -> None:
         sys.exit(f"This benchmark needs an NVIDIA GPU. Its workloads are {', '.join(WORKLOADS)}.")
     bandwidth, rate = card = measure_card()
     print(
-        f"{torch.cuda.get_device_name()}: copy {bandwidth / 1e12:.2f} TB/s, product {rate / 1e12:.0f} TFLOP/s"
+        f"{torch.cuda.get_device_name()}: copy {bandwidth / 1e12:.2f} TB/s, matmul {rate / 1e12:.0f} TFLOP/s"
     )
     times = {}
     with workspace() as root:

@@ -33,7 +33,7 @@ def rows(count: int) -> Iterator[dict[str, str]]:
 
 
 def write(path: Path, kind: str, count: int) -> None:
-    """Row by row, since a child's peak memory starts at its parent's."""
+    """Write a file row by row, since a child's peak memory starts at its parent's."""
     if kind == "parquet":
         schema, left = pyarrow.schema(dict.fromkeys(COLUMNS, pyarrow.string())), rows(count)
         with pyarrow.parquet.ParquetWriter(path, schema) as writer:
@@ -60,7 +60,7 @@ def write(path: Path, kind: str, count: int) -> None:
 def measure(kind: str, count: int) -> str:
     with tempfile.TemporaryDirectory(prefix="bench-") as folder:
         write(path := Path(folder, f"rows.{kind}"), kind, count)
-        changes = [f"--set=data.{one}" for one in (f"train={path}", "max_prompt_tokens=160")]
+        changes = [f"--set=data.{key}" for key in (f"train={path}", "max_prompt_tokens=160")]
         command, began = (
             [sys.executable, "-m", "rlctl", "check", "quickstart", "--json", *changes],
             time.time(),
@@ -71,14 +71,14 @@ def measure(kind: str, count: int) -> str:
             _, status, used = os.wait4(check.pid, 0)  # with its children's
         if status or json.loads(printed)["rows"] != count - count // 100:
             raise AssertionError(printed)
-        figures = (path.stat().st_size / 2**20, time.time() - began, used.ru_utime + used.ru_stime)
-        cells = [f"{figure:,.0f}" for figure in (count, *figures, used.ru_maxrss / 2**10)]
+        costs = (path.stat().st_size / 2**20, time.time() - began, used.ru_utime + used.ru_stime)
+        cells = [f"{value:,.0f}" for value in (count, *costs, used.ru_maxrss / 2**10)]
         return f"| {kind} | {' | '.join(cells)} |"
 
 
 if __name__ == "__main__":
-    counts = [int(one) for one in sys.argv[1:] if one.isdecimal()] or [100, 100_000, 1_000_000]
+    counts = [int(word) for word in sys.argv[1:] if word.isdecimal()] or [100, 100_000, 1_000_000]
     print("| Format | Rows | File, MiB | Seconds | CPU seconds | Peak memory, MiB |\n" + "|---" * 6 + "|")
-    for kind in [one for one in sys.argv[1:] if not one.isdecimal()] or FORMATS:
+    for kind in [word for word in sys.argv[1:] if not word.isdecimal()] or FORMATS:
         for count in counts:
             print(measure(kind, count), flush=True)

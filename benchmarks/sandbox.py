@@ -29,12 +29,14 @@ async def programs_a_second(sandbox: SandboxService) -> float:
     start = time.perf_counter()
     results = await asyncio.gather(*(sandbox.run(PROGRAM, str(n)) for n in range(COUNT)))
     seconds = time.perf_counter() - start
-    assert [int(one.stdout) for one in results] == [(n - 1) * n * (2 * n - 1) // 6 for n in range(COUNT)]
+    assert [int(result.stdout) for result in results] == [
+        (n - 1) * n * (2 * n - 1) // 6 for n in range(COUNT)
+    ]
     return COUNT / seconds
 
 
 def returning(expression: str) -> Callable[[str], str]:
-    """Each `return` gives this, in which `RESULT` is what it gave before."""
+    """Return a function that makes each `return` give this expression, where `RESULT` is the old value."""
 
     def change(code: str) -> str:
         for node in ast.walk(tree := ast.parse(code)):
@@ -62,17 +64,17 @@ def grade(file: Path) -> None:
             'reward = [{ type = "code" }]\nsandbox.timeout_seconds = 10.0'
         )
         for name, change in VERSIONS.items():
-            replies = (row | {"response": f"```python\n{change(row['code'])}\n```"} for row in rows)
-            write_rows(changed := Path(folder, "replies.jsonl"), replies)
+            completions = (row | {"response": f"```python\n{change(row['code'])}\n```"} for row in rows)
+            write_rows(changed := Path(folder, "completions.jsonl"), completions)
             start = time.perf_counter()
             rewards = [
-                one["reward"] for one in json.loads(rlctl("grade", str(recipe), str(changed), "--json"))
+                row["reward"] for row in json.loads(rlctl("grade", str(recipe), str(changed), "--json"))
             ]
-            seconds, whole = time.perf_counter() - start, rewards.count(1)
+            seconds, passed = time.perf_counter() - start, rewards.count(1)
             print(
-                f"{name}: {whole} of {len(rows)} score 1, the mean is {fmean(rewards):.3f}; {seconds:.0f} s"
+                f"{name}: {passed} of {len(rows)} score 1, the mean is {fmean(rewards):.3f}; {seconds:.0f} s"
             )
-            if odd := [n for n, one in enumerate(rewards, 1) if (one == 1) != (change is str)]:
+            if odd := [n for n, reward in enumerate(rewards, 1) if (reward == 1) != (change is str)]:
                 print(f"  unexpected, by line: {odd}")
 
 

@@ -65,7 +65,7 @@ class Bench:
         return time.time() - start
 
     def submit(self) -> float:
-        """From the command's start to the end of step 1."""
+        """Time a run from the start of `submit` to the end of step 1."""
         start = time.time()
         run = self.rlctl("submit", "recipe.toml")
         self._await_reward_after(time.time())
@@ -83,13 +83,15 @@ class Bench:
         return [line["time"] for line in lines if line["text"].startswith("step ") and " s: " in line["text"]]
 
     def kills(self, role: str, count: int) -> list[float]:
-        """From each kill to the end of the next step."""
+        """Return the time from each kill to the end of the next step."""
         run, kills = self.rlctl("submit", "recipe.toml", "--set=train.steps=100000"), []
         for _ in range(count + 1):
             self._await_reward_after(time.time() + 0.5)
             time.sleep(2)  # for a new checkpoint
             if len(kills) < count:
-                pid = next(one["pid"] for one in self._json("show", run)["workers"] if one["role"] == role)
+                pid = next(
+                    worker["pid"] for worker in self._json("show", run)["workers"] if worker["role"] == role
+                )
                 os.kill(pid, signal.SIGKILL)
                 kills.append(time.time())
         self.rlctl("cancel", run)
@@ -101,7 +103,8 @@ class Bench:
 
 def report(name: str, seconds: list[float]) -> None:
     print(
-        f"{name}: median {median(seconds):.2f} s, of {' '.join(f'{one:.2f}' for one in seconds)}", flush=True
+        f"{name}: median {median(seconds):.2f} s, of {' '.join(f'{value:.2f}' for value in seconds)}",
+        flush=True,
     )
 
 

@@ -20,7 +20,9 @@ from benchmarks.workloads import Workload
 
 ON_GPU = torch.cuda.is_available()
 STUDENT = (
-    Workload() if ON_GPU else Workload(hidden=64, layers=2, heads=2, prompts=4, samples=8, reply_tokens=32)
+    Workload()
+    if ON_GPU
+    else Workload(hidden=64, layers=2, heads=2, prompts=4, samples=8, completion_tokens=32)
 )
 TAUGHT = 'teacher = [{ path = "teacher" }]\ncheckpoint.save = "off"\n'
 DISTILL = TAUGHT + 'algorithm.type = "distill"\n'
@@ -70,7 +72,9 @@ def step_times(root: Path, overrides: list[str]) -> None:
 def memory(root: Path, overrides: list[str]) -> None:
     """Memory grows with tokens, for activations, and with the vocabulary, for weights. What grows with their
     product is the difference between the two vocabularies' growth with tokens."""
-    base = replace(STUDENT, steps=1, spread=0, reply_tokens=STUDENT.reply_tokens // 4 if ON_GPU else 128)
+    base = replace(
+        STUDENT, steps=1, spread=0, completion_tokens=STUDENT.completion_tokens // 4 if ON_GPU else 128
+    )
     base = replace(base, settings=f"{DISTILL}train.micro_batch_tokens = 65536")
     few, many = (2, 10) if ON_GPU else (1, 5)
     vocabularies, growth = (base.vocabulary // 4, base.vocabulary), []
@@ -83,7 +87,7 @@ def memory(root: Path, overrides: list[str]) -> None:
             tokens = steps[0]["trained_tokens"]
             print(f"{tokens:6.0f} tokens in a micro-batch, vocabulary {vocabulary:6}: {peak(steps):.2f} GiB")
         growth.append(peak(runs[1]) - peak(runs[0]))
-    logits = (many - few) * base.samples * base.reply_tokens * (vocabularies[1] - vocabularies[0])
+    logits = (many - few) * base.samples * base.completion_tokens * (vocabularies[1] - vocabularies[0])
     print(
         f"growth with tokens x vocabulary: {growth[1] - growth[0]:+.2f} GiB; "
         f"one float32 copy of those logits has {4 * logits / 2**30:.2f} GiB"

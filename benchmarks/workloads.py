@@ -36,22 +36,23 @@ class Workload:
     """Give or take `spread`."""
     spread: int = 10
     samples: int = 8
-    reply_tokens: int = 1024
+    completion_tokens: int = 1024
     log_normal: bool = False
-    """Lengths with a median of 600 and a sigma of 0.9, cut at `reply_tokens`. Else all have that many."""
+    """Whether lengths have a median of 600 and a sigma of 0.9, up to `completion_tokens`. Otherwise all have
+    that length."""
     steps: int = 4
     settings: str = 'rollout.true_on_policy = true\ncheckpoint.save = "off"'
 
     def lengths(self) -> np.ndarray:
-        """Of the replies, as [steps, prompts, samples]."""
+        """Return the lengths of the completions, as [steps, prompts, samples]."""
         size = (self.steps, self.prompts, self.samples)
         if not self.log_normal:
-            return np.full(size, self.reply_tokens)
+            return np.full(size, self.completion_tokens)
         return (
             np.random.default_rng(0)
             .lognormal(np.log(600), 0.9, size)
             .round()
-            .clip(1, self.reply_tokens)
+            .clip(1, self.completion_tokens)
             .astype(int)
         )
 
@@ -60,7 +61,7 @@ class Workload:
         return [f"w{index}" for index in range(self.vocabulary)]
 
     def make_model(self, folder: Path) -> int:
-        """Returns the number of parameters."""
+        """Save a random model, and return its number of parameters."""
         config = Qwen3Config(
             vocab_size=self.vocabulary,
             hidden_size=self.hidden,
@@ -92,7 +93,7 @@ class Workload:
             data.train = "rows.jsonl"
             rollout.prompts_per_step = {self.prompts}
             rollout.samples_per_prompt = {self.samples}
-            rollout.max_response_tokens = {self.reply_tokens}
+            rollout.max_response_tokens = {self.completion_tokens}
             reward = [{{ type = "python", path = "reward.py" }}]
             train.steps = {self.steps}
             resources.accelerator = "{"gpu" if torch.cuda.is_available() else "cpu"}"
@@ -103,7 +104,7 @@ class Workload:
             hook = Path(__file__).resolve().parent / "scripted_lengths"
             path = os.pathsep.join([str(hook), *inherited("PYTHONPATH").values()])
             recipe += f"""
-                env.set.REPLY_LENGTHS = "{lengths}"
+                env.set.COMPLETION_LENGTHS = "{lengths}"
                 env.set.PYTHONPATH = "{path}"
             """
         return recipe, parameters
@@ -125,14 +126,14 @@ WORKLOADS = {
         _REFERENCE, steps=5, settings="rollout.true_on_policy = true\ncheckpoint.every_steps = 4"
     ),
     "inexact": replace(_REFERENCE, settings='rollout.true_on_policy = false\ncheckpoint.save = "off"'),
-    "log-normal": replace(_REFERENCE, reply_tokens=4096, log_normal=True),
+    "log-normal": replace(_REFERENCE, completion_tokens=4096, log_normal=True),
     "long": Workload(
         hidden=2048,
         prompts=1,
         prompt_tokens=2048,
         spread=0,
         samples=2,
-        reply_tokens=16_384,
+        completion_tokens=16_384,
         steps=1,
         settings=f"{_REFERENCE.settings}\ntrain.gradient_checkpointing = true",
     ),

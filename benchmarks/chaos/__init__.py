@@ -1,1 +1,1 @@
-"""SIGKILL at random moments, and whether each run ends as an unbroken run does."""
+"""Sends SIGKILL at random moments, and checks that each run ends as an uninterrupted run does."""

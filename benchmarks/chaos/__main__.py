@@ -34,6 +34,8 @@ with workspace() as folder:
         most_workers=1 if options.gpu else 2,
     )
     rlctl("daemon", "stop", "--all")
-    left = [one for one in psutil.process_iter(["environ"]) if str(folder) in str(one.info["environ"])]
+    left = [
+        process for process in psutil.process_iter(["environ"]) if str(folder) in str(process.info["environ"])
+    ]
     assert not list(filter(processes.is_alive, left)), f"processes are left: {left}"
 print(json.dumps(report, indent=2))

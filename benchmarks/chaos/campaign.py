@@ -1,4 +1,4 @@
-"""Killing runs, and comparing each with its unbroken twin."""
+"""Kills the processes of runs, and compares each run with an uninterrupted twin."""
 
 import collections
 import hashlib
@@ -31,15 +31,15 @@ def kill_repeatedly(victim: Victim, workload: Workload, kinds: Iterator[str], mo
         rlctl("set", victim.id, *workload.edit)
     while len(kills) < most and victim.await_training():
         kind = next(kinds)
-        for one in ("driver", kind) if kind == "start-up" and len(kills) + 1 < most else (kind,):
-            if kill := victim.kill(one):
+        for target in ("driver", kind) if kind == "start-up" and len(kills) + 1 < most else (kind,):
+            if kill := victim.kill(target):
                 kills.append(kill)
     require_success(victim.id)
     return kills
 
 
 def result(client: Client, id: str) -> dict[str, Any]:
-    """All that two runs must have in common."""
+    """Return everything that a run and its twin must have in common."""
     run = client.ask(protocol.GetRun(id))
     final = RunFolder(Path(run.dir)).checkpoints / f"step-{run.steps:06}"
     return {
@@ -65,8 +65,8 @@ def require_equal_to_twin(client: Client, id: str, workload: Workload, settings:
     twin = rlctl("submit", str(workload.recipe), *settings, '--set=env.set.RLCTL_WARM="0"').strip()
     rlctl("set", twin, *workload.edit, f"--at={edit.step}")
     require_success(twin)
-    expected, found = result(client, twin), result(client, id)
-    if differing := [part for part in expected if expected[part] != found[part]]:
+    expected, actual = result(client, twin), result(client, id)
+    if differing := [part for part in expected if expected[part] != actual[part]]:
         raise AssertionError(f"run {id} differs from its unbroken twin {twin} in: {', '.join(differing)}")
     assert len(client.ask(protocol.GetRun(twin)).attempts) == 1
     assert expected["weights and optimizer"] and any(expected["samples"])
@@ -100,7 +100,7 @@ def campaign(
     most_workers: int = 2,
 ) -> dict[str, Any]:
     """In the current home, kill runs until each workload has had its share. Raises if a run differs."""
-    chance, runs = random.Random(seed), collections.Counter[str]()
+    rng, runs = random.Random(seed), collections.Counter[str]()
     landed: dict[str, list[Kill]] = {name: [] for name in names}
     down, causes = collections.defaultdict[str, list[float]](list), collections.Counter[str]()
     with connect() as client:
@@ -109,26 +109,28 @@ def campaign(
                 runs[name] += 1
                 workers = 1 + (runs[name] + seed) % most_workers
                 workload = workloads.make(name, folder / f"{name}-{runs[name]}", steps, workers)
-                settings = [f"--set={one}" for one in (f"seed={seed * 1000 + runs[name]}", *overrides)]
-                victim = Victim(client, rlctl("submit", str(workload.recipe), *settings).strip(), chance)
-                own = kill_repeatedly(victim, workload, kinds, left)
+                settings = [f"--set={key}" for key in (f"seed={seed * 1000 + runs[name]}", *overrides)]
+                victim = Victim(client, rlctl("submit", str(workload.recipe), *settings).strip(), rng)
+                run_kills = kill_repeatedly(victim, workload, kinds, left)
                 require_equal_to_twin(client, victim.id, workload, settings)
-                print(f"{name} on {workers} workers: equal after {len(own)} kills", file=sys.stderr)
-                landed[name] += own
-                causes.update(one.cause for one in client.ask(protocol.GetRun(victim.id)).attempts[:-1])
-                for kind, seconds in down_times(client, victim.id, own):
+                print(f"{name} on {workers} workers: equal after {len(run_kills)} kills", file=sys.stderr)
+                landed[name] += run_kills
+                causes.update(
+                    attempt.cause for attempt in client.ask(protocol.GetRun(victim.id)).attempts[:-1]
+                )
+                for kind, seconds in down_times(client, victim.id, run_kills):
                     down[kind].append(seconds)
     return {
         "runs": runs,
-        "kills by workload": {name: len(own) for name, own in landed.items()},
-        "kills": collections.Counter(kill.kind for own in landed.values() for kill in own),
+        "kills by workload": {name: len(run_kills) for name, run_kills in landed.items()},
+        "kills": collections.Counter(kill.kind for run_kills in landed.values() for kill in run_kills),
         "causes": causes,
         "seconds down": {
             kind: {
-                "median": round(median(all_), 2),
-                "mean": round(fmean(all_), 2),
-                "max": round(max(all_), 2),
+                "median": round(median(times), 2),
+                "mean": round(fmean(times), 2),
+                "max": round(max(times), 2),
             }
-            for kind, all_ in sorted(down.items())
+            for kind, times in sorted(down.items())
         },
     }

@@ -1,4 +1,4 @@
-"""Choosing a process and a moment, and killing that process then."""
+"""Chooses a process of a run and a moment, and kills the process at that moment."""
 
 import contextlib
 import random
@@ -66,7 +66,7 @@ class Victim:
         return self._client.ask(protocol.GetRun(self.id))
 
     def _await(self, condition: Callable[[reports.RunDetail], bool]) -> reports.RunDetail | None:
-        """None if the run ends first."""
+        """Wait until the run meets a condition. Returns None if the run ends first."""
         deadline = time.monotonic() + _PATIENCE_SECONDS
         while (run := self._show()).active:
             if condition(run):
@@ -83,7 +83,7 @@ class Victim:
         return self._await(trains)
 
     def kill(self, kind: str) -> Kill | None:
-        """None if no such moment came. A start-up's kill must follow the driver's."""
+        """Kill a process of this kind, or return None if no moment came. `start-up` must follow `driver`."""
         if kind == "start-up":
             run = self._await(lambda run: run.state == "starting" or self._has_new_workers(run))
         else:
@@ -125,17 +125,19 @@ class Victim:
         if kind == "ray":
             names = pick([("/gcs_server",), ("/raylet",), ("/gcs_server", "/raylet")])
             ray = processes.tagged(processes.CLUSTER_TAG, str(home.ray))
-            return [one for one in ray if _command(one).partition(" ")[0].endswith(names)]
-        own = sorted(processes.tagged(processes.ATTEMPT_TAG, run.dir), key=lambda one: one.pid)
+            return [process for process in ray if _command(process).partition(" ")[0].endswith(names)]
+        candidates = sorted(processes.tagged(processes.ATTEMPT_TAG, run.dir), key=lambda process: process.pid)
         if kind == "reward or tool":
             modules = "rlctl.engine.rewards.process", "rlctl.engine.rollout.tools.host"
-            own = [one for one in own if any(module in _command(one) for module in modules)]
+            candidates = [
+                process for process in candidates if any(module in _command(process) for module in modules)
+            ]
         elif kind == "proxy":
-            own = [one for one in own if "rlctl.engine.launch" in _command(one)]
+            candidates = [process for process in candidates if "rlctl.engine.launch" in _command(process)]
         elif kind != "start-up":  # a native sampler lives in its trainer's process, and a teacher is a worker
-            pids = [one.pid for one in run.workers if (one.role == "driver") == (kind == "driver")]
-            own = [one for one in own if one.pid in pids]
-        return [pick(own)] if own else []
+            pids = [worker.pid for worker in run.workers if (worker.role == "driver") == (kind == "driver")]
+            candidates = [process for process in candidates if process.pid in pids]
+        return [pick(candidates)] if candidates else []
 
     def _is_the_moment(self, kind: str, attempt: int) -> bool:
         if kind == "checkpoint":

@@ -1,8 +1,8 @@
-"""With this folder on a run's PYTHONPATH, its replies have the lengths in the JSON file REPLY_LENGTHS.
+"""With this folder on a run's PYTHONPATH, completions have the lengths in the JSON file COMPLETION_LENGTHS.
 
-A model with random weights has no lengths of its own. So a reply's random numbers are changed: 0 picks the
-first token, which is made the stop token, and the others are kept clear of it. The sampler is told nothing,
-and learns of each end as it would with a real model.
+A model with random weights has no natural lengths, so a completion's random numbers are changed: 0 picks the
+first token, which is made the stop token, and the other numbers are kept clear of it. The sampler is told
+nothing, and learns of each end as it would with a real model.
 """
 
 import functools
@@ -17,7 +17,7 @@ _plain_uniforms = Key.uniforms
 
 @functools.cache
 def _lengths() -> list[list[list[int]]]:
-    return json.loads(Path(os.environ["REPLY_LENGTHS"]).read_text())
+    return json.loads(Path(os.environ["COMPLETION_LENGTHS"]).read_text())
 
 
 def _uniforms(key: Key, count: int):
