@@ -12,21 +12,8 @@ State = Literal["queued", "starting", "running", "paused", "succeeded", "failed"
 ACTIVE: tuple[State, ...] = ("queued", "starting", "running")
 SPENT = ("time/step", "time/eval", "time/checkpoint")
 """The metrics whose sum is the time that a step took from its run."""
-Cause = Literal[
-    "",
-    "requested",
-    "preempted",
-    "lost_worker",
-    "lost_driver",
-    "lost_node",
-    "lost_ray",
-    "lost_storage",
-    "hang",
-    "out_of_memory",
-    "disk_full",
-    "guard",
-    "error",
-]
+_Fault = Literal["lost_worker", "lost_driver", "lost_node", "lost_ray", "lost_storage", "hang"]
+Cause = Literal["", "requested", "preempted", _Fault, "out_of_memory", "disk_full", "guard", "error"]
 """Why an attempt ended, unless it succeeded."""
 Level = Literal["output", "info", "warning", "error"]
 LEVELS: tuple[Level, ...] = get_args(Level)
@@ -230,21 +217,10 @@ class Changed(_Event, frozen=True, tag="changed"):
     reason: str = ""
 
 
-Event = (
-    Started
-    | Rewind
-    | Metrics
-    | Samples
-    | Progress
-    | Round
-    | Log
-    | Checkpoints
-    | Edit
-    | Fired
-    | Ended
-    | Steered
-    | Changed
+_DriverEvent = (
+    Started | Rewind | Metrics | Samples | Progress | Round | Log | Checkpoints | Edit | Fired | Ended
 )
+Event = _DriverEvent | Steered | Changed
 STORY = ["changed", "started", "rewind", "checkpoints", "round", "edit", "fired", "steered"]
 """The kinds of event that make up a run's history, each of which has a description."""
 
