@@ -14,7 +14,7 @@ from tests.support.refusals import refused
 class NewType(Table):
     type: Literal["new"]
     rubric: FilePath | None = None
-    examples: DataPaths = []
+    examples: DataPaths
     title: Text = "untitled"
     rounds: Count = 1
 
