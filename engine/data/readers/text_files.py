@@ -3,7 +3,7 @@
 import gzip
 import io
 import re
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Iterator
 from pathlib import Path
 
 from rlctl.engine.data.readers import limits
@@ -20,31 +20,41 @@ _MAGIC_BYTES = {
 }
 _BLOCK_BYTES = 2**16
 _ESCAPED_BYTE = re.compile("[\udc80-\udcff]")  # how `surrogateescape` gives a byte that it cannot decode
-_NON_ASCII_EXCERPT = re.compile(rb".{0,10}[\x80-\xff].{0,20}")
+# Nearly any bytes decode as Windows-1252, so a detector takes damaged UTF-8 and other code pages for it.
+_NOT_WINDOWS_1252 = re.compile(
+    rb"""
+    [\xc2-\xde][\x80-\xbf]                   # UTF-8, except for the German quotation that ends in sharp s
+    | [\xe0-\xf4](?!\xa0\xbb)[\x80-\xbf]{2}  # UTF-8, except for the French one that ends in an accent
+    | [\xa1-\xff]{5}                         # a word in another script
+    | [\x81\x8d\x8f\x90\x9d]                 # no character of Windows-1252
+    """,
+    re.VERBOSE,
+)
 
 
 def _decompressed(path: Path, raw: io.BufferedReader) -> gzip.GzipFile | io.BufferedReader:
     return gzip.GzipFile(fileobj=raw) if limits.is_gzip(path) else raw
 
 
-def _first_non_ascii_block(path: Path) -> bytes:
-    """Return a block of whole lines, skipping plain ASCII, which says nothing about the encoding."""
+def _non_ascii_blocks(path: Path) -> Iterator[bytes]:
+    """Yield blocks of whole lines, skipping plain ASCII, which says nothing about the encoding."""
     with path.open("rb") as raw:
         stream = _decompressed(path, raw)
-        blocks = iter(lambda: stream.read(_BLOCK_BYTES) + stream.readline(limits.MAX_ROW), b"")
-        return next((block for block in blocks if not block.isascii() or b"\0" in block), b"")
+        for block in iter(lambda: stream.read(_BLOCK_BYTES) + stream.readline(limits.MAX_ROW), b""):
+            if not block.isascii() or b"\0" in block:
+                yield block
 
 
 def detect_encoding(source: DataSource, path: Path) -> str:
-    """Have chardet choose among the encodings that Excel saves."""
+    """Return UTF-8, UTF-16 or Windows-1252. Any other file counts as UTF-8, so that its bad line is named."""
     import chardet
 
-    sample = _first_non_ascii_block(path)
+    sample = next(_non_ascii_blocks(path), b"")
     encoding = chardet.detect(sample, include_encodings=_EXCEL_ENCODINGS, compat_names=False)["encoding"]
-    # Nearly any bytes decode as Windows-1252, damaged UTF-8 and other code pages too, so show the result.
-    if encoding == "cp1252" and (match := _NON_ASCII_EXCERPT.search(sample)):
-        excerpt = match[0].decode(encoding, "replace").strip()
-        source.add_note(f"it was read as Windows-1252. If {excerpt!r} is garbled, save it as UTF-8")
+    if encoding == "cp1252":
+        if any(map(_NOT_WINDOWS_1252.search, _non_ascii_blocks(path))):
+            return _UTF8
+        source.add_note("it is not UTF-8, and was read as Windows-1252")
     return encoding or _UTF8
 
 

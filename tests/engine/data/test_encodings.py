@@ -95,20 +95,20 @@ def test_a_charset_that_a_cell_declares_is_not_the_files(tmp_path):
     assert answers(write(tmp_path / "a.csv", f"question,answer\nq,{cells[0]}\nq,{cells[1]}\n")) == cells
 
 
-def test_a_damaged_byte_far_down_a_utf8_csv_is_refused_by_its_line(tmp_path):
-    data = f"question,answer\nq,café\nq,{'1' * 200_000}\n".encode() + b"q,caf\xc3\n"
-    assert_refused(write(tmp_path / "a.csv", data), "a.csv, line 4", "0xC3")
-
-
 @pytest.mark.parametrize(
-    ("rows", "garbled"),
+    ("rows", "line", "byte"),
     [
-        (b"q,caf\xc3\xa9 \x96\n", "cafÃ©"),
-        ("q,πλήθη\n".encode("cp1253"), "ðëÞèç"),
-        ("q,六乘七\n".encode("gbk"), "Áù³ËÆß"),
+        (b"q,caf\xc3\nq,caf\xc3\xa9\n", 2, "0xC3"),
+        (b"q,caf\xc3\xa9 \x96\n", 2, "0x96"),
+        ("q,日本\n".encode() + b"q,\xe6\x97\n", 3, "0xE6"),
+        (b"q,\xff\n" + b"q,%s\n" % (b"1" * 200_000) + "q,é\n".encode(), 2, "0xFF"),
     ],
-    ids=["damaged UTF-8", "Greek", "Chinese"],
+    ids=["torn", "same line", "three bytes", "far apart"],
 )
-def test_a_csv_that_is_mistaken_for_windows_1252_gets_a_note_that_shows_it(rows, garbled, tmp_path):
-    (note,) = checked(write(tmp_path / "a.csv", b"question,answer\n" + rows)).notes
-    assert_names(note, "Windows-1252", garbled, "UTF-8")
+def test_a_utf8_csv_with_one_damaged_byte_is_refused_at_that_byte(rows, line, byte, tmp_path):
+    assert_refused(write(tmp_path / "a.csv", b"question,answer\n" + rows), f"a.csv, line {line}", byte)
+
+
+def test_a_byte_order_mark_makes_a_csv_utf8(tmp_path):
+    path = write(tmp_path / "a.csv", b"\xef\xbb\xbfquestion,answer\nq,caf\xe9\n")
+    assert_refused(path, "a.csv, line 2", "0xE9")
