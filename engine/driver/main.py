@@ -66,11 +66,10 @@ async def drive(folder: RunFolder, attempt: int, recorder: Recorder) -> events.E
 
     pools = {name: Pool(group, report_pool_loss) for name, group in trainers.pools.items()}
     workers = RunWorkers(trainers, pools)
+    reward_log, tool_log = folder.output(attempt, "reward"), folder.output(attempt, "tool")
     async with (
-        RewardPool(recipe, folder.code, folder.output(attempt, "reward"), workers.reward) as rewards,
-        Toolbox(
-            recipe, folder.code, rewards.sandbox, folder.output(attempt, "tool"), recorder.redact
-        ) as tools,
+        RewardPool(recipe, folder.code, reward_log, workers.reward) as rewards,
+        Toolbox(recipe, folder.code, rewards.sandbox, tool_log, recorder.redact) as tools,
     ):
         terminated = asyncio.Event()
         loss = ""

@@ -38,10 +38,8 @@ _ERROR_MESSAGE = re.compile(
 
 def _environment(backend: ServerBackend, python: str) -> dict[str, str]:
     variables = os.environ | {"OMP_NUM_THREADS": str(backend.config.threads)} | _PRIVATE | backend.variables()
-    for name, first in {
-        "PYTHONPATH": Path(__file__).with_name("inside"),
-        "PATH": Path(python).parent,
-    }.items():
+    search_paths = {"PYTHONPATH": Path(__file__).with_name("inside"), "PATH": Path(python).parent}
+    for name, first in search_paths.items():
         variables[name] = os.pathsep.join(filter(None, [str(first), variables.get(name)]))
     for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_NPU_ALLOC_CONF"):
         if "expandable_segments" in variables.get(name, ""):  # neither engine can sleep with those
@@ -71,13 +69,12 @@ class Server:
         self.pid = self._process.pid
         address = self.backend.address
         options: dict[str, Any] = {"limit": 0, "force_close": True}  # an idle connection may be closed
-        self._session = aiohttp.ClientSession(
-            f"http://127.0.0.1:{address}" if isinstance(address, int) else "http://localhost",
-            connector=aiohttp.TCPConnector(**options)
-            if isinstance(address, int)
-            else aiohttp.UnixConnector(str(address), **options),
-            timeout=aiohttp.ClientTimeout(),
-        )
+        connector: aiohttp.BaseConnector
+        if isinstance(address, int):
+            url, connector = f"http://127.0.0.1:{address}", aiohttp.TCPConnector(**options)
+        else:
+            url, connector = "http://localhost", aiohttp.UnixConnector(str(address), **options)
+        self._session = aiohttp.ClientSession(url, connector=connector, timeout=aiohttp.ClientTimeout())
 
     async def wait_started(self) -> bool:
         """Wait until the server answers. Returns False if its port was taken in the meantime."""
@@ -149,8 +146,7 @@ class Server:
             raise self._lost(describe(error)[:200]) from None
         if response.ok:
             self._process.healthy_until = max(self._process.healthy_until, log_size)
-            return (
-                msgspec.json.decode(content) if response.content_type.endswith("json") else content.decode()
-            )
+            is_json = response.content_type.endswith("json")
+            return msgspec.json.decode(content) if is_json else content.decode()
         cause = f"{route} answered {response.status}: {content.decode(errors='replace')[:500]}"
         raise RlctlError(self.name, cause, f"See {self._log}.")

@@ -30,11 +30,8 @@ class Vllm(ServerBackend):
             "language_model_only": True,  # a multimodal model would need a tokenizer
         }
         if config.accelerator == "cpu":
-            defaults |= {
-                "enforce_eager": True,
-                "kv_cache_memory_bytes": (config.cpu_cache_tokens + 2 * _CPU_BLOCK_TOKENS)
-                * config.cache_bytes_per_token,
-            }
+            cache_bytes = (config.cpu_cache_tokens + 2 * _CPU_BLOCK_TOKENS) * config.cache_bytes_per_token
+            defaults |= {"enforce_eager": True, "kv_cache_memory_bytes": cache_bytes}
         else:
             defaults["enable_sleep_mode"] = not settings.devices_per_node
         if config.accelerator == "npu":  # weights in the chip's own layout cannot be replaced
@@ -47,8 +44,7 @@ class Vllm(ServerBackend):
             "uds": str(self.address),
             "dtype": config.dtype,
             "trust_remote_code": config.trust_remote_code,
-            "max_model_len": config.max_sequence_tokens
-            + 1,  # to score a sequence, vLLM must add a token to it
+            "max_model_len": config.max_sequence_tokens + 1,  # to score a sequence, vLLM adds a token
             "skip_tokenizer_init": True,
             "generation_config": "vllm",
             "logprobs_mode": "processed_logprobs",  # the default ignores the temperature
