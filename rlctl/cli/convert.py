@@ -1,14 +1,17 @@
-"""The `convert` command, which prints a recipe for another trainer's arguments."""
+"""The `convert` command, which prints a recipe for another trainer's arguments.
 
-from typing import Annotated
+The converters are imported lazily, because they load pydantic and `rlctl --help` imports this module.
+"""
+
+from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import App, Parameter
 
 from rlctl.cli.output import echo, echo_err
-from rlctl.convert.builder import Conversion
-from rlctl.convert.miles import recipe as from_miles
-from rlctl.convert.verl import recipe as from_verl
 from rlctl.text.display import one_line
+
+if TYPE_CHECKING:
+    from rlctl.convert.builder import Conversion
 
 Argument = Annotated[str, Parameter(allow_leading_hyphen=True, help="The other trainer's arguments.")]
 
@@ -18,16 +21,20 @@ convert = App(name="convert", help="Print the recipe for another trainer's argum
 @convert.command
 def verl(*args: Argument) -> None:
     """Print the recipe for verl's KEY=VALUE arguments. Unused flags are listed on stderr."""
-    _report(from_verl.convert(args))
+    from rlctl.convert.verl import recipe
+
+    _report(recipe.convert(args))
 
 
 @convert.command
 def miles(*args: Argument) -> None:
     """Print the recipe for Miles's flags. Unused flags are listed on stderr."""
-    _report(from_miles.convert(args))
+    from rlctl.convert.miles import recipe
+
+    _report(recipe.convert(args))
 
 
-def _report(conversion: Conversion) -> None:
+def _report(conversion: "Conversion") -> None:
     """Print the recipe and the notes. Flags are named without their values, which may be secrets."""
     echo(conversion.toml)
     for name, why in conversion.unneeded.items():

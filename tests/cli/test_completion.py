@@ -90,3 +90,8 @@ def test_ls_loads_nothing_of_the_commands_for_setting_up():
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert "rlctl.cli.runs" in loaded
     assert not {"rlctl.cli.setup", "pydantic", "cyclopts.completion.bash"} & set(loaded.split())
+
+
+def test_the_help_for_all_commands_does_not_load_pydantic():
+    code = "import sys; from rlctl.cli import app; app.run(['--help']); sys.exit('pydantic' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True).returncode == 0
