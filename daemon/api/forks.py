@@ -75,7 +75,8 @@ def _forked_recipe(parent: Run, plan: Plan, step: int, request: protocol.Fork, *
     if plan.recipe.algorithm.sets_own_length:  # `parent.steps` is then only an estimate
         current = edits.applied(plan, applied.edits)
         table["train"]["steps"] = current["train"]["steps"]
-        table["algorithm"]["rounds"] = current["algorithm"]["rounds"]
+        for key in plan.recipe.algorithm.length_keys:
+            table["algorithm"][key] = current["algorithm"][key]
     else:
         table["train"]["steps"] = parent.steps
     if not is_owner:

@@ -88,8 +88,8 @@ class Ingester:
                 return events.Samples(step, [])
             case events.Progress():
                 db.execute("delete from events where run = ? and kind = 'progress'", [run])
-                self._add_samples(event.step, event.replies, at, provisional=True)
-                return msgspec.structs.replace(event, replies=[])
+                self._add_samples(event.step, event.completions, at, provisional=True)
+                return msgspec.structs.replace(event, completions=[])
             case events.Round(steps=int(length)):
                 store.update(run, steps=length)
             case events.Checkpoints(steps):

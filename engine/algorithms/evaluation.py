@@ -85,7 +85,7 @@ def _vote(rollout: Rollout, recipe: Recipe) -> Vote:
     if score.error:
         return "", False
     passed = score.parts[recipe.reward_names[0]] >= recipe.eval.pass_score
-    if passed and recipe.reward[0].type == "math":  # all right answers are equal, however they are spelled
+    if passed and recipe.reward[0].accepts_equivalent_answers:
         return " ", True
     return rollout.trajectory.text.strip() if score.answer is None else score.answer, passed
 

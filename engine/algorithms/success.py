@@ -8,8 +8,6 @@ from typing import NamedTuple
 
 from rlctl.config.recipe import Recipe
 from rlctl.config.schema.eval import Eval
-from rlctl.rewards.model import ClassifierReward
-from rlctl.rewards.regex import RegexReward
 from rlctl.rewards.registry import Reward
 
 _FULL_MARKS = Eval().pass_score
@@ -49,10 +47,9 @@ def pass_mark(recipe: Recipe, process_reward: str | None = None) -> PassMark | N
         return None
     if mark.score != _FULL_MARKS:
         return mark
-    is_probability = reward.type == "process" or (isinstance(reward, ClassifierReward) and reward.label)
-    if reward.type == "judge" or is_probability:
+    if reward.scale == "probability":
         return PassMark(mark.reward, 0.5, inclusive=False)
-    return None if reward.type in ("classifier", "length") else mark
+    return None if reward.scale == "relative" else mark
 
 
 def _outcome_rewards(recipe: Recipe, process_reward: str | None) -> dict[str, Reward]:
@@ -66,6 +63,6 @@ def _precedence(reward: Reward) -> int:
         return 4
     if reward.weight < 0:  # a penalty
         return 3
-    if reward.type in ("math", "exact", "code") or (isinstance(reward, RegexReward) and reward.match_answer):
+    if reward.checks_answer:
         return 0
-    return 1 if reward.type in ("python", "environment", "judge") else 2
+    return 1 if reward.may_check_answer else 2

@@ -6,7 +6,6 @@ from rlctl.config.recipe import Recipe
 from rlctl.engine.data import chats, columns
 from rlctl.engine.data.columns import Keys
 from rlctl.engine.data.readers.rows import Row
-from rlctl.rewards.registry import needs_answer, needs_tests
 
 
 class ColumnDetector:
@@ -15,8 +14,8 @@ class ColumnDetector:
         self._is_train = split == "train"
         is_supervised = recipe.algorithm.is_supervised
         is_rewarded = not self._is_train or not is_supervised
-        self.needs_answer = is_rewarded and any(map(needs_answer, recipe.reward))
-        self.needs_tests = is_rewarded and needs_tests(recipe.reward)
+        self.needs_answer = is_rewarded and any(reward.needs_answer for reward in recipe.reward)
+        self.needs_tests = is_rewarded and any(reward.needs_tests for reward in recipe.reward)
         self._completions = recipe.algorithm.completions_per_row if self._is_train or is_supervised else 0
         self.notes: list[str] = []
 

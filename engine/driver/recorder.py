@@ -93,7 +93,7 @@ class Recorder:
             )
             for rollout in new
         ]
-        self.write(msgspec.structs.replace(progress, replies=previews))
+        self.write(msgspec.structs.replace(progress, completions=previews))
 
     def _text_sample(self, rollout: "Rollout", prompt: str, step: int, eval: bool) -> events.Sample:
         """Build a sample without its tokens and per-token arrays."""

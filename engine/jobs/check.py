@@ -33,8 +33,6 @@ from rlctl.text.display import size
 
 _MAX_GROUPS = 200
 _MAX_GROUP_NAME = 200
-# A trial with a row's own answer says nothing about these reward types.
-_UNTRIED_REWARDS = ("classifier", "process", "code", "environment")
 
 
 def run(
@@ -109,7 +107,7 @@ def check(
         check_recipe(recipe.model_copy(update={"train": train}))
     has_copies = memory_estimate.copies(recipe) and not memory_estimate.has_warmup_reference(recipe)
     tokens = len(tokenizer()) if recipe.teacher or has_copies else 0
-    is_tried = all(reward.type not in _UNTRIED_REWARDS for reward in recipe.reward)
+    is_tried = all(reward.has_trial_value for reward in recipe.reward)
     memory = memory_needed(recipe, shape, scorer_models, sequence_tokens)
     teachers = [scorer.shape for name, scorer in scorer_models.items() if name.startswith("teacher.")]
     plan = Plan(
@@ -175,9 +173,9 @@ def _notes(recipe: Recipe, plan: Plan, trial: Score, free: int) -> Iterator[str]
         key = entry.split if "." in entry.split else f"data.{entry.split}"
         yield f"{key}: {entry.count} dropped, {entry.reason}: {'; '.join(entry.places)}"
     for name, reward in zip(recipe.reward_names, recipe.reward, strict=True):
-        if reward.type == "math" and not trial.parts.get(name, 1):
+        if reward.accepts_equivalent_answers and not trial.parts.get(name, 1):
             yield f"reward {name!r} scores the first row's own answer 0: is data.answer_key right?"
-    has_python = any(reward.type == "python" for reward in recipe.reward)
+    has_python = any(reward.runs_user_code for reward in recipe.reward)
     if has_python and plan.prompt_key and not plan.answer_key and not recipe.algorithm.is_supervised:
         yield "no answer column was found, so a reward's ground_truth is None: data.answer_key names one"
     if not plan.model.stop_tokens:

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Protocol
 
 import torch
 
@@ -10,14 +10,23 @@ from rlctl.engine.common.trajectory import Trajectory
 from rlctl.engine.losses.divergences import Comparison
 from rlctl.engine.models.teacher_outputs import LmHead, TeacherOutputs
 
-Line = Callable[..., Callable[[], Any]]
-"""Starts a call to a method of an inference worker, and returns a function that waits for the result."""
+
+class TeacherClient(Protocol):
+    """Begins calls to one worker that holds a teacher. Each returns a function that waits for the result."""
+
+    def begin_hidden_states(
+        self, trajectories: list[Trajectory], name: str
+    ) -> Callable[[], torch.Tensor]: ...
+
+    def begin_lm_head(self, name: str) -> Callable[[], LmHead]: ...
 
 
 class Teachers:
-    def __init__(self, lines: Mapping[str, Sequence[Line]], device: torch.device, real_tokens: int) -> None:
-        """`lines` reach the workers that hold each teacher, which are called in round-robin order."""
-        self._lines = {name: itertools.cycle(workers) for name, workers in lines.items()}
+    def __init__(
+        self, clients: Mapping[str, Sequence[TeacherClient]], device: torch.device, real_tokens: int
+    ) -> None:
+        """`clients` reach the workers that hold each teacher, which are called in round-robin order."""
+        self._clients = {name: itertools.cycle(workers) for name, workers in clients.items()}
         self._device, self._real_tokens = device, real_tokens
         self._heads: dict[str, LmHead] = {}
 
@@ -44,16 +53,16 @@ class Teachers:
 
     def _request_states(
         self, micro_batch: list[Trajectory]
-    ) -> dict[str, tuple[Callable[[], Any], list[int]]]:
+    ) -> dict[str, tuple[Callable[[], torch.Tensor], list[int]]]:
         """Return for each teacher a function that waits for its states, and their rows per trajectory."""
         pending = {}
-        for name, lines in self._lines.items():
+        for name, clients in self._clients.items():
             if members := [trajectory for trajectory in micro_batch if trajectory.teacher == name]:
                 counts = [trajectory.sampled_count for trajectory in members]
-                pending[name] = next(lines)("states", members, name), counts
+                pending[name] = next(clients).begin_hidden_states(members, name), counts
         return pending
 
     def _head(self, name: str) -> LmHead:
         if name not in self._heads:
-            self._heads[name] = next(self._lines[name])("head", name)().to(self._device)
+            self._heads[name] = next(self._clients[name]).begin_lm_head(name)().to(self._device)
         return self._heads[name]

@@ -12,7 +12,7 @@ from rlctl.engine.losses.base import Loss, Update
 from rlctl.engine.models import memory_estimate
 from rlctl.engine.models.memory_estimate import MemorySettings
 from rlctl.engine.profiling.phases import phase
-from rlctl.engine.trainer.teachers import Teachers
+from rlctl.engine.trainer.teachers import TeacherClient, Teachers
 from rlctl.engine.workers.inference_worker import InferenceWorker
 from rlctl.engine.workers.interface import LoadReport, NativeWorker, Teacher
 from rlctl.engine.workers.parts.checkpoint_shards import CheckpointShards
@@ -27,10 +27,15 @@ RemoteTeachers = Mapping[str, Sequence[BeginCall]]
 """The workers of each teacher that has a pool."""
 
 
-def _call_teacher(begin: BeginCall, output: str, *args: Any) -> Callable[[], Any]:
-    """`Teachers` is in a lower layer than the workers, and asks for a teacher's `states` or `head`."""
-    method: Callable[..., object] = Teacher.hidden_states if output == "states" else Teacher.lm_head
-    return begin(Call.of(method, *args))
+class _TeacherClient(TeacherClient):
+    def __init__(self, begin: BeginCall) -> None:
+        self._begin = begin
+
+    def begin_hidden_states(self, trajectories: list[Trajectory], name: str) -> Callable[[], Any]:
+        return self._begin(Call.of(Teacher.hidden_states, trajectories, name))
+
+    def begin_lm_head(self, name: str) -> Callable[[], Any]:
+        return self._begin(Call.of(Teacher.lm_head, name))
 
 
 class TrainWorker(NativeWorker):
@@ -62,8 +67,8 @@ class TrainWorker(NativeWorker):
         for name, pool in remote.items():
             first = rank % len(pool)  # so that the ranks do not all ask the same worker at once
             workers[name] = [*pool[first:], *pool[:first]]
-        calls = {name: [partial(_call_teacher, begin) for begin in pool] for name, pool in workers.items()}
-        return Teachers(calls, self._loader.device.torch, self._plan.real_tokens)
+        clients = {name: [_TeacherClient(begin) for begin in pool] for name, pool in workers.items()}
+        return Teachers(clients, self._loader.device.torch, self._plan.real_tokens)
 
     def tune(self) -> MemorySettings:
         return self.inference.tune()

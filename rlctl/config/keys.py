@@ -36,15 +36,6 @@ TABLE_LISTS: dict[str, type[Table] | None] = {
 }
 """The tables that are written with two brackets. The class is None where `type` decides it."""
 
-# BEGIN unannotated
-_UNANNOTATED = {
-    ("algorithm", "cache"): IsPath("output"),
-    ("algorithm", "seed_tasks"): IsPath("data"),
-    ("plugin", "path"): IsPath("file"),
-    ("reward", "path"): IsPath("model"),
-}
-# END unannotated
-
 
 def find_field(table: str, key: str, table_type: object = None) -> FieldInfo | None:
     """Return the field of a key in the table with this name and `type`, or None if there is no such key.
@@ -69,10 +60,6 @@ def path_marker(table: str, key: str, table_type: object = None) -> IsPath | Non
     field = find_field(table, key, table_type)
     if field is None:
         return None
-    # BEGIN unannotated
-    if (table, key) in _UNANNOTATED:
-        return IsPath("file") if table_type == "python" else _UNANNOTATED[table, key]
-    # END unannotated
     metadata = list(field.metadata)
     for member in get_args(field.annotation):  # pydantic leaves the metadata inside `X | None`
         metadata += getattr(member, "__metadata__", ())

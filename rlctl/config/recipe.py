@@ -28,7 +28,9 @@ class Recipe(BaseRecipe):
 
     @property
     def needs_sandbox(self) -> bool:
-        has_code = any(table.type == "code" for table in (*self.reward, *self.tool))
+        has_code = any(reward.needs_tests for reward in self.reward) or any(
+            tool.type == "code" for tool in self.tool
+        )
         return has_code or self.algorithm.needs_sandbox
 
     @property

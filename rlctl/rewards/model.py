@@ -2,14 +2,14 @@
 
 from typing import Literal
 
-from rlctl.fields import Text, Whole
+from rlctl.fields import ModelPath, Text, Whole
 from rlctl.rewards.base import RewardSettings, Scale
 
 
 class ModelReward(RewardSettings):
     """A reward that a reward model computes on a worker's device."""
 
-    path: Text
+    path: ModelPath
     """The reward model: a folder or a hub name."""
     revision: Text | None = None
     """The hub branch, tag or commit."""

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from rlctl.fields import Text
+from rlctl.fields import FilePath, Text
 from rlctl.rewards.base import FunctionReward
 from rlctl.rewards.types import RewardFunction
 
@@ -11,7 +11,7 @@ class PythonReward(FunctionReward):
     """Your own function, which is called with the same arguments as in verl."""
 
     type: Literal["python"]
-    path: Text
+    path: FilePath
     """The Python file."""
     function: Text = "compute_score"
     """The function's name."""

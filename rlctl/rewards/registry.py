@@ -3,7 +3,6 @@
 To add a type, subclass `FunctionReward` in a new file, as `exact.py` does, and list the class in `Reward`.
 """
 
-from collections.abc import Sequence
 from typing import Annotated
 
 from pydantic import Field
@@ -31,11 +30,3 @@ Reward = Annotated[
     | JudgeReward,
     Field(discriminator="type"),
 ]
-
-
-def needs_answer(reward: Reward) -> bool:
-    return reward.needs_answer
-
-
-def needs_tests(rewards: Sequence[Reward]) -> bool:
-    return any(reward.needs_tests for reward in rewards)

@@ -4,7 +4,7 @@ import json
 import time
 from typing import Any, Literal, get_args
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from rlctl.text.display import plain
 
@@ -128,7 +128,7 @@ class Progress(_Event, frozen=True):
     phase: str
     asked: int
     done: int
-    replies: list[Sample] = []
+    completions: list[Sample] = field(name="replies", default_factory=list)
     """The completions since the last event, without tokens. The daemon stores them as samples."""
 
     def describe(self) -> str:

@@ -10,8 +10,8 @@ import pytest
 
 from rlctl.cli import app
 from rlctl.config import json_schema
+from rlctl.config.algorithms.registry import ALGORITHM_TYPES
 from rlctl.config.load import recipe_file
-from rlctl.config.load.messages import ALGORITHM_TYPES
 from rlctl.config.validate.notes import recipe_notes
 from rlctl.errors import BadInput
 from tests.support import local

@@ -12,8 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rlctl.config.algorithms.registry import ALGORITHM_TYPES
+from rlctl.config.keys import REWARD_TYPES, TABLES, TOOL_TYPES
 from rlctl.config.load import recipe_file
-from rlctl.config.load.messages import REWARD_TYPES, TABLES, TOOL_TYPES
 from rlctl.errors import BadInput
 from tests.convert.test_miles import LEAST
 from tests.convert.test_verl import GRPO, among, converted

@@ -70,7 +70,7 @@ async def test_a_teacher_on_its_own_device_teaches_as_one_beside_does_and_may_di
         await ui.press("2")
         await ui.sees("step 3: 12 training completions", "▎completion")
         await ui.press("c", "c")
-        await ui.sees("distance from the teacher")
+        await ui.sees("divergence from the teacher")
 
 
 async def test_rounds_get_new_code_and_are_forked_shown_and_evaluated(rlctl, model, model_of, tmp_path):

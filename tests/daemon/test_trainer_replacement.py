@@ -101,9 +101,9 @@ FATAL_SAVE = """
 import os, signal
 
 def loss(logprobs, advantages):
-    from rlctl.engine.workers.train_worker import TrainWorker
+    from rlctl.engine.workers.parts.checkpoint_shards import CheckpointShards
 
-    TrainWorker.begin_save = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+    CheckpointShards.begin_save = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
     return -logprobs * advantages
 """
 

@@ -76,6 +76,8 @@ class AlgorithmSettings(Table):
     makes_own_prompts: ClassVar[bool] = False
     sets_own_length: ClassVar[bool] = False
     """Whether the algorithm decides when the run ends, so that `train.steps` is only a cap."""
+    length_keys: ClassVar[tuple[str, ...]] = ()
+    """With `sets_own_length`, the keys of this table that set the length. A fork gets the newest values."""
     takes_teachers: ClassVar[bool] = False
     evaluates_with_teachers: ClassVar[bool] = False
     takes_tools: ClassVar[bool] = True

@@ -17,7 +17,7 @@ from rlctl.config.algorithms.base import (
 )
 from rlctl.config.schema.base_recipe import BaseRecipe
 from rlctl.errors import BadInput
-from rlctl.fields import Count, Name, Positive, Text, UnusedKeys
+from rlctl.fields import Count, Name, OutputPath, Positive, UnusedKeys
 
 Thresholds = Annotated[
     list[float],
@@ -61,7 +61,7 @@ class RftSettings(AlgorithmSettings):
     continue_from: Literal["last", "best", "first"] = "last"
     """The weights that a round starts training from. `best` ranks by `eval/reward`, and also samples from
     those weights. With `first`, the latest weights still sample."""
-    cache: Text | None = None
+    cache: OutputPath | None = None
     """A folder for samples and scores that several runs share. The default is in the run's folder."""
 
     implementation = "rlctl.engine.algorithms.rft.algorithm:Rft"
@@ -76,6 +76,7 @@ class RftSettings(AlgorithmSettings):
     fixed_keys = ("method", "original_replies", "continue_from")
     is_on_policy = False
     sets_own_length = True
+    length_keys = ("rounds",)
     takes_teachers = True
     takes_tools = False
 

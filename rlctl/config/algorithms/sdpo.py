@@ -54,7 +54,7 @@ class SdpoSettings(AlgorithmSettings):
         return self.success_score is None
 
     def check(self, recipe: BaseRecipe) -> None:
-        has_feedback = any(reward.type in ("python", "judge", "code") for reward in recipe.reward)
+        has_feedback = any(reward.gives_feedback for reward in recipe.reward)
         if recipe.rollout.samples_per_prompt == 1 and not has_feedback:
             raise BadInput(
                 "rollout.samples_per_prompt",

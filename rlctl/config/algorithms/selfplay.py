@@ -10,7 +10,7 @@ from rlctl.config.algorithms.policy_gradient import PolicyGradientSettings
 from rlctl.config.schema.base_recipe import BaseRecipe
 from rlctl.config.schema.task_types import TaskType
 from rlctl.errors import BadInput
-from rlctl.fields import Share, Text, UnusedKeys, has_duplicates
+from rlctl.fields import DataPath, Share, UnusedKeys, has_duplicates
 
 
 class SelfPlaySettings(PolicyGradientSettings):
@@ -19,7 +19,7 @@ class SelfPlaySettings(PolicyGradientSettings):
     type: Literal["selfplay"]
     task_types: Annotated[list[TaskType], Field(min_length=1)] = list(get_args(TaskType))
     """The task types. Each gets `rollout.prompts_per_step` prompts to propose, and as many to solve."""
-    seed_tasks: Text | None = None
+    seed_tasks: DataPath | None = None
     """A data file of tasks to start from. The default is the identity function."""
     references: Annotated[int, Field(ge=0, le=100)] = 6
     """The number of earlier tasks that a proposer is shown, as far as they fit `data.max_prompt_tokens`."""

@@ -6,8 +6,6 @@ from difflib import get_close_matches
 from pydantic import ValidationError
 
 from rlctl.config.algorithms.registry import ALGORITHM_TYPES
-
-from rlctl.config.keys import REWARD_TYPES, TOOL_TYPES  # noqa: F401  # isort: skip
 from rlctl.config.keys import TABLE_LISTS, TABLES, TYPED_TABLES
 from rlctl.config.recipe import Recipe
 from rlctl.fields import Table

@@ -98,7 +98,7 @@ class BaseRecipe(Table):
     def secret_names(self) -> list[str]:
         """The environment variables that are forwarded to the run, and redacted from its records."""
         names = [*self.env.secrets, self.notify.webhook_secret, self.sandbox.key_secret]
-        names += [reward.key_secret for reward in self.reward if reward.type == "judge"]
+        names += [name for reward in self.reward for name in reward.secret_names]
         if self.tracking.uses_wandb_server:
             names.append(WANDB_KEY)
         return [name for name in names if name]

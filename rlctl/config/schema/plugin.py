@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from rlctl.fields import Table, Text
+from rlctl.fields import FilePath, Table, Text
 
 
 class Plugin(Table):
-    path: Text | None = None
+    path: FilePath | None = None
     """A Python file with your own advantage, loss or step. The run copies it, and the Python beside it."""
     advantage: Text | None = None
     """The name of the function that computes advantages, in place of the algorithm's estimator."""
