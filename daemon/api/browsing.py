@@ -15,9 +15,9 @@ from rlctl.daemon.files import folders
 from rlctl.daemon.store.queries import Queries
 from rlctl.errors import BadInput, RlctlError
 from rlctl.rpc import protocol
-from rlctl.rpc.reports import Reading, Record, Records, Run, SamplePage, SampleRow, TaskPage
+from rlctl.rpc.reports import EventPage, EventRecord, Run, SampleDetail, SamplePage, SampleRow, TaskPage
 from rlctl.run import tasks
-from rlctl.run.events import LEVELS, MOST_SHOWN, Log, Sample
+from rlctl.run.events import LEVELS, MAX_SAMPLES_SHOWN, Log, Sample
 from rlctl.run.folder import RunFolder
 
 _MAX_LOGS_SEARCHED = 200_000
@@ -53,7 +53,7 @@ async def find_samples(db: Database, run: Run, request: protocol.FindSamples) ->
     ids = db.execute(query, parameters).fetchall()
     needle = request.search.casefold()
     rows = []
-    for count, (id, _) in enumerate(reversed(ids[:MOST_SHOWN]), 1):
+    for count, (id, _) in enumerate(reversed(ids[:MAX_SAMPLES_SHOWN]), 1):
         for (body,) in db.execute("select body from samples where id = ?", [id]).fetchall():
             if row := _matching_row(id, _SAMPLE_TEXT.decode(body), needle):
                 rows.append(row)
@@ -73,7 +73,7 @@ def _matching_row(id: int, sample: _SampleText, needle: str) -> SampleRow | None
     return SampleRow(**fields)
 
 
-async def read_sample(db: Database, request: protocol.ReadSample) -> Reading:
+async def read_sample(db: Database, request: protocol.ReadSample) -> SampleDetail:
     query = "select body, dir from samples join runs on runs.id = run where samples.id = ?"
     row = db.execute(query, [request.id]).fetchone()
     if not row:
@@ -81,10 +81,10 @@ async def read_sample(db: Database, request: protocol.ReadSample) -> Reading:
     body, dir = row
     sample = msgspec.msgpack.decode(body, type=Sample)
     if not request.pieces or not sample.segments:
-        return Reading(sample, [])
+        return SampleDetail(sample, [])
     tokens = [token for segment in sample.segments[1:] for token in segment.tokens]
     file = RunFolder(Path(dir)).tokenizer / "tokenizer.json"
-    return Reading(sample, await folders.call(Path(dir), lambda: _token_texts(file, tokens)))
+    return SampleDetail(sample, await folders.call(Path(dir), lambda: _token_texts(file, tokens)))
 
 
 @functools.lru_cache(1)
@@ -139,7 +139,7 @@ def _read_tasks(file: Path, *version: int) -> list[tasks.Task]:
     return sorted(tasks.unpack(file.read_bytes()), key=lambda task: -task.number)
 
 
-async def find_logs(db: Database, run: Run, request: protocol.FindLogs) -> Records:
+async def find_logs(db: Database, run: Run, request: protocol.FindLogs) -> EventPage:
     query = """select seq, attempt, time, body from events indexed by events_by_kind
         where run = ? and kind = 'log' and seq > ? and seq < ? order by seq desc limit ?"""
     levels = LEVELS[LEVELS.index(request.level) :]
@@ -147,16 +147,16 @@ async def find_logs(db: Database, run: Run, request: protocol.FindLogs) -> Recor
     rank_suffix = "" if request.rank is None else f"-{request.rank}"
     newest = Queries(db).newest_seq()
     before = newest + 1
-    matches: list[Record] = []
+    matches: list[EventRecord] = []
     for _ in range(_MAX_LOGS_SEARCHED // _LOG_BATCH):
         rows = db.execute(query, (run.id, request.after, before, _LOG_BATCH)).fetchall()
         for seq, attempt, time, body in rows:
             log = _LOG.decode(body)
             role_matches = log.role.startswith(request.role) and log.role.endswith(rank_suffix)
             if role_matches and log.level in levels and needle in log.text.casefold():
-                matches.append(Record(seq, run.id, attempt, time, log))
+                matches.append(EventRecord(seq, run.id, attempt, time, log))
             before = seq
         if len(rows) < _LOG_BATCH or len(matches) >= request.limit:
             break
         await asyncio.sleep(0)
-    return Records(matches[: request.limit][::-1], newest, more=False)
+    return EventPage(matches[: request.limit][::-1], newest, more=False)

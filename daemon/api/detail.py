@@ -49,8 +49,8 @@ def _read_folder(folder: RunFolder) -> _FolderState:
         state.checkpoints = CheckpointFolder(folder.checkpoints).steps()
         state.requested, state.applied = edits.read_edits(folder)
         plan = Plan.read(folder.plan)
-        state.recipe = edits.applied(plan, state.applied.edits)
-        state.starting_recipe = edits.applied(plan, [])
+        state.recipe = edits.recipe_table_with(plan, state.applied.edits)
+        state.starting_recipe = edits.recipe_table_with(plan, [])
     return state
 
 

@@ -19,9 +19,9 @@ from rlctl.rpc import protocol
 from rlctl.rpc.reports import Pruned, Run
 from rlctl.run import checkpoints, edits
 from rlctl.run.checkpoints import CheckpointFolder
-from rlctl.run.events import Checkpoints, Steered
+from rlctl.run.events import Checkpoints, UserAction
 from rlctl.run.folder import RunFolder
-from rlctl.run.plan import Plan, Source
+from rlctl.run.plan import Plan, SourceRun
 from rlctl.system.files import disk_use
 from rlctl.system.locks import is_locked
 
@@ -106,7 +106,7 @@ class Disk:
 
             def record() -> None:
                 self._store.update(run.id, checkpoints=json.dumps(remaining))
-                self._store.add_event(run.id, Steered(by, "prune", f"steps {steps}"))
+                self._store.add_event(run.id, UserAction(by, "prune", f"steps {steps}"))
                 self._store.add_event(run.id, Checkpoints(remaining))
 
             self._store.write(record)
@@ -121,7 +121,7 @@ class Disk:
         return run.id
 
 
-def _relations(folder: RunFolder) -> tuple[list[str], Source | None]:
+def _relations(folder: RunFolder) -> tuple[list[str], SourceRun | None]:
     """Return the ids of the runs that need this run's checkpoints, and the run that it starts from."""
     dependents: list[str] = []
     source = None
@@ -152,5 +152,7 @@ def _steps_to_prune(run: Run, stored: CheckpointFolder, request: protocol.Prune)
     else:
         spared |= applied.held_steps
     finished = run.state == "cancelled" or (run.state == "succeeded" and run.step >= run.steps)
-    keep = checkpoints.worth_keeping(manifests, requested.widen(rules), spared, unfinished=not finished)
+    keep = checkpoints.steps_to_keep(
+        manifests, requested.retention_rules(rules), spared, unfinished=not finished
+    )
     return [manifest.step for manifest in manifests if manifest.step not in keep]

@@ -34,9 +34,9 @@ class PreparedFork:
         """Hard-link or copy the parent's checkpoint, starting weights and finished rounds."""
         if self.step > 0:  # a fork of step 0 starts from the starting model, as a new run does
             source = CheckpointFolder(origin.checkpoints).path(self.step)
-            checkpoints.share(source, CheckpointFolder(folder.checkpoints).path(self.step))
+            checkpoints.link_checkpoint(source, CheckpointFolder(folder.checkpoints).path(self.step))
         if self.has_source:
-            checkpoints.share(origin.start, folder.start)
+            checkpoints.link_checkpoint(origin.start, folder.start)
         if origin.rounds.exists():
             unfinished = shutil.ignore_patterns("*.partial")
             shutil.copytree(origin.rounds, folder.rounds, ignore=unfinished, copy_function=link_or_copy)
@@ -70,10 +70,10 @@ def _forked_recipe(parent: Run, plan: Plan, step: int, request: protocol.Fork, *
         fix = f"Start a new run from them, with {model_path}."
         raise BadInput(f"{parent.id}@{step}", "the checkpoint has weights only", fix)
     applied = edits.AppliedEdits.read(origin.applied_edits)
-    table = copy.deepcopy(edits.applied(plan, applied.until(step)))
+    table = copy.deepcopy(edits.recipe_table_with(plan, applied.until(step)))
     table["name"] = f"{parent.name[:59]}-fork"
     if plan.recipe.algorithm.sets_own_length:  # `parent.steps` is then only an estimate
-        current = edits.applied(plan, applied.edits)
+        current = edits.recipe_table_with(plan, applied.edits)
         table["train"]["steps"] = current["train"]["steps"]
         for key in plan.recipe.algorithm.length_keys:
             table["algorithm"][key] = current["algorithm"][key]

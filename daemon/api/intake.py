@@ -25,7 +25,7 @@ from rlctl.rpc.reports import Run
 from rlctl.run import events
 from rlctl.run.code import Code
 from rlctl.run.folder import RunFolder
-from rlctl.run.plan import Plan, Source
+from rlctl.run.plan import Plan, SourceRun
 
 T = TypeVar("T")
 _ForkPoint = tuple[str, int]  # the id of the run that was forked, and the step
@@ -48,7 +48,7 @@ class Intake:
         capacities = [node.total for node in await self._nodes.known() if node.alive]
         return reports.RunEnvironment(capacities, self._nodes.cluster.single_machine, str(self._runs))
 
-    async def find_source(self, path: str, *, later: bool) -> Source:
+    async def find_source(self, path: str, *, later: bool) -> SourceRun:
         name, _, which = path.removeprefix("run:").partition("@")
         history = lineage.checkpoint_history(self._store.db, name)
         return await call(Path(history.run.dir), lambda: lineage.find_source(history, which, later=later))
@@ -137,7 +137,7 @@ class Intake:
             await delete_tree(self._runs, folder.root)
 
     async def _stager(
-        self, user_code: Code, queueing: Queueing, sources: dict[str, Source], weights: bool = True
+        self, user_code: Code, queueing: Queueing, sources: dict[str, SourceRun], weights: bool = True
     ) -> staging.RunStager:
         for name in queueing.after:  # an unknown parent is refused before the slow check
             self._queries.run(name)
@@ -188,7 +188,7 @@ class Intake:
                 if fork:
                     parent, step = fork
                     self._store.inherit_history(folder.root.name, parent, step)
-                    event = events.Steered(caller.name, "fork", f"of {parent} at step {step}")
+                    event = events.UserAction(caller.name, "fork", f"of {parent} at step {step}")
                     self._store.add_event(folder.root.name, event)
         return list(plans.values())
 

@@ -130,7 +130,7 @@ class Service:
                 return self._steering.halt(self._owned_run(caller, name), action, caller.name)
             case protocol.ReplaceCode(name, code):  # this takes minutes, so it must not hold the lock
                 return await self._steering.replace_code(self._owned_run(caller, name), code, caller.name)
-            case protocol.Change(name):
+            case protocol.EditRun(name):
                 async with self._locked_run(caller, name) as run:
                     return await self._steering.edit(run, request, caller.name)
             case protocol.Pin(name):
@@ -191,7 +191,7 @@ class Service:
         attempts = self.supervisor.attempts
         return self._nodes.report((self.queries.run(id), attempt.nodes) for id, attempt in attempts.items())
 
-    def _add_key(self, member: protocol.Member) -> reports.Listener:
+    def _add_key(self, member: protocol.AuthorizedKey) -> reports.Listener:
         if not self.settings.listen:
             fix = "Start it with --listen HOST[:PORT]."
             raise BadInput("keys", "the daemon takes no remote clients", fix)

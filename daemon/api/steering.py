@@ -22,7 +22,7 @@ from rlctl.run import code, edits
 from rlctl.run.checkpoints import CheckpointFolder, is_step, read_manifest
 from rlctl.run.code import Code
 from rlctl.run.edits import RequestedEdits
-from rlctl.run.events import Edit, Steered
+from rlctl.run.events import Edit, UserAction
 from rlctl.run.folder import RunFolder
 from rlctl.run.plan import Plan
 from rlctl.system.environment import Environment
@@ -50,7 +50,7 @@ class Steering:
             detail = f"step {run.step} was not saved in full, so the run starts again from step {step + 1}"
 
         def record() -> None:
-            self._store.add_event(run.id, Steered(by, "resume", detail))
+            self._store.add_event(run.id, UserAction(by, "resume", detail))
             self._store.requeue(run.id)
 
         self._store.write(record)
@@ -63,7 +63,7 @@ class Steering:
             raise BadInput(run.id, f"the run has already ended: {run.state}", fix)
 
         def record() -> None:
-            self._store.add_event(run.id, Steered(by, action))
+            self._store.add_event(run.id, UserAction(by, action))
             self._supervisor.halt(run, RequestedAction("paused" if action == "pause" else "cancelled"))
 
         self._store.write(record)
@@ -80,7 +80,7 @@ class Steering:
             state = run.state if run.active else "having its code replaced"
             raise BadInput(run.id, f"the run is {state}", "Only a run that is paused or has ended resumes.")
 
-    async def edit(self, run: Run, request: protocol.Change, by: str) -> Run:
+    async def edit(self, run: Run, request: protocol.EditRun, by: str) -> Run:
         """Change a run's priority, which takes effect at once, or request a live edit of its recipe."""
         texts = _parse_overrides(request.overrides)
         first = run.step + (2 if run.state == "running" else 1)  # the current step has applied its edits
@@ -91,7 +91,7 @@ class Steering:
         detail = " ".join(request.overrides) + (f" at step {request.at}" if request.at else "")
 
         def record(changes: dict[str, int]) -> None:
-            self._store.add_event(run.id, Steered(by, "set", detail))
+            self._store.add_event(run.id, UserAction(by, "set", detail))
             self._store.update(run.id, **changes)
 
         if texts:
@@ -129,7 +129,7 @@ class Steering:
 
         def record(target: Path) -> None:
             detail = f"new code {digest}, in {target}, from the last checkpoint on"
-            event = Steered(by, "reload-code", detail)
+            event = UserAction(by, "reload-code", detail)
             self._store.write(lambda: self._store.add_event(self._queries.run(run.id).id, event))
 
         self._replacing_code.add(run.id)
@@ -147,7 +147,7 @@ class Steering:
         """Pin or unpin a checkpoint. A step that is still to come gets a checkpoint when it is reached."""
 
         def record(step: int) -> None:
-            event = Steered(by, "unpin" if request.remove else "pin", f"step {step}")
+            event = UserAction(by, "unpin" if request.remove else "pin", f"step {step}")
             self._store.write(lambda: self._store.add_event(run.id, event))
 
         history = checkpoint_history(self._store.db, run.id)
@@ -188,7 +188,7 @@ def _request_edit(run: Run, texts: dict[str, str], at: int | None, by: str) -> i
     """Validate an edit, write it down for the driver, and return the run's new length in steps."""
     folder = RunFolder(Path(run.dir))
     requested, applied = edits.read_edits(folder)
-    table = edits.applied(Plan.read(folder.plan), applied.edits + applied.pending(requested))
+    table = edits.recipe_table_with(Plan.read(folder.plan), applied.edits + applied.pending(requested))
     keys = [recipe_file.override(table, f"{key}={text}") for key, text in texts.items()]
     recipe = recipe_file.validate(table, run.id, keys)
     if "train.steps" in keys and recipe.steps < run.step:

@@ -71,7 +71,7 @@ async def _call_hook(folder: RunFolder, hook: str, fields: dict[str, object]) ->
     environment = await folders.call(folder.root, lambda: Environment.read(folder.environment))
     notify = plan.recipe.notify
     command = notify.command
-    variables = environment.whole()
+    variables = environment.with_secrets()
     if hook == "webhook":
         command = python("rlctl.daemon.webhook", interpreter=environment.interpreter)
         variables["RLCTL_WEBHOOK"] = notify.webhook or environment.secrets[notify.webhook_secret or ""]

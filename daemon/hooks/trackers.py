@@ -20,7 +20,7 @@ from rlctl.run.plan import Plan
 from rlctl.system import processes
 from rlctl.system.environment import Environment, python
 from rlctl.system.paths import Home
-from rlctl.text.display import duration, whole_words
+from rlctl.text.display import duration, truncate_at_word
 
 TAG = "RLCTL_TRACKER"
 SPARE_SECONDS = 60.0
@@ -116,7 +116,7 @@ class TrackerSupervisor:
                     stdin=asyncio.subprocess.PIPE,  # the tracker exits when this pipe closes
                     stdout=asyncio.subprocess.PIPE,
                     stderr=output,
-                    env=environment.whole() | {"RLCTL_HOME": str(self._home.root), TAG: tag},
+                    env=environment.with_secrets() | {"RLCTL_HOME": str(self._home.root), TAG: tag},
                     start_new_session=True,
                 )
                 assert child.stdout
@@ -135,7 +135,7 @@ class TrackerSupervisor:
                 output.seek(max(0, output.seek(0, 2) - 2**16))
                 printed = environment.redact(output.read().decode(errors="replace"))
                 last_line = printed.strip().rpartition("\n")[2]
-                raise _TrackerFailed(whole_words(last_line, 300) or f"status {status}")
+                raise _TrackerFailed(truncate_at_word(last_line, 300) or f"status {status}")
         return seq
 
     def _ended_long_ago(self, id: str) -> bool:

@@ -144,7 +144,7 @@ class Attempt:
         folder = self.folder
         environment = Environment.read(folder.environment)
         # The driver and its reward processes hold no device, so they see none.
-        variables = DeviceNames().variables() | environment.whole()
+        variables = DeviceNames().variables() | environment.with_secrets()
         variables |= ray_variables | {ATTEMPT_TAG: str(folder.root), "SPT_NOENV": "1"}
         # The driver inherits the lock, so that it counts as alive from its first instant.
         lock = locks.try_lock(folder.lock)

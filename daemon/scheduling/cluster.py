@@ -24,7 +24,7 @@ from rlctl.system.daemon_settings import Settings
 from rlctl.system.environment import inherited, matching, python
 from rlctl.system.files import private_file, write_atomically
 from rlctl.system.paths import Home
-from rlctl.system.ray_node import TUNING, RayNode, privacy
+from rlctl.system.ray_node import TUNING, RayNode, privacy_variables
 from rlctl.system.resources import DeviceNames, Load, Node
 from rlctl.system.warm import servers
 
@@ -116,13 +116,19 @@ class Cluster:
         warm = {servers.FOLDER_VARIABLE: str(self._home.sockets())}
         if address := self._settings.ray:
             token = Path(self._settings.token_file) if self._settings.token_file else None
-            private = privacy(daemon_settings.split(address)[0], token)
+            private = privacy_variables(daemon_settings.split(address)[0], token)
             return matching("RAY_*") | private | {"RAY_ADDRESS": address} | warm
         with self._lock:
             head = self._running_head() or self._start()
         ray_logs.prune(self._home.sockets())
         head_variables = {"RAY_ADDRESS": f"{head.host}:{head.port}", "RAY_TMPDIR": str(self._home.sockets())}
-        return matching(TUNING) | privacy(head.host, self._token) | ray_logs.ROTATION | head_variables | warm
+        return (
+            matching(TUNING)
+            | privacy_variables(head.host, self._token)
+            | ray_logs.ROTATION
+            | head_variables
+            | warm
+        )
 
     def stop(self) -> None:
         with self._lock:

@@ -10,7 +10,7 @@ import zmq
 from sqlite_utils import Database
 
 from rlctl.errors import BadInput, Refused
-from rlctl.rpc.protocol import Member
+from rlctl.rpc.protocol import AuthorizedKey
 from rlctl.rpc.reports import Role, Run
 from rlctl.system.files import write_atomically
 from rlctl.system.paths import Home
@@ -76,10 +76,10 @@ class Access:
         query = "select name, max_devices from keys where max_devices not null"
         return dict(self._db.execute(query).fetchall())
 
-    def members(self) -> list[Member]:
-        return [Member(**row) for row in self._db.query("select * from keys order by name")]
+    def members(self) -> list[AuthorizedKey]:
+        return [AuthorizedKey(**row) for row in self._db.query("select * from keys order by name")]
 
-    def add(self, member: Member) -> None:
+    def add(self, member: AuthorizedKey) -> None:
         try:
             values = (member.name, member.role, member.public, member.max_devices)
             self._db.execute("insert into keys values (?, ?, ?, ?)", values)

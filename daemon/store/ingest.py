@@ -46,7 +46,7 @@ class Ingester:
         """Record only the run's state, step and checkpoints. `ingest` gets the same entries later."""
         for entry in entries:
             match entry.event:
-                case events.Started() | events.Checkpoints() | events.Fired() | events.Ended():
+                case events.Started() | events.Checkpoints() | events.GuardFired() | events.Ended():
                     self._apply(entry.event, entry.time)
                 case events.Rewind(step):
                     self._store.update(self._run, step=max(0, step - 1))
@@ -71,7 +71,7 @@ class Ingester:
                 store.set_state(run, "running")
                 db.execute("update trackers set behind = 1 where run = ?", [run])
             case events.Rewind(step):
-                lost_seconds = sum(curves.total(db, run, name, step - 1) for name in events.SPENT)
+                lost_seconds = sum(curves.total(db, run, name, step - 1) for name in events.STEP_TIME_METRICS)
                 store.increment(run, redone_seconds=lost_seconds)
                 curves.delete_from(db, run, step)
                 db.execute("update samples set replaced = 1 where run = ? and step >= ?", (run, step))
@@ -96,7 +96,7 @@ class Ingester:
                 if max(steps, default=0) > max(json.loads(store.column(run, "checkpoints")), default=0):
                     store.update(run, failures=0)
                 store.update(run, checkpoints=json.dumps(steps))
-            case events.Fired(step, guard, action, text):
+            case events.GuardFired(step, guard, action, text):
                 fields = {"event": "guard", "step": step, "guard": guard, "action": action, "reason": text}
                 store.add_notification(run, f"guard {guard} {step}", fields)
                 fired = store.column(run, "warnings").split()

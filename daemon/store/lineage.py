@@ -13,7 +13,7 @@ from rlctl.run import checkpoints
 from rlctl.run.checkpoints import CheckpointFolder
 from rlctl.run.edits import RequestedEdits
 from rlctl.run.folder import RunFolder
-from rlctl.run.plan import Plan, Source
+from rlctl.run.plan import Plan, SourceRun
 
 
 def checkpoint_history(db: Database, run: str) -> CheckpointHistory:
@@ -27,7 +27,7 @@ def checkpoint_history(db: Database, run: str) -> CheckpointHistory:
     return history
 
 
-def find_source(history: CheckpointHistory, which: str, *, later: bool) -> Source:
+def find_source(history: CheckpointHistory, which: str, *, later: bool) -> SourceRun:
     """Check that the parent has the checkpoint or, if `later`, that it will have it once it has succeeded."""
     parent = history.run
     folder = RunFolder(Path(parent.dir))
@@ -46,10 +46,10 @@ def find_source(history: CheckpointHistory, which: str, *, later: bool) -> Sourc
     if plan.source and plan.recipe.lora.rank:
         cause = "its checkpoints hold an adapter for yet another run's weights"
         raise BadInput(place, cause, "Merge the two with `rlctl export`, and give that folder.")
-    return Source(parent.id, parent.dir, which, plan.recipe.lora.model_dump())
+    return SourceRun(parent.id, parent.dir, which, plan.recipe.lora.model_dump())
 
 
-def register_dependency(child: RunFolder, source: Source) -> None:
+def register_dependency(child: RunFolder, source: SourceRun) -> None:
     """Have the parent save, and keep, the checkpoint that the child will start from."""
     path = RunFolder(Path(source.dir)).requested_edits
     requested = RequestedEdits.read(path)
@@ -62,7 +62,7 @@ def link_source_weights(child: RunFolder, parent: CheckpointHistory) -> None:
     if source and not child.start.exists():
         stored = CheckpointFolder(RunFolder(Path(source.dir)).checkpoints)
         step = parent.choose_stored(stored, f"model.path (run {source.run})", source.which)
-        checkpoints.share(stored.path(step), child.start, checkpoints.WEIGHTS)
+        checkpoints.link_checkpoint(stored.path(step), child.start, checkpoints.WEIGHTS)
 
 
 def unregister_dependency(child: RunFolder) -> None:

@@ -10,7 +10,7 @@ from sqlite_utils import Database
 
 from rlctl.errors import BadInput
 from rlctl.rpc import protocol
-from rlctl.rpc.reports import Record, Records, Run, Step
+from rlctl.rpc.reports import EventPage, EventRecord, Run, Step
 from rlctl.run.events import ACTIVE, Event, Sample, State
 from rlctl.system.resources import Demand, Slots
 
@@ -126,7 +126,7 @@ class Queries:
             return samples
         return [msgspec.structs.replace(sample, segments=[], arrays={}) for sample in samples]
 
-    def events(self, request: protocol.GetEvents) -> Records:
+    def events(self, request: protocol.GetEvents) -> EventPage:
         parameters = msgspec.structs.asdict(request)
         where = "seq > :after"
         if request.run is not None:
@@ -141,6 +141,8 @@ class Queries:
         pages = (self._db.execute(query, parameters | {"kind": kind}) for kind in set(request.kinds or [""]))
         rows = sorted(row for page in pages for row in page)
         rows = rows[-request.limit :] if request.last else rows[: request.limit]
-        records = [Record(seq, run, attempt, at, _EVENT.decode(body)) for seq, run, attempt, at, body in rows]
+        records = [
+            EventRecord(seq, run, attempt, at, _EVENT.decode(body)) for seq, run, attempt, at, body in rows
+        ]
         more = len(records) == request.limit and not request.last
-        return Records(records, records[-1].seq if more else self.newest_seq(), more)
+        return EventPage(records, records[-1].seq if more else self.newest_seq(), more)

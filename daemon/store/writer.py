@@ -108,7 +108,7 @@ class Store:
                 self.db.execute("insert or ignore into dependencies values (?, ?)", (run, parent))
             for tracker in plan.recipe.tracking.trackers:
                 self.db.execute("insert into trackers (run, name) values (?, ?)", (run, tracker))
-            self.add_event(run, events.Changed("queued"))
+            self.add_event(run, events.StateChanged("queued"))
 
     def inherit_history(self, run: str, parent: str, step: int) -> None:
         """Give a fork its parent's metrics, and the checkpoint that it starts from."""
@@ -137,7 +137,7 @@ class Store:
                 self.db.execute(f"delete from {table} where run = ?", [run])
             self.db.execute("delete from dependencies where parent = ?", [run])
             self.db.execute("delete from runs where id = ?", [run])
-            self.add_event(run, events.Steered(by, "rm"))
+            self.add_event(run, events.UserAction(by, "rm"))
 
     def set_state(self, run: str, state: events.State, reason: str = "", at: float | None = None) -> None:
         at = at or time.time()
@@ -147,7 +147,7 @@ class Store:
                 "changed_at = :at, state = :state, reason = :reason where id = :run",
                 {"run": run, "at": at, "state": state, "reason": reason},
             )
-            seq = self.add_event(run, events.Changed(state, reason), at=at)
+            seq = self.add_event(run, events.StateChanged(state, reason), at=at)
             if state not in events.ACTIVE:
                 self.add_notification(run, f"state {seq}", {"event": state, "reason": reason})
 
@@ -157,7 +157,7 @@ class Store:
             rows = [(reason, run) for run, reason in reasons.items()]
             self.db.conn.executemany("update runs set reason = ? where id = ?", rows)
             for run in announced:
-                self.add_event(run, events.Changed("queued", reasons[run]))
+                self.add_event(run, events.StateChanged("queued", reasons[run]))
 
     def backlog(self, run: str) -> str:
         return str(self.column(run, "backlog"))

@@ -4,7 +4,7 @@ from rlctl.engine.chat.renderer import Renderer
 from rlctl.engine.common.trajectory import Messages, Trajectory
 from rlctl.engine.data.prompts import Prompt
 from rlctl.rewards.types import RewardInput
-from rlctl.run.events import CUT_SHORT
+from rlctl.run.events import TRUNCATED_FINISHES
 
 
 class ChatText:
@@ -33,7 +33,7 @@ def reward_input(prompt: Prompt, trajectory: Trajectory) -> RewardInput:
         trajectory.text,
         truth,
         trajectory.response_length,
-        finished=trajectory.finish not in CUT_SHORT,
+        finished=trajectory.finish not in TRUNCATED_FINISHES,
         messages=prompt.messages,
         last_turn=max((observation.end for observation in trajectory.observations), default=0),
         earned=trajectory.earned,

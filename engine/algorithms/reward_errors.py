@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from rlctl.engine.algorithms.context import Rollout
 from rlctl.errors import RlctlError
 from rlctl.rewards.types import Score
-from rlctl.text.display import whole_words
+from rlctl.text.display import truncate_at_word
 
 _TOLERATED_SHARE = 0.1
 _WINDOW_STEPS = 3
@@ -46,7 +46,7 @@ class RewardErrors:
 
     def failure(self, step: int, scope: str) -> TooManyRewardErrors:
         assert self.example
-        completion = whole_words(self.example.trajectory.text, _SHOWN_CHARACTERS)
+        completion = truncate_at_word(self.example.trajectory.text, _SHOWN_CHARACTERS)
         return TooManyRewardErrors(
             f"reward, at step {step}",
             f"{self.errors} of {self.samples} completions {scope} failed to score. "

@@ -15,7 +15,7 @@ from rlctl.engine.algorithms.success import strict_pass_mark
 from rlctl.engine.algorithms.updates import update_policy
 from rlctl.engine.losses.distillation import SdpoLoss
 from rlctl.rewards.types import fill_template, without_thinking
-from rlctl.run.events import CUT_SHORT
+from rlctl.run.events import TRUNCATED_FINISHES
 from rlctl.run.folder import RunFolder
 from rlctl.run.plan import Plan
 
@@ -76,7 +76,7 @@ class Sdpo(Algorithm[SdpoSettings]):
 
 def _succeeded(step: Step[SdpoSettings], rollout: Rollout) -> bool:
     score = rollout.score
-    if score.reward is None or rollout.trajectory.finish in CUT_SHORT:
+    if score.reward is None or rollout.trajectory.finish in TRUNCATED_FINISHES:
         return False
     if step.settings.success_score is None:
         mark = strict_pass_mark(step.recipe)

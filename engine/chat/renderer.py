@@ -17,7 +17,7 @@ from rlctl.engine.chat.tool_template import ToolTemplate
 from rlctl.engine.common.trajectory import Messages
 from rlctl.errors import BadInput, describe
 from rlctl.text import thinking, utf8
-from rlctl.text.display import broken_up
+from rlctl.text.display import mark_escaper
 
 _CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _MAX_TOKEN_CHARS = 64  # an estimate, which only bounds the work of `shortened`
@@ -242,9 +242,9 @@ class Renderer:
     @cached_property
     def escape_special_tokens(self) -> Callable[[str], str]:
         """A function that puts a space into each special token in a text, so that none can end a turn."""
-        return broken_up(special_tokens(self._tokenizer))
+        return mark_escaper(special_tokens(self._tokenizer))
 
-    def shortened(self, text: str, limit: int) -> str:
+    def truncate_middle(self, text: str, limit: int) -> str:
         """Cut the middle out of a text that has more than `limit` tokens."""
         reach = limit * _MAX_TOKEN_CHARS
         if len(text) > 2 * reach:

@@ -13,7 +13,7 @@ def dump_stacks_before(hang_minutes: float) -> None:
 
 
 @contextlib.contextmanager
-def watched(hang_minutes: float) -> Iterator[None]:
+def dump_stacks_on_hang(hang_minutes: float) -> Iterator[None]:
     dump_stacks_before(hang_minutes)
     try:
         yield

@@ -50,7 +50,7 @@ class Request:
     temperature: float
     """0 is greedy, with log-probabilities at temperature 1."""
     model: str = "policy"
-    goes_on: bool = False
+    may_continue: bool = False
     """Whether another turn may follow, whose prompt begins with this prompt and its completion."""
     alone: bool = False
     """Whether its arrival depends on timing, so that a sampler that is not batch-invariant runs it alone."""

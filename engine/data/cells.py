@@ -12,7 +12,7 @@ _STRING = r"""'(?:[^'\\]++|\\.)*+'?|"(?:[^"\\]++|\\.)*+"?"""
 _ITEM_END = re.compile(rf"""({_STRING}|[}}\]])(\s+(?=['"{{\[]))?""", re.DOTALL)
 
 
-def structure(text: str) -> list[Any] | dict[Any, Any] | None:
+def parse_structure(text: str) -> list[Any] | dict[Any, Any] | None:
     """Parse a list or an object, in JSON or as a Python literal. Return None for any other text."""
     try:
         value = json.loads(text)

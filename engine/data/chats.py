@@ -6,7 +6,7 @@ from collections.abc import Collection
 from typing import Any
 
 from rlctl.engine.common.trajectory import Messages
-from rlctl.engine.data.cells import is_blank, structure
+from rlctl.engine.data.cells import is_blank, parse_structure
 from rlctl.engine.data.readers.rows import Row, normalize_name
 from rlctl.engine.data.turns import ROLES
 from rlctl.errors import BadInput
@@ -31,7 +31,7 @@ def parse_messages(row: Row, key: str, *, is_completion: bool = False) -> Any:
     may_be_messages = start and (start["list"] or is_completion)
     if not (may_be_messages and _ROLE_FIELD.search(value) and _CONTENT_FIELD.search(value)):
         return value
-    if (parsed := structure(value)) is None:
+    if (parsed := parse_structure(value)) is None:
         cause = f"column {key!r} looks like chat messages, but is not valid JSON"
         raise BadInput(row.place, cause, "Fix it. If it is meant as text, make it the content of a message.")
     turns = parsed if isinstance(parsed, list) else [parsed]

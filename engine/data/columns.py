@@ -8,7 +8,7 @@ from rlctl.config.schema.data import Data
 from rlctl.engine.chat.messages import PREFILL
 from rlctl.engine.common.trajectory import Messages
 from rlctl.engine.data import chats, turns
-from rlctl.engine.data.cells import structure
+from rlctl.engine.data.cells import parse_structure
 from rlctl.engine.data.readers.rows import MISSING, Row, normalize_name
 from rlctl.errors import BadInput
 from rlctl.rewards.types import Truth
@@ -30,15 +30,15 @@ class Keys(NamedTuple):
 
     prompt: str
     answer: str | None
-    replies: list[str]
+    completions: list[str]
     """The completions' columns. The first may be the prompt's, whose last message is then the completion."""
 
     @property
     def used(self) -> tuple[str | None, ...]:
-        return (self.prompt, self.answer, *self.replies)
+        return (self.prompt, self.answer, *self.completions)
 
 
-def looked_for(settings: Data) -> set[str]:
+def known_names(settings: Data) -> set[str]:
     """Return the name of every column that may be read."""
     named = (settings.prompt_key, settings.answer_key, settings.response_key, settings.rejected_key)
     candidates = PROMPT_KEYS + ANSWER_KEYS + TEST_KEYS + RESPONSE_KEYS + CHOSEN_KEYS + REJECTED_KEYS
@@ -130,7 +130,7 @@ def tools_of(row: Row) -> list[Any] | None:
         schemas = [schema for schema in row.get("functions") if isinstance(schema, dict) and "name" in schema]
         tools = [{"type": "function", "function": schema} for schema in schemas]
     if isinstance(tools, str) and tools.strip() not in ("", "null"):
-        tools = structure(tools)
+        tools = parse_structure(tools)
         if tools is None:
             raise BadInput(row.place, "column 'tools' is not valid JSON", "Give a list of tool schemas.")
     if isinstance(tools, dict) and tools:
@@ -144,7 +144,7 @@ def truth_of(
     """Read what the rewards are given. `others` are columns to leave out of `extra_info`."""
     answer = row.label(answer_key) if answer_key else None
     if tests and isinstance(answer, str) and answer.lstrip().startswith(("['", '["', "{'")):
-        answer = structure(answer) or answer  # as pandas writes a list of asserts
+        answer = parse_structure(answer) or answer  # as pandas writes a list of asserts
     is_scalar = not isinstance(answer, list | dict | bytes | None)
     is_finite = not isinstance(answer, float) or math.isfinite(answer)
     if needs_text and not (is_scalar and is_finite and str(answer).strip()):

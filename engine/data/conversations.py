@@ -12,7 +12,7 @@ from rlctl.errors import BadInput
 
 def read(row: Row, keys: Keys) -> list[Messages]:
     """Return a conversation that ends with each completion. A completion's column may repeat the prompt."""
-    settings = list(zip(keys.replies, ("response_key", "rejected_key"), strict=False))
+    settings = list(zip(keys.completions, ("response_key", "rejected_key"), strict=False))
     prompt = read_messages(row, keys.prompt, "prompt_key", "user")
     completions = [
         prompt if key == keys.prompt else read_messages(row, key, setting, "assistant")
@@ -32,7 +32,9 @@ def read(row: Row, keys: Keys) -> list[Messages]:
         if len(completions) == 2 and not turns.is_trained(conversation[-1]):
             raise bad_column(row, key, setting, "ends with a turn that is marked to be skipped")
         if conversations and _comparable(conversation[:-1]) != _comparable(conversations[0][:-1]):
-            raise bad_column(row, key, setting, f"differs from {keys.replies[0]!r} before its last message")
+            raise bad_column(
+                row, key, setting, f"differs from {keys.completions[0]!r} before its last message"
+            )
         conversations.append(conversation)
     if len(conversations) == 1:
         _require_desirable(row, keys)
@@ -46,7 +48,7 @@ def _shared_prefix(row: Row, keys: Keys, prompt: Messages, completions: list[Mes
         prompt = earlier
     elif last["role"] == completions[0][0]["role"] == "assistant" and "tool_calls" not in last:
         if not (may_have_prefill(keys.prompt) or last.get(PREFILL)):
-            cause = f"column {keys.prompt!r} ends with the assistant's turn, as {keys.replies[0]!r} does"
+            cause = f"column {keys.prompt!r} ends with the assistant's turn, as {keys.completions[0]!r} does"
             raise BadInput(row.place, cause, MARK_PREFILL)
         prompt = [*earlier, last | {PREFILL: True}]
     if may_have_prefill(keys.prompt):  # as in TRL, only the completion is trained on
@@ -92,7 +94,9 @@ def _comparable(messages: Messages) -> list[tuple[str, list[str], Any]]:
 
 def _require_desirable(row: Row, keys: Keys) -> None:
     """Refuse an unpaired preference row, as for KTO, whose false label marks a completion to avoid."""
-    for column in ("kto_tag", "label") if normalize_name(keys.replies[0]) == "completion" else ("kto_tag",):
-        if str(row.get(column)).lower() == "false" and column not in keys.replies:
+    for column in (
+        ("kto_tag", "label") if normalize_name(keys.completions[0]) == "completion" else ("kto_tag",)
+    ):
+        if str(row.get(column)).lower() == "false" and column not in keys.completions:
             cause = f"column {column!r} is false, which marks its completion as one to avoid"
             raise BadInput(row.place, cause, "Remove such rows, or rename a column that has another meaning.")

@@ -27,7 +27,7 @@ class ColumnDetector:
         candidates = columns.answer_keys(prompt, tests=self.needs_tests)
         answer = self._detect(row, "answer_key", candidates, required=self.needs_answer or self.needs_tests)
         completions = self._completion_keys(row, prompt) if self._completions else []
-        is_only_an_answer = train_keys and all(keys.replies != [answer] for keys in train_keys)
+        is_only_an_answer = train_keys and all(keys.completions != [answer] for keys in train_keys)
         if self._recipe.reward and completions == [answer] and is_only_an_answer:
             completions = []
         return Keys(prompt, answer or None, completions)

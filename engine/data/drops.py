@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from rlctl.engine.chat.messages import NotRenderedError
 from rlctl.errors import BadInput, describe
-from rlctl.run.plan import Dropped
+from rlctl.run.plan import DroppedRows
 
 HELD_OUT = "with a prompt that is also in data.eval"
 _PLACES_SHOWN = 5
@@ -42,5 +42,7 @@ class Drops:
             self._places.setdefault(reason, []).append(place)
 
     @property
-    def account(self) -> list[Dropped]:
-        return [Dropped(self._label, why, count, self._places[why]) for why, count in self._counts.items()]
+    def summary(self) -> list[DroppedRows]:
+        return [
+            DroppedRows(self._label, why, count, self._places[why]) for why, count in self._counts.items()
+        ]

@@ -6,7 +6,7 @@ from itertools import count, takewhile
 from string import ascii_uppercase
 from typing import Any, Literal, NamedTuple
 
-from rlctl.engine.data.cells import is_blank, structure
+from rlctl.engine.data.cells import is_blank, parse_structure
 from rlctl.engine.data.readers.rows import Row, normalize_name, strip_cell
 from rlctl.errors import BadInput
 from rlctl.rewards.types import answer_text
@@ -138,7 +138,7 @@ def _from_cell(row: Row, column: str) -> Choices:
     if isinstance(value, str):
         if not value.lstrip().startswith(("[", "{")):
             return Choices(column, [value.strip()], [])
-        value = structure(value)
+        value = parse_structure(value)
     if isinstance(value, dict) and isinstance(value.get("text"), list):
         return _build(row, column, value["text"], value.get("label"))
     if isinstance(value, dict):

@@ -29,7 +29,7 @@ class Split:
         self._key = key or f"data.{name}"
         self._recipe = recipe
         self._detector = ColumnDetector(name, recipe)
-        self._column_names = columns.looked_for(recipe.data)
+        self._column_names = columns.known_names(recipe.data)
         self._stored_columns = dict.fromkeys(recipe.eval.group_by if name == "eval" else [], "eval.group_by")
         has_teachers = name == "train" or recipe.algorithm.evaluates_with_teachers
         if has_teachers and any(teacher.key for teacher in recipe.teacher):
@@ -58,7 +58,7 @@ class Split:
                 raise BadInput(source.name, "it has no rows", f"Give {self._key} a file with rows.")
             self.keys.append(self._detector.keys(row, train_keys))
 
-    def first_case(self) -> RewardInput | None:
+    def first_reward_input(self) -> RewardInput | None:
         """Return the first usable row, with an empty response, for a trial of the rewards."""
         for parse in self._parsers():
             for row in reader.read(parse.source, self._column_names):
@@ -134,7 +134,7 @@ class Split:
             self.largest_id = max(self.largest_id, max(sequence))
 
     def _all_dropped(self) -> BadInput:
-        drops = self.drops.account
+        drops = self.drops.summary
         reasons = "; ".join(f"{drop.count} {drop.reason}" for drop in drops)
         fix = "Raise that limit, or change the rows or data.chat_template."
         if any(drop.reason == HELD_OUT for drop in drops):

@@ -64,7 +64,7 @@ def _to_record(prompt: Prompt) -> dict[str, Any]:
 
 
 @contextmanager
-def writing(path: Path, weights: Sequence[float] = ()) -> Iterator[Callable[[Iterable[Prompt]], None]]:
+def open_writer(path: Path, weights: Sequence[float] = ()) -> Iterator[Callable[[Iterable[Prompt]], None]]:
     """Yield a function that appends prompts. With `weights`, the prompts must be ordered by entry."""
     schema = _SCHEMA.with_metadata(_SCHEMA.metadata | {b"weights": json.dumps(weights)})
     with pyarrow.ipc.new_file(str(path), schema) as file:

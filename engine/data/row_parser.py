@@ -45,21 +45,23 @@ class RowParser:
 
     def __call__(self, row: Row) -> ParsedRow:
         keys = self.keys
-        full = conversations.read(row, keys) if keys.replies else []
+        full = conversations.read(row, keys) if keys.completions else []
         prompt = full[0][:-1] if full else columns.messages_of(row, keys.prompt)
         completions = [conversation[-1] for conversation in full]
         # An environment builds its own task from the row's other columns.
         extends_prompt = not self.recipe.has_environment
         adds_context = extends_prompt and not self.recipe.data.prompt_key and not self.detector.needs_tests
         if adds_context and not chats.holds_messages(row, keys.prompt):
-            prompt = chats.with_context(row, prompt, keys.used, is_answered=bool(keys.answer or keys.replies))
+            prompt = chats.with_context(
+                row, prompt, keys.used, is_answered=bool(keys.answer or keys.completions)
+            )
         truth = self._truth(row)
         if extends_prompt:
             if choices := multiple_choice.find(row, truth.ground_truth, keys.used):
                 prompt, name = self._with_choices(row, prompt, choices, truth.ground_truth)
                 if name and self.detector.needs_answer:
                     truth = truth._replace(ground_truth=name)
-                if name and keys.replies == [keys.answer]:
+                if name and keys.completions == [keys.answer]:
                     completions = [completions[0] | {"content": name}]
             for column in chats.omitted_columns(row, prompt, keys.used):
                 note = f"the column {column!r} is not shown to the model: the prompt is {keys.prompt!r}"
@@ -97,7 +99,7 @@ class RowParser:
                 return messages, None  # as in "Answer yes or no", which asks for the text
             messages = chats.wrap_last_user_message(messages, "", f"\n\n{choices.lines}")
             names = list(ascii_uppercase)
-        if not self.detector.needs_answer and self.keys.replies != [self.keys.answer]:
+        if not self.detector.needs_answer and self.keys.completions != [self.keys.answer]:
             return messages, None
         text = answer_text(answer)
         if not choices.labels:
@@ -133,7 +135,7 @@ class RowParser:
         One row does not tell whether 2 is an option's text, the second option or the third.
         """
         kinds: list[AnswerKind] = []
-        for row in reader.read(self.source, columns.looked_for(self.recipe.data)):
+        for row in reader.read(self.source, columns.known_names(self.recipe.data)):
             answer = row.label(self.keys.answer or "")
             if choices := multiple_choice.find(row, answer, self.keys.used):
                 matches = choices.match(answer)

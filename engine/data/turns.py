@@ -7,7 +7,7 @@ from typing import Any
 from rlctl.engine.chat.messages import PREFILL, REASONING_KEYS, Message
 from rlctl.engine.common.trajectory import Messages
 from rlctl.engine.data import media
-from rlctl.engine.data.cells import structure
+from rlctl.engine.data.cells import parse_structure
 from rlctl.engine.data.readers.rows import Row
 from rlctl.errors import BadInput
 
@@ -112,7 +112,7 @@ def _from_parts(row: Row, key: str, parts: list[Message]) -> tuple[str, str, lis
 def _normalize_calls(row: Row, key: str, value: Any) -> list[Message]:
     """Read one call or a list, flat or under `function`, parsed or as JSON. Arguments become an object."""
     if isinstance(value, str):
-        value = structure(value) if value.strip() else []
+        value = parse_structure(value) if value.strip() else []
     calls = []
     for call in value if isinstance(value, list) else [value]:
         function = call.get("function", call) if isinstance(call, dict) else None
@@ -120,7 +120,7 @@ def _normalize_calls(row: Row, key: str, value: Any) -> list[Message]:
             raise _bad_call(row, key, "names no function")
         arguments = function.get("arguments", function.get("parameters"))
         if isinstance(arguments, str):
-            arguments = structure(arguments) if arguments.strip() else {}
+            arguments = parse_structure(arguments) if arguments.strip() else {}
         elif arguments is None:
             arguments = {}
         if not isinstance(arguments, dict):

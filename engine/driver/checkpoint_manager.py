@@ -59,7 +59,7 @@ class CheckpointManager:
     def _retention_rules(self, settings: Checkpoint) -> Checkpoint:
         if settings.save == "off":
             settings = settings.model_copy(update={"keep": 0, "keep_best": 0, "keep_every_steps": None})
-        return self._edits.orders().widen(settings)
+        return self._edits.requested().retention_rules(settings)
 
     def is_due(self, step: int, score: float | None, settings: Checkpoint, *, last: bool) -> bool:
         if self._writing and self._writing.done():
@@ -75,7 +75,7 @@ class CheckpointManager:
             (rules.save != "off" and (overdue or step % rules.every_steps == 0))
             or (last and rules.keep > 0)
             or (rules.keep_every_steps is not None and step % rules.keep_every_steps == 0)
-            or step in self._edits.orders().spared
+            or step in self._edits.requested().spared
             or self.folder.path(step).exists()  # an earlier attempt left one with only weights
             or is_best
         )
@@ -144,10 +144,10 @@ class CheckpointManager:
 
     async def prune(self, settings: Checkpoint, final_step: int | None = None) -> None:
         manifests = self.folder.manifests()
-        keep = checkpoints.worth_keeping(
+        keep = checkpoints.steps_to_keep(
             [manifest for manifest in manifests if final_step is None or manifest.step <= final_step],
             self._retention_rules(settings),
-            self._edits.ledger.held_steps | self._edits.orders().spared,
+            self._edits.applied.held_steps | self._edits.requested().spared,
             unfinished=final_step is None,
         )
         withdrawn = [

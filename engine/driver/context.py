@@ -15,9 +15,9 @@ from rlctl.engine.driver.progress import ProgressReporter
 from rlctl.engine.losses.base import Loss, Update
 from rlctl.engine.profiling.step_timer import StepTimer
 from rlctl.engine.rewards.pool import RewardPool
-from rlctl.engine.rollout.episodes import Episodes
+from rlctl.engine.rollout.episodes import EpisodeRunner
 from rlctl.engine.rollout.router import RolloutRouter
-from rlctl.engine.sandbox.results import Result
+from rlctl.engine.sandbox.results import ProgramResult
 from rlctl.engine.workers.interface import Worker
 from rlctl.engine.workers.run_workers import RunWorkers
 from rlctl.engine.workers.train_worker import TrainWorker
@@ -34,7 +34,7 @@ class DriverContext:
         router: RolloutRouter,
         rewards: RewardPool,
         chat: ChatText,
-        episodes: Episodes | None,
+        episodes: EpisodeRunner | None,
         progress: ProgressReporter,
         timer: StepTimer,
     ) -> None:
@@ -77,7 +77,7 @@ class DriverContext:
         finally:
             self._router.end_episode(request)
 
-    async def run_program(self, code: str, stdin: str) -> Result:
+    async def run_program(self, code: str, stdin: str) -> ProgramResult:
         with self._timer.phase("reward"):
             return await self._rewards.sandbox.run(code, stdin)
 

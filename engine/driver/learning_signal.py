@@ -11,7 +11,7 @@ from rlctl.engine.algorithms.base import Algorithm
 from rlctl.engine.algorithms.rollouts import flatten
 from rlctl.engine.algorithms.step import Step, StepOutput
 from rlctl.errors import RlctlError
-from rlctl.run.events import CUT_SHORT
+from rlctl.run.events import TRUNCATED_FINISHES
 from rlctl.text.display import number
 
 PATIENCE_STEPS = 20
@@ -46,7 +46,7 @@ class LearningSignal:
             return
         rollouts = flatten(output.groups)
         self.samples += len(rollouts)
-        self.truncated += sum(rollout.trajectory.finish in CUT_SHORT for rollout in rollouts)
+        self.truncated += sum(rollout.trajectory.finish in TRUNCATED_FINISHES for rollout in rollouts)
         rewards = [self.lowest_reward, self.highest_reward, *(rollout.score.reward for rollout in rollouts)]
         known = [reward for reward in rewards if reward is not None]
         self.lowest_reward, self.highest_reward = min(known, default=None), max(known, default=None)

@@ -17,36 +17,36 @@ class LiveEdits:
         self._folder = folder
         self._plan = plan
         self._recorder = recorder
-        self.ledger = edits.AppliedEdits.read(folder.applied_edits)
+        self.applied = edits.AppliedEdits.read(folder.applied_edits)
 
-    def orders(self) -> edits.RequestedEdits:
+    def requested(self) -> edits.RequestedEdits:
         return edits.RequestedEdits.read(self._folder.requested_edits)
 
     def values(self, step: int) -> dict[str, Any]:
         """Return the edited keys and their values, as of a step."""
-        return {key: value for edit in self.ledger.until(step) for key, value in edit.values.items()}
+        return {key: value for edit in self.applied.until(step) for key, value in edit.values.items()}
 
     def recipe(self, step: int) -> Recipe:
-        return edits.recipe_with(self._plan, self.ledger.until(step))
+        return edits.recipe_with(self._plan, self.applied.until(step))
 
-    def take(self, step: int) -> Recipe:
+    def apply_due(self, step: int) -> Recipe:
         """Apply the edits that are due at the next step, journal them, and return that step's recipe."""
-        if due := [edit for edit in self.ledger.pending(self.orders()) if edit.step <= step]:
+        if due := [edit for edit in self.applied.pending(self.requested()) if edit.step <= step]:
             self.add(*(msgspec.structs.replace(edit, step=step) for edit in due))
-        for edit in self.ledger.edits:
+        for edit in self.applied.edits:
             if edit.step == step:
                 self._recorder.write(edit)
                 self._recorder.log(f"step {step}: {edit.describe()}")
         return self.recipe(step)
 
     def add(self, *applied: Edit) -> None:
-        self.ledger.edits += applied
-        self.ledger.write(self._folder.applied_edits)
+        self.applied.edits += applied
+        self.applied.write(self._folder.applied_edits)
 
-    def hold(self, guard: str, steps: list[int]) -> None:
+    def protect_checkpoints(self, guard: str, steps: list[int]) -> None:
         """Protect the checkpoints from before a guard first fired against pruning."""
         steps = [step for step in steps if step > 0]  # the starting model can always be loaded again
-        if steps and guard not in self.ledger.held:
-            self.ledger.held[guard] = steps
-            self.ledger.write(self._folder.applied_edits)
+        if steps and guard not in self.applied.held:
+            self.applied.held[guard] = steps
+            self.applied.write(self._folder.applied_edits)
             self._recorder.log(f"guard {guard}: the checkpoints of steps {steps} will not be pruned")

@@ -34,7 +34,7 @@ from rlctl.engine.models import files, memory_estimate
 from rlctl.engine.models.memory_estimate import MemorySettings
 from rlctl.engine.profiling.step_timer import StepTimer
 from rlctl.engine.rewards.pool import RewardPool
-from rlctl.engine.rollout.episodes import Episodes
+from rlctl.engine.rollout.episodes import EpisodeRunner
 from rlctl.engine.rollout.router import RolloutRouter
 from rlctl.engine.rollout.tools.toolbox import Toolbox
 from rlctl.engine.workers.interface import NativeWorker
@@ -83,7 +83,7 @@ class TrainingLoop:
         renderer = Renderer(
             tokenizer, self._recipe, plan.model.stop_tokens, plan.rendered_at, plan.tool_format
         )
-        episodes = Episodes(self._recipe, tools, renderer) if self._recipe.tool else None
+        episodes = EpisodeRunner(self._recipe, tools, renderer) if self._recipe.tool else None
         scratch = folder.checkpoints / f"partial-{secrets.token_hex(4)}"  # a later attempt clears those away
         self._timer = StepTimer(beat)
         self._router = RolloutRouter(workers, self._recipe, plan, scratch, self._timer)
@@ -133,7 +133,7 @@ class TrainingLoop:
         for line in report.lines:
             self._recorder.log(line)
         true_on_policy = report.exact and (self._recipe.rollout.true_on_policy or "auto")
-        self._guards = guards.in_force(self._recipe.guard, true_on_policy=true_on_policy)
+        self._guards = guards.active_guards(self._recipe.guard, true_on_policy=true_on_policy)
         if manifest:
             await self._trainers.call_all(TrainWorker.restore, self._checkpoints.folder.path(manifest.step))
             self._restore_state(manifest)
@@ -200,7 +200,7 @@ class TrainingLoop:
             self._checkpoints.can_resume_at(self._step - 1) and pause_wanted()
         )
         while True:
-            recipe = self._edits.take(self._step + 1)
+            recipe = self._edits.apply_due(self._step + 1)
             if self._is_last(recipe):
                 break
             if recipe.rollout.temperature != self._recipe.rollout.temperature:
@@ -282,7 +282,7 @@ class TrainingLoop:
         self._record_samples(output, eval=False)
         peak = max(await self._trainers.call_all(Profiler.take_peak_memory))
         speculation = await self._router.take_metrics()
-        phases = self._timer.stretches()
+        phases = self._timer.phase_spans()
         times = self._timer.lap()
         seconds = sum(times.values())
         tokens = self._progress.counts.sampled_tokens or output.metrics["trained_tokens"]
@@ -323,11 +323,13 @@ class TrainingLoop:
 
     async def _check_guards(self, metrics: dict[str, float]) -> events.Ended | None:
         """Return how the attempt ends, if a guard ends it. A stop outweighs a pause."""
-        self._guard_state, fired = guards.judge(self._guards, self._guard_state, self._step, metrics)
+        self._guard_state, fired = guards.evaluate_guards(
+            self._guards, self._guard_state, self._step, metrics
+        )
         halt = None
         for alert in sorted(fired, key=lambda alert: alert.action == "stop"):
             await self._checkpoints.wait_published()
-            self._edits.hold(alert.guard, self._checkpoints.folder.steps())
+            self._edits.protect_checkpoints(alert.guard, self._checkpoints.folder.steps())
             self._recorder.write(alert)
             self._recorder.log(f"step {alert.step}: guard {alert.guard}: {alert.text}", "warning")
             halt = alert.ending() or halt
@@ -347,7 +349,7 @@ class TrainingLoop:
             self._recorder.write(events.Metrics(self._step, {"time/checkpoint": time.perf_counter() - start}))
 
     def _edited_memory_settings(self) -> MemorySettings:
-        return memory_estimate.edited(self._first_memory, self._edits.values(self._step), self._plan)
+        return memory_estimate.apply_edits(self._first_memory, self._edits.values(self._step), self._plan)
 
     def _blame_host_memory(self, error: OutOfHostMemory) -> None:
         """Blame a checkpoint or a trace that is in host memory, which a smaller batch would not shrink."""
@@ -362,7 +364,7 @@ class TrainingLoop:
 
     def _retry_smaller(self, error: OutOfMemory) -> None:
         """Record a smaller budget for this step on, if there is one left to try."""
-        if values := memory_estimate.smaller(self._memory, error.place, self._plan):
+        if values := memory_estimate.edit_after_oom(self._memory, error.place, self._plan):
             edit = events.Edit(self._step, values, by="rlctl")
             self._edits.add(edit)
             cause = f"{error.cause}; from step {self._step} on, {edit.describe()}"

@@ -65,7 +65,7 @@ class ProgressReporter:
     def report_scored(self, rollout: Rollout) -> None:
         counts = self.counts_of(rollout.trajectory.key)
         counts.scored += 1
-        if counts.scored <= events.MOST_SHOWN:
+        if counts.scored <= events.MAX_SAMPLES_SHOWN:
             counts.previews.append(rollout)
 
     def allow_pause(self, completions_left: int) -> None:

@@ -20,13 +20,13 @@ from rlctl.engine.jobs.fit import check_fit
 from rlctl.engine.jobs.inputs import open_splits, prepare, share_inputs
 from rlctl.engine.jobs.memory_plan import check_memory, memory_needed
 from rlctl.engine.jobs.servers import check_servers, locate_draft
-from rlctl.engine.jobs.trial import first_stored_case, rewarded_split, try_code
+from rlctl.engine.jobs.trial import first_reward_input, rewarded_split, try_code
 from rlctl.engine.models import files, memory_estimate
 from rlctl.engine.models.model_info import adapter_size, check_tensors
 from rlctl.errors import BadInput
 from rlctl.rewards.types import Score
 from rlctl.run.folder import RunFolder
-from rlctl.run.plan import Inputs, Plan, Shape, Source
+from rlctl.run.plan import Inputs, ModelShape, Plan, SourceRun
 from rlctl.system.files import require_writable, sync, write_atomically
 from rlctl.system.resources import Demand
 from rlctl.text.display import size
@@ -44,7 +44,7 @@ def run(
         placed,
         msgspec.convert(demand, Demand),
         RunFolder(Path(folder)),
-        source=msgspec.convert(source, Source | None),
+        source=msgspec.convert(source, SourceRun | None),
         origin=RunFolder(Path(origin)) if origin else None,
         **options,
     )
@@ -58,7 +58,7 @@ def check(
     *,
     weights: bool = True,
     here: bool = True,
-    source: Source | None = None,
+    source: SourceRun | None = None,
     origin: RunFolder | None = None,
 ) -> Plan:
     """Check a placed recipe, whose reward code is already in the folder, and write its plan.
@@ -69,10 +69,10 @@ def check(
     notes = list(notes)
     if origin:
         inputs: Inputs = share_inputs(origin, folder)
-        trial = try_code(recipe, folder.code, first_stored_case(recipe, folder))
+        trial = try_code(recipe, folder.code, first_reward_input(recipe, folder))
     else:
         splits = open_splits(recipe)
-        trial = try_code(recipe, folder.code, splits[rewarded_split(recipe)].first_case())
+        trial = try_code(recipe, folder.code, splits[rewarded_split(recipe)].first_reward_input())
         inputs = prepare(recipe, folder, splits, trial.schemas, source, notes)
     if recipe.plugin.step:  # it may make longer prompts than the data has, also in a fork that adds it
         inputs = msgspec.structs.replace(inputs, longest_prompt_tokens=recipe.data.max_prompt_tokens)
@@ -105,7 +105,7 @@ def check(
     if recipe.algorithm.is_on_policy:  # some rules need the length
         train = recipe.train.model_copy(update={"steps": steps, "epochs": None})
         check_recipe(recipe.model_copy(update={"train": train}))
-    has_copies = memory_estimate.copies(recipe) and not memory_estimate.has_warmup_reference(recipe)
+    has_copies = memory_estimate.weight_copies(recipe) and not memory_estimate.has_warmup_reference(recipe)
     tokens = len(tokenizer()) if recipe.teacher or has_copies else 0
     is_tried = all(reward.has_trial_value for reward in recipe.reward)
     memory = memory_needed(recipe, shape, scorer_models, sequence_tokens)
@@ -155,7 +155,7 @@ def _versions(recipe: Recipe) -> dict[str, str]:
     return {"rlctl": rlctl.__version__, "python": platform.python_version(), **libraries}
 
 
-def _disk_bytes(recipe: Recipe, shape: Shape, steps: int) -> int:
+def _disk_bytes(recipe: Recipe, shape: ModelShape, steps: int) -> int:
     """Return the most disk space that the run's checkpoints take."""
     settings = recipe.checkpoint
     if settings.save == "off":

@@ -99,7 +99,7 @@ def _generation_config(plan: Plan, live_edits: list[Edit]) -> GenerationConfig:
     settings = config.get("text_config", {}) | config | read_json(original / "generation_config.json")
     return GenerationConfig(
         do_sample=True,
-        temperature=edits.applied(plan, live_edits)["rollout"]["temperature"],
+        temperature=edits.recipe_table_with(plan, live_edits)["rollout"]["temperature"],
         top_k=0,
         eos_token_id=plan.model.stop_tokens or None,
         bos_token_id=settings.get("bos_token_id"),

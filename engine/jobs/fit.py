@@ -41,9 +41,9 @@ def _check_device(recipe: Recipe, model: ModelInfo) -> None:
         )
     if recipe.rollout.true_on_policy is not True:
         return
-    from rlctl.engine.models.exactness import obstacle
+    from rlctl.engine.models.exactness import why_exact_is_impossible
 
-    if reason := obstacle(model, recipe):
+    if reason := why_exact_is_impossible(model, recipe):
         raise BadInput(
             "rollout.true_on_policy",
             f"the sampler cannot equal the trainer bit for bit, since {reason}",

@@ -13,7 +13,7 @@ from rlctl.engine.common.concurrency import gather_or_cancel
 from rlctl.engine.data import columns
 from rlctl.engine.data.readers import reader
 from rlctl.engine.data.sources import resolve
-from rlctl.engine.jobs.scorers import speaking_of
+from rlctl.engine.jobs.scorers import errors_at
 from rlctl.engine.models import files
 from rlctl.engine.rewards.code import score_code
 from rlctl.engine.rewards.pool import RewardPool, redactor_for, truncation_output, weighted_sum
@@ -24,7 +24,7 @@ from rlctl.rewards.code import CodeReward
 from rlctl.rewards.model import ModelReward
 from rlctl.rewards.python import PythonReward
 from rlctl.rewards.types import RewardFunction, RewardInput, RewardOutput, Score
-from rlctl.run.events import CUT_SHORT
+from rlctl.run.events import TRUNCATED_FINISHES
 from rlctl.text import thinking
 from rlctl.text.display import plain
 
@@ -105,7 +105,7 @@ def _read_samples(recipe: Recipe, file: str) -> list[RewardInput]:
         tokenizer = files.load_tokenizer(files.locate(recipe.model)[0], recipe.model.trust_remote_code)
     tagger = _ThinkingTagger(recipe)
     sources = resolve.expand("FILE", [file])
-    column_names = columns.looked_for(recipe.data)
+    column_names = columns.known_names(recipe.data)
     prompt_candidates = (*filter(None, [recipe.data.prompt_key]), *columns.PROMPT_KEYS)
     samples = []
     for row in (row for source in sources for row in reader.read(source, column_names)):
@@ -118,7 +118,7 @@ def _read_samples(recipe: Recipe, file: str) -> list[RewardInput]:
         answer_key = keys[0] if keys else None
         other_keys = ("response", *prompt_keys)
         truth = columns.truth_of(row, answer_key, other_keys, needs_text=needs_answer, tests=needs_tests)
-        finished = row.label("finish") not in CUT_SHORT
+        finished = row.label("finish") not in TRUNCATED_FINISHES
         tokens = 0
         if tokenizer:  # in a run, the length of a finished completion includes its stop token
             tokens = len(tokenizer.encode(response, add_special_tokens=False)) + (1 if finished else 0)
@@ -140,10 +140,10 @@ def _build(recipe: Recipe, place: str, reward: RewardSettings) -> RewardFunction
         sandbox.require()
         return partial(score_code, sandbox.blocking, reward)
     if isinstance(reward, ModelReward):
-        from rlctl.engine.rewards.models import load_here
+        from rlctl.engine.rewards.models import load_on_cpu
 
-        with speaking_of(place):
-            return load_here(reward)
+        with errors_at(place):
+            return load_on_cpu(reward)
     return reward.build(recipe.rollout.max_response_tokens)
 
 

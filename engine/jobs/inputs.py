@@ -19,7 +19,7 @@ from rlctl.engine.data.columns import Keys, with_system
 from rlctl.engine.data.prepare import Split
 from rlctl.engine.data.readers import reader
 from rlctl.engine.data.readers.rows import DataSource
-from rlctl.engine.data.selfplay.prompts import to_propose, to_solve
+from rlctl.engine.data.selfplay.prompts import proposer_prompt, solver_prompt
 from rlctl.engine.data.sources import resolve
 from rlctl.engine.models import files
 from rlctl.engine.models.chat_template import trained_tokenizer
@@ -28,7 +28,7 @@ from rlctl.errors import BadInput, describe
 from rlctl.run import tasks
 from rlctl.run.checkpoints import link_or_copy
 from rlctl.run.folder import RunFolder
-from rlctl.run.plan import Dropped, Inputs, Plan, Source, Span
+from rlctl.run.plan import DroppedRows, Inputs, Plan, SourceRun, Span
 
 _SPLITS = ("train", "eval", "priming")
 
@@ -60,7 +60,7 @@ def prepare(
     folder: RunFolder,
     splits: dict[str, Split],
     schemas: list[dict[str, Any]],
-    source: Source | None,
+    source: SourceRun | None,
     notes: list[str],
 ) -> Inputs:
     """Render the prompts, and read the model info. A `source` run has its info before it has weights."""
@@ -84,7 +84,7 @@ def prepare(
     for name in ("eval", "train", "priming"):  # eval comes first, so that the others can drop its rows
         split = splits[name]
         weights = recipe.data.weights if name == "train" else []
-        with prompts.writing(folder.prompts(name), weights) as append:
+        with prompts.open_writer(folder.prompts(name), weights) as append:
             append(split.prompts(render, schemas, recipe.eval.max_prompts if name == "eval" else None))
     notes += _describe_weights(recipe.data, splits["train"].kept_by_entry)
     tokenizer.save_pretrained(folder.tokenizer)
@@ -95,7 +95,7 @@ def prepare(
             f"the tokenizer gives id {largest_id}, and the model has only {model.shape.vocabulary} tokens",
             "Save the model's own tokenizer beside it.",
         )
-    dropped = [entry for split in splits.values() for entry in split.drops.account]
+    dropped = [entry for split in splits.values() for entry in split.drops.summary]
     data_files = [file for split in splits.values() for file in split.sources]
     sequences: list[list[Span]] = []
     if isinstance(recipe.algorithm, SelfPlaySettings):
@@ -126,7 +126,7 @@ def prepare(
         dropped=dropped,
         prompt_key=keys.prompt,
         answer_key=keys.answer,
-        completion_keys=keys.replies,
+        completion_keys=keys.completions,
         prompt=tokenizer.decode(tokens),
         completions=[span.text for sequence in sequences for span in sequence if span.trained],
         sequences=sequences,
@@ -155,7 +155,7 @@ def _describe_weights(data: Data, rows_by_entry: list[int]) -> list[str]:
 
 def _write_seed_tasks(
     recipe: Recipe, folder: RunFolder, render: Renderer, seed_files: list[DataSource]
-) -> tuple[list[int], int, list[Dropped]]:
+) -> tuple[list[int], int, list[DroppedRows]]:
     """Write self-play's seed tasks. Returns a proposer's prompt, the task count and the invalid rows."""
 
     def tokens(messages: Messages) -> list[int]:
@@ -165,8 +165,10 @@ def _write_seed_tasks(
             raise BadInput("data.chat_template", describe(error)[:200], "Give another template.") from None
 
     limit = recipe.data.max_prompt_tokens
-    seed_tasks, dropped = seeds.gather(recipe, seed_files, lambda task: len(tokens(to_solve(task))) <= limit)
-    first = tokens(to_propose("deduction", [seeds.identity("deduction")]))
+    seed_tasks, dropped = seeds.load_seed_tasks(
+        recipe, seed_files, lambda task: len(tokens(solver_prompt(task))) <= limit
+    )
+    first = tokens(proposer_prompt("deduction", [seeds.identity("deduction")]))
     if len(first) > limit:
         raise BadInput(
             "data.max_prompt_tokens", f"a proposer's first prompt has {len(first)} tokens", "Raise it."

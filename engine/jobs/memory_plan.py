@@ -13,7 +13,7 @@ from rlctl.config.recipe import Recipe
 from rlctl.config.schema.engine import Engine
 from rlctl.engine.models import memory_estimate
 from rlctl.errors import BadInput
-from rlctl.run.plan import ModelInfo, Shape
+from rlctl.run.plan import ModelInfo, ModelShape
 from rlctl.system import machine
 from rlctl.text.display import size
 
@@ -41,20 +41,22 @@ class Change(NamedTuple):
 
 
 def memory_needed(
-    recipe: Recipe, shape: Shape, scorers: Mapping[str, ModelInfo], sequence: int
+    recipe: Recipe, shape: ModelShape, scorers: Mapping[str, ModelInfo], sequence: int
 ) -> dict[str, int]:
     """Return the bytes per device for `trainer` and each pool, and per `host` if trainers offload to it."""
-    held = memory_estimate.held(shape, recipe, scorers)
+    held = memory_estimate.resident_memory(shape, recipe, scorers)
     recomputes = recipe.train.gradient_checkpointing is not False
     per_token = memory_estimate.activation_bytes(shape, recipe, recomputes) if recipe.algorithm.trains else 0
     offloaded = sequence * memory_estimate.offloaded_bytes(shape, recipe, recomputes)
-    kv_cache = sequence * memory_estimate.cache_bytes(shape, recipe) if recipe.is_colocated else 0
+    kv_cache = sequence * memory_estimate.kv_cache_bytes(shape, recipe) if recipe.is_colocated else 0
     needs = {"trainer": held.device + max(sequence * per_token - offloaded, kv_cache)}
     for name, pool in recipe.pools.items():
         pool_shape = scorers[name].shape if name in scorers else shape
         weights = pool_shape.parameters * memory_estimate.value_bytes(recipe)
-        kv_cache = sequence * memory_estimate.cache_bytes(pool_shape, recipe)
-        needs[_table(name)] = (weights + kv_cache) // (pool.width if isinstance(pool, Engine) else 1)
+        kv_cache = sequence * memory_estimate.kv_cache_bytes(pool_shape, recipe)
+        needs[_table(name)] = (weights + kv_cache) // (
+            pool.devices_per_worker if isinstance(pool, Engine) else 1
+        )
     if host := (held.host + offloaded) * recipe.resources.devices_per_node:
         needs["host"] = host
     return needs
@@ -65,7 +67,7 @@ def _table(pool: str) -> str:
 
 
 def _needs(
-    recipe: Recipe, shape: Shape, scorers: Mapping[str, ModelInfo], sequence: int, device: int, host: int
+    recipe: Recipe, shape: ModelShape, scorers: Mapping[str, ModelInfo], sequence: int, device: int, host: int
 ) -> dict[str, Need]:
     memory = memory_needed(recipe, shape, scorers, sequence)
     trainers = recipe.resources.devices_per_node
@@ -83,17 +85,19 @@ def _needs(
         if not isinstance(pool, Engine) or not pool.is_server:
             needs[name] = Need(kind, f"for the unsharded model of {name}", memory[name], device)
             continue
-        share = int(pool.share * device)
+        share = int(pool.resolved_memory_share * device)
         needs[name] = Need(
             kind, f"within {name}.memory_share, for {pool.engine}'s model", memory[name], share
         )
         if not pool.devices_per_node:
-            both = share + memory_estimate.held(shape, recipe, scorers).idle
+            both = share + memory_estimate.resident_memory(shape, recipe, scorers).idle
             needs[f"{name} turn"] = Need(kind, f"for {name}.memory_share beside a trainer", both, device)
     return needs
 
 
-def check_memory(recipe: Recipe, shape: Shape, scorers: Mapping[str, ModelInfo], sequence: int) -> list[str]:
+def check_memory(
+    recipe: Recipe, shape: ModelShape, scorers: Mapping[str, ModelInfo], sequence: int
+) -> list[str]:
     """Refuse a run that does not fit this machine. Returns notes about a run that barely fits."""
     device, host = machine.memory_bytes(recipe.resources.accelerator), machine.memory_bytes("cpu")
     # This is an estimate, since the exact count would import peft for a run that may not use it.
@@ -175,13 +179,17 @@ def _changes(recipe: Recipe) -> Iterator[Change]:
     rollout = {"rollout": recipe.rollout} if recipe.generates else {}
     for name, pool in (rollout | recipe.scorers).items():
         if not pool.devices_per_node:
-            yield Change(f"{name}.devices_per_node", pool.width if isinstance(pool, Engine) else 1)
+            yield Change(
+                f"{name}.devices_per_node", pool.devices_per_worker if isinstance(pool, Engine) else 1
+            )
         if isinstance(pool, Engine) and pool.is_server:
             for width in (2, 4, 8):
                 if width > pool.tensor_parallel:
                     remark = ", with as many devices" if width > (pool.devices_per_node or trainers) else ""
                     yield Change(f"{name}.tensor_parallel", width, remark)
-            for percent in sorted(range(10, 100, 5), key=lambda percent: abs(percent - 100 * pool.share)):
+            for percent in sorted(
+                range(10, 100, 5), key=lambda percent: abs(percent - 100 * pool.resolved_memory_share)
+            ):
                 yield Change(f"{name}.memory_share", percent / 100)
 
 

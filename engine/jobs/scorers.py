@@ -18,7 +18,7 @@ from rlctl.run.plan import Inputs, ModelInfo, Plan
 
 
 @contextmanager
-def speaking_of(name: str, key: str = "") -> Iterator[None]:
+def errors_at(name: str, key: str = "") -> Iterator[None]:
     """Report an error about `model.KEY` at `NAME.KEY`. With `key`, report every error at that key."""
     try:
         yield
@@ -39,7 +39,7 @@ def examine(
     parent_scorers = inputs.recipe.scorers if isinstance(inputs, Plan) else {}
     infos = {}
     for name, settings in recipe.scorers.items():
-        with speaking_of(name):
+        with errors_at(name):
             if isinstance(inputs, Plan) and parent_scorers.get(name) == settings:
                 infos[name] = inputs.scorers[name]
             elif isinstance(settings, Teacher):

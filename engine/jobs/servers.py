@@ -10,7 +10,7 @@ from packaging.version import Version
 from rlctl.config.recipe import Recipe
 from rlctl.config.schema.engine import Engine
 from rlctl.config.schema.rollout import Rollout
-from rlctl.engine.jobs.scorers import speaking_of
+from rlctl.engine.jobs.scorers import errors_at
 from rlctl.engine.models import files
 from rlctl.errors import BadInput, describe
 from rlctl.run.plan import ModelInfo
@@ -51,7 +51,7 @@ def locate_draft(recipe: Recipe, *, weights: bool) -> str | None:
     if not folder.is_absolute():
         # Many draft models have no safetensors files.
         patterns = ["*.safetensors", "pytorch_model*.bin"] if weights else []
-        with speaking_of("rollout", "draft_model"):
+        with errors_at("rollout", "draft_model"):
             folder = files.download(rollout.draft_model, None, patterns)
     if not (folder / "config.json").is_file():
         raise BadInput("rollout.draft_model", f"{folder} has no config.json", "Give a folder or a hub name.")

@@ -67,7 +67,7 @@ def rewarded_split(recipe: Recipe) -> str:
     return "eval" if recipe.data.eval and rewards_only_eval else "train"
 
 
-def first_stored_case(recipe: Recipe, run: RunFolder) -> RewardInput | None:
+def first_reward_input(recipe: Recipe, run: RunFolder) -> RewardInput | None:
     prompt = next(iter(Prompts(run.prompts(rewarded_split(recipe)))), None)
     return RewardInput("", prompt.truth, messages=prompt.messages) if prompt else None
 
@@ -76,4 +76,4 @@ def run(folder: str, code: str) -> None:
     """Try reloaded code for a run that has been checked before."""
     run = RunFolder(Path(folder))
     recipe = Plan.read(run.plan).recipe
-    try_code(recipe, Path(code), first_stored_case(recipe, run))
+    try_code(recipe, Path(code), first_reward_input(recipe, run))

@@ -12,7 +12,7 @@ _TILE_ROWS = 64
 _PROBED_ROWS_ON_CPU = (16, 17, 48, 128, 256, 512)
 _PROBED_ROWS_ON_ACCELERATOR = (16, 17, 32, 48, 96, 128, 256, 512, 4096)
 
-Size = tuple[int, int, bool]
+MatmulSize = tuple[int, int, bool]
 """A matmul's input features, its output features, and whether it has a bias."""
 
 
@@ -68,7 +68,7 @@ class Projection:
     def __init__(self, *layers: nn.Linear) -> None:
         self._layers = layers
         outputs = sum(layer.out_features for layer in layers)
-        self.size: Size = (layers[0].in_features, outputs, layers[0].bias is not None)
+        self.size: MatmulSize = (layers[0].in_features, outputs, layers[0].bias is not None)
         self.tiled_in_sampling = self.tiled_in_training = False
         """Whether to multiply in tiles of a fixed shape, which is slower but batch-invariant on any BLAS."""
 
@@ -95,7 +95,7 @@ class Projection:
                 part.data = view
 
 
-def rows_are_independent(size: Size, like: Tensor) -> bool:
+def is_batch_invariant(size: MatmulSize, like: Tensor) -> bool:
     """Test whether a matmul is batch-invariant in the dtype and on the device of `like`.
 
     No BLAS library promises that. Each sum in the test has terms that cancel, which leaves only its rounding
@@ -122,7 +122,7 @@ def rows_are_independent(size: Size, like: Tensor) -> bool:
     )
 
 
-def batch_dependent(projections: Iterable[Projection], like: Tensor) -> set[Size]:
+def batch_dependent(projections: Iterable[Projection], like: Tensor) -> set[MatmulSize]:
     """Return the sizes of the matmuls that need fixed tiles to be batch-invariant."""
     sizes = {projection.size for projection in projections}
-    return {size for size in sizes if not rows_are_independent(size, like)}
+    return {size for size in sizes if not is_batch_invariant(size, like)}

@@ -34,7 +34,9 @@ class MicroBatch:
     """The trajectories' arrays, and `sequence`, the index of each token's trajectory."""
 
 
-def cut(trajectories: Sequence[Trajectory], budget: int, *, packed: bool) -> list[list[Trajectory]]:
+def split_by_tokens(
+    trajectories: Sequence[Trajectory], budget: int, *, packed: bool
+) -> list[list[Trajectory]]:
     """Split trajectories, in order, into micro-batches of at most `budget` tokens.
 
     Tied trajectories stay together. If they exceed the budget, they get a micro-batch to themselves.

@@ -10,7 +10,7 @@ _CPU_SLOWDOWN = 5
 """How much slower a FLOP is on a CPU in token-by-token attention than in a large matmul."""
 
 
-def obstacle(model: ModelInfo, recipe: Recipe) -> str:
+def why_exact_is_impossible(model: ModelInfo, recipe: Recipe) -> str:
     """Return why the sampler cannot match the trainer bit for bit, or "" if it can."""
     accelerator = recipe.resources.accelerator
     if recipe.rollout.is_server:
@@ -44,7 +44,7 @@ def _cpu_overhead(plan: Plan, recipe: Recipe) -> float:
 def why_not_exact(plan: Plan, recipe: Recipe) -> str:
     """Return why a run does not use the exact kernels, or "" if it does."""
     setting = recipe.rollout.true_on_policy
-    if reason := obstacle(plan.model, recipe):
+    if reason := why_exact_is_impossible(plan.model, recipe):
         return reason
     if recipe.resources.accelerator == "gpu":  # the fastest kernels make a completion depend on its batch
         return "rollout.true_on_policy is false" if setting is False and not recipe.is_deterministic else ""

@@ -70,25 +70,25 @@ class LanguageModel(nn.Module):
         self._lm_head = Projection(self.hf.get_output_embeddings())
         self.projections = [*builder.projections, self._lm_head]
 
-    def plain_parameters(self) -> dict[str, nn.Parameter]:
+    def base_parameters(self) -> dict[str, nn.Parameter]:
         """Return the base model's parameters, under the names that they have without an adapter."""
         added = {id(parameter) for parameter in self._added_parameters()}
         return {
             base_name(name): weight for name, weight in self.hf.named_parameters() if id(weight) not in added
         }
 
-    def plain_buffers(self) -> dict[str, Tensor]:
+    def base_buffers(self) -> dict[str, Tensor]:
         return {base_name(name): buffer for name, buffer in self.hf.named_buffers()}
 
     def _added_parameters(self) -> list[nn.Parameter]:
         return list(self.adapter.parameters().values()) if self.adapter else []
 
-    def initial(self, seed: int) -> Iterator[tuple[Tensor, Tensor]]:
+    def initial_values(self, seed: int) -> Iterator[tuple[Tensor, Tensor]]:
         """Yield each parameter that the base model lacks, with its initial values."""
         if self.adapter:
             yield from self.adapter.initial_values(seed)
 
-    def lay_out(self) -> None:
+    def fuse_projections(self) -> None:
         """Fuse the storage of each projection. Call this once an unsharded model is on its device."""
         for projection in self.projections:
             projection.fuse_storage()
@@ -100,7 +100,7 @@ class LanguageModel(nn.Module):
     def decoder_layers(self) -> list[nn.Module]:
         return list(self.hf.model.layers) if self.is_native else library_internals.decoder_layers(self.hf)
 
-    def recompute_activations(self) -> None:
+    def enable_gradient_checkpointing(self) -> None:
         """Turn on gradient checkpointing. transformers' switch needs training mode, which enables dropout."""
         self.drop_logits()
         for layer in self.decoder_layers():
@@ -131,13 +131,13 @@ class LanguageModel(nn.Module):
         # Unless the logits are to be saved, the backward pass recomputes them a chunk at a time. It starts
         # with the last chunk, so that chunk's logits can stay.
         dropped = 0 if self._keeps_logits and not teacher else len(sizes) - 1
-        recomputed, *saved = self.states(batch).split([sum(sizes[:dropped]), *sizes[dropped:]])
+        recomputed, *saved = self.hidden_states(batch).split([sum(sizes[:dropped]), *sizes[dropped:]])
         lm_head = self.hf.get_output_embeddings().parameters() if self.separable_head else ()
         results = [in_chunks(score, recomputed, sizes[:dropped], lm_head)] if dropped else []
         results += [score(chunk, hidden) for chunk, hidden in enumerate(saved, dropped)]
         return tuple(torch.cat(column) for column in zip(*results, strict=True))
 
-    def states(self, batch: MicroBatch) -> Tensor:
+    def hidden_states(self, batch: MicroBatch) -> Tensor:
         """Return the input of lm_head for each of the batch's sampled tokens."""
         inputs = batch.inputs
         if isinstance(inputs, Packing):
@@ -147,7 +147,7 @@ class LanguageModel(nn.Module):
             hidden = self._forward_fallback(inputs)
         return hidden.index_select(0, batch.predicting_rows)
 
-    def head(self) -> LmHead:
+    def detached_lm_head(self) -> LmHead:
         """Return lm_head apart from the model, which must not be sharded."""
         if not self.separable_head:
             return LmHead(None, None, self._logit_scaling)
@@ -224,8 +224,8 @@ class Critic(LanguageModel):
     def _added_parameters(self) -> list[nn.Parameter]:
         return [*super()._added_parameters(), *self.hf.value_head.parameters()]
 
-    def initial(self, seed: int) -> Iterator[tuple[Tensor, Tensor]]:
-        yield from super().initial(seed)
+    def initial_values(self, seed: int) -> Iterator[tuple[Tensor, Tensor]]:
+        yield from super().initial_values(seed)
         for parameter in self.hf.value_head.parameters():
             yield parameter, torch.zeros(parameter.shape)
 
@@ -234,5 +234,5 @@ class Critic(LanguageModel):
     ) -> tuple[Tensor, ...]:
         """Return the value before each sampled token, in place of its log-probability."""
         head = self.hf.value_head
-        values = (self.states(batch).float() * head.weight.float()).sum(1) + head.bias.float()
+        values = (self.hidden_states(batch).float() * head.weight.float()).sum(1) + head.bias.float()
         return values, torch.zeros_like(values)

@@ -16,7 +16,7 @@ from rlctl.engine.kernels.matmul import Projection
 from rlctl.engine.kernels.suites import Kernels
 from rlctl.engine.models.architectures import parts
 from rlctl.engine.models.architectures.base import LayerSpec
-from rlctl.run.plan import Shape
+from rlctl.run.plan import ModelShape
 
 Attend = Callable[[int, Tensor], Tensor]
 """Computes attention, given a layer's index and its queries, keys and values."""
@@ -34,7 +34,7 @@ class ForwardContext:
 class PartBuilder:
     """Builds the parts of one model, and collects their projections."""
 
-    def __init__(self, shape: Shape, kernels: Kernels, projection_class: type[Projection]) -> None:
+    def __init__(self, shape: ModelShape, kernels: Kernels, projection_class: type[Projection]) -> None:
         self.shape = shape
         self.kernels = kernels
         self.projections: list[Projection] = []

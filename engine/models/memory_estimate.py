@@ -13,7 +13,7 @@ from rlctl.config.recipe import Recipe
 from rlctl.engine.models.architectures.base import LayerSpec
 from rlctl.engine.models.architectures.llama import LLAMA
 from rlctl.engine.models.architectures.registry import ARCHITECTURES
-from rlctl.run.plan import ModelInfo, Plan, Shape
+from rlctl.run.plan import ModelInfo, ModelShape, Plan
 
 # A larger micro-batch has little overhead left to save. Launching one of 28 layers can take the host 0.2 s,
 # in which an H200 trains a 0.6B model on 24,000 tokens.
@@ -35,7 +35,7 @@ def value_bytes(recipe: Recipe) -> int:
     return 2 if recipe.model.dtype == "bfloat16" else 4
 
 
-def copies(recipe: Recipe) -> list[str]:
+def weight_copies(recipe: Recipe) -> list[str]:
     """Name the float32 copies of the policy's weights that the algorithm keeps. Checkpoints hold them."""
     if has_warmup_reference(recipe):
         return [*recipe.algorithm.models.weight_copies, "reference"]
@@ -67,7 +67,7 @@ def _trained_models(recipe: Recipe) -> int:
     return [recipe.algorithm.trains, recipe.algorithm.models.critic].count(True)
 
 
-def _trained_parameters(shape: Shape, recipe: Recipe) -> int:
+def _trained_parameters(shape: ModelShape, recipe: Recipe) -> int:
     return shape.adapter if recipe.lora.rank else shape.parameters
 
 
@@ -75,9 +75,9 @@ def _master_bytes(recipe: Recipe) -> int:
     return 2 if recipe.train.master_dtype == "bfloat16" else 4
 
 
-def checkpoint_bytes(shape: Shape, recipe: Recipe, *, full: bool) -> int:
+def checkpoint_bytes(shape: ModelShape, recipe: Recipe, *, full: bool) -> int:
     """A full checkpoint has the weights and both Adam moments of each trained model, and the copies."""
-    state = (_master_bytes(recipe) + 8) * _trained_models(recipe) + 4 * len(copies(recipe))
+    state = (_master_bytes(recipe) + 8) * _trained_models(recipe) + 4 * len(weight_copies(recipe))
     return _trained_parameters(shape, recipe) * (state if full else _master_bytes(recipe))
 
 
@@ -91,7 +91,7 @@ class ResidentMemory(NamedTuple):
     host: int
 
 
-def held(shape: Shape, recipe: Recipe, scorers: Mapping[str, ModelInfo]) -> ResidentMemory:
+def resident_memory(shape: ModelShape, recipe: Recipe, scorers: Mapping[str, ModelInfo]) -> ResidentMemory:
     ranks, sharded = recipe.resources.ranks, is_sharded(recipe)
     value, master = value_bytes(recipe), _master_bytes(recipe)
     models, trained = _trained_models(recipe), _trained_parameters(shape, recipe)
@@ -102,7 +102,9 @@ def held(shape: Shape, recipe: Recipe, scorers: Mapping[str, ModelInfo]) -> Resi
     if holds_reference(recipe):
         frozen += model_bytes
     warmup_reference = trained * 4 // ranks if has_warmup_reference(recipe) else 0
-    weights = (trained * (models * master + 4 * len(copies(recipe))) + frozen) // ranks - warmup_reference
+    weights = (
+        trained * (models * master + 4 * len(weight_copies(recipe))) + frozen
+    ) // ranks - warmup_reference
     gradients = trained * models * master // ranks
     moments = trained * models * 8 // ranks
 
@@ -113,7 +115,7 @@ def held(shape: Shape, recipe: Recipe, scorers: Mapping[str, ModelInfo]) -> Resi
             reward_models += scorers[name].shape.parameters * value
         else:
             inference_models += scorers[name].shape.parameters * value
-    if "average" in copies(recipe):
+    if "average" in weight_copies(recipe):
         inference_models += model_bytes
     if recipe.is_colocated and (sharded or not models):
         inference_models += model_bytes
@@ -148,7 +150,7 @@ def _layer_spec(architecture: str) -> LayerSpec:
     return by_class.get(architecture, LLAMA).layer_types["full_attention"]
 
 
-def activation_bytes(shape: Shape, recipe: Recipe, checkpointing: bool, architecture: str = "") -> int:
+def activation_bytes(shape: ModelShape, recipe: Recipe, checkpointing: bool, architecture: str = "") -> int:
     """Estimate the bytes that the backward pass needs saved, per token."""
     layer = sum(part.activation_values(shape) for part in _layer_spec(architecture))
     if checkpointing:
@@ -157,7 +159,7 @@ def activation_bytes(shape: Shape, recipe: Recipe, checkpointing: bool, architec
     return ((shape.layers + 1) * layer + logits) * value_bytes(recipe)
 
 
-def offloaded_bytes(shape: Shape, recipe: Recipe, checkpointing: bool, architecture: str = "") -> int:
+def offloaded_bytes(shape: ModelShape, recipe: Recipe, checkpointing: bool, architecture: str = "") -> int:
     """Estimate the activation bytes per token that `train.offload` moves to the host: all but two layers'."""
     if "activations" not in recipe.train.offload:
         return 0
@@ -165,17 +167,17 @@ def offloaded_bytes(shape: Shape, recipe: Recipe, checkpointing: bool, architect
     return max(0, activation_bytes(shape, recipe, checkpointing, architecture) - two_layers)
 
 
-def cache_bytes(shape: Shape, recipe: Recipe, architecture: str = "") -> int:
+def kv_cache_bytes(shape: ModelShape, recipe: Recipe, architecture: str = "") -> int:
     """Return the bytes of KV cache per token."""
     layer = math.prod(_layer_spec(architecture).mixer.kv_cache_shape(shape))
     return shape.layers * layer * value_bytes(recipe)
 
 
-def tune(plan: Plan, recipe: Recipe, device_bytes: int) -> MemorySettings:
+def choose_memory_settings(plan: Plan, recipe: Recipe, device_bytes: int) -> MemorySettings:
     """Choose the micro-batch size, gradient checkpointing and the sampler's batch size for a device."""
     shape, architecture = plan.model.shape, plan.model.architecture
     train, resources = recipe.train, recipe.resources
-    resident = held(shape, recipe, plan.scorers)
+    resident = resident_memory(shape, recipe, plan.scorers)
     if resources.accelerator == "cpu":
         device_bytes = device_bytes // recipe.workers_per_node - resident.host
     budget = max(0, int(_USABLE_FRACTION * (device_bytes - resident.device)))
@@ -194,7 +196,7 @@ def tune(plan: Plan, recipe: Recipe, device_bytes: int) -> MemorySettings:
     batch = min(recipe.rollout.max_batch_size, max_completions(plan))
     # transformers' KV cache is not paged, and is copied as it grows.
     if not (plan.model.is_native or recipe.rollout.is_server):
-        batch = max(1, min(batch, budget // (2 * longest * cache_bytes(shape, recipe, architecture))))
+        batch = max(1, min(batch, budget // (2 * longest * kv_cache_bytes(shape, recipe, architecture))))
     return MemorySettings(tokens, checkpointing, batch)
 
 
@@ -202,7 +204,7 @@ def max_completions(plan: Plan) -> int:
     return max(plan.completions_per_step, plan.eval_rows * plan.recipe.eval.samples_per_prompt)
 
 
-def edited(settings: MemorySettings, values: Mapping[str, Any], plan: Plan) -> MemorySettings:
+def apply_edits(settings: MemorySettings, values: Mapping[str, Any], plan: Plan) -> MemorySettings:
     """Apply live edits to the memory settings."""
     tokens = values.get("train.micro_batch_tokens", "auto")
     return MemorySettings(
@@ -213,7 +215,7 @@ def edited(settings: MemorySettings, values: Mapping[str, Any], plan: Plan) -> M
     )
 
 
-def smaller(settings: MemorySettings, phase: str, plan: Plan) -> dict[str, Any]:
+def edit_after_oom(settings: MemorySettings, phase: str, plan: Plan) -> dict[str, Any]:
     """Return the edit to try after an OOM in `phase`. It is empty if nothing is left to lower."""
     if phase == "sampling" and settings.batch_size > 1:
         return {"rollout.max_batch_size": settings.batch_size // 2}

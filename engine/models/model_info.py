@@ -13,7 +13,7 @@ from rlctl.config.schema.lora import Lora
 from rlctl.engine.models import files, library_internals
 from rlctl.engine.models.architectures.registry import ARCHITECTURES
 from rlctl.errors import BadInput
-from rlctl.run.plan import ModelInfo, Shape
+from rlctl.run.plan import ModelInfo, ModelShape
 from rlctl.system import probe_cache
 
 T = TypeVar("T")
@@ -23,7 +23,7 @@ class _Inspection(msgspec.Struct):
     """The part of a `ModelInfo` that needs the model to be built."""
 
     architecture: str
-    shape: Shape
+    shape: ModelShape
     positions: int | None
     eos_token_id: Any
     is_native: bool
@@ -73,7 +73,7 @@ def _inspect(folder: Path, trusted: bool, kind: Any) -> Any:
     heads = getattr(text, "num_attention_heads", 1)
     layers = library_internals.decoder_layers(model)
     layer_sizes = sorted(_count_parameters(layer) for layer in layers)
-    shape = Shape(
+    shape = ModelShape(
         parameters=_count_parameters(model),
         layers=text.num_hidden_layers,
         hidden=text.hidden_size,

@@ -67,7 +67,7 @@ def all_gather(tensor: Tensor | Shard, device: torch.device, dtype: torch.dtype)
     return full.flatten(0, 1)[: shard.shape[0]]
 
 
-def own_parts(tensors: Mapping[str, Tensor | Shard]) -> dict[str, Tensor]:
+def local_rows(tensors: Mapping[str, Tensor | Shard]) -> dict[str, Tensor]:
     return {name: local_shard(tensor).rows for name, tensor in tensors.items()}
 
 

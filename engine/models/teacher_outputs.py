@@ -10,7 +10,9 @@ from torch import Tensor
 from rlctl.engine.kernels import vocabulary
 from rlctl.engine.losses.divergences import Comparison
 
-UNREAL = -30.0  # a teacher's log-probability for an id beyond the tokenizer, in the padding of lm_head
+PADDING_LOGPROB = (
+    -30.0
+)  # a teacher's log-probability for an id beyond the tokenizer, in the padding of lm_head
 
 
 class LogitScaling(NamedTuple):
@@ -55,7 +57,7 @@ class LmHead:
 def teacher_logprobs(logits: Tensor, tokens: Tensor, temperature: float) -> Tensor:
     real_tokens = logits.shape[1]
     logprobs, _ = vocabulary.score(logits, tokens.clamp(max=real_tokens - 1), temperature)
-    return logprobs.masked_fill(tokens >= real_tokens, UNREAL)
+    return logprobs.masked_fill(tokens >= real_tokens, PADDING_LOGPROB)
 
 
 @dataclass(frozen=True)

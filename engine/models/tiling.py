@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlctl.engine.kernels.matmul import Projection, Size, batch_dependent
+from rlctl.engine.kernels.matmul import MatmulSize, Projection, batch_dependent
 from rlctl.system import probe_cache
 
 _SLOW_WEIGHTS = 2**20  # the probe of a matrix takes about 3,000 FLOPs for each of its weights
@@ -17,7 +17,7 @@ _CPU_INFO = Path("/proc/cpuinfo")
 _CHANGING_LINES = ("cpu mhz", "bogomips")
 
 
-def sizes_to_tile(projections: Sequence[Projection], like: Tensor) -> set[Size]:
+def sizes_to_tile(projections: Sequence[Projection], like: Tensor) -> set[MatmulSize]:
     """Probe in the dtype and on the device of `like`. On an accelerator that takes milliseconds."""
     sizes = sorted({projection.size for projection in projections})
     is_slow = like.is_cpu and any(inputs * outputs >= _SLOW_WEIGHTS for inputs, outputs, _ in sizes)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import pairwise
 
-from rlctl.engine.profiling.trace import Stretch
+from rlctl.engine.profiling.trace import PhaseSpan
 from rlctl.run import events
 
 PHASES = (*events.PHASES, "other")
@@ -46,10 +46,10 @@ class StepTimer:
             self._changes.append((phase, time.time_ns()))
         self._beat(phase)
 
-    def stretches(self) -> list[Stretch]:
+    def phase_spans(self) -> list[PhaseSpan]:
         """Return the phases since the last lap, in order."""
         changes = pairwise([*self._changes, ("", time.time_ns())])
-        return [Stretch(phase, start, end) for (phase, start), (_, end) in changes]
+        return [PhaseSpan(phase, start, end) for (phase, start), (_, end) in changes]
 
     def lap(self) -> dict[str, float]:
         """Return the seconds in each phase since the last lap."""

@@ -14,7 +14,7 @@ _HEADER_BYTES = 2**20
 _DRIVER_TRACK = 2**30  # in place of a process id, which on another node could be the worker's own
 
 
-class Stretch(NamedTuple):
+class PhaseSpan(NamedTuple):
     """A span of time that the driver spent in a phase, in nanoseconds of the wall clock."""
 
     phase: str
@@ -26,7 +26,7 @@ class Trace:
     def __init__(self, device: Device) -> None:
         self._finish = device.trace()
 
-    def save(self, path: Path, phases: list[Stretch]) -> None:
+    def save(self, path: Path, phases: list[PhaseSpan]) -> None:
         """Stop, and write the file. torch's events are copied unparsed, since there can be millions."""
         path.parent.mkdir(exist_ok=True)
         with tempfile.TemporaryDirectory(prefix="partial-", dir=path.parent) as scratch:
@@ -38,7 +38,7 @@ class Trace:
             packed.replace(path)
 
 
-def _with_phases(start: bytes, phases: list[Stretch]) -> bytes:
+def _with_phases(start: bytes, phases: list[PhaseSpan]) -> bytes:
     """Add a track for the driver to the start of a trace, whose times are microseconds from a base.
 
     torch_npu's trace is a bare list of events, with the wall clock's times.

@@ -15,7 +15,7 @@ _DEFINITION = re.compile(r"(?m)^(?:def|class) (\w+)")
 _FAILURES_SHOWN = 3
 
 
-def blocks(text: str, *languages: str) -> list[str]:
+def fenced_blocks(text: str, *languages: str) -> list[str]:
     """Return the fenced code blocks that are tagged with one of these languages."""
     return [textwrap.dedent(body) for tag, body in _FENCE.findall(text) if tag.lower() in languages]
 
@@ -25,7 +25,7 @@ def program_in(text: str, truth: Truth) -> str:
 
     A block that defines what the tests call is preferred to a later block that only uses it.
     """
-    candidates = blocks(text, "python", "py", "python3") or blocks(text, "") or [text]
+    candidates = fenced_blocks(text, "python", "py", "python3") or fenced_blocks(text, "") or [text]
     if len(candidates) == 1:
         return candidates[0]
     suite = suites.read(truth.ground_truth, truth.extra_info)

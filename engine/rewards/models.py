@@ -23,7 +23,7 @@ from rlctl.errors import BadInput, RlctlError, describe
 from rlctl.rewards.model import ClassifierReward, ModelReward, ProcessReward
 from rlctl.rewards.types import RewardFunction, RewardInput, RewardOutput, failure
 from rlctl.run.plan import ModelInfo
-from rlctl.text.display import broken_up
+from rlctl.text.display import mark_escaper
 from rlctl.text.thinking import CLOSE, OPEN, TAGS
 
 _REDUCE: dict[str, Any] = {"min": min, "mean": fmean, "product": math.prod, "last": lambda scores: scores[-1]}
@@ -54,7 +54,7 @@ def examine(reward: ModelReward, *, weights: bool) -> ModelInfo:
     return model
 
 
-def load_here(reward: ModelReward) -> RewardFunction:
+def load_on_cpu(reward: ModelReward) -> RewardFunction:
     """Load a reward model on the CPU, in this process."""
     return load(reward, examine(reward, weights=True), torch.device("cpu"), torch.float32)
 
@@ -114,7 +114,7 @@ class _Encoder:
 
     def escape(self, text: str, *more: str) -> str:
         """Escape special tokens, so that a completion cannot end its own turn or mark its own steps."""
-        return broken_up([*self._special, *more])(text)
+        return mark_escaper([*self._special, *more])(text)
 
     def __call__(self, sample: RewardInput, response: str) -> dict[str, Any]:
         tokenizer = self.tokenizer

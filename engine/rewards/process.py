@@ -10,10 +10,10 @@ import os
 import pkgutil
 from typing import Any
 
-from rlctl.engine.common.stack_dumps import watched
+from rlctl.engine.common.stack_dumps import dump_stacks_on_hang
 from rlctl.rewards import deadline, user_function
 from rlctl.rewards.types import RewardFunction, RewardInput, RewardOutput, Truth, failure
-from rlctl.system.user_code import blame, die_with_the_parent
+from rlctl.system.user_code import die_with_the_parent, format_user_error
 
 
 def _build(class_name: str, settings: dict[str, Any], max_response_tokens: int) -> RewardFunction:
@@ -39,18 +39,18 @@ def main() -> None:
     try:
         score = _build(class_name, settings, max_response_tokens)
     except BaseException as error:
-        respond(failure(blame(error)))
+        respond(failure(format_user_error(error)))
         return
     respond(RewardOutput(0.0))
     deadline.listeners.append(responses.write)
     for line in requests:
         response, truth, *rest = json.loads(line)
         try:
-            with watched(hang_minutes) if hang_minutes else contextlib.nullcontext():
+            with dump_stacks_on_hang(hang_minutes) if hang_minutes else contextlib.nullcontext():
                 output = score(RewardInput(response, Truth(*truth), *rest))
             respond(output)
         except BaseException as error:  # `sys.exit` in a reward function is an error too
-            respond(failure(blame(error)))
+            respond(failure(format_user_error(error)))
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ Sample = Callable[[Request], Awaitable[Completion]]
 _FIX = "Fix the environment. Then `rlctl resume RUN --reload-code`."
 
 
-def seed_of(key: Key) -> int:
+def environment_seed(key: Key) -> int:
     """Return the environment's seed. A group shares it, so that its episodes start from the same state."""
     return int(keyed_bits(1, *key._replace(sample=0))[0] % 2**31)
 
@@ -41,7 +41,7 @@ class _Episode:
         return [token for segment in self.segments for token in segment.tokens]
 
 
-class Episodes:
+class EpisodeRunner:
     def __init__(self, recipe: Recipe, toolbox: Toolbox, renderer: Renderer) -> None:
         self._toolbox = toolbox
         self._renderer = renderer
@@ -53,7 +53,7 @@ class Episodes:
     async def play(self, prompt: Prompt, request: Request, sample: Sample) -> tuple[Prompt, Trajectory]:
         """Play an episode. The prompt is returned too, since the environment may have added to it."""
         with closing(EpisodeTools(self._toolbox, prompt.truth)) as tools:
-            prompt = await self._reset(prompt, tools, seed_of(request.key))
+            prompt = await self._reset(prompt, tools, environment_seed(request.key))
             episode = _Episode([Segment("prompt", prompt.tokens)])
             finish = ""
             earned = 0.0
@@ -91,7 +91,7 @@ class Episodes:
         is_last = turn + 1 == self._limits.max_turns
         remaining = first.max_tokens - len(tokens) + len(episode.segments[0].tokens)
         request = replace(first, key=first.key._replace(turn=turn), prompt=tokens, max_tokens=remaining)
-        request = replace(request, goes_on=not is_last, alone=bool(turn or self._toolbox.environment))
+        request = replace(request, may_continue=not is_last, alone=bool(turn or self._toolbox.environment))
         completion = await sample(request)
         episode.completions.append(completion)
         context = episode.segments[-1].tokens
@@ -111,7 +111,9 @@ class Episodes:
         if is_last:
             return "turns"
 
-        truncated = [self._renderer.shortened(text, self._limits.max_tool_output_tokens) for text in results]
+        truncated = [
+            self._renderer.truncate_middle(text, self._limits.max_tool_output_tokens) for text in results
+        ]
         tools.counts["tools/cut"] += sum(
             1 for text, cut in zip(results, truncated, strict=True) if text != cut
         )

@@ -13,7 +13,7 @@ from typing import IO, Any
 from rlctl.config.schema.tool import Sandbox
 from rlctl.engine.sandbox import verdicts
 from rlctl.engine.sandbox.program import VARIABLES
-from rlctl.engine.sandbox.results import Result, SandboxDown, Verdict
+from rlctl.engine.sandbox.results import ProgramResult, SandboxDown, Verdict
 from rlctl.engine.sandbox.suites import Statements, Streams, Suite
 from rlctl.system.environment import matching, python
 
@@ -82,7 +82,7 @@ class LocalSandbox:
         for server in list(self._alive):
             server.close()
 
-    def run(self, code: str, stdin: str = "", *, eager: bool = False) -> Result:
+    def run(self, code: str, stdin: str = "", *, eager: bool = False) -> ProgramResult:
         """Run a script. `eager` line-buffers its output, so that a program that is killed loses none."""
         return self._run([{"kind": "script", "code": code, "eager": eager}], stdin)[0]
 
@@ -97,7 +97,7 @@ class LocalSandbox:
         ]
         return verdicts.of_statements(suite, *self._run(jobs))
 
-    def _run(self, jobs: list[dict[str, Any]], stdin: str = "") -> list[Result]:
+    def _run(self, jobs: list[dict[str, Any]], stdin: str = "") -> list[ProgramResult]:
         """Run jobs, with retries. A SIGKILL that no limit caused mostly comes from outside the sandbox."""
         for _ in range(_TRIES - 1):
             with contextlib.suppress(SandboxDown):
@@ -106,7 +106,7 @@ class LocalSandbox:
                     return results
         return self._run_once(jobs, stdin)
 
-    def _run_once(self, jobs: list[dict[str, Any]], stdin: str) -> list[Result]:
+    def _run_once(self, jobs: list[dict[str, Any]], stdin: str) -> list[ProgramResult]:
         """Run one job, or two jobs at once with a socket between them."""
         try:
             with contextlib.ExitStack() as stack:
@@ -125,12 +125,12 @@ class LocalSandbox:
         except OSError as error:
             raise SandboxDown(str(error)) from error
 
-    def _result(self, outcome: dict[str, Any], stdout: IO[bytes], stderr: IO[bytes]) -> Result:
+    def _result(self, outcome: dict[str, Any], stdout: IO[bytes], stderr: IO[bytes]) -> ProgramResult:
         max_bytes = self._settings.max_output_mib * 2**20
         data = [os.pread(file.fileno(), min(max_bytes, file.seek(0, 2)), 0) for file in (stdout, stderr)]
         full = outcome["status"] == -signal.SIGXFSZ or max_bytes in map(len, data)
         out, err = (output.decode(errors="replace") for output in data)
-        return Result(
+        return ProgramResult(
             out, err, outcome["status"], "output" if full else "time" if outcome["timed_out"] else ""
         )
 

@@ -20,7 +20,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rlctl.engine.sandbox import bridge
-from rlctl.engine.sandbox.results import steady
+from rlctl.engine.sandbox.results import mask_addresses
 
 JOB, BRIDGE, FILES = 3, 4, 5
 """The file descriptors of the job and of the socket between a solution and its tests, and their count."""
@@ -128,7 +128,7 @@ def run_tests(connection: socket.socket, takes: dict[str, str], steps: list[tupl
             return
         failure = missed[0] if missed else failure
         if is_test or failure:
-            print(json.dumps(failure and steady(failure)[:_MAX_FAILURE_LENGTH]), file=verdicts)
+            print(json.dumps(failure and mask_addresses(failure)[:_MAX_FAILURE_LENGTH]), file=verdicts)
         if failure and not is_test:
             return
 

@@ -10,10 +10,10 @@ import msgspec
 
 from rlctl.config.schema.tool import Sandbox
 from rlctl.engine.sandbox import remote_runner, verdicts
-from rlctl.engine.sandbox.results import Result, SandboxDown, Verdict, excerpt, steady
+from rlctl.engine.sandbox.results import ProgramResult, SandboxDown, Verdict, excerpt, mask_addresses
 from rlctl.engine.sandbox.suites import Statements, Streams, Suite
 from rlctl.system import http_client
-from rlctl.text.display import whole_words
+from rlctl.text.display import truncate_at_word
 
 T = TypeVar("T")
 _RUN_CODE, _BATCH = "/run_code", "/common_evaluate_batch"
@@ -34,16 +34,18 @@ class _Run(msgspec.Struct):
     compile_result: _Command | None = None
     run_result: _Command | None = None
 
-    def result(self) -> Result:
+    def result(self) -> ProgramResult:
         if self.status == "SandboxError" and self.message == "Total Timeout":  # the program was too slow
-            return Result("", "", 1, "time")
+            return ProgramResult("", "", 1, "time")
         last = self.run_result or self.compile_result
         if self.status == "SandboxError" or (last and last.status == "Error"):
-            raise http_client.NoAnswer(f"had an error of its own: {whole_words(self.message or '', 300)}")
+            raise http_client.RequestFailed(
+                f"had an error of its own: {truncate_at_word(self.message or '', 300)}"
+            )
         last = last or _Command("Finished")
         status = last.return_code or int(self.status == "Failed")
         limit: Literal["", "time"] = "time" if last.status == "TimeLimitExceeded" else ""
-        return Result(last.stdout or "", last.stderr or "", status, limit)
+        return ProgramResult(last.stdout or "", last.stderr or "", status, limit)
 
 
 class _Test(msgspec.Struct):
@@ -65,7 +67,7 @@ class RemoteSandbox:
     name = "a remote sandbox"
 
     def __init__(self, settings: Sandbox) -> None:
-        self._settings, self._poster = settings, http_client.Poster(settings.key_secret, settings.retries)
+        self._settings, self._poster = settings, http_client.JsonClient(settings.key_secret, settings.retries)
         self._base = (settings.url or "").rstrip("/").removesuffix(_RUN_CODE).removesuffix(_BATCH)
         seconds = settings.timeout_seconds
         self._common = {"language": "python", "compile_timeout": seconds, "run_timeout": seconds}
@@ -75,7 +77,7 @@ class RemoteSandbox:
     def close(self) -> None:
         self._poster.closed.set()
 
-    def run(self, code: str, stdin: str = "", *, eager: bool = False) -> Result:
+    def run(self, code: str, stdin: str = "", *, eager: bool = False) -> ProgramResult:
         body = self._common | {"code": code, "stdin": stdin, "memory_limit_MB": self._settings.memory_mib}
         return self._post(_RUN_CODE, body, self._settings.timeout_seconds, _Run, _Run.result)
 
@@ -101,12 +103,12 @@ class RemoteSandbox:
         result = self.run(f"{runner}\nmain({sources!a}, {code!a})\n", json.dumps(tests))
         _, ready, printed = result.stdout.partition(remote_runner.READY)
         if not ready and result.limit != "time":  # a server may drop the output of a program that it kills
-            cause = result.trouble or "it printed nothing"
+            cause = result.failure or "it printed nothing"
             raise SandboxDown(
                 f"the test runner, which needs Python 3.10, did not start on the server: {cause}"
             )
         try:
-            return verdicts.of_statements(suite, result, Result(printed, "", 0))
+            return verdicts.of_statements(suite, result, ProgramResult(printed, "", 0))
         except ValueError:
             raise SandboxDown("the server changed the test runner's output") from None
 
@@ -133,7 +135,7 @@ class RemoteSandbox:
     def _evaluate(self, code: str, cases: dict[str, Any], names: list[str]) -> list[Verdict]:
         def read(evaluation: _Evaluation) -> list[Verdict]:
             if not evaluation.tests:
-                raise http_client.NoAnswer("ran no test")
+                raise http_client.RequestFailed("ran no test")
             outcomes = [_verdict(*pair) for pair in zip(names, evaluation.tests, strict=False)]
             return outcomes + [Verdict(name, "it was not run") for name in names[len(outcomes) :]]
 
@@ -150,11 +152,11 @@ class RemoteSandbox:
             try:
                 return read(msgspec.json.decode(data, type=schema))
             except msgspec.DecodeError as error:
-                raise http_client.NoAnswer(f"gave an answer of another shape ({error})") from None
+                raise http_client.RequestFailed(f"gave an answer of another shape ({error})") from None
 
         try:
             return self._poster.post(self._base + route, body, seconds + _GRACE_SECONDS, parse)
-        except http_client.NoAnswer as error:
+        except http_client.RequestFailed as error:
             failure = _NoRoute if error.status in (404, 405) else SandboxDown
             raise failure(f"the server {error}") from None
 
@@ -172,5 +174,7 @@ def _runner_sources() -> tuple[str, dict[str, str]]:
 def _verdict(name: str, test: _Test) -> Verdict:
     if test.passed:
         return Verdict(name, None)
-    result = test.exec_info.result() if test.exec_info else Result("", "", 0)
-    return Verdict(name, result.trouble or f"got {excerpt(steady(result.stdout))!r}", result.limit == "time")
+    result = test.exec_info.result() if test.exec_info else ProgramResult("", "", 0)
+    return Verdict(
+        name, result.failure or f"got {excerpt(mask_addresses(result.stdout))!r}", result.limit == "time"
+    )

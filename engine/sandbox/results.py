@@ -11,7 +11,7 @@ class SandboxDown(Exception):
     """The sandbox failed, which says nothing about the program."""
 
 
-class Result(NamedTuple):
+class ProgramResult(NamedTuple):
     stdout: str
     stderr: str
     status: int
@@ -20,14 +20,14 @@ class Result(NamedTuple):
     """The limit that ended the program, if any."""
 
     @property
-    def trouble(self) -> str:
+    def failure(self) -> str:
         """A description of how the program failed, or "" if it succeeded."""
         if self.limit:
             return f"it passed the {self.limit} limit"
         if not self.status:
             return ""
         ending = f"exit status {self.status}" if self.status > 0 else f"signal {-self.status}"
-        return excerpt(steady(self.stderr.strip().rpartition("\n")[2])) or f"it ended with {ending}"
+        return excerpt(mask_addresses(self.stderr.strip().rpartition("\n")[2])) or f"it ended with {ending}"
 
 
 class Verdict(NamedTuple):
@@ -38,7 +38,7 @@ class Verdict(NamedTuple):
     timed_out: bool = False
 
 
-def steady(text: str) -> str:
+def mask_addresses(text: str) -> str:
     """Mask objects' memory addresses, which differ from run to run."""
     return _ADDRESS.sub("0x...", text)
 
@@ -47,5 +47,5 @@ def excerpt(text: str, limit: int = 300) -> str:
     return text if len(text) <= limit else text[:limit] + "..."
 
 
-RunProgram = Callable[[str, str], Awaitable[Result]]
+RunProgram = Callable[[str, str], Awaitable[ProgramResult]]
 """Runs Python source in the sandbox with the given stdin. It may raise `SandboxDown`."""

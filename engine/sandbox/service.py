@@ -8,7 +8,7 @@ from typing import TypeVar
 from rlctl.config.schema.tool import Sandbox
 from rlctl.engine.sandbox.local import LocalSandbox
 from rlctl.engine.sandbox.remote import RemoteSandbox
-from rlctl.engine.sandbox.results import Result, SandboxDown
+from rlctl.engine.sandbox.results import ProgramResult, SandboxDown
 from rlctl.errors import BadInput
 from rlctl.system import machine
 
@@ -35,8 +35,8 @@ class SandboxService:
         loop = asyncio.get_running_loop()
         return await loop.run_in_executor(self._threads, work, self.blocking, *arguments)
 
-    async def run(self, code: str, stdin: str = "", *, eager: bool = False) -> Result:
-        result: Result = await self.call(lambda sandbox: sandbox.run(code, stdin, eager=eager))
+    async def run(self, code: str, stdin: str = "", *, eager: bool = False) -> ProgramResult:
+        result: ProgramResult = await self.call(lambda sandbox: sandbox.run(code, stdin, eager=eager))
         return result
 
     def require(self) -> str:
@@ -53,6 +53,6 @@ class SandboxService:
                 "on a machine that you can lose, sandbox.isolation = false.",
             ) from None
         if result.stdout.strip() != "42":
-            cause = f"a trivial program failed: {result.trouble or 'it printed something else'}"
+            cause = f"a trivial program failed: {result.failure or 'it printed something else'}"
             raise BadInput("sandbox", cause, "Raise its limits.")
         return self.blocking.name

@@ -4,15 +4,15 @@ import json
 import math
 from collections.abc import Callable
 
-from rlctl.engine.sandbox.results import Result, Verdict, excerpt, steady
+from rlctl.engine.sandbox.results import ProgramResult, Verdict, excerpt, mask_addresses
 from rlctl.engine.sandbox.suites import Statements, Streams
 
 
-def of_statements(suite: Statements, solution: Result, tests: Result) -> list[Verdict]:
+def of_statements(suite: Statements, solution: ProgramResult, tests: ProgramResult) -> list[Verdict]:
     """Read the verdicts that `program.run_tests` printed. A test that it did not reach fails."""
     failures = [json.loads(line) for line in tests.stdout.split("\n")[:-1]]
     timed_out = "time" in (solution.limit, tests.limit)
-    fallback = "it passed the time limit" if timed_out else solution.trouble or tests.trouble
+    fallback = "it passed the time limit" if timed_out else solution.failure or tests.failure
     fallback = fallback or (failures[-1] if failures else None) or "the program ended before the test did"
     return [
         Verdict(name, failures[index]) if index < len(failures) else Verdict(name, fallback, timed_out)
@@ -20,7 +20,7 @@ def of_statements(suite: Statements, solution: Result, tests: Result) -> list[Ve
     ]
 
 
-def of_streams(suite: Streams, run: Callable[[str], Result]) -> list[Verdict]:
+def of_streams(suite: Streams, run: Callable[[str], ProgramResult]) -> list[Verdict]:
     """Call `run` on each input. After a timeout, the remaining tests fail without being run, to save time."""
     verdicts: list[Verdict] = []
     for name, stdin, wanted in zip(suite.names, suite.inputs, suite.outputs, strict=True):
@@ -28,8 +28,10 @@ def of_streams(suite: Streams, run: Callable[[str], Result]) -> list[Verdict]:
             verdicts.append(verdicts[-1]._replace(test=name))
             continue
         result = run(stdin)
-        mismatch = None if _is_same(result.stdout, wanted) else f"got {excerpt(steady(result.stdout))!r}"
-        verdicts.append(Verdict(name, result.trouble or mismatch, result.limit == "time"))
+        mismatch = (
+            None if _is_same(result.stdout, wanted) else f"got {excerpt(mask_addresses(result.stdout))!r}"
+        )
+        verdicts.append(Verdict(name, result.failure or mismatch, result.limit == "time"))
     return verdicts
 
 

@@ -27,7 +27,7 @@ class Placement:
 
     def frozen(self, model: LanguageModel) -> LanguageModel:
         """Allocate a full model that needs no gradients, for sampling or as a teacher."""
-        self.unsharded(model.requires_grad_(False)).lay_out()
+        self.unsharded(model.requires_grad_(False)).fuse_projections()
         return model
 
     def sharded(self, model: LanguageModel) -> LanguageModel:

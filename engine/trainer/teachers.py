@@ -47,7 +47,7 @@ class Teachers:
             ]
             yield TeacherOutputs(runs, comparison, self._real_tokens)
 
-    def forget_heads(self) -> None:
+    def free_lm_heads(self) -> None:
         """Free the teachers' lm_heads. They are fetched again when needed."""
         self._heads.clear()
 

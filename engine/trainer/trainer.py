@@ -16,14 +16,14 @@ from rlctl.config.schema.train import Train
 from rlctl.engine.common.trajectory import Floats, Key, Trajectory
 from rlctl.engine.devices import Device
 from rlctl.engine.losses.base import Loss, Update
-from rlctl.engine.models.batches import MicroBatch, collate, cut, per_trajectory
+from rlctl.engine.models.batches import MicroBatch, collate, per_trajectory, split_by_tokens
 from rlctl.engine.models.language_model import LanguageModel
 from rlctl.engine.models.shards import Shard, local_shard
 from rlctl.engine.profiling.phases import phase
 from rlctl.engine.trainer import offload
 from rlctl.engine.trainer.adamw import AdamW
 from rlctl.engine.trainer.teachers import Teachers
-from rlctl.engine.trainer.weights import Values, Weights
+from rlctl.engine.trainer.weights import NamedShards, Weights
 from rlctl.run.checkpoints import OPTIMIZER, WEIGHTS
 from rlctl.run.events import Segment
 from rlctl.system.liveness import note_progress
@@ -105,7 +105,7 @@ class Trainer:
         return norm
 
     def _cut(self, trajectories: Sequence[Trajectory]) -> list[list[Trajectory]]:
-        return cut(trajectories, self.token_budget, packed=self._weights.trained.is_native)
+        return split_by_tokens(trajectories, self.token_budget, packed=self._weights.trained.is_native)
 
     def _micro_batches(self, splits: list[list[Trajectory]]) -> Iterator[tuple[MicroBatch, bool]]:
         """Yield each micro-batch, and whether it is real.
@@ -163,6 +163,6 @@ class Trainer:
         for name, model in self._followers.items():
             self._weights.fill(model, self._copies[name])
 
-    def state(self) -> dict[str, Values]:
+    def state(self) -> dict[str, NamedShards]:
         """Return the live tensors, by the kind of checkpoint file that holds them."""
         return {WEIGHTS: self._weights.masters, OPTIMIZER: self._optimizer.state, **self._copies}

@@ -14,7 +14,7 @@ from rlctl.engine.trainer.placement import Placement
 
 Load = Callable[[LanguageModel], None]
 """Fills an allocated model with its initial weights."""
-Values = Mapping[str, Tensor | shards.Shard]
+NamedShards = Mapping[str, Tensor | shards.Shard]
 """Tensors with the names and the sharding of the master weights."""
 
 
@@ -29,7 +29,7 @@ class Weights(ABC):
         self.trained = self._place(model)
         load(model)
         self.masters = {name: weight for name, weight in model.hf.named_parameters() if weight.requires_grad}
-        self._base: dict[str, Tensor] = dict(model.plain_parameters())
+        self._base: dict[str, Tensor] = dict(model.base_parameters())
 
     @abstractmethod
     def _place(self, model: LanguageModel) -> LanguageModel: ...
@@ -49,7 +49,9 @@ class Weights(ABC):
     def sampling(self, active: bool) -> None:  # noqa: B027
         """Prepare for use of the sampler's model if `active`, or else for use of the trained model."""
 
-    def plain(self, values: Values, names: Iterable[str] | None = None) -> Iterator[tuple[str, Tensor]]:
+    def merged_parameters(
+        self, values: NamedShards, names: Iterable[str] | None = None
+    ) -> Iterator[tuple[str, Tensor]]:
         """Yield the base model's parameters, with any adapter merged, as if the master weights were `values`.
 
         Each parameter is unsharded, on the device and in the compute dtype. All ranks must iterate together.
@@ -64,17 +66,19 @@ class Weights(ABC):
     def _gather(self, tensor: Tensor | shards.Shard) -> Tensor:
         return shards.all_gather(tensor, self._placement.device, self._placement.dtype)
 
-    def fill(self, model: LanguageModel, values: Values, *, everything: bool = False) -> None:
+    def fill(self, model: LanguageModel, values: NamedShards, *, everything: bool = False) -> None:
         """Set the weights of a model without an adapter, as if the master weights were `values`.
 
         With LoRA, only the adapted weights are set, unless `everything` is true.
         """
-        parameters, adapter = model.plain_parameters(), self.trained.adapter
-        for name, weight in self.plain(values, adapter.targets if adapter and not everything else None):
+        parameters, adapter = model.base_parameters(), self.trained.adapter
+        for name, weight in self.merged_parameters(
+            values, adapter.targets if adapter and not everything else None
+        ):
             shards.put(parameters[name], weight)
 
 
-class OneDevice(Weights):
+class UnshardedWeights(Weights):
     """The trainer and the sampler use the same module."""
 
     def __init__(self, model: LanguageModel, placement: Placement, load: Load) -> None:
@@ -87,7 +91,7 @@ class OneDevice(Weights):
                 parameter.data = parameter.data.to(placement.dtype)
                 parameter.register_post_accumulate_grad_hook(partial(_accumulate_gradient, master))
                 self._compute_copies.append((parameter, master))
-        model.lay_out()
+        model.fuse_projections()
         self._unmerged: dict[str, Tensor] = {}
 
     def _place(self, model: LanguageModel) -> LanguageModel:
@@ -113,7 +117,7 @@ class OneDevice(Weights):
         adapter = self.trained.adapter
         if not adapter or active == self._merged:
             return
-        parameters = self.trained.plain_parameters()
+        parameters = self.trained.base_parameters()
         for name in adapter.targets:
             weight = parameters[name]
             if name not in self._unmerged:
@@ -128,7 +132,7 @@ class OneDevice(Weights):
         self._merged = active
 
 
-class Sharded(Weights):
+class ShardedWeights(Weights):
     """FSDP2 shards the master weights over the ranks. A sampler in the same process has a full copy."""
 
     _sampler_model: LanguageModel | None = None
@@ -147,7 +151,7 @@ class Sharded(Weights):
         self._sampler_model = self._placement.frozen(build_model())
         self.fill(self._sampler_model, self.masters, everything=True)
         buffers = dict(self._sampler_model.hf.named_buffers())
-        for name, buffer in self.trained.plain_buffers().items():
+        for name, buffer in self.trained.base_buffers().items():
             buffers[name].copy_(buffer)
         return self._sampler_model
 

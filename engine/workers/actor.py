@@ -104,7 +104,7 @@ class WorkerActor:
         if multi_node:
             os.environ["HCCL_SOCKET_IFNAME"] = interface
         # Read from a file, because Ray writes a runtime environment to its logs, secrets and all.
-        os.environ.update(Environment.read(self._folder.environment).whole() | from_ray)
+        os.environ.update(Environment.read(self._folder.environment).with_secrets() | from_ray)
 
     @Rpc()
     def processes(self) -> list[events.Worker]:

@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from rlctl.engine.common.stack_dumps import dump_stacks_before, watched
+from rlctl.engine.common.stack_dumps import dump_stacks_before, dump_stacks_on_hang
 from rlctl.system import liveness
 from rlctl.system.processes import START_MINUTES
 
@@ -47,7 +47,7 @@ class WorkerHeartbeat:
 
     @contextlib.contextmanager
     def during_call(self, hang_minutes: float) -> Iterator[None]:
-        with watched(hang_minutes):
+        with dump_stacks_on_hang(hang_minutes):
             self._call_minutes = hang_minutes
             try:
                 yield

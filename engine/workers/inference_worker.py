@@ -42,7 +42,9 @@ class InferenceWorker(RolloutWorker, NativeWorker):
         self.parts = self.teachers, self.reward_models, self.sender, Profiler(loader.device, rank)
 
     def tune(self) -> MemorySettings:
-        return memory_estimate.tune(self._plan, self._recipe, self._loader.device.total_memory())
+        return memory_estimate.choose_memory_settings(
+            self._plan, self._recipe, self._loader.device.total_memory()
+        )
 
     def load_models(self, settings: MemorySettings, start: Path | None = None) -> LoadReport:
         self._loader.start = start

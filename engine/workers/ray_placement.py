@@ -94,7 +94,9 @@ def start_workers(
         )
 
     pools = {
-        name: start_group(name, pool.devices_per_node, pool.width if isinstance(pool, Engine) else 1, {})
+        name: start_group(
+            name, pool.devices_per_node, pool.devices_per_worker if isinstance(pool, Engine) else 1, {}
+        )
         for name, pool in recipe.pools.items()
     }
     return start_group("trainer", plan.demand.trainers_per_node, 1, pools)

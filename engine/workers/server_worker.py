@@ -17,7 +17,7 @@ from rlctl.engine.inference.servers.backend import DraftCounts, ScoredToken
 from rlctl.engine.inference.servers.config import server_config
 from rlctl.engine.inference.weight_buckets import Bucket
 from rlctl.engine.models.memory_estimate import MemorySettings
-from rlctl.engine.models.teacher_outputs import UNREAL
+from rlctl.engine.models.teacher_outputs import PADDING_LOGPROB
 from rlctl.engine.profiling.phases import phase
 from rlctl.engine.workers.interface import LoadReport, RolloutWorker, Teacher
 from rlctl.engine.workers.rpc import R, Rpc
@@ -120,7 +120,7 @@ class ServerWorker(RolloutWorker, Teacher):
                 positions = await self._backend.score(tokens, len(trajectory.prompt), top_k)
             note_progress()
             return [
-                scored if token < self._plan.real_tokens else scored._replace(logprob=UNREAL)
+                scored if token < self._plan.real_tokens else scored._replace(logprob=PADDING_LOGPROB)
                 for scored, token, sampled in zip(
                     positions, trajectory.response, trajectory.sampled, strict=True
                 )

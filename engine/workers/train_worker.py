@@ -103,7 +103,7 @@ class TrainWorker(NativeWorker):
 
     def release_device(self) -> None:
         if self._loader.placement.on_host:
-            self._teachers.forget_heads()
+            self._teachers.free_lm_heads()
         self.inference.release_device()
 
     @Rpc("training")

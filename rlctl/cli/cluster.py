@@ -12,7 +12,7 @@ from typing import Annotated
 from cyclopts import App, Parameter
 
 from rlctl.cli.arguments import Json
-from rlctl.cli.options import Cpus, Devices, devices_named, parse_address, resolve_token_file
+from rlctl.cli.machine_options import Cpus, Devices, parse_address, parse_devices, resolve_token_file
 from rlctl.cli.output import echo, echo_err, print_json, print_table
 from rlctl.client.connection import connect
 from rlctl.errors import BadInput, RlctlError
@@ -73,7 +73,7 @@ def join(
     if not re.fullmatch(r"[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?", name, re.ASCII):
         raise BadInput("--name", f"{name!r:.80} is not a node name", "Use up to 63 letters, digits and ._-")
     token = resolve_token_file(token_file)
-    offered = machine.find_devices() if devices is None else devices_named(devices)
+    offered = machine.find_devices() if devices is None else parse_devices(devices)
     # All nodes may share the user's home, so use /tmp. A fixed name lets a node find what a killed join left.
     digest = hashlib.sha256(f"{os.getuid()} {head} {name}".encode()).hexdigest()[:16]
     home = Home(private_folder(Path("/tmp") / f"rlctl-{digest}"))

@@ -13,7 +13,7 @@ import msgspec
 from cyclopts import App, Parameter, validators
 
 from rlctl.cli.arguments import Json
-from rlctl.cli.options import Cpus, Devices, devices_named, parse_address, resolve_token_file
+from rlctl.cli.machine_options import Cpus, Devices, parse_address, parse_devices, resolve_token_file
 from rlctl.cli.output import echo, echo_err, print_fields, print_json
 from rlctl.client.connection import Client, destination, ensure_daemon, is_running
 from rlctl.errors import BadInput, Unreachable
@@ -70,7 +70,7 @@ def start(
     token = None if ray is None else ""  # a saved token belongs to the previous --ray
     choices = {
         "cpus": cpus,
-        **({} if devices is None else msgspec.structs.asdict(devices_named(devices))),
+        **({} if devices is None else msgspec.structs.asdict(parse_devices(devices))),
         "head": head and _head_address(parse_address("--head", head, daemon_settings.RAY_PORT)),
         "ray": ray and parse_address("--ray", ray, daemon_settings.RAY_PORT),
         "token_file": str(resolve_token_file(token_file)) if token_file else token,

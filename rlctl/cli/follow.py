@@ -113,7 +113,7 @@ def _event_line(run: Run, event: events.Event) -> str:
             summary = _format_metrics(values, {"reward/mean": "reward", "divergence": "divergence"})
             summary = summary or _format_metrics(values, {"loss": "loss"})
             return f"step {step}/{run.steps}  {summary}  {left} left"
-        case events.Changed("queued" | "starting" as state, reason) if reason or state == "starting":
+        case events.StateChanged("queued" | "starting" as state, reason) if reason or state == "starting":
             return f"{state}: {reason or 'loading the model'}"
         case events.Edit(step) | events.Round(step):
             return f"step {step}: {event.describe()}"

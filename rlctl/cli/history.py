@@ -29,8 +29,8 @@ _SAMPLE_COLUMNS = (
 )
 
 
-def _event_pages(client: Client, id: str, kinds: list[str]) -> Iterator[reports.Records]:
-    page = reports.Records([], 0, more=True)
+def _event_pages(client: Client, id: str, kinds: list[str]) -> Iterator[reports.EventPage]:
+    page = reports.EventPage([], 0, more=True)
     while page.more:
         page = client.ask(protocol.GetEvents(page.reached, id, kinds))
         yield page
@@ -46,7 +46,7 @@ def logs(
     """Print what a run's processes logged and printed."""
     entries = []
 
-    def show(records: list[reports.Record]) -> None:
+    def show(records: list[reports.EventRecord]) -> None:
         for record in records:
             if not isinstance(record.event, events.Log):
                 continue
@@ -70,20 +70,20 @@ def logs(
 def events_(run: RunName, /, *, json: Json = False) -> None:
     """Print a run's events: state changes, attempts, edits, guards, checkpoints, and who requested what."""
     with connect() as client:
-        pages = _event_pages(client, client.ask(protocol.GetRun(run)).id, [*events.STORY, "ended"])
+        pages = _event_pages(client, client.ask(protocol.GetRun(run)).id, [*events.HISTORY_KINDS, "ended"])
         records = [record for page in pages for record in page.records]
     if json:
         print_json([_as_object(record) for record in records])
         return
     rows = []
     for record in records:
-        if text := events.tell(record.event):
+        if text := events.describe_event(record.event):
             when = time.strftime("%m-%d %H:%M:%S", time.localtime(record.time))
             rows.append((when, record.attempt, one_line(text, 300)))
     print_table(("TIME", "ATTEMPT", "EVENT"), rows)
 
 
-def _as_object(record: reports.Record) -> dict[str, object]:
+def _as_object(record: reports.EventRecord) -> dict[str, object]:
     return {
         "seq": record.seq,
         "time": record.time,
@@ -160,7 +160,7 @@ def samples(
         request = protocol.GetSamples(detail.id, step, eval, errored, worst, tokens)
         completions = paging.samples(client, request, limit)
     if json:
-        print_json([paging.as_object(sample, tokens) for sample in completions])
+        print_json([paging.sample_as_dict(sample, tokens) for sample in completions])
         return
     if not completions and (step or 0) > detail.step:
         echo_err(f"The run is at step {detail.step}.")

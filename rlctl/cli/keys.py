@@ -9,7 +9,7 @@ import msgspec
 import zmq
 from cyclopts import App, Parameter, validators
 
-from rlctl.cli import options
+from rlctl.cli import machine_options
 from rlctl.cli.arguments import Json
 from rlctl.cli.output import echo, echo_err, print_json, print_table
 from rlctl.client.connection import connect
@@ -50,12 +50,12 @@ def add(
     public, secret = (key.decode() for key in zmq.curve_keypair())
     fields = {"name": name, "role": role, "public": public, "max_devices": max_devices}
     try:
-        member = msgspec.convert(fields, protocol.Member)
+        member = msgspec.convert(fields, protocol.AuthorizedKey)
     except msgspec.ValidationError:
         fix = "Use up to 64 letters, digits and ._@+-"
         raise BadInput(name[:80], "this name, or --max-devices, is not allowed", fix) from None
     file = file or Path(f"{name}.key")
-    address = address and options.parse_address("--address", address, daemon_settings.CLIENT_PORT)
+    address = address and machine_options.parse_address("--address", address, daemon_settings.CLIENT_PORT)
     file.touch(mode=0o600, exist_ok=False)
     try:
         with connect() as client:

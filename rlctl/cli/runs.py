@@ -109,7 +109,7 @@ def wait(run: RunName, /, *, follow: Follow = False, json: Json = False) -> int:
     with connect() as client:
         if follow and not json:
             return follow_run(client, client.ask(protocol.GetRun(run)).id, detached_status=DETACHED)
-        ended = client.until_still(run, echo_err)
+        ended = client.wait_until_inactive(run, echo_err)
     print_state(ended, json)
     return exit_status(ended)
 

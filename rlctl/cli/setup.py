@@ -32,13 +32,13 @@ def init(
     /,
 ) -> None:
     """Write a short, commented recipe to start from."""
-    from rlctl.config.templates import MARK, starter
+    from rlctl.config.templates import MARK, starter_recipe
 
     if algorithm not in _algorithm_types():
         fix = f"Use one of: {', '.join(_algorithm_types())}."
         raise BadInput("ALGORITHM", f"{algorithm!r:.80} is not an algorithm type", fix)
     path = file or Path(f"{algorithm}.toml")
-    text = starter(algorithm)
+    text = starter_recipe(algorithm)
     try:
         with path.open("x", encoding="utf-8") as new:
             new.write(text)

@@ -11,7 +11,7 @@ from rlctl.client.connection import connect
 from rlctl.errors import BadInput
 from rlctl.rpc import protocol
 from rlctl.run import code
-from rlctl.run.events import Steered
+from rlctl.run.events import UserAction
 from rlctl.text.display import size
 
 Step = Annotated[int | None, Parameter(validator=validators.Number(gte=1, lte=2**31))]
@@ -29,7 +29,7 @@ def cancel(run: RunName, /, *, json: Json = False) -> None:
 
 def _stop_run(run: str, action: Literal["pause", "cancel"], json: bool) -> None:
     with connect() as client:
-        print_state(client.until_still(client.ask(protocol.Steer(run, action)).id, echo_err), json)
+        print_state(client.wait_until_inactive(client.ask(protocol.Steer(run, action)).id, echo_err), json)
 
 
 def resume(
@@ -61,10 +61,14 @@ def resume(
                 raise BadInput("--reload-code", "the run has no Python reward, tool or plug-in", "Omit it.")
             echo_err(f"The code is now {client.ask(protocol.ReplaceCode(detail.id, files), timeout=600)}.")
         if changes and not detail.active:
-            client.ask(protocol.Change(detail.id, changes))
+            client.ask(protocol.EditRun(detail.id, changes))
         print_state(client.ask(protocol.Steer(detail.id, "resume")), json)
         for record in client.ask(protocol.GetEvents(last_seq, detail.id, ["steered"])).records:
-            if isinstance(record.event, Steered) and record.event.action == "resume" and record.event.detail:
+            if (
+                isinstance(record.event, UserAction)
+                and record.event.action == "resume"
+                and record.event.detail
+            ):
                 echo_err(f"{record.event.detail.capitalize()}.")
         return follow_run(client, detail.id, last_seq) if follow else 0
 
@@ -86,7 +90,7 @@ def set_(
     if not values:
         raise BadInput("set", "there is nothing to set", f"For example: rlctl set {run} train.lr=1e-5")
     with connect() as client:
-        changed = client.ask(protocol.Change(run, list(values), at))
+        changed = client.ask(protocol.EditRun(run, list(values), at))
         if json:
             print_json(client.ask(protocol.GetRun(changed.id)))
             return

@@ -58,7 +58,7 @@ class Run:
     def wait(self) -> None:
         """Wait until the run ends or pauses, and raise `RlctlError` unless it has succeeded."""
         with connect(self._where) as client:
-            run = client.until_still(self.id, log.warning)
+            run = client.wait_until_inactive(self.id, log.warning)
         if run.state != "succeeded":
             cause = "the run failed" if run.state == "failed" else f"the run was {run.state}"
             fix = f"See `rlctl show {self.id}`. `rlctl resume {self.id}` continues from its last checkpoint."
@@ -92,7 +92,7 @@ class Run:
             raise BadInput("samples", f"the limit is {limit}", "Give 1 or more, or None for all.")
         with connect(self._where) as client:
             samples = paging.samples(client, request, limit)
-        return [paging.as_object(sample, tokens=False) for sample in samples]
+        return [paging.sample_as_dict(sample, tokens=False) for sample in samples]
 
 
 def _validated(place: str, kind: type[T], **fields: object) -> T:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from rlctl.errors import BadInput
 from rlctl.rpc import protocol
-from rlctl.rpc.reports import Records, Run, Step
+from rlctl.rpc.reports import EventPage, Run, Step
 from rlctl.run.checkpoints import CheckpointFolder, is_step, read_manifest
 from rlctl.run.events import Checkpoints
 from rlctl.text.display import number
@@ -31,7 +31,7 @@ class CheckpointHistory:
     def read(
         cls,
         run: Run,
-        events: Callable[[protocol.GetEvents], Records],
+        events: Callable[[protocol.GetEvents], EventPage],
         metrics: Callable[[protocol.GetMetrics], list[Step]],
     ) -> "CheckpointHistory":
         """Read the history through two functions that answer requests: `Client.ask`, or the daemon's

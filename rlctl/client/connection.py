@@ -146,7 +146,7 @@ class Client:
 
     def follow(
         self, run: str, after: int, on_silence: Callable[[str], None]
-    ) -> Iterator[tuple[reports.RunDetail, list[reports.Record]]]:
+    ) -> Iterator[tuple[reports.RunDetail, list[reports.EventRecord]]]:
         """Yield the run and its new events whenever there are any, until the run is no longer active."""
         while True:
             # The state is fetched first, so that the last iteration has all of the run's events.
@@ -162,7 +162,7 @@ class Client:
                 if not page.records:
                     self.wait_for_event(after)
 
-    def until_still(self, run: str, on_silence: Callable[[str], None]) -> reports.RunDetail:
+    def wait_until_inactive(self, run: str, on_silence: Callable[[str], None]) -> reports.RunDetail:
         for detail, _ in self.follow(run, self.ask(protocol.GetStatus()).seq, on_silence):
             if not detail.active:
                 break

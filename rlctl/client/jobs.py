@@ -65,7 +65,7 @@ def _started(
     name: str, folder: Path, environment: Environment, *, quiet: bool
 ) -> Iterator["subprocess.Popen[bytes]"]:
     """Start the job's process, and kill it when the block ends."""
-    variables = environment.whole()
+    variables = environment.with_secrets()
     descriptors = []
     with contextlib.ExitStack() as cleanup:
         if not quiet and os.isatty(2):

@@ -37,7 +37,7 @@ def samples(client: Client, request: protocol.GetSamples, limit: int | None) -> 
     return fetched[:limit]
 
 
-def as_object(sample: Sample, tokens: bool) -> dict[str, Any]:
+def sample_as_dict(sample: Sample, tokens: bool) -> dict[str, Any]:
     fields: dict[str, Any] = msgspec.to_builtins(msgspec.structs.replace(sample, arrays={}))
     if tokens:
         return fields | {"arrays": {name: list(array.array("f", raw)) for name, raw in sample.arrays.items()}}

@@ -18,7 +18,7 @@ from rlctl.rpc.reports import RunEnvironment
 from rlctl.run import code
 from rlctl.run.code import Code
 from rlctl.run.folder import RunFolder
-from rlctl.run.plan import Plan, Source
+from rlctl.run.plan import Plan, SourceRun
 from rlctl.system.environment import Environment
 
 if TYPE_CHECKING:
@@ -70,7 +70,7 @@ def fixed_settings(recipe: "Recipe") -> dict[str, Any]:
 class RunStager:
     run_environment: RunEnvironment
     user_code: Code
-    sources: Mapping[str, Source] = field(default_factory=dict)
+    sources: Mapping[str, SourceRun] = field(default_factory=dict)
     """The run that each `run:` model path refers to."""
     wait_for_nodes: bool = False
     weights: bool = True

@@ -18,7 +18,7 @@ from rlctl.rpc.protocol import Queueing
 from rlctl.run import code
 from rlctl.run.code import Code
 from rlctl.run.folder import RunFolder
-from rlctl.run.plan import Plan, Source
+from rlctl.run.plan import Plan, SourceRun
 from rlctl.system import machine
 from rlctl.system.paths import Home
 from rlctl.text.urls import require_local
@@ -55,7 +55,7 @@ def check(recipe: "Recipe", queueing: Queueing) -> Plan:
     if Key.current():
         with connect() as client:
             return client.ask_until_done(_submit_request([staging.new_id()], [recipe], queueing, dry=True))[0]
-    sources: dict[str, Source] = {}
+    sources: dict[str, SourceRun] = {}
     if recipe.model.path.startswith("run:"):
         with connect() as client:
             sources = _sources(client, [recipe], queueing)
@@ -130,7 +130,7 @@ def _secrets(recipes: Sequence["Recipe"]) -> dict[str, str]:
     }
 
 
-def _sources(client: Client, recipes: Sequence["Recipe"], queueing: Queueing) -> dict[str, Source]:
+def _sources(client: Client, recipes: Sequence["Recipe"], queueing: Queueing) -> dict[str, SourceRun]:
     paths = {recipe.model.path for recipe in recipes if recipe.model.path.startswith("run:")}
     return {path: client.ask(protocol.GetSource(path, bool(queueing.after))) for path in paths}
 

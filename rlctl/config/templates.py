@@ -17,7 +17,7 @@ _MARKED_KEYS = (
 )
 
 
-def starter(algorithm: str) -> str:
+def starter_recipe(algorithm: str) -> str:
     settings = ALGORITHM_TYPES[algorithm]
     tables = {"model": {"path": "HuggingFaceTB/SmolLM2-135M-Instruct"}, "algorithm": {}} | settings.template
     tables["algorithm"] = {"type": algorithm} | tables["algorithm"]

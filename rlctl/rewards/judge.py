@@ -10,7 +10,7 @@ from rlctl.errors import BadInput
 from rlctl.fields import Positive, Seconds, Text, Url, Variable
 from rlctl.rewards.base import RewardSettings
 from rlctl.rewards.types import RewardInput, RewardOutput, failure, fill_template, without_thinking
-from rlctl.text.display import encodable, whole_words
+from rlctl.text.display import encodable, truncate_at_word
 from rlctl.text.thinking import CLOSE, OPEN
 
 _SCORE = re.compile(r"(?i)\bscore\b[\s*_]*[:=][\s*_\[]*(-?\d{1,12}(?:\.\d{1,12})?)")
@@ -80,17 +80,17 @@ class JudgeClient:
     """The reward function of a `JudgeReward`. It is thread-safe, and setting `closed` ends its waits."""
 
     def __init__(self, settings: JudgeReward) -> None:
-        from rlctl.system.http_client import Poster  # validating a recipe does not need urllib
+        from rlctl.system.http_client import JsonClient  # validating a recipe does not need urllib
 
         self._settings = settings
-        self._poster = Poster(settings.key_secret, settings.retries)
+        self._poster = JsonClient(settings.key_secret, settings.retries)
         self._url = settings.url.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
         self._options: dict[str, Any] = {"temperature": 0, **settings.options}
         self.closed = self._poster.closed
 
     def __call__(self, sample: RewardInput) -> RewardOutput:
         """Score a completion. A judge that cannot be reached or understood gives an error, never a score."""
-        from rlctl.system.http_client import NoAnswer
+        from rlctl.system.http_client import RequestFailed
 
         request = self._request(sample)
         options = self._options
@@ -98,7 +98,7 @@ class JudgeClient:
         while True:
             try:
                 output = self._poster.post(self._url, options | request, timeout, self._parse_response)
-            except NoAnswer as error:
+            except RequestFailed as error:
                 adapted = self._adapt_options(options, error.status, error.message.lower())
                 if adapted == options:
                     return failure(f"the judge {error}")
@@ -148,5 +148,7 @@ class JudgeClient:
         scores = _SCORE.findall(text)
         max_score = self._settings.max_score
         if not scores or not 0 <= float(scores[-1]) <= max_score:
-            return failure(f'the judge gave no "Score: N" from 0 to {max_score:g}: {whole_words(text, 300)}')
+            return failure(
+                f'the judge gave no "Score: N" from 0 to {max_score:g}: {truncate_at_word(text, 300)}'
+            )
         return RewardOutput(float(scores[-1]) / max_score, feedback=text)

@@ -9,7 +9,7 @@ from rlctl.errors import BadInput
 from rlctl.fields import Text
 from rlctl.rewards.base import FunctionReward
 from rlctl.rewards.types import RewardFunction, RewardInput, RewardOutput
-from rlctl.text.thinking import thinking_test
+from rlctl.text.thinking import thinking_predicate
 
 
 class RegexReward(FunctionReward):
@@ -42,7 +42,7 @@ class RegexReward(FunctionReward):
         def score(sample: RewardInput) -> RewardOutput:
             matches = list(pattern.finditer(sample.response))
             if self.match_answer:
-                is_thinking = thinking_test(sample.response)
+                is_thinking = thinking_predicate(sample.response)
                 matches = [match for match in matches if not is_thinking(match.start(group))]
             if not matches:
                 return RewardOutput(0.0, answer="")

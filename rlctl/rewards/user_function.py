@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from rlctl.rewards.types import RewardFunction, RewardInput, RewardOutput, failure
-from rlctl.system.user_code import Awaiter, find, finite
-from rlctl.text.display import encodable, whole_words
+from rlctl.system.user_code import Awaiter, finite, load_callable
+from rlctl.text.display import encodable, truncate_at_word
 
 _MAX_EXTRAS = 256
 _MAX_NAME_LENGTH = 128
@@ -18,7 +18,7 @@ _MAX_TEXT_LENGTH = 2**20
 
 def load(settings: Mapping[str, Any]) -> RewardFunction:
     """Import the function that the keys of a `PythonReward` name."""
-    function = find(Path(settings["path"]), settings["function"])
+    function = load_callable(Path(settings["path"]), settings["function"])
     resolve = Awaiter([function])
 
     def score(sample: RewardInput) -> RewardOutput:
@@ -39,7 +39,7 @@ def _parse_result(result: Any) -> RewardOutput:
         value = result[0]
         metadata = result[-1] if isinstance(result[-1], Mapping) else {}
     if (score := finite(value)) is None:
-        shown = whole_words(repr(result), 200)
+        shown = truncate_at_word(repr(result), 200)
         return failure(f"it returned {shown}, and not a finite number or a dict with one as 'score'")
     numbers = {encodable(str(key)): finite(item) for key, item in metadata.items()}
     extras = {key: number for key, number in numbers.items() if number is not None}

@@ -16,7 +16,7 @@ from rlctl.rpc.keys import Z85
 from rlctl.rpc.reports import Role
 from rlctl.run.code import Code
 from rlctl.run.events import Level, Sample
-from rlctl.run.plan import Plan, Source
+from rlctl.run.plan import Plan, SourceRun
 
 VERSION = b"rlctl/1"
 MAX_REQUEST_BYTES = 2**23
@@ -36,7 +36,7 @@ class Queueing(Struct, frozen=True, forbid_unknown_fields=True):
     wait_for_nodes: bool = False
 
 
-class Member(Struct, frozen=True, forbid_unknown_fields=True):
+class AuthorizedKey(Struct, frozen=True, forbid_unknown_fields=True):
     """An entry of the list of keys that may connect."""
 
     name: Annotated[str, Meta(pattern=r"\A\w[\w.@+-]{0,63}\Z")]
@@ -59,7 +59,7 @@ class GetRunEnvironment(Request[reports.RunEnvironment], frozen=True, tag="GetVe
     """Get what a client must know about the cluster to check a recipe."""
 
 
-class GetSource(Request[Source], frozen=True):
+class GetSource(Request[SourceRun], frozen=True):
     """Resolve a model path `run:NAME@WHICH`. If `later`, its checkpoint need not exist yet."""
 
     path: str
@@ -166,7 +166,7 @@ class FindSamples(Request[reports.SamplePage], frozen=True):
     search: str = ""
 
 
-class ReadSample(Request[reports.Reading], frozen=True):
+class ReadSample(Request[reports.SampleDetail], frozen=True):
     id: Natural
     pieces: bool = False
 
@@ -182,7 +182,7 @@ class FindTasks(Request[reports.TaskPage], frozen=True):
     limit: PageSize = 500
 
 
-class FindLogs(Request[reports.Records], frozen=True):
+class FindLogs(Request[reports.EventPage], frozen=True):
     """Find the newest matching lines of at least this level, among a run's last 200,000."""
 
     run: str
@@ -194,7 +194,7 @@ class FindLogs(Request[reports.Records], frozen=True):
     limit: PageSize = 2000
 
 
-class GetEvents(Request[reports.Records], frozen=True):
+class GetEvents(Request[reports.EventPage], frozen=True):
     after: Natural = 0
     run: str | None = None
     kinds: Annotated[list[str], Meta(max_length=32)] | None = None
@@ -214,7 +214,7 @@ class Steer(RunRequest[reports.Run], frozen=True):
     action: Literal["pause", "resume", "cancel"]
 
 
-class Change(RunRequest[reports.Run], frozen=True, tag="Change"):
+class EditRun(RunRequest[reports.Run], frozen=True, tag="Change"):
     """Edit a run. Each override is KEY=VALUE, and applies from the next step, or from step `at`."""
 
     overrides: Annotated[list[str], Meta(min_length=1, max_length=64)]
@@ -257,13 +257,13 @@ class Drain(Request[None], frozen=True):
     undo: bool = False
 
 
-class ListKeys(Request[list[Member]], frozen=True):
+class ListKeys(Request[list[AuthorizedKey]], frozen=True):
     needs = "admin"
 
 
 class AddKey(Request[reports.Listener], frozen=True):
     needs = "admin"
-    member: Member
+    member: AuthorizedKey
 
 
 class RemoveKey(Request[None], frozen=True):
@@ -281,7 +281,7 @@ AnyRequest = (
     GetStatus | GetRunEnvironment | GetSource | ListRuns
     | GetRun | GetDiskUse | GetMetrics | GetSamples | GetEvents
     | GetNewSteps | GetCurves | FindSamples | ReadSample | FindTasks | FindLogs
-    | Submit | SubmitRecipes | Fork | Steer | Change | ReplaceCode | Pin | Remove | Prune
+    | Submit | SubmitRecipes | Fork | Steer | EditRun | ReplaceCode | Pin | Remove | Prune
     | ListNodes | Drain | ListKeys | AddKey | RemoveKey | Stop
 )  # fmt: skip
 

@@ -77,7 +77,7 @@ class RunDetail(Run, frozen=True, kw_only=True):
     """The recipe as it was submitted, before any edit."""
 
 
-class Record(Struct, frozen=True):
+class EventRecord(Struct, frozen=True):
     """An event with the sequence number that the daemon gave it."""
 
     seq: int
@@ -87,8 +87,8 @@ class Record(Struct, frozen=True):
     event: Event
 
 
-class Records(Struct, frozen=True):
-    records: list[Record]
+class EventPage(Struct, frozen=True):
+    records: list[EventRecord]
     reached: int
     """Every matching event up to this sequence number has been returned."""
     more: bool
@@ -154,7 +154,7 @@ class SamplePage(Struct, frozen=True):
     under_way: bool
 
 
-class Reading(Struct, frozen=True):
+class SampleDetail(Struct, frozen=True):
     sample: Sample
     pieces: list[str]
     """The text of each token after the prompt."""

@@ -75,7 +75,7 @@ def verify(folder: Path, kind: str = "") -> Manifest | None:
         return None
 
 
-def share(source: Path, target: Path, kind: str = "") -> None:
+def link_checkpoint(source: Path, target: Path, kind: str = "") -> None:
     """Hard-link or copy a checkpoint into another run's folder, so that pruning the source leaves it."""
     manifest = read_manifest(source)
     if manifest is None:
@@ -109,7 +109,7 @@ def best(manifests: Iterable[Manifest], count: int) -> list[int]:
     return [step for _, step in sorted(scored, reverse=True)[:count]]
 
 
-def worth_keeping(
+def steps_to_keep(
     manifests: Collection[Manifest], settings: "Checkpoint", spared: Collection[int], *, unfinished: bool
 ) -> set[int]:
     """Choose the steps to keep: the newest, best and spared, milestones, and an unfinished run's resume

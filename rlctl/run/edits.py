@@ -51,7 +51,7 @@ class RequestedEdits(_JsonFile):
     def spared(self) -> set[int]:
         return {*self.pinned, *(int(which) for which in self.needed.values() if which.isdecimal())}
 
-    def widen(self, rules: "Checkpoint") -> "Checkpoint":
+    def retention_rules(self, rules: "Checkpoint") -> "Checkpoint":
         """Return retention rules that also keep the newest or the best checkpoint, if a child needs it."""
         keep = max(rules.keep, 1 if "" in self.needed.values() else 0)
         keep_best = max(rules.keep_best, 1 if "best" in self.needed.values() else 0)
@@ -81,7 +81,7 @@ def read_edits(folder: RunFolder) -> tuple[RequestedEdits, AppliedEdits]:
     return RequestedEdits.read(folder.requested_edits), AppliedEdits.read(folder.applied_edits)
 
 
-def applied(plan: Plan, edits: Iterable[Edit]) -> dict[str, Any]:
+def recipe_table_with(plan: Plan, edits: Iterable[Edit]) -> dict[str, Any]:
     """Return the plan's recipe table with these edits, and with its length in steps."""
     table = {
         name: dict(value) if isinstance(value, dict) else value for name, value in plan.recipe_table.items()
@@ -99,4 +99,4 @@ def recipe_with(plan: Plan, edits: Iterable[Edit]) -> "Recipe":
     """Return the edited recipe. Edits were checked when requested, so no rule here can end a run."""
     from rlctl.config.recipe import Recipe
 
-    return Recipe.model_validate(applied(plan, edits))
+    return Recipe.model_validate(recipe_table_with(plan, edits))

@@ -10,7 +10,7 @@ from rlctl.text.display import plain
 
 State = Literal["queued", "starting", "running", "paused", "succeeded", "failed", "cancelled"]
 ACTIVE: tuple[State, ...] = ("queued", "starting", "running")
-SPENT = ("time/step", "time/eval", "time/checkpoint")
+STEP_TIME_METRICS = ("time/step", "time/eval", "time/checkpoint")
 """The metrics whose sum is the time that a step took from its run."""
 _Fault = Literal["lost_worker", "lost_driver", "lost_node", "lost_ray", "lost_storage", "hang"]
 Cause = Literal["", "requested", "preempted", _Fault, "out_of_memory", "disk_full", "guard", "error"]
@@ -26,9 +26,9 @@ PHASES = {
     "tools": "in tools",
 }
 """The phases of a step, each with its description. Where several overlap, the first counts."""
-CUT_SHORT = ("length", "turns")
+TRUNCATED_FINISHES = ("length", "turns")
 """The values of a completion's `finish` that mean that it was truncated."""
-MOST_SHOWN = 4096
+MAX_SAMPLES_SHOWN = 4096
 """The most completions that a list shows, that are reported as they arrive, or that a round records."""
 
 
@@ -176,7 +176,7 @@ class Edit(_Event, frozen=True):
         return f"{changes} (by {self.by})"
 
 
-class Fired(_Event, frozen=True, tag="fired"):
+class GuardFired(_Event, frozen=True, tag="fired"):
     """A guard's condition was met."""
 
     step: int
@@ -202,7 +202,7 @@ class Ended(_Event, frozen=True):
     """The node at fault, if it is known."""
 
 
-class Steered(_Event, frozen=True, tag="steered"):
+class UserAction(_Event, frozen=True, tag="steered"):
     """A user has acted on the run, for example by pausing or editing it."""
 
     by: str
@@ -210,7 +210,7 @@ class Steered(_Event, frozen=True, tag="steered"):
     detail: str = ""
 
 
-class Changed(_Event, frozen=True, tag="changed"):
+class StateChanged(_Event, frozen=True, tag="changed"):
     """The daemon moved the run to a state."""
 
     state: State
@@ -218,16 +218,16 @@ class Changed(_Event, frozen=True, tag="changed"):
 
 
 _DriverEvent = (
-    Started | Rewind | Metrics | Samples | Progress | Round | Log | Checkpoints | Edit | Fired | Ended
+    Started | Rewind | Metrics | Samples | Progress | Round | Log | Checkpoints | Edit | GuardFired | Ended
 )
-Event = _DriverEvent | Steered | Changed
-STORY = ["changed", "started", "rewind", "checkpoints", "round", "edit", "fired", "steered"]
+Event = _DriverEvent | UserAction | StateChanged
+HISTORY_KINDS = ["changed", "started", "rewind", "checkpoints", "round", "edit", "fired", "steered"]
 """The kinds of event that make up a run's history, each of which has a description."""
 
 
-def tell(event: Event) -> str:
+def describe_event(event: Event) -> str:
     match event:
-        case Changed(state, reason):
+        case StateChanged(state, reason):
             return f"{state}: {reason}" if reason else state
         case Started(workers, version):
             return f"rlctl {version} on {', '.join(dict.fromkeys(worker.node for worker in workers))}"
@@ -239,9 +239,9 @@ def tell(event: Event) -> str:
             return f"checkpoints: {', '.join(map(str, steps))}"
         case Edit(step) | Round(step):
             return f"step {step}: {event.describe()}"
-        case Fired(step, guard, action, text):
+        case GuardFired(step, guard, action, text):
             return f"step {step}: guard {guard} ({action}): {text}"
-        case Steered(by, action, detail):
+        case UserAction(by, action, detail):
             return f"{by}: {action} {detail}"
     return ""
 

@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from rlctl.config.schema.guard import BUILT_IN, Guard
-from rlctl.run.events import Fired
+from rlctl.run.events import GuardFired
 
 
-def in_force(configured: Sequence[Guard], *, true_on_policy: Literal["auto"] | bool) -> list[Guard]:
+def active_guards(configured: Sequence[Guard], *, true_on_policy: Literal["auto"] | bool) -> list[Guard]:
     """Return the built-in and configured guards that are not off. A log-probability gap stops the run if
     `true_on_policy` is true, and only warns under `auto`."""
     guards = {name: Guard.model_validate({"name": name}) for name in BUILT_IN}
@@ -19,9 +19,9 @@ def in_force(configured: Sequence[Guard], *, true_on_policy: Literal["auto"] | b
     return [guard for guard in guards.values() if guard.action != "off"]
 
 
-def judge(
+def evaluate_guards(
     guards: Sequence[Guard], state: Mapping[str, Any], step: int, metrics: Mapping[str, float]
-) -> tuple[dict[str, Any], list[Fired]]:
+) -> tuple[dict[str, Any], list[GuardFired]]:
     """Return the guards' next state, as JSON values, and those that fire. A guard fires again only after its
     condition has cleared."""
     after = dict(state)
@@ -31,13 +31,15 @@ def judge(
             continue
         key = f"{guard.title} {guard.metric}"  # a fork may have other guards than its checkpoint
         before = state.get(key, {"values": [], "firing": False})
-        values = [float(value) for value in (*before["values"], metrics[guard.metric])][-guard.memory :]
-        trouble = guard.trouble(values)
-        if trouble and not before["firing"] and guard.action != "off":
-            fired.append(Fired(step, guard.title, guard.action, trouble))
-        if trouble and guard.action == "stop":  # a resumed run starts with an empty window
+        values = [float(value) for value in (*before["values"], metrics[guard.metric])][
+            -guard.values_needed :
+        ]
+        violation = guard.violation(values)
+        if violation and not before["firing"] and guard.action != "off":
+            fired.append(GuardFired(step, guard.title, guard.action, violation))
+        if violation and guard.action == "stop":  # a resumed run starts with an empty window
             values = []
-            trouble = ""
+            violation = ""
         # The values are stored as text, since JSON has no NaN.
-        after[key] = {"values": [repr(value) for value in values], "firing": bool(trouble)}
+        after[key] = {"values": [repr(value) for value in values], "firing": bool(violation)}
     return after, fired

@@ -17,7 +17,7 @@ FORMAT = 1
 _LEFT_OUT = "(left out)"
 
 
-class Shape(msgspec.Struct, frozen=True):
+class ModelShape(msgspec.Struct, frozen=True):
     """The sizes of a model that decide its memory."""
 
     parameters: int
@@ -40,7 +40,7 @@ class ModelInfo(msgspec.Struct, frozen=True):
     """The hub's commit."""
     fingerprint: str
     architecture: str
-    shape: Shape
+    shape: ModelShape
     positions: int | None
     stop_tokens: list[int]
     is_native: bool = msgspec.field(name="tuned")
@@ -51,7 +51,7 @@ class ModelInfo(msgspec.Struct, frozen=True):
     """Whether the model's remote code may run."""
 
 
-class Source(msgspec.Struct, frozen=True):
+class SourceRun(msgspec.Struct, frozen=True):
     """The run whose weights another run starts from."""
 
     run: str
@@ -62,7 +62,7 @@ class Source(msgspec.Struct, frozen=True):
     """The source run's `[lora]` table. With a rank, its checkpoints hold only an adapter."""
 
 
-class Dropped(msgspec.Struct, frozen=True):
+class DroppedRows(msgspec.Struct, frozen=True):
     """Rows that were left out for one reason."""
 
     split: str
@@ -84,7 +84,7 @@ class Inputs(msgspec.Struct, frozen=True, kw_only=True):
 
     rows: int
     eval_rows: int
-    dropped: list[Dropped]
+    dropped: list[DroppedRows]
     prompt_key: str
     answer_key: str | None
     completion_keys: list[str] = msgspec.field(name="reply_keys", default_factory=list)
@@ -98,7 +98,7 @@ class Inputs(msgspec.Struct, frozen=True, kw_only=True):
     longest_example_tokens: int = 0
     """The greatest length of a prompt together with its row's completion."""
     model: ModelInfo
-    source: Source | None
+    source: SourceRun | None
     data_sha256: dict[str, str]
     """The hash of each data file. A file from the hub is named with its commit."""
     rendered_at: str = ""

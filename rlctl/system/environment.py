@@ -90,7 +90,7 @@ class Environment(msgspec.Struct, frozen=True):
     def write(self, path: Path) -> None:
         write_atomically(path, json.dumps(msgspec.structs.asdict(self), indent=1).encode())
 
-    def whole(self) -> dict[str, str]:
+    def with_secrets(self) -> dict[str, str]:
         """Return the variables together with the secrets."""
         return self.variables | self.secrets
 

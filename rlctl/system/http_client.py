@@ -18,7 +18,7 @@ from typing import TypeVar
 
 from rlctl.errors import describe
 from rlctl.system import liveness
-from rlctl.text.display import duration, encodable, plain, whole_words
+from rlctl.text.display import duration, encodable, plain, truncate_at_word
 
 T = TypeVar("T")
 RATE_LIMIT_SECONDS = 600.0
@@ -41,7 +41,7 @@ def opener() -> urllib.request.OpenerDirector:
     return urllib.request.build_opener(_NoRedirects)
 
 
-class NoAnswer(Exception):
+class RequestFailed(Exception):
     """A request failed. The text continues a sentence that begins with the server's name."""
 
     def __init__(self, cause: str, status: int | None = None, message: str = "") -> None:
@@ -54,11 +54,11 @@ class NoAnswer(Exception):
         self.is_rate_limit = False
         self.is_final = False
 
-    def with_detail(self, detail: str) -> "NoAnswer":
-        return NoAnswer(self.cause + detail, self.status, self.message)
+    def with_detail(self, detail: str) -> "RequestFailed":
+        return RequestFailed(self.cause + detail, self.status, self.message)
 
 
-class Poster:
+class JsonClient:
     """Posts JSON, from any number of threads.
 
     A lost connection, a timeout and 5xx are retried `retries` times. A rate limit uses up no retries: it
@@ -89,7 +89,7 @@ class Poster:
         while True:
             try:
                 return read(self._send(request, seconds))
-            except NoAnswer as error:
+            except RequestFailed as error:
                 if error.is_rate_limit:
                     wait = self._rate_limit_wait(error, rate_limits)
                     rate_limits += 1
@@ -110,15 +110,15 @@ class Poster:
             with contextlib.closing(error):
                 raise self._http_failure(error) from None
         except (OSError, HTTPException, ValueError) as error:
-            raise NoAnswer(f"gave no answer ({describe(error)})") from None
+            raise RequestFailed(f"gave no answer ({describe(error)})") from None
         self._limited_since = None
         return body
 
-    def _http_failure(self, error: urllib.error.HTTPError) -> NoAnswer:
+    def _http_failure(self, error: urllib.error.HTTPError) -> RequestFailed:
         body = b""
         with contextlib.suppress(OSError, HTTPException):
             body = error.read(_MAX_ERROR_BYTES)
-        failure = NoAnswer(f"answered {error.code} {error.reason}", error.code, self.message_in(body))
+        failure = RequestFailed(f"answered {error.code} {error.reason}", error.code, self.message_in(body))
         failure.retry_after = _retry_after(error.headers)
         if error.code == 429:
             failure.is_final = b"insufficient_quota" in body  # OpenAI's code for an account with no credit
@@ -139,9 +139,9 @@ class Poster:
             text = content if isinstance(content, str) else json.dumps(content, ensure_ascii=False)
         if len(self._key) >= _MIN_KEY_LENGTH:
             text = text.replace(self._key, f"<{self._key_secret}>")
-        return plain(whole_words(encodable(" ".join(text.split())), _MAX_MESSAGE_LENGTH))
+        return plain(truncate_at_word(encodable(" ".join(text.split())), _MAX_MESSAGE_LENGTH))
 
-    def _rate_limit_wait(self, error: NoAnswer, rate_limits: int) -> float:
+    def _rate_limit_wait(self, error: RequestFailed, rate_limits: int) -> float:
         """Return the seconds to wait. Raises NoAnswer if the limit would then have lasted too long."""
         now = time.monotonic()
         since = self._limited_since  # read once, since another thread may reset it

@@ -24,7 +24,7 @@ TUNING = "RAY_[a-z]*"
 """Ray's own settings, such as RAY_health_check_timeout_ms, which are passed on from the shell."""
 
 
-def privacy(host: str, token_file: Path | None) -> dict[str, str]:
+def privacy_variables(host: str, token_file: Path | None) -> dict[str, str]:
     """Return the variables with which a Ray at `host` sends no usage reports, and requires the token."""
     variables = {
         "RAY_USAGE_STATS_ENABLED": "0",
@@ -76,7 +76,7 @@ class RayNode:
         (self._folder / "ray_bootstrap_config.yaml").write_text("{}\n")
         # Only by this timeout does Ray notice a worker that was killed as it started. It then tries again.
         environment = {"RAY_worker_register_timeout_seconds": "15"}
-        environment |= inherited(*SYSTEM, TUNING) | privacy(host, token_file) | devices.variables()
+        environment |= inherited(*SYSTEM, TUNING) | privacy_variables(host, token_file) | devices.variables()
         environment |= ray_logs.ROTATION
         environment |= {
             "HOME": str(self._folder),

@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from rlctl.errors import describe
-from rlctl.text.display import whole_words
+from rlctl.text.display import truncate_at_word
 
 if TYPE_CHECKING:
     import asyncio
@@ -46,7 +46,7 @@ def load(path: Path) -> ModuleType:
     return module
 
 
-def take(module: ModuleType, name: str, kind: str = "function") -> Any:
+def get_callable(module: ModuleType, name: str, kind: str = "function") -> Any:
     """Return a module's function or class. If it is missing, the error lists the ones that exist."""
     member = getattr(module, name, None)
     if not callable(member):
@@ -57,9 +57,9 @@ def take(module: ModuleType, name: str, kind: str = "function") -> Any:
     return member
 
 
-def find(path: Path, name: str, kind: str = "function") -> Any:
+def load_callable(path: Path, name: str, kind: str = "function") -> Any:
     """Import a file, and return its function or class of this name."""
-    return take(load(path), name, kind)
+    return get_callable(load(path), name, kind)
 
 
 class Awaiter:
@@ -90,7 +90,7 @@ def accepted(function: Callable[..., Any], keywords: Mapping[str, Any]) -> dict[
     return {name: value for name, value in keywords.items() if takes_any or name in parameters}
 
 
-def blame(error: BaseException) -> str:
+def format_user_error(error: BaseException) -> str:
     """Format an exception, followed by the last frames of its traceback that are outside rlctl."""
     frames = [
         frame
@@ -98,7 +98,7 @@ def blame(error: BaseException) -> str:
         if not frame.filename.startswith((_PACKAGE_FOLDER, "<frozen"))
     ]
     trace = "".join(traceback.format_list(frames[-6:]))
-    return f"{whole_words(describe(error), 2000)}\n{trace}".rstrip()
+    return f"{truncate_at_word(describe(error), 2000)}\n{trace}".rstrip()
 
 
 def finite(value: Any) -> float | None:

@@ -15,7 +15,7 @@ def encodable(text: str) -> str:
     return text.encode(errors="replace").decode()
 
 
-def broken_up(marks: Iterable[str]) -> Callable[[str], str]:
+def mark_escaper(marks: Iterable[str]) -> Callable[[str], str]:
     """Return a function that puts a space after the first character of each mark or special token."""
     longest_first = sorted((mark for mark in marks if len(mark) > 1), key=len, reverse=True)
     pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
@@ -32,7 +32,7 @@ def one_line(text: str, limit: int) -> str:
     return line if len(line) <= limit else line[: limit - 1] + "…"
 
 
-def whole_words(text: str, limit: int) -> str:
+def truncate_at_word(text: str, limit: int) -> str:
     """Truncate between words, since half of a secret would no longer be recognized and redacted."""
     return text if len(text) <= limit else re.sub(r"\S*\Z", "…", text[:limit], count=1)
 

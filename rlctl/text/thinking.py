@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 from os.path import commonprefix
 from typing import NamedTuple
 
-from rlctl.text.display import broken_up
+from rlctl.text.display import mark_escaper
 
 OPEN, CLOSE = "<think>", "</think>"
 
@@ -17,7 +17,7 @@ _HARMONY_MESSAGE = re.compile(
 )
 _HARMONY_ROLE = re.compile(r"<\|start\|>\w*")
 _GEMMA_OPENING = re.compile(r"<\|channel>(?:thought)?")
-_without_tags = broken_up([OPEN, CLOSE])
+_without_tags = mark_escaper([OPEN, CLOSE])
 
 
 class Style(NamedTuple):
@@ -125,7 +125,7 @@ def after_thinking(text: str) -> str:
     return text.rpartition(CLOSE)[2].partition(OPEN)[0]
 
 
-def thinking_test(text: str) -> Callable[[int], bool]:
+def thinking_predicate(text: str) -> Callable[[int], bool]:
     """Return a function that tells whether a position of the text lies inside a think block.
 
     The text is searched once, since a long completion may have thousands of positions to test.

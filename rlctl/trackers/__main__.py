@@ -20,9 +20,9 @@ from rlctl.trackers.sync import Tracker, sync_metrics
 def _make_tracker(name: str, run: RunDetail, folder: Path) -> Tracker:
     settings = Tracking.model_validate(run.recipe["tracking"])
     if name == "tensorboard":
-        from rlctl.trackers.to_tensorboard import EventFiles
+        from rlctl.trackers.to_tensorboard import TensorBoardTracker
 
-        return EventFiles(run, settings)
+        return TensorBoardTracker(run, settings)
     from rlctl.trackers.to_wandb import WandbTracker
 
     return WandbTracker(run, settings, folder)

@@ -10,13 +10,13 @@ from tensorboard.summary.writer.record_writer import RecordWriter  # type: ignor
 
 from rlctl.config.schema.tracking import Tracking
 from rlctl.rpc.reports import Run, Step
-from rlctl.run.events import SPENT, State
+from rlctl.run.events import STEP_TIME_METRICS, State
 
 _HEADER = struct.Struct("<QI")  # a TFRecord's length, and the checksum of that length
 _FOOTER_BYTES = 4
 
 
-class EventFiles:
+class TensorBoardTracker:
     def __init__(self, run: Run, settings: Tracking) -> None:
         assert settings.tensorboard
         self._folder = Path(settings.tensorboard) / f"{run.name}-{run.id}"
@@ -40,7 +40,7 @@ class EventFiles:
     def add(self, steps: list[Step]) -> None:
         for step in steps:
             # Use the run's own timings, so that steps that are synced late do not share one timestamp.
-            self._wall_time += sum(step.get(name, 0) for name in SPENT)
+            self._wall_time += sum(step.get(name, 0) for name in STEP_TIME_METRICS)
             event = Event(step=int(step["step"]))
             for name in sorted(step.keys() - {"step"}):
                 event.summary.value.add(tag=name, simple_value=step[name])

@@ -12,7 +12,7 @@ from tests.support import local
 from tests.support.cli import is_gone, until
 from tests.support.models import load_plain
 from tests.support.recipes import write_recipe
-from tests.support.records import put_on_record
+from tests.support.records import add_to_database
 from tests.support.refusals import refused
 
 
@@ -74,7 +74,7 @@ def test_a_file_that_is_saved_meanwhile_is_not_replaced(tmp_path):
 
 
 def test_sigterm_ends_the_job_and_leaves_nothing(rlctl, trained, tmp_path):
-    with held_export(rlctl, *put_on_record(rlctl, trained), tmp_path / "out") as (command, job):
+    with held_export(rlctl, *add_to_database(rlctl, trained), tmp_path / "out") as (command, job):
         command.terminate()
         assert command.wait(60) == 128 + signal.SIGTERM
         until(lambda: is_gone(job), seconds=20)
@@ -82,7 +82,7 @@ def test_sigterm_ends_the_job_and_leaves_nothing(rlctl, trained, tmp_path):
 
 
 def test_after_sigkill_the_job_ends_and_the_next_export_succeeds(rlctl, trained, tmp_path):
-    run, checkpoints = put_on_record(rlctl, trained)
+    run, checkpoints = add_to_database(rlctl, trained)
     with held_export(rlctl, run, checkpoints, tmp_path / "out") as (command, job):
         command.kill()
         until(lambda: is_gone(job), seconds=20)

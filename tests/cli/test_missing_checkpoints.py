@@ -15,7 +15,7 @@ from rlctl.run.plan import Plan
 from tests.support import local
 from tests.support.models import load_plain
 from tests.support.recipes import write_recipe, write_rows
-from tests.support.records import STAY_QUEUED, put_on_record
+from tests.support.records import STAY_QUEUED, add_to_database
 from tests.support.refusals import assert_names, refused
 
 SFT = {"algorithm": {"type": "sft"}, "rollout": None, "reward": None}
@@ -27,22 +27,22 @@ def ask(rlctl):
     return rlctl.ask
 
 
-def lay_out(folder, model, held_out="aaaaaaaa", **checkpoint):
+def stage(folder, model, held_out="aaaaaaaa", **checkpoint):
     """Training lowers the loss of the letter a, and raises that of any other."""
     write_rows(folder / "other.jsonl", [{"prompt": "9", "response": held_out}])
     tables = {"train": {"steps": 4, "lr": 0.02, "batch_size": 4}, "eval": {"every_steps": 2}}
     tables |= {"data": {"eval": "other.jsonl"}, "checkpoint": {"every_steps": 2} | checkpoint}
-    return local.lay_out(write_recipe(folder, model, rows=ROWS, **SFT, **tables))
+    return local.stage(write_recipe(folder, model, rows=ROWS, **SFT, **tables))
 
 
 @pytest.fixture(scope="module")
 def improved(model, tmp_path_factory):
-    return local.attempt(lay_out(tmp_path_factory.mktemp("improved"), model))
+    return local.attempt(stage(tmp_path_factory.mktemp("improved"), model))
 
 
 @pytest.fixture(scope="module")
 def collapsed(model, tmp_path_factory):
-    result = local.attempt(lay_out(tmp_path_factory.mktemp("collapsed"), model, "QWERTYUIOPZXCVBNM"))
+    result = local.attempt(stage(tmp_path_factory.mktemp("collapsed"), model, "QWERTYUIOPZXCVBNM"))
     losses = [result.metrics[step]["eval/loss"] for step in (0, 2, 4)]
     assert losses[0] < min(losses[1:])
     return result
@@ -51,7 +51,7 @@ def collapsed(model, tmp_path_factory):
 @pytest.fixture(scope="module")
 def paused(model, tmp_path_factory):
     """It has checkpoints of steps 2 and 3."""
-    return local.attempt(lay_out(tmp_path_factory.mktemp("paused"), model), pause_after=3)
+    return local.attempt(stage(tmp_path_factory.mktemp("paused"), model), pause_after=3)
 
 
 def without_step_0(rlctl, result):
@@ -62,7 +62,7 @@ def without_step_0(rlctl, result):
         else event
         for event in result.events
     ]
-    run, checkpoints = put_on_record(rlctl, local.Result(result.folder, result.end, kept))
+    run, checkpoints = add_to_database(rlctl, local.Result(result.folder, result.end, kept))
     shutil.rmtree(checkpoints.path(0), ignore_errors=True)
     return run, checkpoints
 
@@ -74,7 +74,7 @@ def assert_is_the_model(folder, model):
 
 
 def test_a_cancelled_run_whose_checkpoints_were_pruned_is_not_resumed(rlctl, ask, paused):
-    run, _ = put_on_record(rlctl, paused, "cancelled")
+    run, _ = add_to_database(rlctl, paused, "cancelled")
     rlctl("prune", run, "--keep=0", "--all")
     rlctl.refuses("resume", run, "--steps=9", at=run, naming=["step 3", f"fork {run}@0"])
     shown = ask(protocol.GetRun(run))
@@ -92,7 +92,7 @@ def test_a_cancelled_run_whose_checkpoints_were_pruned_is_not_resumed(rlctl, ask
     ],
 )
 def test_a_resume_never_falls_back_from_a_deleted_checkpoint(state, deleted, fork_step, rlctl, ask, paused):
-    run, checkpoints = put_on_record(rlctl, paused, state)
+    run, checkpoints = add_to_database(rlctl, paused, state)
     for path in checkpoints.root.glob(deleted):
         path.unlink()
     with refused(run, "step 3", "deleted", f"fork {run}@{fork_step}"):
@@ -100,7 +100,7 @@ def test_a_resume_never_falls_back_from_a_deleted_checkpoint(state, deleted, for
 
 
 def test_a_run_resumes_without_its_older_checkpoints(rlctl, ask, paused):
-    run, checkpoints = put_on_record(rlctl, paused)
+    run, checkpoints = add_to_database(rlctl, paused)
     shutil.rmtree(checkpoints.path(2))
     assert ask(protocol.Steer(run, "resume")).state == "queued"
 
@@ -109,23 +109,23 @@ def test_a_run_resumes_without_its_older_checkpoints(rlctl, ask, paused):
 def test_with_no_full_checkpoint_only_a_failed_run_starts_over_and_says_so(
     save, values, rlctl, ask, model, tmp_path
 ):
-    result = local.crash(lay_out(tmp_path, model, save=save), after=3)
-    cancelled, _ = put_on_record(rlctl, result, "cancelled")
+    result = local.crash(stage(tmp_path, model, save=save), after=3)
+    cancelled, _ = add_to_database(rlctl, result, "cancelled")
     with refused(cancelled, *values, f"fork {cancelled}@0"):
         ask(protocol.Steer(cancelled, "resume"))
-    resumed = rlctl("resume", put_on_record(rlctl, result, "failed")[0])
+    resumed = rlctl("resume", add_to_database(rlctl, result, "failed")[0])
     assert "queued" in resumed.stdout and "step 1" in resumed.stderr
 
 
 def test_a_run_that_completed_no_step_starts_over(rlctl, ask, paused):
-    run, checkpoints = put_on_record(rlctl, local.Result(paused.folder, paused.end, []), "cancelled")
+    run, checkpoints = add_to_database(rlctl, local.Result(paused.folder, paused.end, []), "cancelled")
     shutil.rmtree(checkpoints.root)
     assert ask(protocol.Steer(run, "resume")).state == "queued"
 
 
 def test_a_finished_run_is_not_extended_from_an_older_checkpoint(rlctl, ask, improved):
-    run, checkpoints = put_on_record(rlctl, improved)
-    ask(protocol.Change(run, ["train.steps=6"]))
+    run, checkpoints = add_to_database(rlctl, improved)
+    ask(protocol.EditRun(run, ["train.steps=6"]))
     shutil.rmtree(checkpoints.path(4))
     with refused(run, "step 4"):
         ask(protocol.Steer(run, "resume"))
@@ -134,7 +134,7 @@ def test_a_finished_run_is_not_extended_from_an_older_checkpoint(rlctl, ask, imp
 def test_a_deleted_newest_checkpoint_is_neither_listed_nor_replaced_by_an_older(
     rlctl, ask, improved, tmp_path
 ):
-    run, checkpoints = put_on_record(rlctl, improved)
+    run, checkpoints = add_to_database(rlctl, improved)
     shutil.rmtree(checkpoints.path(4))
     assert ask(protocol.GetRun(run)).checkpoints == [2]
     for which in ("", "@best"):
@@ -148,14 +148,14 @@ def test_a_deleted_newest_checkpoint_is_neither_listed_nor_replaced_by_an_older(
 
 
 def test_the_starting_model_is_never_the_newest_checkpoint(rlctl, ask, collapsed, tmp_path):
-    run, checkpoints = put_on_record(rlctl, collapsed)
+    run, checkpoints = add_to_database(rlctl, collapsed)
     rlctl("prune", run, "--keep=0")
     assert ask(protocol.GetRun(run)).checkpoints == checkpoints.steps() == [0]
     rlctl.refuses("export", run, tmp_path / "out", at=run, naming=["step 4"])
     assert [pruned.name for pruned in ask(protocol.Prune([run], 0, all=True))] == ["step-000000"]
 
 
-@pytest.mark.parametrize("record", [put_on_record, without_step_0])
+@pytest.mark.parametrize("record", [add_to_database, without_step_0])
 def test_the_best_export_of_a_collapsed_run_is_its_starting_model(record, rlctl, collapsed, model, tmp_path):
     run, _ = record(rlctl, collapsed)
     printed = rlctl("export", f"{run}@best", tmp_path / "out", "--json")
@@ -166,7 +166,7 @@ def test_the_best_export_of_a_collapsed_run_is_its_starting_model(record, rlctl,
 
 
 def test_step_0_can_be_shown_pinned_forked_and_started_from(rlctl, ask, collapsed, model, tmp_path):
-    run, checkpoints = put_on_record(rlctl, collapsed)
+    run, checkpoints = add_to_database(rlctl, collapsed)
     assert "checkpoints  0, 2, 4" in rlctl("show", run).stdout
     assert ask(protocol.Pin(run, "best")) == ask(protocol.Pin(run, "0")) == 0
     ask(protocol.Prune([run], 1, all=True))

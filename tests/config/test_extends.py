@@ -6,7 +6,7 @@ import pytest
 
 from rlctl.config.algorithms.registry import ALGORITHM_TYPES
 from rlctl.config.load import recipe_file
-from rlctl.config.templates import starter
+from rlctl.config.templates import starter_recipe
 from rlctl.run.plan import Plan
 from tests.support import local
 from tests.support.recipes import write_recipe
@@ -99,15 +99,17 @@ def test_another_algorithm_inherits_only_the_keys_that_it_reads(load):
     )
     with refused("child.toml: algorithm.estimator"):
         load('algorithm = { type = "ppo", estimator = "rloo" }')
-    assert load("algorithm.gamma = 0.5", base=starter("ppo")).algorithm.gamma == 0.5
+    assert load("algorithm.gamma = 0.5", base=starter_recipe("ppo")).algorithm.gamma == 0.5
 
 
 def test_any_algorithm_can_extend_any_other(load):
     for old, new in itertools.permutations(ALGORITHM_TYPES, 2):
         lists = "teacher = []\n" * (new != "distill")
-        base = starter(old).replace("steps = 30", "steps = 3")  # the warm-up must be shorter than the run
+        base = starter_recipe(old).replace(
+            "steps = 30", "steps = 3"
+        )  # the warm-up must be shorter than the run
         held_out = ["data.eval=[]"] * (new == "selfplay")  # or it needs a reward
-        assert load(lists + starter(new), *held_out, base=base).algorithm.type == new
+        assert load(lists + starter_recipe(new), *held_out, base=base).algorithm.type == new
 
 
 @pytest.mark.parametrize(
@@ -165,6 +167,6 @@ def test_a_chain_may_have_sixteen_files(tmp_path):
 def test_a_run_stores_the_resolved_recipe(tmp_path, model):
     write_recipe(tmp_path / "common", model, seed=5)
     (child := tmp_path / "child.toml").write_text('extends = "common/recipe.toml"\ntrain.lr = 0.5')
-    stored = Plan.read(local.lay_out(child).plan).recipe_table
+    stored = Plan.read(local.stage(child).plan).recipe_table
     assert (stored["name"], stored["seed"], stored["train"]["lr"]) == ("child", 5, 0.5)
     assert "extends" not in stored

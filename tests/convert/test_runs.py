@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 from tests.engine.sandbox.test_remote_sandbox import server  # noqa: F401 (a fixture)
 from tests.support import launches, local
-from tests.support.models import make_speaker
+from tests.support.models import make_phrase_model
 from tests.support.plays import call
 from tests.support.recipes import VARIED_REWARD
 
@@ -58,7 +58,7 @@ def code_with_tools(folder, url):
     """The recipe, and the keys that make it run here. So are the next two."""
     calls = [call("code_interpreter", code=f"print({n} * 1001)") for n in range(100, 200)]
     programs = [f"```python\nprint({n} % 2)\n```" for n in range(200)]
-    model, rows = make_speaker(folder / "model", calls + programs), verls_rows(folder, PRINTS_ONE)
+    model, rows = make_phrase_model(folder / "model", calls + programs), verls_rows(folder, PRINTS_ONE)
     held_out = verls_rows(folder, PRINTS_ONE, "Test")
     (folder / "reward.py").write_text(textwrap.dedent(SANDBOX_REWARD))
     (folder / "tools.yaml").write_text(textwrap.dedent(SANDBOX_TOOL))
@@ -79,7 +79,9 @@ def distillation(folder, model):
 
 
 def arithmetic(folder, exact):
-    model = make_speaker(folder / "model", [f"{' ' * (n // 2)} \\boxed{{{n % 2}}}. " for n in range(200)])
+    model = make_phrase_model(
+        folder / "model", [f"{' ' * (n // 2)} \\boxed{{{n % 2}}}. " for n in range(200)]
+    )
     rows = [{"messages": [{"role": "user", "content": f"{n} mod 2?"}], "label": str(n % 2)} for n in range(8)]
     return written(folder, "miles", launches.arithmetic(exact)), [
         *(f"model.path={model}", f"data.train={write_parquet(folder / 'rows.parquet', rows)}"),

@@ -207,7 +207,7 @@ def test_someone_elses_ray_with_npus_is_used_drained_and_left_running(
         assert (node["name"], node["total"]) == (socket.gethostname(), {"cpus": 2, "gpus": 0, "npus": 2})
 
         # The NPUs are only declared, so this run holds one and computes on the CPU.
-        folder = local.lay_out(
+        folder = local.stage(
             write_recipe(tmp_path, model, GATED_REWARD, reward=gate.reward, train={"steps": 9})
         )
         plan = msgspec.structs.replace(Plan.read(folder.plan), demand=Demand(Slots(1, 0, 1)))

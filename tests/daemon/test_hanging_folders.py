@@ -70,7 +70,7 @@ def test_a_run_whose_folder_hangs_holds_up_nothing_else_and_loses_nothing(cli, s
         assert daemon.reach("a0000002", lambda run: run.state == "succeeded").step == 1
         threads = psutil.Process(daemon.process.pid).num_threads()
         for request in 20 * [
-            protocol.Change("a0000001", ["lr=0.5"]),
+            protocol.EditRun("a0000001", ["lr=0.5"]),
             protocol.Pin("a0000001", "1"),
             protocol.Steer("a0000001", "resume"),
             protocol.ReplaceCode("a0000001", {}),

@@ -16,7 +16,7 @@ def test_a_long_update_is_no_hang_until_it_stops_making_progress(rlctl, model, t
     append(installed / "rlctl/engine/trainer/trainer.py", SLOW_THEN_STUCK)
     append(
         installed / "rlctl/engine/trainer/trainer.py",
-        "cut = lambda rows, *_, **__: [[row] for row in rows]\n",
+        "split_by_tokens = lambda rows, *_, **__: [[row] for row in rows]\n",
     )
     recipe = write_recipe(tmp_path, model, train={"steps": 2}, recovery={"hang_minutes": 0.1, "retries": 0})
     run = rlctl.submit(recipe, cwd=installed)

@@ -130,7 +130,7 @@ def test_every_request_that_changes_something_is_refused_to_a_viewer(people):
         ),
         *(
             protocol.Steer("", "cancel"),
-            protocol.Change("", ["lr=1"]),
+            protocol.EditRun("", ["lr=1"]),
             protocol.ReplaceCode("", {}),
             protocol.Pin("", ""),
         ),
@@ -141,7 +141,7 @@ def test_every_request_that_changes_something_is_refused_to_a_viewer(people):
             protocol.ListKeys(),
             protocol.RemoveKey("boss"),
         ),
-        *(protocol.AddKey(protocol.Member("x", "admin", "0" * 40)), protocol.Stop()),
+        *(protocol.AddKey(protocol.AuthorizedKey("x", "admin", "0" * 40)), protocol.Stop()),
     ]
     assert reading | {type(request).__name__ for request in requests} == {
         kind.__name__ for kind in protocol.AnyRequest.__args__

@@ -43,7 +43,7 @@ def admin(host):
 
 def add_key(admin, name, role):
     public, secret = map(bytes.decode, zmq.curve_keypair())
-    listener = admin.ask(protocol.AddKey(protocol.Member(name, role, public)))
+    listener = admin.ask(protocol.AddKey(protocol.AuthorizedKey(name, role, public)))
     return Key(address=listener.address, server=listener.server, public=public, secret=secret)
 
 

@@ -127,7 +127,10 @@ def test_a_journal_is_read_across_segments_and_ingested_segments_can_be_deleted(
 
 def test_a_guards_pause_stands_though_the_attempt_is_then_lost(database, tmp_path):
     store, _ = database
-    entries = events.Fired(3, "mine", "pause", "why"), events.Ended("queued", "lost", cause="lost_worker")
+    entries = (
+        events.GuardFired(3, "mine", "pause", "why"),
+        events.Ended("queued", "lost", cause="lost_worker"),
+    )
     Ingester(store, "abc", 1).ingest(journal.read(write(tmp_path / "journal", *entries)))
     ending = store.reported_ending("abc", 1)
     assert (ending.state, ending.cause) == ("paused", "guard")

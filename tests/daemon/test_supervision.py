@@ -143,7 +143,7 @@ def test_a_run_outlives_daemons_and_after_kills_ends_as_an_unbroken_one(own_rlct
     assert rlctl.json("show", run).items() >= {"state": "paused", "step": 5, "checkpoints": [5]}.items()
 
     rlctl("resume", run, "--follow")
-    twin = local.lay_out(recipe)
+    twin = local.stage(recipe)
     RequestedEdits(edits=[Edit(4, {"train.lr": 0.002}, "tester", 1)]).write(twin.requested_edits)
     unbroken = local.attempt(twin)
     outcomes = [attempt["outcome"] for attempt in rlctl.json("show", run)["attempts"]]

@@ -26,7 +26,7 @@ def test_a_runs_threads_soon_stop_spinning_unless_the_shell_says_otherwise(shell
     for name, value in shell.items():
         monkeypatch.setenv(name, value)
     library = next(area.path for area in psutil.Process().memory_maps() if "libgomp" in area.path)
-    variables = Environment.capture({"OMP_DISPLAY_ENV": "VERBOSE"}, ()).whole()
+    variables = Environment.capture({"OMP_DISPLAY_ENV": "VERBOSE"}, ()).with_secrets()
     load = [sys.executable, "-c", f"import ctypes; ctypes.CDLL({library!r})"]
     assert spin_counts(subprocess.run(load, env=variables, capture_output=True, text=True).stderr) == {spins}
 

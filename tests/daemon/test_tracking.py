@@ -22,7 +22,7 @@ from rlctl.daemon.store.queries import Queries
 from rlctl.rpc.protocol import GetEvents, Queueing
 from rlctl.run.events import Ended, Metrics, Progress, Rewind, Started
 from rlctl.system.paths import Home
-from rlctl.trackers.to_tensorboard import EventFiles
+from rlctl.trackers.to_tensorboard import TensorBoardTracker
 from tests.support import tracked
 from tests.support.cli import is_gone, until
 from tests.support.recipes import write_recipe
@@ -223,7 +223,7 @@ async def test_a_tracker_that_hangs_is_ended_with_its_children_and_at_last_given
 def test_an_event_file_that_was_cut_anywhere_is_completed(plan, tmp_path):
     stage = Stage(Home(tmp_path / "home"), plan)
     stage.queue("a0000001", name="cut")
-    files = EventFiles(Queries(stage.store.db).run("a0000001"), Tracking(tensorboard=str(tmp_path)))
+    files = TensorBoardTracker(Queries(stage.store.db).run("a0000001"), Tracking(tensorboard=str(tmp_path)))
 
     def complete():
         files.add(STEPS[files.open(1) :])

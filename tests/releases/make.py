@@ -59,7 +59,7 @@ def main():
     until(lambda: all(map(is_gone, processes)))
 
     gate.allow(99)
-    unbroken = local.attempt(local.lay_out(recipe, into=MADE_IN / "unbroken"))
+    unbroken = local.attempt(local.stage(recipe, into=MADE_IN / "unbroken"))
     expected["cut"] = without_timings(
         [{"step": step} | metrics for step, metrics in unbroken.metrics.items()]
     )

@@ -9,7 +9,7 @@ boxed, and `¶` is a line break.
 
 import pytest
 
-from rlctl.rewards.math.reward import ballot, is_correct
+from rlctl.rewards.math.reward import is_correct, normalized_answer
 
 CASES = {
     "lists_of_candidates": r"""
@@ -443,7 +443,7 @@ def test_each_completion_gets_its_verdict(kind):
     ],
 )
 def test_spellings_of_one_answer_are_one_vote(spellings):
-    (vote,) = {ballot(response) for response in spellings}
+    (vote,) = {normalized_answer(response) for response in spellings}
     assert vote
 
 
@@ -461,7 +461,7 @@ def test_spellings_of_one_answer_are_one_vote(spellings):
 )
 def test_the_place_where_a_completion_was_cut_is_no_answer(response, correct):
     assert is_correct(response, "18", finished=False) is correct
-    assert ballot(response, finished=False) == ("18" if correct else "")
+    assert normalized_answer(response, finished=False) == ("18" if correct else "")
 
 
 def test_different_answers_are_different_votes_and_a_denial_is_none():
@@ -473,5 +473,5 @@ def test_different_answers_are_different_votes_and_a_denial_is_none():
         r"\boxed{Amy}",
         r"\boxed{May}",
     ]
-    assert len({ballot(response) for response in responses}) == len(responses)
-    assert ballot(r"It is not \boxed{3}.") == ""
+    assert len({normalized_answer(response) for response in responses}) == len(responses)
+    assert normalized_answer(r"It is not \boxed{3}.") == ""

@@ -237,7 +237,7 @@ class Cli:
         """As `submit` does, but checked in the test's own process, and with one core for each worker."""
         from tests.support import local
 
-        folder = local.lay_out(recipe, *overrides, into=recipe.parent / new_id())
+        folder = local.stage(recipe, *overrides, into=recipe.parent / new_id())
         with self.shell():
             Environment.capture(Plan.read(folder.plan).recipe.env.set, ()).write(folder.environment)
         return self.ask(protocol.Submit([str(folder.root)], protocol.Queueing(priority)))[0].id

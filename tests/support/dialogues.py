@@ -134,7 +134,7 @@ def evaluation_recipe(folder, tools, count=1, **tables):
 def evaluate(recipe, monkeypatch, tokenizer, *episodes):
     """One sample for each list of turns. A turn ends at the first of the run's stop tokens, as a sampled turn
     does, and is truncated if it has none."""
-    folder = local.lay_out(recipe)
+    folder = local.stage(recipe)
     stop_tokens = Plan.read(folder.plan).model.stop_tokens
 
     def say(request):

@@ -39,7 +39,7 @@ _numbers = itertools.count()
 _SAVE_SECONDS = 0.01  # about what a tiny checkpoint takes
 
 
-def lay_out(recipe_path, *overrides, into=None):
+def stage(recipe_path, *overrides, into=None):
     """Check a recipe as `submit` does, and return its run folder."""
     loaded = recipe_file.load(str(recipe_path), overrides)
     recipe, demand = place(loaded, [resources.Slots(cpus=1, gpus=torch.cuda.device_count())])
@@ -57,7 +57,7 @@ def copy_of(folder):
 
 
 def plan_of(recipe_path, *overrides):
-    return Plan.read(lay_out(recipe_path, *overrides).plan)
+    return Plan.read(stage(recipe_path, *overrides).plan)
 
 
 def loaded_worker(folder, **tuning):
@@ -215,4 +215,4 @@ def crash(folder, after):
 
 
 def run(recipe_path, *overrides, may_fail=False):
-    return attempt(lay_out(recipe_path, *overrides), may_fail=may_fail)
+    return attempt(stage(recipe_path, *overrides), may_fail=may_fail)

@@ -88,7 +88,7 @@ def make_shallow(folder, architecture="qwen3"):
     )
 
 
-def make_seer(folder, **changes):
+def make_vision_model(folder, **changes):
     """A model that also takes images, laid out as Qwen3.5's own files are."""
     text = transformers.AutoConfig.from_pretrained(make_model(folder, "qwen3_5", **changes))
     vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}
@@ -101,7 +101,7 @@ def make_seer(folder, **changes):
     return folder
 
 
-def make_speaker(folder, phrases, architecture="qwen3"):
+def make_phrase_model(folder, phrases, architecture="qwen3"):
     """Each phrase is one token, and together they are most of the vocabulary, so a random model says them."""
     tokenizer, stops = make_tokenizer(), len(phrases) // 2
     tokenizer.add_tokens(phrases)

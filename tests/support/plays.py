@@ -12,7 +12,7 @@ from rlctl.engine.common.trajectory import Completion
 from rlctl.engine.rollout.tools import functions
 from rlctl.engine.rollout.tools.sessions import Session, ToolHost
 from rlctl.engine.workers.inference_worker import InferenceWorker
-from tests.support.models import EOS, make_speaker, make_tokenizer
+from tests.support.models import EOS, make_phrase_model, make_tokenizer
 from tests.support.recipes import write_recipe
 
 TOOLS = '''
@@ -129,7 +129,7 @@ def call_functions_in_process(monkeypatch):
                 return thread.submit(getattr(adapter, method), *arguments).result()
         return await ask(session, method, *arguments)
 
-    monkeypatch.setattr(functions, "find", lambda path, name: runpy.run_path(path)[name])
+    monkeypatch.setattr(functions, "load_callable", lambda path, name: runpy.run_path(path)[name])
     monkeypatch.setattr(ToolHost, "start", start_here)
     monkeypatch.setattr(Session, "ask", ask_here)
 
@@ -138,7 +138,7 @@ def make_caller(folder, architecture="qwen3"):
     calls = [call("add", a=n, b=1) for n in range(150)] + [
         call("python", code=f"print({n}**2)") for n in range(50)
     ]
-    return make_speaker(folder, calls, architecture)
+    return make_phrase_model(folder, calls, architecture)
 
 
 def make_player(folder):
@@ -146,7 +146,7 @@ def make_player(folder):
     blocks = "```python\ndef f(x):\n    return x % {}\n```\n```input\n{}\n```\n```input\n{}\n```\n"
     blocks += "```output\n{}\n```\n```hint\nRests.\n```\n"
     phrases = [blocks.format(2 + n % 3, 100 + n % 7, n, n // 3 % 2) for n in range(300)]
-    return make_speaker(folder, phrases)
+    return make_phrase_model(folder, phrases)
 
 
 def selfplay_recipe(folder, model, algorithm=(), **tables):

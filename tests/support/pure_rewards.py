@@ -35,7 +35,9 @@ async def _start(pool):
     if not _is_pure(pool._reward):
         await _start_in_a_process(pool)
         return
-    with mock.patch.object(user_function, "find", lambda path, name: runpy.run_path(str(path))[name]):
+    with mock.patch.object(
+        user_function, "load_callable", lambda path, name: runpy.run_path(str(path))[name]
+    ):
         pool.pure_function = pool._reward.build(pool._max_response_tokens)
 
 

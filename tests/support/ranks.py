@@ -66,11 +66,11 @@ class Ranks(TrainerGroup):
         ):
             return local.attempt(folder, **options)
 
-    def lay_out(self, recipe, *overrides):
-        return local.lay_out(recipe, f"resources.devices_per_node={self.size}", *overrides)
+    def stage(self, recipe, *overrides):
+        return local.stage(recipe, f"resources.devices_per_node={self.size}", *overrides)
 
     def run(self, recipe, *overrides):
-        return self.attempt(self.lay_out(recipe, *overrides))
+        return self.attempt(self.stage(recipe, *overrides))
 
     def close(self):
         for one in self._processes:

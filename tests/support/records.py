@@ -21,7 +21,7 @@ TOO_MANY_CPUS = 999
 STAY_QUEUED = (f"--set=resources.cpus={TOO_MANY_CPUS}", "--wait-for-nodes")
 
 
-def put_on_record(cli, result, state=None):
+def add_to_database(cli, result, state=None):
     """Record a copy of a `local.Result`, and return the run's id and its checkpoints."""
     run = new_id()
     folder = RunFolder(shutil.copytree(result.folder.root, cli.home.runs / run))

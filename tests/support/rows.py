@@ -86,7 +86,7 @@ def checked(train, algorithm="grpo", reward="exact", split="train", **data):
         completions=[decode(episode[-1].tokens) for prompt in prompts for episode in prompt.episodes],
         notes=[*opened.notes, *(note for source in opened.sources for note in source.notes)],
         names=[source.name for source in opened.sources],
-        dropped=opened.drops.account,
+        dropped=opened.drops.summary,
     )
 
 

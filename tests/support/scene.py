@@ -99,7 +99,9 @@ def attempt_events(tokenizer, first, last, clock):
                 events.Checkpoints([10, 20, 40][: step // 10]),
             )
         if step == 34:
-            yield events.Fired(step, "gradient-not-finite", "warn", "skipped_updates was above 0, and is 1")
+            yield events.GuardFired(
+                step, "gradient-not-finite", "warn", "skipped_updates was above 0, and is 1"
+            )
             yield events.Log("driver", "warning", "step 34: guard gradient-not-finite")
             yield from (
                 events.Log(f"trainer-{rank}", "output", f"rank {rank} says " + "so " * 60 + "much")
@@ -110,7 +112,7 @@ def attempt_events(tokenizer, first, last, clock):
 
 def set_up(home, model, folder):
     """Store the runs, and return the driver of the run that is left running."""
-    checked = local.lay_out(write_recipe(folder, model, resources={"devices_per_node": 2}))
+    checked = local.stage(write_recipe(folder, model, resources={"devices_per_node": 2}))
     plan, tokenizer = Plan.read(checked.plan), AutoTokenizer.from_pretrained(model)
     recipe = plan.recipe_table | {
         "model": {"path": "tiny"},

@@ -2,7 +2,7 @@
 
 import pytest
 
-from rlctl.cli.options import devices_named
+from rlctl.cli.machine_options import parse_devices
 from rlctl.config.placement import place
 from rlctl.config.recipe import Recipe
 from rlctl.system import machine
@@ -50,12 +50,12 @@ def test_only_the_visible_npus_are_found_and_in_rising_order(visible, found, ins
 
 def test_devices_names_npus_unless_a_gpu_is_visible(install, monkeypatch):
     install(npus.TWO_CHIP_CARDS)
-    assert devices_named("3,0,3") == DeviceNames(npus=["0", "3"])
-    assert devices_named("") == DeviceNames()
+    assert parse_devices("3,0,3") == DeviceNames(npus=["0", "3"])
+    assert parse_devices("") == DeviceNames()
     with refused("--devices", "NPU", 10, "0, 1, 2, 3"):
-        devices_named("10")
+        parse_devices("10")
     monkeypatch.setattr(machine, "find_gpus", lambda: ["0", "1"])
-    assert devices_named("1,0") == DeviceNames(gpus=["1", "0"])
+    assert parse_devices("1,0") == DeviceNames(gpus=["1", "0"])
 
 
 @pytest.mark.parametrize(

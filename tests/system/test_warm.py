@@ -65,7 +65,7 @@ class Machine:
         environment.write(stem.with_suffix(".json"))
         process = subprocess.Popen(
             [sys.executable, self.site / "proxy.py", stem.with_suffix(".json"), stem.with_suffix(".py")],
-            env=environment.whole() | {servers.FOLDER_VARIABLE: str(self.folder)} | (own or {}),
+            env=environment.with_secrets() | {servers.FOLDER_VARIABLE: str(self.folder)} | (own or {}),
             text=True,
             **{"stdout": subprocess.PIPE, "stdin": subprocess.DEVNULL} | options,
         )

@@ -26,10 +26,10 @@ def test_a_secret_is_found_without_the_white_space_or_quotes_around_it(value):
 
 
 def test_a_line_ending_is_no_part_of_a_secret_of_one_line(tmp_path):
-    assert with_secret(KEY + "\r").whole()["KEY"] == KEY
-    assert with_secret(PEM).whole()["KEY"] == PEM
+    assert with_secret(KEY + "\r").with_secrets()["KEY"] == KEY
+    assert with_secret(PEM).with_secrets()["KEY"] == PEM
     forked = msgspec.structs.replace(with_secret("other"), secrets={"KEY": KEY + "\r"})
-    assert forked.whole()["KEY"] == KEY
+    assert forked.with_secrets()["KEY"] == KEY
     stored = {"variables": {}, "secrets": {"KEY": KEY + "\r"}, "interpreter": "python", "format": 1}
     (path := tmp_path / "environment.json").write_text(json.dumps(stored))
     assert Environment.read(path).secrets == {"KEY": KEY}

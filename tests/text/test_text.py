@@ -5,7 +5,7 @@ import math
 
 import pytest
 
-from rlctl.text.display import number, to_json, whole_words
+from rlctl.text.display import number, to_json, truncate_at_word
 
 
 @pytest.mark.parametrize(
@@ -23,5 +23,5 @@ def test_zero_is_never_negative_and_a_small_negative_number_keeps_its_digits():
 
 
 def test_a_cut_leaves_no_part_of_a_word():
-    assert whole_words("the key is open-sesame", 15) == "the key is …"
-    assert whole_words("the key is open-sesame", 22) == "the key is open-sesame"
+    assert truncate_at_word("the key is open-sesame", 15) == "the key is …"
+    assert truncate_at_word("the key is open-sesame", 22) == "the key is open-sesame"

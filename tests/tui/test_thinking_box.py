@@ -5,7 +5,7 @@ import array
 import pytest
 from rich.style import Style
 
-from rlctl.rpc.reports import Reading
+from rlctl.rpc.reports import SampleDetail
 from rlctl.run.events import Sample, Segment
 from rlctl.tui.panes.conversation import paragraphs
 
@@ -30,7 +30,7 @@ def shown(prompt, opened, written, color_mode):
         segments=[Segment("prompt", [0]), Segment("model", [0] * len(written))],
         arrays={"entropy": array.array("f", [1] * len(written)).tobytes()},
     )
-    _, completion = paragraphs(Reading(sample, list(written)), color_mode, [Style(), Style(bold=True)])
+    _, completion = paragraphs(SampleDetail(sample, list(written)), color_mode, [Style(), Style(bold=True)])
     return [paragraph.text for paragraph in completion if paragraph.text]
 
 

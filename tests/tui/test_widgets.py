@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from rich.cells import cell_len
 
-from rlctl.rpc.reports import Curve, NodeReport, Reading
+from rlctl.rpc.reports import Curve, NodeReport, SampleDetail
 from rlctl.run.events import Sample
 from rlctl.system.resources import Demand, Load, Slots
 from rlctl.tui.panes.conversation import paragraphs
@@ -83,7 +83,7 @@ def test_wrapping_loses_no_character_and_overflows_no_line(text, width):
 def test_turns_are_told_apart_and_thinking_may_begin_in_the_prompt(prompt, turns):
     unused = dict.fromkeys(Sample.__struct_fields__) | {"observations": []}
     sample = Sample(**unused | {"prompt": prompt, "response": "Hm.</think>\nHello<|im_start|>user"})
-    before, completion = paragraphs(Reading(sample, []), "", [])
+    before, completion = paragraphs(SampleDetail(sample, []), "", [])
     assert [item.text for item in before] == turns
     assert [item.text for item in completion] == ["completion", "thinking", "Hm.", "Hello<|im_start|>user"]
 

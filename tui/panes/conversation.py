@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from rich.style import Style
 from rich.text import Span, Text
 
-from rlctl.rpc.reports import Reading
+from rlctl.rpc.reports import SampleDetail
 from rlctl.run.events import Observation, Sample
 from rlctl.text.display import number
 from rlctl.tui.widgets.pager import Paragraph, overlapping, sanitize
@@ -48,7 +48,7 @@ COLOR_MODES: dict[str, tuple[str, Callable[[Sample], Sequence[float]]]] = {
 
 
 def paragraphs(
-    reading: Reading, color_mode: str, shades: Sequence[Style]
+    reading: SampleDetail, color_mode: str, shades: Sequence[Style]
 ) -> tuple[list[Paragraph], list[Paragraph]]:
     """Render the prompt, and the completion with any feedback. `shades` go from weakest to strongest."""
     sample = reading.sample
@@ -99,7 +99,7 @@ def _completion(
 
 
 def _colored_turns(
-    reading: Reading, color_mode: str, shades: Sequence[Style]
+    reading: SampleDetail, color_mode: str, shades: Sequence[Style]
 ) -> Iterator[tuple[str, list[Span]]]:
     """Yield the text and colours of each of the model's turns. A completion from the data is one turn."""
     sample = reading.sample

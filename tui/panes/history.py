@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from textual.app import ComposeResult
 
 from rlctl.rpc import protocol
-from rlctl.rpc.reports import Record, RunDetail
+from rlctl.rpc.reports import EventRecord, RunDetail
 from rlctl.run import events
 from rlctl.text.display import duration, one_line
 from rlctl.tui import visuals
@@ -23,7 +23,7 @@ class History(Pane):
         yield Pager()
 
     async def reload(self, client: AsyncClient, run: RunDetail) -> None:
-        kinds = [kind for kind in events.STORY if kind != "checkpoints"]
+        kinds = [kind for kind in events.HISTORY_KINDS if kind != "checkpoints"]
         page = await client.ask(protocol.GetEvents(run=run.id, kinds=kinds, limit=_MAX_EVENTS, last=True))
         self.query_one(Pager).show([*_time_breakdown(run), *_attempts(run), *_events(page.records)])
 
@@ -60,9 +60,9 @@ def _attempts(run: RunDetail) -> Iterator[Paragraph]:
         yield Paragraph("None yet.")
 
 
-def _events(records: list[Record]) -> Iterator[Paragraph]:
+def _events(records: list[EventRecord]) -> Iterator[Paragraph]:
     yield from (Paragraph(""), Paragraph.of(("Events, newest first", "bold")))
     for record in reversed(records):
-        if text := events.tell(record.event):
-            style = {events.Fired: "red", events.Edit: "magenta"}.get(type(record.event), "")
+        if text := events.describe_event(record.event):
+            style = {events.GuardFired: "red", events.Edit: "magenta"}.get(type(record.event), "")
             yield Paragraph.of(_timestamp(record.time), (one_line(text, 400), style), indent=16)

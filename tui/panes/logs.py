@@ -11,7 +11,7 @@ from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 
 from rlctl.rpc import protocol
-from rlctl.rpc.reports import Record, RunDetail
+from rlctl.rpc.reports import EventRecord, RunDetail
 from rlctl.run.events import LEVELS, Log
 from rlctl.text.display import one_line
 from rlctl.tui import visuals
@@ -27,7 +27,7 @@ _STYLES = {"warning": "yellow", "error": "red"}
 _INDENT = len("12:00:00 trainer-0 ")
 
 
-def _paragraphs(record: Record) -> Iterator[Paragraph]:
+def _paragraphs(record: EventRecord) -> Iterator[Paragraph]:
     log = record.event
     assert isinstance(log, Log)
     prefix = f"{time.strftime('%H:%M:%S', time.localtime(record.time))} {one_line(log.role, 16):<9} "

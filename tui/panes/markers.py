@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from rich.text import Text
 
-from rlctl.rpc.reports import Record, RunDetail
+from rlctl.rpc.reports import EventRecord, RunDetail
 from rlctl.run import events
 from rlctl.text.display import one_line
 
@@ -26,7 +26,7 @@ class Marker(NamedTuple):
     text: str
 
 
-def from_events(run: RunDetail, records: Iterable[Record]) -> list[Marker]:
+def from_events(run: RunDetail, records: Iterable[EventRecord]) -> list[Marker]:
     markers: list[Marker] = []
     for record in records:
         match record.event:
@@ -44,7 +44,7 @@ def from_events(run: RunDetail, records: Iterable[Record]) -> list[Marker]:
                 markers.append(Marker(step, "round", f"round {number}/{rounds} began"))
             case events.Edit(step) as edit:
                 markers.append(Marker(step, "edit", one_line(edit.describe(), 200)))
-            case events.Fired(step, guard, _, text):
+            case events.GuardFired(step, guard, _, text):
                 markers.append(Marker(step, "guard", one_line(f"{guard}: {text}", 200)))
     markers += [Marker(step, "checkpoint", "checkpoint") for step in run.checkpoints]
     return sorted(markers, key=lambda marker: list(SYMBOLS).index(marker.kind))

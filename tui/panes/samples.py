@@ -14,8 +14,8 @@ from textual.color import Color
 
 from rlctl.errors import BadInput
 from rlctl.rpc import protocol
-from rlctl.rpc.reports import Reading, RunDetail, SamplePage, SampleRow
-from rlctl.run.events import CUT_SHORT
+from rlctl.rpc.reports import RunDetail, SampleDetail, SamplePage, SampleRow
+from rlctl.run.events import TRUNCATED_FINISHES
 from rlctl.text.display import number, one_line
 from rlctl.tui import visuals
 from rlctl.tui.choices import next_choice
@@ -32,7 +32,7 @@ _FILTERS: dict[str, Callable[[list[SampleRow]], list[SampleRow]]] = {
     "": lambda rows: sorted(rows, key=_group_key),
     "best first": lambda rows: sorted(_scored(rows), key=lambda row: -(row.reward or 0)),
     "worst first": lambda rows: sorted(_scored(rows), key=lambda row: row.reward or 0),
-    "truncated": lambda rows: [row for row in rows if row.finish in CUT_SHORT],
+    "truncated": lambda rows: [row for row in rows if row.finish in TRUNCATED_FINISHES],
     "errored": lambda rows: [row for row in rows if row.error],
     "selected": lambda rows: [row for row in rows if row.selection in _SELECTION_STYLES],
 }
@@ -101,7 +101,7 @@ class Samples(Pane):
         self._queued_seeks = 0
         """Steps still to move by, for keys that were pressed while a request was in flight."""
         self._page = SamplePage(None, [], 0, False)
-        self._reading: Reading | None = None
+        self._reading: SampleDetail | None = None
         self._shown: tuple[object, ...] = ()
         self._group_starts: set[int] = set()
         self._status = Bar()

@@ -119,7 +119,7 @@ class SteeringScreen(LiveScreen):
             raise BadInput("edit", "there is nothing to set", "For example: train.lr=1e-5")
         for count, run in enumerate(runs):
             try:
-                await self.client.ask(protocol.Change(run.id, overrides))
+                await self.client.ask(protocol.EditRun(run.id, overrides))
             except RlctlError as error:
                 if not count:
                     raise

@@ -40,7 +40,7 @@ class PluginFunction:
     kwargs: dict[str, Any]
 
     def load(self) -> Any:
-        return user_code.take(_load_module(self.copy), self.name)
+        return user_code.get_callable(_load_module(self.copy), self.name)
 
     def arguments(self, offered: Mapping[str, Any]) -> dict[str, Any]:
         return user_code.accepted(self.load(), {**offered, **self.kwargs})
@@ -57,7 +57,7 @@ class PluginFunction:
         except (Exception, SystemExit) as error:
             if isinstance(error, Exception) and (is_out_of_memory(error) or is_device_fault(error)):
                 raise
-            raise self.error(user_code.blame(error)) from None
+            raise self.error(user_code.format_user_error(error)) from None
 
     def metric_name(self, name: object) -> str:
         if not isinstance(name, str) or not re.fullmatch(r"[\w.+/-]{1,64}", name):

@@ -12,7 +12,7 @@ from rlctl.engine.algorithms.experience import Experience, set_advantages
 from rlctl.engine.algorithms.plugins.api import Run
 from rlctl.engine.algorithms.plugins.functions import PluginFunction
 from rlctl.engine.algorithms.rollouts import flatten, require_a_score
-from rlctl.system.user_code import blame, finite
+from rlctl.system.user_code import finite, format_user_error
 
 _MAX_STATE_BYTES = 2**24
 
@@ -43,7 +43,7 @@ async def _call(function: PluginFunction, run: Run) -> Any:
         task = asyncio.current_task()
         if task and task.cancelling():
             raise
-        raise function.error(f"it awaited a task that it had cancelled: {blame(error)}") from None
+        raise function.error(f"it awaited a task that it had cancelled: {format_user_error(error)}") from None
 
 
 def _through_json(function: PluginFunction, state: Any) -> Any:

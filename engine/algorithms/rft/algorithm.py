@@ -24,7 +24,7 @@ from rlctl.engine.algorithms.success import PassMark, pass_mark
 from rlctl.engine.algorithms.supervised import train_on_examples, trajectory_from_data
 from rlctl.engine.data.prompts import Prompt
 from rlctl.rewards.types import Score
-from rlctl.run.events import CUT_SHORT, MOST_SHOWN, Round
+from rlctl.run.events import MAX_SAMPLES_SHOWN, TRUNCATED_FINISHES, Round
 from rlctl.run.folder import RunFolder
 
 
@@ -105,7 +105,7 @@ class Rft(Algorithm[RftSettings]):
                         if "selected" in self._select(step, selector, group):
                             prompts_used += 1
                         writer.add(group)
-                        if len(recorded) * len(group) < MOST_SHOWN:
+                        if len(recorded) * len(group) < MAX_SAMPLES_SHOWN:
                             recorded.append(group)
 
         counts = {name: selector.verdicts[name] for name in VERDICTS}
@@ -140,6 +140,6 @@ def _candidate(step: Step[RftSettings], mark: PassMark | None, rollout: Rollout)
         process=parts.get(process_reward or ""),
         failed=bool(rollout.score.error),
         sampled=trajectory.finish != "data",
-        truncated=trajectory.finish in CUT_SHORT,
+        truncated=trajectory.finish in TRUNCATED_FINISHES,
         deciding=parts.get(mark.reward) if mark else None,
     )

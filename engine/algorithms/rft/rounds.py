@@ -70,7 +70,7 @@ def writing(folder: RunFolder, round: int) -> Iterator[SelectionWriter]:
             path.unlink()
     tokens, text = _path(folder, round, ".arrow.partial"), _path(folder, round, ".jsonl.partial")
     with (
-        prompts.writing(tokens) as append,
+        prompts.open_writer(tokens) as append,
         text.open("w", encoding="utf-8", errors="backslashreplace") as jsonl,
     ):
         yield SelectionWriter(append, jsonl)

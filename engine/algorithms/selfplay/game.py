@@ -119,7 +119,7 @@ class Game:
         return Prompt(row, tokens, _NO_TRUTH, messages)
 
     def _to_solve(self, task: Task) -> Question:
-        prompt = self._prompt(prompts.to_solve(task), task.number)
+        prompt = self._prompt(prompts.solver_prompt(task), task.number)
         if not prompt:
             raise _prompt_too_long()
         return Question(prompt, partial(self._verifier.require_solved, task))
@@ -130,13 +130,13 @@ class Game:
         if type == "induction":
             count = self._settings.induction_inputs
             for task in draw_tasks(programs, len(programs), *key):
-                if prompt := self._prompt(prompts.to_propose_inputs(task.program, count)):
+                if prompt := self._prompt(prompts.input_proposer_prompt(task.program, count)):
                     return Question(prompt, partial(self._verifier.proposed_inputs, stored=task, count=count))
             raise _prompt_too_long()
         helpers = await self._helpers(key, programs)
         references = draw_tasks(self._buffers.of(type), self._settings.references, *key, "references")
         while True:
-            if prompt := self._prompt(prompts.to_propose(type, references, helpers)):
+            if prompt := self._prompt(prompts.proposer_prompt(type, references, helpers)):
                 return Question(prompt, partial(self._verifier.proposed, type, helpers=helpers))
             if not references and not helpers:
                 raise _prompt_too_long()
@@ -189,7 +189,7 @@ class Game:
         if not completion.finished:
             raise BadFormat("it was cut at the token limit")
         task = await question.verify(without_thinking(completion))
-        if task and not self._prompt(prompts.to_solve(task)):
+        if task and not self._prompt(prompts.solver_prompt(task)):
             raise Invalid("the solver's prompt would pass data.max_prompt_tokens")
         return task
 

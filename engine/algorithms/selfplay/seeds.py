@@ -13,13 +13,13 @@ from rlctl.config.schema.task_types import TaskType
 from rlctl.engine.algorithms.selfplay.buffers import Buffers
 from rlctl.engine.algorithms.selfplay.verifier import Invalid, Verifier
 from rlctl.engine.common.concurrency import gather_or_cancel
-from rlctl.engine.data.cells import structure
+from rlctl.engine.data.cells import parse_structure
 from rlctl.engine.data.readers import reader
 from rlctl.engine.data.readers.rows import DataSource, Row
 from rlctl.engine.sandbox.results import SandboxDown
 from rlctl.engine.sandbox.service import SandboxService
 from rlctl.errors import BadInput
-from rlctl.run.plan import Dropped
+from rlctl.run.plan import DroppedRows
 from rlctl.run.tasks import Task
 
 KEY = "algorithm.seed_tasks"
@@ -54,7 +54,7 @@ def _is_string_list(value: Any) -> bool:
 def _list(row: Row, name: str) -> Any:
     """Read a column that may hold a list, which a table's cell has as text."""
     value = _first(row, name)
-    parsed = structure(value) if isinstance(value, str) else None
+    parsed = parse_structure(value) if isinstance(value, str) else None
     return parsed if _is_string_list(parsed) else value
 
 
@@ -76,9 +76,9 @@ def _read(row: Row) -> _Seed:
     return _Seed(row.place, types, "\n".join([*imports, program]), inputs, hint)
 
 
-def gather(
+def load_seed_tasks(
     recipe: Recipe, sources: list[DataSource], fits: Callable[[Task], bool]
-) -> tuple[list[Task], list[Dropped]]:
+) -> tuple[list[Task], list[DroppedRows]]:
     """Return the valid seed tasks, and what was dropped. An empty buffer gets the identity function."""
     settings = recipe.algorithm
     assert isinstance(settings, SelfPlaySettings)
@@ -112,7 +112,9 @@ def gather(
     for type in get_args(TaskType):
         if not buffers.of(type):
             buffers.add(identity(type), 1)
-    return buffers.of(), [Dropped(KEY, "invalid", len(invalid), invalid[:_PLACES_SHOWN])] if invalid else []
+    return buffers.of(), [
+        DroppedRows(KEY, "invalid", len(invalid), invalid[:_PLACES_SHOWN])
+    ] if invalid else []
 
 
 def _is_composite(program: str) -> bool:

@@ -9,8 +9,8 @@ import msgspec
 
 from rlctl.config.schema.task_types import TaskType
 from rlctl.engine.data.selfplay.prompts import shown_pairs
-from rlctl.engine.rewards.code import blocks
-from rlctl.engine.sandbox.results import RunProgram, excerpt, steady
+from rlctl.engine.rewards.code import fenced_blocks
+from rlctl.engine.sandbox.results import RunProgram, excerpt, mask_addresses
 from rlctl.run.tasks import Task
 
 T = TypeVar("T")
@@ -34,7 +34,7 @@ class _Checked(NamedTuple):
 
 
 def _last_block(completion: str, *languages: str) -> str:
-    texts = blocks(completion, *languages)
+    texts = fenced_blocks(completion, *languages)
     if not texts:
         raise BadFormat(f"it has no {languages[0]} block")
     return texts[-1].strip()
@@ -54,7 +54,7 @@ class Verifier:
                 return msgspec.convert(value, kind)
         except (msgspec.DecodeError, RecursionError):
             error = None
-        raise Invalid(excerpt(steady(error or result.trouble or "the program ended early")))
+        raise Invalid(excerpt(mask_addresses(error or result.failure or "the program ended early")))
 
     async def _are_equal(self, outputs: list[str], expected: list[str]) -> bool:
         """Compare in a separate sandbox call, in which no program of the model's can read the answer."""
@@ -82,7 +82,7 @@ class Verifier:
         )
 
     async def proposed_inputs(self, completion: str, stored: Task, count: int) -> Task:
-        inputs = [block.strip() for block in blocks(completion, "input")]
+        inputs = [block.strip() for block in fenced_blocks(completion, "input")]
         if len(inputs) < count:
             raise BadFormat(f"it has {len(inputs)} input blocks, and not {count}")
         task = await self.task(

@@ -6,7 +6,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rlctl.engine.data.cells import structure
+from rlctl.engine.data.cells import parse_structure
 from rlctl.errors import BadInput
 
 MISSING = object()
@@ -87,7 +87,7 @@ class Row(NamedTuple):
         """Parse `value` as a list or an object if it is text that starts with `bracket`."""
         if not isinstance(value, str) or not value.lstrip().startswith(bracket):
             return value
-        if (parsed := structure(value)) is None:
+        if (parsed := parse_structure(value)) is None:
             cause = f"column {key!r} is not valid JSON: {value!r:.60}"
             raise BadInput(self.place, cause, "Fix the cell. A spreadsheet cuts cells at 32,767 characters.")
         return parsed

@@ -45,10 +45,16 @@ def examples(count: int) -> list[dict[str, Any]]:
         inputs = [block("input", value) for value in task.inputs]
         if index % 2:
             answers = {"deduction": block("output", task.outputs[0]), "abduction": inputs[0]}
-            messages, blocks = prompts.to_solve(task), [answers.get(type, program)]
+            messages, blocks = prompts.solver_prompt(task), [answers.get(type, program)]
         elif type == "induction":
-            messages, blocks = prompts.to_propose_inputs(task.program, 2), [*inputs, block("hint", task.hint)]
+            messages, blocks = (
+                prompts.input_proposer_prompt(task.program, 2),
+                [*inputs, block("hint", task.hint)],
+            )
         else:
-            messages, blocks = prompts.to_propose(type, [_task(type, index, "earlier")]), [program, *inputs]
+            messages, blocks = (
+                prompts.proposer_prompt(type, [_task(type, index, "earlier")]),
+                [program, *inputs],
+            )
         rows.append({"messages": messages, "response": "\n".join(blocks)})
     return rows

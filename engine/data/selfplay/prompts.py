@@ -17,7 +17,7 @@ def _user_prompt(*parts: str) -> Messages:
     return [{"role": "user", "content": "\n".join(filter(None, parts))}]
 
 
-def to_propose(type: TaskType, references: Sequence[Task], helpers: Sequence[str] = ()) -> Messages:
+def proposer_prompt(type: TaskType, references: Sequence[Task], helpers: Sequence[str] = ()) -> Messages:
     """Build the prompt that asks for a new deduction or abduction task."""
     names = ", ".join(f"g_{index}" for index in range(len(helpers)))
     earlier = (f"{block('python', task.program)}\n{block('input', task.inputs[0])}" for task in references)
@@ -31,7 +31,7 @@ def to_propose(type: TaskType, references: Sequence[Task], helpers: Sequence[str
     )
 
 
-def to_propose_inputs(program: str, count: int) -> Messages:
+def input_proposer_prompt(program: str, count: int) -> Messages:
     return _user_prompt(
         block("python", program),
         f"Write {count} varied input blocks, each with arguments for f as literals, and then a hint block. "
@@ -43,7 +43,7 @@ def shown_pairs(task: Task) -> int:
     return len(task.inputs) // 2
 
 
-def to_solve(task: Task) -> Messages:
+def solver_prompt(task: Task) -> Messages:
     if task.type == "deduction":
         question = f"What does f({task.inputs[0]}) return? Answer in an output block."
         return _user_prompt(block("python", task.program), question)

@@ -22,18 +22,18 @@ class NativeSampler:
         model: LanguageModel,
         info: ModelInfo,
         device: Device,
-        tuning: MemorySettings,
+        settings: MemorySettings,
         longest_sequence: int,
         max_sequences: int,
         memory_fraction: float,
     ) -> None:
         """The KV cache holds at most `max_sequences`, in at most `memory_fraction` of the spare memory."""
-        self._device, self._tuning = device, tuning
+        self._device, self._settings = device, settings
         self._max_sequences, self._memory_fraction = max_sequences, memory_fraction
         self._stop_tokens = frozenset(info.stop_tokens)
         self._max_pages = pages_for(longest_sequence)
         self._cache = PagedKVCache(model)
-        self._runner = ModelRunner(model, self._cache, device, tuning.batch_size, self._max_pages)
+        self._runner = ModelRunner(model, self._cache, device, settings.batch_size, self._max_pages)
         self._scheduler: Scheduler | None = None
         """The scheduler exists only while the KV cache is allocated."""
         self._unread: PendingTokens | None = None
@@ -51,7 +51,7 @@ class NativeSampler:
             useful = self._max_sequences * (self._max_pages + 1)
             pages = max(self._max_pages, min(affordable, useful))
             self._cache.allocate(pages)
-            self._scheduler = Scheduler(pages, self._tuning.batch_size, self._tuning.micro_batch_tokens)
+            self._scheduler = Scheduler(pages, self._settings.batch_size, self._settings.micro_batch_tokens)
         self._scheduler.add(requests)
 
     def cancel(self, ids: Iterable[int], episodes: Iterable[Key] = ()) -> None:
@@ -105,7 +105,7 @@ class NativeSampler:
                     "stop" if stop else "length",
                     seq.prefilled,
                 )
-                if stop and seq.request.goes_on:
+                if stop and seq.request.may_continue:
                     scheduler.cache_prefix(seq)
         scheduler.remove(finished)
         return finished

@@ -72,7 +72,7 @@ class Sglang(ServerBackend):
             "sampling_defaults": "openai",
             "tp_size": settings.tensor_parallel,
             "ep_size": settings.expert_parallel,
-            "mem_fraction_static": settings.share,
+            "mem_fraction_static": settings.resolved_memory_share,
             "enable_deterministic_inference": rollout.deterministic,
             "custom_weight_loader": [_LOADER],
         }

@@ -51,7 +51,7 @@ class Vllm(ServerBackend):
             "enable_prompt_tokens_details": True,
             "tensor_parallel_size": settings.tensor_parallel,
             "enable_expert_parallel": settings.expert_parallel > 1,
-            "gpu_memory_utilization": settings.share,
+            "gpu_memory_utilization": settings.resolved_memory_share,
             "worker_extension_cls": "rlctl_vllm.Extension",
         }
         arguments = backend.flags(defaults, settings.engine_args, fixed, negated=True)

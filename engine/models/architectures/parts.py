@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
-from rlctl.run.plan import Shape
+from rlctl.run.plan import ModelShape
 
 
 class Part(ABC):
@@ -17,7 +17,7 @@ class Part(ABC):
         """Return the paths of the modules whose parameters this part uses."""
 
     @abstractmethod
-    def activation_values(self, shape: Shape) -> int:
+    def activation_values(self, shape: ModelShape) -> int:
         """Count the values that the backward pass needs saved, per token."""
 
     def why_unsupported(self, config: Any) -> str:
@@ -29,7 +29,7 @@ class TokenMixer(Part):
     """A part that moves information between tokens, and so keeps state during generation."""
 
     @abstractmethod
-    def kv_cache_shape(self, shape: Shape) -> tuple[int, ...]:
+    def kv_cache_shape(self, shape: ModelShape) -> tuple[int, ...]:
         """Return the shape of what one token adds to this layer's KV cache."""
 
 
@@ -45,10 +45,10 @@ class Attention(TokenMixer):
     def modules(self) -> tuple[str, ...]:
         return *self.qkv_proj, self.o_proj, *self.qk_norm
 
-    def activation_values(self, shape: Shape) -> int:
+    def activation_values(self, shape: ModelShape) -> int:
         return (3 * shape.heads + 4 * shape.kv_heads) * shape.head_dim
 
-    def kv_cache_shape(self, shape: Shape) -> tuple[int, ...]:
+    def kv_cache_shape(self, shape: ModelShape) -> tuple[int, ...]:
         return 2 * shape.kv_heads, shape.head_dim
 
     def why_unsupported(self, config: Any) -> str:
@@ -68,7 +68,7 @@ class SwiGLU(Part):
     def modules(self) -> tuple[str, ...]:
         return *self.gate_up_proj, self.down_proj
 
-    def activation_values(self, shape: Shape) -> int:
+    def activation_values(self, shape: ModelShape) -> int:
         return 4 * shape.intermediate
 
     def why_unsupported(self, config: Any) -> str:
@@ -84,5 +84,5 @@ class RMSNorm(Part):
     def modules(self) -> tuple[str, ...]:
         return (self.module,)
 
-    def activation_values(self, shape: Shape) -> int:
+    def activation_values(self, shape: ModelShape) -> int:
         return 2 * shape.hidden

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rlctl.engine.rollout.tools.observations import NotText, first_messages, step_of
 from rlctl.errors import describe
-from rlctl.system.user_code import Awaiter, find, finite
+from rlctl.system.user_code import Awaiter, finite, load_callable
 
 if TYPE_CHECKING:
     from rlctl.config.schema.tool import EnvironmentTool
@@ -52,7 +52,7 @@ class Adapter:
 
 class EnvironmentAdapter(Adapter):
     def __init__(self, settings: "EnvironmentTool") -> None:
-        self._class = find(Path(settings.path), settings.class_name, "class")
+        self._class = load_callable(Path(settings.path), settings.class_name, "class")
         self._kwargs = settings.kwargs
         super().__init__(getattr(self._class, name, None) for name in ("reset", "step", "reward", "close"))
         if missing := [name for name in ("reset", "step") if not hasattr(self._class, name)]:

@@ -11,7 +11,7 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from rlctl.engine.rollout.tools.adapters import Adapter, ToolResult
 from rlctl.engine.rollout.tools.observations import as_text
-from rlctl.system.user_code import find
+from rlctl.system.user_code import load_callable
 
 if TYPE_CHECKING:
     from rlctl.config.schema.tool import FunctionTool
@@ -40,7 +40,7 @@ def schema_of(name: str, function: Callable[..., Any]) -> dict[str, Any]:
 
 class FunctionAdapter(Adapter):
     def __init__(self, settings: "FunctionTool") -> None:
-        function = find(Path(settings.path), settings.function)
+        function = load_callable(Path(settings.path), settings.function)
         super().__init__([function])
         self.schemas = [schema_of(settings.function, function)]
         self._function = validate_call(function)

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 from rlctl.engine.rollout.tools.adapters import Adapter, EnvironmentAdapter
-from rlctl.system.user_code import blame, die_with_the_parent
+from rlctl.system.user_code import die_with_the_parent, format_user_error
 
 if TYPE_CHECKING:
     from rlctl.config.schema.tool import Tool
@@ -50,7 +50,7 @@ def _serve(adapter: Adapter, connection: socket.socket) -> NoReturn:
             try:
                 _send(connection, value=getattr(adapter, method)(*arguments))
             except BaseException as error:
-                _send(connection, error=blame(error))
+                _send(connection, error=format_user_error(error))
         sys.stdout.flush()
     finally:
         os.killpg(os.getpid(), signal.SIGKILL)  # this also kills the processes that the tool started
@@ -64,7 +64,7 @@ def main() -> None:
         settings = json.loads(connection.makefile("rb").readline())
         adapter = _load(cast("Tool", SimpleNamespace(**settings)))
     except BaseException as error:
-        _send(connection, error=blame(error))
+        _send(connection, error=format_user_error(error))
         return
     _send(connection, value=adapter.schemas)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)

@@ -14,7 +14,7 @@ from rlctl.engine.common.concurrency import gather_or_cancel
 from rlctl.engine.common.trajectory import Messages
 from rlctl.engine.rollout.tools.adapters import ToolResult
 from rlctl.engine.rollout.tools.sessions import Session, ToolFailure, ToolHost
-from rlctl.engine.sandbox.results import SandboxDown, steady
+from rlctl.engine.sandbox.results import SandboxDown, mask_addresses
 from rlctl.engine.sandbox.service import SandboxService
 from rlctl.errors import BadInput
 from rlctl.rewards.types import Truth
@@ -149,9 +149,9 @@ class EpisodeTools:
         self.counts["tools/timeouts"] += 1 if result.limit == "time" else 0
         parts = [result.stdout.rstrip(), result.stderr.rstrip()]
         if result.limit or (result.status and not result.stderr.strip()):  # stderr does not show the failure
-            parts.append(f"Error: {result.trouble}")
+            parts.append(f"Error: {result.failure}")
         return ToolResult(
-            steady("\n".join(filter(None, parts))) or "(nothing was printed)", bool(result.trouble)
+            mask_addresses("\n".join(filter(None, parts))) or "(nothing was printed)", bool(result.failure)
         )
 
     async def finish(self) -> float:

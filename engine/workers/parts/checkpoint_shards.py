@@ -10,7 +10,7 @@ from rlctl.engine.devices import Device
 from rlctl.engine.models import shards
 from rlctl.engine.profiling.phases import phase
 from rlctl.engine.trainer.trainer import Trainer
-from rlctl.engine.trainer.weights import Values
+from rlctl.engine.trainer.weights import NamedShards
 from rlctl.engine.workers.rpc import Rpc
 from rlctl.run.checkpoints import WEIGHTS, Digest
 from rlctl.system.liveness import note_progress
@@ -21,7 +21,7 @@ class CheckpointShards:
         self._trainers, self._device, self._rank = trainers, device, rank
         self._thread = ThreadPoolExecutor(1, "checkpoint")
 
-    def _state(self) -> dict[str, Values]:
+    def _state(self) -> dict[str, NamedShards]:
         """Return the tensors of each kind of file. The critic's kinds begin with its name."""
         return {
             kind if name == "policy" else f"{name}.{kind}": tensors
@@ -33,7 +33,7 @@ class CheckpointShards:
     def begin_save(self, folder: Path, full: bool) -> None:
         """Have a thread copy the state to the host and write it. The next update waits only for the copy."""
         live = {
-            f"{kind}-{self._rank}.safetensors": shards.own_parts(tensors)
+            f"{kind}-{self._rank}.safetensors": shards.local_rows(tensors)
             for kind, tensors in self._state().items()
             if full or kind == WEIGHTS
         }

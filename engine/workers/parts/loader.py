@@ -34,7 +34,7 @@ class InferenceModels:
         if self.is_offloaded:
             for model in self.loaded.values():
                 offload.move(model, self._device)
-                model.lay_out()
+                model.fuse_projections()
             self.is_offloaded = False
         return self.loaded[name]
 
@@ -51,7 +51,7 @@ class ModelLoader:
         self.start: Path | None = None
         """A checkpoint whose weights replace those of the starting model."""
         self.why_inexact = exactness.why_not_exact(plan, recipe)
-        wants_fastest = self.why_inexact and not exactness.obstacle(plan.model, recipe)
+        wants_fastest = self.why_inexact and not exactness.why_exact_is_impossible(plan.model, recipe)
         threads = plan.demand.each.cpus // recipe.workers_per_node
         self.device = devices.open_device(
             recipe.resources.accelerator, threads, recipe.is_deterministic, exact=not wants_fastest
@@ -77,12 +77,12 @@ class ModelLoader:
         return kind(self.plan.model, self.device, dtype, exact=not self.why_inexact, lora=lora)
 
     def load_starting_weights(self, model: LanguageModel) -> None:
-        self.starting_weights.fill(model.plain_parameters(), model.plain_buffers())
-        for parameter, values in model.initial(self.recipe.seed):
+        self.starting_weights.fill(model.base_parameters(), model.base_buffers())
+        for parameter, values in model.initial_values(self.recipe.seed):
             shards.put(parameter, values)
 
     @torch.no_grad()
-    def probe(self, model: LanguageModel, *, samples: bool = True) -> set[matmul.Size]:
+    def probe(self, model: LanguageModel, *, samples: bool = True) -> set[matmul.MatmulSize]:
         """Find the matmul sizes that need fixed tiles to be batch-invariant, and tile them in sampling.
 
         Sampling is batch-invariant even in a run that is not exactly on-policy, unless the recipe asked for

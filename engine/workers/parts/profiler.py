@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from rlctl.engine.devices import Device
-from rlctl.engine.profiling.trace import Stretch, Trace
+from rlctl.engine.profiling.trace import PhaseSpan, Trace
 from rlctl.engine.workers.rpc import Rpc
 
 
@@ -21,7 +21,7 @@ class Profiler:
         self._trace = Trace(self._device)
 
     @Rpc("tracing")
-    def end_trace(self, folder: Path, step: int, phases: list[Stretch]) -> Path:
+    def end_trace(self, folder: Path, step: int, phases: list[PhaseSpan]) -> Path:
         path = folder / f"step-{step}-trainer-{self._rank}.json.gz"
         self._trace.save(path, phases)
         del self._trace

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rlctl.engine.common.trajectory import Floats, Trajectory
-from rlctl.engine.models.batches import collate, cut, per_trajectory
+from rlctl.engine.models.batches import collate, per_trajectory, split_by_tokens
 from rlctl.engine.models.chunks import in_chunks
 from rlctl.engine.models.language_model import LanguageModel
 from rlctl.engine.models.memory_estimate import MemorySettings
@@ -41,7 +41,7 @@ class TeacherScorer(Teacher):
         exact = not loader.why_inexact and loader.device.accelerator != "cpu"
         model = LanguageModel(info, loader.device, loader.recipe.model.dtype, exact=exact)
         model = loader.models.loaded[name] = loader.placement.frozen(model)
-        WeightSource(info).fill(model.plain_parameters(), model.plain_buffers())
+        WeightSource(info).fill(model.base_parameters(), model.base_buffers())
         loader.probe(model, samples=not loader.recipe.algorithm.is_on_policy)
         model.real_tokens = loader.plan.real_tokens
 
@@ -55,19 +55,19 @@ class TeacherScorer(Teacher):
         self._generator.release()
         inputs = [_teacher_input(trajectory, last_token) for trajectory in trajectories]
         start = 0
-        for part in cut(inputs, self._token_budget, packed=model.is_native):
+        for part in split_by_tokens(inputs, self._token_budget, packed=model.is_native):
             originals = trajectories[start : start + len(part)]
             start += len(part)
             tokens = [token for trajectory in originals for token in trajectory.sampled_tokens]
             batch = collate(part, self._loader.device.torch, packed=model.is_native)
-            yield model.states(batch), batch.targets.new_tensor(tokens)
+            yield model.hidden_states(batch), batch.targets.new_tensor(tokens)
             note_progress()
 
     @phase("scoring")
     @torch.no_grad()
     def logprobs(self, trajectories: Sequence[Trajectory], name: str, temperature: float) -> list[Floats]:
         model = self._loader.models.on_device(name)
-        head, real_tokens = model.head(), self._loader.plan.real_tokens
+        head, real_tokens = model.detached_lm_head(), self._loader.plan.real_tokens
 
         def score_batch(states: Tensor, tokens: Tensor) -> Tensor:
             targets = tokens.split(model.chunk_rows)
@@ -87,4 +87,4 @@ class TeacherScorer(Teacher):
 
     @phase("scoring")
     def lm_head(self, model: str) -> LmHead:
-        return self._loader.models.on_device(model).head().to(self._output_device)
+        return self._loader.models.on_device(model).detached_lm_head().to(self._output_device)

@@ -10,7 +10,7 @@ from rlctl.engine.models.language_model import Critic, LanguageModel
 from rlctl.engine.models.memory_estimate import MemorySettings
 from rlctl.engine.profiling.phases import phase
 from rlctl.engine.trainer.trainer import Trainer
-from rlctl.engine.trainer.weights import OneDevice, Sharded, Weights
+from rlctl.engine.trainer.weights import ShardedWeights, UnshardedWeights, Weights
 from rlctl.engine.workers.interface import LoadReport
 from rlctl.engine.workers.parts.loader import M, ModelLoader
 from rlctl.engine.workers.parts.policy import Policy
@@ -35,7 +35,7 @@ class TrainedPolicy(Policy):
             models["policy"] = self._apply_probes(sampled)
         if memory_estimate.holds_reference(recipe):
             self._load_reference()
-        copies = memory_estimate.copies(recipe)
+        copies = memory_estimate.weight_copies(recipe)
         if "average" in copies:
             models["average"] = loader.placement.frozen(self._apply_probes(loader.meta_model(LanguageModel)))
             loader.load_starting_weights(models["average"])
@@ -52,7 +52,7 @@ class TrainedPolicy(Policy):
         loader, train = self._loader, self._recipe.train
         if "activations" in train.offload:
             model.drop_logits()
-        layout = Sharded if memory_estimate.is_sharded(self._recipe) else OneDevice
+        layout = ShardedWeights if memory_estimate.is_sharded(self._recipe) else UnshardedWeights
         weights = layout(model, loader.placement, loader.load_starting_weights)
         self.trainers[name] = Trainer(weights, loader.device, train, settings.micro_batch_tokens)
         return weights
@@ -96,13 +96,13 @@ class TrainedPolicy(Policy):
         return LoadReport(lines, exact=not why_inexact)
 
     def parameters(self) -> Iterator[tuple[str, Tensor]]:
-        return self._weights.plain(self._weights.masters)
+        return self._weights.merged_parameters(self._weights.masters)
 
     def configure(self, settings: MemorySettings) -> None:
         for trainer in self.trainers.values():
             trainer.token_budget = settings.micro_batch_tokens
             if settings.gradient_checkpointing and not self._checkpoints_activations:
-                trainer.models["policy"].recompute_activations()
+                trainer.models["policy"].enable_gradient_checkpointing()
         self._checkpoints_activations |= settings.gradient_checkpointing
 
     def set_sampling(self, sampling: bool) -> None:

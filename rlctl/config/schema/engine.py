@@ -34,11 +34,11 @@ class Engine(Table):
         return self.engine != "native"
 
     @property
-    def width(self) -> int:
+    def devices_per_worker(self) -> int:
         """The number of devices that one worker takes."""
         return self.tensor_parallel if self.is_server else 1
 
     @property
-    def share(self) -> float:
+    def resolved_memory_share(self) -> float:
         """`memory_share`, or its default."""
         return self.memory_share or (0.85 if self.devices_per_node else 0.5)

@@ -67,15 +67,15 @@ class Guard(Table):
         return self.name or self.metric
 
     @property
-    def memory(self) -> int:
+    def values_needed(self) -> int:
         """The number of recent values that the condition needs."""
         if self.gain_below is not None:
             return 2 * self.steps
         return self.steps + 1 if self.spike_factor else self.steps
 
-    def trouble(self, values: Sequence[float]) -> str:
+    def violation(self, values: Sequence[float]) -> str:
         """Describe how the latest values meet the condition, or return "". A NaN meets every condition."""
-        if len(values) < self.memory:
+        if len(values) < self.values_needed:
             return ""
         recent = values[-self.steps :]
         last = number(values[-1])

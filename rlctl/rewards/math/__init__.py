@@ -15,7 +15,7 @@ class MathReward(FunctionReward):
     accepts_equivalent_answers = True
 
     def build(self, max_response_tokens: int) -> RewardFunction:
-        from rlctl.rewards.math.reward import ballot, is_correct
+        from rlctl.rewards.math.reward import is_correct, normalized_answer
         from rlctl.system.probe_cache import cached_probe
 
         # This finds a parser that cannot be loaded. A parser that has loaded before is loaded on first use.
@@ -24,6 +24,6 @@ class MathReward(FunctionReward):
         def score(sample: RewardInput) -> RewardOutput:
             text = without_thinking(sample)
             correct = is_correct(text, sample.reference, sample.finished)
-            return RewardOutput(float(correct), answer=ballot(text, sample.finished))
+            return RewardOutput(float(correct), answer=normalized_answer(text, sample.finished))
 
         return score

@@ -49,7 +49,7 @@ def is_correct(response: str, answer: str, finished: bool = True) -> bool:
     )
 
 
-def ballot(response: str, finished: bool = True) -> str:
+def normalized_answer(response: str, finished: bool = True) -> str:
     """Return the normalized final answer, without its unit. Equal decimals and fractions give one text."""
     candidates = _answer_of(response, finished).candidates
     return ",".join(sorted({_vote(candidate) for candidate in candidates}))

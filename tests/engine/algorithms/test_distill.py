@@ -149,7 +149,7 @@ def test_no_more_logits_than_a_chunks_are_ever_made(model, model_of, tmp_path, s
                 Watch.rows = max(Watch.rows, len(out) * (len(out) != 48))  # that is the output layer
             return out
 
-    folder = local.lay_out(distilling(tmp_path, model, model_of("llama")), "train.micro_batch_tokens=9999")
+    folder = local.stage(distilling(tmp_path, model, model_of("llama")), "train.micro_batch_tokens=9999")
     with Watch():  # from the first request on, which leaves out the probes at start-up
         result = local.attempt(
             folder, before_call=lambda method, *_: method == "sample" and setattr(Watch, "rows", 0)
@@ -177,20 +177,20 @@ def test_check_refuses_a_teacher_that_cannot_teach(model, model_of, tmp_path):
         tmp_path / "none": ("teacher.0.path", tmp_path / "none"),
     }.items():
         with refused(place, *values):
-            local.lay_out(distilling(tmp_path, model, teacher))
-    local.lay_out(distilling(tmp_path, model, twin, task_rewards=True))
+            local.stage(distilling(tmp_path, model, teacher))
+    local.stage(distilling(tmp_path, model, twin, task_rewards=True))
 
 
 def test_check_refuses_a_row_that_has_no_teacher(model_of, tmp_path):
     recipe = recipe_of("distill", tmp_path, model_of)
     with refused("data.train, row 2", "'data_source'", "'b'", "teacher"):
-        local.lay_out(recipe, "teacher.1.key=c")
+        local.stage(recipe, "teacher.1.key=c")
     with refused("rows.jsonl, line 1", "'topic'", "data.teacher_key"):
-        local.lay_out(recipe, "data.teacher_key=topic")
+        local.stage(recipe, "data.teacher_key=topic")
 
 
 def test_a_teacher_that_was_overwritten_is_noticed(model, tmp_path):
-    folder = local.lay_out(distilling(tmp_path, model, make_model(tmp_path / "teacher", "llama")))
+    folder = local.stage(distilling(tmp_path, model, make_model(tmp_path / "teacher", "llama")))
     make_model(tmp_path / "teacher", "llama", initializer_range=0.2)
     with refused("teacher.0.path", tmp_path / "teacher", kind=RlctlError):
         local.attempt(folder)

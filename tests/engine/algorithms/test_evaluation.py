@@ -6,7 +6,7 @@ from statistics import fmean
 import pytest
 
 from rlctl.engine.algorithms.evaluation import majority
-from rlctl.rewards.math.reward import ballot
+from rlctl.rewards.math.reward import normalized_answer
 from tests.support import local
 from tests.support.pure_rewards import pure
 from tests.support.recipes import write_recipe
@@ -39,7 +39,11 @@ def test_the_majority_vote_draws_lots_in_a_tie_and_counts_no_blank(votes, expect
 
 def test_one_number_is_one_vote_however_it_is_spelt():
     halves = r"\boxed{\frac{1}{2}}", "The answer is 0.50.", r"So \boxed{2/4}", r"\boxed{ \dfrac{1}{2} }"
-    assert ({*map(ballot, halves)}, ballot("#### 1,000"), ballot(r"\boxed{1/0}")) == ({"1/2"}, "1000", "1/0")
+    assert (
+        {*map(normalized_answer, halves)},
+        normalized_answer("#### 1,000"),
+        normalized_answer(r"\boxed{1/0}"),
+    ) == ({"1/2"}, "1000", "1/0")
 
 
 def test_an_evaluation_gives_its_figures_by_column_and_saves_nothing(model, tmp_path):
@@ -83,4 +87,4 @@ def test_a_column_that_cannot_group_is_refused(model, tmp_path):
         ("meta", ROWS, "line 1", "number"),
     ):
         with refused(place, repr(column), value):
-            local.lay_out(evaluating(tmp_path, model, rows, group_by=column))
+            local.stage(evaluating(tmp_path, model, rows, group_by=column))

@@ -60,7 +60,7 @@ def unbroken_on(model_of, tmp_path_factory):
 @pytest.mark.parametrize("ending", ["crash", "pause"])
 def test_a_restart_samples_only_the_rows_that_are_left(ending, architecture, unbroken_on, model_of, tmp_path):
     recipe = evaluation_recipe(tmp_path, model_of(architecture))
-    unbroken, folder = unbroken_on(architecture), local.lay_out(recipe)
+    unbroken, folder = unbroken_on(architecture), local.stage(recipe)
     if ending == "crash":
         local.crash(folder, after=2)
     else:
@@ -74,7 +74,7 @@ def test_a_restart_samples_only_the_rows_that_are_left(ending, architecture, unb
 
 def test_after_reward_errors_or_new_code_only_the_rewards_are_computed_again(unbroken_on, model, tmp_path):
     recipe = evaluation_recipe(tmp_path, model)
-    unbroken, folder = unbroken_on("qwen3"), local.lay_out(recipe)
+    unbroken, folder = unbroken_on("qwen3"), local.stage(recipe)
     (tmp_path / "broken").touch()
     with refused("reward", 2, 16, kind=TooManyRewardErrors):
         local.attempt(folder)

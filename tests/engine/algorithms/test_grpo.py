@@ -114,7 +114,7 @@ def test_a_step_with_nothing_to_learn_from_ends_and_has_no_gap(model, tmp_path):
         "checkpoint.every_steps=1",
         may_fail=True,
     )
-    (fired,) = result.of_kind(events.Fired)
+    (fired,) = result.of_kind(events.GuardFired)
     assert (fired.step, fired.guard) == (1, "nothing-trained")
     assert_names(fired.text, "trained_tokens", 1)
     assert_names(result.log, fired.guard, fired.text)

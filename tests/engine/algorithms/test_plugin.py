@@ -108,7 +108,7 @@ def test_the_manuals_step_is_remax_and_resumes_bit_for_bit_from_its_own_copy(mod
     assert [step["plugin/completions_so_far"] for step in unbroken.metrics.values()] == [12, 24, 36]
     assert {step["logprob_gap/max"] for step in unbroken.metrics.values()} == {0}
 
-    folder = local.lay_out(recipe)
+    folder = local.stage(recipe)
     (tmp_path / "mine.py").unlink()
     local.crash(folder, after=2)
     resumed = local.attempt(folder)
@@ -128,7 +128,7 @@ def test_a_step_and_a_loss_resume_bit_for_bit_with_tools_sft_warmup_and_a_sample
         train={"steps": 3},
         checkpoint={"every_steps": 1},
     )
-    unbroken, folder = local.run(recipe), local.lay_out(recipe)
+    unbroken, folder = local.run(recipe), local.stage(recipe)
     assert [step.get("plugin/completions_so_far") for step in unbroken.metrics.values()] == [None, 4, 8]
     assert unbroken.metrics[3]["tools/calls"] > 0 and unbroken.metrics[3]["grad_norm"] > 0
     local.crash(folder, after=3)
@@ -207,7 +207,7 @@ def test_a_step_goes_on_past_a_failed_reward_unless_every_reward_failed(model, t
 )
 def test_a_faulty_function_is_refused_before_the_run(code, keys, place, values, model, tmp_path):
     with refused(place) as refusal:
-        local.lay_out(plugged(tmp_path, model, code, **keys))
+        local.stage(plugged(tmp_path, model, code, **keys))
     assert_names(refusal.value.cause.replace(str(tmp_path), "FOLDER"), *values)
 
 
@@ -291,7 +291,7 @@ def test_a_lost_worker_is_retried_though_the_step_swallows_it(model, tmp_path):
         if method == "sample":
             raise Fault("trainer 0", "it was lost", "lost_worker")
 
-    end = local.attempt(local.lay_out(plugged(tmp_path, model, code, step="f")), before_call=lose).end
+    end = local.attempt(local.stage(plugged(tmp_path, model, code, step="f")), before_call=lose).end
     assert (end.state, end.cause) == ("queued", "lost_worker")
 
 

@@ -101,7 +101,7 @@ def policy_weights(result, like):
 
 def run_and_resume(path):
     """Run a recipe, and check that a run which crashes in step 2 ends with the same weights."""
-    unbroken, folder = local.run(path), local.lay_out(path)
+    unbroken, folder = local.run(path), local.stage(path)
     local.crash(folder, after=2)
     resumed = local.attempt(folder)
     assert list(resumed.metrics) == [2]

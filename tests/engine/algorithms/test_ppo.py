@@ -89,4 +89,4 @@ def test_in_grpo_the_kl_term_can_be_taken_from_the_reward(model, tmp_path):
 def test_a_warm_up_as_long_as_the_epochs_is_refused(model, tmp_path):
     tables = {"algorithm": {"type": "ppo", "critic_warmup_steps": 2}, "train": {"steps": None}}
     with refused("algorithm.critic_warmup_steps"):
-        local.lay_out(write_recipe(tmp_path, model, **tables))
+        local.stage(write_recipe(tmp_path, model, **tables))

@@ -192,7 +192,7 @@ def test_a_round_that_selects_nothing_says_why_and_a_new_threshold_samples_nothi
     rewards = [{"type": "length", "weight": -1.0}, {"type": "python", "path": "reward.py", "name": "steps"}]
     algorithm = {"process_reward": "steps", "outcome_threshold": 0, "process_threshold": [0.1, 2]}
     recipe = recipe_of("rft", tmp_path, model_of, algorithm=algorithm, reward=rewards, rollout=SHORT)
-    expected, folder = local.run(recipe, "algorithm.process_threshold=[0.1, 0.4]"), local.lay_out(recipe)
+    expected, folder = local.run(recipe, "algorithm.process_threshold=[0.1, 0.4]"), local.stage(recipe)
     scores = sorted(sample.rewards["steps"] for sample in expected.samples(first_steps(expected)[1]))
     with refused("round 2", kind=RlctlError) as stop:
         local.attempt(folder)
@@ -215,7 +215,7 @@ def test_a_shared_cache_serves_only_the_same_model_settings_and_reward(model_of,
     recipe = recipe_of("rft", tmp_path, model_of, algorithm={"rounds": 1, "cache": "cache"}, **tables)
 
     def sampled(*overrides):
-        result = local.attempt(local.lay_out(recipe, *overrides), before_call=(requests := Requests()))
+        result = local.attempt(local.stage(recipe, *overrides), before_call=(requests := Requests()))
         return requests.count, result.metrics[1]["reward/mean"]
 
     count, reward = sampled()
@@ -232,7 +232,7 @@ def test_a_shared_cache_serves_only_the_same_model_settings_and_reward(model_of,
 
 def test_a_pause_does_not_wait_for_the_end_of_sampling(model_of, tmp_path):
     recipe = recipe_of("rft", tmp_path, model_of, algorithm={"rounds": 1}, data={"eval": None}, rollout=SHORT)
-    expected, folder, requests = local.run(recipe), local.lay_out(recipe), Requests()
+    expected, folder, requests = local.run(recipe), local.stage(recipe), Requests()
     paused = local.attempt(folder, pause_after=2, before_call=requests)
     assert (paused.state, paused.metrics, requests.count) == ("paused", {}, 12)
     resumed = local.attempt(folder, before_call=requests)
@@ -250,4 +250,4 @@ def test_train_steps_ends_the_rounds_early(model_of, tmp_path):
 
 def test_a_cache_that_cannot_be_written_is_refused(model_of, tmp_path):
     with refused("algorithm.cache", tmp_path / "rows.jsonl"):
-        local.lay_out(recipe_of("rft", tmp_path, model_of, algorithm={"cache": "rows.jsonl/cache"}))
+        local.stage(recipe_of("rft", tmp_path, model_of, algorithm={"cache": "rows.jsonl/cache"}))

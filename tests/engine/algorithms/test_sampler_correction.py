@@ -98,7 +98,7 @@ def test_a_plug_in_that_reads_the_samplers_logprobs_is_not_corrected_twice(
     [("sdpo", "correction", "auto", "none"), ("rft", "keep_truncated", False, True)],
 )
 def test_a_plan_from_before_a_key_existed_keeps_its_meaning(algorithm, key, today, stored, model, tmp_path):
-    path = local.lay_out(write_recipe(tmp_path, model, algorithm={"type": algorithm})).plan
+    path = local.stage(write_recipe(tmp_path, model, algorithm={"type": algorithm})).plan
     assert Plan.read(path).recipe_table["algorithm"][key] == today
     fields = json.loads(path.read_text())
     del fields["recipe"]["algorithm"][key]

@@ -86,7 +86,7 @@ def test_after_priming_the_kl_reference_is_the_primed_model(rank, accelerator, m
     assert unbroken.metrics[4]["kl"] > unbroken.metrics[3]["kl"]
 
     # The same when the term is turned on by a live edit, in an attempt that began after the priming.
-    folder = local.lay_out(recipe, "algorithm.kl_coef=0")
+    folder = local.stage(recipe, "algorithm.kl_coef=0")
     local.attempt(folder, pause_after=2)
     order(folder, 3, {"algorithm.kl_coef": 0.1})
     local.attempt(folder, pause_after=1)
@@ -96,7 +96,7 @@ def test_after_priming_the_kl_reference_is_the_primed_model(rank, accelerator, m
 
 
 def test_a_primed_checkpoint_of_0_1_0_resumes_with_the_reference_that_it_had(model, tmp_path):
-    folder = local.lay_out(primed_recipe(tmp_path, model, algorithm={"kl_coef": 0.1}))
+    folder = local.stage(primed_recipe(tmp_path, model, algorithm={"kl_coef": 0.1}))
     local.attempt(folder, pause_after=2)
     checkpoint = CheckpointFolder(folder.checkpoints).path(2)
     manifest = json.loads((checkpoint / "manifest.json").read_text())

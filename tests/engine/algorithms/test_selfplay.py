@@ -253,7 +253,7 @@ def test_seed_tasks_are_run_at_the_check(model, tmp_path):
     ):
         write_rows(tmp_path / "seeds.jsonl", bad)
         with refused(place, *values):
-            local.lay_out(recipe)
+            local.stage(recipe)
 
 
 @pytest.mark.parametrize(
@@ -267,7 +267,7 @@ def test_seed_tasks_are_run_at_the_check(model, tmp_path):
 )
 def test_settings_that_cannot_work_are_refused(change, place, values, model, tmp_path):
     with refused(place, *values):
-        local.lay_out(selfplay_recipe(tmp_path, model), change)
+        local.stage(selfplay_recipe(tmp_path, model), change)
 
 
 def test_the_priming_examples_are_right_by_python():

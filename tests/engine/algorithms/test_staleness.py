@@ -8,7 +8,7 @@ import torch
 
 from rlctl.engine.common.trajectory import Key
 from rlctl.engine.inference.native.sampler import NativeSampler
-from rlctl.engine.rollout.episodes import seed_of
+from rlctl.engine.rollout.episodes import environment_seed
 from rlctl.engine.workers import inference_worker
 from tests.engine.driver import test_edits
 from tests.support import local, reference
@@ -99,14 +99,14 @@ def test_later_steps_are_asked_for_before_this_one_is_trained_and_none_past_the_
     def trained(method, *_):
         order.extend(["train"] * (method == "train"))
 
-    folder = local.lay_out(recipe, "train.steps=4", "rollout.max_response_tokens=2")
+    folder = local.stage(recipe, "train.steps=4", "rollout.max_response_tokens=2")
     local.attempt(folder, before_call=trained, before_pool_call=asked)
     assert max(order[: order.index("train")]) == 3
     assert sorted(step for step in order if step != "train") == [n for n in (1, 2, 3, 4) for _ in range(12)]
 
 
 def test_a_run_resumed_at_step_3_samples_from_version_3_and_skips_no_row(ahead, recipe):
-    folder = local.lay_out(recipe, "rollout.max_response_tokens=3")
+    folder = local.stage(recipe, "rollout.max_response_tokens=3")
     assert local.attempt(folder, pause_after=3).state == "paused"
     resumed = local.attempt(folder)
     assert resumed.state == "succeeded"
@@ -132,14 +132,14 @@ def test_an_episodes_later_turns_may_be_of_newer_weights_and_each_names_its_own(
     recipe = tool_recipe(tmp_path, model, [environment(width=0)], rollout=rollout, **tables)
     # The second step's episodes wait after their first turn, until the first step has been trained.
     wait = "while self.late and not os.path.exists(self.log): time.sleep(0.01)\n        self.heard.append("
-    late = seed_of(Key(1, "train", 2))
+    late = environment_seed(Key(1, "train", 2))
     code = (tmp_path / "tools.py").read_text().replace("self.heard.append(", wait)
     (tmp_path / "tools.py").write_text(
         code.replace("self.heard = []", f"self.heard, self.late = [], seed == {late}").replace(
             "def close", "def unused"
         )
     )
-    folder = local.lay_out(recipe, f"tool.0.kwargs.log={tmp_path / 'trained'}")
+    folder = local.stage(recipe, f"tool.0.kwargs.log={tmp_path / 'trained'}")
     result = local.attempt(folder, after_step=lambda _: (tmp_path / "trained").touch())
 
     first = result.samples(2)[0]
@@ -160,7 +160,7 @@ def edited_after_step_1(folder, values, **hooks):
 
 
 def test_a_new_temperature_applies_to_what_was_sampled_ahead_too(ahead, recipe, model):
-    folder = local.lay_out(recipe, "rollout.max_response_tokens=3")
+    folder = local.stage(recipe, "rollout.max_response_tokens=3")
     result = edited_after_step_1(folder, {"rollout.temperature": 0.5})
     assert versions(result, 2) == {1}
     assert result.metrics[2]["logprob_gap/max"] < 1e-4
@@ -180,6 +180,6 @@ def test_a_new_batch_size_loses_no_completion_that_is_under_way(model, tmp_path,
         build(self, model, plan, device, tuning, *rest)
 
     monkeypatch.setattr(NativeSampler, "__init__", note)
-    result = edited_after_step_1(local.lay_out(recipe), {"rollout.max_batch_size": 3}, before_pool_call=watch)
+    result = edited_after_step_1(local.stage(recipe), {"rollout.max_batch_size": 3}, before_pool_call=watch)
     assert (result.state, sizes) == ("succeeded", [2, 3])
     assert distance(result.tensors(4), local.run(recipe).tensors(4)) == 0

@@ -36,7 +36,7 @@ def supervised(folder, model, rows, kind="sft", **tables):
 
 def episodes(folder, model, row, kind="sft", **tables):
     """Each as text, with what is learnt in braces."""
-    run = local.lay_out(supervised(folder, model, [row], kind, **tables))
+    run = local.stage(supervised(folder, model, [row], kind, **tables))
     decode = AutoTokenizer.from_pretrained(model).decode
     return [
         "".join(("{%s}" if part.role == "model" else "%s") % decode(part.tokens) for part in episode)
@@ -102,12 +102,12 @@ def test_a_base_model_learns_to_stop_too(model, tmp_path):
 )
 def test_a_row_that_cannot_be_learnt_is_refused(kind, row, place, values, model, tmp_path):
     with refused(place, *values):
-        local.lay_out(supervised(tmp_path, model, [row], kind))
+        local.stage(supervised(tmp_path, model, [row], kind))
 
 
 def test_a_long_example_is_dropped_and_counted(model, tmp_path):
     rows = [{"prompt": "Q", "response": "A" * length} for length in (5, 99, 6)]
-    plan = Plan.read(local.lay_out(supervised(tmp_path, model, rows, data={"max_example_tokens": 50})).plan)
+    plan = Plan.read(local.stage(supervised(tmp_path, model, rows, data={"max_example_tokens": 50})).plan)
     assert (plan.rows, plan.completions, [item.count for item in plan.dropped]) == (2, ["AAAAA</s>"], [1])
     assert "line 2" in plan.dropped[0].places[0]
 

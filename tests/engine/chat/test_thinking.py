@@ -206,7 +206,7 @@ def test_a_reward_model_reads_one_think_tag_as_its_own_token(prefill, response, 
     messages = [{"role": "user", "content": "Go."}]
     if prefill:
         messages.append({"role": "assistant", "content": prefill, "prefix": True})
-    grader = models.load_here(ClassifierReward(type="classifier", path=str(folder)))
+    grader = models.load_on_cpu(ClassifierReward(type="classifier", path=str(folder)))
     assert grader(RewardInput(response, Truth("", "", {}), messages=messages)).value == pytest.approx(
         expected
     )

@@ -149,7 +149,7 @@ def test_a_closing_tag_inside_a_json_string_is_part_of_the_argument(tmp_path, mo
 def test_an_unknown_format_is_refused_unless_no_tool_can_be_called(call, tmp_path):
     make_family_model(tmp_path / "model", Family(chatml(call)))
     with refused("tool", "data.chat_template", "qwen_xml"):
-        local.lay_out(evaluation_recipe(tmp_path, [function("add")]))
+        local.stage(evaluation_recipe(tmp_path, [function("add")]))
     assert local.plan_of(evaluation_recipe(tmp_path, [environment()])).tools == []
 
 
@@ -175,11 +175,11 @@ def test_tools_are_described_in_the_templates_format_if_it_prints_no_schema(call
 
 def test_a_run_keeps_the_format_that_its_stored_prompts_ask_for(tmp_path, monkeypatch):
     tokenizer = make_family_model(tmp_path / "model", dialogues.MISTRAL)
-    folder = local.lay_out(evaluation_recipe(tmp_path, [function("add")]))
+    folder = local.stage(evaluation_recipe(tmp_path, [function("add")]))
     stored = json.loads(folder.plan.read_text())
     assert stored.pop("tool_format") == "mistral"  # 0.1.0 stored none, and always asked for Hermes
     folder.plan.write_text(json.dumps(stored))
-    monkeypatch.setattr(local, "lay_out", lambda recipe: folder)
+    monkeypatch.setattr(local, "stage", lambda recipe: folder)
     turn = '<tool_call>{"name": "add", "arguments": {"a": 12}}</tool_call></s>'
     (sample,) = evaluate(None, monkeypatch, tokenizer, [turn, "12</s>"])
     assert sample.observations[0].texts == ["12"]

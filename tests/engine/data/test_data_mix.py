@@ -33,7 +33,7 @@ def drawn(folder, start, count, seed):
 
 
 def test_a_weight_is_a_share_of_the_draws_whatever_the_size(recipe):
-    folder = local.lay_out(recipe)
+    folder = local.stage(recipe)
     assert drawn(folder, 0, 8, None) == [7, 1, 9, 7, 9, 2, 7, 9]
     assert Counter(drawn(folder, 0, 24, 1)) == {1: 1, 2: 1, 3: 1, 4: 1, 5: 1, 6: 1, 7: 9, 9: 9}
     laps = [
@@ -48,7 +48,7 @@ def test_a_weight_is_a_share_of_the_draws_whatever_the_size(recipe):
 
 def test_without_weights_every_row_comes_once_in_the_order_that_the_seed_has_always_given(recipe):
     epochs = [7, 3, 4, 1, 5, 2, 9, 6, 9, 1, 7, 6, 2, 5, 3, 4]  # runs on disk resume by this order
-    assert drawn(local.lay_out(recipe, "data.weights=[]"), 0, 16, 1) == epochs
+    assert drawn(local.stage(recipe, "data.weights=[]"), 0, 16, 1) == epochs
 
 
 @settings(max_examples=50, derandomize=True, deadline=None, database=None)
@@ -64,7 +64,7 @@ def test_the_stream_is_the_same_from_any_position_and_keeps_to_the_shares(parts,
 
 def test_a_data_mix_resumes_bit_for_bit_and_an_epoch_is_as_many_draws_as_rows(recipe):
     changes = ("train.epochs=1.5", "checkpoint.every_steps=1")
-    whole, broken = local.run(recipe, *changes), local.lay_out(recipe, *changes)
+    whole, broken = local.run(recipe, *changes), local.stage(recipe, *changes)
     local.crash(broken, after=3)
     resumed = local.attempt(broken)
     assert [whole.metrics[step]["epoch"] for step in (1, 2, 3, 4)] == [3 / 8, 6 / 8, 9 / 8, 12 / 8]
@@ -101,4 +101,4 @@ def test_a_round_of_rejection_sampling_draws_from_the_data_mix(recipe):
 def test_weights_that_cannot_be_kept_to_are_refused(change, named, recipe, tmp_path):
     write_rows(tmp_path / "none.jsonl", [{"question": "forbidden"}])
     with refused("data.weights", *named):
-        local.lay_out(recipe, change.format(tmp_path))
+        local.stage(recipe, change.format(tmp_path))

@@ -56,7 +56,7 @@ def test_a_template_is_read_strictly_and_may_have_a_byte_order_mark(model, tmp_p
     recipe = write_recipe(tmp_path, model, data={"chat_template": "my.jinja"})
     write(tmp_path / "my.jinja", template.replace(b"note", b"\x96"))
     with refused("my.jinja, line 2", "0x96"):
-        local.lay_out(recipe)
+        local.stage(recipe)
     settings, tokenizer = recipe_file.load(str(recipe)).data, SimpleNamespace()
     write(tmp_path / "my.jinja", b"\xef\xbb\xbf" + template)
     adopt_template(tokenizer, settings)
@@ -66,7 +66,7 @@ def test_a_template_is_read_strictly_and_may_have_a_byte_order_mark(model, tmp_p
 def test_a_tool_file_that_is_not_utf8_is_refused_by_check(model, tmp_path):
     write(tmp_path / "tools.yaml", b"tools:\n- class_name: caf\xe9.Tool\n")
     with refused("tools.yaml", "line 2", "0xE9"):
-        local.lay_out(write_recipe(tmp_path, model, tool=[{"type": "verl", "path": "tools.yaml"}]))
+        local.stage(write_recipe(tmp_path, model, tool=[{"type": "verl", "path": "tools.yaml"}]))
 
 
 def test_a_tool_file_that_is_not_utf8_is_refused_by_a_conversion(tmp_path, capsys):

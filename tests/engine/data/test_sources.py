@@ -138,9 +138,7 @@ def test_held_out_and_warm_up_rows_come_in_any_format(model, tmp_path):
     write_workbook(tmp_path / "book.xlsx", held=cells_of(ROWS), other=cells_of(ROWS[:1]))
     write(tmp_path / "warm_up" / "a.tsv", "Instruction\tOutput\nHi\tHello\n")
     tables = {"data": {"eval": "book.xlsx#held"}, "priming": {"data": "warm_up", "steps": 1}}
-    folder = local.lay_out(
-        write_recipe(tmp_path, model, **tables, eval={"max_prompts": 2}, train={"steps": 2})
-    )
+    folder = local.stage(write_recipe(tmp_path, model, **tables, eval={"max_prompts": 2}, train={"steps": 2}))
     assert [prompt.truth.ground_truth for prompt in Prompts(folder.prompts("eval"))] == ["1,234", "007"]
     assert Prompts(folder.prompts("priming"))[0].messages == [{"role": "user", "content": "Hi"}]
     assert f"{tmp_path}/book.xlsx#held" in Plan.read(folder.plan).data_sha256
@@ -161,7 +159,7 @@ def test_seed_tasks_come_in_any_format(model, tmp_path):
     row = {"Program": "def f(x):\n    return math.isqrt(x)", "imports": ["import math"], "type": ""}
     rows = [row | {"input": "4", "inputs": ""}, row | {"input": "", "inputs": '["4", "9"]'}]
     write(tmp_path / "in [1]" / "seeds.csv", csv_text(rows))
-    folder = local.lay_out(selfplay_recipe(tmp_path / "in [1]", model, {"seed_tasks": "*.csv"}))
+    folder = local.stage(selfplay_recipe(tmp_path / "in [1]", model, {"seed_tasks": "*.csv"}))
     result = tasks.unpack(folder.seed_tasks.read_bytes())
     assert {task.type: task.outputs for task in result} == {
         "deduction": ["2"],

@@ -112,7 +112,7 @@ def test_a_rows_tools_are_described_if_the_template_prints_none(taught):
 
 def test_a_stored_prompt_with_a_prefill_renders_to_the_same_tokens_again(tmp_path):
     model = make_model(tmp_path / "model", template=OPENS_THINK)
-    run = local.lay_out(write_recipe(tmp_path, model, rows=[{"prompt": PREFILLED}]))
+    run = local.stage(write_recipe(tmp_path, model, rows=[{"prompt": PREFILLED}]))
     (prompt,) = Prompts(run.prompts("train"))
     recipe = Recipe.model_validate(Plan.read(run.plan).recipe)
     assert Renderer(make_tokenizer(OPENS_THINK), recipe, [EOS], "")(prompt.messages, None) == prompt.tokens

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from rlctl.engine import devices
-from rlctl.engine.profiling.trace import Stretch, Trace
+from rlctl.engine.profiling.trace import PhaseSpan, Trace
 from tests.support.npus import STAND_IN
 from tests.support.refusals import assert_names, refused
 
@@ -71,7 +71,7 @@ def test_a_trace_has_the_drivers_phases_also_when_the_profiler_fails(broken, eve
         sys.modules, "torch_npu", SimpleNamespace(**runpy.run_path(STAND_IN / "torch_npu.py"))
     )
     Trace(devices.Npu(deterministic=False)).save(
-        path := tmp_path / "trace.json.gz", [Stretch("train", 1000, 9000)]
+        path := tmp_path / "trace.json.gz", [PhaseSpan("train", 1000, 9000)]
     )
     _, phase, own = json.loads(gzip.decompress(path.read_bytes()))
     assert (phase["name"], phase["ts"], phase["dur"]) == ("train", 1, 8)

@@ -24,7 +24,7 @@ REWARD = pure("""
 def test_an_evaluation_that_restarts_with_another_batch_size_scores_each_row_once(
     batch_size, model_of, tmp_path
 ):
-    folder = local.lay_out(evaluation_recipe(tmp_path, model_of("gpt2")))
+    folder = local.stage(evaluation_recipe(tmp_path, model_of("gpt2")))
     local.crash(folder, after=2)
     AppliedEdits(edits=[Edit(0, {"rollout.max_batch_size": batch_size}, by="rlctl")]).write(
         folder.applied_edits
@@ -38,14 +38,14 @@ def test_an_evaluation_that_restarts_with_another_batch_size_scores_each_row_onc
 def test_a_fork_with_another_reward_needs_a_learning_signal_of_its_own(scale, state, model, tmp_path):
     rows = [{"question": f"{n}", "answer": "constant" if n else "varied"} for n in range(6)]
 
-    def lay_out(scale):
+    def stage(scale):
         reward = [{"type": "python", "path": "reward.py", "kwargs": {"scale": scale}}]
         tables = {"data": {"shuffle": False}, "train": {"steps": 2}, "reward": reward}
-        return local.lay_out(write_recipe(tmp_path, model, REWARD, rows, rollout=SHORT, **tables))
+        return local.stage(write_recipe(tmp_path, model, REWARD, rows, rollout=SHORT, **tables))
 
-    parent, fork = lay_out(1), lay_out(scale)
+    parent, fork = stage(1), stage(scale)
     local.attempt(parent, pause_after=1)
-    checkpoints.share(*(CheckpointFolder(folder.checkpoints).path(1) for folder in (parent, fork)))
+    checkpoints.link_checkpoint(*(CheckpointFolder(folder.checkpoints).path(1) for folder in (parent, fork)))
     result = local.attempt(fork, may_fail=True)
     assert (result.state, list(result.metrics)) == (state, [2])
     if state == "failed":

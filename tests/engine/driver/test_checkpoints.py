@@ -43,7 +43,7 @@ def left_alone(five_steps):
 
 @pytest.fixture(scope="module")
 def paused_at_step_4(five_steps):
-    return local.attempt(local.lay_out(five_steps), pause_after=4).folder
+    return local.attempt(local.stage(five_steps), pause_after=4).folder
 
 
 @pytest.mark.parametrize(
@@ -60,7 +60,7 @@ def test_resuming_at_the_end_of_an_epoch_with_a_kl_term_changes_nothing(
     }
     train = {"steps": 4, "schedule": "cosine", "deterministic": True, "updates_per_step": 2}
     recipe = write_recipe(tmp_path, model_of(architecture), rollout=SHORT, train=train, **tables)
-    unbroken, folder = local.run(recipe), local.lay_out(recipe)
+    unbroken, folder = local.run(recipe), local.stage(recipe)
     assert local.attempt(folder, pause_after=2).state == "paused"
     resumed = local.attempt(folder)
 
@@ -94,7 +94,7 @@ def test_a_damaged_checkpoint_is_passed_over_and_the_log_says_so(name, damage, p
 
 
 def test_a_save_that_fails_leaves_the_one_before_it_and_says_why(model, tmp_path, monkeypatch):
-    folder = local.lay_out(
+    folder = local.stage(
         write_recipe(tmp_path, model, rollout=SHORT, train={"steps": 2}, checkpoint={"keep": 1})
     )
     local.attempt(folder, pause_after=1)
@@ -128,7 +128,7 @@ def test_the_timer_also_saves(model, tmp_path):
 
 
 def test_auto_values_are_not_decided_again_on_a_resume(model, tmp_path, monkeypatch):
-    folder = local.lay_out(write_recipe(tmp_path, model, rollout=SHORT, train={"steps": 2}))
+    folder = local.stage(write_recipe(tmp_path, model, rollout=SHORT, train={"steps": 2}))
     fresh, tunings = local.copy_of(folder), []
 
     def note_memory_settings(method, *arguments):
@@ -143,7 +143,7 @@ def test_auto_values_are_not_decided_again_on_a_resume(model, tmp_path, monkeypa
 
 
 def test_a_starting_model_that_was_overwritten_is_noticed(tmp_path):
-    folder = local.lay_out(write_recipe(tmp_path, make_model(tmp_path / "model")))
+    folder = local.stage(write_recipe(tmp_path, make_model(tmp_path / "model")))
     make_model(tmp_path / "model", initializer_range=0.2)
     with refused("model.path", tmp_path / "model", kind=RlctlError):
         local.attempt(folder)
@@ -182,9 +182,7 @@ def test_the_newest_the_best_milestones_and_pinned_steps_are_kept(model, tmp_pat
     """
     tables = {"data": {"eval": "rows.jsonl"}, "eval": {"every_steps": 1}, "train": {"steps": 7}}
     checkpoint = {"every_steps": 6, "keep": 1, "keep_every_steps": 5}
-    folder = local.lay_out(
-        write_recipe(tmp_path, model, code, rollout=SHORT, checkpoint=checkpoint, **tables)
-    )
+    folder = local.stage(write_recipe(tmp_path, model, code, rollout=SHORT, checkpoint=checkpoint, **tables))
     RequestedEdits(pinned=[3], needed={"child": "4"}).write(folder.requested_edits)
     local.attempt(folder)
     checkpoints = CheckpointFolder(folder.checkpoints)
@@ -194,7 +192,7 @@ def test_the_newest_the_best_milestones_and_pinned_steps_are_kept(model, tmp_pat
 
 @pytest.mark.parametrize(("save", "left"), [("weights", {4: False, 5: False}), ("off", {})])
 def test_without_full_checkpoints_a_pause_still_loses_nothing(save, left, five_steps, left_alone):
-    folder = local.lay_out(five_steps, f"checkpoint.save={save}")
+    folder = local.stage(five_steps, f"checkpoint.save={save}")
     local.attempt(folder, pause_after=1)
     resumed = local.attempt(folder)
     assert list(resumed.metrics) == [2, 3, 4, 5]
@@ -204,7 +202,7 @@ def test_without_full_checkpoints_a_pause_still_loses_nothing(save, left, five_s
 
 def test_with_weights_only_a_crash_starts_over_and_keeps_them_until_they_are_replaced(model, tmp_path):
     checkpoint = {"save": "weights", "every_steps": 2}
-    folder = local.lay_out(
+    folder = local.stage(
         write_recipe(tmp_path, model, rollout=SHORT, train={"steps": 5}, checkpoint=checkpoint)
     )
     local.crash(folder, after=3)

@@ -30,6 +30,6 @@ def test_a_default_gpu_run_resumes_bit_for_bit(architecture, model_of, tmp_path)
     tables = {"resources": {"accelerator": "gpu"}, "train": {"steps": 2}, "checkpoint": {"every_steps": 1}}
     rollout = {"prompts_per_step": 6, "samples_per_prompt": 16, "max_response_tokens": 64}
     recipe = write_recipe(tmp_path, model_of(architecture), rollout=rollout, **tables)
-    unbroken, folder = local.run(recipe), local.lay_out(recipe)
+    unbroken, folder = local.run(recipe), local.stage(recipe)
     local.crash(folder, after=2)
     assert distance(local.attempt(folder).tensors(2), unbroken.tensors(2)) == 0

@@ -42,7 +42,7 @@ def test_an_edit_is_replayed_at_its_step_after_a_crash(model, tmp_path):
         "rollout.temperature": 0.5,
         "algorithm.clip_high": 0.01,
     }
-    broken = local.lay_out(recipe)
+    broken = local.stage(recipe)
     unbroken, untouched = local.copy_of(broken), local.copy_of(broken)
 
     def after_step(step):
@@ -67,7 +67,7 @@ def test_an_edit_is_replayed_at_its_step_after_a_crash(model, tmp_path):
 
 
 def test_an_edit_made_after_a_rewind_is_not_undone_by_the_replay_of_an_older_one(model, tmp_path):
-    folder = local.lay_out(write_recipe(tmp_path, model, rollout=SHORT, train={"steps": 4}))
+    folder = local.stage(write_recipe(tmp_path, model, rollout=SHORT, train={"steps": 4}))
     order(folder, {"train.lr": 0.5}, at=3)
     local.crash(folder, after=3)
     order(folder, {"train.lr": 0.25})
@@ -75,7 +75,7 @@ def test_an_edit_made_after_a_rewind_is_not_undone_by_the_replay_of_an_older_one
 
 
 def test_a_run_that_is_cut_short_still_ends_with_an_evaluation_and_a_checkpoint(model, tmp_path):
-    folder = local.lay_out(
+    folder = local.stage(
         write_recipe(tmp_path, model, rollout=SHORT, train={"steps": 9}, data={"eval": "rows.jsonl"})
     )
     result = local.attempt(folder, after_step=lambda step: step == 2 and order(folder, {"train.steps": 2}))
@@ -90,7 +90,7 @@ def exhaust():
 def test_out_of_memory_in_training_lowers_the_budget_from_that_step_until_nothing_is_left(
     model, tmp_path, monkeypatch
 ):
-    folder = local.lay_out(write_recipe(tmp_path, model, train={"steps": 3, "micro_batch_tokens": 300}))
+    folder = local.stage(write_recipe(tmp_path, model, train={"steps": 3, "micro_batch_tokens": 300}))
     train, budgets = Trainer.train, []
 
     def short_of_memory_in_step_2(self, *arguments):
@@ -111,9 +111,9 @@ def test_out_of_memory_in_training_lowers_the_budget_from_that_step_until_nothin
 
 def test_out_of_memory_in_sampling_halves_the_batch_and_changes_no_completion(model, tmp_path, monkeypatch):
     recipe = write_recipe(tmp_path, model)
-    unbroken, folder, step = local.run(recipe), local.lay_out(recipe), NativeSampler.step
+    unbroken, folder, step = local.run(recipe), local.stage(recipe), NativeSampler.step
     monkeypatch.setattr(
-        NativeSampler, "step", lambda self: exhaust() if self._tuning.batch_size > 6 else step(self)
+        NativeSampler, "step", lambda self: exhaust() if self._settings.batch_size > 6 else step(self)
     )
     end = local.attempt(folder).end
     assert end.cause == "out_of_memory"
@@ -127,7 +127,7 @@ def test_a_gpu_that_really_runs_out_of_memory_gets_there_with_a_smaller_budget(t
     model = make_model(tmp_path / "model", intermediate_size=16384)
     rollout = {"prompts_per_step": 32, "samples_per_prompt": 16, "max_response_tokens": 64}
     train = {"micro_batch_tokens": 10**6, "gradient_checkpointing": False}
-    folder = local.lay_out(
+    folder = local.stage(
         write_recipe(tmp_path, model, rollout=rollout, train=train, resources={"accelerator": "gpu"})
     )
     torch.cuda.empty_cache()

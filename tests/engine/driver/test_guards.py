@@ -21,7 +21,9 @@ def firings(guard, values):
     """The steps at which it fires. Its state goes through JSON, as it does in a checkpoint."""
     state, steps = {}, []
     for step, value in enumerate(values, 1):
-        state, fired = guards.judge([guard], state, step, {} if value is None else {guard.metric: value})
+        state, fired = guards.evaluate_guards(
+            [guard], state, step, {} if value is None else {guard.metric: value}
+        )
         state, steps = json.loads(json.dumps(state, allow_nan=False)), steps + [one.step for one in fired]
     return steps
 
@@ -56,7 +58,7 @@ def test_a_guard_fires_when_its_condition_begins_to_hold(keys, values, steps):
     ],
 )
 def test_the_usual_troubles_are_warned_of_by_default(name, healthy, sick):
-    (guard,) = (one for one in guards.in_force([], true_on_policy=False) if one.name == name)
+    (guard,) = (one for one in guards.active_guards([], true_on_policy=False) if one.name == name)
     assert (guard.action, firings(guard, healthy), len(firings(guard, healthy + sick))) == ("warn", [], 1)
 
 
@@ -66,7 +68,7 @@ def test_a_built_in_guard_is_changed_or_turned_off_by_its_name(model, tmp_path):
         {"name": "entropy-collapse", "below": 0.2, "action": "pause"},
     ]
     recipe = recipe_file.load(str(write_recipe(tmp_path, model, guard=own)))
-    active = {one.name: one for one in guards.in_force(recipe.guard, true_on_policy=True)}
+    active = {one.name: one for one in guards.active_guards(recipe.guard, true_on_policy=True)}
     assert set(BUILT_IN) - set(active) == {"truncation"}
     assert active["entropy-collapse"] == Guard(
         name="entropy-collapse", metric="entropy", below=0.2, steps=10, action="pause"
@@ -97,7 +99,7 @@ def test_a_guard_counts_across_a_crash_pauses_with_a_checkpoint_and_holds_the_ea
         {"name": "mine", "metric": "epoch", "above": 0.7, "steps": 3, "action": "pause"}
     ]  # from step 2 on
     checkpoint = {"every_steps": 1, "keep": 1}
-    folder = local.lay_out(
+    folder = local.stage(
         write_recipe(tmp_path, model, rollout=SHORT, train={"steps": 7}, guard=guard, checkpoint=checkpoint)
     )
     local.crash(folder, after=3)

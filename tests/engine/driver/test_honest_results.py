@@ -87,7 +87,7 @@ def test_a_run_whose_evaluation_failed_repeats_only_that_evaluation(model, tmp_p
     data = held_out(tmp_path, ["gets 1", "error"])
     tables = {"train": {"steps": 3}, "eval": {"every_steps": 2}, "checkpoint": {"save": "weights"}}
     recipe = write_recipe(tmp_path, model, BY_ANSWER, data=data, reward=reward, rollout=SHORT, **tables)
-    unbroken, folder = local.run(recipe), local.lay_out(recipe)
+    unbroken, folder = local.run(recipe), local.stage(recipe)
     with refused(("reward", "step 2"), kind=TooManyRewardErrors):
         local.attempt(folder, after_step=lambda _: (tmp_path / "broken").touch())
     assert_fails(folder, ("reward", "step 2"), kind=TooManyRewardErrors)
@@ -100,7 +100,7 @@ def test_a_run_whose_evaluation_failed_repeats_only_that_evaluation(model, tmp_p
 def test_many_errors_in_training_fail_the_run_and_a_fixed_reward_lets_it_go_on(model, tmp_path):
     rows = [{"question": f"{n}", "answer": "error" if n in (9, 12) else "7"} for n in range(18)]
     tables = {"data": {"shuffle": False}, "train": {"steps": 6}, "checkpoint": {"every_steps": 1}}
-    folder = local.lay_out(write_recipe(tmp_path, model, BY_ANSWER, rows, rollout=SHORT, **tables))
+    folder = local.stage(write_recipe(tmp_path, model, BY_ANSWER, rows, rollout=SHORT, **tables))
     assert_fails(folder, ("reward", "step 4"), 4, 36, "row 10", kind=TooManyRewardErrors)
     next(folder.code.rglob("reward.py")).write_text(textwrap.dedent(VARIED_REWARD))
     resumed = local.attempt(folder)
@@ -147,7 +147,7 @@ def test_over_a_tenth_of_three_steps_of_100_samples_is_too_many(errors, failing_
 )
 def test_a_run_with_a_constant_reward_fails_at_its_end(algorithm, model, tmp_path):
     tables = {"train": {"steps": 2}, "rollout": SHORT}
-    folder = local.lay_out(write_recipe(tmp_path, model, CONSTANT, algorithm=algorithm, **tables))
+    folder = local.stage(write_recipe(tmp_path, model, CONSTANT, algorithm=algorithm, **tables))
     assert_fails(folder, "step 2", 0.5, "rlctl samples")
     assert kept_steps(folder) == []
 
@@ -155,7 +155,7 @@ def test_a_run_with_a_constant_reward_fails_at_its_end(algorithm, model, tmp_pat
 def test_a_run_whose_completions_are_all_truncated_fails_after_20_steps_and_can_be_resumed(model, tmp_path):
     rollout = {"prompts_per_step": 1, "samples_per_prompt": 2, "max_response_tokens": 1}
     tables = {"train": {"steps": 23}, "checkpoint": {"every_steps": 7}}
-    folder = local.lay_out(write_recipe(tmp_path, model, CONSTANT, rollout=rollout, **tables))
+    folder = local.stage(write_recipe(tmp_path, model, CONSTANT, rollout=rollout, **tables))
     local.crash(folder, after=10)
     failed = local.attempt(folder)
     assert (failed.state, max(failed.metrics)) == ("failed", 20)
@@ -166,7 +166,7 @@ def test_a_run_whose_completions_are_all_truncated_fails_after_20_steps_and_can_
 def test_one_step_with_a_signal_is_enough_also_across_a_crash(model, tmp_path):
     rows = [{"question": f"{n}", "answer": "gets 1" if n else "7"} for n in range(9)]
     tables = {"data": {"shuffle": False}, "train": {"steps": 3}, "checkpoint": {"every_steps": 1}}
-    folder = local.lay_out(write_recipe(tmp_path, model, BY_ANSWER, rows, rollout=SHORT, **tables))
+    folder = local.stage(write_recipe(tmp_path, model, BY_ANSWER, rows, rollout=SHORT, **tables))
     local.crash(folder, after=2)
     resumed = local.attempt(folder)
     assert (resumed.state, [step["trained_tokens"] for step in resumed.metrics.values()]) == (
@@ -178,7 +178,7 @@ def test_one_step_with_a_signal_is_enough_also_across_a_crash(model, tmp_path):
 def test_a_run_with_no_finite_gradient_fails_at_its_end(model, tmp_path):
     (tmp_path / "mine.py").write_text("def huge(rewards):\n    return (rewards * 0 + 3e38)\n")
     recipe = write_recipe(tmp_path, model, plugin={"path": "mine.py", "advantage": "huge"})
-    assert_fails(local.lay_out(recipe), "step 1", "gradient", "NaN")
+    assert_fails(local.stage(recipe), "step 1", "gradient", "NaN")
 
 
 def test_dapo_drops_a_group_that_is_all_wrong_although_its_lengths_differ(model, tmp_path):
@@ -203,7 +203,7 @@ def test_the_starting_model_competes_for_the_best_checkpoint(later, best_step, k
             return zlib.crc32(solution_str.encode()) % 100 / 100
     """
     tables = {"train": {"steps": 2}, "checkpoint": {"keep": 1, "keep_every_steps": 2}}
-    folder = local.lay_out(
+    folder = local.stage(
         write_recipe(tmp_path, model, code, data=held_out(tmp_path, ["held out"]), rollout=SHORT, **tables)
     )
     local.crash(folder, after=1)

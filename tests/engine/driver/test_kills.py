@@ -56,7 +56,7 @@ def assert_ends_as(unbroken, folder, phase):
 @pytest.mark.parametrize("name", PHASES)
 def test_a_kill_in_any_phase_changes_nothing(name, shallow_of, tmp_path):
     recipe = recipe_of(name, tmp_path, shallow_of, rollout={"max_response_tokens": 6})
-    unbroken, remains = attempt_with_remains(local.lay_out(recipe))
+    unbroken, remains = attempt_with_remains(local.stage(recipe))
     assert set(remains) - set(_SETTING_UP) == set(PHASES[name])
     # A copy must not be able to make up for a missing file with the original's.
     unbroken.folder = RunFolder(unbroken.folder.root.rename(tmp_path / "unbroken"))
@@ -79,6 +79,6 @@ def test_on_a_gpu_each_algorithm_has_no_gap_and_resumes_bit_for_bit(name, model_
     gaps = {step.get("logprob_gap/max") for step in unbroken.metrics.values()} - {None}
     assert gaps == ({0.0} if name.startswith(("distill", "sdpo", "ppo")) else set())
 
-    local.crash(folder := local.lay_out(recipe), after=2)
+    local.crash(folder := local.stage(recipe), after=2)
     assert local.attempt(folder).state == "succeeded"
     assert distance(last_state(folder), last_state(unbroken.folder)) == 0

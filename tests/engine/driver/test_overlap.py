@@ -32,7 +32,7 @@ def test_rewards_begin_while_other_completions_are_still_sampled(model, tmp_path
     monkeypatch.setattr(
         "rlctl.engine.workers.inference_worker._SAMPLING_SLICE_SECONDS", 1e-4
     )  # one token a call
-    folder = local.lay_out(write_recipe(tmp_path, model, rollout={"max_response_tokens": 60}))
+    folder = local.stage(write_recipe(tmp_path, model, rollout={"max_response_tokens": 60}))
     note_calls(monkeypatch, calls := [], TrainWorker, "sample")
     note_calls(monkeypatch, calls, RewardPool, "score")
     local.attempt(folder)
@@ -58,7 +58,7 @@ def test_steps_go_on_while_the_journal_is_stuck(model, tmp_path, monkeypatch):
         append(self, entry)
 
     monkeypatch.setattr(journal.Journal, "append", stuck)
-    folder = local.lay_out(write_recipe(tmp_path, model, rollout=SHORT, train={"steps": 3}))
+    folder = local.stage(write_recipe(tmp_path, model, rollout=SHORT, train={"steps": 3}))
     result = local.attempt(folder, after_step=lambda step: step == 2 and trained.set())
     assert [event.step for event in result.of_kind(events.Samples)] == [1, 2, 3]
 
@@ -132,7 +132,7 @@ def test_a_copy_that_finds_no_memory_fails_the_run_and_publishes_nothing(model, 
         raise MemoryError
 
     monkeypatch.setattr(devices.Device, "copier", lambda self: no_memory)
-    folder = local.lay_out(
+    folder = local.stage(
         write_recipe(tmp_path, model, rollout=SHORT, train={"steps": 3}, checkpoint={"every_steps": 1})
     )
     with refused("saving", kind=OutOfMemory):

@@ -120,7 +120,7 @@ def test_on_a_library_whose_rows_depend_on_the_batch_true_pays_for_tiles_and_aut
     relaxed = local.run(recipe, *BRIEF, "rollout.true_on_policy=auto")
     assert gaps(relaxed)[0] > 0
     assert_names(verdict(relaxed), "rollout.true_on_policy = true")
-    assert not relaxed.of_kind(events.Fired)
+    assert not relaxed.of_kind(events.GuardFired)
 
 
 def test_auto_is_on_where_attention_is_a_small_part_of_the_work(tmp_path):
@@ -134,10 +134,10 @@ def test_auto_is_on_where_attention_is_a_small_part_of_the_work(tmp_path):
 
 def test_true_is_refused_with_the_reason_where_it_cannot_hold(model_of, tmp_path):
     with refused("rollout.true_on_policy", "sliding-window"):
-        local.lay_out(exact_recipe(tmp_path, model_of("sliding_qwen3")))
+        local.stage(exact_recipe(tmp_path, model_of("sliding_qwen3")))
     plan = local.plan_of(exact_recipe(tmp_path, model_of("qwen3")))
     on_a_gpu = Recipe.model_validate(plan.recipe_table | {"resources": {"accelerator": "gpu"}})
-    assert_names(exactness.obstacle(plan.model, on_a_gpu), "bfloat16", "float32")
+    assert_names(exactness.why_exact_is_impossible(plan.model, on_a_gpu), "bfloat16", "float32")
 
 
 @pytest.mark.parametrize("factor", [1.001, math.nan])
@@ -147,7 +147,7 @@ def test_a_trainer_that_differs_from_the_sampler_fails_the_run(factor, model, tm
     result = local.run(exact_recipe(tmp_path, model), "rollout.max_response_tokens=8")
     assert (result.state, list(result.metrics)) == ("failed", [1])
     assert ("true_on_policy", "stop") in [
-        (fired.guard, fired.action) for fired in result.of_kind(events.Fired)
+        (fired.guard, fired.action) for fired in result.of_kind(events.GuardFired)
     ]
 
 
@@ -157,7 +157,7 @@ def test_under_auto_a_gap_is_a_warning(model, tmp_path, monkeypatch):
     monkeypatch.setattr(exactness, "_MAX_AUTO_OVERHEAD", 1)
     result = local.run(write_recipe(tmp_path, model, rollout=SHORT))
     assert result.state == "succeeded"
-    (fired,) = result.of_kind(events.Fired)
+    (fired,) = result.of_kind(events.GuardFired)
     assert (fired.guard, fired.action) == ("true_on_policy", "warn")
     assert_names(result.log, "true_on_policy", "logprob_gap/max")
 
@@ -170,4 +170,4 @@ def test_what_a_gap_does_can_be_changed_by_the_guards_name(action, state, model,
         tmp_path, model, rollout=SHORT, guard=[{"name": "true_on_policy", "action": action}]
     )
     assert local.run(recipe, "rollout.true_on_policy=true").state == state
-    assert not local.run(recipe, "rollout.true_on_policy=false").of_kind(events.Fired)
+    assert not local.run(recipe, "rollout.true_on_policy=false").of_kind(events.GuardFired)

@@ -16,7 +16,7 @@ from rlctl.engine.inference.native.scheduler import Scheduler
 from rlctl.engine.kernels import matmul, vocabulary
 from rlctl.engine.models.language_model import LanguageModel
 from rlctl.engine.rollout.dispatch import Dispatcher
-from tests.support.local import ACCELERATORS, LocalGroup, lay_out, loaded_worker, sample_all
+from tests.support.local import ACCELERATORS, LocalGroup, loaded_worker, sample_all, stage
 from tests.support.models import ARCHITECTURES, NATIVE, VOCABULARY, load_plain, make_model
 from tests.support.recipes import write_recipe
 from tests.support.reference import chosen, distributions, logprobs_and_entropy
@@ -29,7 +29,7 @@ def folder_of(model_of, tmp_path_factory):
     @functools.cache
     def folder(architecture, accelerator="cpu"):
         tables = {"rollout": {"max_response_tokens": 150}, "resources": {"accelerator": accelerator}}
-        return lay_out(write_recipe(tmp_path_factory.mktemp("sampler"), model_of(architecture), **tables))
+        return stage(write_recipe(tmp_path_factory.mktemp("sampler"), model_of(architecture), **tables))
 
     return folder
 
@@ -111,7 +111,7 @@ def test_when_the_cache_is_full_completions_wait_or_are_recomputed_and_come_out_
 ):
     """With 8 decode steps a launch, the CPU stands in for a device that runs ahead of the host."""
     tables = {"rollout": {"max_response_tokens": 150}, "resources": {"accelerator": accelerator}}
-    folder = lay_out(write_recipe(tmp_path, make_model(tmp_path / "model", stops=1), **tables))
+    folder = stage(write_recipe(tmp_path, make_model(tmp_path / "model", stops=1), **tables))
     batch = requests([2, 61, 100], 4, max_tokens=150) + requests([64], 2, max_tokens=1)
     unconstrained = as_bits(sample_all(loaded_worker(folder), batch))
     assert {finish for *_, finish in unconstrained[:12]} == {"stop", "length"}
@@ -185,7 +185,7 @@ def test_the_probe_notices_another_order_of_summing_that_bfloat16_would_hide(mon
     monkeypatch.setattr(matmul.F, "linear", linear)
     for odd_one in (None, 16):
         like = torch.zeros(1, dtype=torch.bfloat16)
-        assert matmul.rows_are_independent((64, 63, True), like) == (odd_one is None)
+        assert matmul.is_batch_invariant((64, 63, True), like) == (odd_one is None)
 
 
 def test_a_group_is_prefilled_once(folder_of, monkeypatch):

@@ -67,7 +67,7 @@ def test_a_second_check_gives_the_same_plan_without_torch(model, tmp_path):
         check(Recipe.model_validate(first.recipe), first.demand, folder, first.notes)
         print(*{"torch", "peft", "sympy"} & sys.modules.keys())
     """
-    folder = local.lay_out(recipe)
+    folder = local.stage(recipe)
     first = Plan.read(folder.plan)
     second = subprocess.run([sys.executable, "-c", program, folder.root], stdout=subprocess.PIPE, check=True)
     assert second.stdout.strip() == b""
@@ -137,7 +137,7 @@ def test_a_run_that_skips_the_matmul_probe_equals_one_that_makes_it(model, tmp_p
 def test_matmuls_are_probed_again_for_another_size_dtype_cpu_thread_count_or_variable(tmp_path, monkeypatch):
     cpu, probed = tmp_path / "cpuinfo", []
     monkeypatch.setattr(tiling, "_CPU_INFO", cpu)
-    monkeypatch.setattr(matmul, "rows_are_independent", lambda size, like: probed.append(size))
+    monkeypatch.setattr(matmul, "is_batch_invariant", lambda size, like: probed.append(size))
 
     def is_probed(outputs=1024, dtype=torch.float32):
         probed.clear()

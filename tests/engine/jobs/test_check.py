@@ -44,7 +44,7 @@ def prompts_of(folder):
 
 def assert_refused(recipe, place, *values):
     with refused(place, *values) as caught:
-        local.lay_out(recipe)
+        local.stage(recipe)
     assert caught.value.fix
 
 
@@ -63,7 +63,7 @@ def test_other_trainers_rows_are_read_as_they_are(shape, suffix, model, tmp_path
 def test_rewards_see_verls_fields_or_else_the_other_columns(model, tmp_path):
     write_rows(tmp_path / "a-verl.jsonl", [SHAPES["verl"][0]])
     write_rows(tmp_path / "b-own.jsonl", [{"question": "q", "answer": "007", "level": 2**70}])
-    verl, own = prompts_of(local.lay_out(write_recipe(tmp_path, model, data={"train": "?-*.jsonl"})))
+    verl, own = prompts_of(local.stage(write_recipe(tmp_path, model, data={"train": "?-*.jsonl"})))
     assert (verl.row, verl.truth) == (1, ("sums", "42", {"index": 3}))
     assert (own.row, own.truth) == (2, (None, "007", {"level": 2**70}))
 
@@ -78,7 +78,7 @@ def test_only_a_line_feed_ends_a_row(model, tmp_path):
 def test_the_template_gets_the_system_message_and_keywords_and_there_is_one_bos(model, tmp_path):
     rows = [{"prompt": ASKED}, {"prompt": [{"role": "system", "content": "Own."}, *ASKED]}]
     data = {"system": "Be brief.", "template_kwargs": {"think": True, "thnik": True}}
-    folder = local.lay_out(write_recipe(tmp_path, model, rows=rows, data=data))
+    folder = local.stage(write_recipe(tmp_path, model, rows=rows, data=data))
     assert [make_tokenizer().decode(prompt.tokens) for prompt in prompts_of(folder)] == [
         "<s>[system]Be brief.[user]Six times seven?[assistant]<think>",
         "<s>[system]Own.[user]Six times seven?[assistant]<think>",
@@ -115,7 +115,7 @@ def test_each_rows_tools_load_as_written_from_parquet(model, tmp_path):
         [{"name": "look", "parameters": {"query": "str"}}],
     ]
     write_parquet(tmp_path / "tools.parquet", [{"prompt": "q", "tools": entry} for entry in tools])
-    prompts = prompts_of(local.lay_out(write_recipe(tmp_path, model, data={"train": "tools.parquet"})))
+    prompts = prompts_of(local.stage(write_recipe(tmp_path, model, data={"train": "tools.parquet"})))
     assert [make_tokenizer().decode(prompt.tokens) for prompt in prompts] == [
         f"<s>{json.dumps(entry)}[user]q[assistant]" for entry in tools
     ]
@@ -123,7 +123,7 @@ def test_each_rows_tools_load_as_written_from_parquet(model, tmp_path):
 
 def test_long_and_rejected_rows_are_dropped_and_counted_by_place(model, tmp_path):
     rows = [{"prompt": "forbidden" if n % 4 == 1 else "x" * (83 if n == 6 else 82)} for n in range(40)]
-    folder = local.lay_out(write_recipe(tmp_path, model, rows=rows, data={"max_prompt_tokens": 100}))
+    folder = local.stage(write_recipe(tmp_path, model, rows=rows, data={"max_prompt_tokens": 100}))
     plan = Plan.read(folder.plan)
     rejected, long = plan.dropped
     assert (plan.rows, rejected.count, long.count) == (29, 10, 1)

@@ -13,7 +13,7 @@ from rlctl.engine.jobs.check import check
 from rlctl.engine.models import files
 from rlctl.run import code
 from rlctl.run.folder import RunFolder
-from rlctl.run.plan import Plan, Source
+from rlctl.run.plan import Plan, SourceRun
 from rlctl.system import resources
 from tests.support import local
 from tests.support.models import TEMPLATE
@@ -45,7 +45,7 @@ def first_prompt_of_a_child(parent, folder, **data):
     child = RunFolder(folder / "child")
     child.root.mkdir()
     code.unpack({}, recipe.model_dump(), child.code)
-    return check(recipe, demand, child, [], source=Source("parent", str(parent.folder.root), "")).prompt
+    return check(recipe, demand, child, [], source=SourceRun("parent", str(parent.folder.root), "")).prompt
 
 
 @pytest.fixture
@@ -104,7 +104,7 @@ def test_a_run_that_starts_from_another_makes_prompts_as_its_export_does(
 
 def test_a_template_that_only_the_processor_has_is_used(with_processor, tmp_path):
     (with_processor / "chat_template.jinja").unlink()
-    folder = local.lay_out(write_recipe(tmp_path, with_processor, rows=ROWS, **SFT))
+    folder = local.stage(write_recipe(tmp_path, with_processor, rows=ROWS, **SFT))
     assert Plan.read(folder.plan).prompt == "<s>[user]Why?[assistant]"
 
 

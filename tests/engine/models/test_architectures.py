@@ -54,13 +54,13 @@ def test_a_new_dense_family_has_the_logits_of_transformers(with_mistral, tmp_pat
     folder = make_model(tmp_path / "model", "sliding_mistral", sliding_window=None)
     info, cpu = info_of(folder), torch.device("cpu")
     model = Placement(cpu, torch.float32).frozen(LanguageModel(info, Device(), "float32", exact=True))
-    WeightSource(info).fill(model.plain_parameters(), model.plain_buffers())
+    WeightSource(info).fill(model.base_parameters(), model.base_buffers())
     tokens = np.random.default_rng(0).integers(2, 200, 100).tolist()
     segments = [Segment("prompt", tokens[:1]), Segment("model", tokens[1:])]
     batch = collate([Trajectory(Key(1, "train", 1), segments, "length")], cpu, packed=True)
     with torch.no_grad():
         expected = load_plain(folder)(torch.tensor([tokens[:-1]])).logits[0]
-        torch.testing.assert_close(model.logits(model.states(batch)), expected, atol=1e-4, rtol=0)
+        torch.testing.assert_close(model.logits(model.hidden_states(batch)), expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -96,7 +96,7 @@ def test_the_memory_estimate_reads_the_architecture(family, model_of, tmp_path, 
 
     plan = local.plan_of(write_recipe(tmp_path, model_of(family)))
     arguments = plan.model.shape, plan.recipe, plan.model.architecture
-    assert memory_estimate.cache_bytes(*arguments) == 1024  # 2 layers, 2 + 2 heads of 32, in float32
+    assert memory_estimate.kv_cache_bytes(*arguments) == 1024  # 2 layers, 2 + 2 heads of 32, in float32
     halved = ARCHITECTURES[family]._replace(layer_types={"full_attention": LayerSpec(ValuesOnly(), SwiGLU())})
     monkeypatch.setitem(ARCHITECTURES, family, halved)
-    assert memory_estimate.cache_bytes(*arguments) == 512
+    assert memory_estimate.kv_cache_bytes(*arguments) == 512

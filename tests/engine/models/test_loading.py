@@ -57,7 +57,7 @@ def test_the_policy_is_given_as_transformers_holds_it_and_as_its_files_do(
         buffer.normal_() if "correction" in name else None
     (model / "model.safetensors").unlink()
     plain.save_pretrained(model, max_shard_size="20KB")
-    worker = local.loaded_worker(local.lay_out(write_recipe(tmp_path, model)))
+    worker = local.loaded_worker(local.stage(write_recipe(tmp_path, model)))
     assert_same(weights_of(worker, stored=False), dict(plain.named_parameters()))
     assert_same(weights_of(worker, stored=True), in_files(model))
     assert len(list(model.glob("*.safetensors"))) > 2
@@ -82,7 +82,7 @@ def test_a_tied_weight_that_is_stored_twice_must_be_the_same_twice(model, tmp_pa
     path = shutil.copytree(model, tmp_path / "model") / "model.safetensors"
     stored, recipe = in_files(model), write_recipe(tmp_path, path.parent)
     save_file(stored := stored | {"lm_head.weight": stored["model.embed_tokens.weight"].clone()}, path)
-    assert_same(weights_of(local.loaded_worker(local.lay_out(recipe)), stored=True), stored)
+    assert_same(weights_of(local.loaded_worker(local.stage(recipe)), stored=True), stored)
     save_file(stored | {"lm_head.weight": stored["lm_head.weight"] + 1}, path)
     with refused(path.parent, "lm_head.weight", "tie_word_embeddings"):
         local.run(recipe)
@@ -94,7 +94,7 @@ def test_an_moe_that_lacks_an_expert_is_refused(model_of, tmp_path):
         {name: tensor for name, tensor in in_files(path.parent).items() if "3.up_proj" not in name}, path
     )
     with refused("model.path", "experts.gate_up_proj"):
-        local.lay_out(write_recipe(tmp_path, path.parent))
+        local.stage(write_recipe(tmp_path, path.parent))
 
 
 def test_an_evaluation_on_a_server_holds_no_model_and_can_still_give_its_weights(
@@ -133,10 +133,10 @@ def test_a_models_own_code_runs_only_if_the_recipe_says_so(custom_model, model, 
     with (folder / "own.py").open("a") as code:
         code.write(f"\nopen({str(tmp_path / 'ran')!r}, 'w').close()\n")
     with refused("model.trust_remote_code"):
-        local.lay_out(write_recipe(tmp_path, folder))
+        local.stage(write_recipe(tmp_path, folder))
     recipe = write_recipe(tmp_path, model, algorithm={"type": "distill"}, teacher=[{"path": str(folder)}])
     with refused("teacher.0.trust_remote_code"):
-        local.lay_out(recipe, "model.trust_remote_code=true")
+        local.stage(recipe, "model.trust_remote_code=true")
     assert not (tmp_path / "ran").exists()
     assert local.run(recipe, "teacher.0.trust_remote_code=true").metrics[1]["divergence"] > 0
     assert (tmp_path / "ran").exists()
@@ -183,7 +183,7 @@ def test_code_is_fetched_from_the_hub_only_if_it_is_trusted(custom_model, tmp_pa
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)
     with refused("model.trust_remote_code"):
-        local.lay_out(recipe := write_recipe(tmp_path, "org/own"))
+        local.stage(recipe := write_recipe(tmp_path, "org/own"))
     assert not list(tmp_path.glob("0*/*.py"))
     assert local.run(recipe, "model.trust_remote_code=true").state == "succeeded"
 
@@ -197,7 +197,7 @@ def test_a_tokenizer_with_its_own_code_needs_the_key_too(model, tmp_path):
         json.dumps(json.loads(path.read_text()) | {"tokenizer_class": "OwnTokenizer", "auto_map": own})
     )
     with refused("model.trust_remote_code"):
-        local.lay_out(recipe := write_recipe(tmp_path, folder))
-    run = local.lay_out(recipe, "model.trust_remote_code=true")
+        local.stage(recipe := write_recipe(tmp_path, folder))
+    run = local.stage(recipe, "model.trust_remote_code=true")
     tokenizer = transformers.AutoTokenizer.from_pretrained(run.tokenizer, trust_remote_code=True)
     assert (type(tokenizer).__name__, Plan.read(run.plan).model.is_native) == ("OwnTokenizer", True)

@@ -95,7 +95,7 @@ def test_in_bfloat16_there_is_no_gap_and_a_resume_is_bit_for_bit(accelerator, of
     )
     unbroken, folder = (
         local.run(recipe, "model.dtype=bfloat16"),
-        local.lay_out(recipe, "model.dtype=bfloat16"),
+        local.stage(recipe, "model.dtype=bfloat16"),
     )
     assert [unbroken.metrics[step]["logprob_gap/max"] for step in (1, 2, 3)] == [0, 0, 0]
     assert (
@@ -146,7 +146,7 @@ def test_algorithms_that_keep_other_models_resume_bit_for_bit(algorithm, model, 
     tables = {"train": {"steps": 2, "lr": 1e-2}, "rollout": {"max_response_tokens": 8}}
     recipe = write_recipe(tmp_path, model, lora=LORA, algorithm=algorithm, **tables)
     overrides = ["algorithm.success_score=0.5"] * (algorithm["type"] == "sdpo")
-    unbroken, folder = local.run(recipe, *overrides), local.lay_out(recipe, *overrides)
+    unbroken, folder = local.run(recipe, *overrides), local.stage(recipe, *overrides)
     local.attempt(folder, pause_after=1)
     resumed = local.attempt(folder)
     assert resumed.metrics[2]["loss"] == unbroken.metrics[2]["loss"]
@@ -170,7 +170,7 @@ def test_algorithms_that_keep_other_models_resume_bit_for_bit(algorithm, model, 
 )
 def test_targets_that_cannot_be_adapted_are_refused(targets, values, model, tmp_path):
     with refused("lora.targets", *values, "down_proj", "gate_proj", "k_proj"):
-        local.lay_out(write_recipe(tmp_path, model, lora=LORA | {"targets": targets}))
+        local.stage(write_recipe(tmp_path, model, lora=LORA | {"targets": targets}))
 
 
 def test_keys_with_no_rank_get_a_note_and_leave_no_adapter_to_export(model, tmp_path):

@@ -107,7 +107,7 @@ def test_check_refuses_a_model_of_the_wrong_kind(model, classifier, process_mode
         ({"type": "process", "path": str(headless), "marker": "</s>"}, "reward.0.path", "score"),
     ):
         with refused(place, value):
-            local.lay_out(write_recipe(tmp_path, model, reward=[reward]))
+            local.stage(write_recipe(tmp_path, model, reward=[reward]))
 
 
 @pytest.mark.parametrize("name", ["rft", "ppo", "distill-k1"])
@@ -200,7 +200,7 @@ def test_a_judge_is_tried_by_check_and_its_words_are_feedback(judge, model_of, t
     judge.answers = [401, "Say less. Score: 2"]
     recipe = recipe_of("sdpo", tmp_path, model_of, reward=[judge.reward], rollout={"samples_per_prompt": 1})
     with refused("reward.0", 401):
-        local.lay_out(recipe)
+        local.stage(recipe)
     result = local.run(recipe, "train.steps=1")
     assert (result.metrics[1]["reward/mean"], result.metrics[1]["sdpo/feedback"]) == (pytest.approx(0.2), 1)
     loaded = recipe_file.load(str(recipe))

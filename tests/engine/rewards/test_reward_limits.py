@@ -30,7 +30,7 @@ def reward_input(response, **fields):
 def test_check_refuses_a_reward_that_returns_200000_keys(model, tmp_path):
     code = "def compute_score(**_): return {'score': 1} | {f'key{n}': n for n in range(200_000)}"
     with refused("reward.0", 200_000, 256):
-        local.lay_out(write_recipe(tmp_path, model, code))
+        local.stage(write_recipe(tmp_path, model, code))
 
 
 async def test_a_result_at_a_limit_is_scored_and_one_past_it_is_an_error(tmp_path):

@@ -220,7 +220,7 @@ def test_a_reward_that_cannot_work_is_refused_by_the_check(code, reward, values,
         key: value for key, value in ({"type": "python", "path": "reward.py"} | reward).items() if value
     }
     with refused("reward") as refusal:
-        local.lay_out(write_recipe(tmp_path, model, code, reward=[reward]))
+        local.stage(write_recipe(tmp_path, model, code, reward=[reward]))
     assert_names(refusal.value.cause, *values)
 
 

@@ -131,7 +131,7 @@ def test_a_primed_run_with_tools_resumes_bit_for_bit(architecture, tools, crashe
         data={"eval": "rows.jsonl"},
         eval={"max_prompts": 1},
     )
-    folder = local.lay_out(recipe)
+    folder = local.stage(recipe)
     unbroken = local.attempt(local.copy_of(folder))
     steps = [unbroken.metrics[step] for step in range(1, 5)]
     assert [step["lr"] for step in steps] == [1e-3, 5e-4, 1e-3, 5e-4]
@@ -169,4 +169,4 @@ def test_sft_learns_with_the_tools_in_its_prompts_and_is_evaluated_with_them(mod
 )
 def test_settings_that_cannot_work_are_refused(change, place, values, model, tmp_path):
     with refused(place, *values):
-        local.lay_out(tool_recipe(tmp_path, model, WORLD, reward=[{"type": "environment"}]), change)
+        local.stage(tool_recipe(tmp_path, model, WORLD, reward=[{"type": "environment"}]), change)

@@ -110,7 +110,7 @@ def test_step_may_return_gymnasiums_tuple_and_its_rewards_are_summed(recipe_of, 
 )
 def test_an_observation_that_cannot_be_shown_is_refused_at_the_check(reset, step, values, recipe_of):
     with refused("tool.0") as refusal:
-        local.lay_out(recipe_of(ENVIRONMENT, [reset], [step]))
+        local.stage(recipe_of(ENVIRONMENT, [reset], [step]))
     assert_names(refusal.value.cause, *values)
 
 

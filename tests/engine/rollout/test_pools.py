@@ -44,7 +44,7 @@ def assert_alike(found, expected, step=3):
 
 @pytest.mark.parametrize("transfer", ["memory", "storage"])
 def test_samplers_of_their_own_give_the_same_run_from_bounded_buckets(transfer, recipe, colocated):
-    folder, buckets = local.lay_out(recipe, *SEPARATE, f"rollout.weight_transfer={transfer}"), []
+    folder, buckets = local.stage(recipe, *SEPARATE, f"rollout.weight_transfer={transfer}"), []
 
     def watch(rank, method, *arguments):
         if (rank, method) == (0, "load_bucket"):
@@ -74,7 +74,7 @@ def losing(method, calls, rank=1):
     ("method", "calls"), [("sample", {2, 4}), ("load_bucket", {7}), ("load_models", {1, 2})]
 )
 def test_a_lost_sampler_is_replaced_and_the_run_is_as_an_unbroken_one(method, calls, recipe, colocated):
-    broken = local.attempt(local.lay_out(recipe, *SEPARATE), before_pool_call=losing(method, calls))
+    broken = local.attempt(local.stage(recipe, *SEPARATE), before_pool_call=losing(method, calls))
     assert broken.log.count("sampler 1") == len(calls)
     assert_alike(broken, colocated)
 
@@ -91,13 +91,13 @@ def test_a_bucket_that_went_with_its_trainer_is_that_trainers_loss(recipe):
             gone.append(True)
             raise FileNotFoundError
 
-    broken = local.attempt(local.lay_out(recipe, *SEPARATE), before_call=trainer, before_pool_call=sampler)
+    broken = local.attempt(local.stage(recipe, *SEPARATE), before_call=trainer, before_pool_call=sampler)
     assert (broken.state, broken.end.cause) == ("queued", "lost_worker")
     assert_names(broken.end.reason, "trainer 0")
 
 
 def test_a_sampler_that_keeps_dying_is_left_to_a_new_attempt(recipe):
-    broken = local.attempt(local.lay_out(recipe, *SEPARATE), before_pool_call=losing("sample", range(99)))
+    broken = local.attempt(local.stage(recipe, *SEPARATE), before_pool_call=losing("sample", range(99)))
     assert (broken.state, broken.end.cause, broken.log.count("sampler 1")) == ("queued", "lost_worker", 3)
 
 
@@ -120,7 +120,7 @@ def test_on_a_gpu_the_gap_stays_zero(rank, model, tmp_path):
 
 def test_a_lost_teacher_is_replaced_and_asked_again(tmp_path, model_of):
     recipe = recipe_of("distill-k1", tmp_path, model_of, data={"eval": []}, rollout=SHORT)
-    folder = local.lay_out(recipe, "teacher.0.devices_per_node=1")
+    folder = local.stage(recipe, "teacher.0.devices_per_node=1")
     broken = local.attempt(folder, before_pool_call=losing("score", {2}, rank=0))
     assert_names(broken.log, "sampler 0")
     assert_alike(broken, local.run(recipe))

@@ -351,4 +351,4 @@ def test_a_tool_that_cannot_work_is_refused_at_the_check(tools, code, place, val
     with (tmp_path / "tools.py").open("a") as file:
         file.write(code)
     with refused(place, *values):
-        local.lay_out(recipe)
+        local.stage(recipe)

@@ -47,7 +47,7 @@ def test_a_program_runs_as_under_python(sandbox):
     assert sandbox.run(code, "5\n") == ("10 __main__ é\n", "bye\n", 1, "")
     assert sandbox.run("print(open('/dev/stdin').read())", "in").stdout == "in\n"
     failed = sandbox.run("x = 1\nprint(x / 0)")
-    assert failed.trouble == "ZeroDivisionError: division by zero"
+    assert failed.failure == "ZeroDivisionError: division by zero"
     assert [line for line in failed.stderr.split("\n") if "File" in line] == [
         '  File "program.py", line 2, in <module>'
     ]
@@ -85,10 +85,10 @@ def test_the_users_files_are_out_of_reach(attempt, sandbox, unconfined, tmp_path
     (file := tmp_path / "file").write_text(SECRET)
     before = file.stat()
     code = f"import os\nfile, folder, parent = {str(file)!r}, {str(tmp_path)!r}, {os.getpid()}\n{attempt}"
-    assert sandbox.run(code).trouble.startswith(REFUSED)
+    assert sandbox.run(code).failure.startswith(REFUSED)
     assert (list(tmp_path.iterdir()), file.stat(), file.read_text()) == ([file], before, SECRET)
     if "__file__" not in attempt:
-        assert not unconfined.run(code).trouble
+        assert not unconfined.run(code).failure
 
 
 def test_neither_the_users_variables_nor_an_earlier_job_is_in_a_programs_memory(sandbox):
@@ -135,10 +135,10 @@ def test_there_is_no_network(family, kind, sandbox, unconfined):
         receive = (
             (lambda: server.accept()[0].close()) if kind == socket.SOCK_STREAM else lambda: server.recv(9)
         )
-        assert sandbox.run(code).trouble.startswith("PermissionError")
+        assert sandbox.run(code).failure.startswith("PermissionError")
         with pytest.raises(BlockingIOError):
             receive()
-        assert not unconfined.run(code).trouble
+        assert not unconfined.run(code).failure
         receive()
 
 
@@ -150,10 +150,10 @@ def test_time_runs_out_for_one_that_spins_and_one_that_sleeps():
 
 def test_memory_is_limited_and_the_limit_stays(sandbox):
     assert sandbox.run("print(len(bytearray(2**28)))").stdout == f"{2**28}\n"
-    assert sandbox.run("bytearray(2**29)").trouble == "MemoryError"
+    assert sandbox.run("bytearray(2**29)").failure == "MemoryError"
     lift = "import resource\nresource.setrlimit(resource.RLIMIT_AS, (-1, -1))"
-    assert sandbox.run(lift).trouble.startswith("ValueError")
-    assert sandbox.run("import os\nos.memfd_create('more')").trouble.startswith("PermissionError")
+    assert sandbox.run(lift).failure.startswith("ValueError")
+    assert sandbox.run("import os\nos.memfd_create('more')").failure.startswith("PermissionError")
 
 
 @pytest.mark.parametrize(
@@ -194,7 +194,7 @@ def test_no_other_process_can_be_touched(attempt, sandbox):
         result = sandbox.run(f"import fcntl, os, resource, signal\nother = {other.pid}\n{attempt}")
         alive = other.poll() is None
         other.kill()
-    assert alive and result.trouble.startswith("PermissionError")
+    assert alive and result.failure.startswith("PermissionError")
 
 
 def test_its_own_processes_can(sandbox):

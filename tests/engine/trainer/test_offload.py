@@ -62,7 +62,7 @@ def test_offloading_changes_no_bit(
 ):
     recipe, kept = kept_on_device(architecture, recomputes, accelerator)
     monkeypatch.setattr(adamw, "_CHUNK_VALUES", 1024)
-    folder = local.lay_out(recipe, "model.dtype=bfloat16", offloaded)
+    folder = local.stage(recipe, "model.dtype=bfloat16", offloaded)
     log = local.attempt(folder, pause_after=1).log
     assert_names(log, *Plan.read(folder.plan).recipe_table["train"]["offload"])
     resumed = local.attempt(folder)
@@ -81,7 +81,7 @@ def test_on_a_gpu_host_models_on_the_cpu_are_sharded_over_the_default_group(mode
 
     monkeypatch.setattr(DeviceMesh, "__init__", build_beside_a_gpu)
     monkeypatch.setattr("torch.distributed.device_mesh.new_group", groups)
-    local.loaded_worker(local.lay_out(write_recipe(tmp_path, model), ALL))
+    local.loaded_worker(local.stage(write_recipe(tmp_path, model), ALL))
     assert torch.distributed.is_initialized() and not groups.called
 
 
@@ -109,7 +109,7 @@ def test_activations_leave_and_weights_stay(recomputes, model, tmp_path, monkeyp
     monkeypatch.setattr(
         offload, "on_host", lambda shape, *rest: sizes.append(shape[0]) or on_host(shape, *rest)
     )
-    folder = local.lay_out(write_recipe(tmp_path, model), "train.offload=activations")
+    folder = local.stage(write_recipe(tmp_path, model), "train.offload=activations")
     worker = local.loaded_worker(folder, gradient_checkpointing=recomputes)
     worker.train(
         [EPISODE.with_arrays(advantage=1, weight=1)], PolicyLoss(GrpoSettings(correction="none"), 1.0), 1e-2
@@ -128,11 +128,11 @@ def test_yielding_to_a_server_empties_the_device_and_changes_nothing(accelerator
     recipe = write_recipe(tmp_path, model, resources={"accelerator": accelerator}, **tables)
     calls = []
     local.attempt(
-        local.lay_out(recipe),
+        local.stage(recipe),
         before_call=lambda method, *rest: calls.append(rest) if method == "train" else 0,
     )
     results, in_use = [], []
-    beside_a_server = local.lay_out(recipe, ALL, "rollout.engine=vllm")
+    beside_a_server = local.stage(recipe, ALL, "rollout.engine=vllm")
     for releases in (False, True):
         worker = local.loaded_worker(beside_a_server)
         for _ in range(2):
@@ -156,7 +156,7 @@ def test_master_weights_in_bfloat16_are_saved_so_and_come_with_a_note(
 ):
     train = {"steps": 2, "lr": 1e-3, "master_dtype": "bfloat16", "deterministic": True}
     recipe = write_recipe(tmp_path, model, train=train, rollout=SMALL, resources={"accelerator": accelerator})
-    unbroken, folder = (f(recipe, "model.dtype=bfloat16", offloaded) for f in (local.run, local.lay_out))
+    unbroken, folder = (f(recipe, "model.dtype=bfloat16", offloaded) for f in (local.run, local.stage))
     local.attempt(folder, pause_after=1)
     actual, start = local.attempt(folder).tensors(2), load_plain(model).bfloat16().state_dict()
     assert distance(actual, unbroken.tensors(2)) == 0
@@ -170,4 +170,4 @@ def test_master_weights_in_bfloat16_are_saved_so_and_come_with_a_note(
 
 def test_master_weights_in_bfloat16_are_refused_for_a_model_that_computes_in_float32(model, tmp_path):
     with refused("train.master_dtype", "float32", "model.dtype"):
-        local.lay_out(write_recipe(tmp_path, model), "train.master_dtype=bfloat16", "model.dtype=float32")
+        local.stage(write_recipe(tmp_path, model), "train.master_dtype=bfloat16", "model.dtype=float32")

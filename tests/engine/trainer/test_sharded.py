@@ -63,7 +63,7 @@ def test_a_checkpoint_of_two_ranks_resumes_on_one_and_back(ranks, model_of, tmp_
     recipe = two_steps(tmp_path, model_of("qwen3_moe"))
     two, one = ranks.run(recipe), local.run(recipe)
     for source, group in ((two, local), (one, ranks)):
-        folder = group.lay_out(recipe)
+        folder = group.stage(recipe)
         shutil.copytree(*(CheckpointFolder(each.checkpoints).path(1) for each in (source.folder, folder)))
         resumed = group.attempt(folder)
         assert list(resumed.metrics) == [2]
@@ -86,7 +86,7 @@ def test_no_rank_has_the_whole_model_at_any_moment_of_loading(ranks, tmp_path, a
     """A native model loads with no collective. The profiler misses what gloo's threads free."""
     model = make_model(tmp_path / "model", "qwen3", num_hidden_layers=12)
     recipe = write_recipe(tmp_path, model, rollout={"engine": "vllm"}, lora={"rank": 2, "targets": "q_proj"})
-    plan = Plan.read(ranks.lay_out(recipe).plan)
+    plan = Plan.read(ranks.stage(recipe).plan)
     for peak in ranks.open(plan).on_all(peak_bytes_in_loading, (model / "model.safetensors").stat().st_size):
         assert 0.5 < peak / (4 * plan.model.shape.parameters) < 0.65
 
@@ -96,11 +96,11 @@ def test_where_others_sample_a_rank_holds_only_its_share_and_still_gives_every_w
     architecture, lora, ranks, model_of, tmp_path, any_server
 ):
     recipe = write_recipe(tmp_path, model := model_of(architecture), rollout={"engine": "vllm"})
-    plan = Plan.read(ranks.lay_out(recipe, f"lora.rank={lora}").plan)
+    plan = Plan.read(ranks.stage(recipe, f"lora.rank={lora}").plan)
     ranks.open(plan).on_all("load_models", ranks.on_all("tune")[0])
     assert ranks.on_all(values_held) == [(plan.model.shape.parameters + plan.model.shape.adapter) // 2] * 2
     for actual in ranks.on_all(weights_of, True):
         tensors = {name: torch.from_numpy(tensor) for name, tensor in actual.items()}
         assert distance(tensors, load_file(model / "model.safetensors")) == 0
-    alone = local.loaded_worker(local.lay_out(recipe))
+    alone = local.loaded_worker(local.stage(recipe))
     assert ranks.on_all("fingerprint", "policy") == [alone.fingerprint("policy")] * 2

@@ -14,11 +14,11 @@ from rlctl.engine.common.trajectory import Key, Request, Trajectory
 from rlctl.engine.kernels import vocabulary
 from rlctl.engine.losses.advantages import token_weights
 from rlctl.engine.losses.policy import PolicyLoss
-from rlctl.engine.models.batches import cut
+from rlctl.engine.models.batches import split_by_tokens
 from rlctl.engine.models.language_model import LanguageModel
 from rlctl.engine.trainer.placement import Placement
 from rlctl.engine.trainer.trainer import Trainer
-from rlctl.engine.trainer.weights import OneDevice, Sharded
+from rlctl.engine.trainer.weights import ShardedWeights, UnshardedWeights
 from rlctl.run.events import Segment
 from rlctl.run.plan import Plan
 from tests.support import local, reference
@@ -142,15 +142,21 @@ def test_token_mean_is_over_the_whole_mini_batch():
 
 def test_micro_batches_keep_to_the_budget_and_count_a_shared_prompt_once():
     first, second = [trajectory([1] * 10, ("model", [2] * 6))] * 3, [trajectory([3] * 40, ("model", [2]))]
-    assert [len(part) for part in cut(first + second + first, 25, packed=True)] == [3, 1, 3]
-    assert [len(part) for part in cut(first + second + first, 30, packed=False)] == [2, 1, 1, 2, 1]
+    assert [len(part) for part in split_by_tokens(first + second + first, 25, packed=True)] == [3, 1, 3]
+    assert [len(part) for part in split_by_tokens(first + second + first, 30, packed=False)] == [
+        2,
+        1,
+        1,
+        2,
+        1,
+    ]
 
 
 @pytest.mark.parametrize("architecture", ["qwen3", "gpt2"])
 def test_the_end_token_is_trained_on_though_it_is_the_pad_token_and_tool_output_is_not(
     architecture, model_of, tmp_path
 ):
-    worker = local.loaded_worker(local.lay_out(write_recipe(tmp_path, model_of(architecture))))
+    worker = local.loaded_worker(local.stage(write_recipe(tmp_path, model_of(architecture))))
     episodes = [
         trajectory([5, 6], ("model", [7, EOS]), ("tool", [8, 9]), ("model", [EOS])),
         trajectory([5, 6], ("model", [EOS])),
@@ -168,7 +174,7 @@ def test_the_end_token_is_trained_on_though_it_is_the_pad_token_and_tool_output_
 def test_after_an_update_the_sampler_equals_a_fresh_one_on_the_new_weights(
     architecture, dtype, model_of, tmp_path
 ):
-    folder = local.lay_out(write_recipe(tmp_path, model_of(architecture)), f"model.dtype={dtype}")
+    folder = local.stage(write_recipe(tmp_path, model_of(architecture)), f"model.dtype={dtype}")
     worker, batch = local.loaded_worker(folder), [Request(Key(1, "train", 1), list(range(2, 72)), 8, 1.0)]
     (before,) = local.sample_all(worker, batch)
     worker.train(
@@ -193,13 +199,13 @@ def test_small_updates_add_up_under_bfloat16_compute_only_in_float32_masters(mas
         def __init__(self):
             super().__init__()
             self.hf = torch.nn.ParameterDict({"weight": torch.ones(1, device="meta")})
-            self.plain_parameters, self.lay_out = dict, dict
+            self.base_parameters, self.fuse_projections = dict, dict
 
         def forward(self, batch, temperature, teacher):
             return self.hf["weight"].float(), torch.zeros(1)
 
     placement = Placement(torch.device("cpu"), torch.bfloat16, getattr(torch, master_dtype))
-    weights = OneDevice(OneWeight(), placement, lambda model: model.hf["weight"].data.fill_(1))
+    weights = UnshardedWeights(OneWeight(), placement, lambda model: model.hf["weight"].data.fill_(1))
     trainer, batch = (
         Trainer(weights, devices.Device(), Train(master_dtype=master_dtype), 100),
         [trajectory([1], ("model", [2]), advantage=-1, weight=1)],
@@ -211,7 +217,7 @@ def test_small_updates_add_up_under_bfloat16_compute_only_in_float32_masters(mas
 
 
 def test_a_gradient_that_is_not_finite_never_reaches_the_weights(model, tmp_path):
-    worker = local.loaded_worker(local.lay_out(write_recipe(tmp_path, model)))
+    worker = local.loaded_worker(local.stage(write_recipe(tmp_path, model)))
     episode = [trajectory([5, 6], ("model", [7, 8]), advantage=math.inf, weight=1)]
     (before,) = worker.score(episode, "policy", 1.0)
     update = worker.train(episode, PolicyLoss(GrpoSettings(correction="none"), 1.0), 1e-2)
@@ -230,13 +236,13 @@ def test_fsdp_in_bfloat16_agrees_with_the_unsharded_trainer(accelerator, model, 
     }
     recipe = write_recipe(tmp_path, model, train=train, **tables)
     unsharded = local.run(recipe, "model.dtype=bfloat16")
-    monkeypatch.setattr("rlctl.engine.workers.parts.trained_policy.OneDevice", Sharded)
+    monkeypatch.setattr("rlctl.engine.workers.parts.trained_policy.UnshardedWeights", ShardedWeights)
     collectives = devices.open_device(accelerator, 1).collectives
     dist.init_process_group(
         collectives, store=dist.FileStore(str(tmp_path / "ranks"), 1), rank=0, world_size=1
     )
     try:
-        folder = local.lay_out(recipe, "model.dtype=bfloat16")
+        folder = local.stage(recipe, "model.dtype=bfloat16")
         first, second = local.attempt(folder, pause_after=1), local.attempt(folder)
     finally:
         dist.destroy_process_group()

@@ -10,7 +10,7 @@ from rlctl.engine import devices
 from rlctl.engine.common.faults import OutOfMemory
 from rlctl.engine.inference import weight_buckets
 from rlctl.engine.trainer.trainer import Trainer
-from rlctl.engine.trainer.weights import OneDevice
+from rlctl.engine.trainer.weights import UnshardedWeights
 from rlctl.engine.workers import inference_worker
 from rlctl.run.edits import AppliedEdits
 from tests.support import local
@@ -81,7 +81,7 @@ def until_given_up(folder):
 def test_an_oom_in_weight_sync_lowers_the_bucket_and_no_other_budget(
     owner, name, model, tmp_path, monkeypatch
 ):
-    folder = local.lay_out(write_recipe(tmp_path, model), "rollout.devices_per_node=1")
+    folder = local.stage(write_recipe(tmp_path, model), "rollout.devices_per_node=1")
     sizes, begin = [], weight_buckets.BucketWriter.begin
     monkeypatch.setattr(
         weight_buckets.BucketWriter,
@@ -100,16 +100,16 @@ def test_an_oom_in_scoring_lowers_the_token_budget_and_leaves_checkpointing_off(
         tmp_path, model, rollout=SHORT, algorithm={"kl_coef": 0.1}, train={"micro_batch_tokens": 100}
     )
     monkeypatch.setattr(Trainer, "score", exhaust)
-    error, edits = until_given_up(local.lay_out(recipe))
+    error, edits = until_given_up(local.stage(recipe))
     assert error.place == "scoring"
     assert {key for edit in edits for key in edit} == {"train.micro_batch_tokens"}
 
 
 @pytest.mark.parametrize(
-    ("algorithm", "owner", "name"), [("sdpo", Trainer, "update_ema"), ("ppo", OneDevice, "publish")]
+    ("algorithm", "owner", "name"), [("sdpo", Trainer, "update_ema"), ("ppo", UnshardedWeights, "publish")]
 )
 def test_an_oom_in_copying_weights_lowers_nothing(algorithm, owner, name, model_of, tmp_path, monkeypatch):
-    folder = local.lay_out(recipe_of(algorithm, tmp_path, model_of, rollout=SHORT))
+    folder = local.stage(recipe_of(algorithm, tmp_path, model_of, rollout=SHORT))
     monkeypatch.setattr(owner, name, exhaust)
     error, edits = until_given_up(folder)
     assert (error.place, edits) == ("copying weights", [])

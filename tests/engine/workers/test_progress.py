@@ -28,7 +28,7 @@ def test_each_long_call_notes_progress_as_it_goes(architecture, model_of, tmp_pa
             return result
 
         monkeypatch.setattr(group, "send", send)
-    folder = local.lay_out(recipe, "rollout.devices_per_node=1")
+    folder = local.stage(recipe, "rollout.devices_per_node=1")
     local.crash(folder, after=2)
     assert local.attempt(folder).state == "succeeded"
     long_calls = ["load_models", "restore", "score", "train", "pack_bucket", "load_bucket"]
@@ -52,7 +52,7 @@ def test_a_judge_that_waits_out_a_rate_limit_is_making_progress():
             self.send_header("Retry-After", "60")
             self.end_headers()
 
-    poster = http_client.Poster(None, 1)
+    poster = http_client.JsonClient(None, 1)
     with http.server.HTTPServer(("127.0.0.1", 0), Limited) as server, ThreadPoolExecutor() as threads:
         posting = threads.submit(poster.post, f"http://127.0.0.1:{server.server_port}", {}, 60, bytes)
         server.handle_request()
@@ -60,5 +60,5 @@ def test_a_judge_that_waits_out_a_rate_limit_is_making_progress():
             until(lambda: liveness.progress() != liveness.progress(), 20)
         finally:
             poster.closed.set()
-        assert isinstance(posting.exception(), http_client.NoAnswer)
+        assert isinstance(posting.exception(), http_client.RequestFailed)
     assert liveness.progress() == liveness.progress()

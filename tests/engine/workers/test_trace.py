@@ -58,7 +58,7 @@ def test_submit_profile_traces_the_second_step_and_a_live_edit_a_later_step(rlct
 
 
 def test_a_trace_that_a_kill_cut_short_is_cleared_by_the_next_attempt(model, tmp_path):
-    folder = local.lay_out(write_recipe(tmp_path, model), "train.profile_steps=[1]")
+    folder = local.stage(write_recipe(tmp_path, model), "train.profile_steps=[1]")
     (folder.traces / "partial-1").mkdir(parents=True)
     local.attempt(folder)
     assert [path.name for path in folder.traces.iterdir()] == ["step-1-trainer-0.json.gz"]

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from rlctl.engine.models.memory_estimate import tune
+from rlctl.engine.models.memory_estimate import choose_memory_settings
 from tests.support import local
 from tests.support.recipes import write_recipe
 from tests.support.refusals import refused
@@ -72,4 +72,4 @@ def test_what_sglang_cannot_do_on_a_cpu_is_refused(key, value, check):
 def test_the_trainers_spare_memory_does_not_narrow_a_servers_batch(check):
     for engine, batch in (("native", 1), ("vllm", 12)):
         plan = check(f"rollout.engine={engine}", architecture="qwen3_moe", vllm="1.0")
-        assert tune(plan, plan.recipe, device_bytes=0).batch_size == batch
+        assert choose_memory_settings(plan, plan.recipe, device_bytes=0).batch_size == batch

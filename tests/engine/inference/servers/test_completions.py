@@ -94,7 +94,7 @@ def test_completions_follow_new_weights_through_sleep_and_the_prefix_cache(serve
     (model / "generation_config.json").write_text(
         config.replace("{", '{"do_sample": true, "top_k": 2, "repetition_penalty": 1.5,', 1)
     )
-    folder = local.lay_out(write_recipe(tmp_path, model, rows=ROWS, rollout=keys | {"bucket_mib": 1}))
+    folder = local.stage(write_recipe(tmp_path, model, rows=ROWS, rollout=keys | {"bucket_mib": 1}))
     plain, stops = load_plain(model), Plan.read(folder.plan).model.stop_tokens
     with servers.replica_of(folder, record_to=record_to) as replica:
         completions = assert_samples_as(plain, replica, stops)
@@ -128,7 +128,7 @@ def test_a_teacher_scores_the_models_own_tokens_and_gives_its_top_k(server, mode
     expected = reference.distributions(load_plain(folder), pairs)[[0, 1, 2, 5, 6, 7, 8, 11]].detach()
     sampled = expected[range(8), [5, 6, 7, 11] * 2]
 
-    with servers.replica_of(local.lay_out(recipe), "teacher.0", record_to) as replica:
+    with servers.replica_of(local.stage(recipe), "teacher.0", record_to) as replica:
         scores = replica.score(episodes, "teacher.0", 1.0)
         logits = replica.lm_head("teacher.0").logits(
             replica.hidden_states(episodes, "teacher.0"), expected.shape[1]

@@ -41,14 +41,14 @@ def folder_for(model, tmp_path, monkeypatch):
     # The recorded server has no workers whose death it could be slow to notice.
     monkeypatch.setattr("rlctl.engine.inference.servers.server._SECONDS_TO_NOTICE", 0.1)
 
-    def lay_out(engine, *overrides, change=str):
+    def stage(engine, *overrides, change=str):
         text = gzip.decompress((servers.RECORDED / f"{engine}-qwen3.json.gz").read_bytes()).decode()
         (recording := tmp_path / "recording").write_bytes(gzip.compress(change(text).encode()))
         rollout = {"engine": engine, "python": str(servers.replaying(recording, tmp_path))}
         recipe = write_recipe(tmp_path, model, rows=ROWS, rollout=rollout, reward=[{"type": "length"}])
-        return local.lay_out(recipe, *overrides)
+        return local.stage(recipe, *overrides)
 
-    return lay_out
+    return stage
 
 
 def family_of(replica):

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import local, servers
-from tests.support.models import make_model, make_seer
+from tests.support.models import make_model, make_vision_model
 from tests.support.plays import environment, tool_recipe
 from tests.support.recipes import write_recipe
 
@@ -43,7 +43,7 @@ def test_an_moe_model_reaches_the_server_as_its_files_have_it(engine, finish, tm
 def test_vllm_serves_the_text_of_a_multimodal_model(finish, tmp_path):
     """vLLM's environment needs torchvision to import this architecture."""
     # On a CPU it has no linear attention in float32, and its prefix cache expects some.
-    model = make_seer(tmp_path / "model", layer_types=["full_attention"] * 2, head_dim=256)
+    model = make_vision_model(tmp_path / "model", layer_types=["full_attention"] * 2, head_dim=256)
     recipe = write_recipe(tmp_path, model, train={"steps": 3, "lr": 1e-2})
     steps, _ = finish(recipe, "vllm", "rollout.engine_args.enable_prefix_caching=false")
     assert all(step["logprob_gap/max"] < 1e-3 for step in steps)

@@ -53,7 +53,7 @@ def run(tmp_path_factory, model_of):
             if (method, calls.count(method)) == loses:
                 raise Fault("vllm", "its server was lost", "lost_worker")
 
-        checked = local.lay_out(recipe, "rollout.engine=vllm", f"rollout.python={python}", *keys)
+        checked = local.stage(recipe, "rollout.engine=vllm", f"rollout.python={python}", *keys)
         with mock.patch.object(roles, "ServerWorker", FakeServerWorker):
             result = local.attempt(checked, before_call=note, before_pool_call=lambda _, *call: note(*call))
         return result, [name for name, _ in groupby(calls) if name in (*TURN, "use_devices", "load_models")]

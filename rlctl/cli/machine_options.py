@@ -20,7 +20,7 @@ Devices = Annotated[
 ]
 
 
-def devices_named(devices: str) -> DeviceNames:
+def parse_devices(devices: str) -> DeviceNames:
     """Parse `--devices`. The names mean GPUs unless only NPUs are visible, and the other kind is unused."""
     visible = machine.find_devices()
     present = visible.gpus or visible.npus
