@@ -67,4 +67,5 @@ nav:
       - reference/hardware.md
   - Internals:
       - architecture.md
+      - extending.md
       - contributing.md

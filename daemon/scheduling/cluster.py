@@ -24,7 +24,7 @@ from rlctl.system.daemon_settings import Settings
 from rlctl.system.environment import inherited, matching, python
 from rlctl.system.files import private_file, write_atomically
 from rlctl.system.paths import Home
-from rlctl.system.ray_node import TUNING, RayNode, privacy_variables
+from rlctl.system.ray_node import RAY_SETTINGS, RayNode, privacy_variables
 from rlctl.system.resources import DeviceNames, Load, Node
 from rlctl.system.warm import servers
 
@@ -123,7 +123,7 @@ class Cluster:
         ray_logs.prune(self._home.sockets())
         head_variables = {"RAY_ADDRESS": f"{head.host}:{head.port}", "RAY_TMPDIR": str(self._home.sockets())}
         return (
-            matching(TUNING)
+            matching(RAY_SETTINGS)
             | privacy_variables(head.host, self._token)
             | ray_logs.ROTATION
             | head_variables

@@ -89,7 +89,7 @@ def check(
     check_fit(recipe, inputs, scorer_models)
     servers = check_servers(recipe, {"policy": model, **scorer_models})
     if here:  # the memory of other machines is not known
-        notes += check_memory(recipe, model.shape, scorer_models, sequence_tokens)
+        notes += check_memory(recipe, model, scorer_models, sequence_tokens)
     if weights and any(scorer.revision for scorer in scorer_models.values()):
         # Download only now that the other checks have passed.
         scorer_models = scorers.examine(recipe, inputs, folder, tokenizer, weights=True)
@@ -108,7 +108,7 @@ def check(
     has_copies = memory_estimate.weight_copies(recipe) and not memory_estimate.has_warmup_reference(recipe)
     tokens = len(tokenizer()) if recipe.teacher or has_copies else 0
     is_tried = all(reward.has_trial_value for reward in recipe.reward)
-    memory = memory_needed(recipe, shape, scorer_models, sequence_tokens)
+    memory = memory_needed(recipe, model, scorer_models, sequence_tokens)
     teachers = [scorer.shape for name, scorer in scorer_models.items() if name.startswith("teacher.")]
     plan = Plan(
         **{name: getattr(inputs, name) for name in Inputs.__struct_fields__ if name != "model"},

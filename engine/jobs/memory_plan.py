@@ -13,7 +13,7 @@ from rlctl.config.recipe import Recipe
 from rlctl.config.schema.engine import Engine
 from rlctl.engine.models import memory_estimate
 from rlctl.errors import BadInput
-from rlctl.run.plan import ModelInfo, ModelShape
+from rlctl.run.plan import ModelInfo
 from rlctl.system import machine
 from rlctl.text.display import size
 
@@ -41,23 +41,28 @@ class Change(NamedTuple):
 
 
 def memory_needed(
-    recipe: Recipe, shape: ModelShape, scorers: Mapping[str, ModelInfo], sequence: int
+    recipe: Recipe, model: ModelInfo, scorers: Mapping[str, ModelInfo], sequence: int
 ) -> dict[str, int]:
     """Return the bytes per device for `trainer` and each pool, and per `host` if trainers offload to it."""
-    held = memory_estimate.resident_memory(shape, recipe, scorers)
+    shape, architecture = model.shape, model.architecture
+    resident = memory_estimate.resident_memory(shape, recipe, scorers)
     recomputes = recipe.train.gradient_checkpointing is not False
-    per_token = memory_estimate.activation_bytes(shape, recipe, recomputes) if recipe.algorithm.trains else 0
-    offloaded = sequence * memory_estimate.offloaded_bytes(shape, recipe, recomputes)
-    kv_cache = sequence * memory_estimate.kv_cache_bytes(shape, recipe) if recipe.is_colocated else 0
-    needs = {"trainer": held.device + max(sequence * per_token - offloaded, kv_cache)}
+    activations = kv_cache = 0
+    if recipe.algorithm.trains:
+        activations = sequence * memory_estimate.activation_bytes(shape, recipe, recomputes, architecture)
+    offloaded = sequence * memory_estimate.offloaded_bytes(shape, recipe, recomputes, architecture)
+    if recipe.is_colocated:
+        kv_cache = sequence * memory_estimate.kv_cache_bytes(shape, recipe, architecture)
+    needs = {"trainer": resident.device + max(activations - offloaded, kv_cache)}
     for name, pool in recipe.pools.items():
-        pool_shape = scorers[name].shape if name in scorers else shape
-        weights = pool_shape.parameters * memory_estimate.value_bytes(recipe)
-        kv_cache = sequence * memory_estimate.kv_cache_bytes(pool_shape, recipe)
-        needs[_table(name)] = (weights + kv_cache) // (
-            pool.devices_per_worker if isinstance(pool, Engine) else 1
+        pool_model = scorers.get(name, model)
+        weights = pool_model.shape.parameters * memory_estimate.value_bytes(recipe)
+        kv_cache = sequence * memory_estimate.kv_cache_bytes(
+            pool_model.shape, recipe, pool_model.architecture
         )
-    if host := (held.host + offloaded) * recipe.resources.devices_per_node:
+        devices = pool.devices_per_worker if isinstance(pool, Engine) else 1
+        needs[_table(name)] = (weights + kv_cache) // devices
+    if host := (resident.host + offloaded) * recipe.resources.devices_per_node:
         needs["host"] = host
     return needs
 
@@ -67,9 +72,9 @@ def _table(pool: str) -> str:
 
 
 def _needs(
-    recipe: Recipe, shape: ModelShape, scorers: Mapping[str, ModelInfo], sequence: int, device: int, host: int
+    recipe: Recipe, model: ModelInfo, scorers: Mapping[str, ModelInfo], sequence: int, device: int, host: int
 ) -> dict[str, Need]:
-    memory = memory_needed(recipe, shape, scorers, sequence)
+    memory = memory_needed(recipe, model, scorers, sequence)
     trainers = recipe.resources.devices_per_node
     pools = {_table(name): pool for name, pool in recipe.pools.items()}
     kind = recipe.resources.accelerator.upper()
@@ -90,22 +95,23 @@ def _needs(
             kind, f"within {name}.memory_share, for {pool.engine}'s model", memory[name], share
         )
         if not pool.devices_per_node:
-            both = share + memory_estimate.resident_memory(shape, recipe, scorers).idle
+            both = share + memory_estimate.resident_memory(model.shape, recipe, scorers).idle
             needs[f"{name} turn"] = Need(kind, f"for {name}.memory_share beside a trainer", both, device)
     return needs
 
 
 def check_memory(
-    recipe: Recipe, shape: ModelShape, scorers: Mapping[str, ModelInfo], sequence: int
+    recipe: Recipe, model: ModelInfo, scorers: Mapping[str, ModelInfo], sequence: int
 ) -> list[str]:
     """Refuse a run that does not fit this machine. Returns notes about a run that barely fits."""
     device, host = machine.memory_bytes(recipe.resources.accelerator), machine.memory_bytes("cpu")
+    shape = model.shape
     # This is an estimate, since the exact count would import peft for a run that may not use it.
     adapter_parameters = _SUGGESTED_LORA_RANK * shape.layers * (11 * shape.hidden + 3 * shape.intermediate)
     sized = shape if recipe.lora.rank else msgspec.structs.replace(shape, adapter=adapter_parameters)
 
     def needs_of(variant: Recipe) -> dict[str, Need]:
-        return _needs(variant, sized, scorers, sequence, device, host)
+        return _needs(variant, msgspec.structs.replace(model, shape=sized), scorers, sequence, device, host)
 
     needs = needs_of(recipe)
     for name, need in needs.items():

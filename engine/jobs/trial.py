@@ -41,7 +41,9 @@ def try_code(recipe: Recipe, code: Path, sample: RewardInput | None) -> Trial:
             score = Score(None)
             if sample:
                 answer = sample.truth.ground_truth
-                tried = sample._replace(response="A reply." if answer is None else sample.reference, tokens=1)
+                tried = sample._replace(
+                    response="A completion." if answer is None else sample.reference, tokens=1
+                )
                 await _try_environment(toolbox, tried)
                 score = await pool.try_on(tried)
             return Trial(score, toolbox.schemas, pool.sandbox.blocking.name if recipe.needs_sandbox else "")

@@ -150,7 +150,7 @@ def _layer_spec(architecture: str) -> LayerSpec:
     return by_class.get(architecture, LLAMA).layer_types["full_attention"]
 
 
-def activation_bytes(shape: ModelShape, recipe: Recipe, checkpointing: bool, architecture: str = "") -> int:
+def activation_bytes(shape: ModelShape, recipe: Recipe, checkpointing: bool, architecture: str) -> int:
     """Estimate the bytes that the backward pass needs saved, per token."""
     layer = sum(part.activation_values(shape) for part in _layer_spec(architecture))
     if checkpointing:
@@ -159,7 +159,7 @@ def activation_bytes(shape: ModelShape, recipe: Recipe, checkpointing: bool, arc
     return ((shape.layers + 1) * layer + logits) * value_bytes(recipe)
 
 
-def offloaded_bytes(shape: ModelShape, recipe: Recipe, checkpointing: bool, architecture: str = "") -> int:
+def offloaded_bytes(shape: ModelShape, recipe: Recipe, checkpointing: bool, architecture: str) -> int:
     """Estimate the activation bytes per token that `train.offload` moves to the host: all but two layers'."""
     if "activations" not in recipe.train.offload:
         return 0
@@ -167,7 +167,7 @@ def offloaded_bytes(shape: ModelShape, recipe: Recipe, checkpointing: bool, arch
     return max(0, activation_bytes(shape, recipe, checkpointing, architecture) - two_layers)
 
 
-def kv_cache_bytes(shape: ModelShape, recipe: Recipe, architecture: str = "") -> int:
+def kv_cache_bytes(shape: ModelShape, recipe: Recipe, architecture: str) -> int:
     """Return the bytes of KV cache per token."""
     layer = math.prod(_layer_spec(architecture).mixer.kv_cache_shape(shape))
     return shape.layers * layer * value_bytes(recipe)

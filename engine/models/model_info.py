@@ -35,7 +35,7 @@ def read_model_info(
 ) -> ModelInfo:
     """Describe a model without loading its weights. `kind` is its auto class, if it is not a causal LM."""
     table = _cached(
-        "survey", folder, trusted, kind and kind.__name__, lambda: _inspect(folder, trusted, kind)
+        "model-info", folder, trusted, kind and kind.__name__, lambda: _inspect(folder, trusted, kind)
     )
     inspection = msgspec.convert(table, _Inspection)
     return ModelInfo(

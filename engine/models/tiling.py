@@ -24,7 +24,7 @@ def sizes_to_tile(projections: Sequence[Projection], like: Tensor) -> set[Matmul
     if not is_slow or not os.access(_CPU_INFO, os.R_OK):
         return batch_dependent(projections, like)
     causes = [sizes, str(like.dtype), _cpu_arithmetic()]
-    tiled = probe_cache.cached_probe("products", causes, lambda: sorted(batch_dependent(projections, like)))
+    tiled = probe_cache.cached_probe("matmul", causes, lambda: sorted(batch_dependent(projections, like)))
     return {(inputs, outputs, has_bias) for inputs, outputs, has_bias in tiled}
 
 

@@ -20,7 +20,7 @@ from rlctl.system.resources import DeviceNames
 from rlctl.system.warm.servers import FOLDER_VARIABLE
 
 NAME_LABEL = "rlctl-name"
-TUNING = "RAY_[a-z]*"
+RAY_SETTINGS = "RAY_[a-z]*"
 """Ray's own settings, such as RAY_health_check_timeout_ms, which are passed on from the shell."""
 
 
@@ -76,7 +76,9 @@ class RayNode:
         (self._folder / "ray_bootstrap_config.yaml").write_text("{}\n")
         # Only by this timeout does Ray notice a worker that was killed as it started. It then tries again.
         environment = {"RAY_worker_register_timeout_seconds": "15"}
-        environment |= inherited(*SYSTEM, TUNING) | privacy_variables(host, token_file) | devices.variables()
+        environment |= (
+            inherited(*SYSTEM, RAY_SETTINGS) | privacy_variables(host, token_file) | devices.variables()
+        )
         environment |= ray_logs.ROTATION
         environment |= {
             "HOME": str(self._folder),
