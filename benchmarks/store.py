@@ -17,7 +17,7 @@ from statistics import median
 import psutil
 import zmq
 
-from benchmarks.chaos import make_workload
+from benchmarks.chaos import workloads
 from benchmarks.harness import rlctl, workspace
 from benchmarks.stage import Driver, Stage
 from rlctl.client.connection import Client
@@ -85,7 +85,8 @@ def ingest(home: Home, client: Client, driver: Driver) -> dict[str, float]:
 def main() -> None:
     with workspace() as scratch:
         home, program = Home.current(), str(Path(sys.executable).with_name("rlctl"))
-        (scratch / "plan.json").write_text(rlctl("check", str(make_workload(scratch)), "--json"))
+        recipe = workloads.make("grpo", scratch / "workload", steps=80, workers=1).recipe
+        (scratch / "plan.json").write_text(rlctl("check", str(recipe), "--json"))
         stage = Stage(home, Plan.read(scratch / "plan.json"))
         report: dict[str, object] = {"runs": RUNS, "points": fill(stage)}
         stage.queue(LIVE)

@@ -25,7 +25,7 @@ from statistics import median
 
 import psutil
 
-from benchmarks.chaos import make_workload
+from benchmarks.chaos import workloads
 from benchmarks.harness import rlctl, workspace
 from benchmarks.stage import Driver, Stage
 from rlctl.client.connection import Client
@@ -163,7 +163,8 @@ def main() -> None:
     parser.add_argument("--events", type=int, default=1_000_000)
     options = parser.parse_args()
     with workspace() as scratch:
-        (scratch / "plan.json").write_text(rlctl("check", str(make_workload(scratch)), "--json"))
+        recipe = workloads.make("grpo", scratch / "workload", steps=80, workers=1).recipe
+        (scratch / "plan.json").write_text(rlctl("check", str(recipe), "--json"))
         stage = Stage(Home.current(), Plan.read(scratch / "plan.json"))
         with stage.store.db.atomic():
             for index in range(RUNS):

@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from rlctl.config.schema.notify import Notify
 from rlctl.daemon.files import folders
 from rlctl.daemon.store.writer import Store, with_retries
 from rlctl.errors import describe
@@ -69,7 +70,8 @@ async def _call_hook(folder: RunFolder, hook: str, fields: dict[str, object]) ->
     """Run a hook in the run's environment, which has its proxies. Return what went wrong, if anything."""
     plan = await folders.call(folder.root, lambda: Plan.read(folder.plan))
     environment = await folders.call(folder.root, lambda: Environment.read(folder.environment))
-    notify = plan.recipe.notify
+    # Only this table is validated, because a hook may have to report that the rest of the recipe is invalid.
+    notify = Notify.model_validate(plan.recipe_table["notify"])
     command = notify.command
     variables = environment.with_secrets()
     if hook == "webhook":

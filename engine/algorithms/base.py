@@ -40,7 +40,7 @@ class Algorithm(Generic[Settings]):
 
     def has_learning_signal(self, step: Step[Settings], output: StepOutput, *, rewards_differ: bool) -> bool:
         """Whether a step had anything to learn from. `rewards_differ` covers all steps so far."""
-        return True
+        return output.metrics.get("trained_tokens", 1) > 0
 
     @property
     def at_milestone(self) -> bool:

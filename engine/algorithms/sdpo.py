@@ -51,11 +51,6 @@ class Sdpo(Algorithm[SdpoSettings]):
             metrics[f"sdpo/{kind}"] = hint_kinds[kind] / hint_kinds.total()
         return step_output(groups, metrics | self.epoch_metric)
 
-    def has_learning_signal(
-        self, step: Step[SdpoSettings], output: StepOutput, *, rewards_differ: bool
-    ) -> bool:
-        return output.metrics["trained_tokens"] > 0
-
     def _teacher_prompt(
         self, settings: SdpoSettings, rollout: Rollout, kind: str, hint: str
     ) -> list[int] | None:

@@ -69,8 +69,13 @@ def trajectories_of(rollouts: Sequence[Rollout]) -> list[Trajectory]:
 def mini_batches(recipe: Recipe, rollouts: list[Rollout], aggregation: Aggregation) -> list[list[Rollout]]:
     """Split completions into contiguous mini-batches, and give each token its `weight` in the loss."""
     count = min(recipe.train.updates_per_step, len(rollouts))
-    edges = [len(rollouts) * index // count for index in range(count + 1)]
-    batches = [rollouts[start:end] for start, end in pairwise(edges)]
+    edges = {len(rollouts)}
+    for index in range(count):
+        edge = len(rollouts) * index // count
+        while rollouts[edge].trajectory.tied:  # a pair stays in one mini-batch
+            edge -= 1
+        edges.add(edge)
+    batches = [rollouts[start:end] for start, end in pairwise(sorted(edges))]
     for batch in batches:
         lengths = [rollout.trajectory.sampled_count for rollout in batch]
         weights = token_weights(aggregation, lengths, recipe.rollout.max_response_tokens)

@@ -21,7 +21,11 @@ class Loss(Protocol):
         """The distillation divergence, if any. The trainer then adds `divergence` and `teacher_logprob`."""
 
     def __call__(self, logprobs: Tensor, entropy: Tensor, arrays: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Return named sums over the tokens. The sum named `loss` is differentiated."""
+        """Return named sums over the tokens. `loss` is differentiated; the others are logged per token.
+
+        Each array has a value for each token. `sequence` numbers the completions, and `weight` is the token's
+        share of the mini-batch. The rest are from `Rollout.add_arrays`, such as `sampler_logprob`.
+        """
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The protocols that more than one kind of worker satisfies. Importing them does not import torch."""
+"""The protocols that more than one kind of worker satisfies. Importing them loads neither torch nor numpy."""
 
 from __future__ import annotations
 
@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from rlctl.engine.common.trajectory import Completion, Floats, Key, Request, Trajectory
 from rlctl.engine.workers.rpc import Rpc
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from rlctl.engine.common.trajectory import Completion, Floats, Key, Request, Trajectory
     from rlctl.engine.inference.servers.top_tokens import TopTokensHead
     from rlctl.engine.inference.weight_buckets import Bucket
     from rlctl.engine.models.memory_estimate import MemorySettings

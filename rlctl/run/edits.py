@@ -83,10 +83,12 @@ def read_edits(folder: RunFolder) -> tuple[RequestedEdits, AppliedEdits]:
 
 def recipe_table_with(plan: Plan, edits: Iterable[Edit]) -> dict[str, Any]:
     """Return the plan's recipe table with these edits, and with its length in steps."""
+    from rlctl.config.algorithms.registry import ALGORITHM_TYPES  # pydantic is slow to load
+
     table = {
         name: dict(value) if isinstance(value, dict) else value for name, value in plan.recipe_table.items()
     }
-    if not plan.recipe.algorithm.sets_own_length:
+    if not ALGORITHM_TYPES[table["algorithm"]["type"]].sets_own_length:
         table["train"] |= {"steps": plan.steps or None, "epochs": None}
     for edit in edits:
         for key, value in edit.values.items():

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from rlctl.errors import too_new
+from rlctl.errors import RlctlError, describe, too_new
 from rlctl.run.stored_recipe import with_absent_keys
 from rlctl.system.resources import Demand
 
@@ -142,7 +142,14 @@ class Plan(Inputs, frozen=True, kw_only=True, dict=True):
         """The recipe as it was submitted, without live edits."""
         from rlctl.config.recipe import Recipe  # `rlctl ls` imports this module, and pydantic is slow to load
 
-        return Recipe.model_validate(self.recipe_table)
+        try:
+            return Recipe.model_validate(self.recipe_table)
+        except ValueError as error:
+            raise RlctlError(
+                f"the plan of {self.name}",
+                f"this version of rlctl does not know its recipe: {describe(error):.300}",
+                "If rlctl was upgraded or edited, restart the daemon with `rlctl daemon stop`.",
+            ) from None
 
     @property
     def longest_sequence(self) -> int:

@@ -95,7 +95,7 @@ class AlgorithmSettings(Table):
 
     @property
     def trains_on_pairs(self) -> bool:
-        """Whether the loss needs two completions in one micro-batch."""
+        """Whether memory is planned for pairs. The step keeps a pair together with `Trajectory.tied`."""
         return False
 
     @property

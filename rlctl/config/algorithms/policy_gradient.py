@@ -1,7 +1,7 @@
 """The settings and rules that all policy-gradient algorithms share."""
 
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, model_validator
 
@@ -61,7 +61,13 @@ class PolicyGradientSettings(AlgorithmSettings):
     """The cap for `auto` and `truncate`, and the upper end of the band for `mask`."""
 
     reads = ON_POLICY_KEYS | DATASET_KEYS | {"priming", "rollout.max_staleness_steps"}
-    editable_keys = ("kl_coef", "entropy_coef", "clip_low", "clip_high", "dual_clip")
+    editable_keys: ClassVar[tuple[str, ...]] = (
+        "kl_coef",
+        "entropy_coef",
+        "clip_low",
+        "clip_high",
+        "dual_clip",
+    )
     takes_plugins = True
 
     @model_validator(mode="before")

@@ -113,7 +113,10 @@ def run_and_resume(path):
 def test_every_declaration_names_a_class_that_takes_plugins_if_it_says_so(settings):
     implementation = algorithm_class(settings)
     assert issubclass(implementation, Algorithm)
-    assert issubclass(implementation, PolicyGradient) == settings.takes_plugins
+    assert issubclass(implementation, PolicyGradient) or not settings.takes_plugins
+    assert {*settings.editable_keys, *settings.fixed_keys, *settings.length_keys} <= set(
+        settings.model_fields
+    )
 
 
 @pytest.mark.parametrize(
@@ -185,3 +188,7 @@ def test_a_group_in_selfplay_is_a_task_type_and_role(recipe):
 def test_a_function_that_would_never_be_called_is_refused(name, kind, value, recipe):
     with refused(f"plugin.{kind}", value):
         recipe_file.load(str(recipe(name, **{kind: "f"})), [])
+
+
+def test_all_four_policy_gradient_algorithms_take_plugins():
+    assert all(ALGORITHM_TYPES[name].takes_plugins for name in ("grpo", "ppo", "distill", "selfplay"))

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from rlctl.engine.common.trajectory import Key, Trajectory
 from rlctl.engine.devices import Device
@@ -19,7 +20,7 @@ from rlctl.engine.trainer.placement import Placement
 from rlctl.run.events import Segment
 from rlctl.run.plan import Plan
 from tests.support import local
-from tests.support.models import NATIVE, load_plain, make_model
+from tests.support.models import NATIVE, VOCABULARY, load_plain, make_model, make_tokenizer
 from tests.support.recipes import write_recipe
 from tests.support.refusals import assert_names
 
@@ -50,9 +51,17 @@ def test_a_new_dense_family_trains_with_no_gap(with_mistral, tmp_path):
     assert result.metrics[1]["grad_norm"] > 0
 
 
-def test_a_new_dense_family_has_the_logits_of_transformers(with_mistral, tmp_path):
-    folder = make_model(tmp_path / "model", "sliding_mistral", sliding_window=None)
+def logit_error(folder, model_type, **settings):
+    """The largest difference from transformers' logits. Some families differ only in every fourth layer."""
+    sizes = {"hidden_size": 48, "intermediate_size": 100, "num_hidden_layers": 4, "head_dim": 32}
+    sizes |= {"num_attention_heads": 6, "num_key_value_heads": 2, "vocab_size": VOCABULARY}
+    tokens = {"bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 1}
+    config = AutoConfig.for_model(model_type, initializer_range=0.1, **sizes | tokens | settings)
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
     info, cpu = info_of(folder), torch.device("cpu")
+    assert info.is_native, info.path_reason
     model = Placement(cpu, torch.float32).frozen(LanguageModel(info, Device(), "float32", exact=True))
     WeightSource(info).fill(model.base_parameters(), model.base_buffers())
     tokens = np.random.default_rng(0).integers(2, 200, 100).tolist()
@@ -60,7 +69,21 @@ def test_a_new_dense_family_has_the_logits_of_transformers(with_mistral, tmp_pat
     batch = collate([Trajectory(Key(1, "train", 1), segments, "length")], cpu, packed=True)
     with torch.no_grad():
         expected = load_plain(folder)(torch.tensor([tokens[:-1]])).logits[0]
-        torch.testing.assert_close(model.logits(model.hidden_states(batch)), expected, atol=1e-4, rtol=0)
+        return (model.logits(model.hidden_states(batch)) - expected).abs().max()
+
+
+@pytest.mark.parametrize("model_type", sorted({*ARCHITECTURES, "mistral"}))
+def test_every_registered_family_has_the_logits_of_transformers(model_type, with_mistral, tmp_path):
+    assert logit_error(tmp_path / "model", model_type, sliding_window=None) < 1e-4
+
+
+@pytest.mark.parametrize("family", ["Granite", "Ernie4_5", "SmolLM3"])
+def test_that_comparison_fails_for_a_family_that_only_looks_like_llama(
+    family, with_mistral, tmp_path, monkeypatch
+):
+    lookalike = ARCHITECTURES["llama"]._replace(model_class=f"{family}ForCausalLM")
+    monkeypatch.setitem(ARCHITECTURES, family.lower(), lookalike)
+    assert logit_error(tmp_path / "model", family.lower()) > 1e-2
 
 
 @pytest.mark.parametrize(

@@ -36,7 +36,7 @@ def test_chosen_steps_leave_a_trace_and_train_as_they_would_without(accelerator,
     found = slices(last)
     names = {one["name"] for one in found}
     assert {"prefill", "decode", "forward", "backward", "optimizer", "sample", "reward", "train"} <= names
-    assert ("_paged" if accelerator == "gpu" else "aten::mm") in names
+    assert ("_decode_kernel" if accelerator == "gpu" else "aten::mm") in names
     (asked,) = (one for one in found if one["name"] == "train")
     done = next(one for one in found if one["name"] == "backward")
     assert asked["ts"] < done["ts"] < done["ts"] + done["dur"] < asked["ts"] + asked["dur"]
