@@ -138,7 +138,8 @@ class ForkServer:
 
 def _dead_mans_switch(group: int) -> tuple[int, int]:
     """Return a pipe. When either end closes, as when this process dies, the kernel kills the group."""
-    for end in (ends := os.pipe()):
+    ends = os.pipe()
+    for end in ends:
         fcntl.fcntl(end, fcntl.F_SETOWN, -group)
         fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
         fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)

@@ -82,7 +82,7 @@ class CheckpointHistory:
             fix = f"Name an older step, as in {self.run.id}@{newest}. {_list_steps(stored)}"
             raise BadInput(place, f"the checkpoint of step {expected}, the newest, is gone", fix)
         if newest == 0:
-            fix = "Wait for one, or get one with `rlctl pause`." if self.run.active else _list_steps(stored)
+            fix = "Wait for a checkpoint, or use `rlctl pause`." if self.run.active else _list_steps(stored)
             raise BadInput(place, "the run has no checkpoint of a trained step", fix)
         return newest
 

@@ -97,7 +97,7 @@ class Client:
             return Unreachable("daemon", f"no answer within {timeout:g} s", f"See {self.where.log}.")
         place = f"daemon at {self.where.address}"
         if refused:
-            return Refused(place, "it does not accept this key", "Ask an admin for one: `rlctl keys add`.")
+            return Refused(place, "it does not accept this key", "Ask an admin for a key: `rlctl keys add`.")
         fix = "Check that it listens there, and that it made this key."
         return Unreachable(place, f"no answer within {timeout:g} s", fix)
 

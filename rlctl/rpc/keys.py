@@ -30,7 +30,7 @@ class Key(msgspec.Struct, frozen=True, kw_only=True):
             with Path(path).expanduser().open("rb") as file:
                 return msgspec.json.decode(file.read(2**12), type=cls)
         except (OSError, ValueError, msgspec.DecodeError) as error:
-            fix = "Ask an admin for one (`rlctl keys add`), or unset it to use the local daemon."
+            fix = "Ask an admin for a key (`rlctl keys add`), or unset it to use the local daemon."
             raise BadInput(f"RLCTL_KEY ({path})", f"this is not a key file ({error})", fix) from None
 
     def endpoint(self, name: str) -> str:
