@@ -1,6 +1,7 @@
 """Limits the logs of a Ray that rlctl has started, which may run for months."""
 
 import contextlib
+import os
 import re
 from pathlib import Path
 
@@ -15,11 +16,17 @@ _PROCESS_LOG = re.compile(r"(?:python-core-|worker-|event_).*[-_](\d+)\.[\w.]+|r
 
 def prune(ray_tmpdir: Path) -> None:
     """Delete all but the newest logs of the processes that have ended."""
+    try:  # each Ray process that starts deletes this link and makes it again, so it is read only once
+        session = ray_tmpdir / "ray" / (ray_tmpdir / "ray" / "session_latest").readlink()
+    except FileNotFoundError:
+        return
     ended = []
-    for path in (ray_tmpdir / "ray" / "session_latest" / "logs").rglob("*"):
-        match = _PROCESS_LOG.fullmatch(path.name)
-        if match and not (match[1] and psutil.pid_exists(int(match[1]))):
-            with contextlib.suppress(FileNotFoundError):  # several workers of a node prune at once
-                ended.append((path.stat().st_mtime, path))
+    for folder, _, names in os.walk(session / "logs"):
+        for name in names:
+            match = _PROCESS_LOG.fullmatch(name)
+            if match and not (match[1] and psutil.pid_exists(int(match[1]))):
+                path = Path(folder, name)
+                with contextlib.suppress(FileNotFoundError):  # several workers of a node prune at once
+                    ended.append((path.stat().st_mtime, path))
     for _, path in sorted(ended)[:-KEPT_FILES]:
         path.unlink(missing_ok=True)
