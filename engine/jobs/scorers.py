@@ -48,9 +48,7 @@ def examine(
                 from rlctl.engine.rewards import models
 
                 infos[name] = models.examine(settings, weights=weights)
-    _require_something_to_learn(
-        recipe, inputs, [infos[f"teacher.{index}"] for index in range(len(recipe.teacher))]
-    )
+    _require_something_to_learn(recipe, inputs, [infos[name] for name in recipe.teachers])
     return infos
 
 

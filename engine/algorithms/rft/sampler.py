@@ -29,7 +29,7 @@ class CachedSampler:
     async def batches(self, prompts: Sequence[Prompt], *, with_originals: bool) -> AsyncGenerator[Groups]:
         """Yield scored batches. The next batch is generated while the current batch is scored."""
         size, samples = self._recipe.rollout.prompts_per_step, self._recipe.rollout.samples_per_prompt
-        models = [f"teacher.{index}" for index in range(len(self._recipe.teacher))] or ["policy"]
+        models = list(self._recipe.teachers) or ["policy"]
         fingerprints = {model: await self._runtime.weights.fingerprint(model) for model in models}
 
         def start_batch(first: int) -> asyncio.Task[Groups]:

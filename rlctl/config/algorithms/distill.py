@@ -113,12 +113,12 @@ class DistillSettings(PolicyGradientSettings):
                 f"{self.divergence} ignores the sampled token, so as an advantage it is only noise",
                 'Set it to false, or set algorithm.divergence = "k1".',
             )
-        for index, teacher in enumerate(recipe.teacher):
+        for place, teacher in recipe.teachers.items():
             if teacher.is_server and not uses_sampled_token and self.divergence != "top_k_kl":
                 raise BadInput(
                     "algorithm.divergence",
                     f"{self.divergence} needs a teacher's whole distribution, which no server gives",
-                    f'Use "k1" or "top_k_kl", or set teacher.{index}.engine = "native".',
+                    f'Use "k1" or "top_k_kl", or set {place}.engine = "native".',
                 )
 
     def unused_keys(self, recipe: BaseRecipe) -> Iterator[UnusedKeys]:

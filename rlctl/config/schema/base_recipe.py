@@ -84,11 +84,14 @@ class BaseRecipe(Table):
         return [reward.name or reward.type for reward in self.reward]
 
     @property
+    def teachers(self) -> dict[str, Teacher]:
+        """The teachers, by their place in the recipe, such as `teacher.0`."""
+        return {f"teacher.{index}": teacher for index, teacher in enumerate(self.teacher)}
+
+    @property
     def scorers(self) -> dict[str, Teacher | ModelReward]:
-        """The teachers and reward models, by their place in the recipe, such as `teacher.0`."""
-        scorers: dict[str, Teacher | ModelReward] = {}
-        for index, teacher in enumerate(self.teacher):
-            scorers[f"teacher.{index}"] = teacher
+        """The teachers and reward models, by their place in the recipe."""
+        scorers: dict[str, Teacher | ModelReward] = dict(self.teachers)
         for index, reward in enumerate(self.reward):
             if isinstance(reward, ModelReward):
                 scorers[f"reward.{index}"] = reward
@@ -105,7 +108,7 @@ class BaseRecipe(Table):
 
     def teacher_of(self, columns: dict[str, str]) -> str | None:
         """The name of the teacher for a row with these columns."""
-        for index, teacher in enumerate(self.teacher):
+        for name, teacher in self.teachers.items():
             if not teacher.key or columns[self.data.teacher_key] in teacher.key:
-                return f"teacher.{index}"
+                return name
         return None

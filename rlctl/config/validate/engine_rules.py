@@ -29,8 +29,7 @@ _RESERVED_ARGUMENTS = (
 def engines(recipe: Recipe) -> dict[str, Engine]:
     """The tables that choose an inference engine, by their place in the recipe."""
     tables: dict[str, Engine] = {"rollout": recipe.rollout} if recipe.generates else {}
-    for index, teacher in enumerate(recipe.teacher):
-        tables[f"teacher.{index}"] = teacher
+    tables.update(recipe.teachers)
     return tables
 
 

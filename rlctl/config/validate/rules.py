@@ -98,9 +98,9 @@ def _check_teachers(recipe: Recipe) -> None:
         cause = f"the algorithm {recipe.algorithm.type} takes no teacher"
         raise BadInput("teacher", cause, 'Remove the table, or set algorithm.type = "distill".')
     fix = f"Give each teacher its own values of the column {recipe.data.teacher_key!r}."
-    for index, teacher in enumerate(teachers):
+    for place, teacher in recipe.teachers.items():
         if len(teachers) > 1 and not teacher.key:
-            raise BadInput(f"teacher.{index}.key", "no row would reach this teacher", fix)
+            raise BadInput(f"{place}.key", "no row would reach this teacher", fix)
     if has_duplicates([key for teacher in teachers for key in teacher.key]):
         raise BadInput("teacher", "a key is given twice", fix)
 

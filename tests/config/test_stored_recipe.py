@@ -1,0 +1,20 @@
+"""A plan whose recipe has a key that this version does not know."""
+
+import pytest
+
+from rlctl.errors import RlctlError
+from rlctl.run.edits import recipe_table_with
+from tests.support import local
+from tests.support.recipes import write_recipe
+from tests.support.refusals import assert_names
+
+
+def test_an_unknown_key_in_a_plan_is_named_and_the_recipe_can_still_be_shown(model, tmp_path):
+    plan = local.plan_of(write_recipe(tmp_path, model))
+    plan.recipe_table["train"]["from_a_later_release"] = 7
+    assert recipe_table_with(plan, [])["train"]["from_a_later_release"] == 7
+    with pytest.raises(RlctlError) as caught:
+        _ = plan.recipe
+    assert_names(
+        f"{caught.value.cause} {caught.value.fix}", "train.from_a_later_release", "rlctl daemon stop"
+    )
