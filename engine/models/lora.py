@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from rlctl.config.schema.lora import Lora
 from rlctl.engine.kernels.low_rank import LoraFactors, lora_matmul
 from rlctl.engine.kernels.matmul import Projection
+from rlctl.engine.kernels.moe.inputs import ExpertWeights
 from rlctl.engine.models import library_internals, shards
 from rlctl.errors import BadInput, describe
 from rlctl.run.checkpoints import WEIGHTS
@@ -29,6 +30,9 @@ def base_name(name: str) -> str:
 def _merged_weight(layer: Any) -> Tensor:
     """Merge a layer's update into its weight. The trainer and every sampler merge here, for the same bits."""
     weight: Tensor = getattr(layer.get_base_layer(), getattr(layer, "parameter_name", "weight"))
+    if weight.dim() == 3:  # for a stack of experts, peft's forward pass also avoids a second full tensor
+        left, right, scale = layer.get_delta_factors(_ADAPTER_NAME)
+        return torch.baddbmm(weight, left, right, alpha=scale)
     delta: Tensor = layer.get_delta_weight(_ADAPTER_NAME)
     return weight + delta
 
@@ -181,3 +185,41 @@ class LoraProjection(Projection):
             merged = [_merged_weight(layer) if update else layer.weight for layer, update in pairs]
         weights, biases = self._weights_and_biases()
         return lora_matmul(rows, self._is_tiled(), merged, biases, weights, updates)
+
+
+def _unwrap(module: Any, name: str) -> tuple[Any, Any]:
+    """Return transformers' module, and the enabled peft layer that adapts its parameter `name`, if any.
+
+    peft wraps a module once for each parameter that it adapts.
+    """
+    adapting = None
+    while hasattr(module, "base_layer"):
+        if getattr(module, "parameter_name", "weight") == name and not module.disable_adapters:
+            adapting = module
+        module = module.base_layer
+    return module, adapting
+
+
+def expert_weights(experts: nn.Module, name: str, bias_name: str | None, transposed: bool) -> ExpertWeights:
+    """Look up one linear layer of a module of experts, which peft may have wrapped.
+
+    `transposed` says that the parameter is [experts, in, out]. FSDP swaps the parameters of a module, so call
+    this in each forward pass.
+    """
+    base, layer = _unwrap(experts, name)
+    weight = getattr(base, name)
+    bias = getattr(base, bias_name) if bias_name else None
+    if layer is None:
+        return ExpertWeights(weight.mT if transposed else weight, bias)
+    with torch.no_grad():
+        merged = _merged_weight(layer)
+    left, right, scale = layer.get_delta_factors(_ADAPTER_NAME)
+    if transposed:
+        return ExpertWeights(weight.mT, bias, LoraFactors(left.mT, right.mT, scale), merged.mT)
+    return ExpertWeights(weight, bias, LoraFactors(right, left, scale), merged)
+
+
+def router_weight(router: nn.Module) -> tuple[Tensor, Tensor | None]:
+    """Return a router's weight, with any LoRA update merged, and its bias. Both are differentiable."""
+    base, layer = _unwrap(router, "weight")
+    return base.weight if layer is None else _merged_weight(layer), getattr(base, "bias", None)
