@@ -10,6 +10,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from rlctl.engine.models import quantization
 from rlctl.engine.models.files import read_json, untrusted_code_error
 from rlctl.errors import BadInput, describe
 from rlctl.run.plan import ModelInfo
@@ -25,8 +26,11 @@ class _SkipMetaInit(TorchFunctionMode):
 
 
 def _build(folder: Path, trusted: bool, auto_class: Any) -> Any:
+    if auto_class or not quantization.is_mxfp4(folder):  # transformers itself loads a reward model
+        quantization.require_unquantised(folder)
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=trusted)
+        vars(config).pop(quantization.CONFIG_KEY, None)  # the module holds dequantised weights
         with _SkipMetaInit():
             return (auto_class or AutoModelForCausalLM).from_config(
                 config, trust_remote_code=trusted, dtype=torch.float32

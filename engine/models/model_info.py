@@ -12,7 +12,6 @@ import msgspec
 from rlctl.config.schema.lora import Lora
 from rlctl.engine.models import files, library_internals
 from rlctl.engine.models.architectures.registry import ARCHITECTURES
-from rlctl.errors import BadInput
 from rlctl.run.plan import ModelInfo, ModelShape
 from rlctl.system import probe_cache
 
@@ -67,8 +66,6 @@ def _inspect(folder: Path, trusted: bool, kind: Any) -> Any:
 
     model = meta_model(folder, trusted, kind)
     config = model.config
-    if getattr(config, "quantization_config", None):
-        raise BadInput("model.path", "quantised weights cannot be trained", "Use the unquantised model.")
     text: Any = config.get_text_config()
     heads = getattr(text, "num_attention_heads", 1)
     layers = library_internals.decoder_layers(model)
