@@ -7,11 +7,11 @@ from pathlib import Path
 import torch
 from transformers import GenerationConfig
 
-from rlctl.engine.models import model_folder
+from rlctl.engine.models import model_folder, quantization
 from rlctl.engine.models.chat_template import trained_tokenizer
 from rlctl.engine.models.files import read_json, require_unchanged
 from rlctl.engine.models.lora import Adapter
-from rlctl.engine.models.meta_model import decoder_prefixes, meta_model
+from rlctl.engine.models.meta_model import decoder_prefixes, meta_model, omitted_modules
 from rlctl.engine.models.weight_source import Overlay, WeightSource, starting_overlays
 from rlctl.errors import BadInput, RlctlError
 from rlctl.run import edits
@@ -115,6 +115,10 @@ def _write_adapter(plan: Plan, checkpoint: Overlay, dtype: torch.dtype, folder: 
     factors = {name: factor.to(dtype) for name, factor in adapter.read(checkpoint.folder).items()}
     revision = None if plan.source else plan.model.revision
     adapter.save(factors, folder, plan.recipe.model.path, revision, prefixes)
+    if omitted := omitted_modules(model):  # a target such as q_proj would also match in a vision tower
+        path = folder / "adapter_config.json"
+        excluded = {"exclude_modules": rf"(.*\.)?({'|'.join(omitted)})\..*"}
+        path.write_text(json.dumps(read_json(path) | excluded, indent=2), encoding="utf-8")
 
 
 def _summary(plan: Plan, step: int) -> str:
@@ -136,6 +140,13 @@ def _prompting(plan: Plan, has_template: bool) -> str:
     if plan.recipe.data.system is not None:
         text += " A prompt with no system message began with `data.system` of the recipe below."
     return text
+
+
+def _dequantisation(adapter: bool) -> str:
+    text = "The starting model is in MXFP4, and the run dequantised its experts."
+    if adapter:
+        return f"{text} Load that model with `quantization_config=Mxfp4Config(dequantize=True)`."
+    return f"{text} These weights are not quantised."
 
 
 def _results_table(results: dict[str, dict[str, float]]) -> str:
@@ -160,6 +171,8 @@ def _card(
         header.append(f"base_model: {json.dumps(plan.recipe.model.path)}")
     header += [f"tags: [rlctl, {plan.recipe.algorithm.type}]", "---", f"# {plan.name}"]
     blocks = ["\n".join(header), _summary(plan, step), _prompting(plan, has_template)]
+    if quantization.is_mxfp4(Path(plan.model.folder)):
+        blocks.append(_dequantisation(adapter))
     blocks += ["## Results", _results_table(results)]
 
     sections: dict[str, object] = {"Data (SHA-256)": plan.data_sha256, "Recipe": shareable(plan.recipe_table)}

@@ -11,7 +11,7 @@ from rlctl.config.recipe import Recipe
 from rlctl.config.schema.engine import Engine
 from rlctl.config.schema.rollout import Rollout
 from rlctl.engine.jobs.scorers import errors_at
-from rlctl.engine.models import files
+from rlctl.engine.models import files, quantization
 from rlctl.errors import BadInput, describe
 from rlctl.run.plan import ModelInfo
 from rlctl.system.engine_versions import OLDEST, is_too_old
@@ -29,6 +29,8 @@ def check_servers(recipe: Recipe, models: Mapping[str, ModelInfo]) -> dict[str, 
         if not isinstance(engine, Engine) or not engine.is_server:
             continue
         place = "rollout" if pool == "policy" else pool
+        if pool == "policy":
+            quantization.require_updatable(Path(models[pool].folder), engine.engine)
         versions[engine.engine] = version = _installed(place, engine, engine.engine)
         if is_too_old(engine.engine, version):
             cause = f"{engine.engine} is {version} there, and rlctl needs {OLDEST[engine.engine]} or later"

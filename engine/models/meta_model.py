@@ -15,6 +15,9 @@ from rlctl.engine.models.files import read_json, untrusted_code_error
 from rlctl.errors import BadInput, describe
 from rlctl.run.plan import ModelInfo
 
+_VISION_MODULES = {"gemma3": ("vision_tower", "multi_modal_projector")}
+"""By model type, the modules that transformers' causal LM includes, and that text never reaches."""
+
 
 class _SkipMetaInit(TorchFunctionMode):
     """Skip the random initialisation of meta tensors, which stores nothing and takes half of a build."""
@@ -32,7 +35,7 @@ def _build(folder: Path, trusted: bool, auto_class: Any) -> Any:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=trusted)
         vars(config).pop(quantization.CONFIG_KEY, None)  # the module holds dequantised weights
         with _SkipMetaInit():
-            return (auto_class or AutoModelForCausalLM).from_config(
+            model = (auto_class or AutoModelForCausalLM).from_config(
                 config, trust_remote_code=trusted, dtype=torch.float32
             )
     except Exception as error:
@@ -44,6 +47,16 @@ def _build(folder: Path, trusted: bool, auto_class: Any) -> Any:
             f"transformers cannot build a {wanted} from it ({describe(error).splitlines()[0]})",
             f"Use a {usable} that the installed transformers knows.",
         ) from None
+    if not auto_class:
+        for name in omitted_modules(model):
+            setattr(model.base_model, name, None)
+    return model
+
+
+def omitted_modules(model: Any) -> tuple[str, ...]:
+    """Name the modules that a causal LM is built without, so that they take no memory and are not trained."""
+    is_from_transformers = type(model).__module__.startswith("transformers.")
+    return _VISION_MODULES.get(model.config.model_type, ()) if is_from_transformers else ()
 
 
 def meta_model(folder: Path, trusted: bool, auto_class: Any = None) -> Any:

@@ -2,10 +2,11 @@
 
 A run may hold only the text model of those files. Everything else in them, such as a vision tower or a
 multi-token prediction head, is carried over, so the folder loads with every class that loaded the starting
-model.
+model. MXFP4 weights are written dequantised, since quantising them again would round the training away.
 """
 
 import json
+import math
 import shutil
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -18,7 +19,8 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from rlctl.engine.models import files
+from rlctl.engine.models import files, quantization
+from rlctl.engine.models.stored_tensors import StoredTensors
 from rlctl.engine.models.weight_source import WeightSource
 from rlctl.errors import RlctlError
 
@@ -32,17 +34,18 @@ _PROCESSOR_CONFIGS = (
 
 def write_weights(source: WeightSource, original: Path, dtype: torch.dtype, folder: Path) -> None:
     """Write each tensor under its original name and file. A file is written once its tensors are ready."""
-    paths = files.tensor_files(original)
-    parameters = ((name, weight.to(dtype)) for name, weight in source.parameters())
-    unused = _unused_tensors(paths, source.stored.unused, dtype)
+    layout = source.stored
+    paths = layout.tensors.paths
+    dtypes = _export_dtypes(layout.tensors, set(layout.unused), dtype)
     counts = Counter(paths.values())
     total_bytes = 0
     pending: dict[Path, dict[str, Tensor]] = {}
-    for name, tensor in chain(unused, source.stored.as_stored(parameters)):
+    for name, tensor in chain(_read(layout.tensors, layout.unused), layout.as_stored(source.parameters())):
         path = paths[name]
         # safetensors refuses tensors that share memory, as tied weights and the experts of a layer do.
-        pending.setdefault(path, {})[name] = tensor.clone(memory_format=torch.contiguous_format)
-        total_bytes += tensor.nbytes
+        copy = tensor.to(dtypes[name], copy=True, memory_format=torch.contiguous_format)
+        pending.setdefault(path, {})[name] = copy
+        total_bytes += copy.nbytes
         if len(pending[path]) == counts[path]:
             _save(pending.pop(path), folder / path.name)
     if pending:
@@ -52,21 +55,28 @@ def write_weights(source: WeightSource, original: Path, dtype: torch.dtype, fold
         _write_json(folder / files.INDEX, {"metadata": {"total_size": total_bytes}, "weight_map": weight_map})
 
 
-def _unused_tensors(
-    paths: dict[str, Path], names: Iterable[str], dtype: torch.dtype
-) -> Iterator[tuple[str, Tensor]]:
-    """Yield the tensors that the run does not hold, cast to `dtype` if they are in the model's main dtype.
+def _export_dtypes(tensors: StoredTensors, unused: set[str], dtype: torch.dtype) -> dict[str, torch.dtype]:
+    """Choose each tensor's dtype. `dtype` replaces the dtype that most of the model is stored in.
 
-    Other tensors, such as a router's float32 bias, keep their dtype.
+    A tensor in another dtype, such as Qwen3.5's float32 `A_log`, keeps it. If the run holds that tensor and
+    `dtype` is wider, the tensor gets `dtype`, so that training is not rounded away.
     """
-    with files.tensor_reader(paths) as read:
-        elements: Counter[torch.dtype] = Counter()
-        for tensor in map(read, paths):  # this maps the tensors, and reads none
-            elements[tensor.dtype] += tensor.numel()
-        ((main_dtype, _),) = elements.most_common(1)
-        for name in names:
-            tensor = read(name)
-            yield name, tensor.to(dtype) if tensor.dtype == main_dtype else tensor
+    stored = tensors.dtypes()
+    elements: Counter[torch.dtype] = Counter()
+    for name, shape in tensors.shapes.items():
+        elements[stored[name]] += math.prod(shape)
+    ((main_dtype, _),) = elements.most_common(1)
+
+    def choose(name: str) -> torch.dtype:
+        is_widened = name not in unused and dtype.itemsize > stored[name].itemsize
+        return dtype if stored[name] == main_dtype or is_widened else stored[name]
+
+    return {name: choose(name) for name in stored}
+
+
+def _read(tensors: StoredTensors, names: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
+    with tensors.reader() as read:
+        yield from ((name, read(name)) for name in names)
 
 
 def _save(tensors: dict[str, Tensor], path: Path) -> None:
@@ -77,7 +87,7 @@ def _save(tensors: dict[str, Tensor], path: Path) -> None:
 
 
 def write_config(original: Path, dtype: torch.dtype, folder: Path) -> None:
-    """Write the starting model's `config.json`, with only its dtype changed."""
+    """Write the starting model's `config.json`, with its dtype changed, and without any quantisation."""
     name = str(dtype).removeprefix("torch.")
 
     def with_dtype(table: dict[str, Any]) -> dict[str, Any]:
@@ -85,6 +95,7 @@ def write_config(original: Path, dtype: torch.dtype, folder: Path) -> None:
         return table | parts | {key: name for key in ("dtype", "torch_dtype") if table.get(key)}
 
     config = with_dtype(files.read_json(original / "config.json"))
+    config.pop(quantization.CONFIG_KEY, None)
     _write_json(folder / "config.json", config if config.get("torch_dtype") else config | {"dtype": name})
 
 

@@ -30,3 +30,14 @@ def require_unquantised(folder: Path) -> None:
             f"its weights are quantised ({method:.40}), and rlctl dequantises only gpt-oss's MXFP4",
             "Use the unquantised model.",
         )
+
+
+def require_updatable(folder: Path, engine: str) -> None:
+    """Refuse a policy whose weights a server could not replace. A teacher's weights are never replaced."""
+    if is_mxfp4(folder):
+        raise BadInput(
+            "rollout.engine",
+            f"{engine} would hold the model's experts in MXFP4, and could not take the unquantised weights "
+            "that rlctl sends it",
+            'Set it to "native", or start from an unquantised copy of the model, such as an export.',
+        )

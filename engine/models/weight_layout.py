@@ -17,8 +17,9 @@ from torch import Tensor
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
-from rlctl.engine.models import files, library_internals
+from rlctl.engine.models import library_internals
 from rlctl.engine.models.meta_model import meta_model
+from rlctl.engine.models.stored_tensors import StoredTensors
 from rlctl.errors import BadInput, RlctlError, describe
 
 NamedTensors = Iterator[tuple[str, Tensor]]
@@ -41,7 +42,8 @@ class WeightLayout:
         """Read the files' headers, and refuse a model that lacks any of its tensors."""
         self._folder = folder
         self._model = meta_model(folder, trusted)
-        self._shapes = files.stored_shapes(folder)
+        self.tensors = StoredTensors(folder)
+        self._shapes = self.tensors.shapes
         self._state_dict: dict[str, Tensor] = self._model.state_dict(keep_vars=True)
         first_names = {id(tensor): name for name, tensor in reversed(self._state_dict.items())}
         self._canonical = {name: first_names[id(tensor)] for name, tensor in self._state_dict.items()}
@@ -56,6 +58,15 @@ class WeightLayout:
         floats = (group for group in self._groups if self._state_dict[group.first].is_floating_point())
         used = {key for group in floats for key in group.patterns}
         return [key for key in self._shapes if key not in used]
+
+    @property
+    def parameters_by_file(self) -> list[str]:
+        """The parameters' names in the order of their files, so that an export holds few files at once."""
+        names = (self._canonical[name] for group in self._groups_by_file() for name in group.names)
+        return [name for name in dict.fromkeys(names) if name in self.parameters]
+
+    def _groups_by_file(self) -> list[_Group]:
+        return sorted(self._groups, key=lambda group: min(self.tensors.paths[key] for key in group.patterns))
 
     def _find_groups(self) -> list[_Group]:
         transforms = get_model_conversion_mapping(self._model)
@@ -107,14 +118,13 @@ class WeightLayout:
 
     def read(self, names: Container[str]) -> NamedTensors:
         """Yield the named tensors in the files' dtype. A tensor that needs no conversion is memory-mapped."""
-        paths = files.tensor_files(self._folder)
         sources: dict[str, tuple[_Group, str]] = {}
 
         def convert(group: _Group) -> dict[str, Tensor]:
-            with files.tensor_reader(paths) as read:
+            with self.tensors.reader() as read:
                 return self._convert(group, read)
 
-        for group in self._groups:
+        for group in self._groups_by_file():
             wanted = [name for name in group.names if self._canonical[name] in names]
             converted = convert(group) if wanted else {}
             for name in wanted:
@@ -126,7 +136,10 @@ class WeightLayout:
                     raise BadInput(str(self._folder), cause, "Set its tie_word_embeddings to false.")
 
     def as_stored(self, parameters: Iterable[tuple[str, Tensor]]) -> NamedTensors:
-        """Convert all of the module's parameters to the files' layout, and add the stored buffers."""
+        """Convert all of the module's parameters to the files' layout, and add the stored buffers.
+
+        A quantised weight stays dequantised, under its name without a suffix.
+        """
         groups: dict[str, list[_Group]] = {}
         for group in self._groups:
             for name in group.names:

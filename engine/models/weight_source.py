@@ -64,8 +64,8 @@ class WeightSource:
         if not self._full_checkpoint:
             yield from self.stored.read(self.stored.parameters)
             return
-        for name, shape in self.stored.parameters.items():
-            weight = torch.empty(shape)
+        for name in self.stored.parameters_by_file:
+            weight = torch.empty(self.stored.parameters[name])
             shards.read(self._full_checkpoint, WEIGHTS, {name: weight})
             yield name, weight
 

@@ -29,6 +29,9 @@ class Vllm(ServerBackend):
             "served_model_name": "model",
             "language_model_only": True,  # a multimodal model would need a tokenizer
         }
+        if any(Path(config.model).glob("consolidated*.safetensors")):
+            # vLLM would prefer this copy in Mistral's own format to the files that the trainer reads.
+            defaults |= {"config_format": "hf", "load_format": "hf"}
         if config.accelerator == "cpu":
             cache_bytes = (config.cpu_cache_tokens + 2 * _CPU_BLOCK_TOKENS) * config.cache_bytes_per_token
             defaults |= {"enforce_eager": True, "kv_cache_memory_bytes": cache_bytes}

@@ -8,7 +8,6 @@ import peft
 import pytest
 import torch
 import transformers
-from huggingface_hub.utils import filter_repo_objects
 from safetensors.torch import load_file
 
 from rlctl.config.schema.model import Model
@@ -17,6 +16,7 @@ from rlctl.engine.models import files
 from tests.support import local
 from tests.support.models import load_plain
 from tests.support.multimodal import MULTIMODAL, PROCESSOR_FILES, make_multimodal
+from tests.support.published import serve_as_hub
 from tests.support.recipes import write_recipe
 
 TOKENS = torch.arange(2, 20)[None]
@@ -106,20 +106,9 @@ def test_a_dtype_reaches_every_tensor_and_every_part_of_the_config(multimodal, t
 
 @pytest.fixture
 def hub_model(multimodal, tmp_path, monkeypatch):
-    """The files of `org/model`, of which a download gives those that the hub's library would choose."""
-    original, snapshot = shutil.copytree(multimodal("qwen3_5"), tmp_path / "hub"), tmp_path / ("0" * 40)
-
-    def download(name, revision, allow_patterns, ignore_patterns=None):
-        names = [str(path.relative_to(original)) for path in original.rglob("*") if path.is_file()]
-        for chosen in filter_repo_objects(
-            names, allow_patterns=allow_patterns, ignore_patterns=ignore_patterns
-        ):
-            (snapshot / chosen).parent.mkdir(parents=True, exist_ok=True)
-            if not (snapshot / chosen).exists():
-                (snapshot / chosen).symlink_to(original / chosen)
-        return snapshot
-
-    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    """The files of `org/model`."""
+    original = shutil.copytree(multimodal("qwen3_5"), tmp_path / "hub")
+    serve_as_hub(original, tmp_path / ("0" * 40), monkeypatch)
     return original
 
 
