@@ -9,18 +9,14 @@ optimizer: 4 prompts a step, with 8 completions of at most 16 tokens each. They 
 
 import argparse
 import inspect
-import multiprocessing
-import os
 import re
 import tempfile
-import time
-from concurrent.futures import ProcessPoolExecutor
-from itertools import pairwise
 from pathlib import Path
 from statistics import fmean, median, variance
 
 from huggingface_hub import snapshot_download
 
+from benchmarks import trl_peer
 from benchmarks.harness import gap_line, submit, workspace, write_rows
 from rlctl.engine.data.builtin import BUILTIN
 
@@ -55,9 +51,6 @@ def with_rlctl(folder: Path, model: str, seed: int, steps: int) -> list[dict[str
 
 def with_trl(folder: Path, model: str, seed: int, steps: int) -> list[dict[str, float]]:
     """Train with TRL, without its defaults of bfloat16 and gradient checkpointing, which slow a CPU down."""
-    from datasets import Dataset
-    from transformers import PrinterCallback, TrainerCallback
-    from trl import GRPOConfig, GRPOTrainer
 
     def reward(completions, answer, **_):
         return [
@@ -65,40 +58,23 @@ def with_trl(folder: Path, model: str, seed: int, steps: int) -> list[dict[str, 
             for completion, truth in zip(completions, answer, strict=True)
         ]
 
-    class Stopwatch(TrainerCallback):
-        def on_step_end(self, *_, **__):
-            times.append(time.perf_counter())
-
-        on_train_begin = on_step_end
-
-    times: list[float] = []
     chats = [row | {"prompt": [{"role": "user", "content": row["question"]}]} for row in rows(seed, steps)]
-    config = GRPOConfig(
+    logged = trl_peer.timed_steps(
+        model,
+        reward,
+        chats,
         output_dir=str(folder / "trl"),
         seed=seed,
         max_steps=steps,
-        shuffle_dataset=False,
         per_device_train_batch_size=PROMPTS * SAMPLES,
         num_generations=SAMPLES,
         max_completion_length=TOKENS,
         learning_rate=LR,
-        lr_scheduler_type="constant",
         model_init_kwargs={"dtype": "float32"},
         use_cpu=True,
         bf16=False,
-        gradient_checkpointing=False,
-        logging_steps=1,
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
     )
-    trainer = GRPOTrainer(model, reward, config, Dataset.from_list(chats), callbacks=[Stopwatch()])
-    trainer.remove_callback(PrinterCallback)
-    trainer.train()
-    return [
-        {"time/step": end - start, "reward/mean": logged["reward"]}
-        for (start, end), logged in zip(pairwise(times), trainer.state.log_history, strict=False)
-    ]
+    return [{"time/step": step["time/step"], "reward/mean": step["reward"]} for step in logged]
 
 
 def report(ours: list[list[dict[str, float]]], theirs: list[list[dict[str, float]]]) -> None:
@@ -131,16 +107,11 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=15)
     options = parser.parse_args()
     model = snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors", "*.txt"])
-    # TRL reports each trainer that is made to the hub.
-    os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
     ours, theirs = [], []
     for seed in range(options.seeds):
         with workspace() as folder:
             ours.append(with_rlctl(folder, model, seed, options.steps))
-        with (
-            tempfile.TemporaryDirectory() as scratch,
-            ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh,
-        ):
+        with tempfile.TemporaryDirectory() as scratch, trl_peer.new_process() as fresh:
             theirs.append(fresh.submit(with_trl, Path(scratch), model, seed, options.steps).result())
     report(ours, theirs)
 

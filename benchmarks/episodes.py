@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from benchmarks.harness import gap_line, rlctl, submit, workspace
+from benchmarks.models import qwen3
 from benchmarks.workloads import Workload
 
 TURNS, TURN_TOKENS, OBSERVATION_TOKENS = 16, 48, 64
@@ -48,10 +49,12 @@ def main() -> None:
         completion_tokens=TURNS * (TURN_TOKENS + OBSERVATION_TOKENS), log_normal=True, settings=SETTINGS
     )
     if not torch.cuda.is_available():
-        workload = replace(workload, hidden=64, layers=2, heads=2, vocabulary=8000, prompts=1, samples=4)
+        workload = replace(
+            workload, model=qwen3(64, layers=2, heads=2, vocabulary=8000), prompts=1, samples=4
+        )
     with workspace() as folder:
         (folder / "world.py").write_text(ENVIRONMENT)
-        steps = submit(folder, workload.make(folder)[0], sys.argv[1:])
+        steps = submit(folder, workload.make(folder), sys.argv[1:])
         samples = json.loads(rlctl("samples", "recipe", "--json", "--tokens"))
     once = again = 0
     for sample in samples:

@@ -5,10 +5,11 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,9 +19,18 @@ from transformers import PreTrainedTokenizerFast, Qwen3Config, Qwen3ForCausalLM
 WORDS = tuple(f"w{index}" for index in range(61))
 
 
-def rlctl(*arguments: str, check: bool = True) -> str:
+class Outcome(NamedTuple):
+    run: dict[str, Any]
+    """The output of `rlctl show`."""
+    steps: list[dict[str, Any]]
+    start_up_seconds: float | None
+    """The time from `submit` to the start of step 1, if that step ended."""
+    seconds: float
+
+
+def rlctl(*arguments: str, check: bool = True, timeout: float | None = None) -> str:
     command = [sys.executable, "-m", "rlctl", *arguments]
-    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=check).stdout
+    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=check, timeout=timeout).stdout
 
 
 @contextmanager
@@ -39,21 +49,48 @@ def require_success(run: str) -> None:
         raise AssertionError(rlctl("logs", run)[-4000:] + rlctl("show", run))
 
 
+def recipe_arguments(folder: Path, recipe: str, overrides: Iterable[str]) -> list[str]:
+    """Write a recipe, and return the arguments that `check` and `submit` take for it."""
+    (folder / "recipe.toml").write_text(recipe)
+    return [str(folder / "recipe.toml"), *(f"--set={item}" for item in overrides)]
+
+
+def run_recipe(arguments: list[str], timeout: float | None = None) -> Outcome:
+    """Run a recipe until it ends or is cancelled for its timeout, and print its log."""
+    start = time.time()
+    run = rlctl("submit", *arguments).strip()
+    try:
+        rlctl("wait", run, check=False, timeout=timeout)
+    except subprocess.TimeoutExpired:
+        rlctl("cancel", run, check=False)
+        rlctl("wait", run, check=False)
+    seconds = time.time() - start
+    print(rlctl("logs", run), file=sys.stderr)
+    steps = json.loads(rlctl("metrics", run, "--json"))
+    log = json.loads(rlctl("logs", run, "--json"))
+    ends = [line["time"] for line in log if line["text"].startswith("step 1/")]
+    times = [step["time/step"] for step in steps if "time/step" in step]
+    start_up = ends[-1] - times[0] - start if ends and times else None
+    return Outcome(json.loads(rlctl("show", run, "--json")), steps, start_up, seconds)
+
+
 def submit(folder: Path, recipe: str, overrides: Iterable[str]) -> list[dict[str, Any]]:
     """Run a recipe to its end, print its log, and return its metrics."""
-    (folder / "recipe.toml").write_text(recipe)
-    run = rlctl("submit", str(folder / "recipe.toml"), *(f"--set={item}" for item in overrides)).strip()
-    require_success(run)
-    print(rlctl("logs", run), file=sys.stderr)
-    metrics: list[dict[str, Any]] = json.loads(rlctl("metrics", run, "--json"))
-    return metrics
+    outcome = run_recipe(recipe_arguments(folder, recipe, overrides))
+    require_success(outcome.run["id"])
+    return outcome.steps
+
+
+def largest_gap(steps: Iterable[dict[str, Any]]) -> float | None:
+    """Return the largest log-probability gap. Unlike Python's `max`, NumPy's keeps a NaN."""
+    gaps = [float(step["logprob_gap/max"]) for step in steps if "logprob_gap/max" in step]
+    return float(np.max(gaps)) if gaps else None
 
 
 def gap_line(steps: Iterable[dict[str, Any]]) -> str:
-    """Describe the largest gap. Unlike Python's `max`, NumPy's keeps a NaN."""
     measured = [step for step in steps if "logprob_gap/max" in step]
-    gap = np.max([float(step["logprob_gap/max"]) for step in measured])
     tokens = sum(step["logprob_gap/tokens"] for step in measured)
+    gap = largest_gap(measured)
     return f"largest log-probability gap: {gap} over {tokens:.0f} tokens of {len(measured)} steps"
 
 

@@ -1,93 +1,185 @@
-"""The time of a GRPO step on one GPU, against the floor that the same GPU allows.
+"""The time of a GRPO step on one GPU, against the floor that the same GPU allows, and against TRL.
 
-python -m benchmarks.reference_step [reference] [inexact] [log-normal] [long] [KEY=VALUE ...]
+Each workload prints a line of JSON when it ends, and its log goes to stderr. Without a GPU, tiny workloads
+stand in.
+
+python -m benchmarks.reference_step [WORKLOAD ...] [KEY=VALUE ...] [--steps N] [--profile [TOKENS]]
 """
 
+import argparse
+import json
+import os
+import subprocess
 import sys
-from collections.abc import Callable
+import time
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
 from statistics import median
 from typing import Any
 
 import torch
 
-from benchmarks.harness import gap_line, submit, workspace
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks import floor, models, trl_peer
+from benchmarks.floor import Rates
+from benchmarks.harness import largest_gap, recipe_arguments, rlctl, run_recipe, workspace
+from benchmarks.kernel_times import top_kernels
+from benchmarks.workloads import WORKLOADS, Workload, path_with_hooks
+from rlctl.engine.profiling.step_timer import PHASES
+
+Line = dict[str, Any]
 
 
-def seconds(work: Callable[[], object]) -> float:
-    """The best of many short runs: the floor is what the card can do, before it slows down from heat."""
-    times = []
-    for _ in range(20):
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        start.record()
-        work()
-        end.record()
-        end.synchronize()
-        times.append(start.elapsed_time(end) / 1000)
-    return min(times)
+def _timed(steps: list[Any]) -> list[Any]:
+    """Leave out step 1, which compiles kernels, and step 5, which runs beside the reference's checkpoint."""
+    return steps[1:4] or steps
 
 
-def measure_card() -> tuple[float, float]:
-    """Bytes per second of a large copy, read and written, and FLOP/s of a large bfloat16 matmul."""
-    source = torch.randn(2**30, device="cuda")
-    target = torch.empty_like(source)
-    left, right = torch.randn(2, 8192, 8192, device="cuda", dtype=torch.bfloat16)
-    return 2 * source.nbytes / seconds(lambda: target.copy_(source)), 2 * 8192**3 / seconds(
-        lambda: left @ right
+def _middle(steps: list[Line], metric: str) -> float:
+    return float(median(step[metric] for step in _timed(steps)))
+
+
+def _timings(steps: list[Line]) -> Line:
+    phases = {phase: _middle(steps, f"time/{phase}") for phase in PHASES}
+    line = {
+        "step_s": _middle(steps, "time/step"),
+        "phases_s": {phase: seconds for phase, seconds in phases.items() if seconds >= 0.001},
+        "each_step_s": [step["time/step"] for step in steps],
+        "logprob_gap": largest_gap(steps),
+        "peak_gib": max(step["memory/peak_gib"] for step in steps),
+    }
+    if checkpoints := [step["time/checkpoint"] for step in steps if "time/checkpoint" in step]:
+        line["checkpoints_s"] = checkpoints
+    return line | {name: _middle(steps, name) for name in ("moe/entropy", "moe/max_load") if name in steps[0]}
+
+
+def against_floor(workload: Workload, rates: Rates, steps: list[Line]) -> Line:
+    """Compare steps with their floor, unless they did other work than the floor counts."""
+    sizes = floor.Sizes.of(models.meta_model(workload.model))
+    prompt, floors = workload.prompt_tokens, []
+    for step, lengths in zip(steps, workload.lengths(), strict=False):
+        if step.get("logprob_gap/tokens") != lengths.sum():
+            return {"error": f"step {step['step']} did not train on the {lengths.sum()} tokens of its floor"}
+        if not float(step["grad_norm"]) > 0:  # as when the weights are the file's zeros
+            return {"error": f"step {step['step']} has a gradient norm of {step['grad_norm']}"}
+        if sizes.experts and "moe/entropy" not in step:
+            return {"error": "the run reports no moe/entropy, which the floor needs"}
+        read = floor.decoding_bytes(sizes, prompt, lengths, step.get("moe/entropy", 1.0))
+        flops = floor.training_flops(sizes, prompt, lengths, frozen=workload.lora_rank > 0)
+        sample, train = read / rates.bytes_per_s, flops / rates.flops_per_s
+        floors.append({"sample": sample, "train": train, "step": sample + train})
+    return {
+        "floor_s": {part: _middle(floors, part) for part in floors[0]},
+        "ratio": _middle(steps, "time/step") / _middle(floors, "step"),
+    }
+
+
+def _run(
+    workload: Workload, rates: Rates, recipe: list[str], timeout: float | None
+) -> tuple[Line, list[Path]]:
+    """Run a workload, and return its results and its traces."""
+    try:
+        outcome = run_recipe(recipe, timeout)
+    except subprocess.CalledProcessError as error:  # the remaining workloads still run
+        return {"error": f"`rlctl {error.cmd[3]}` failed, and stderr has its message"}, []
+    steps = outcome.steps[: workload.steps]
+    line = _timings(steps) | against_floor(workload, rates, steps) if steps else {}
+    line |= {
+        "oom_retries": sum(attempt["cause"] == "out_of_memory" for attempt in outcome.run["attempts"][:-1]),
+        "start_up_s": outcome.start_up_seconds,
+        "wall_s": outcome.seconds,
+    }
+    if outcome.run["state"] != "succeeded":
+        line["error"] = f"{outcome.run['state']} after {len(steps)} steps: {outcome.run['reason'][:500]}"
+    return line, list(Path(outcome.run["dir"], "traces").glob("*.json.gz"))
+
+
+def _beside_trl(process: Executor, workload: Workload, folder: Path, ours: Line) -> Line:
+    start = time.monotonic()
+    with process:
+        try:
+            steps = process.submit(trl_peer.run_workload, workload, folder).result()
+        except Exception as error:  # the remaining workloads still run
+            return {"error": repr(error)[:500]}
+    line = {
+        "step_s": _middle(steps, "time/step"),
+        "each_step_s": [step["time/step"] for step in steps],
+        "completion_tokens": _middle(steps, "completions/mean_length"),
+        "peak_gib": steps[-1]["memory/peak_gib"],
+        "wall_s": time.monotonic() - start,
+    }
+    return line | ({"speed_up": line["step_s"] / ours["step_s"]} if "step_s" in ours else {})
+
+
+def _print(line: Line) -> None:
+    rounded = json.loads(json.dumps(line), parse_float=lambda number: float(f"{float(number):.4g}"))
+    print(json.dumps(rounded), flush=True)
+
+
+def _parse() -> tuple[dict[str, Workload], list[str], float | None]:
+    """Return the workloads, the recipe overrides and a run's timeout."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("words", nargs="*", help=f"overrides, and workloads among {', '.join(WORKLOADS)}")
+    parser.add_argument("--steps", type=int, help="the number of steps of every workload")
+    parser.add_argument("--timeout", type=float, help="the seconds after which a run is cancelled")
+    parser.add_argument(
+        "--profile",
+        nargs="?",
+        type=int,
+        const=128,
+        default=0,
+        metavar="TOKENS",
+        help="trace one more step, with completions of 128 or TOKENS tokens, and print its top kernels",
     )
-
-
-def report(
-    workload: Workload, parameters: int, card: tuple[float, float], steps: list[dict[str, Any]]
-) -> float:
-    """Print a run's timings, and return the time of its step."""
-    for step, lengths in zip(steps, workload.lengths(), strict=True):
-        assert step["logprob_gap/tokens"] == lengths.sum(), "the floor counts other completions"
-        read, arithmetic = workload.floor_work(step["step"], parameters)
-        step |= {"floor/sample": read / card[0], "floor/train": arithmetic / card[1]}
-        step["floor/step"] = step["floor/sample"] + step["floor/train"]
-        step["time/rest"] = step["time/step"] - step["time/sample"] - step["time/train"]
-    timed = steps[1:4] or steps
-
-    def middle(name: str) -> float:
-        return median(step[name] for step in timed)
-
-    print(
-        f"  each step: {', '.join(format(step['time/step'], '.2f') for step in steps)} s; the first compiles"
-    )
-    for part in ("sample", "train", "step"):
-        spent, floor = middle(f"time/{part}"), middle(f"floor/{part}")
-        print(f"  {part:<7}{spent:6.2f} s  floor {floor:5.2f} s  {spent / floor:.2f}x")
-    print(
-        f"  rest   {middle('time/rest'):6.2f} s  {middle('time/rest') / middle('time/step'):.1%} of the step"
-    )
-    for step in (step for step in steps if "time/checkpoint" in step):
-        print(f"  the checkpoint of step {step['step']} holds up the run for {step['time/checkpoint']:.2f} s")
-    print(f"  peak memory: {max(step['memory/peak_gib'] for step in steps):.1f} GiB")
-    print(f"  {gap_line(steps)}", flush=True)
-    return middle("time/step")
+    options = parser.parse_intermixed_args()
+    workloads = {}
+    for name in [word for word in options.words if "=" not in word] or WORKLOADS:
+        if name not in WORKLOADS:
+            parser.error(f"the workloads are {', '.join(WORKLOADS)}")
+        workload = WORKLOADS[name] if torch.cuda.is_available() else WORKLOADS[name].stand_in()
+        steps = options.steps or workload.steps
+        workloads[name] = replace(workload, steps=steps, profiled_tokens=options.profile)
+    return workloads, [word for word in options.words if "=" in word], options.timeout
 
 
 def main() -> None:
-    overrides = [word for word in sys.argv[1:] if "=" in word]
-    names = [word for word in sys.argv[1:] if "=" not in word] or list(WORKLOADS)
-    if not torch.cuda.is_available() or set(names) - set(WORKLOADS):
-        sys.exit(f"This benchmark needs an NVIDIA GPU. Its workloads are {', '.join(WORKLOADS)}.")
-    bandwidth, rate = card = measure_card()
-    print(
-        f"{torch.cuda.get_device_name()}: copy {bandwidth / 1e12:.2f} TB/s, matmul {rate / 1e12:.0f} TFLOP/s"
-    )
-    times = {}
-    with workspace() as root:
-        for name in names:
-            (folder := root / name).mkdir()
-            recipe, parameters = WORKLOADS[name].make(folder)
+    workloads, overrides, timeout = _parse()
+    start, lines = time.monotonic(), []
+    os.environ["PYTHONPATH"] = path_with_hooks()  # so that the daemon's first fork server suits the runs
+    with workspace() as root, ExitStack() as stack:
+        peers = {
+            name: stack.enter_context(trl_peer.new_process())
+            for name, workload in workloads.items()
+            if workload.beside_trl
+        }
+        imports = [process.submit(trl_peer.import_trl) for process in peers.values()]
+        # Everything is prepared at once, and before the first run, so that nothing runs beside a timed step.
+        with ThreadPoolExecutor(len(workloads)) as pool:
+            daemon = pool.submit(rlctl, "daemon", "start")
+            rates = floor.measure_rates()
             torch.cuda.empty_cache()
-            steps = submit(folder, recipe, overrides)
-            print(name)
-            times[name] = report(WORKLOADS[name], parameters, card, steps)
-    if {"reference", "inexact"} <= set(times):
-        print(f"exact against inexact: {times['reference'] / times['inexact'] - 1:+.1%}")
+            recipes = {}
+            for name, workload in workloads.items():
+                (root / name).mkdir()
+                recipes[name] = recipe_arguments(root / name, workload.make(root / name), overrides)
+                daemon.result()
+                pool.submit(rlctl, "check", *recipes[name], check=False)  # `submit` finds the probes cached
+        for imported in imports:
+            imported.exception()
+        device = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU, with tiny workloads"
+        _print({"device": device, **rates._asdict(), "preparation_s": time.monotonic() - start})
+        for name, workload in workloads.items():
+            line, traces = _run(workload, rates, recipes[name], timeout)
+            lines.append({"workload": name} | line)
+            _print(lines[-1])
+            for trace in traces:
+                print("\n".join(top_kernels(trace)), flush=True)
+            if name in peers:
+                theirs = _beside_trl(peers[name], workload, root / name, lines[-1])
+                lines.append({"workload": name, "peer": "TRL"} | theirs)
+                _print(lines[-1])
+    sys.exit(1 if any("error" in line for line in lines) else 0)
 
 
 if __name__ == "__main__":

@@ -16,13 +16,14 @@ from typing import Any
 import torch
 
 from benchmarks.harness import gap_line, submit, workspace
+from benchmarks.models import qwen3, write_model
 from benchmarks.workloads import Workload
 
 ON_GPU = torch.cuda.is_available()
 STUDENT = (
     Workload()
     if ON_GPU
-    else Workload(hidden=64, layers=2, heads=2, prompts=4, samples=8, completion_tokens=32)
+    else Workload(qwen3(hidden=64, layers=2, heads=2), prompts=4, samples=8, completion_tokens=32)
 )
 TAUGHT = 'teacher = [{ path = "teacher" }]\ncheckpoint.save = "off"\n'
 DISTILL = TAUGHT + 'algorithm.type = "distill"\n'
@@ -39,9 +40,9 @@ RFT = f"""{TAUGHT}
 
 def run(root: Path, student: Workload, overrides: list[str]) -> list[dict[str, Any]]:
     folder = Path(tempfile.mkdtemp(dir=root))
-    recipe, _ = student.make(folder)
-    replace(student, hidden=2 * student.hidden).make_model(folder / "teacher")
-    torch.cuda.empty_cache()
+    recipe = student.make(folder)
+    wider = {key: 2 * student.model[key] for key in ("hidden_size", "intermediate_size")}
+    write_model(student.model | wider, folder / "teacher")
     steps = submit(folder, recipe, overrides)
     shutil.rmtree(folder)
     return steps
@@ -77,12 +78,10 @@ def memory(root: Path, overrides: list[str]) -> None:
     )
     base = replace(base, settings=f"{DISTILL}train.micro_batch_tokens = 65536")
     few, many = (2, 10) if ON_GPU else (1, 5)
-    vocabularies, growth = (base.vocabulary // 4, base.vocabulary), []
+    vocabularies, growth = (base.model["vocab_size"] // 4, base.model["vocab_size"]), []
     for vocabulary in vocabularies:
-        runs = [
-            run(root, replace(base, vocabulary=vocabulary, prompts=prompts), overrides)
-            for prompts in (few, many)
-        ]
+        model = base.model | {"vocab_size": vocabulary}
+        runs = [run(root, replace(base, model=model, prompts=prompts), overrides) for prompts in (few, many)]
         for steps in runs:
             tokens = steps[0]["trained_tokens"]
             print(f"{tokens:6.0f} tokens in a micro-batch, vocabulary {vocabulary:6}: {peak(steps):.2f} GiB")

@@ -1,4 +1,4 @@
-"""Workloads on Qwen3's architectures with random weights, and the least work that each needs.
+"""GRPO workloads on models with random weights, and the files that each needs.
 
 Rewards are random, so that no group is skipped. A step has one update, in bfloat16 with float32 masters.
 """
@@ -6,31 +6,38 @@ Rewards are random, so that no group is skipped. A step has one update, in bfloa
 import json
 import os
 import random
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 import torch
-from transformers import Qwen3Config, Qwen3ForCausalLM
 
-from benchmarks.harness import word_tokenizer, write_rows
+from benchmarks import models
+from benchmarks.harness import write_rows
+from benchmarks.models import Architecture
 from rlctl.system.environment import inherited
 
-HEAD_DIM = 128
 REWARD = """
 import zlib
 
 def compute_score(data_source, solution_str, ground_truth, extra_info):
     return zlib.crc32(solution_str.encode()) / 2**32
 """
+_NO_CHECKPOINT = 'checkpoint.save = "off"'
+# A gap is a result to report, so it must not stop the run before the timed step.
+_EXACT = 'rollout.true_on_policy = true\nguard = [{ name = "true_on_policy", action = "warn" }]'
+
+
+def path_with_hooks() -> str:
+    """Return the PYTHONPATH that gives a run the patches of benchmarks/hooks."""
+    folders = [str(Path(__file__).resolve().parent / "hooks")]
+    folders += inherited("PYTHONPATH").get("PYTHONPATH", "").split(os.pathsep)
+    return os.pathsep.join(dict.fromkeys(filter(None, folders)))
 
 
 @dataclass(frozen=True)
 class Workload:
-    hidden: int = 1024
-    layers: int = 28
-    heads: int = 16
-    vocabulary: int = 151_936
+    model: Architecture = field(default_factory=models.qwen3)
     prompts: int = 32
     prompt_tokens: int = 100
     """Give or take `spread`."""
@@ -41,11 +48,19 @@ class Workload:
     """Whether lengths have a median of 600 and a sigma of 0.9, up to `completion_tokens`. Otherwise all have
     that length."""
     steps: int = 4
-    settings: str = 'rollout.true_on_policy = true\ncheckpoint.save = "off"'
+    profiled_tokens: int = 0
+    """If this is not 0, one more step is traced, whose completions have at most so many tokens."""
+    lora_rank: int = 0
+    beside_trl: bool = False
+    settings: str = f"{_EXACT}\n{_NO_CHECKPOINT}"
+
+    @property
+    def all_steps(self) -> int:
+        return self.steps + 1 if self.profiled_tokens else self.steps
 
     def lengths(self) -> np.ndarray:
         """Return the lengths of the completions, as [steps, prompts, samples]."""
-        size = (self.steps, self.prompts, self.samples)
+        size = (self.all_steps, self.prompts, self.samples)
         if not self.log_normal:
             return np.full(size, self.completion_tokens)
         return (
@@ -56,33 +71,16 @@ class Workload:
             .astype(int)
         )
 
-    @property
-    def words(self) -> list[str]:
-        return [f"w{index}" for index in range(self.vocabulary)]
+    def stand_in(self) -> "Workload":
+        """Return the same workload at a size that a CPU runs in seconds."""
+        sizes = {"prompts": 2, "samples": 4, "prompt_tokens": 12, "spread": 2, "completion_tokens": 16}
+        return replace(self, model=models.tiny(self.model), **sizes)
 
-    def make_model(self, folder: Path) -> int:
-        """Save a random model, and return its number of parameters."""
-        config = Qwen3Config(
-            vocab_size=self.vocabulary,
-            hidden_size=self.hidden,
-            intermediate_size=3 * self.hidden,
-            num_hidden_layers=self.layers,
-            num_attention_heads=self.heads,
-            num_key_value_heads=self.heads // 2,
-            head_dim=HEAD_DIM,
-            tie_word_embeddings=True,
-            eos_token_id=0 if self.log_normal else None,
-        )
-        torch.manual_seed(0)
-        with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
-            model = Qwen3ForCausalLM(config).bfloat16()
-        model.save_pretrained(folder)
-        word_tokenizer(self.words).save_pretrained(folder)
-        return int(model.num_parameters())
-
-    def make(self, folder: Path) -> tuple[str, int]:
-        """Write its files. Returns the recipe, and the number of parameters."""
-        parameters, words, chance = self.make_model(folder / "model"), self.words, random.Random(0)
+    def make(self, folder: Path) -> str:
+        """Write the workload's files, and return its recipe."""
+        stop_token = 0 if self.log_normal or self.profiled_tokens else None
+        models.write_model(self.model | {"eos_token_id": stop_token}, folder / "model")
+        words, chance = models.words(self.model), random.Random(0)
         sizes = [
             self.prompt_tokens + chance.randint(-self.spread, self.spread) for _ in range(4 * self.prompts)
         ]
@@ -95,46 +93,44 @@ class Workload:
             rollout.samples_per_prompt = {self.samples}
             rollout.max_response_tokens = {self.completion_tokens}
             reward = [{{ type = "python", path = "reward.py" }}]
-            train.steps = {self.steps}
+            train.steps = {self.all_steps}
+            lora.rank = {self.lora_rank}
             resources.accelerator = "{"gpu" if torch.cuda.is_available() else "cpu"}"
+            env.set.PYTHONPATH = "{path_with_hooks()}"
             {self.settings}
         """
         if self.log_normal:
-            (lengths := folder / "lengths.json").write_text(json.dumps(self.lengths().tolist()))
-            hook = Path(__file__).resolve().parent / "scripted_lengths"
-            path = os.pathsep.join([str(hook), *inherited("PYTHONPATH").values()])
+            (folder / "lengths.json").write_text(json.dumps(self.lengths().tolist()))
+            recipe += f'env.set.COMPLETION_LENGTHS = "{folder / "lengths.json"}"\n'
+        if self.profiled_tokens:
             recipe += f"""
-                env.set.COMPLETION_LENGTHS = "{lengths}"
-                env.set.PYTHONPATH = "{path}"
+                train.profile_steps = [{self.all_steps}]
+                env.set.SHORT_STEP = "{self.all_steps}:{self.profiled_tokens}"
             """
-        return recipe, parameters
-
-    def floor_work(self, step: int, parameters: int) -> tuple[float, float]:
-        """The bytes that decoding must read, and training's arithmetic. A prompt counts once per group."""
-        lengths, prompt = self.lengths()[step - 1].astype(float), self.prompt_tokens
-        keys_read = prompt * lengths.max(1).sum() + (lengths**2).sum() / 2
-        cached = self.layers * 2 * (self.heads // 2) * HEAD_DIM
-        read = 2 * (parameters * lengths.max() + keys_read * cached)
-        tokens = self.prompts * prompt + lengths.sum()
-        pairs = self.prompts * prompt**2 / 2 + (lengths * (prompt + lengths / 2)).sum()
-        return read, 6 * parameters * tokens + 12 * pairs * self.layers * self.heads * HEAD_DIM
+        return recipe
 
 
-_REFERENCE = Workload()
+_MOE = Workload(models.QWEN3_30B_A3B | {"num_hidden_layers": 3}, steps=2)
+_HYBRID = Workload(models.QWEN3_5_0_8B, steps=2)
 WORKLOADS = {
-    "reference": replace(
-        _REFERENCE, steps=5, settings="rollout.true_on_policy = true\ncheckpoint.every_steps = 4"
-    ),
-    "inexact": replace(_REFERENCE, settings='rollout.true_on_policy = false\ncheckpoint.save = "off"'),
-    "log-normal": replace(_REFERENCE, completion_tokens=4096, log_normal=True),
+    "reference": Workload(steps=5, settings=f"{_EXACT}\ncheckpoint.every_steps = 4"),
+    "inexact": Workload(settings=f"rollout.true_on_policy = false\n{_NO_CHECKPOINT}"),
+    "log-normal": Workload(completion_tokens=4096, log_normal=True),
     "long": Workload(
-        hidden=2048,
+        models.qwen3(hidden=2048),
         prompts=1,
         prompt_tokens=2048,
         spread=0,
         samples=2,
         completion_tokens=16_384,
         steps=1,
-        settings=f"{_REFERENCE.settings}\ntrain.gradient_checkpointing = true",
+        settings=f"{_EXACT}\n{_NO_CHECKPOINT}\ntrain.gradient_checkpointing = true",
     ),
+    "moe": _MOE,
+    "hybrid": _HYBRID,
+    "sliding": Workload(models.GEMMA3_1B, steps=2),
+    "moe-trl": replace(_MOE, completion_tokens=256, beside_trl=True),
+    "hybrid-trl": replace(_HYBRID, completion_tokens=256, beside_trl=True),
+    "moe-30b": Workload(models.QWEN3_30B_A3B, prompts=8, steps=2, lora_rank=16),
+    "hybrid-35b": Workload(models.QWEN3_6_35B_A3B, prompts=8, steps=2, lora_rank=16),
 }
