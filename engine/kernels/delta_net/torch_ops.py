@@ -5,7 +5,6 @@ The results are [tokens, value_heads * value_dim], after the gated norm. A head'
 The backward pass differentiates the chunked form of the recurrence, one group of spans at a time.
 """
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -92,7 +91,7 @@ def _recur(tokens: _Tokens, lengths: list[int], states: Tensor, entries: Tensor)
 
 def _advance(
     projected: Tensor, weights: DeltaNetWeights, spans: list[Span], entries: list[int], state: DeltaNetState
-) -> Sequence[Tensor]:
+) -> list[Tensor]:
     """Return the result of each span, which starts from its entry of `state` and updates that entry."""
     pieces = [projected[span.first_row : span.first_row + span.length] for span in spans]
     convolved = []
@@ -103,7 +102,7 @@ def _advance(
     rows, lengths = torch.cat(pieces), [span.length for span in spans]
     tokens = _tokens(torch.cat(convolved), rows, weights)
     mixed = _recur(tokens, lengths, state.recurrent, torch.tensor(entries, device=rows.device))
-    return _gated_norm(mixed, rows, weights).split(lengths)
+    return list(_gated_norm(mixed, rows, weights).split(lengths))
 
 
 @torch.no_grad()
@@ -117,7 +116,7 @@ def prefill(
     spans, sizes = packing.spans, weights.sizes
     if initial is not None:
         state = DeltaNetState(initial.conv.clone(), initial.recurrent.clone())
-        return torch.cat(list(_advance(projected, weights, spans, list(range(len(spans))), state))), state
+        return torch.cat(_advance(projected, weights, spans, list(range(len(spans))), state)), state
     state = DeltaNetState(
         projected.new_zeros(len(spans), sizes.taps - 1, sizes.channels),
         projected.new_zeros(
