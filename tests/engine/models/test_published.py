@@ -18,6 +18,8 @@ from rlctl.engine.inference.servers.config import server_config
 from rlctl.engine.inference.servers.vllm import Vllm
 from rlctl.engine.jobs import export
 from rlctl.engine.models import files, mxfp4
+from rlctl.engine.models.weight_source import Overlay, WeightSource
+from rlctl.run.checkpoints import CheckpointFolder
 from rlctl.run.plan import Plan
 from tests.support import local
 from tests.support.published import PUBLISHED, make_published, serve_as_hub, tensors_by_file
@@ -138,6 +140,16 @@ def test_a_lora_exports_merged_in_the_originals_layout_and_as_an_adapter_for_pef
             warnings.filterwarnings("error", ".*missing adapter keys")
             adapted = peft.PeftModel.from_pretrained(base, adapter).eval()
         torch.testing.assert_close(logits(adapted), merged, atol=1e-3, rtol=0)
+
+
+def test_an_export_gets_its_weights_a_file_at_a_time_and_so_holds_few_files(published, tmp_path):
+    original = published("mistral")
+    result = train(tmp_path, original)
+    plan, found = Plan.read(result.folder.plan), dequantised(original)
+    checkpoint = Overlay(CheckpointFolder(result.folder.checkpoints).path(1), plan.recipe.lora)
+    for overlays in ([], [checkpoint]):
+        order = [found[name][0] for name, _ in WeightSource(plan.model, overlays).parameters()]
+        assert order == sorted(file for file, _ in found.values())
 
 
 def test_a_run_neither_holds_nor_adapts_gemmas_vision_tower(published, tmp_path):
