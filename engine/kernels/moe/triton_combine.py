@@ -12,26 +12,28 @@ CONFIGS = {"combine": {"BLOCK": 1024, "num_warps": 4}, "backward": {"BLOCK": 256
 
 @triton.jit
 def _combine_kernel(
-    outputs: tl.tensor, weights: tl.tensor, out: tl.tensor,
+    outputs: tl.tensor, rows: tl.tensor, weights: tl.tensor, out: tl.tensor,
     TOP_K: tl.constexpr, HIDDEN: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros([BLOCK], tl.float32)
     for k in tl.static_range(TOP_K):
-        output = tl.load(outputs + (token * TOP_K + k) * HIDDEN + column, column < HIDDEN, 0.0).to(tl.float32)
+        row = tl.load(rows + token * TOP_K + k).to(tl.int64)
+        output = tl.load(outputs + row * HIDDEN + column, column < HIDDEN, 0.0).to(tl.float32)
         if weights is not None:
             output *= tl.load(weights + token * TOP_K + k)
         total += output
     tl.store(out + token * HIDDEN + column, total.to(out.dtype.element_ty), column < HIDDEN)
 
 
-def combine(outputs: Tensor, weights: Tensor | None, top_k: int) -> Tensor:
-    """Sum each token's `top_k` consecutive rows, times their `weights` if given, in order and in float32."""
+def combine(outputs: Tensor, groups: Groups, weights: Tensor | None) -> Tensor:
+    """Sum each token's rows, times their `weights` if given, in routing order and in float32."""
     config = CONFIGS["combine"]
-    tokens, hidden = len(outputs) // top_k, outputs.shape[1]
+    tokens, top_k = groups.rows.shape
+    hidden = outputs.shape[1]
     out = outputs.new_empty(tokens, hidden)
     _combine_kernel[(tokens, triton.cdiv(hidden, config["BLOCK"]))](
-        outputs, weights, out, top_k, hidden, **config
+        outputs, groups.rows, weights, out, top_k, hidden, **config
     )
     return out
 

@@ -19,6 +19,8 @@ class Groups(NamedTuple):
     """[rows]: each row's `token * top_k + k`."""
     tokens: Tensor
     """[rows]: each row's token."""
+    rows: Tensor
+    """[tokens, top_k]: each pair's row, which is the inverse of `pairs`."""
     bounds: Tensor
     """[experts, 2]: each expert's first row, and the row after its last."""
     tiles: Tensor
@@ -34,24 +36,25 @@ def _regime(rows: int, experts: int) -> str:
     return "decode" if rows <= experts * TILE_ROWS["decode"] else "train"
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["count"])
 def _group_kernel(
-    chosen: tl.tensor, pairs: tl.tensor, tokens: tl.tensor, bounds: tl.tensor, tiles: tl.tensor,
-    rows: tl.tensor, TOP_K: tl.constexpr, TILE_ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    chosen: tl.tensor, pairs: tl.tensor, tokens: tl.tensor, rows: tl.tensor, bounds: tl.tensor,
+    tiles: tl.tensor, count: tl.tensor, TOP_K: tl.constexpr, TILE_ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each program reads all the choices twice, and writes the rows and the tiles of one expert."""
     expert, lane = tl.program_id(0), tl.arange(0, BLOCK)
     earlier = tl.zeros([BLOCK], tl.int32)
-    for start in range(0, rows, BLOCK):
-        earlier += (tl.load(chosen + start + lane, start + lane < rows, expert) < expert).to(tl.int32)
+    for start in range(0, count, BLOCK):
+        earlier += (tl.load(chosen + start + lane, start + lane < count, expert) < expert).to(tl.int32)
     first = tl.sum(earlier)
     end = first
-    for start in range(0, rows, BLOCK):
+    for start in range(0, count, BLOCK):
         pair = start + lane
-        matches = tl.load(chosen + pair, pair < rows, -1) == expert
+        matches = tl.load(chosen + pair, pair < count, -1) == expert
         row = end + tl.cumsum(matches.to(tl.int32), 0) - 1
         tl.store(pairs + row, pair, matches)
         tl.store(tokens + row, pair // TOP_K, matches)
+        tl.store(rows + pair, row, matches)
         end += tl.sum(matches.to(tl.int32))
     tl.store(bounds + 2 * expert, first)
     tl.store(bounds + 2 * expert + 1, end)
@@ -71,7 +74,7 @@ def group(chosen: Tensor, experts: int) -> Groups:
     regime = _regime(rows, experts)
     if regime == "train" and experts <= torch.iinfo(torch.int16).max:
         chosen = chosen.to(torch.int16)  # every program reads all of them
-    shapes = [(rows,), (rows,), (experts, 2), (rows // TILE_ROWS[regime] + experts, 3)]
+    shapes = [(rows,), (rows,), chosen.shape, (experts, 2), (rows // TILE_ROWS[regime] + experts, 3)]
     groups = Groups(*(chosen.new_empty(shape, dtype=torch.int32) for shape in shapes))
     _group_kernel[(experts,)](
         chosen.contiguous(), *groups, rows, chosen.shape[1], TILE_ROWS[regime], **CONFIGS[regime]

@@ -50,7 +50,7 @@ def _accumulate(
 @triton.jit
 def _grouped_matmul_kernel(
     x: tl.tensor, weight: tl.tensor, bias: tl.tensor, low_rank: tl.tensor, factor: tl.tensor, out: tl.tensor,
-    tiles: tl.tensor, gather: tl.tensor, scatter: tl.tensor,
+    tiles: tl.tensor, gather: tl.tensor,
     N: tl.constexpr, K: tl.constexpr, STRIDE_E: tl.constexpr, STRIDE_N: tl.constexpr, STRIDE_K: tl.constexpr,
     RANK: tl.constexpr, BLOCK_RANK: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
@@ -65,7 +65,6 @@ def _grouped_matmul_kernel(
     column = tl.program_id(0) % column_tiles * BLOCK_N + tl.arange(0, BLOCK_N)
     valid_rows = row < end
     valid_columns = tl.full([BLOCK_N], True, tl.int1) if N % BLOCK_N == 0 else column < N
-    out_rows = _select(scatter, row, valid_rows)  # loaded here, so that the matmul hides the latency
 
     total = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
     if low_rank is not None:
@@ -75,7 +74,7 @@ def _grouped_matmul_kernel(
     total = _accumulate(total, rows, valid_rows, columns, valid_columns, STRIDE_K, K, BLOCK_K)
     if bias is not None:
         total += tl.load(bias + expert * N + column, valid_columns, 0.0).to(tl.float32)[None, :]
-    offsets = out_rows[:, None] * N + column[None, :]
+    offsets = row.to(tl.int64)[:, None] * N + column[None, :]
     tl.store(out + offsets, total.to(out.dtype.element_ty), valid_rows[:, None] & valid_columns[None, :])
 
 
@@ -87,11 +86,10 @@ def grouped_matmul(
     bias: Tensor | None = None,
     update: tuple[Tensor, Tensor] | None = None,
     gather: Tensor | None = None,
-    scatter: Tensor | None = None,
 ) -> Tensor:
-    """Compute `out[scatter[row]] = weight[expert] @ x[gather[row]] + bias[expert]` for each row.
+    """Compute `out[row] = weight[expert] @ x[gather[row]] + bias[expert]` for each row.
 
-    An index that is None is the identity. `weight` is [experts, out, in], with any strides. `update` is a
+    `gather` defaults to the identity. `weight` is [experts, out, in], with any strides. `update` is a
     [rows, rank] tensor and an [experts, rank, out] factor, whose product is added.
     """
     columns = weight.shape[1]
@@ -101,7 +99,7 @@ def grouped_matmul(
     out = x.new_empty(len(groups.pairs), columns)
     _grouped_matmul_kernel[(len(groups.tiles) * triton.cdiv(columns, config["BLOCK_N"]),)](
         x.contiguous(), weight, None if bias is None else bias.contiguous(), low_rank, factor, out,
-        groups.tiles, gather, scatter, *weight.shape[1:], *weight.stride(),
+        groups.tiles, gather, *weight.shape[1:], *weight.stride(),
         rank, 16 if rank <= 16 else 32, TILE_ROWS[groups.regime], **config,
     )  # fmt: skip
     return out

@@ -53,12 +53,10 @@ class _LinearBackward:
             out=out,
         )
 
-    def input_gradient(self, scatter: Tensor | None = None) -> Tensor:
+    def input_gradient(self) -> Tensor:
         update = None if self._scale is None else (self._grad_low_rank, self._lora_a)
         grad, gather = self._grad
-        return grouped_matmul(
-            grad, self._weight.mT, self.groups, update=update, gather=gather, scatter=scatter
-        )
+        return grouped_matmul(grad, self._weight.mT, self.groups, update=update, gather=gather)
 
     def parameter_gradients(
         self, rows: _Rows, row_weights: Tensor | None, needs: Sequence[bool]
@@ -92,7 +90,6 @@ class _GateUp(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(x if any(ctx.needs_input_grad[3:]) else None, *parameters, *groups)
         ctx.scale = layer.lora.scale if layer.lora else None
-        ctx.top_k = len(groups.pairs) // len(x)
         return grouped_matmul(x, layer.forward_weight, groups, bias=layer.bias, gather=groups.tokens)
 
     @staticmethod
@@ -101,7 +98,7 @@ class _GateUp(torch.autograd.Function):
         linear = _LinearBackward(_Rows(grad_out.contiguous()), saved, ctx.scale)
         grad_x = None
         if ctx.needs_input_grad[0]:
-            grad_x = combine(linear.input_gradient(scatter=linear.groups.pairs), None, ctx.top_k)
+            grad_x = combine(linear.input_gradient(), linear.groups, None)
         if x is None:
             return grad_x, *[None] * 6
         rows = _Rows(x, linear.groups.tokens)
@@ -123,8 +120,8 @@ class _DownAndCombine(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(rows, weights, chosen, *parameters, *groups)
         ctx.scale = layer.lora.scale if layer.lora else None
-        outputs = grouped_matmul(rows, layer.forward_weight, groups, bias=layer.bias, scatter=groups.pairs)
-        return combine(outputs, weights, weights.shape[1])
+        outputs = grouped_matmul(rows, layer.forward_weight, groups, bias=layer.bias)
+        return combine(outputs, groups, weights)
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:

@@ -204,6 +204,7 @@ def test_grouping_is_a_stable_sort_and_its_tiles_cover_each_row_once(tokens, exp
     groups, (sorted_experts, order) = triton_groups.group(chosen, experts), chosen.flatten().sort(stable=True)
     assert groups.pairs.tolist() == order.tolist()
     assert groups.tokens.tolist() == (order // 2).tolist()
+    assert groups.rows.flatten().tolist() == order.argsort().tolist()
     ends = chosen.flatten().bincount(minlength=experts).cumsum(0).tolist()
     assert groups.bounds.T.tolist() == [[0, *ends[:-1]], ends]
     size = triton_groups.TILE_ROWS[groups.regime]
