@@ -1,6 +1,7 @@
 """LoRA adapters. peft injects the adapter into a model, and computes the update of each weight."""
 
 import hashlib
+import re
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -30,11 +31,58 @@ def base_name(name: str) -> str:
 def _merged_weight(layer: Any) -> Tensor:
     """Merge a layer's update into its weight. The trainer and every sampler merge here, for the same bits."""
     weight: Tensor = getattr(layer.get_base_layer(), getattr(layer, "parameter_name", "weight"))
-    if weight.dim() == 3:  # for a stack of experts, peft's forward pass also avoids a second full tensor
-        left, right, scale = layer.get_delta_factors(_ADAPTER_NAME)
-        return torch.baddbmm(weight, left, right, alpha=scale)
-    delta: Tensor = layer.get_delta_weight(_ADAPTER_NAME)
-    return weight + delta
+    if weight.dim() == 2:
+        delta: Tensor = layer.get_delta_weight(_ADAPTER_NAME)
+        return weight + delta
+    left, right, scale = layer.get_delta_factors(_ADAPTER_NAME)
+    if weight.is_cuda and weight.dtype == torch.bfloat16:  # `baddbmm` would copy the weights first
+        from rlctl.engine.kernels.moe.triton_merge import merge
+
+        return merge(weight, left, right, scale)
+    return torch.baddbmm(weight, left, right, alpha=scale)
+
+
+def _moe_parameters(model: nn.Module) -> list[str]:
+    """Name the weights of the experts and the routers, which transformers does not keep in linear layers."""
+    names = []
+    for path, module in model.named_modules():
+        if hasattr(module, "is_transposed"):  # transformers gives this attribute to a module of experts
+            names += [f"{path}.{name}" for name, weight in module.named_parameters() if weight.dim() == 3]
+        elif type(module).__name__.endswith("TopKRouter") and hasattr(module, "weight"):
+            names.append(f"{path}.weight")
+    return names
+
+
+def _parameter_endings(target: str) -> list[str]:
+    """Return how the name of a weight may end, if `target` refers to that weight."""
+    return [f"{target}.weight", target, re.sub(r"\b(gate|up)_proj$", "gate_up_proj", target)]
+
+
+def _ends_with(name: str, ending: str) -> bool:
+    return f".{name}".endswith(f".{ending}")
+
+
+def _peft_targets(moe_parameters: list[str], targets: list[str]) -> dict[str, Any]:
+    """Return peft's settings for the targets. By itself, peft finds the experts of a few families only."""
+    if not targets:
+        endings = {".".join(name.split(".")[-2:]) for name in moe_parameters}
+        return {"target_modules": "all-linear", "target_parameters": sorted(endings) or None}
+    modules, endings = [], set()
+    for target in targets:
+        matching = {
+            ending
+            for ending in _parameter_endings(target)
+            if any(_ends_with(name, ending) for name in moe_parameters)
+        }
+        endings |= matching
+        if f"{target}.weight" not in matching:  # peft refuses a router as a module
+            modules.append(target)
+        if matching - {f"{target}.weight", target}:
+            halves = [re.sub(r"(gate|up)_proj$", half, target) for half in ("gate_proj", "up_proj")]
+            if not set(halves) <= set(targets):
+                cause = f"the experts keep {' and '.join(halves)} in one tensor"
+                raise BadInput("lora.targets", cause, "Name both, or neither.")
+    return {"target_modules": modules, "target_parameters": sorted(endings) or None}
 
 
 class _MergeModule(nn.Module):
@@ -61,12 +109,14 @@ class Adapter:
             for name, module in model.named_modules()
             if isinstance(module, nn.Linear | Conv1D) and module not in embeddings
         }
+        moe_parameters = _moe_parameters(model)
+        linear_names |= {name.removesuffix(".weight").rpartition(".")[2] for name in moe_parameters}
         fix = f"Leave it out to adapt them all, or choose among: {', '.join(sorted(linear_names))}."
         config = peft.LoraConfig(
             task_type="CAUSAL_LM",
             r=settings.rank,
             lora_alpha=settings.alpha,
-            target_modules=settings.targets or "all-linear",
+            **_peft_targets(moe_parameters, settings.targets),
         )
         try:
             with warnings.catch_warnings(action="ignore"):  # peft warns of settings that it corrects itself
@@ -91,9 +141,8 @@ class Adapter:
     def _check_targets(self, targets: list[str], fix: str) -> None:
         """Refuse a target that matches nothing. peft is satisfied if any one target matches."""
         for target in targets:
-            fused = library_internals.fused_expert_names(target)
-            endings = tuple(f".{ending}" for ending in (f"{target}.weight", target, *fused))
-            if not any(f".{name}".endswith(endings) for name in self.targets):
+            endings = [*_parameter_endings(target), *library_internals.fused_expert_names(target)]
+            if not any(_ends_with(name, ending) for name in self.targets for ending in endings):
                 raise BadInput("lora.targets", f"the model has no layer {target!r:.80}", fix)
 
     def parameters(self) -> dict[str, nn.Parameter]:
@@ -122,12 +171,15 @@ class Adapter:
         finally:
             self.set_enabled(True)
 
+    def factor_names(self, name: str) -> list[str]:
+        """Return the names of the factors A and B that adapt a weight."""
+        return [f"{self._layers[name][0]}.lora_{side}.{_ADAPTER_NAME}.weight" for side in "AB"]
+
     @torch.no_grad()
     def merged(self, name: str, weight: Tensor, factor: Callable[[str], Tensor]) -> Tensor:
         """Return a full weight plus its update. `factor` returns a full LoRA factor, given its name."""
         path, layer = self._layers[name]
-        factor_names = [f"{path}.lora_{side}.{_ADAPTER_NAME}.weight" for side in "AB"]
-        tensors = {key: factor(key) for key in factor_names}
+        tensors = {key: factor(key) for key in self.factor_names(name)}
         tensors[self.targets[name]] = weight
         inner = {"layer" + key.removeprefix(path): tensor for key, tensor in tensors.items()}
         merged: Tensor = torch.func.functional_call(_MergeModule(layer), inner, tie_weights=False)
@@ -155,6 +207,10 @@ class Adapter:
         config.base_model_name_or_path, config.revision = base, revision
         if prefixes:  # without its prefix, a target matches in both models
             config.target_modules = {target.removeprefix(prefixes[0]) for target in config.target_modules}
+            if config.target_parameters:
+                config.target_parameters = [
+                    name.removeprefix(prefixes[0]) for name in config.target_parameters
+                ]
         named = {f"base_model.model.{name}": tensor for name, tensor in factors.items()}
         self._peft.save_pretrained(str(folder), state_dict=named, save_embedding_layers=False)
         if prefixes:

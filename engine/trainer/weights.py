@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from rlctl.engine.models import shards
 from rlctl.engine.models.language_model import LanguageModel
+from rlctl.engine.models.lora import Adapter
 from rlctl.engine.trainer import offload
 from rlctl.engine.trainer.placement import Placement
 
@@ -16,6 +17,12 @@ Load = Callable[[LanguageModel], None]
 """Fills an allocated model with its initial weights."""
 NamedShards = Mapping[str, Tensor | shards.Shard]
 """Tensors with the names and the sharding of the master weights."""
+_Undo = Callable[[Tensor], None]
+"""Turns a merged weight back into the base model's, in place and bit for bit."""
+
+MAX_CORRECTIONS_FRACTION = 1 / 8
+"""The device memory for undoing a weight's merge, as a fraction of the weight's own."""
+_PINNED_BYTES = 2**26  # torch rounds a pinned allocation up to a power of two
 
 
 class Weights(ABC):
@@ -58,10 +65,14 @@ class Weights(ABC):
         """
         adapter = self.trained.adapter
         for name in self._base if names is None else names:
-            weight = self._gather(values.get(name, self._base[name]))
+            weight = self._gather(values[name] if name in values else self._base_weight(name))
             if adapter and name in adapter.targets:
                 weight = adapter.merged(name, weight, lambda factor: self._gather(values[factor]))
             yield name, weight
+
+    def _base_weight(self, name: str) -> Tensor:
+        """Return a weight of the base model, with no adapter merged."""
+        return self._base[name]
 
     def _gather(self, tensor: Tensor | shards.Shard) -> Tensor:
         return shards.all_gather(tensor, self._placement.device, self._placement.dtype)
@@ -84,7 +95,6 @@ class UnshardedWeights(Weights):
     def __init__(self, model: LanguageModel, placement: Placement, load: Load) -> None:
         super().__init__(model, placement, load)
         self._compute_copies: list[tuple[Tensor, Tensor]] = []
-        self._merged = False
         if placement.dtype != placement.master_dtype:
             for name, parameter in self.masters.items():
                 self.masters[name] = master = nn.Parameter(parameter.data)
@@ -92,7 +102,9 @@ class UnshardedWeights(Weights):
                 parameter.register_post_accumulate_grad_hook(partial(_accumulate_gradient, master))
                 self._compute_copies.append((parameter, master))
         model.fuse_projections()
-        self._unmerged: dict[str, Tensor] = {}
+        self._undo: dict[str, _Undo] = {}
+        """Has an entry for each weight that is merged, also if an OOM has interrupted the merging."""
+        self._host_copies: dict[str, _Undo] = {}
 
     def _place(self, model: LanguageModel) -> LanguageModel:
         return self._placement.unsharded(model)
@@ -110,26 +122,77 @@ class UnshardedWeights(Weights):
 
     @torch.no_grad()
     def sampling(self, active: bool) -> None:
-        """Merge the adapter in place, where CUDA graphs expect the weights, or undo that.
-
-        Rounding cannot be undone, so the unmerged weights wait on the host.
-        """
+        """Merge the adapter in place, where CUDA graphs expect the weights, or undo that."""
         adapter = self.trained.adapter
-        if not adapter or active == self._merged:
+        if not adapter or len(self._undo) == (len(adapter.targets) if active else 0):
             return
-        parameters = self.trained.base_parameters()
         for name in adapter.targets:
-            weight = parameters[name]
-            if name not in self._unmerged:
-                on_host = offload.on_host(weight.shape, weight.dtype, weight.device)
-                self._unmerged[name] = on_host.copy_(weight)
-            if active:
-                weight.copy_(adapter.merged(name, weight, lambda key: self._gather(self.masters[key])))
-            else:
-                weight.copy_(self._unmerged[name], non_blocking=True)
-            self._base[name] = self._unmerged[name] if active else weight
+            if active and name not in self._undo:
+                self._merge(adapter, name)
+            elif not active and name in self._undo:
+                self._undo[name](self._base[name])
+                del self._undo[name]
         adapter.set_enabled(not active)
-        self._merged = active
+
+    def _merge(self, adapter: Adapter, name: str) -> None:
+        """Merge one weight, and record how to get its bits back.
+
+        Subtracting a small update restores nearly every element, so the few others are kept on the device.
+        Once those are too many, the whole weight waits on the host, which costs a transfer in each step.
+        """
+        weight = self._base[name]
+        factors = {key: self._gather(self.masters[key]) for key in adapter.factor_names(name)}
+        merged = adapter.merged(name, weight, factors.__getitem__)
+        undo = self._host_copies.get(name)
+        if not undo:
+            (name_a, lora_a), (name_b, lora_b) = factors.items()
+            negated = {name_a: lora_a.clone(), name_b: -lora_b}
+            undo = _undo_by_subtraction(
+                weight, merged, partial(adapter.merged, name, factor=negated.__getitem__)
+            )
+        if not undo:
+            undo = self._host_copies[name] = _undo_from_host(weight)
+        weight.copy_(merged)
+        self._undo[name] = undo
+
+    @torch.no_grad()
+    def _base_weight(self, name: str) -> Tensor:
+        if name not in self._undo:
+            return self._base[name]
+        weight = self._base[name].clone()
+        self._undo[name](weight)
+        return weight
+
+
+def _undo_by_subtraction(
+    weight: Tensor, merged: Tensor, subtract: Callable[[Tensor], Tensor]
+) -> _Undo | None:
+    """Return None if the elements that `subtract(merged)` gets wrong would take too much device memory."""
+    if weight.numel() > torch.iinfo(torch.int32).max:
+        return None
+    bits = torch.int16 if weight.itemsize == 2 else torch.int32  # as floats, 0.0 would equal -0.0
+    wrong = (subtract(merged).view(bits) != weight.view(bits)).flatten().nonzero()[:, 0]
+    if len(wrong) * (4 + weight.itemsize) > MAX_CORRECTIONS_FRACTION * weight.nbytes:
+        return None
+    positions, values = wrong.int(), weight.flatten()[wrong]
+
+    def undo(target: Tensor) -> None:
+        target.copy_(subtract(target))
+        target.view(-1)[positions] = values
+
+    return undo
+
+
+def _undo_from_host(weight: Tensor) -> _Undo:
+    length = _PINNED_BYTES // weight.itemsize
+    parts = weight.view(-1).split(length)
+    copies = [offload.on_host(part.shape, part.dtype, part.device).copy_(part) for part in parts]
+
+    def undo(target: Tensor) -> None:
+        for part, copy in zip(target.view(-1).split(length), copies, strict=True):
+            part.copy_(copy, non_blocking=True)
+
+    return undo
 
 
 class ShardedWeights(Weights):

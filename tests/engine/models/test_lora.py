@@ -1,12 +1,19 @@
 """LoRA, against peft's own model."""
 
+from unittest import mock
+
 import peft
 import pytest
 import torch
 import transformers
 
+from rlctl.config.schema.lora import Lora
 from rlctl.engine.jobs import export
 from rlctl.engine.models.language_model import LanguageModel
+from rlctl.engine.models.lora import Adapter
+from rlctl.engine.models.meta_model import meta_model
+from rlctl.engine.trainer import weights
+from rlctl.engine.workers.parts.loader import ModelLoader
 from rlctl.run import checkpoints
 from rlctl.run.checkpoints import CheckpointFolder
 from rlctl.run.plan import Plan
@@ -61,6 +68,8 @@ def two_steps(folder, model, lora=LORA, train=None, **tables):
         ("qwen2", ["v_proj", "up_proj"], {"gradient_checkpointing": True}),
         ("gpt2", [], {"gradient_checkpointing": True}),
         ("qwen3_moe", [], {}),
+        ("qwen3_5_moe", [], {"gradient_checkpointing": True}),
+        ("gpt_oss", [], {}),
     ],
 )
 def test_the_gradient_and_the_reference_are_pefts(architecture, targets, train, model_of, tmp_path):
@@ -105,6 +114,82 @@ def test_in_bfloat16_there_is_no_gap_and_a_resume_is_bit_for_bit(accelerator, of
     resumed = local.attempt(folder)
     assert resumed.samples(3) == unbroken.samples(3)
     assert distance(resumed.tensors(3), unbroken.tensors(3)) == 0
+
+
+@pytest.mark.parametrize(
+    ("architecture", "offloaded"),
+    [("qwen3_moe", []), ("qwen3_5_moe", []), ("gpt_oss", []), ("gpt_oss", ["parameters", "activations"])],
+)
+@pytest.mark.parametrize("accelerator", ACCELERATORS)
+def test_adapted_experts_and_routers_have_no_gap(accelerator, architecture, offloaded, model_of, tmp_path):
+    recipe = two_steps(
+        tmp_path,
+        model_of(architecture),
+        train={"offload": offloaded},
+        rollout=SHORT | {"true_on_policy": True},
+        resources={"accelerator": accelerator},
+    )
+    result = local.run(recipe, "model.dtype=bfloat16")
+    assert result.metrics[2]["logprob_gap/max"] == 0 < result.metrics[2]["kl"]
+    factors = [factor for name, factor in result.tensors(1).items() if ".mlp." in name and "lora_B" in name]
+    assert len(factors) >= 6
+    assert all(factor.any() for factor in factors)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("accelerator", ACCELERATORS)
+def test_a_merge_is_undone_bit_for_bit_and_only_a_large_update_needs_the_host(
+    accelerator, dtype, model_of, tmp_path, monkeypatch
+):
+    recipe = write_recipe(tmp_path, model_of("gpt_oss"), lora=LORA, resources={"accelerator": accelerator})
+    loader = ModelLoader(local.plan_of(recipe, f"model.dtype={dtype}"))
+    model = loader.meta_model(LanguageModel, loader.recipe.lora)
+    held = weights.UnshardedWeights(model, loader.placement, loader.load_starting_weights)
+    live = {name: weight.detach() for name, weight in model.base_parameters().items()}
+    base = {name: weight.clone() for name, weight in live.items()}
+    on_host = mock.Mock(wraps=weights.offload.on_host)
+    monkeypatch.setattr(weights.offload, "on_host", on_host)
+    monkeypatch.setattr(weights, "_PINNED_BYTES", 1024)
+    torch.manual_seed(0)
+    for size, uses_host in [(3e-4, False), (1.0, True), (3e-4, True)]:
+        for name, master in held.masters.items():
+            if "lora_B" in name:
+                master.data.normal_(std=size)
+        merged = {name: weight.clone() for name, weight in held.merged_parameters(held.masters)}
+        held.sampling(True)
+        assert distance(live, merged) == 0 < distance(live, base)
+        assert distance(dict(held.merged_parameters(held.masters)), merged) == 0
+        held.sampling(False)
+        assert distance(live, base) == 0
+        assert on_host.called == uses_host
+
+
+SHARED_EXPERT = [f"shared_expert.{name}_proj.weight" for name in ("gate", "up", "down")]
+EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "targets", "expected"),
+    [
+        ("qwen3_moe", [], [*EXPERTS, "gate.weight"]),
+        ("qwen3_5_moe", [], [*EXPERTS, "gate.weight", *SHARED_EXPERT, "shared_expert_gate.weight"]),
+        ("gpt_oss", [], [*EXPERTS, "router.weight"]),
+        ("qwen3_moe", ["experts.gate_up_proj", "gate"], ["experts.gate_up_proj", "gate.weight"]),
+        ("qwen3_5_moe", ["gate_proj", "up_proj", "down_proj"], [*EXPERTS, *SHARED_EXPERT]),
+        ("qwen3_5_moe", ["shared_expert.gate_proj", "in_proj_qkv"], SHARED_EXPERT[:1]),
+        ("gpt_oss", ["router", "down_proj"], ["router.weight", "experts.down_proj"]),
+    ],
+)
+def test_targets_reach_the_experts_and_the_router(architecture, targets, expected, model_of):
+    adapter = Adapter(meta_model(model_of(architecture), False), Lora(rank=4, targets=targets))
+    assert {name.partition(".mlp.")[2] for name in adapter.targets if ".mlp." in name} == set(expected)
+    assert not any("conv1d" in name for name in adapter.targets)
+
+
+@pytest.mark.parametrize(("target", "word"), [("gate_proj", "up_proj"), ("conv1d", "in_proj_qkv")])
+def test_half_of_a_fused_expert_or_a_convolution_is_refused(target, word, model_of):
+    with refused("lora.targets", word):
+        Adapter(meta_model(model_of("qwen3_5_moe"), False), Lora(rank=4, targets=[target]))
 
 
 def test_the_model_is_held_once_and_in_the_compute_dtype(model, tmp_path, monkeypatch):
