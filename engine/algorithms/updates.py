@@ -15,7 +15,7 @@ from rlctl.engine.algorithms.rollouts import flatten
 from rlctl.engine.algorithms.step import Step
 from rlctl.engine.common.trajectory import Floats, Trajectory
 from rlctl.engine.losses.advantages import token_weights
-from rlctl.engine.losses.base import Loss, Update
+from rlctl.engine.losses.base import Loss, Update, total_expert_load
 
 
 async def update_policy(
@@ -109,6 +109,22 @@ def summarize_updates(updates: Sequence[Update]) -> dict[str, float]:
         "skipped_updates": sum(not math.isfinite(update.grad_norm) for update in updates),
         "trained_tokens": tokens,
         **{name: sum(update.sums.get(name, 0.0) for update in updates) / tokens for name in names},
+        **_expert_metrics(updates),
+    }
+
+
+def _expert_metrics(updates: Sequence[Update]) -> dict[str, float]:
+    """Describe how the trained tokens were spread over the experts of each layer."""
+    load = total_expert_load(updates)
+    if load is None:
+        return {}
+    shares = load / load.sum(1, keepdims=True)
+    experts = shares.shape[1]
+    entropy = -(shares * np.log(shares, out=np.zeros_like(shares), where=shares > 0)).sum(1).mean()
+    return {
+        "moe/entropy": float(entropy / math.log(max(experts, 2))),
+        "moe/max_load": float(shares.max() * experts),
+        "moe/unused_fraction": float((load == 0).mean()),
     }
 
 

@@ -34,7 +34,7 @@ def open_device(accelerator: str, threads: int, deterministic: bool = False, exa
 
 def runs_triton(accelerator: str, dtype: str, head_dim: int) -> bool:
     """Return whether the native kernels are the Triton ones for this device, dtype and head size."""
-    return accelerator == "gpu" and dtype == "bfloat16" and head_dim in (32, 64, 128)
+    return accelerator == "gpu" and dtype == "bfloat16" and head_dim in (32, 64, 128, 256)
 
 
 def torch_supports(accelerator: str) -> bool:

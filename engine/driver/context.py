@@ -12,7 +12,7 @@ from rlctl.engine.common.concurrency import gather_or_cancel
 from rlctl.engine.common.trajectory import Completion, Floats, Request, Trajectory
 from rlctl.engine.data.prompts import Prompt
 from rlctl.engine.driver.progress import ProgressReporter
-from rlctl.engine.losses.base import Loss, Update
+from rlctl.engine.losses.base import Loss, Update, total_expert_load
 from rlctl.engine.profiling.step_timer import StepTimer
 from rlctl.engine.rewards.pool import RewardPool
 from rlctl.engine.rollout.episodes import EpisodeRunner
@@ -119,7 +119,7 @@ class DriverContext:
             for name, values in share.arrays.items():
                 arrays[name] += values
         logprobs = [values for share in shares for values in share.logprobs]
-        return Update(shares[0].grad_norm, dict(sums), logprobs, dict(arrays))
+        return Update(shares[0].grad_norm, dict(sums), logprobs, dict(arrays), total_expert_load(shares))
 
 
 class DriverWeights:

@@ -1,4 +1,4 @@
-"""Checks that a run's sequences fit its models' context lengths, and that its devices support the recipe."""
+"""Checks that a run's sequences fit its models' context lengths, and that its model and devices suit it."""
 
 import sys
 from collections.abc import Mapping
@@ -14,6 +14,7 @@ def check_fit(recipe: Recipe, inputs: Inputs, scorers: Mapping[str, ModelInfo]) 
     for name in scorers:
         if name.startswith("teacher."):
             _check_positions(recipe, inputs, "teacher", scorers[name])
+    _check_load_balancing(recipe, inputs.model)
     _check_device(recipe, inputs.model)
 
 
@@ -30,6 +31,15 @@ def _check_positions(recipe: Recipe, inputs: Inputs, role: str, model: ModelInfo
     if role == "model" and inputs.longest_example_tokens > positions:
         cause = f"an example of {inputs.longest_example_tokens} tokens exceeds {limit}"
         raise BadInput("data.max_example_tokens", cause, f"Set it to {positions}, to drop such rows.")
+
+
+def _check_load_balancing(recipe: Recipe, model: ModelInfo) -> None:
+    if not recipe.train.load_balancing_coef or any(layer.experts for layer in model.shape.layer_shapes):
+        return
+    cause = "the model is not a mixture of experts"
+    if not model.is_native:
+        cause = f"it needs the native kernels, and the model takes the fallback, since {model.path_reason}"
+    raise BadInput("train.load_balancing_coef", cause, "Leave it out.")
 
 
 def _check_device(recipe: Recipe, model: ModelInfo) -> None:

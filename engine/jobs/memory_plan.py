@@ -44,22 +44,20 @@ def memory_needed(
     recipe: Recipe, model: ModelInfo, scorers: Mapping[str, ModelInfo], sequence: int
 ) -> dict[str, int]:
     """Return the bytes per device for `trainer` and each pool, and per `host` if trainers offload to it."""
-    shape, architecture = model.shape, model.architecture
+    shape = model.shape
     resident = memory_estimate.resident_memory(shape, recipe, scorers)
     recomputes = recipe.train.gradient_checkpointing is not False
     activations = kv_cache = 0
     if recipe.algorithm.trains:
-        activations = sequence * memory_estimate.activation_bytes(shape, recipe, recomputes, architecture)
-    offloaded = sequence * memory_estimate.offloaded_bytes(shape, recipe, recomputes, architecture)
+        activations = sequence * memory_estimate.activation_bytes(shape, recipe, recomputes)
+    offloaded = sequence * memory_estimate.offloaded_bytes(shape, recipe, recomputes)
     if recipe.is_colocated:
-        kv_cache = sequence * memory_estimate.kv_cache_bytes(shape, recipe, architecture)
+        kv_cache = memory_estimate.cache_bytes(shape, recipe, sequence)
     needs = {"trainer": resident.device + max(activations - offloaded, kv_cache)}
     for name, pool in recipe.pools.items():
         pool_model = scorers.get(name, model)
         weights = pool_model.shape.parameters * memory_estimate.value_bytes(recipe)
-        kv_cache = sequence * memory_estimate.kv_cache_bytes(
-            pool_model.shape, recipe, pool_model.architecture
-        )
+        kv_cache = memory_estimate.cache_bytes(pool_model.shape, recipe, sequence)
         devices = pool.devices_per_worker if isinstance(pool, Engine) else 1
         needs[_table(name)] = (weights + kv_cache) // devices
     if host := (resident.host + offloaded) * recipe.resources.devices_per_node:

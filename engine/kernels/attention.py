@@ -5,6 +5,7 @@ Results are [tokens, query heads, head_dim]. A layer's KV cache is [slots, 2 * k
 """
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +17,20 @@ PAGE_SIZE = 64
 """The tokens in a page of the KV cache, which are also a block of keys in the Triton kernels."""
 
 
+class AttentionSettings(NamedTuple):
+    kv_heads: int
+    scale: float
+    window: int | None = None
+    """With a sliding window, the number of tokens that a token attends to, counting itself."""
+    sinks: Tensor | None = None
+    """For each query head, a logit that joins the softmax and has no value."""
+
+
+def first_page(position: int, window: int | None) -> int:
+    """Return the first page of a sequence that the token at `position` attends to."""
+    return max(0, position - window + 1) // PAGE_SIZE if window else 0
+
+
 def _spans(qkv: Tensor, kv_heads: int, packing: Packing) -> Iterator[tuple[Tensor, Tensor]]:
     """Yield each span's queries, with the keys and values that they attend to."""
     for span, rows in zip(packing.spans, qkv.split([span.length for span in packing.spans]), strict=True):
@@ -25,48 +40,79 @@ def _spans(qkv: Tensor, kv_heads: int, packing: Packing) -> Iterator[tuple[Tenso
         yield query, torch.cat([prompt_kv, span_kv]) if span.prefix_len else span_kv
 
 
-def packed(qkv: Tensor, kv_heads: int, packing: Packing) -> Tensor:
+def _visible(positions: Tensor, keys: int, window: int | None) -> Tensor:
+    """Return the mask of the tokens at `positions` over the keys, which is a new last dimension."""
+    distance = positions[..., None] - torch.arange(keys, device=positions.device)
+    return (distance >= 0) & (distance < window) if window else distance >= 0
+
+
+def _with_sinks(kv: Tensor, visible: Tensor, sinks: Tensor) -> tuple[Tensor, Tensor]:
+    """Append a key and a value of zeros, and return an additive mask that gives that key the sink's logit."""
+    mask = sinks.new_zeros(visible.shape).masked_fill_(~visible, -torch.inf)
+    shape = torch.broadcast_shapes(mask.shape, sinks.shape)
+    return F.pad(kv, (0, 0, 0, 0, 0, 1)), torch.cat([mask.expand(shape), sinks.expand(*shape[:-1], 1)], -1)
+
+
+def packed(qkv: Tensor, settings: AttentionSettings, packing: Packing) -> Tensor:
     """Compute causal attention over packed sequences, a span at a time."""
     results = []
-    for query, kv in _spans(qkv, kv_heads, packing):
+    for query, kv in _spans(qkv, settings.kv_heads, packing):
         rows, keys = len(query), len(kv)
-        mask = None if rows == keys else qkv.new_ones(rows, keys, dtype=torch.bool).tril(keys - rows)
+        mask = None
+        if rows < keys or keys > (settings.window or keys) or settings.sinks is not None:
+            mask = _visible(torch.arange(keys - rows, keys, device=qkv.device), keys, settings.window)
+            if settings.sinks is not None:
+                kv, mask = _with_sinks(kv, mask, settings.sinks[None, :, None, None])
         key, value = kv.transpose(0, 1)[None].chunk(2, 1)
         out = F.scaled_dot_product_attention(
-            query.transpose(0, 1)[None], key, value, mask, is_causal=mask is None, enable_gqa=True
-        )
+            query.transpose(0, 1)[None], key, value, mask,
+            is_causal=mask is None, scale=settings.scale, enable_gqa=True,
+        )  # fmt: skip
         results.append(out[0].transpose(0, 1))
     return torch.cat(results)
 
 
-def _token_by_token(query: Tensor, kv: Tensor, positions: Tensor) -> Tensor:
-    """Attend with each token as a batch entry, over whole pages, so that only its position sets its shape."""
-    key, value = kv.transpose(1, 2).chunk(2, 1)
-    mask = torch.arange(kv.shape[1], device=kv.device) <= positions[:, None, None, None]
-    grouped_query = query.unflatten(1, (key.shape[1], -1))
-    return F.scaled_dot_product_attention(grouped_query, key, value, mask).flatten(1, 2)
+def _pages_read(page: int, window: int | None) -> slice:
+    """Return the pages that any token of a page attends to."""
+    return slice(first_page(page * PAGE_SIZE, window), page + 1)
 
 
-def _page_by_page(query: Tensor, pages: Tensor, prefix_len: int) -> Iterator[Tensor]:
+def _token_by_token(query: Tensor, kv: Tensor, positions: Tensor, settings: AttentionSettings) -> Tensor:
+    """Attend with each token as a batch entry, over whole pages, so that only its position sets its shape.
+
+    `kv` has the pages of each token, or one set of pages for all. `positions` count from its first key.
+    """
+    mask = _visible(positions[:, None, None], kv.shape[1], settings.window)
+    if settings.sinks is not None:
+        kv, mask = _with_sinks(kv, mask, settings.sinks.detach().view(settings.kv_heads, -1, 1))
+    key, value = kv.expand(len(query), -1, -1, -1).transpose(1, 2).chunk(2, 1)
+    grouped_query = query.unflatten(1, (settings.kv_heads, -1))
+    return F.scaled_dot_product_attention(grouped_query, key, value, mask, scale=settings.scale).flatten(1, 2)
+
+
+def _page_by_page(
+    query: Tensor, pages: Tensor, prefix_len: int, settings: AttentionSettings
+) -> Iterator[Tensor]:
     """Attend as decoding does, for the tokens from position `prefix_len` on, a page of them at a time."""
     keys = prefix_len + len(query)
     for start in range(prefix_len // PAGE_SIZE * PAGE_SIZE, keys, PAGE_SIZE):
         low, high = max(start, prefix_len), min(start + PAGE_SIZE, keys)
-        shared = pages[: start + PAGE_SIZE].expand(high - low, -1, -1, -1)
-        positions = torch.arange(low, high, device=query.device)
-        yield _token_by_token(query[low - prefix_len : high - prefix_len], shared, positions)
+        read = _pages_read(start // PAGE_SIZE, settings.window)
+        positions = torch.arange(low, high, device=query.device) - read.start * PAGE_SIZE
+        rows = query[low - prefix_len : high - prefix_len]
+        yield _token_by_token(rows, pages[read].flatten(0, 1)[None], positions, settings)
 
 
-def packed_exact(qkv: Tensor, kv_heads: int, packing: Packing) -> Tensor:
+def packed_exact(qkv: Tensor, settings: AttentionSettings, packing: Packing) -> Tensor:
     """Compute `packed`, with the same bits as `paged_decode`."""
     results: list[Tensor] = []
-    for query, kv in _spans(qkv.detach(), kv_heads, packing):
-        pages = F.pad(kv, (0, 0, 0, 0, 0, -len(kv) % PAGE_SIZE))
-        results += _page_by_page(query, pages, len(kv) - len(query))
+    for query, kv in _spans(qkv.detach(), settings.kv_heads, packing):
+        pages = F.pad(kv, (0, 0, 0, 0, 0, -len(kv) % PAGE_SIZE)).unflatten(0, (-1, PAGE_SIZE))
+        results += _page_by_page(query, pages, len(kv) - len(query), settings)
     if not qkv.requires_grad:
         return torch.cat(results)
     # This adds zero, with the gradient of `packed`. Token by token, autograd would copy each token's keys.
-    differentiable = packed(qkv, kv_heads, packing)
+    differentiable = packed(qkv, settings, packing)
     return torch.cat(results) + (differentiable - differentiable.detach())
 
 
@@ -75,20 +121,27 @@ def store_kv(qkv: Tensor, kv_heads: int, cache: Tensor, rows: Tensor, slots: Ten
     cache[slots] = qkv[rows, -2 * kv_heads :]
 
 
-def paged_decode(qkv: Tensor, kv_heads: int, cache: Tensor, page_table: Tensor, positions: Tensor) -> Tensor:
-    """Attend for one new token of each sequence. A row of `page_table` lists a sequence's pages."""
-    query = qkv[:, : -2 * kv_heads]
+def paged_decode(
+    qkv: Tensor, settings: AttentionSettings, cache: Tensor, page_table: Tensor, positions: Tensor
+) -> Tensor:
+    """Attend for one new token of each sequence.
+
+    A row of `page_table` lists a sequence's pages. Those behind a sliding window may be page 0.
+    """
+    query = qkv[:, : -2 * settings.kv_heads]
     pages = cache.unflatten(0, (-1, PAGE_SIZE))
-    counts = positions // PAGE_SIZE + 1
+    last_pages = positions // PAGE_SIZE
     result = query.new_empty(query.shape)
-    for count in counts.unique().tolist():
-        rows = (counts == count).nonzero()[:, 0]
-        kv = pages.index_select(0, page_table[rows, :count].flatten()).view(len(rows), -1, *cache.shape[1:])
-        result[rows] = _token_by_token(query[rows], kv, positions[rows])
+    for page in last_pages.unique().tolist():
+        rows, read = (last_pages == page).nonzero()[:, 0], _pages_read(page, settings.window)
+        kv = pages.index_select(0, page_table[rows, read].flatten()).view(len(rows), -1, *cache.shape[1:])
+        result[rows] = _token_by_token(query[rows], kv, positions[rows] - read.start * PAGE_SIZE, settings)
     return result
 
 
-def paged_extend(qkv: Tensor, kv_heads: int, cache: Tensor, page_table: Tensor, packing: Packing) -> Tensor:
+def paged_extend(
+    qkv: Tensor, settings: AttentionSettings, cache: Tensor, page_table: Tensor, packing: Packing
+) -> Tensor:
     """Attend for several new tokens of each sequence, with the same bits as `paged_decode`.
 
     The keys and values of the new tokens must be in the KV cache already.
@@ -96,7 +149,7 @@ def paged_extend(qkv: Tensor, kv_heads: int, cache: Tensor, page_table: Tensor, 
     results: list[Tensor] = []
     for span in packing.spans:
         page_ids = page_table[span.prompt_row, : -(-(span.prefix_len + span.length) // PAGE_SIZE)]
-        pages = cache.unflatten(0, (-1, PAGE_SIZE)).index_select(0, page_ids).flatten(0, 1)
-        query = qkv[span.first_row : span.first_row + span.length, : -2 * kv_heads]
-        results += _page_by_page(query, pages, span.prefix_len)
+        pages = cache.unflatten(0, (-1, PAGE_SIZE)).index_select(0, page_ids)
+        query = qkv[span.first_row : span.first_row + span.length, : -2 * settings.kv_heads]
+        results += _page_by_page(query, pages, span.prefix_len, settings)
     return torch.cat(results)

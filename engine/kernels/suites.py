@@ -1,53 +1,99 @@
-"""The two suites of native kernels, in plain torch and in Triton, behind one interface."""
+"""The two suites of native kernels, in plain torch and in Triton, behind one interface.
+
+The torch version of each operation documents it.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Protocol
 
 from torch import Tensor
 
 from rlctl.engine.kernels import attention, rowwise
+from rlctl.engine.kernels.activations import Glu
+from rlctl.engine.kernels.attention import AttentionSettings
+from rlctl.engine.kernels.delta_net import torch_ops as torch_delta_net
+from rlctl.engine.kernels.delta_net.inputs import DeltaNetState, DeltaNetWeights
+from rlctl.engine.kernels.moe import torch_ops as torch_moe
+from rlctl.engine.kernels.moe.inputs import ExpertWeights, Routing
 from rlctl.engine.kernels.packing import Packing
+from rlctl.engine.kernels.rowwise import NormSettings
+
+
+@dataclass(frozen=True)
+class AttentionKernels:
+    store_kv: Callable[[Tensor, int, Tensor, Tensor, Tensor], None]
+    decode: Callable[[Tensor, AttentionSettings, Tensor, Tensor, Tensor], Tensor]
+    extend: Callable[[Tensor, AttentionSettings, Tensor, Tensor, Packing], Tensor]
+    prefill: Callable[[Tensor, AttentionSettings, Packing], Tensor]
+    train: Callable[[Tensor, AttentionSettings, Packing], Tensor]
+
+
+@dataclass(frozen=True)
+class DeltaNetKernels:
+    decode: Callable[[Tensor, DeltaNetWeights, DeltaNetState, Tensor], Tensor]
+    prefill: Callable[[Tensor, DeltaNetWeights, Packing, DeltaNetState | None], tuple[Tensor, DeltaNetState]]
+    train: Callable[[Tensor, DeltaNetWeights, Packing], Tensor]
+
+
+@dataclass(frozen=True)
+class MoeKernels:
+    route: Callable[[Tensor, Tensor, Tensor | None, int, bool], Routing]
+    experts: Callable[[Tensor, Routing, ExpertWeights, ExpertWeights, Callable[[Tensor], Tensor]], Tensor]
+
+
+class GluKernel(Protocol):
+    def __call__(self, gate_up: Tensor, form: Glu) -> Tensor: ...
 
 
 @dataclass(frozen=True)
 class Kernels:
-    """The operations of a decoder layer. `rowwise.py` and `attention.py` document them."""
-
-    fused_add_rms_norm: Callable[[Tensor, Tensor, Tensor, float], tuple[Tensor, Tensor]]
-    rope: Callable[[Tensor, int, Tensor, Tensor, list[Tensor], float], Tensor]
-    swiglu: Callable[[Tensor], Tensor]
-    store_kv: Callable[[Tensor, int, Tensor, Tensor, Tensor], None]
-    decode: Callable[[Tensor, int, Tensor, Tensor, Tensor], Tensor]
-    extend: Callable[[Tensor, int, Tensor, Tensor, Packing], Tensor]
-    prefill: Callable[[Tensor, int, Packing], Tensor]
-    train: Callable[[Tensor, int, Packing], Tensor]
+    rms_norm: Callable[[Tensor, Tensor, NormSettings], Tensor]
+    fused_add_rms_norm: Callable[[Tensor, Tensor, Tensor, NormSettings], tuple[Tensor, Tensor]]
+    rope: Callable[[Tensor, int, Tensor, Tensor, list[Tensor], NormSettings], Tensor]
+    glu: GluKernel
+    attention: AttentionKernels
+    delta_net: DeltaNetKernels
+    moe: MoeKernels
 
 
 def torch_kernels(*, exact: bool) -> Kernels:
     """Prefill always has the bits of decoding, so that preemption does not change a completion."""
     return Kernels(
+        rowwise.rms_norm,
         rowwise.fused_add_rms_norm,
         rowwise.rope,
-        rowwise.swiglu,
-        attention.store_kv,
-        decode=attention.paged_decode,
-        extend=attention.paged_extend,
-        prefill=attention.packed_exact,
-        train=attention.packed_exact if exact else attention.packed,
+        rowwise.glu,
+        AttentionKernels(
+            attention.store_kv,
+            decode=attention.paged_decode,
+            extend=attention.paged_extend,
+            prefill=attention.packed_exact,
+            train=attention.packed_exact if exact else attention.packed,
+        ),
+        DeltaNetKernels(torch_delta_net.decode, torch_delta_net.prefill, train=torch_delta_net.packed),
+        MoeKernels(torch_moe.route, torch_moe.experts),
     )
 
 
 def triton_kernels(*, exact: bool) -> Kernels:
-    from rlctl.engine.kernels import triton_attention, triton_rope, triton_rowwise
+    from rlctl.engine.kernels import triton_attention, triton_glu, triton_norm, triton_rope
+    from rlctl.engine.kernels.delta_net import triton_ops as triton_delta_net
+    from rlctl.engine.kernels.moe import triton_ops as triton_moe
 
     return Kernels(
-        triton_rowwise.fused_add_rms_norm,
+        triton_norm.rms_norm,
+        triton_norm.fused_add_rms_norm,
         triton_rope.rope,
-        triton_rowwise.swiglu,
-        triton_attention.store_kv,
-        decode=partial(triton_attention.paged_decode, exact=exact),
-        extend=triton_attention.paged_extend,
-        prefill=triton_attention.packed,
-        train=triton_attention.packed,
+        triton_glu.glu,
+        AttentionKernels(
+            triton_attention.store_kv,
+            decode=partial(triton_attention.paged_decode, exact=exact),
+            extend=triton_attention.paged_extend,
+            prefill=triton_attention.packed,
+            train=triton_attention.packed,
+        ),
+        DeltaNetKernels(triton_delta_net.decode, triton_delta_net.prefill, train=triton_delta_net.packed),
+        MoeKernels(triton_moe.route, triton_moe.experts),
     )

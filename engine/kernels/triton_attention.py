@@ -17,21 +17,38 @@ import triton.language as tl
 from torch import Tensor
 
 from rlctl.engine.kernels import triton_attention_backward
-from rlctl.engine.kernels.attention import PAGE_SIZE
+from rlctl.engine.kernels.attention import PAGE_SIZE, AttentionSettings
 from rlctl.engine.kernels.packing import Packing
-from rlctl.engine.kernels.triton_spans import Heads, find_span, key_offsets, query_offsets
+from rlctl.engine.kernels.triton_spans import (
+    LOG2_E,
+    Heads,
+    find_span,
+    first_block,
+    is_visible,
+    key_offsets,
+    query_offsets,
+)
 
 # Only tiles of 64 or 128 rows use the same MMA instruction, and so sum a row in the same order.
 PACKED_CONFIG = {"BLOCK_M": 64, "num_warps": 4, "num_stages": 3}
 PAGED_CONFIG = {"BLOCK_M": 64, "num_warps": 4, "num_stages": 5}  # two stages go to looking pages up
 PAGED_INEXACT_CONFIG = {"BLOCK_M": 16, "num_warps": 2, "num_stages": 5}
+# With a head size of 256, a page of keys and values takes 64 KiB of shared memory.
+WIDE_PACKED_CONFIG = PACKED_CONFIG | {"num_stages": 2}
+WIDE_PAGED_CONFIG = PAGED_CONFIG | {"num_stages": 3}
+_LOG2_E = tl.constexpr(LOG2_E)
 
 
 @triton.jit
-def _init_softmax(BLOCK_M: tl.constexpr, HEAD_DIM: tl.constexpr) -> Any:
-    """Start an online softmax: each row's maximum, its denominator and its weighted sum of values."""
-    row_max = tl.full([BLOCK_M], float("-inf"), tl.float32)
-    return row_max, tl.zeros([BLOCK_M], tl.float32), tl.zeros([BLOCK_M, HEAD_DIM], tl.float32)
+def _init_softmax(sinks: tl.tensor, head: tl.tensor, BLOCK_M: tl.constexpr, HEAD_DIM: tl.constexpr) -> Any:
+    """Start an online softmax: each row's maximum, its denominator and its weighted sum of values.
+
+    The maximum starts finite, because a row's first block may lie wholly behind its sliding window.
+    """
+    row_max, row_sum = tl.full([BLOCK_M], -1e30, tl.float32), tl.zeros([BLOCK_M], tl.float32)
+    if sinks is not None:
+        row_max, row_sum = tl.load(sinks + head).to(tl.float32) * _LOG2_E, row_sum + 1
+    return row_max, row_sum, tl.zeros([BLOCK_M, HEAD_DIM], tl.float32)
 
 
 @triton.jit
@@ -49,9 +66,10 @@ def _update_softmax(
 
 @triton.jit(do_not_specialize=["tokens", "tiles"])
 def _packed_kernel(
-    qkv: tl.tensor, out: tl.tensor, lse: tl.tensor, spans: tl.tensor, tokens: tl.tensor, tiles: tl.tensor,
+    qkv: tl.tensor, sinks: tl.tensor, out: tl.tensor, lse: tl.tensor, spans: tl.tensor, tokens: tl.tensor,
+    tiles: tl.tensor,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, SCALE: tl.constexpr,
-    PAGE_SIZE: tl.constexpr, BLOCK_M: tl.constexpr,
+    WINDOW: tl.constexpr, PAGE_SIZE: tl.constexpr, BLOCK_M: tl.constexpr,
 ) -> None:  # fmt: skip
     tile, kv_head, first_row, length, prompt_row, prefix_len, _ = find_span(spans, tiles, KV_HEADS)
     tile = tiles - 1 - tile  # the tiles with the most keys start first
@@ -61,23 +79,26 @@ def _packed_kernel(
         qkv_offsets, out_offsets = query_offsets(first_row * GROUP + row, kv_head, KV_HEADS, GROUP, HEAD_DIM)
         query = tl.load(qkv + qkv_offsets, mask=valid[:, None], other=0.0)
         keys = qkv + (KV_HEADS * GROUP + kv_head) * HEAD_DIM + tl.arange(0, HEAD_DIM)[None, :]
-        unmasked_end = (prefix_len + tile * BLOCK_M // GROUP + 1) // PAGE_SIZE * PAGE_SIZE
+        first_position = prefix_len + tile * BLOCK_M // GROUP
         end = prefix_len + tl.minimum(length, (tile * BLOCK_M + BLOCK_M - 1) // GROUP + 1)
-        row_max, row_sum, acc = _init_softmax(BLOCK_M, HEAD_DIM)
-        for start in range(0, unmasked_end, PAGE_SIZE):
-            column = start + tl.arange(0, PAGE_SIZE)
-            block = keys + key_offsets(column, first_row, prompt_row, prefix_len, KV_HEADS, GROUP, HEAD_DIM)
-            scores = tl.dot(query, tl.trans(tl.load(block)))
-            value = tl.load(block + KV_HEADS * HEAD_DIM)
-            row_max, row_sum, acc = _update_softmax(row_max, row_sum, acc, scores, value, SCALE)
-        for start in range(unmasked_end, end, PAGE_SIZE):
+        row_max, row_sum, acc = _init_softmax(sinks, kv_head * GROUP + row % GROUP, BLOCK_M, HEAD_DIM)
+        if WINDOW is None:
+            masked_start = (first_position + 1) // PAGE_SIZE * PAGE_SIZE
+            for start in range(0, masked_start, PAGE_SIZE):
+                column = start + tl.arange(0, PAGE_SIZE)
+                offsets = key_offsets(column, first_row, prompt_row, prefix_len, KV_HEADS, GROUP, HEAD_DIM)
+                scores = tl.dot(query, tl.trans(tl.load(keys + offsets)))
+                value = tl.load(keys + offsets + KV_HEADS * HEAD_DIM)
+                row_max, row_sum, acc = _update_softmax(row_max, row_sum, acc, scores, value, SCALE)
+        else:
+            masked_start = first_block(first_position, WINDOW, PAGE_SIZE) * PAGE_SIZE
+        for start in range(masked_start, end, PAGE_SIZE):
             column = start + tl.arange(0, PAGE_SIZE)
             block = keys + key_offsets(column, first_row, prompt_row, prefix_len, KV_HEADS, GROUP, HEAD_DIM)
             key = tl.load(block, mask=column[:, None] < end, other=0.0)
             value = tl.load(block + KV_HEADS * HEAD_DIM, mask=column[:, None] < end, other=0.0)
-            scores = tl.where(
-                column[None, :] <= position[:, None], tl.dot(query, tl.trans(key)), float("-inf")
-            )
+            visible = is_visible(column[None, :], position[:, None], WINDOW)
+            scores = tl.where(visible, tl.dot(query, tl.trans(key)), float("-inf"))
             row_max, row_sum, acc = _update_softmax(row_max, row_sum, acc, scores, value, SCALE)
         tl.store(out + out_offsets, (acc / row_sum[:, None]).to(query.dtype), mask=valid[:, None])
         tl.store(lse + (kv_head * tokens + first_row) * GROUP + row, row_max + tl.log2(row_sum), mask=valid)
@@ -90,23 +111,23 @@ def _cache_pointer(address: tl.tensor, like: tl.tensor) -> Any:
 
 @triton.jit(do_not_specialize=["table_width"], do_not_specialize_on_alignment=["address"])
 def _decode_kernel(
-    qkv: tl.tensor, out: tl.tensor, address: tl.tensor, page_table: tl.tensor, positions: tl.tensor,
-    table_width: tl.tensor,
+    qkv: tl.tensor, sinks: tl.tensor, out: tl.tensor, address: tl.tensor, page_table: tl.tensor,
+    positions: tl.tensor, table_width: tl.tensor,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, SCALE: tl.constexpr,
-    PAGE_SIZE: tl.constexpr, BLOCK_M: tl.constexpr,
+    WINDOW: tl.constexpr, PAGE_SIZE: tl.constexpr, BLOCK_M: tl.constexpr,
 ) -> None:  # fmt: skip
     sequence, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
     row, in_page = tl.arange(0, BLOCK_M), tl.arange(0, PAGE_SIZE)
     qkv_offsets, out_offsets = query_offsets(sequence * GROUP + row, kv_head, KV_HEADS, GROUP, HEAD_DIM)
     query = tl.load(qkv + qkv_offsets, mask=row[:, None] < GROUP, other=0.0)
-    end = tl.load(positions + sequence).to(tl.int32) + 1
+    position = tl.load(positions + sequence).to(tl.int32)
     keys = _cache_pointer(address, qkv) + kv_head * 2 * PAGE_SIZE * HEAD_DIM
     offsets = in_page[:, None] * HEAD_DIM + tl.arange(0, HEAD_DIM)[None, :]
-    row_max, row_sum, acc = _init_softmax(BLOCK_M, HEAD_DIM)
-    for index in range(tl.cdiv(end, PAGE_SIZE)):
+    row_max, row_sum, acc = _init_softmax(sinks, kv_head * GROUP + row % GROUP, BLOCK_M, HEAD_DIM)
+    for index in range(first_block(position, WINDOW, PAGE_SIZE), position // PAGE_SIZE + 1):
         page = tl.load(page_table + sequence * table_width + index).to(tl.int64)
         block = keys + page * (KV_HEADS * 2 * PAGE_SIZE * HEAD_DIM) + offsets
-        visible = index * PAGE_SIZE + in_page < end
+        visible = is_visible(index * PAGE_SIZE + in_page, position, WINDOW)
         key = tl.load(block, mask=visible[:, None], other=0.0)
         value = tl.load(block + PAGE_SIZE * HEAD_DIM, mask=visible[:, None], other=0.0)
         scores = tl.where(visible[None, :], tl.dot(query, tl.trans(key)), float("-inf"))
@@ -116,10 +137,10 @@ def _decode_kernel(
 
 @triton.jit(do_not_specialize=["table_width", "tiles"], do_not_specialize_on_alignment=["address"])
 def _extend_kernel(
-    qkv: tl.tensor, out: tl.tensor, address: tl.tensor, page_table: tl.tensor, spans: tl.tensor,
-    table_width: tl.tensor, tiles: tl.tensor,
+    qkv: tl.tensor, sinks: tl.tensor, out: tl.tensor, address: tl.tensor, page_table: tl.tensor,
+    spans: tl.tensor, table_width: tl.tensor, tiles: tl.tensor,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, SCALE: tl.constexpr,
-    PAGE_SIZE: tl.constexpr, BLOCK_M: tl.constexpr,
+    WINDOW: tl.constexpr, PAGE_SIZE: tl.constexpr, BLOCK_M: tl.constexpr,
 ) -> None:  # fmt: skip
     tile, kv_head, first_row, length, sequence, prefix_len, _ = find_span(spans, tiles, KV_HEADS)
     if tile * BLOCK_M < length * GROUP:
@@ -130,16 +151,16 @@ def _extend_kernel(
         end = prefix_len + tl.minimum(length, (tile * BLOCK_M + BLOCK_M - 1) // GROUP + 1)
         keys = _cache_pointer(address, qkv) + kv_head * 2 * PAGE_SIZE * HEAD_DIM
         offsets = in_page[:, None] * HEAD_DIM + tl.arange(0, HEAD_DIM)[None, :]
-        row_max, row_sum, acc = _init_softmax(BLOCK_M, HEAD_DIM)
-        for index in range(tl.cdiv(end, PAGE_SIZE)):
+        row_max, row_sum, acc = _init_softmax(sinks, kv_head * GROUP + row % GROUP, BLOCK_M, HEAD_DIM)
+        first_position = prefix_len + tile * BLOCK_M // GROUP
+        for index in range(first_block(first_position, WINDOW, PAGE_SIZE), tl.cdiv(end, PAGE_SIZE)):
             page = tl.load(page_table + sequence * table_width + index).to(tl.int64)
             block = keys + page * (KV_HEADS * 2 * PAGE_SIZE * HEAD_DIM) + offsets
             column = index * PAGE_SIZE + in_page
             key = tl.load(block, mask=column[:, None] < end, other=0.0)
             value = tl.load(block + PAGE_SIZE * HEAD_DIM, mask=column[:, None] < end, other=0.0)
-            scores = tl.where(
-                column[None, :] <= position[:, None], tl.dot(query, tl.trans(key)), float("-inf")
-            )
+            visible = is_visible(column[None, :], position[:, None], WINDOW)
+            scores = tl.where(visible, tl.dot(query, tl.trans(key)), float("-inf"))
             row_max, row_sum, acc = _update_softmax(row_max, row_sum, acc, scores, value, SCALE)
         tl.store(out + out_offsets, (acc / row_sum[:, None]).to(query.dtype), mask=valid[:, None])
 
@@ -161,61 +182,69 @@ def _store_kv_kernel(
 
 class _PackedAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, qkv: Tensor, kv_heads: int, packing: Packing) -> Tensor:
-        heads = Heads.of(qkv, kv_heads)
-        out = qkv.new_empty(len(qkv), kv_heads * heads.group, heads.head_dim)
-        lse = qkv.new_empty(kv_heads, len(qkv), heads.group, dtype=torch.float32)
-        tiles = triton.cdiv(packing.max_length * heads.group, PACKED_CONFIG["BLOCK_M"])
-        _packed_kernel[(tiles * kv_heads * len(packing.spans),)](
-            qkv, out, lse, packing.span_table, len(qkv), tiles, *heads, PAGE_SIZE, **PACKED_CONFIG,
+    def forward(ctx: Any, qkv: Tensor, sinks: Tensor | None, heads: Heads, packing: Packing) -> Tensor:
+        out = qkv.new_empty(len(qkv), heads.kv_heads * heads.group, heads.head_dim)
+        lse = qkv.new_empty(heads.kv_heads, len(qkv), heads.group, dtype=torch.float32)
+        launch = WIDE_PACKED_CONFIG if heads.is_wide else PACKED_CONFIG
+        tiles = triton.cdiv(packing.max_length * heads.group, launch["BLOCK_M"])
+        _packed_kernel[(tiles * heads.kv_heads * len(packing.spans),)](
+            qkv, sinks, out, lse, packing.span_table, len(qkv), tiles, *heads, PAGE_SIZE, **launch,
             enable_fp_fusion=False,
         )  # fmt: skip
-        ctx.save_for_backward(qkv, out, lse)
+        ctx.save_for_backward(qkv, sinks, out, lse)
         ctx.heads, ctx.packing = heads, packing
         return out
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
-        qkv, out, lse = ctx.saved_tensors
-        grad_qkv = triton_attention_backward.backward(
-            qkv, out, lse, grad_out.contiguous(), ctx.heads, ctx.packing
+        qkv, sinks, out, lse = ctx.saved_tensors
+        grad_qkv, grad_sinks = triton_attention_backward.backward(
+            qkv, sinks, out, lse, grad_out.contiguous(), ctx.heads, ctx.packing
         )
-        return grad_qkv, None, None
+        return grad_qkv, grad_sinks, None, None
 
 
-def packed(qkv: Tensor, kv_heads: int, packing: Packing) -> Tensor:
-    out: Tensor = _PackedAttention.apply(qkv, kv_heads, packing)  # type: ignore[no-untyped-call]
-    return out
+def packed(qkv: Tensor, settings: AttentionSettings, packing: Packing) -> Tensor:
+    return _PackedAttention.apply(qkv, settings.sinks, Heads.of(qkv, settings), packing)  # type: ignore[no-untyped-call, no-any-return]
 
 
 def paged_decode(
-    qkv: Tensor, kv_heads: int, cache: Tensor, page_table: Tensor, positions: Tensor, exact: bool = True
+    qkv: Tensor,
+    settings: AttentionSettings,
+    cache: Tensor,
+    page_table: Tensor,
+    positions: Tensor,
+    exact: bool = True,
 ) -> Tensor:
-    heads = Heads.of(qkv, kv_heads)
-    out = qkv.new_empty(len(qkv), kv_heads * heads.group, heads.head_dim)
+    heads = Heads.of(qkv, settings)
+    out = qkv.new_empty(len(qkv), heads.kv_heads * heads.group, heads.head_dim)
     launch = PAGED_CONFIG if exact else PAGED_INEXACT_CONFIG
+    launch = WIDE_PAGED_CONFIG if heads.is_wide else launch
     launch = launch | {"BLOCK_M": max(launch["BLOCK_M"], triton.next_power_of_2(heads.group))}
-    _decode_kernel[(len(qkv) * kv_heads,)](
-        qkv, out, cache, page_table, positions, page_table.stride(0), *heads, PAGE_SIZE, **launch,
-        enable_fp_fusion=False,
+    _decode_kernel[(len(qkv) * heads.kv_heads,)](
+        qkv, settings.sinks, out, cache, page_table, positions, page_table.stride(0), *heads, PAGE_SIZE,
+        **launch, enable_fp_fusion=False,
     )  # fmt: skip
     return out
 
 
-def paged_extend(qkv: Tensor, kv_heads: int, cache: Tensor, page_table: Tensor, packing: Packing) -> Tensor:
-    heads = Heads.of(qkv, kv_heads)
-    out = qkv.new_empty(len(qkv), kv_heads * heads.group, heads.head_dim)
-    tiles = triton.cdiv(packing.max_length * heads.group, PAGED_CONFIG["BLOCK_M"])
-    _extend_kernel[(tiles * kv_heads * len(packing.spans),)](
-        qkv, out, cache, page_table, packing.span_table, page_table.stride(0), tiles, *heads, PAGE_SIZE,
-        **PAGED_CONFIG, enable_fp_fusion=False,
+def paged_extend(
+    qkv: Tensor, settings: AttentionSettings, cache: Tensor, page_table: Tensor, packing: Packing
+) -> Tensor:
+    heads = Heads.of(qkv, settings)
+    out = qkv.new_empty(len(qkv), heads.kv_heads * heads.group, heads.head_dim)
+    launch = WIDE_PAGED_CONFIG if heads.is_wide else PAGED_CONFIG
+    tiles = triton.cdiv(packing.max_length * heads.group, launch["BLOCK_M"])
+    _extend_kernel[(tiles * heads.kv_heads * len(packing.spans),)](
+        qkv, settings.sinks, out, cache, page_table, packing.span_table, page_table.stride(0), tiles, *heads,
+        PAGE_SIZE, **launch, enable_fp_fusion=False,
     )  # fmt: skip
     return out
 
 
 def store_kv(qkv: Tensor, kv_heads: int, cache: Tensor, rows: Tensor, slots: Tensor) -> None:
-    heads = Heads.of(qkv, kv_heads)
+    _, heads, head_dim = qkv.shape
     block = triton.next_power_of_2(2 * kv_heads)
     _store_kv_kernel[(len(rows),)](
-        qkv, cache, rows, slots, kv_heads, heads.group, heads.head_dim, PAGE_SIZE, block
+        qkv, cache, rows, slots, kv_heads, heads // kv_heads - 2, head_dim, PAGE_SIZE, block
     )

@@ -6,10 +6,19 @@ import triton.language as tl
 from torch import Tensor
 
 from rlctl.engine.kernels.packing import Packing
-from rlctl.engine.kernels.triton_spans import Heads, find_span, key_offsets, query_offsets
+from rlctl.engine.kernels.triton_spans import (
+    LOG2_E,
+    Heads,
+    find_span,
+    first_block,
+    is_visible,
+    key_offsets,
+    query_offsets,
+)
 
 GRAD_QUERY_CONFIG = {"BLOCK_N": 32, "BLOCK_M": 64, "num_warps": 4, "num_stages": 3}
 GRAD_KV_CONFIG = {"BLOCK_N": 64, "BLOCK_M": 32, "num_warps": 4, "num_stages": 3}
+_LOG2_E = tl.constexpr(LOG2_E)
 
 
 @triton.jit(do_not_specialize=["tokens", "tiles"])
@@ -17,7 +26,7 @@ def _grad_query_kernel(
     qkv: tl.tensor, out: tl.tensor, grad_out: tl.tensor, grad_qkv: tl.tensor, lse: tl.tensor,
     deltas: tl.tensor, spans: tl.tensor, tokens: tl.tensor, tiles: tl.tensor,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, SCALE: tl.constexpr,
-    BLOCK_N: tl.constexpr, BLOCK_M: tl.constexpr,
+    WINDOW: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_M: tl.constexpr,
 ) -> None:  # fmt: skip
     """Write the gradient of the queries, and each row's `delta = sum(grad_out * out)` for the next kernel."""
     tile, kv_head, first_row, length, prompt_row, prefix_len, _ = find_span(spans, tiles, KV_HEADS)
@@ -37,41 +46,48 @@ def _grad_query_kernel(
         keys = qkv + (KV_HEADS * GROUP + kv_head) * HEAD_DIM + tl.arange(0, HEAD_DIM)[None, :]
         end = prefix_len + tl.minimum(length, (tile * BLOCK_M + BLOCK_M - 1) // GROUP + 1)
         grad_query = tl.zeros([BLOCK_M, HEAD_DIM], tl.float32)
-        for start in range(0, end, BLOCK_N):
+        first_key = first_block(prefix_len + tile * BLOCK_M // GROUP, WINDOW, BLOCK_N) * BLOCK_N
+        for start in range(first_key, end, BLOCK_N):
             column = start + tl.arange(0, BLOCK_N)
             block = keys + key_offsets(column, first_row, prompt_row, prefix_len, KV_HEADS, GROUP, HEAD_DIM)
             key = tl.load(block, mask=column[:, None] < end, other=0.0)
             value = tl.load(block + KV_HEADS * HEAD_DIM, mask=column[:, None] < end, other=0.0)
             probs = tl.exp2(tl.dot(query, tl.trans(key)) * SCALE - row_lse[:, None])
-            probs = tl.where(column[None, :] <= position[:, None], probs, 0.0)
+            probs = tl.where(is_visible(column[None, :], position[:, None], WINDOW), probs, 0.0)
             grad_scores = probs * (tl.dot(grad_rows, tl.trans(value)) - delta[:, None])
             grad_query = tl.dot(grad_scores.to(key.dtype), key, grad_query)
-        tl.store(grad_qkv + qkv_offsets, (grad_query * HEAD_DIM**-0.5).to(query.dtype), mask=valid[:, None])
+        tl.store(
+            grad_qkv + qkv_offsets, (grad_query * (SCALE / _LOG2_E)).to(query.dtype), mask=valid[:, None]
+        )
 
 
 @triton.jit(do_not_specialize=["tokens", "tiles"])
 def _grad_kv_kernel(
-    qkv: tl.tensor, grad_out: tl.tensor, grad_qkv: tl.tensor, lse: tl.tensor, deltas: tl.tensor,
-    spans: tl.tensor, tokens: tl.tensor, tiles: tl.tensor,
+    qkv: tl.tensor, positions: tl.tensor, grad_out: tl.tensor, grad_qkv: tl.tensor, lse: tl.tensor,
+    deltas: tl.tensor, spans: tl.tensor, tokens: tl.tensor, tiles: tl.tensor,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, SCALE: tl.constexpr,
-    BLOCK_N: tl.constexpr, BLOCK_M: tl.constexpr,
+    WINDOW: tl.constexpr, KEYS: tl.constexpr, VALUES: tl.constexpr, BLOCK_N: tl.constexpr,
+    BLOCK_M: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Write the gradients of the keys and values.
+    """Write the gradients of the keys if `KEYS`, and of the values if `VALUES`.
 
     The rows from a key's own to its span's `visible_end` attend to it. For a prompt, that is the whole group.
     """
-    tile, kv_head, first_row, length, _, _, visible_end = find_span(spans, tiles, KV_HEADS)
+    tile, kv_head, first_row, length, _, prefix_len, visible_end = find_span(spans, tiles, KV_HEADS)
     if tile * BLOCK_N < length:
-        key_row = first_row + tile * BLOCK_N + tl.arange(0, BLOCK_N)
-        in_span = key_row[:, None] < first_row + length
+        in_tile = tile * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]
+        key_row, in_span = first_row + in_tile, in_tile < length
         key_index = (key_row.to(tl.int64) * (GROUP + 2) + GROUP) * KV_HEADS + kv_head
-        offsets = (key_index * HEAD_DIM)[:, None] + tl.arange(0, HEAD_DIM)[None, :]
+        offsets = key_index * HEAD_DIM + tl.arange(0, HEAD_DIM)[None, :]
         key = tl.load(qkv + offsets, mask=in_span, other=0.0)
         value = tl.load(qkv + offsets + KV_HEADS * HEAD_DIM, mask=in_span, other=0.0)
-        grad_key, grad_value = (
-            tl.zeros([BLOCK_N, HEAD_DIM], tl.float32),
-            tl.zeros([BLOCK_N, HEAD_DIM], tl.float32),
-        )
+        grad_key = tl.zeros([BLOCK_N, HEAD_DIM], tl.float32)
+        grad_value = tl.zeros([BLOCK_N, HEAD_DIM], tl.float32)
+        if (
+            WINDOW is not None
+        ):  # if the last window over this tile ends within the span, later rows are skipped
+            window_end = (tile + 1) * BLOCK_N + WINDOW
+            visible_end = tl.where(window_end <= length, first_row + window_end, visible_end)
         for start in range((first_row + tile * BLOCK_N) * GROUP, visible_end * GROUP, BLOCK_M):
             pair = start + tl.arange(0, BLOCK_M)
             valid = pair < visible_end * GROUP
@@ -79,25 +95,45 @@ def _grad_kv_kernel(
             query = tl.load(qkv + qkv_offsets, mask=valid[:, None], other=0.0)
             grad_rows = tl.load(grad_out + out_offsets, mask=valid[:, None], other=0.0)
             row_lse = tl.load(lse + kv_head * tokens * GROUP + pair, mask=valid, other=0.0)
-            delta = tl.load(deltas + kv_head * tokens * GROUP + pair, mask=valid, other=0.0)
-            probs = tl.exp2(tl.dot(key, tl.trans(query)) * SCALE - row_lse[None, :])
-            probs = tl.where(key_row[:, None] * GROUP <= pair[None, :], probs, 0.0)
-            grad_value = tl.dot(probs.to(key.dtype), grad_rows, grad_value)
-            grad_scores = probs * (tl.dot(value, tl.trans(grad_rows)) - delta[None, :])
-            grad_key = tl.dot(grad_scores.to(key.dtype), query, grad_key)
-        tl.store(grad_qkv + offsets, (grad_key * HEAD_DIM**-0.5).to(key.dtype), mask=in_span)
-        tl.store(grad_qkv + offsets + KV_HEADS * HEAD_DIM, grad_value.to(key.dtype), mask=in_span)
+            visible = key_row * GROUP <= pair[None, :]
+            if WINDOW is not None:
+                position = tl.load(positions + pair // GROUP, mask=valid, other=0).to(tl.int32)
+                visible = is_visible(prefix_len + in_tile, position[None, :], WINDOW)
+            probs = tl.where(visible, tl.exp2(tl.dot(key, tl.trans(query)) * SCALE - row_lse[None, :]), 0.0)
+            if VALUES:
+                grad_value = tl.dot(probs.to(key.dtype), grad_rows, grad_value)
+            if KEYS:
+                delta = tl.load(deltas + kv_head * tokens * GROUP + pair, mask=valid, other=0.0)
+                grad_scores = probs * (tl.dot(value, tl.trans(grad_rows)) - delta[None, :])
+                grad_key = tl.dot(grad_scores.to(key.dtype), query, grad_key)
+        if KEYS:
+            tl.store(grad_qkv + offsets, (grad_key * (SCALE / _LOG2_E)).to(key.dtype), mask=in_span)
+        if VALUES:
+            tl.store(grad_qkv + offsets + KV_HEADS * HEAD_DIM, grad_value.to(key.dtype), mask=in_span)
 
 
 def backward(
-    qkv: Tensor, out: Tensor, lse: Tensor, grad_out: Tensor, heads: Heads, packing: Packing
-) -> Tensor:
-    """Return the gradient of `qkv`. `lse` has each row's log-sum-exp in base 2, from the forward pass."""
+    qkv: Tensor,
+    sinks: Tensor | None,
+    out: Tensor,
+    lse: Tensor,
+    grad_out: Tensor,
+    heads: Heads,
+    packing: Packing,
+) -> tuple[Tensor, Tensor | None]:
+    """Return the gradients of `qkv` and the sinks. `lse` has each row's log-sum-exp in base 2."""
     grad_qkv, deltas = torch.empty_like(qkv), torch.empty_like(lse)
     shared = (grad_out, grad_qkv, lse, deltas, packing.span_table, len(qkv))
     spans = heads.kv_heads * len(packing.spans)
     tiles = triton.cdiv(packing.max_length * heads.group, GRAD_QUERY_CONFIG["BLOCK_M"])
     _grad_query_kernel[(tiles * spans,)](qkv, out, *shared, tiles, *heads, **GRAD_QUERY_CONFIG)
     tiles = triton.cdiv(packing.max_length, GRAD_KV_CONFIG["BLOCK_N"])
-    _grad_kv_kernel[(tiles * spans,)](qkv, *shared, tiles, *heads, **GRAD_KV_CONFIG)
-    return grad_qkv
+    # For a wide head, both accumulators together would not fit in the registers.
+    for keys, values in [(True, False), (False, True)] if heads.is_wide else [(True, True)]:
+        _grad_kv_kernel[(tiles * spans,)](
+            qkv, packing.positions, *shared, tiles, *heads, keys, values, **GRAD_KV_CONFIG
+        )
+    if sinks is None:
+        return grad_qkv, None
+    sink_probs = torch.exp2(sinks.float().view(heads.kv_heads, 1, heads.group) * LOG2_E - lse)
+    return grad_qkv, -(sink_probs * deltas).sum(1).flatten().to(sinks.dtype)

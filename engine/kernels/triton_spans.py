@@ -7,9 +7,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from rlctl.engine.kernels.attention import AttentionSettings
+
+LOG2_E = math.log2(math.e)
+
 
 class Heads(NamedTuple):
-    """The kernels' constants KV_HEADS, GROUP, HEAD_DIM and SCALE, in that order."""
+    """The kernels' constants KV_HEADS, GROUP, HEAD_DIM, SCALE and WINDOW, in that order."""
 
     kv_heads: int
     group: int
@@ -17,11 +21,36 @@ class Heads(NamedTuple):
     head_dim: int
     scale: float
     """The softmax scale, times log2(e) because the kernels use `exp2`."""
+    window: int | None
 
     @classmethod
-    def of(cls, qkv: Tensor, kv_heads: int) -> "Heads":
+    def of(cls, qkv: Tensor, settings: AttentionSettings) -> "Heads":
         _, heads, head_dim = qkv.shape
-        return cls(kv_heads, heads // kv_heads - 2, head_dim, math.log2(math.e) / math.sqrt(head_dim))
+        group = heads // settings.kv_heads - 2
+        return cls(settings.kv_heads, group, head_dim, LOG2_E * settings.scale, settings.window)
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether a head is too large for the usual tiles to fit in shared memory and registers."""
+        return self.head_dim > 128
+
+
+@triton.jit
+def first_block(position: tl.tensor, WINDOW: tl.constexpr, BLOCK: tl.constexpr) -> Any:
+    """Return the index of the first block of keys that the token at `position` attends to."""
+    block = 0
+    if WINDOW is not None:
+        block = tl.maximum(position - WINDOW + 1, 0) // BLOCK
+    return block
+
+
+@triton.jit
+def is_visible(column: tl.tensor, position: tl.tensor, WINDOW: tl.constexpr) -> Any:
+    """Return whether the token at `position` attends to the key at `column`."""
+    visible = column <= position
+    if WINDOW is not None:
+        visible = visible & (column > position - WINDOW)
+    return visible
 
 
 @triton.jit

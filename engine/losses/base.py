@@ -1,9 +1,11 @@
 """The interface of a loss, and the result of an optimizer step."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from rlctl.engine.common.trajectory import Floats
@@ -38,3 +40,10 @@ class Update:
     """The log-probabilities from the training forward pass, before the update."""
     arrays: dict[str, list[Floats]] = field(default_factory=dict)
     """The per-token arrays that the loss's `comparison` added."""
+    expert_load: NDArray[np.int64] | None = None
+    """For a mixture of experts, how many trained tokens each expert of each layer got."""
+
+
+def total_expert_load(updates: Iterable[Update]) -> NDArray[np.int64] | None:
+    loads = [update.expert_load for update in updates if update.expert_load is not None]
+    return np.stack(loads).sum(0) if loads else None

@@ -25,13 +25,14 @@ class Padded:
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """Every field but `inputs` has one entry for each sampled token, in the order of the trajectories."""
+    """Each tensor outside `inputs` has one entry for each sampled token, in the order of the trajectories."""
 
     inputs: Packing | Padded
     predicting_rows: Tensor
     targets: Tensor
     arrays: dict[str, Tensor]
     """The trajectories' arrays, and `sequence`, the index of each token's trajectory."""
+    sequences: int
 
 
 def split_by_tokens(
@@ -82,6 +83,7 @@ def collate(trajectories: Sequence[Trajectory], device: torch.device, *, packed:
         predicting_rows=upload(np.concatenate(rows)[sampled], device),
         targets=upload(responses[sampled], device),
         arrays={name: upload(values, device) for name, values in arrays.items()},
+        sequences=len(trajectories),
     )
 
 

@@ -24,7 +24,7 @@ def why_exact_is_impossible(model: ModelInfo, recipe: Recipe) -> str:
     dtype, head_dim = recipe.model.dtype, model.shape.head_dim
     if accelerator == "gpu" and not runs_triton(accelerator, dtype, head_dim):
         return (
-            "the batch-invariant GPU kernels need bfloat16 and a head size of 32, 64 or 128, "
+            "the batch-invariant GPU kernels need bfloat16 and a head size of 32, 64, 128 or 256, "
             f"and this is {dtype} with a head size of {head_dim}"
         )
     return ""

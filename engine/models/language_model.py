@@ -1,7 +1,8 @@
 """A transformers model as the trainer and the sampler use it: hidden states first, then logits in chunks."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,13 +13,18 @@ from rlctl.config.schema.lora import Lora
 from rlctl.engine.devices import Device, runs_triton
 from rlctl.engine.kernels import vocabulary
 from rlctl.engine.kernels.matmul import Projection
+from rlctl.engine.kernels.moe.inputs import Routing
 from rlctl.engine.kernels.packing import Packing
+from rlctl.engine.kernels.rowwise import NormSettings
 from rlctl.engine.kernels.suites import torch_kernels, triton_kernels
 from rlctl.engine.models import library_internals
+from rlctl.engine.models.architectures.parts import Attention, Rope
 from rlctl.engine.models.architectures.registry import ARCHITECTURES
 from rlctl.engine.models.batches import MicroBatch, Padded
 from rlctl.engine.models.chunks import in_chunks
-from rlctl.engine.models.layer import Attend, DecoderLayer, ForwardContext, PartBuilder
+from rlctl.engine.models.layers.builder import PartBuilder
+from rlctl.engine.models.layers.context import ForwardContext, MixerBackend, TrainingBackend
+from rlctl.engine.models.layers.decoder_layer import DecoderLayer
 from rlctl.engine.models.lora import Adapter, LoraProjection, base_name
 from rlctl.engine.models.meta_model import with_meta_parameters
 from rlctl.engine.models.teacher_outputs import LmHead, LogitScaling, TeacherOutputs
@@ -26,6 +32,22 @@ from rlctl.errors import RlctlError
 from rlctl.run.plan import ModelInfo
 
 _DIVERGENCE_COPIES = 4  # a divergence holds several float32 copies of its logits
+
+
+class DecoderOutput(NamedTuple):
+    hidden: Tensor
+    routings: list[Routing]
+    """The choices of each MoE layer for every row. They are kept only while gradients are recorded."""
+
+
+class TokenScores(NamedTuple):
+    """The result of a forward pass. Each tensor has an entry for each of the batch's sampled tokens."""
+
+    logprobs: Tensor
+    entropy: Tensor
+    distillation: dict[str, Tensor]
+    """With a teacher, `divergence` and `teacher_logprob`."""
+    routings: list[Routing]
 
 
 class LanguageModel(nn.Module):
@@ -59,14 +81,17 @@ class LanguageModel(nn.Module):
 
     def _install_native_layers(self) -> None:
         architecture = ARCHITECTURES[self.hf.config.model_type]
-        builder = PartBuilder(self.shape, self.kernels, LoraProjection if self.adapter else Projection)
-        decoder = self.hf.model
-        self.layer_specs = architecture.layer_specs(self.hf.config)
+        config, decoder = self.hf.config.get_text_config(), self.hf.get_decoder()
+        norms = NormSettings(config.rms_norm_eps, architecture.norm_offset)
+        builder = PartBuilder(self.kernels, norms, LoraProjection if self.adapter else Projection)
+        self.layer_specs = architecture.layer_specs(config)
+        mixers = (spec.mixer for spec in self.layer_specs)
+        self._ropes = {mixer.rope for mixer in mixers if isinstance(mixer, Attention) and mixer.rope}
         decoder.layers = nn.ModuleList(
             DecoderLayer(decoder.layers[index], index, spec, builder)
             for index, spec in enumerate(self.layer_specs)
         )
-        self._final_norm = builder.build(architecture.final_norm, decoder)
+        self._final_norm = builder.norm(decoder, "norm")
         self._lm_head = Projection(self.hf.get_output_embeddings())
         self.projections = [*builder.projections, self._lm_head]
 
@@ -98,7 +123,9 @@ class LanguageModel(nn.Module):
         self._keeps_logits = False
 
     def decoder_layers(self) -> list[nn.Module]:
-        return list(self.hf.model.layers) if self.is_native else library_internals.decoder_layers(self.hf)
+        if self.is_native:
+            return list(self.hf.get_decoder().layers)
+        return library_internals.decoder_layers(self.hf)
 
     def enable_gradient_checkpointing(self) -> None:
         """Turn on gradient checkpointing. transformers' switch needs training mode, which enables dropout."""
@@ -111,11 +138,7 @@ class LanguageModel(nn.Module):
 
     def forward(
         self, batch: MicroBatch, temperature: float, teacher: TeacherOutputs | None = None
-    ) -> tuple[Tensor, ...]:
-        """Return the log-probability and the entropy at each of the batch's sampled tokens.
-
-        With a teacher, the divergence and the teacher's log-probability follow those two.
-        """
+    ) -> TokenScores:
         teacher_chunks = teacher.chunks(max(16, self.chunk_rows // _DIVERGENCE_COPIES)) if teacher else []
         sizes = [len(states) for _, states in teacher_chunks]
         sizes = sizes or [len(chunk) for chunk in batch.targets.split(self.chunk_rows)]
@@ -131,21 +154,27 @@ class LanguageModel(nn.Module):
         # Unless the logits are to be saved, the backward pass recomputes them a chunk at a time. It starts
         # with the last chunk, so that chunk's logits can stay.
         dropped = 0 if self._keeps_logits and not teacher else len(sizes) - 1
-        recomputed, *saved = self.hidden_states(batch).split([sum(sizes[:dropped]), *sizes[dropped:]])
+        hidden_states, routings = self._run_decoder(batch)
+        recomputed, *saved = hidden_states.split([sum(sizes[:dropped]), *sizes[dropped:]])
         lm_head = self.hf.get_output_embeddings().parameters() if self.separable_head else ()
         results = [in_chunks(score, recomputed, sizes[:dropped], lm_head)] if dropped else []
         results += [score(chunk, hidden) for chunk, hidden in enumerate(saved, dropped)]
-        return tuple(torch.cat(column) for column in zip(*results, strict=True))
+        logprobs, entropy, *compared = (torch.cat(column) for column in zip(*results, strict=True))
+        distillation = dict(zip(("divergence", "teacher_logprob"), compared, strict=False))
+        return TokenScores(logprobs, entropy, distillation, routings)
 
     def hidden_states(self, batch: MicroBatch) -> Tensor:
         """Return the input of lm_head for each of the batch's sampled tokens."""
+        return self._run_decoder(batch).hidden
+
+    def _run_decoder(self, batch: MicroBatch) -> DecoderOutput:
         inputs = batch.inputs
         if isinstance(inputs, Packing):
-            attend = self.packed_attention(inputs, self.kernels.train)
-            hidden = self.forward_native(inputs.tokens, inputs.positions, attend)
+            backend = TrainingBackend(self.kernels, inputs)
+            hidden, routings = self.forward_native(inputs.tokens, inputs.positions, backend)
         else:
-            hidden = self._forward_fallback(inputs)
-        return hidden.index_select(0, batch.predicting_rows)
+            hidden, routings = self._forward_fallback(inputs), []
+        return DecoderOutput(hidden.index_select(0, batch.predicting_rows), routings)
 
     def detached_lm_head(self) -> LmHead:
         """Return lm_head apart from the model, which must not be sharded."""
@@ -155,20 +184,27 @@ class LanguageModel(nn.Module):
         bias = None if lm_head.bias is None else lm_head.bias.detach()
         return LmHead(lm_head.weight.detach(), bias, self._logit_scaling)
 
-    def forward_native(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        """Return the final hidden states of a flat row of tokens. `attend` decides what each token sees."""
-        decoder = self.hf.model
+    def forward_native(self, tokens: Tensor, positions: Tensor, backend: MixerBackend) -> DecoderOutput:
+        """Run the decoder on a flat row of tokens. The backend decides what each token sees."""
+        decoder = self.hf.get_decoder()
         x = decoder.embed_tokens(tokens)
-        cos, sin = decoder.rotary_emb(x.new_empty(0, dtype=torch.float32), positions[None])
         residual = torch.zeros_like(x)
-        context = ForwardContext(cos[0].contiguous(), sin[0].contiguous(), attend)
+        context = ForwardContext({rope: self._cos_sin(rope, positions) for rope in self._ropes}, backend)
+        routings = []
         for layer in decoder.layers:
-            x, residual = layer(x, residual, context)
-        hidden: Tensor = self._final_norm(x, residual)[0]
-        return hidden
+            x, residual, routing = layer(x, residual, context)
+            if routing and torch.is_grad_enabled():
+                routings.append(routing)
+        return DecoderOutput(self._final_norm.fused_add(x, residual)[0], routings)
 
-    def packed_attention(self, packing: Packing, kernel: Callable[[Tensor, int, Packing], Tensor]) -> Attend:
-        return lambda layer, qkv: kernel(qkv, self.shape.kv_heads, packing)
+    def _cos_sin(self, rope: Rope, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """Most families repeat the angles for the second half of the rotated values. That half is dropped."""
+        like = positions.new_empty(0, dtype=torch.float32)
+        layer_type = [rope.layer_type] if rope.layer_type else []
+        position_ids = positions.expand(3, 1, -1) if rope.is_multimodal else positions[None]
+        tables = self.hf.get_decoder().rotary_emb(like, position_ids, *layer_type)
+        cos, sin = (table[0, :, : rope.dim // 2].contiguous() for table in tables)
+        return cos, sin
 
     def logits(self, hidden: Tensor) -> Tensor:
         if self.is_native:
@@ -231,8 +267,8 @@ class Critic(LanguageModel):
 
     def forward(
         self, batch: MicroBatch, temperature: float, teacher: TeacherOutputs | None = None
-    ) -> tuple[Tensor, ...]:
+    ) -> TokenScores:
         """Return the value before each sampled token, in place of its log-probability."""
         head = self.hf.value_head
         values = (self.hidden_states(batch).float() * head.weight.float()).sum(1) + head.bias.float()
-        return values, torch.zeros_like(values)
+        return TokenScores(values, torch.zeros_like(values), {}, [])

@@ -3,17 +3,16 @@
 The settings depend on a device's total memory, never on what is free, and are decided once per run.
 """
 
-import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import msgspec
 
 from rlctl.config.recipe import Recipe
+from rlctl.engine.kernels.activations import Glu
 from rlctl.engine.models.architectures.base import LayerSpec
-from rlctl.engine.models.architectures.llama import LLAMA
-from rlctl.engine.models.architectures.registry import ARCHITECTURES
-from rlctl.run.plan import ModelInfo, ModelShape, Plan
+from rlctl.engine.models.architectures.parts import Attention, GatedMLP
+from rlctl.run.plan import LayerShape, ModelInfo, ModelShape, Plan
 
 # A larger micro-batch has little overhead left to save. Launching one of 28 layers can take the host 0.2 s,
 # in which an H200 trains a 0.6B model on 24,000 tokens.
@@ -144,39 +143,54 @@ def resident_memory(shape: ModelShape, recipe: Recipe, scorers: Mapping[str, Mod
     )
 
 
-def _layer_spec(architecture: str) -> LayerSpec:
-    """Return the layer to estimate with, given a `ModelInfo.architecture`. Others count as Llama's."""
-    by_class = {known.model_class: known for known in ARCHITECTURES.values()}
-    return by_class.get(architecture, LLAMA).layer_types["full_attention"]
+def _layer_shapes(shape: ModelShape) -> tuple[LayerShape, ...]:
+    """Return a model's kinds of layer. Without a native architecture, its layers count as Llama's."""
+    attention = Attention(shape.heads, shape.kv_heads, shape.head_dim, scale=1.0, rope=None)
+    llama = LayerSpec(attention, GatedMLP(shape.intermediate, Glu())).shape(shape.hidden)
+    return shape.layer_shapes or (msgspec.structs.replace(llama, count=shape.layers),)
 
 
-def activation_bytes(shape: ModelShape, recipe: Recipe, checkpointing: bool, architecture: str) -> int:
+def _largest_layer_bytes(shape: ModelShape, recipe: Recipe) -> int:
+    return max(layer.activations for layer in _layer_shapes(shape)) * value_bytes(recipe)
+
+
+def activation_bytes(shape: ModelShape, recipe: Recipe, checkpointing: bool) -> int:
     """Estimate the bytes that the backward pass needs saved, per token."""
-    layer = sum(part.activation_values(shape) for part in _layer_spec(architecture))
+    layers, largest = _layer_shapes(shape), _largest_layer_bytes(shape, recipe)
     if checkpointing:
-        return (shape.layers * shape.hidden + 2 * layer) * value_bytes(recipe)
+        router_logits = sum(4 * layer.experts * layer.count for layer in layers)
+        return shape.layers * shape.hidden * value_bytes(recipe) + router_logits + 2 * largest
     logits = shape.vocabulary if recipe.resources.accelerator == "gpu" else 0
-    return ((shape.layers + 1) * layer + logits) * value_bytes(recipe)
+    return (sum(layer.activations * layer.count for layer in layers) + logits) * value_bytes(recipe) + largest
 
 
-def offloaded_bytes(shape: ModelShape, recipe: Recipe, checkpointing: bool, architecture: str) -> int:
+def offloaded_bytes(shape: ModelShape, recipe: Recipe, checkpointing: bool) -> int:
     """Estimate the activation bytes per token that `train.offload` moves to the host: all but two layers'."""
     if "activations" not in recipe.train.offload:
         return 0
-    two_layers = activation_bytes(msgspec.structs.replace(shape, layers=0), recipe, True, architecture)
-    return max(0, activation_bytes(shape, recipe, checkpointing, architecture) - two_layers)
+    return max(0, activation_bytes(shape, recipe, checkpointing) - 2 * _largest_layer_bytes(shape, recipe))
 
 
-def kv_cache_bytes(shape: ModelShape, recipe: Recipe, architecture: str) -> int:
-    """Return the bytes of KV cache per token."""
-    layer = math.prod(_layer_spec(architecture).mixer.kv_cache_shape(shape))
-    return shape.layers * layer * value_bytes(recipe)
+def cache_bytes(shape: ModelShape, recipe: Recipe, tokens: int) -> int:
+    """Return the most that one sequence takes of the cache: keys and values, and any recurrent state.
+
+    A sliding window saves nothing here, since one long turn of an episode is cached whole for a moment.
+    """
+    return sum(
+        layer.count
+        * ((tokens * layer.kv_cache + layer.conv_state) * value_bytes(recipe) + 4 * layer.recurrent_state)
+        for layer in _layer_shapes(shape)
+    )
+
+
+def server_token_bytes(shape: ModelShape, recipe: Recipe) -> int:
+    """Return a server's bytes of cache per token. A server may size every layer as an attention layer."""
+    return 2 * shape.layers * shape.kv_heads * shape.head_dim * value_bytes(recipe)
 
 
 def choose_memory_settings(plan: Plan, recipe: Recipe, device_bytes: int) -> MemorySettings:
     """Choose the micro-batch size, gradient checkpointing and the sampler's batch size for a device."""
-    shape, architecture = plan.model.shape, plan.model.architecture
-    train, resources = recipe.train, recipe.resources
+    shape, train, resources = plan.model.shape, recipe.train, recipe.resources
     resident = resident_memory(shape, recipe, plan.scorers)
     if resources.accelerator == "cpu":
         device_bytes = device_bytes // recipe.workers_per_node - resident.host
@@ -187,16 +201,16 @@ def choose_memory_settings(plan: Plan, recipe: Recipe, device_bytes: int) -> Mem
     if checkpointing == "auto":
         unit = 2 * longest if recipe.algorithm.trains_on_pairs else longest
         needed = unit if train.micro_batch_tokens == "auto" else max(unit, train.micro_batch_tokens)
-        checkpointing = needed * activation_bytes(shape, recipe, False, architecture) > budget
+        checkpointing = needed * activation_bytes(shape, recipe, False) > budget
     tokens = train.micro_batch_tokens
     if tokens == "auto":
-        fitting = budget // activation_bytes(shape, recipe, checkpointing, architecture)
+        fitting = budget // activation_bytes(shape, recipe, checkpointing)
         tokens = max(256, min(_MAX_MICRO_BATCH_TOKENS[resources.accelerator], fitting // 256 * 256))
 
     batch = min(recipe.rollout.max_batch_size, max_completions(plan))
     # transformers' KV cache is not paged, and is copied as it grows.
     if not (plan.model.is_native or recipe.rollout.is_server):
-        batch = max(1, min(batch, budget // (2 * longest * kv_cache_bytes(shape, recipe, architecture))))
+        batch = max(1, min(batch, budget // (2 * cache_bytes(shape, recipe, longest))))
     return MemorySettings(tokens, checkpointing, batch)
 
 

@@ -81,14 +81,19 @@ def _inspect(folder: Path, trusted: bool, kind: Any) -> Any:
         vocabulary=text.vocab_size,
         in_use=max(0, _count_parameters(model) - sum(layer_sizes)) + sum(layer_sizes[-2:]),
     )
-    obstacle = _why_not_native(model, layers)
+    obstacle = _why_not_native(model)
+    path_reason = obstacle
+    if not obstacle:
+        architecture = ARCHITECTURES[config.model_type]
+        shape = msgspec.structs.replace(shape, layer_shapes=architecture.layer_shapes(text))
+        path_reason = f"{config.model_type} with {architecture.describe(text)}"
     inspection = _Inspection(
         architecture=type(model).__name__,
         shape=shape,
         positions=getattr(text, "max_position_embeddings", None),
         eos_token_id=getattr(text, "eos_token_id", None),
         is_native=not obstacle,
-        path_reason=obstacle or f"{config.model_type} with full attention in every layer",
+        path_reason=path_reason,
     )
     return msgspec.to_builtins(inspection)
 
@@ -111,14 +116,16 @@ def _mlp_width(config: Any) -> int:
     return active_experts * (expert + size("hidden_size")) + shared if active_experts else dense
 
 
-def _why_not_native(model: Any, layers: list[Any]) -> str:
+def _why_not_native(model: Any) -> str:
     """Return why a model must take the transformers fallback, or "" if the native kernels can run it."""
     if not type(model).__module__.startswith("transformers."):
         return "it comes with code of its own"
     model_type = model.config.model_type
     if model_type not in ARCHITECTURES:
         return f"the native kernels serve {', '.join(ARCHITECTURES)}, and this is {model_type}"
-    return ARCHITECTURES[model_type].why_unsupported(model.config, layers)
+    return ARCHITECTURES[model_type].why_unsupported(
+        model.config.get_text_config(), model.get_decoder().layers
+    )
 
 
 def _stop_tokens(folder: Path, inspection: _Inspection, tokenizer: Any) -> list[int]:

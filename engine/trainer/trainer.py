@@ -15,9 +15,10 @@ from torch.profiler import record_function
 from rlctl.config.schema.train import Train
 from rlctl.engine.common.trajectory import Floats, Key, Trajectory
 from rlctl.engine.devices import Device
+from rlctl.engine.losses import load_balancing
 from rlctl.engine.losses.base import Loss, Update
 from rlctl.engine.models.batches import MicroBatch, collate, per_trajectory, split_by_tokens
-from rlctl.engine.models.language_model import LanguageModel
+from rlctl.engine.models.language_model import LanguageModel, TokenScores
 from rlctl.engine.models.shards import Shard, local_shard
 from rlctl.engine.profiling.phases import phase
 from rlctl.engine.trainer import offload
@@ -48,9 +49,9 @@ class Trainer:
         """Return the log-probabilities of each trajectory's sampled tokens under a named model."""
         logprobs = []
         for batch, is_real in self._micro_batches(self._cut(trajectories)):
-            scores, _ = self.models[model](batch, temperature)
+            scores = self.models[model](batch, temperature)
             if is_real:
-                logprobs.append(scores)
+                logprobs.append(scores.logprobs)
         return per_trajectory(logprobs, trajectories)
 
     def train(
@@ -69,29 +70,39 @@ class Trainer:
         offloads = "activations" in self._settings.offload
         per_token: defaultdict[str, list[Tensor]] = defaultdict(list)
         sums: defaultdict[str, list[Tensor]] = defaultdict(list)
+        loads: list[Tensor] = []
         for batch, is_real in self._micro_batches(splits):
             saving = offload.activations_on_host(self._device.torch) if offloads else nullcontext()
             with record_function("forward"), torch.set_grad_enabled(lr is not None), saving:
                 teacher = next(teacher_outputs) if teacher_outputs and is_real else None
-                logprobs, entropy, *compared = self._weights.trained(batch, loss.temperature, teacher)
-                distillation = dict(zip(("divergence", "teacher_logprob"), compared, strict=False))
-                if is_real:
-                    terms = loss(logprobs, entropy, batch.arrays | distillation)
-                else:
-                    terms = {"loss": logprobs.sum() * 0}
+                scores = self._weights.trained(batch, loss.temperature, teacher)
+                terms = self._terms(loss, scores, batch) if is_real else {"loss": scores.logprobs.sum() * 0}
             if lr is not None:
                 with record_function("backward"):
                     terms["loss"].backward()
             if is_real:
-                for name, values in ({"logprobs": logprobs} | distillation).items():
+                for name, values in ({"logprobs": scores.logprobs} | scores.distillation).items():
                     per_token[name].append(values.detach())
                 for name, term in terms.items():
                     sums[name].append(term.detach())
+                if scores.routings:
+                    loads.append(load_balancing.expert_load(scores.routings, batch.predicting_rows))
         with record_function("optimizer"):
             grad_norm = 0.0 if lr is None else self._step(lr)
         arrays = {name: per_trajectory(values, trajectories) for name, values in per_token.items()}
         totals = {name: float(sum(term.item() for term in terms)) for name, terms in sums.items()}
-        return Update(grad_norm, totals, arrays.pop("logprobs", []), arrays)
+        expert_load = torch.stack(loads).sum(0).cpu().numpy() if loads else None
+        return Update(grad_norm, totals, arrays.pop("logprobs", []), arrays, expert_load)
+
+    def _terms(self, loss: Loss, scores: TokenScores, batch: MicroBatch) -> dict[str, Tensor]:
+        """Return a micro-batch's loss sums, with any load-balancing loss added."""
+        terms = loss(scores.logprobs, scores.entropy, batch.arrays | scores.distillation)
+        coefficient = self._settings.load_balancing_coef
+        if not coefficient or not scores.routings:
+            return terms
+        rows, sequence = batch.predicting_rows, batch.arrays["sequence"]
+        imbalance = load_balancing.imbalance(scores.routings, rows, sequence, batch.sequences)
+        return terms | {"loss": terms["loss"] + coefficient * (batch.arrays["weight"] * imbalance).sum()}
 
     def _step(self, lr: float) -> float:
         """Clip the gradient and update the weights, unless the gradient is not finite. Return its norm."""

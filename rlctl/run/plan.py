@@ -17,6 +17,22 @@ FORMAT = 1
 _LEFT_OUT = "(left out)"
 
 
+class LayerShape(msgspec.Struct, frozen=True):
+    """The sizes that decide the memory of one kind of decoder layer, as counts of values."""
+
+    activations: int
+    """What the backward pass needs saved, per token."""
+    kv_cache: int = 0
+    """What a token adds to the KV cache."""
+    conv_state: int = 0
+    """A sequence's convolution state, in a Gated DeltaNet layer."""
+    recurrent_state: int = 0
+    """A sequence's recurrent state in such a layer, which is always float32."""
+    experts: int = 0
+    count: int = 1
+    """How many of the model's layers are of this kind."""
+
+
 class ModelShape(msgspec.Struct, frozen=True):
     """The sizes of a model that decide its memory."""
 
@@ -32,6 +48,8 @@ class ModelShape(msgspec.Struct, frozen=True):
     """The parameters that FSDP holds unsharded at once: two layers, and all that is outside the layers."""
     adapter: int = 0
     """The parameters of the run's LoRA adapter."""
+    layer_shapes: tuple[LayerShape, ...] = ()
+    """The model's kinds of layer, if it has a native architecture."""
 
 
 class ModelInfo(msgspec.Struct, frozen=True):

@@ -18,8 +18,8 @@ REGISTRATIONS = {
     ),
     "rewards/registry.py": ("rewards.contains import ContainsReward", "| ContainsReward", "| ExactReward"),
     "engine/models/architectures/registry.py": (
-        "engine.models.architectures import mistral",
-        '"mistral": mistral.MISTRAL,',
+        "engine.models.architectures import ministral",
+        '"ministral": ministral.MINISTRAL,',
         '"llama":',
     ),
     "engine/chat/tool_formats/registry.py": (
@@ -57,7 +57,7 @@ def test_a_run_uses_the_new_algorithm_reward_architecture_and_tool_call_format(o
     copy = extended_copy(tmp_path / "copy")
     recipe = write_recipe(
         tmp_path,
-        make_model(tmp_path / "model", "sliding_mistral", TEMPLATE, sliding_window=None),
+        make_model(tmp_path / "model", "ministral", TEMPLATE),
         TOOL,
         [{"question": f"{number}?", "answer": ANSWER} for number in range(6)],
         algorithm={"type": "raft", "keep_best": 2},

@@ -1,5 +1,7 @@
 """Tiny models with random weights and a tokenizer of single bytes, made on the spot."""
 
+import copy
+
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
@@ -22,30 +24,62 @@ _LLAMA_LIKE = {
     "head_dim": 32,
     "max_position_embeddings": 512,
 }
-ARCHITECTURES = {
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_HYBRID = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+_ALTERNATING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 8}
+_YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 8.0, "original_max_position_embeddings": 64}
+_LLAMA3 = _YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+_PLAIN_ROPE = {"rope_type": "default", "rope_theta": 100.0}
+_BY_LAYER_TYPE = {"rope_parameters": {"full_attention": _YARN, "sliding_attention": _PLAIN_ROPE}}
+_NATIVE = {
     "llama": ("llama", _LLAMA_LIKE | {"tie_word_embeddings": False}),
     "qwen2": ("qwen2", _LLAMA_LIKE | {"tie_word_embeddings": True}),
     "qwen3": ("qwen3", _LLAMA_LIKE | {"tie_word_embeddings": True}),
-    "qwen3_moe": (
-        "qwen3_moe",
-        _LLAMA_LIKE | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
-    ),
+    "qwen3_moe": ("qwen3_moe", _LLAMA_LIKE | _EXPERTS),
     "sliding_qwen3": (
         "qwen3",
         _LLAMA_LIKE | {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1},
     ),
     "sliding_mistral": ("mistral", _LLAMA_LIKE | {"sliding_window": 8}),
-    "qwen3_5": (
-        "qwen3_5_text",
-        _LLAMA_LIKE
-        | {"layer_types": ["linear_attention", "full_attention"]}
-        | {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
-        | {"linear_num_key_heads": 2, "linear_num_value_heads": 4},
+    "qwen3_5": ("qwen3_5_text", _LLAMA_LIKE | _HYBRID),
+    "qwen3_5_moe": (
+        "qwen3_5_moe_text",
+        _LLAMA_LIKE | _HYBRID | _EXPERTS | {"shared_expert_intermediate_size": 24},
     ),
+    "gemma3": ("gemma3_text", _LLAMA_LIKE | _ALTERNATING | _BY_LAYER_TYPE | {"query_pre_attn_scalar": 20}),
+    "olmo3": ("olmo3", _LLAMA_LIKE | _ALTERNATING | _BY_LAYER_TYPE | {"pad_token_id": None}),
+    "smollm3": (
+        "smollm3",
+        _LLAMA_LIKE | {"no_rope_layer_interval": 2, "pad_token_id": None, "rope_parameters": _LLAMA3},
+    ),
+    "gpt_oss": (
+        "gpt_oss",
+        _LLAMA_LIKE
+        | _ALTERNATING
+        | {
+            "num_local_experts": 4,
+            "num_experts_per_tok": 2,
+            "intermediate_size": 24,
+            "rope_parameters": _YARN,
+        },
+    ),
+}
+ARCHITECTURES = _NATIVE | {
     "gpt2": ("gpt2", {"n_embd": 48, "n_layer": 2, "n_head": 4, "n_positions": 512}),
     "capped_gemma2": ("gemma2", _LLAMA_LIKE | {"sliding_window": 8, "final_logit_softcapping": 2.0}),
+    "mixtral": ("mixtral", _LLAMA_LIKE | {"num_local_experts": 4, "intermediate_size": 16}),
+    "ministral": ("ministral", _LLAMA_LIKE | _ALTERNATING),
+    "odd_qwen3_5": ("qwen3_5_text", _LLAMA_LIKE | _HYBRID | {"linear_key_head_dim": 24}),
 }
-NATIVE = ["llama", "qwen2", "qwen3"]
+NATIVE = list(_NATIVE)
+FAMILIES = [name for name in NATIVE if name not in ("llama", "qwen2", "qwen3", "sliding_qwen3")]
+"""The native families beyond the dense ones that most tests use."""
 
 
 def make_tokenizer(template=TEMPLATE):
@@ -68,13 +102,16 @@ def make_model(folder, architecture="qwen3", template=TEMPLATE, stops=15, **chan
     """With `stops` beside EOS, one token in 16 ends a completion, so that completions differ in length."""
     model_type, sizes = ARCHITECTURES[architecture]
     settings = {"vocab_size": VOCABULARY, "initializer_range": 0.1, "bos_token_id": BOS, "eos_token_id": EOS}
-    config = transformers.AutoConfig.for_model(model_type, **settings | sizes | changes)
+    config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(settings | sizes | changes))
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config)
     with torch.no_grad():
-        for parameter in model.parameters():
-            if parameter.dim() == 1:  # at 0 or 1, a bias or a norm's weight could be ignored unnoticed
+        for name, parameter in model.named_parameters():
+            # At 0 or 1, a bias or a norm's weight could be ignored unnoticed.
+            if parameter.dim() == 1 or name.endswith("_bias"):
                 parameter += 0.1 * torch.randn_like(parameter)
+            if name.endswith("A_log"):  # transformers' decay is so fast that a wrong state would not show
+                parameter -= 5
     model.generation_config.eos_token_id = [EOS, *range(VOCABULARY - stops, VOCABULARY)]
     model.save_pretrained(folder)
     make_tokenizer(template).save_pretrained(folder)

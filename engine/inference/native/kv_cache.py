@@ -1,63 +1,69 @@
-"""The paged KV cache. Page 0 belongs to no sequence: it takes the writes of a CUDA graph's padding rows."""
+"""The tensors of the cache: KV pages for attention, and each sequence's state for Gated DeltaNet.
+
+Page 0 of a pool belongs to no sequence: it takes the writes of a CUDA graph's padding rows.
+"""
 
 import math
+from collections import Counter
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from rlctl.engine.inference.native.page_allocator import PoolKind
 from rlctl.engine.kernels.attention import PAGE_SIZE
-from rlctl.engine.kernels.packing import Packing
+from rlctl.engine.models.architectures.parts import Attention, GatedDeltaNet
 from rlctl.engine.models.language_model import LanguageModel
-from rlctl.engine.models.layer import Attend
+
+
+class _Buffer(NamedTuple):
+    page_shape: tuple[int, ...]
+    """The shape of one page. Pages are concatenated along the first dimension."""
+    dtype: torch.dtype
+
+
+def _layout(mixer: Attention | GatedDeltaNet, dtype: torch.dtype) -> tuple[PoolKind, list[_Buffer]]:
+    if isinstance(mixer, Attention):
+        return PoolKind(mixer.window), [_Buffer((PAGE_SIZE, 2 * mixer.kv_heads, mixer.head_dim), dtype)]
+    conv = _Buffer((1, mixer.conv_size - 1, mixer.channels), dtype)
+    recurrent = _Buffer((1, mixer.value_heads, mixer.key_dim * mixer.value_dim), torch.float32)
+    return PoolKind(is_state=True), [conv, recurrent]
 
 
 class PagedKVCache:
     def __init__(self, model: LanguageModel) -> None:
-        self._like: Tensor = next(model.parameters())
-        self._kernels, self._triton = model.kernels, model.triton
-        self._kv_heads = model.shape.kv_heads
-        self._token_shapes = [spec.mixer.kv_cache_shape(model.shape) for spec in model.layer_specs]
-        token_values = sum(math.prod(shape) for shape in self._token_shapes)
-        self.page_bytes = PAGE_SIZE * token_values * self._like.element_size()
-        self._addresses = self._like.new_zeros(len(self._token_shapes), dtype=torch.int64)
-        self._layers: list[Tensor] = []
+        self._like: Tensor = model.hf.get_input_embeddings().weight
+        self.kernels, self._triton = model.kernels, model.triton
+        self._layouts = [_layout(spec.mixer, self._like.dtype) for spec in model.layer_specs]
+        self.page_bytes: Counter[PoolKind] = Counter()
+        """The bytes of a page of each pool, over all of the pool's layers."""
+        for kind, buffers in self._layouts:
+            self.page_bytes[kind] += sum(math.prod(shape) * dtype.itemsize for shape, dtype in buffers)
+        self.pools = list(self.page_bytes)
+        self.pool_of = [self.pools.index(kind) for kind, _ in self._layouts]
+        """The index of each layer's pool."""
+        self.tensors: list[list[Tensor]] = []
+        """Each layer's keys and values, or its convolution state and recurrent state."""
+        self._counts = [len(buffers) for _, buffers in self._layouts]
+        self._addresses = self._like.new_zeros(sum(self._counts), dtype=torch.int64)
 
-    def allocate(self, pages: int) -> None:
+    def allocate(self, sizes: Mapping[PoolKind, int]) -> None:
         # torch's attention multiplies a masked slot by 0, so it must not be NaN. Triton's never reads it.
         new = self._like.new_empty if self._triton else self._like.new_zeros
-        self._layers = [new(((pages + 1) * PAGE_SIZE, *shape)) for shape in self._token_shapes]
-        self._addresses.copy_(torch.tensor([layer.data_ptr() for layer in self._layers]))
+        self.tensors = [
+            [new(((sizes[kind] + 1) * shape[0], *shape[1:]), dtype=dtype) for shape, dtype in buffers]
+            for kind, buffers in self._layouts
+        ]
+        self._addresses.copy_(torch.tensor([tensor.data_ptr() for layer in self.tensors for tensor in layer]))
 
     def release(self) -> None:
-        """Free the memory for the trainer. So no key or value from older weights is ever used."""
-        self._layers = []
+        """Free the memory for the trainer. So no key, value or state from older weights is ever used."""
+        self.tensors = []
 
-    def _layer_cache(self, layer: int) -> Tensor:
-        return self._addresses[layer] if self._triton else self._layers[layer]
-
-    def store_then(self, rows: Tensor, slots: Tensor, attend: Attend) -> Attend:
-        """Wrap `attend`, so that it first writes the keys and values of `rows` to their slots."""
-
-        def store_and_attend(layer: int, qkv: Tensor) -> Tensor:
-            self._kernels.store_kv(qkv, self._kv_heads, self._layer_cache(layer), rows, slots)
-            return attend(layer, qkv)
-
-        return store_and_attend
-
-    def decode_attention(self, page_table: Tensor, positions: Tensor) -> Attend:
-        """Return attention for one new token of each sequence."""
-
-        def attend(layer: int, qkv: Tensor) -> Tensor:
-            return self._kernels.decode(qkv, self._kv_heads, self._layer_cache(layer), page_table, positions)
-
-        page_starts = page_table.gather(1, (positions // PAGE_SIZE)[:, None])[:, 0].long() * PAGE_SIZE
-        slots = page_starts + positions % PAGE_SIZE
-        return self.store_then(torch.arange(len(slots), device=slots.device), slots, attend)
-
-    def extend_attention(self, page_table: Tensor, slots: Tensor, packing: Packing) -> Attend:
-        """Return attention for several new tokens of each sequence."""
-
-        def attend(layer: int, qkv: Tensor) -> Tensor:
-            return self._kernels.extend(qkv, self._kv_heads, self._layer_cache(layer), page_table, packing)
-
-        return self.store_then(torch.arange(len(slots), device=slots.device), slots, attend)
+    def handles(self, layer: int) -> list[Tensor]:
+        """Return a layer's tensors as the kernels take them. Triton's kernels take their addresses."""
+        if not self._triton:
+            return self.tensors[layer]
+        first = sum(self._counts[:layer])
+        return list(self._addresses[first : first + self._counts[layer]])

@@ -10,13 +10,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from rlctl.engine.devices import Device, upload
+from rlctl.engine.inference.native.backends import DecodeBackend, ExtendBackend, PrefillBackend, Writes
+from rlctl.engine.inference.native.cache_writes import PackedSequence, cache_writes
 from rlctl.engine.inference.native.kv_cache import PagedKVCache
-from rlctl.engine.inference.native.scheduler import Sequence
+from rlctl.engine.inference.native.sequence import Sequence
 from rlctl.engine.kernels.attention import PAGE_SIZE
-from rlctl.engine.kernels.packing import Packing
+from rlctl.engine.kernels.packing import Packing, Span
 from rlctl.engine.kernels.vocabulary import SampledTokens, sample
 from rlctl.engine.models.language_model import LanguageModel
-from rlctl.engine.models.layer import Attend
+from rlctl.engine.models.layers.context import MixerBackend
 
 
 class PendingTokens(NamedTuple):
@@ -34,14 +36,19 @@ def _graph_size(batch_size: int) -> int:
     return -(-batch_size // unit) * unit
 
 
-def _slots(seq: Sequence, positions: NDArray[np.int64]) -> NDArray[np.int64]:
-    slots: NDArray[np.int64] = np.array(seq.pages)[positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
-    return slots
+def _rows(span: Span) -> NDArray[np.int64]:
+    return np.arange(span.first_row, span.first_row + span.length)
 
 
 class ModelRunner:
     def __init__(
-        self, model: LanguageModel, cache: PagedKVCache, device: Device, batch_size: int, max_pages: int
+        self,
+        model: LanguageModel,
+        cache: PagedKVCache,
+        device: Device,
+        batch_size: int,
+        max_pages: int,
+        stop_tokens: list[int],
     ) -> None:
         self._model, self._cache, self._device = model, cache, device
         self._graphs: dict[int, Callable[[], SampledTokens]] = {}
@@ -49,62 +56,63 @@ class ModelRunner:
         rows = self._graph_sizes[-1]
         self._tokens = torch.zeros(rows, dtype=torch.int64, device=device.torch)
         self._positions = torch.zeros_like(self._tokens)
-        self._page_table = self._tokens.new_zeros(rows, max_pages, dtype=torch.int32)
+        self._page_tables = [
+            self._tokens.new_zeros(rows, kind.entries(max_pages * PAGE_SIZE), dtype=torch.int32)
+            for kind in cache.pools
+        ]
         self._temperatures = self._tokens.new_ones(rows, dtype=torch.float32)
         self._uniforms = torch.zeros_like(self._temperatures)
+        self._is_stop: Tensor | None = None
+        if any(kind.is_state for kind in cache.pools):
+            self._is_stop = upload(np.isin(np.arange(model.shape.vocabulary), stop_tokens), device.torch)
 
     def prefill(self, groups: list[list[Sequence]]) -> PendingTokens:
-        """Sample the next token of each sequence, computing each group's prompt once.
-
-        The prompt's full pages are shared. Its last, partial page is written for each sequence.
-        """
-        rows, slots, last_rows = [], [], []
-        end = 0
-        for group in groups:
-            prompt_len = len(group[0].request.prompt)
-            prompt_rows = np.arange(end, end + prompt_len)
-            end += prompt_len
-            group[0].prefilled += prompt_len
-            for index, seq in enumerate(group):
-                seq_rows = np.r_[prompt_rows, end : end + seq.launched]
-                end += seq.launched
-                positions = np.arange(prompt_len // PAGE_SIZE * PAGE_SIZE if index else 0, len(seq_rows))
-                rows.append(seq_rows[positions])
-                slots.append(_slots(seq, positions))
-                seq.prefilled += seq.launched
-                last_rows.append(seq_rows[-1])
-        device = self._device.torch
-        seqs = [seq for group in groups for seq in group]
+        """Sample the next token of each sequence, computing each group's prompt once."""
         packing = Packing.from_groups(
-            [(group[0].request.prompt, [seq.tokens for seq in group]) for group in groups], device
+            [(group[0].request.prompt, [seq.tokens for seq in group]) for group in groups], self._device.torch
         )
-        attend = self._cache.store_then(
-            upload(np.concatenate(rows), device),
-            upload(np.concatenate(slots), device),
-            self._model.packed_attention(packing, self._model.kernels.prefill),
-        )
-        return self._next_tokens(seqs, packing, attend, last_rows)
+        spans = iter(enumerate(packing.spans))
+        packed = []
+        for group in groups:
+            prompt_index, prompt = next(spans)
+            group[0].prefilled += prompt.length
+            for seq in group:
+                index, span = next(spans) if seq.tokens else (prompt_index, prompt)
+                rows = np.r_[_rows(prompt), _rows(span)] if seq.tokens else _rows(prompt)
+                packed.append(PackedSequence(seq, 0, rows, index))
+                seq.prefilled += seq.launched
+        return self._next_tokens(packed, packing, PrefillBackend(self._cache, self._writes(packed), packing))
 
     def extend(self, seqs: list[Sequence]) -> PendingTokens:
         """Sample the first token of sequences whose prompts are in the KV cache but for their ends."""
-        device = self._device.torch
         suffixes = [seq.request.prompt[seq.cached :] for seq in seqs]
-        packing = Packing.from_cached([seq.cached for seq in seqs], suffixes, device)
-        page_table = np.zeros((len(seqs), self._page_table.shape[1]), np.int32)
+        packing = Packing.from_cached([seq.cached for seq in seqs], suffixes, self._device.torch)
+        packed = []
+        for index, (seq, span) in enumerate(zip(seqs, packing.spans, strict=True)):
+            packed.append(PackedSequence(seq, seq.cached, _rows(span), index))
+            seq.prefilled += span.length
+        page_tables = self._upload_page_tables(seqs, len(seqs))
+        backend = ExtendBackend(self._cache, self._writes(packed), packing, page_tables)
+        return self._next_tokens(packed, packing, backend)
+
+    def _writes(self, packed: list[PackedSequence]) -> list[Writes]:
+        arrays = (cache_writes(packed, pool, kind) for pool, kind in enumerate(self._cache.pools))
+        return [Writes(*(upload(array, self._device.torch) for array in pair)) for pair in arrays]
+
+    def _upload_page_tables(self, seqs: list[Sequence], rows: int) -> list[Tensor]:
+        tables = [np.zeros((rows, table.shape[1]), np.int32) for table in self._page_tables]
         for row, seq in enumerate(seqs):
-            page_table[row, : len(seq.pages)] = seq.pages
-            seq.prefilled += seq.length - seq.cached
-        slots = np.concatenate([_slots(seq, np.arange(seq.cached, seq.length)) for seq in seqs])
-        attend = self._cache.extend_attention(upload(page_table, device), upload(slots, device), packing)
-        return self._next_tokens(seqs, packing, attend, [span.visible_end - 1 for span in packing.spans])
+            for table, pages in zip(tables, seq.pages, strict=True):
+                table[row, : len(pages)] = pages
+        return [upload(table, self._device.torch) for table in tables]
 
     def _next_tokens(
-        self, seqs: list[Sequence], packing: Packing, attend: Attend, last_rows: list[int]
+        self, packed: list[PackedSequence], packing: Packing, backend: MixerBackend
     ) -> PendingTokens:
-        device = self._device.torch
-        hidden = self._model.forward_native(packing.tokens, packing.positions, attend)
+        device, seqs = self._device.torch, [item.seq for item in packed]
+        hidden = self._model.forward_native(packing.tokens, packing.positions, backend).hidden
         sampled = sample(
-            self._model.logits(hidden[upload(np.array(last_rows), device)]),
+            self._model.logits(hidden[upload(np.array([item.rows[-1] for item in packed]), device)]),
             upload(np.array([seq.request.temperature for seq in seqs], np.float32), device),
             upload(np.array([seq.uniforms[seq.launched] for seq in seqs]), device),
         )
@@ -147,12 +155,22 @@ class ModelRunner:
         return rows, self._graphs[rows]
 
     def _decode_step(self, rows: int) -> Callable[[], SampledTokens]:
-        tokens, positions, page_table = self._tokens[:rows], self._positions[:rows], self._page_table[:rows]
+        """Return a decode step, which leaves its tokens as the inputs of the next step.
+
+        A row can be decoded past its stop token before the host reads that token. An episode's next turn can
+        overwrite the extra keys, but not undo a recurrent state. So in a model with a state, such a row
+        keeps its stop token as its input, and the state stays as it is.
+        """
+        tokens, positions = self._tokens[:rows], self._positions[:rows]
+        page_tables = [table[:rows] for table in self._page_tables]
 
         def step() -> SampledTokens:
-            attend = self._cache.decode_attention(page_table, positions)
-            hidden = self._model.forward_native(tokens, positions, attend)
+            ended = None if self._is_stop is None else self._is_stop[tokens]
+            backend = DecodeBackend(self._cache, page_tables, positions, ended)
+            hidden = self._model.forward_native(tokens, positions, backend).hidden
             sampled = sample(self._model.logits(hidden), self._temperatures[:rows], self._uniforms[:rows])
+            if ended is not None:
+                sampled = sampled._replace(tokens=torch.where(ended, tokens, sampled.tokens))
             tokens.copy_(sampled.tokens)
             positions.add_(1)
             return sampled
@@ -169,18 +187,18 @@ class ModelRunner:
         unread_rows = {seq: rows + index for index, seq in enumerate(unread.seqs)} if unread else {}
         integers = np.zeros((3, rows), np.int64)
         tokens, sources, positions = integers
-        page_table = np.zeros((rows, self._page_table.shape[1]), np.int32)
         floats = np.zeros((1 + count, rows), np.float32)
         for row, seq in enumerate(seqs):
             tokens[row] = 0 if seq in unread_rows else seq.tokens[-1]
             sources[row] = unread_rows.get(seq, row)
             positions[row] = seq.length - 1
-            page_table[row, : len(seq.pages)] = seq.pages
             floats[0, row] = seq.request.temperature
             floats[1:, row] = seq.uniforms[seq.launched :][:count]
         device = self._device.torch
         known, order, self._positions[:rows] = upload(integers, device)
         self._tokens[:rows] = (torch.cat([known, unread.last_tokens]) if unread else known)[order]
-        self._page_table[:rows], uploaded = upload(page_table, device), upload(floats, device)
+        for table, pages in zip(self._page_tables, self._upload_page_tables(seqs, rows), strict=True):
+            table[:rows] = pages
+        uploaded = upload(floats, device)
         self._temperatures[:rows] = uploaded[0]
         return uploaded[1:]

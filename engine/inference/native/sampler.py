@@ -10,7 +10,9 @@ from rlctl.engine.common.trajectory import Completion, Key, Request
 from rlctl.engine.devices import Device
 from rlctl.engine.inference.native.kv_cache import PagedKVCache
 from rlctl.engine.inference.native.model_runner import ModelRunner, PendingTokens
-from rlctl.engine.inference.native.scheduler import Scheduler, pages_for
+from rlctl.engine.inference.native.page_allocator import PageAllocator, pages_for, size_pools
+from rlctl.engine.inference.native.scheduler import Scheduler
+from rlctl.engine.kernels.attention import PAGE_SIZE
 from rlctl.engine.models.language_model import LanguageModel
 from rlctl.engine.models.memory_estimate import MemorySettings
 from rlctl.run.plan import ModelInfo
@@ -33,7 +35,9 @@ class NativeSampler:
         self._stop_tokens = frozenset(info.stop_tokens)
         self._max_pages = pages_for(longest_sequence)
         self._cache = PagedKVCache(model)
-        self._runner = ModelRunner(model, self._cache, device, settings.batch_size, self._max_pages)
+        self._runner = ModelRunner(
+            model, self._cache, device, settings.batch_size, self._max_pages, info.stop_tokens
+        )
         self._scheduler: Scheduler | None = None
         """The scheduler exists only while the KV cache is allocated."""
         self._unread: PendingTokens | None = None
@@ -47,11 +51,12 @@ class NativeSampler:
         if pages_for(max(lengths, default=0)) > self._max_pages:
             raise ValueError("a request is longer than the longest sequence that the sampler was built for")
         if self._scheduler is None:
-            affordable = int(self._memory_fraction * self._device.spare_memory()) // self._cache.page_bytes
-            useful = self._max_sequences * (self._max_pages + 1)
-            pages = max(self._max_pages, min(affordable, useful))
-            self._cache.allocate(pages)
-            self._scheduler = Scheduler(pages, self._settings.batch_size, self._settings.micro_batch_tokens)
+            budget = int(self._memory_fraction * self._device.spare_memory())
+            longest = self._max_pages * PAGE_SIZE
+            sizes = size_pools(self._cache.page_bytes, budget, self._max_sequences, longest)
+            self._cache.allocate(sizes)
+            pages, settings = PageAllocator(sizes), self._settings
+            self._scheduler = Scheduler(pages, settings.batch_size, settings.micro_batch_tokens)
         self._scheduler.add(requests)
 
     def cancel(self, ids: Iterable[int], episodes: Iterable[Key] = ()) -> None:

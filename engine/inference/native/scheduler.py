@@ -1,4 +1,4 @@
-"""Decides which sequences run next, and which pages of the KV cache they hold. It touches no tensor.
+"""Decides which sequences run next. It touches no tensor.
 
 A sequence takes pages as it grows, and the sequences of a group share the full pages of their prompt. When no
 page is free, the newest sequence is preempted: it gives up its pages, and is recomputed when enough are free.
@@ -8,47 +8,18 @@ Between two turns, an episode's pages stay in a prefix cache. They are evicted b
 preempted, but for a new sequence only if nothing else can run.
 """
 
-from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
 from itertools import groupby, islice
 
-from rlctl.engine.common.trajectory import Floats, Key, Request
-from rlctl.engine.kernels.attention import PAGE_SIZE
-
-
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_SIZE)
-
-
-@dataclass(eq=False)
-class Sequence:
-    """A request, and the state of its completion so far."""
-
-    id: int
-    request: Request
-    uniforms: Floats
-    pages: list[int] = field(default_factory=list)
-    tokens: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
-    entropy: list[float] = field(default_factory=list)
-    launched: int = 0
-    """The number of completion tokens, including those that the host has not read from the device yet."""
-    cached: int = 0
-    """The number of prompt tokens that the episode's previous turn left in `pages`."""
-    prefilled: int = 0
-
-    @property
-    def length(self) -> int:
-        return len(self.request.prompt) + self.launched
+from rlctl.engine.common.trajectory import Key, Request
+from rlctl.engine.inference.native.page_allocator import PageAllocator
+from rlctl.engine.inference.native.sequence import Sequence
 
 
 class Scheduler:
-    def __init__(self, pages: int, batch_size: int, prefill_tokens: int) -> None:
-        """Pages are numbered from 1. There must be enough of them for any one sequence."""
-        self._batch_size, self._prefill_tokens = batch_size, prefill_tokens
-        self._free = list(range(pages, 0, -1))
-        self._ref_counts: Counter[int] = Counter()
+    def __init__(self, pages: PageAllocator, batch_size: int, prefill_tokens: int) -> None:
+        """There must be enough pages for any one sequence."""
+        self._pages, self._batch_size, self._prefill_tokens = pages, batch_size, prefill_tokens
         self._waiting: dict[int, Sequence] = {}
         self._running: dict[int, Sequence] = {}
         self._prefix_cache: dict[Key, Sequence] = {}
@@ -78,28 +49,19 @@ class Scheduler:
         for id in ids:
             self._waiting.pop(id, None)
             if seq := self._running.pop(id, None) or self._cache_hits.pop(id, None):
-                self._free_pages(seq)
+                self._pages.free(seq)
 
     def cache_prefix(self, seq: Sequence) -> None:
         """Keep a finished turn's pages for the next turn. Its last token is not in the KV cache."""
         if self._running.pop(seq.id, None):
-            self._free_pages(seq, keep=pages_for(len(seq.request.prompt) + len(seq.tokens) - 1))
+            self._pages.truncate(seq, seq.last_read_position)
             self.evict([seq.request.key.episode])
             self._prefix_cache[seq.request.key.episode] = seq
 
     def evict(self, episodes: Iterable[Key]) -> None:
         for episode in episodes:
             if seq := self._prefix_cache.pop(episode, None):
-                self._free_pages(seq)
-
-    def _free_pages(self, seq: Sequence, keep: int = 0) -> None:
-        seq.pages, released = seq.pages[:keep], seq.pages[keep:]
-        self._ref_counts.subtract(released)
-        self._free += [page for page in released if not self._ref_counts[page]]
-
-    def _append_page(self, seq: Sequence) -> None:
-        seq.pages.append(self._free.pop())
-        self._ref_counts[seq.pages[-1]] = 1
+                self._pages.free(seq)
 
     def _preempt(self, seq: Sequence) -> None:
         self.remove([seq.id])
@@ -121,17 +83,15 @@ class Scheduler:
         tokens = 0
         while self._cache_hits and len(self._running) < self._batch_size:
             seq = next(iter(self._cache_hits.values()))
-            needed = pages_for(seq.length) - len(seq.pages)
-            if needed > len(self._free):
+            suffix_len = seq.length - seq.cached
+            if seqs and tokens + suffix_len > self._prefill_tokens:
+                break
+            if not self._pages.grow(seq, seq.length):
                 if self._running:
                     break
                 self._reclaim()
                 continue
-            tokens += seq.length - seq.cached
-            if seqs and tokens > self._prefill_tokens:
-                break
-            for _ in range(needed):
-                self._append_page(seq)
+            tokens += suffix_len
             self._running[seq.id] = self._cache_hits.pop(seq.id)
             seqs.append(seq)
         return seqs
@@ -144,10 +104,9 @@ class Scheduler:
         tokens = 0
         for prompt, neighbors in groupby(self._waiting.values(), key=lambda seq: seq.request.prompt):
             group = list(islice(neighbors, self._batch_size))
-            shared = len(prompt) // PAGE_SIZE
             while len(group) > 1 and sum(seq.launched for seq in group) > self._prefill_tokens:
                 group.pop()
-            while group and not self._fits(group, shared):
+            while group and not self._fits(group):
                 if self._running:
                     group = []
                 elif not self._reclaim():
@@ -155,33 +114,28 @@ class Scheduler:
             tokens += len(prompt) + sum(seq.launched for seq in group)
             if not group or (groups and tokens > self._prefill_tokens):
                 break
-            prefix = [self._free.pop() for _ in range(shared)]
-            for seq in group:
-                seq.pages = prefix + [self._free.pop() for _ in range(pages_for(seq.length) - shared)]
-                self._ref_counts.update(seq.pages)
-                self._running[seq.id] = seq
+            self._pages.allocate(group)
+            self._running |= {seq.id: seq for seq in group}
             groups.append(group)
         for group in groups:
             for seq in group:
                 del self._waiting[seq.id]
         return groups
 
-    def _fits(self, group: list[Sequence], shared: int) -> bool:
+    def _fits(self, group: list[Sequence]) -> bool:
         """Each sequence needs a spare page, so that admitting one does not preempt another at once."""
         running = len(self._running) + len(group)
-        needed = shared + sum(pages_for(seq.length) - shared for seq in group)
-        spare = running if running > 1 else 0
-        return running <= self._batch_size and needed + spare <= len(self._free)
+        return running <= self._batch_size and self._pages.fits(group, spare=running if running > 1 else 0)
 
     def schedule_decode(self, max_steps: int) -> tuple[list[Sequence], int]:
         """Return the sequences to decode and the number of steps, with pages allocated for those steps."""
         seqs = [seq for seq in self._running.values() if seq.launched < seq.request.max_tokens]
         steps = min([max_steps, *(seq.request.max_tokens - seq.launched for seq in seqs)])
         for seq in seqs:
+            self._pages.slide(seq, seq.last_read_position)
+        for seq in seqs:
             # A token enters the KV cache when it is an input, so the last token never does.
-            while seq.id in self._running and len(seq.pages) < pages_for(seq.length + steps - 1):
-                if self._free:
-                    self._append_page(seq)
-                elif not self._reclaim():
+            while seq.id in self._running and not self._pages.grow(seq, seq.length + steps - 1):
+                if not self._reclaim():
                     self._preempt(next(reversed(self._running.values())))
         return [seq for seq in seqs if seq.id in self._running], steps

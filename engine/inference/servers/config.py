@@ -50,7 +50,7 @@ def server_config(plan: Plan, recipe: Recipe, pool: str, folder: Path) -> Server
     is_teacher = isinstance(settings, Teacher)
     longest = plan.longest_prompt_tokens + recipe.rollout.max_response_tokens
     batch_size = min(recipe.rollout.max_batch_size, memory_estimate.max_completions(plan))
-    token_bytes = memory_estimate.kv_cache_bytes(model.shape, recipe, model.architecture)
+    token_bytes = memory_estimate.server_token_bytes(model.shape, recipe)
     cache_bytes = (
         _CPU_CACHE_SHARE
         * settings.resolved_memory_share

@@ -1,10 +1,13 @@
 """Qwen2 and Qwen2.5: Llama's layer, with biases on the query, key and value projections."""
 
-from rlctl.engine.models.architectures.base import Architecture, LayerSpec
-from rlctl.engine.models.architectures.parts import Attention, SwiGLU
+from typing import Any
 
-QWEN2 = Architecture(
-    model_class="Qwen2ForCausalLM",
-    # Layers with a sliding window have another type, so a model that has any takes the fallback.
-    layer_types={"full_attention": LayerSpec(mixer=Attention(), feed_forward=SwiGLU())},
-)
+from rlctl.engine.models.architectures.base import Architecture, LayerSpec, dense_mlp, window_of
+from rlctl.engine.models.architectures.parts import Attention
+
+
+def _layer(config: Any, index: int) -> LayerSpec:
+    return LayerSpec(Attention.from_config(config, window=window_of(config, index)), dense_mlp(config))
+
+
+QWEN2 = Architecture(_layer)

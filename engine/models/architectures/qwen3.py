@@ -1,12 +1,14 @@
 """Dense Qwen3: Llama's layer, with an RMSNorm on each query head and each key head."""
 
-from rlctl.engine.models.architectures.base import Architecture, LayerSpec
-from rlctl.engine.models.architectures.parts import Attention, SwiGLU
+from typing import Any
 
-_ATTENTION = Attention(qk_norm=("self_attn.q_norm", "self_attn.k_norm"))
+from rlctl.engine.models.architectures.base import QK_NORM, Architecture, LayerSpec, dense_mlp, window_of
+from rlctl.engine.models.architectures.parts import Attention
 
-QWEN3 = Architecture(
-    model_class="Qwen3ForCausalLM",
-    # Layers with a sliding window have another type, so a model that has any takes the fallback.
-    layer_types={"full_attention": LayerSpec(mixer=_ATTENTION, feed_forward=SwiGLU())},
-)
+
+def _layer(config: Any, index: int) -> LayerSpec:
+    attention = Attention.from_config(config, qk_norm=QK_NORM, window=window_of(config, index))
+    return LayerSpec(attention, dense_mlp(config))
+
+
+QWEN3 = Architecture(_layer)

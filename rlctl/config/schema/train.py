@@ -36,6 +36,9 @@ class Train(Table):
     """AdamW's weight decay, on all parameters."""
     max_grad_norm: Positive = 1.0
     """The global norm to which the gradient is clipped."""
+    load_balancing_coef: NonNegative = 0.0
+    """The weight of an auxiliary loss that spreads each completion's tokens over the experts of a mixture of
+    experts."""
     micro_batch_tokens: Auto | Count = "auto"
     """The token budget of one forward pass. A longer sequence gets a micro-batch of its own. This changes
     memory use, not the gradient."""

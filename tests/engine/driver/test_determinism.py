@@ -25,7 +25,9 @@ def test_a_gpu_run_is_deterministic_unless_it_asks_for_the_fastest_kernels(
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("architecture", ["qwen3", "qwen3_moe", "qwen3_5", "gpt2", "capped_gemma2"])
+@pytest.mark.parametrize(
+    "architecture", ["qwen3", "qwen3_5_moe", "mixtral", "odd_qwen3_5", "gpt2", "capped_gemma2"]
+)
 def test_a_default_gpu_run_resumes_bit_for_bit(architecture, model_of, tmp_path):
     tables = {"resources": {"accelerator": "gpu"}, "train": {"steps": 2}, "checkpoint": {"every_steps": 1}}
     rollout = {"prompts_per_step": 6, "samples_per_prompt": 16, "max_response_tokens": 64}

@@ -133,8 +133,8 @@ def test_auto_is_on_where_attention_is_a_small_part_of_the_work(tmp_path):
 
 
 def test_true_is_refused_with_the_reason_where_it_cannot_hold(model_of, tmp_path):
-    with refused("rollout.true_on_policy", "sliding-window"):
-        local.stage(exact_recipe(tmp_path, model_of("sliding_qwen3")))
+    with refused("rollout.true_on_policy", "gemma2"):
+        local.stage(exact_recipe(tmp_path, model_of("capped_gemma2")))
     plan = local.plan_of(exact_recipe(tmp_path, model_of("qwen3")))
     on_a_gpu = Recipe.model_validate(plan.recipe_table | {"resources": {"accelerator": "gpu"}})
     assert_names(exactness.why_exact_is_impossible(plan.model, on_a_gpu), "bfloat16", "float32")

@@ -12,6 +12,7 @@ import torch
 from rlctl.engine import devices
 from rlctl.engine.common.trajectory import Key, Request
 from rlctl.engine.inference.native.model_runner import ModelRunner
+from rlctl.engine.inference.native.page_allocator import PageAllocator, PoolKind
 from rlctl.engine.inference.native.scheduler import Scheduler
 from rlctl.engine.kernels import matmul, vocabulary
 from rlctl.engine.models.language_model import LanguageModel
@@ -106,12 +107,13 @@ def test_a_completion_does_not_depend_on_its_batch_mates(architecture, accelerat
 @pytest.mark.parametrize(
     ("accelerator", "decode_steps"), [("cpu", 1), ("cpu", 8), pytest.param("gpu", 8, marks=pytest.mark.gpu)]
 )
+@pytest.mark.parametrize("architecture", ["qwen3", "qwen3_5", "gpt_oss"])
 def test_when_the_cache_is_full_completions_wait_or_are_recomputed_and_come_out_the_same(
-    accelerator, decode_steps, tmp_path, monkeypatch
+    architecture, accelerator, decode_steps, tmp_path, monkeypatch
 ):
     """With 8 decode steps a launch, the CPU stands in for a device that runs ahead of the host."""
     tables = {"rollout": {"max_response_tokens": 150}, "resources": {"accelerator": accelerator}}
-    folder = stage(write_recipe(tmp_path, make_model(tmp_path / "model", stops=1), **tables))
+    folder = stage(write_recipe(tmp_path, make_model(tmp_path / "model", architecture, stops=1), **tables))
     batch = requests([2, 61, 100], 4, max_tokens=150) + requests([64], 2, max_tokens=1)
     unconstrained = as_bits(sample_all(loaded_worker(folder), batch))
     assert {finish for *_, finish in unconstrained[:12]} == {"stop", "length"}
@@ -144,8 +146,9 @@ def test_a_group_fits_in_a_cache_that_holds_its_prompt_once(folder_of, monkeypat
 
 
 @pytest.mark.gpu
-def test_on_a_gpu_decoding_waits_for_nothing_but_the_previous_launch(folder_of):
-    worker, batch = loaded_worker(folder_of("qwen3", "gpu"), batch_size=64), requests([9, 70], 20)
+@pytest.mark.parametrize("architecture", ["qwen3", "qwen3_5_moe", "gpt_oss"])
+def test_on_a_gpu_decoding_waits_for_nothing_but_the_previous_launch(architecture, folder_of):
+    worker, batch = loaded_worker(folder_of(architecture, "gpu"), batch_size=64), requests([9, 70], 20)
     expected = as_bits(sample_all(worker, batch))  # this allocates the cache, and captures the CUDA graphs
     torch.cuda.set_sync_debug_mode("error")  # for any wait on the whole stream
     try:
@@ -188,8 +191,9 @@ def test_the_probe_notices_another_order_of_summing_that_bfloat16_would_hide(mon
         assert matmul.is_batch_invariant((64, 63, True), like) == (odd_one is None)
 
 
-def test_a_group_is_prefilled_once(folder_of, monkeypatch):
-    worker, forwarded, hidden = loaded_worker(folder_of("qwen3")), [], LanguageModel.forward_native
+@pytest.mark.parametrize("architecture", ["qwen3", "qwen3_5"])
+def test_a_group_is_prefilled_once(architecture, folder_of, monkeypatch):
+    worker, forwarded, hidden = loaded_worker(folder_of(architecture)), [], LanguageModel.forward_native
 
     def counting(self, tokens, *rest):
         forwarded.append(len(tokens))
@@ -243,7 +247,7 @@ async def test_a_cancelled_request_frees_its_place_and_disturbs_no_other(is_asyn
 
 
 def test_preempted_completions_are_recomputed_within_the_token_budget():
-    scheduler = Scheduler(pages=100, batch_size=8, prefill_tokens=250)
+    scheduler = Scheduler(PageAllocator({PoolKind(): 100}), batch_size=8, prefill_tokens=250)
     scheduler.add(dict(enumerate(requests([10], 8, max_tokens=150))))
     for seq in scheduler._waiting.values():
         seq.launched = 100

@@ -2,17 +2,23 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from rlctl.engine.kernels import attention, suites, triton_vocabulary
-from rlctl.engine.kernels.attention import PAGE_SIZE
+from rlctl.engine.kernels.activations import Glu
+from rlctl.engine.kernels.attention import PAGE_SIZE, AttentionSettings
 from rlctl.engine.kernels.packing import Packing
+from rlctl.engine.kernels.rowwise import NormSettings
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
 DTYPE = torch.bfloat16 if ON_GPU else torch.float32  # the interpreter has no bfloat16 matmuls
 TOLERANCE = 1e-2 if ON_GPU else 1e-5
 SHAPES = [(6, 2, 32), (16, 8, 128), (9, 3, 64), (4, 4, 64), (28, 4, 128)] if ON_GPU else [(6, 2, 32)]
-each_shape = pytest.mark.parametrize(("heads", "kv_heads", "dim"), SHAPES)
+VARIANTS = [(*shape, None, False) for shape in SHAPES] + [(4, 1, 32, 20, False), (6, 2, 32, 65, True)]
+if ON_GPU:  # Gemma 3 1B, Qwen3.5 and gpt-oss
+    VARIANTS += [(4, 1, 256, 100, False), (8, 2, 256, None, False), (64, 8, 64, 128, True)]
+each_variant = pytest.mark.parametrize(("heads", "kv_heads", "dim", "window", "has_sinks"), VARIANTS)
 
 
 @pytest.fixture(params=[suites.triton_kernels, suites.torch_kernels], ids=["triton", "torch"])
@@ -44,102 +50,157 @@ def plain_norm(x, weight):
     return x / (x.square().mean(-1, keepdim=True) + 0.01).sqrt() * weight
 
 
-def plain_attention(qkv, kv_heads, visible):
+def plain_attention(qkv, kv_heads, visible, sinks=None):
     query, key, value = qkv.double().split([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
     key, value = (part.repeat_interleave(query.shape[1] // kv_heads, 1) for part in (key, value))
-    scores = torch.einsum("qhd,khd->hqk", query, key) / qkv.shape[2] ** 0.5
-    return torch.einsum("hqk,khd->qhd", scores.masked_fill(~visible, -torch.inf).softmax(-1), value)
+    weights = (torch.einsum("qhd,khd->hqk", query, key) * 0.1).exp() * visible
+    total = weights.sum(2, keepdim=True) + (0 if sinks is None else sinks.double().exp()[:, None, None])
+    return torch.einsum("hqk,khd->qhd", weights / total, value)
+
+
+def within(window, positions):
+    distance = positions[:, None] - positions
+    return (distance >= 0) & (distance < (window or torch.inf))
 
 
 @pytest.mark.parametrize("width", [48, 1024, 3584] if ON_GPU else [48])
-def test_fused_add_rms_norm(kernels, width):
+@pytest.mark.parametrize("offset", [0.0, 1.0])
+def test_rms_norm_with_and_without_the_residual(kernels, width, offset):
+    settings = NormSettings(0.01, offset)
     assert_same_function(
-        lambda x, residual, weight: kernels.fused_add_rms_norm(x, residual, weight, 0.01),
-        lambda x, residual, weight: (plain_norm(x + residual, weight), x + residual),
+        lambda x, residual, weight: kernels.fused_add_rms_norm(x, residual, weight, settings),
+        lambda x, residual, weight: (plain_norm(x + residual, weight + offset), x + residual),
         *(noise(19, width), noise(19, width), noise(width)),
     )
-
-
-def test_swiglu(kernels):
     assert_same_function(
-        kernels.swiglu, lambda x: x[:, :1100] * x[:, :1100].sigmoid() * x[:, 1100:], 3 * noise(3, 2200)
+        lambda x, weight: kernels.rms_norm(x, weight, settings),
+        lambda x, weight: plain_norm(x, weight + offset),
+        *(noise(19, width), noise(width)),
     )
 
 
-@each_shape
-@pytest.mark.parametrize("normed", [False, True])
-def test_rope_rotates_queries_and_keys_and_leaves_values(kernels, heads, kv_heads, dim, normed):
-    angles = noise(19, dim // 2, dtype=torch.float32)
-    cos, sin = angles.cos().repeat(1, 2), angles.sin().repeat(1, 2)
+def clamped_swiglu(x):
+    gate, up = x[:, ::2].clamp(max=2.5), x[:, 1::2].clamp(-2.5, 2.5)
+    return gate * (1.702 * gate).sigmoid() * (up + 1)
+
+
+@pytest.mark.parametrize(
+    ("form", "plain"),
+    [
+        (Glu(), lambda x: x[:, :1100] * x[:, :1100].sigmoid() * x[:, 1100:]),
+        (Glu(is_gelu=True), lambda x: F.gelu(x[:, :1100], approximate="tanh") * x[:, 1100:]),
+        (Glu(alpha=1.702, limit=2.5, up_offset=1.0, interleaved=True), clamped_swiglu),
+    ],
+    ids=["swiglu", "geglu", "clamped"],
+)
+def test_gated_activations(kernels, form, plain):
+    assert_same_function(lambda x: kernels.glu(x, form), plain, 3 * noise(3, 2200))
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [*SHAPES, (8, 2, 256)])
+@pytest.mark.parametrize(("normed", "offset", "fraction"), [(False, 0, 1), (True, 0, 1), (True, 1, 0.25)])
+def test_rope_rotates_queries_and_keys_and_leaves_values(
+    kernels, heads, kv_heads, dim, normed, offset, fraction
+):
+    pairs = int(dim * fraction) // 2
+    angles = noise(19, pairs, dtype=torch.float32)
 
     def plain(qkv, *norms):
         query, key, value = qkv.split([heads, kv_heads, kv_heads], 1)
-        both = torch.cat(list(map(plain_norm, (query, key), norms)) or [query, key], 1)
-        rotated = torch.complex(*both.chunk(2, 2)) * torch.exp(1j * angles.double())[:, None]
-        return torch.cat([torch.cat([rotated.real, rotated.imag], 2), value], 1)
+        scales = [weight + offset for weight in norms]
+        both = torch.cat(list(map(plain_norm, (query, key), scales)) or [query, key], 1)
+        rotated = (
+            torch.complex(*both[..., : 2 * pairs].chunk(2, 2)) * torch.exp(1j * angles.double())[:, None]
+        )
+        return torch.cat([torch.cat([rotated.real, rotated.imag, both[..., 2 * pairs :]], 2), value], 1)
 
+    settings = NormSettings(0.01, float(offset))
     assert_same_function(
-        lambda qkv, *norms: kernels.rope(qkv, kv_heads, cos, sin, list(norms), 0.01),
+        lambda qkv, *norms: kernels.rope(qkv, kv_heads, angles.cos(), angles.sin(), list(norms), settings),
         plain,
         *(noise(19, heads + 2 * kv_heads, dim), *(noise(dim) for _ in range(2 * normed))),
     )
 
 
-@each_shape
-def test_attention_within_groups_that_share_their_prompts(kernels, heads, kv_heads, dim):
-    """A prompt of 70 with continuations of 3 and 61, then a lone prompt of 5."""
-    packing = Packing.from_groups([([0] * 70, [[0] * 3, [], [0] * 61]), ([0] * 5, [])], DEVICE)
-    span = torch.tensor([0] * 70 + [1] * 3 + [2] * 61 + [3] * 5, device=DEVICE)
-    visible = ((span[:, None] == span) | ((span[:, None] < 3) & (span == 0))).tril()
+@each_variant
+def test_attention_within_groups_that_share_their_prompts(kernels, heads, kv_heads, dim, window, has_sinks):
+    """A prompt of 100 with continuations of 3 and 61, then a lone prompt of 5."""
+    packing = Packing.from_groups([([0] * 100, [[0] * 3, [], [0] * 61]), ([0] * 5, [])], DEVICE)
+    span = torch.tensor([0] * 100 + [1] * 3 + [2] * 61 + [3] * 5, device=DEVICE)
+    visible = ((span[:, None] == span) | ((span[:, None] < 3) & (span == 0))) & within(
+        window, packing.positions
+    )
     assert_same_function(
-        lambda qkv: kernels.train(qkv, kv_heads, packing),
-        lambda qkv: plain_attention(qkv, kv_heads, visible),
-        noise(139, heads + 2 * kv_heads, dim),
+        lambda qkv, *sinks: kernels.attention.train(
+            qkv, AttentionSettings(kv_heads, 0.1, window, *sinks), packing
+        ),
+        lambda qkv, *sinks: plain_attention(qkv, kv_heads, visible, *sinks),
+        *(noise(169, heads + 2 * kv_heads, dim), *[2 + noise(heads)] * has_sinks),
     )
 
 
-@each_shape
+def behind_the_window_freed(pages, positions, window):
+    """A page table for each position, with page 0 in place of the pages that it no longer reads."""
+    last_keys = torch.arange(1, len(pages) + 1, device=pages.device) * PAGE_SIZE - 1
+    return pages * (last_keys > positions[:, None] - (window or torch.inf))
+
+
+@each_variant
 @pytest.mark.parametrize("exact", [True, False])
-def test_decoding_from_scattered_pages_gives_the_bits_of_training(heads, kv_heads, dim, exact):
+def test_decoding_from_scattered_pages_gives_the_bits_of_training(
+    heads, kv_heads, dim, window, has_sinks, exact
+):
     torch.manual_seed(0)
-    kernels, length = suites.triton_kernels(exact=exact), 2000 if ON_GPU else 131
+    kernels, length = suites.triton_kernels(exact=exact).attention, 1000 if ON_GPU else 161
+    settings = AttentionSettings(kv_heads, 0.1, window, 2 + noise(heads) if has_sinks else None)
     qkv, every = noise(length, heads + 2 * kv_heads, dim), torch.arange(length, device=DEVICE)
-    pages = torch.randperm(length // PAGE_SIZE + 1, device=DEVICE).int()
-    cache = torch.full((len(pages) * PAGE_SIZE, 2 * kv_heads, dim), torch.nan, dtype=DTYPE, device=DEVICE)
+    pages = 1 + torch.randperm(length // PAGE_SIZE + 1, device=DEVICE).int()
+    cache = noise((len(pages) + 1) * PAGE_SIZE, 2 * kv_heads, dim).fill_(torch.nan)
     address = torch.tensor(cache.data_ptr(), device=DEVICE)
     kernels.store_kv(
         qkv, kv_heads, address, every, pages[every // PAGE_SIZE].long() * PAGE_SIZE + every % PAGE_SIZE
     )
-    positions = every if ON_GPU else torch.tensor([0, 1, 63, 64, 65, 130])
+    positions = every if ON_GPU else torch.tensor([0, 1, 63, 64, 65, 82, 83, 127, 128, 160])
 
-    decoded = kernels.decode(qkv[positions], kv_heads, address, pages.repeat(len(positions), 1), positions)
-    trained = kernels.train(qkv, kv_heads, Packing.from_groups([([0] * 77, [[0] * (length - 77)])], DEVICE))
-    assert error(decoded, plain_attention(qkv, kv_heads, every[:, None] >= every)[positions]) < TOLERANCE
+    page_table = behind_the_window_freed(pages, positions, window)
+    decoded = kernels.decode(qkv[positions], settings, address, page_table, positions)
+    trained = kernels.train(qkv, settings, Packing.from_groups([([0] * 77, [[0] * (length - 77)])], DEVICE))
+    expected = plain_attention(qkv, kv_heads, within(window, every), settings.sinks)
+    assert error(decoded, expected[positions]) < TOLERANCE
     if ON_GPU and exact:
         assert torch.equal(decoded, trained)
 
     prefix_lens = [1, 63, 64, length - 61]
     rows = torch.cat([every[prefix_len : prefix_len + 61] for prefix_len in prefix_lens])
     packing = Packing.from_cached(prefix_lens, [[0] * 61] * len(prefix_lens), DEVICE)
-    extended = kernels.extend(qkv[rows], kv_heads, address, pages.repeat(len(prefix_lens), 1), packing)
+    page_table = behind_the_window_freed(pages, every[prefix_lens], window)
+    extended = kernels.extend(qkv[rows], settings, address, page_table, packing)
     assert error(extended, trained[rows]) < TOLERANCE
     if ON_GPU:
         assert torch.equal(extended, trained[rows])
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(9, 3, 64), (4, 4, 48)])
-def test_on_a_cpu_decoding_gives_the_bits_of_training_at_every_position(heads, kv_heads, dim, dtype):
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "window", "has_sinks"),
+    [(9, 3, 64, None, False), (4, 4, 48, None, False), (4, 1, 256, 100, False), (8, 2, 64, 128, True)],
+)
+def test_on_a_cpu_decoding_gives_the_bits_of_training_at_every_position(
+    heads, kv_heads, dim, window, has_sinks, dtype
+):
     torch.manual_seed(0)
+    settings = AttentionSettings(kv_heads, 0.1, window, torch.randn(heads).to(dtype) if has_sinks else None)
     qkv, every = torch.randn(600, heads + 2 * kv_heads, dim).to(dtype), torch.arange(600)
-    pages, cache = torch.randperm(10), torch.randn(10 * PAGE_SIZE, 2 * kv_heads, dim).to(dtype)
+    pages, cache = 1 + torch.randperm(10), torch.randn(11 * PAGE_SIZE, 2 * kv_heads, dim).to(dtype)
     attention.store_kv(qkv, kv_heads, cache, every, pages[every // PAGE_SIZE] * PAGE_SIZE + every % PAGE_SIZE)
     packing = Packing.from_groups([([0] * 77, [[0] * 523])], torch.device("cpu"))
-    trained = attention.packed_exact(qkv.requires_grad_(), kv_heads, packing)
+    trained = attention.packed_exact(qkv.requires_grad_(), settings, packing)
     with torch.no_grad():
         for rows in (*every.view(-1, 8).T, torch.tensor([599]), torch.tensor([0])):
-            decoded = attention.paged_decode(qkv[rows], kv_heads, cache, pages.repeat(len(rows), 1), rows)
-            assert torch.equal(decoded, trained[rows])
+            page_table = behind_the_window_freed(pages, rows, window)
+            assert torch.equal(
+                attention.paged_decode(qkv[rows], settings, cache, page_table, rows), trained[rows]
+            )
 
 
 def test_fused_scores_and_their_gradient_match_plain_softmax():

@@ -115,7 +115,7 @@ def test_each_algorithm_trains_on_episodes_with_no_gap(algorithm, accelerator, m
 @pytest.mark.landlock
 @pytest.mark.parametrize(
     ("architecture", "tools", "crashes"),
-    [("qwen3", [function("add"), {"type": "code"}], [2, 3]), ("sliding_mistral", [function("add")], [4])],
+    [("qwen3", [function("add"), {"type": "code"}], [2, 3]), ("capped_gemma2", [function("add")], [4])],
     ids=["paged", "padded"],
 )
 def test_a_primed_run_with_tools_resumes_bit_for_bit(architecture, tools, crashes, tmp_path):

@@ -54,7 +54,8 @@ def kept_on_device(model_of, tmp_path_factory):
         ("qwen3", "train.offload=parameters", False),
         ("qwen3", "train.offload=activations", False),
         ("qwen3", ALL, True),
-        ("qwen3_moe", ALL, False),
+        ("qwen3_5_moe", ALL, False),
+        ("mixtral", ALL, False),
     ],
 )
 def test_offloading_changes_no_bit(

@@ -43,15 +43,23 @@ def assert_alike(two, one):
         ("qwen3", ["lora.rank=1", "rollout.true_on_policy=true", "train.gradient_checkpointing=true"]),
         ("qwen3", [ALL, "rollout.true_on_policy=true", "rollout.devices_per_node=1"]),
         ("qwen3_moe", ["lora.rank=3", ALL, "train.gradient_checkpointing=true"]),
+        ("qwen3_5_moe", ["train.load_balancing_coef=0.5", "rollout.true_on_policy=true"]),
+        ("qwen3_5", ["lora.rank=2", "rollout.true_on_policy=true"]),
+        ("gpt_oss", ["lora.rank=2", "rollout.true_on_policy=true"]),
+        ("gpt_oss", ["train.gradient_checkpointing=true", "rollout.true_on_policy=true"]),
+        ("gemma3", ["rollout.true_on_policy=true"]),
+        ("olmo3", ["algorithm.type=ppo", "rollout.true_on_policy=true"]),
+        ("mixtral", ["lora.rank=3", ALL, "train.gradient_checkpointing=true"]),
         ("gpt2", ["lora.rank=3", "algorithm.type=ppo"]),
     ],
 )
 def test_two_ranks_train_as_one_does(architecture, overrides, ranks, model_of, tmp_path):
     recipe = two_steps(tmp_path, model_of(architecture))
     two = ranks.run(recipe, *overrides)
-    assert_alike(two, local.run(recipe, *overrides))
+    assert_alike(two, one := local.run(recipe, *overrides))
+    assert two.metrics[1].get("moe/entropy") == one.metrics[1].get("moe/entropy")
     assert two.metrics[2]["kl"] > 0
-    assert two.metrics[2]["logprob_gap/max"] <= (0 if architecture == "qwen3" else 1e-4)
+    assert two.metrics[2]["logprob_gap/max"] <= (0 if "rollout.true_on_policy=true" in overrides else 1e-4)
 
 
 def test_an_expert_that_gets_no_token_on_one_rank_does_not_upset_the_others(ranks, tmp_path):

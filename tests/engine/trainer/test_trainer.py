@@ -15,7 +15,7 @@ from rlctl.engine.kernels import vocabulary
 from rlctl.engine.losses.advantages import token_weights
 from rlctl.engine.losses.policy import PolicyLoss
 from rlctl.engine.models.batches import split_by_tokens
-from rlctl.engine.models.language_model import LanguageModel
+from rlctl.engine.models.language_model import LanguageModel, TokenScores
 from rlctl.engine.trainer.placement import Placement
 from rlctl.engine.trainer.trainer import Trainer
 from rlctl.engine.trainer.weights import ShardedWeights, UnshardedWeights
@@ -65,13 +65,13 @@ def test_loss_and_gradient_equal_the_plain_reference(architecture, model_of, tmp
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("architecture", [*NATIVE, "qwen3_moe", "qwen3_5", "gpt2"])
+@pytest.mark.parametrize("architecture", [*NATIVE, "mixtral", "gpt2"])
 def test_on_a_gpu_the_gradient_is_close_and_the_native_path_has_no_gap(architecture, model_of, tmp_path):
     model, train = model_of(architecture), GRADIENT_IN_CHECKPOINT | {"micro_batch_tokens": 200}
     result = local.run(write_recipe(tmp_path, model, train=train, resources={"accelerator": "gpu"}))
-    assert distance(result.tensors(1, "exp_avg"), expected_of(result, model)[1]) < (
-        0.05 if architecture in NATIVE else 0.25
-    )
+    # In bfloat16, a few tokens go to other experts.
+    tolerance = 0.05 if architecture in NATIVE and "moe/entropy" not in result.metrics[1] else 0.25
+    assert distance(result.tensors(1, "exp_avg"), expected_of(result, model)[1]) < tolerance
     assert result.metrics[1]["logprob_gap/mean"] <= (0 if architecture in NATIVE else 0.05)
 
 
@@ -202,7 +202,7 @@ def test_small_updates_add_up_under_bfloat16_compute_only_in_float32_masters(mas
             self.base_parameters, self.fuse_projections = dict, dict
 
         def forward(self, batch, temperature, teacher):
-            return self.hf["weight"].float(), torch.zeros(1)
+            return TokenScores(self.hf["weight"].float(), torch.zeros(1), {}, [])
 
     placement = Placement(torch.device("cpu"), torch.bfloat16, getattr(torch, master_dtype))
     weights = UnshardedWeights(OneWeight(), placement, lambda model: model.hf["weight"].data.fill_(1))

@@ -1,0 +1,1 @@
+"""The native decoder layer, and the forward pass of each of its parts."""
