@@ -109,10 +109,16 @@ def _answer_text(template: Template, messages: Messages, tools: Tools, prompt: s
         if not full.startswith(header) or not prompt.startswith(header.rstrip()):
             if last.get("tool_calls"):
                 raise ValueError("a turn with tool calls does not go on from its own prompt")
-            return str(last["content"])
+            return _gap_after(prompt, header) + str(last["content"])
     text = full[len(header) :]
     empty = _EMPTY_BLOCK.match(text)
     return text[empty.end() :] if empty else text
+
+
+def _gap_after(prompt: str, header: str) -> str:
+    """Return the white space that a finished turn has between the prompt's last word and its content."""
+    words = header.split()
+    return header[len(header.rstrip()) :] if words and prompt.endswith(words[-1]) else ""
 
 
 def _continuation(template: Template, messages: Messages, tools: Tools) -> str:

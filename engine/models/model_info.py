@@ -24,7 +24,8 @@ class _Inspection(msgspec.Struct):
     architecture: str
     shape: ModelShape
     positions: int | None
-    eos_token_id: Any
+    eos_token_id: list[Any]
+    """The entries of the configuration, and of its text model's configuration."""
     is_native: bool
     path_reason: str
 
@@ -91,7 +92,7 @@ def _inspect(folder: Path, trusted: bool, kind: Any) -> Any:
         architecture=type(model).__name__,
         shape=shape,
         positions=getattr(text, "max_position_embeddings", None),
-        eos_token_id=getattr(text, "eos_token_id", None),
+        eos_token_id=[getattr(part, "eos_token_id", None) for part in (config, text)],
         is_native=not obstacle,
         path_reason=path_reason,
     )
@@ -132,7 +133,7 @@ def _stop_tokens(folder: Path, inspection: _Inspection, tokenizer: Any) -> list[
     """Collect the stop tokens. Chat models often list their end-of-turn token in only one of three places."""
     named = [
         files.read_json(folder / "generation_config.json").get("eos_token_id"),
-        inspection.eos_token_id,
+        *inspection.eos_token_id,
         tokenizer.eos_token_id,
     ]
     tokens = {token for entry in named for token in (entry if isinstance(entry, list) else [entry])}

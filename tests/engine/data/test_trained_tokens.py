@@ -294,6 +294,17 @@ def test_a_row_that_would_teach_something_else_is_refused(row, chat_template, al
     assert_names(f"{caught.value.cause}\n{caught.value.fix}", *named)
 
 
+def test_a_turn_keeps_its_leading_space_if_the_template_moves_the_system_message(taught):
+    """Mistral v0.3 puts the system message into the user's turn, but only while that turn is the last."""
+    moving = (
+        "{% for m in messages[1:] %}{% if m.role == 'user' %}[INST] "
+        "{% if loop.last %}{{ messages[0].content }} {% endif %}{{ m.content }}[/INST]"
+        "{% else %} {{ m.content }}</s>{% endif %}{% endfor %}"
+    )
+    row = [{"role": "system", "content": "S"}, ASKED, assistant("A")]
+    assert taught(row, moving) == ["[INST] S Q[/INST]« A</s>»"]
+
+
 def test_a_header_after_the_last_turn_is_not_learnt(taught):
     always = PLAIN.replace("add_generation_prompt", "true")
     assert taught(ANSWERED, always) == ["[user]Q</s>[assistant]«A</s>»"]

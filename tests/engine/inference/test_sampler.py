@@ -11,6 +11,7 @@ import torch
 
 from rlctl.engine import devices
 from rlctl.engine.common.trajectory import Key, Request
+from rlctl.engine.inference.native import sampler as sampler_module
 from rlctl.engine.inference.native.model_runner import ModelRunner
 from rlctl.engine.inference.native.page_allocator import PageAllocator, PoolKind
 from rlctl.engine.inference.native.scheduler import Scheduler
@@ -113,7 +114,7 @@ def test_when_the_cache_is_full_completions_wait_or_are_recomputed_and_come_out_
 ):
     """With 8 decode steps a launch, the CPU stands in for a device that runs ahead of the host."""
     tables = {"rollout": {"max_response_tokens": 150}, "resources": {"accelerator": accelerator}}
-    folder = stage(write_recipe(tmp_path, make_model(tmp_path / "model", architecture, stops=1), **tables))
+    folder = stage(write_recipe(tmp_path, make_model(tmp_path / "model", architecture, stops=0), **tables))
     batch = requests([2, 61, 100], 4, max_tokens=150) + requests([64], 2, max_tokens=1)
     unconstrained = as_bits(sample_all(loaded_worker(folder), batch))
     assert {finish for *_, finish in unconstrained[:12]} == {"stop", "length"}
@@ -127,10 +128,8 @@ def test_when_the_cache_is_full_completions_wait_or_are_recomputed_and_come_out_
     monkeypatch.setattr(ModelRunner, "prefill", counting)
     monkeypatch.setattr(devices.Device, "is_async", decode_steps > 1)
     monkeypatch.setattr(devices.Device, "decode_steps", decode_steps)
-    page_bytes = 2**16 if accelerator == "cpu" else 2**15
-    for pages in (0, 10):
-        for kind in (devices.Device, devices.Cuda):
-            monkeypatch.setattr(kind, "spare_memory", lambda self, size=pages * page_bytes: size)
+    for pages in (4, 8) if architecture == "qwen3" else (8,):  # the longest sequence takes 4
+        monkeypatch.setattr(sampler_module, "size_pools", lambda pools, *_, n=pages: dict.fromkeys(pools, n))
         assert as_bits(sample_all(loaded_worker(folder), batch)) == unconstrained
     assert redone
 

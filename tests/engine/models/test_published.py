@@ -219,3 +219,10 @@ def test_weights_in_other_formats_are_neither_downloaded_nor_hashed(family, publ
     assert downloaded >= tensors_by_file(original).keys()
     assert not downloaded & {"consolidated.safetensors", "original", "metal"}
     assert model.fingerprint == local.plan_of(write_recipe(tmp_path, original)).model.fingerprint
+
+
+def test_a_multimodal_configurations_own_stop_tokens_count(published, tmp_path):
+    folder = shutil.copytree(published("gemma3"), tmp_path / "model")
+    (folder / "generation_config.json").unlink(missing_ok=True)
+    (folder / "config.json").write_text(json.dumps(config_of(folder) | {"eos_token_id": [1, 106]}))
+    assert local.plan_of(write_recipe(tmp_path, folder)).model.stop_tokens == [1, 106]
