@@ -69,14 +69,16 @@ class Sizes:
         routed = sum(count for name, count in counts.items() if ".experts." in name)
         looked_up = 0 if config.tie_word_embeddings else model.get_input_embeddings().weight.numel()
         kinds = getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers
-        windows = {"full_attention": np.inf, "sliding_attention": getattr(config, "sliding_window", None)}
+        softmax = [kind for kind in kinds if kind != "linear_attention"]
         state = 0
         if "linear_attention" in kinds:
             head = config.linear_key_head_dim * config.linear_value_head_dim
             state = kinds.count("linear_attention") * config.linear_num_value_heads * head
         return cls(
             dense_parameters=sum(counts.values()) - routed - looked_up,
-            windows=tuple(windows[kind] for kind in kinds if kind != "linear_attention"),
+            windows=tuple(
+                config.sliding_window if kind == "sliding_attention" else np.inf for kind in softmax
+            ),
             query_width=config.num_attention_heads * config.head_dim,
             kv_width=config.num_key_value_heads * config.head_dim,
             state=state,

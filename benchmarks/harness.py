@@ -108,7 +108,12 @@ def word_tokenizer(words: list[str], **special: str) -> PreTrainedTokenizerFast:
 def tiny_model(folder: Path, words: Iterable[str] = WORDS, seed: int = 0) -> None:
     """Save a random model of two layers, whose tokens are `<unk>`, `<end>` and the words."""
     words = ["<unk>", "<end>", *words]
-    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "head_dim": 32}
+    sizes: dict[str, Any] = {
+        "hidden_size": 64,
+        "intermediate_size": 128,
+        "num_hidden_layers": 2,
+        "head_dim": 32,
+    }
     config = Qwen3Config(
         vocab_size=len(words), num_attention_heads=2, num_key_value_heads=1, eos_token_id=1, **sizes
     )

@@ -120,7 +120,7 @@ def words(architecture: Architecture) -> list[str]:
 
 
 def meta_model(architecture: Architecture) -> Any:
-    no_special_tokens = {"bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
+    no_special_tokens: Architecture = {"bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
     with torch.device("meta"):
         return AutoModelForCausalLM.from_config(AutoConfig.for_model(**no_special_tokens | architecture))
 

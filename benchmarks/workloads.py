@@ -73,8 +73,10 @@ class Workload:
 
     def stand_in(self) -> "Workload":
         """Return the same workload at a size that a CPU runs in seconds."""
-        sizes = {"prompts": 2, "samples": 4, "prompt_tokens": 12, "spread": 2, "completion_tokens": 16}
-        return replace(self, model=models.tiny(self.model), **sizes)
+        model = models.tiny(self.model)
+        return replace(
+            self, model=model, prompts=2, samples=4, prompt_tokens=12, spread=2, completion_tokens=16
+        )
 
     def make(self, folder: Path) -> str:
         """Write the workload's files, and return its recipe."""
