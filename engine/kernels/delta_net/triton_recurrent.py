@@ -2,8 +2,9 @@
 
 A program keeps the state of a block of one head's values in registers. Its tensors have five dimensions: the
 threads that share a value, the threads that share a key, a thread's values, and a thread's keys in runs of
-four. Every load and store spells out both dimensions of threads, so the compiler gives all of them the same
-layout, and the loop needs neither shared memory nor barriers.
+four. Every load and store spells out both dimensions of threads, so Triton 3.6 gives all of them the same
+layout, and the loop needs neither shared memory nor barriers. Triton 3.9 assigns threads to the last
+dimensions first, which is slower.
 """
 
 from typing import Any
@@ -113,5 +114,5 @@ def recur(qkv: Tensor, gates: Tensor, mixed: Tensor, runs: Tensor, sizes: DeltaN
     if not qkv.is_cuda:
         launch["PREFETCH_ROWS"] = 0  # the interpreter runs no assembly
     _recurrent_kernel[(len(runs) * sizes.out_width // block,)](
-        qkv, gates, mixed, runs, *sizes[:4], block, **launch
+        qkv, gates, mixed, runs, *sizes[:4], block, **launch, enable_fp_fusion=True
     )
