@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-CONFIGS = {"decode": {"BLOCK": 1024, "num_warps": 4}, "train": {"BLOCK": 8192, "num_warps": 16}}
+CONFIGS = {"decode": {"BLOCK": 1024, "num_warps": 4}, "train": {"BLOCK": 4096, "num_warps": 16}}
 TILE_ROWS = {"decode": 64, "train": 128}
 """Both sizes compile to the same MMA instruction, so a row's sum has the same order. Smaller tiles do not."""
 
