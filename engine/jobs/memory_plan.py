@@ -53,7 +53,8 @@ def memory_needed(
     offloaded = sequence * memory_estimate.offloaded_bytes(shape, recipe, recomputes)
     if recipe.is_colocated:
         kv_cache = memory_estimate.cache_bytes(shape, recipe, sequence)
-    needs = {"trainer": resident.device + max(activations - offloaded, kv_cache)}
+    sampling = kv_cache + memory_estimate.merging_bytes(shape, recipe)
+    needs = {"trainer": resident.device + max(activations - offloaded, sampling)}
     for name, pool in recipe.pools.items():
         pool_model = scorers.get(name, model)
         weights = pool_model.shape.parameters * memory_estimate.value_bytes(recipe)
@@ -106,6 +107,9 @@ def check_memory(
     shape = model.shape
     # This is an estimate, since the exact count would import peft for a run that may not use it.
     adapter_parameters = _SUGGESTED_LORA_RANK * shape.layers * (11 * shape.hidden + 3 * shape.intermediate)
+    for layer in shape.layer_shapes:  # peft gives the fused gate_up_proj twice the rank
+        expert_sides = 3 * layer.experts * shape.hidden + 5 * layer.expert_weights // (3 * shape.hidden)
+        adapter_parameters += _SUGGESTED_LORA_RANK * layer.count * expert_sides
     sized = shape if recipe.lora.rank else msgspec.structs.replace(shape, adapter=adapter_parameters)
 
     def needs_of(variant: Recipe) -> dict[str, Need]:

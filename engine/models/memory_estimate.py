@@ -18,6 +18,8 @@ from rlctl.run.plan import LayerShape, ModelInfo, ModelShape, Plan
 # in which an H200 trains a 0.6B model on 24,000 tokens.
 _MAX_MICRO_BATCH_TOKENS = {"cpu": 2048, "gpu": 32768, "npu": 32768}
 _SMALLEST_BUCKET_MIB = 32  # a larger tensor goes alone, so a smaller bucket would save nothing
+MAX_CORRECTIONS_FRACTION = 1 / 8
+"""The device memory for undoing the merge of a weight's LoRA update, as a fraction of the weight's own."""
 _USABLE_FRACTION = 0.7  # the rest is for logits, the allocator and the error of these estimates
 
 
@@ -120,6 +122,8 @@ def resident_memory(shape: ModelShape, recipe: Recipe, scorers: Mapping[str, Mod
         inference_models += model_bytes
     compute_copies = models * trained * value if not sharded and value != master else 0
     all_gathered = shape.in_use * (value if recipe.lora.rank else 2 * value + 4) if sharded else 0
+    # One layer's experts exist once more in training: merged with LoRA, or else as their gradient.
+    experts = _expert_weights(shape) * value if models else 0
 
     # Offloading moves some of all that to the host.
     device = compute_copies + reward_models
@@ -134,10 +138,10 @@ def resident_memory(shape: ModelShape, recipe: Recipe, scorers: Mapping[str, Mod
     else:
         device += moments
     if recipe.lora.rank and recipe.is_colocated and not sharded:
-        host += model_bytes  # the base weights, while the adapter is merged in place
+        host += model_bytes  # the base weights, once the merged update is too large to subtract
     parked = inference_models if offloads_parameters and recipe.rollout.is_server else 0
     return ResidentMemory(
-        device=device + inference_models + all_gathered + (0 if offloads_parameters else gradients),
+        device=device + inference_models + all_gathered + experts + (0 if offloads_parameters else gradients),
         idle=device + inference_models - parked,
         host=host + parked,
     )
@@ -150,25 +154,46 @@ def _layer_shapes(shape: ModelShape) -> tuple[LayerShape, ...]:
     return shape.layer_shapes or (msgspec.structs.replace(llama, count=shape.layers),)
 
 
-def _largest_layer_bytes(shape: ModelShape, recipe: Recipe) -> int:
-    return max(layer.activations for layer in _layer_shapes(shape)) * value_bytes(recipe)
+def _saved_values(layer: LayerShape, recipe: Recipe) -> int:
+    runs_triton = recipe.resources.accelerator == "gpu" and recipe.model.dtype == "bfloat16"
+    return layer.activations + (0 if runs_triton else layer.expert_rows)
+
+
+def _working_bytes(shape: ModelShape, recipe: Recipe) -> int:
+    """Return the bytes per token of the largest layer's backward pass, with that layer's activations."""
+    values = max(_saved_values(layer, recipe) + layer.transient for layer in _layer_shapes(shape))
+    return values * value_bytes(recipe)
 
 
 def activation_bytes(shape: ModelShape, recipe: Recipe, checkpointing: bool) -> int:
-    """Estimate the bytes that the backward pass needs saved, per token."""
-    layers, largest = _layer_shapes(shape), _largest_layer_bytes(shape, recipe)
+    """Estimate the peak bytes of activations in training, per token."""
+    layers = _layer_shapes(shape)
     if checkpointing:
         router_logits = sum(4 * layer.experts * layer.count for layer in layers)
-        return shape.layers * shape.hidden * value_bytes(recipe) + router_logits + 2 * largest
+        kept = shape.layers * shape.hidden * value_bytes(recipe) + router_logits
+        return kept + _working_bytes(shape, recipe)
+    saved = sum(_saved_values(layer, recipe) * layer.count for layer in layers)
     logits = shape.vocabulary if recipe.resources.accelerator == "gpu" else 0
-    return (sum(layer.activations * layer.count for layer in layers) + logits) * value_bytes(recipe) + largest
+    return (saved + max(layer.transient for layer in layers) + logits) * value_bytes(recipe)
 
 
 def offloaded_bytes(shape: ModelShape, recipe: Recipe, checkpointing: bool) -> int:
-    """Estimate the activation bytes per token that `train.offload` moves to the host: all but two layers'."""
+    """Estimate the activation bytes per token that `train.offload` moves to the host."""
     if "activations" not in recipe.train.offload:
         return 0
-    return max(0, activation_bytes(shape, recipe, checkpointing) - 2 * _largest_layer_bytes(shape, recipe))
+    return max(0, activation_bytes(shape, recipe, checkpointing) - _working_bytes(shape, recipe))
+
+
+def merging_bytes(shape: ModelShape, recipe: Recipe) -> int:
+    """Return the most that a LoRA adapter takes more of the device while it is merged for sampling."""
+    if not (recipe.lora.rank and recipe.is_colocated) or is_sharded(recipe):
+        return 0
+    corrections = int(MAX_CORRECTIONS_FRACTION * shape.parameters)
+    return (corrections + shape.adapter + 2 * _expert_weights(shape)) * value_bytes(recipe)
+
+
+def _expert_weights(shape: ModelShape) -> int:
+    return max((layer.expert_weights for layer in shape.layer_shapes), default=0)
 
 
 def cache_bytes(shape: ModelShape, recipe: Recipe, tokens: int) -> int:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from rlctl.engine.models import shards
 from rlctl.engine.models.language_model import LanguageModel
 from rlctl.engine.models.lora import Adapter
+from rlctl.engine.models.memory_estimate import MAX_CORRECTIONS_FRACTION
 from rlctl.engine.trainer import offload
 from rlctl.engine.trainer.placement import Placement
 
@@ -20,8 +21,6 @@ NamedShards = Mapping[str, Tensor | shards.Shard]
 _Undo = Callable[[Tensor], None]
 """Turns a merged weight back into the base model's, in place and bit for bit."""
 
-MAX_CORRECTIONS_FRACTION = 1 / 8
-"""The device memory for undoing a weight's merge, as a fraction of the weight's own."""
 _PINNED_BYTES = 2**26  # torch rounds a pinned allocation up to a power of two
 
 

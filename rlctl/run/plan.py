@@ -22,6 +22,8 @@ class LayerShape(msgspec.Struct, frozen=True):
 
     activations: int
     """What the backward pass needs saved, per token."""
+    transient: int
+    """What the backward pass needs in addition while it is in this layer, per token."""
     kv_cache: int = 0
     """What a token adds to the KV cache."""
     conv_state: int = 0
@@ -29,6 +31,9 @@ class LayerShape(msgspec.Struct, frozen=True):
     recurrent_state: int = 0
     """A sequence's recurrent state in such a layer, which is always float32."""
     experts: int = 0
+    expert_rows: int = 0
+    """A token's copies for its experts, which torch's kernels save and Triton's do not."""
+    expert_weights: int = 0
     count: int = 1
     """How many of the model's layers are of this kind."""
 

@@ -26,15 +26,18 @@ class LayerSpec(NamedTuple):
         mixer, feed_forward = self.mixer, self.feed_forward
         norms = (4 + len(self.post_norms)) * hidden
         activations = mixer.activation_values(hidden) + feed_forward.activation_values(hidden) + norms
-        experts = feed_forward.count if isinstance(feed_forward, MixtureOfExperts) else 0
+        transient = max(activations, mixer.transient_values(hidden), feed_forward.transient_values(hidden))
+        sizes = {}
         if isinstance(mixer, Attention):
-            return LayerShape(activations, kv_cache=2 * mixer.kv_heads * mixer.head_dim, experts=experts)
-        return LayerShape(
-            activations,
-            conv_state=(mixer.conv_size - 1) * mixer.channels,
-            recurrent_state=mixer.value_heads * mixer.key_dim * mixer.value_dim,
-            experts=experts,
-        )
+            sizes["kv_cache"] = 2 * mixer.kv_heads * mixer.head_dim
+        else:
+            sizes["conv_state"] = (mixer.conv_size - 1) * mixer.channels
+            sizes["recurrent_state"] = mixer.value_heads * mixer.key_dim * mixer.value_dim
+        if isinstance(feed_forward, MixtureOfExperts):
+            sizes["experts"] = feed_forward.count
+            sizes["expert_rows"] = 2 * feed_forward.top_k * hidden
+            sizes["expert_weights"] = 3 * feed_forward.count * feed_forward.width * hidden
+        return LayerShape(activations, transient, **sizes)
 
 
 class Architecture(NamedTuple):

@@ -28,6 +28,10 @@ class Part(ABC):
     def activation_values(self, hidden: int) -> int:
         """Count the values that the backward pass needs saved, per token."""
 
+    def transient_values(self, hidden: int) -> int:
+        """Count the values per token that the backward pass needs in addition, while it is in this part."""
+        return self.activation_values(hidden)
+
 
 class Rope(NamedTuple):
     """Rotary embeddings. transformers' module computes the angles, with any YaRN or Llama 3 scaling."""
@@ -124,7 +128,13 @@ class GatedDeltaNet(Part):
         return *self.in_proj, self.out_proj, self.conv, self.a_log, self.dt_bias, self.norm
 
     def activation_values(self, hidden: int) -> int:
-        return self.channels + 4 * self.value_heads * self.value_dim
+        return self.channels + self.value_heads * (3 * self.value_dim + 2)
+
+    def transient_values(self, hidden: int) -> int:
+        chunk_states = self.key_dim * self.value_dim // 32
+        return 2 * self.channels + self.value_heads * (
+            4 * self.value_dim + 2 * self.key_dim + chunk_states + 278
+        )
 
     def why_unsupported(self, config: Any) -> str:
         if config.hidden_act != "silu":
@@ -187,4 +197,7 @@ class MixtureOfExperts(Part):
 
     def activation_values(self, hidden: int) -> int:
         shared = self.shared.mlp.activation_values(hidden) + hidden if self.shared else 0
-        return self.top_k * (3 * self.width + hidden) + 4 * self.count + shared
+        return self.top_k * (3 * self.width + 12) + 2 * self.count + shared
+
+    def transient_values(self, hidden: int) -> int:
+        return self.top_k * (hidden + 2 * self.width) + hidden

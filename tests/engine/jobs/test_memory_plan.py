@@ -53,7 +53,8 @@ def advice(plan_on, *arguments, **options):
         ([], 8.19 * (2 + 4 + 4 + 8), 0),
         (["train.offload=optimizer"], 8.19 * (2 + 4 + 4), 8.19 * 8),
         (["train.master_dtype=bfloat16"], 8.19 * (2 + 2 + 8), 0),
-        (["lora.rank=16", "algorithm.kl_coef=0.1"], 8.19 * 2 + 0.0436 * 18, 8.19 * 2),
+        # Undoing the merge takes an eighth of the weights, and a copy of the adapter.
+        (["lora.rank=16", "algorithm.kl_coef=0.1"], 8.19 * 2 * 9 / 8 + 0.0436 * 20, 8.19 * 2),
         # A sampler's copy, a share of the state, and two layers and both ends with their gradients.
         (["resources.devices_per_node=8"], 8.19 * 2 + 8.19 * 16 / 8 + 1.63 * 8, 0),
         (["resources.devices_per_node=8", "rollout.engine=vllm"], 8.19 * 16 / 8 + 1.63 * 8, 0),

@@ -1,0 +1,60 @@
+"""Compiles the Triton kernels that a model launches for an H100, on a machine that has no GPU.
+
+Run as `python -m tests.support.hopper FOLDER`. No kernel runs. Prints each kernel's name and shared memory.
+"""
+
+import json
+import sys
+from pathlib import Path
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from rlctl.engine.common.trajectory import Key, Request, Trajectory
+from rlctl.engine.devices import Device
+from rlctl.engine.inference.native.sampler import NativeSampler
+from rlctl.engine.models import language_model
+from rlctl.engine.models.batches import collate
+from rlctl.engine.models.files import load_tokenizer
+from rlctl.engine.models.memory_estimate import MemorySettings
+from rlctl.engine.models.model_info import read_model_info
+from rlctl.engine.trainer.placement import Placement
+from rlctl.run.events import Segment
+
+
+def compile_only(shared_memory):
+    driver = mock.Mock()
+    driver.get_current_target.return_value = GPUTarget("cuda", 90, 32)
+    triton.runtime.driver.set_active(driver)
+    launch = triton.JITFunction.run
+
+    def compile_kernel(kernel, *arguments, warmup, **options):
+        compiled = launch(kernel, *arguments, warmup=True, **options)
+        shared_memory[compiled.name] = max(compiled.metadata.shared, shared_memory.get(compiled.name, 0))
+        for tensor in filter(torch.is_tensor, arguments):
+            tensor.data.zero_()  # an output may serve as an index
+
+    triton.JITFunction.run = compile_kernel
+
+
+def train_and_sample(folder):
+    info, device = read_model_info(folder, None, load_tokenizer(folder)), Device()
+    with mock.patch.object(language_model, "runs_triton", return_value=True):
+        model = language_model.LanguageModel(info, device, "bfloat16", exact=True)
+    Placement(device.torch, torch.bfloat16, torch.bfloat16).unsharded(model)
+    key, segments = Key(1, "train", 1), [Segment("prompt", [2, 3]), Segment("model", [4, 5])]
+    batch = collate([Trajectory(key, segments, "length")], device.torch, packed=True)
+    model(batch, 1.0).logprobs.sum().backward()
+
+    sampler = NativeSampler(model, info, device, MemorySettings(256, False, 1), 64, 1, 1.0)
+    sampler.add({0: Request(key, [2, 3], 2, 0.0)})
+    while sampler.busy:
+        sampler.step()
+
+
+if __name__ == "__main__":
+    compile_only(kernels := {})
+    train_and_sample(Path(sys.argv[1]))
+    print(json.dumps(kernels))
