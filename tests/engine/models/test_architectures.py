@@ -40,7 +40,7 @@ def logit_error(folder, model_type, **settings):
     small = {"sliding_window": 40, "moe_intermediate_size": 8, "num_experts": 12, "num_local_experts": 12}
     sizes |= {key: value for key, value in small.items() if getattr(defaults, key, None)}
     tokens = {"bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 1}
-    config = AutoConfig.for_model(model_type, initializer_range=0.1, **sizes | tokens | settings)
+    config = AutoConfig.for_model(model_type, **{"initializer_range": 0.1} | sizes | tokens | settings)
     torch.manual_seed(0)
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)
@@ -59,6 +59,10 @@ def logit_error(folder, model_type, **settings):
 @pytest.mark.parametrize("model_type", sorted(ARCHITECTURES.keys() - {"gemma3"}))  # see test_published.py
 def test_every_registered_family_has_the_logits_of_transformers(model_type, tmp_path):
     assert logit_error(tmp_path / "model", model_type) < 1e-4
+
+
+def test_gpt_oss_has_the_logits_of_transformers_when_its_activations_are_clamped(tmp_path):
+    assert logit_error(tmp_path / "model", "gpt_oss", initializer_range=0.7, num_hidden_layers=1) < 1e-2
 
 
 @pytest.mark.parametrize("model_type", ["granite", "ernie4_5", "smollm3"])

@@ -48,7 +48,7 @@ def test_a_run_has_no_gap_after_updates_and_resumes_bit_for_bit(
     [
         ("qwen3_5_moe", {"head_dim": 256, "num_attention_heads": 4}),
         ("gemma3", {"sliding_window": 70, "head_dim": 256, "num_key_value_heads": 1}),
-        ("gpt_oss", {"sliding_window": 64, "initializer_range": 0.3, "swiglu_limit": 2.0}),
+        ("gpt_oss", {"sliding_window": 64}),
         ("qwen3_moe", {"mlp_only_layers": [0], "norm_topk_prob": True, "use_sliding_window": True}),
     ],
 )
