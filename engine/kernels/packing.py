@@ -1,7 +1,8 @@
 """Sequence packing with prefix sharing: many sequences in one row of tokens, and each group's prompt once."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -28,6 +29,17 @@ class Span(NamedTuple):
     """The position of the span's first token, which is 0 for a prompt."""
     visible_end: int
     """The end of the rows that attend to this span."""
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether this is a prompt that has continuations."""
+        return self.visible_end > self.first_row + self.length
+
+
+def _span_table(spans: Iterable[Span], device: torch.device) -> Tensor:
+    return upload(
+        np.array(sorted(spans, key=lambda span: span.first_row - span.visible_end), np.int32), device
+    )
 
 
 @dataclass(frozen=True)
@@ -66,13 +78,18 @@ class Packing:
     @classmethod
     def _upload(cls, tokens: list[int], spans: list[Span], device: torch.device) -> "Packing":
         positions = [np.arange(span.prefix_len, span.prefix_len + span.length) for span in spans]
-        span_table = np.array(sorted(spans, key=lambda span: span.first_row - span.visible_end), np.int32)
         return cls(
             upload(np.array(tokens, np.int64), device),
             upload(np.concatenate(positions), device),
             spans,
-            upload(span_table, device),
+            _span_table(spans, device),
         )
+
+    @cached_property
+    def split_span_tables(self) -> tuple[Tensor, Tensor]:
+        """`span_table` in two parts: the shared prompts, and the other spans."""
+        shared = _span_table((span for span in self.spans if span.is_shared), self.tokens.device)
+        return shared, _span_table((span for span in self.spans if not span.is_shared), self.tokens.device)
 
     @property
     def max_length(self) -> int:

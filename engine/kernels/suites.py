@@ -8,13 +8,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from rlctl.engine.kernels import attention, rowwise
 from rlctl.engine.kernels.activations import Glu
 from rlctl.engine.kernels.attention import AttentionSettings
 from rlctl.engine.kernels.delta_net import torch_ops as torch_delta_net
-from rlctl.engine.kernels.delta_net.inputs import DeltaNetState, DeltaNetWeights
+from rlctl.engine.kernels.delta_net.inputs import DeltaNetSizes, DeltaNetState, DeltaNetWeights
 from rlctl.engine.kernels.moe import torch_ops as torch_moe
 from rlctl.engine.kernels.moe.inputs import ExpertWeights, Routing
 from rlctl.engine.kernels.packing import Packing
@@ -32,6 +33,7 @@ class AttentionKernels:
 
 @dataclass(frozen=True)
 class DeltaNetKernels:
+    state_floats: Callable[[DeltaNetSizes, torch.dtype], int]
     decode: Callable[[Tensor, DeltaNetWeights, DeltaNetState, Tensor], Tensor]
     prefill: Callable[[Tensor, DeltaNetWeights, Packing, DeltaNetState | None], tuple[Tensor, DeltaNetState]]
     train: Callable[[Tensor, DeltaNetWeights, Packing], Tensor]
@@ -72,7 +74,12 @@ def torch_kernels(*, exact: bool) -> Kernels:
             prefill=attention.packed_exact,
             train=attention.packed_exact if exact else attention.packed,
         ),
-        DeltaNetKernels(torch_delta_net.decode, torch_delta_net.prefill, train=torch_delta_net.packed),
+        DeltaNetKernels(
+            torch_delta_net.state_floats,
+            torch_delta_net.decode,
+            torch_delta_net.prefill,
+            train=torch_delta_net.packed,
+        ),
         MoeKernels(torch_moe.route, torch_moe.experts),
     )
 
@@ -94,6 +101,11 @@ def triton_kernels(*, exact: bool) -> Kernels:
             prefill=triton_attention.packed,
             train=triton_attention.packed,
         ),
-        DeltaNetKernels(triton_delta_net.decode, triton_delta_net.prefill, train=triton_delta_net.packed),
+        DeltaNetKernels(
+            triton_delta_net.state_floats,
+            triton_delta_net.decode,
+            triton_delta_net.prefill,
+            train=triton_delta_net.packed,
+        ),
         MoeKernels(triton_moe.route, triton_moe.experts),
     )

@@ -33,9 +33,7 @@ from rlctl.engine.kernels.triton_spans import (
 PACKED_CONFIG = {"BLOCK_M": 64, "num_warps": 4, "num_stages": 3}
 PAGED_CONFIG = {"BLOCK_M": 64, "num_warps": 4, "num_stages": 5}  # two stages go to looking pages up
 PAGED_INEXACT_CONFIG = {"BLOCK_M": 16, "num_warps": 2, "num_stages": 5}
-# With a head size of 256, a page of keys and values takes 64 KiB of shared memory.
-WIDE_PACKED_CONFIG = PACKED_CONFIG | {"num_stages": 2}
-WIDE_PAGED_CONFIG = PAGED_CONFIG | {"num_stages": 3}
+WIDE_PACKED_CONFIG = PACKED_CONFIG | {"num_stages": 2}  # a page of heads of 256 takes 64 KiB
 _LOG2_E = tl.constexpr(LOG2_E)
 
 
@@ -122,7 +120,13 @@ def _decode_kernel(
     query = tl.load(qkv + qkv_offsets, mask=row[:, None] < GROUP, other=0.0)
     position = tl.load(positions + sequence).to(tl.int32)
     keys = _cache_pointer(address, qkv) + kv_head * 2 * PAGE_SIZE * HEAD_DIM
-    offsets = in_page[:, None] * HEAD_DIM + tl.arange(0, HEAD_DIM)[None, :]
+    is_value, column = tl.arange(0, 2)[:, None], tl.arange(0, HEAD_DIM)[None, :]
+    new_head = (sequence.to(tl.int64) * (GROUP + 2) + GROUP + is_value) * KV_HEADS + kv_head
+    last_page = tl.load(page_table + sequence * table_width + position // PAGE_SIZE).to(tl.int64)
+    slot = (last_page * KV_HEADS * 2 + is_value) * PAGE_SIZE + position % PAGE_SIZE
+    tl.store(keys + slot * HEAD_DIM + column, tl.load(qkv + new_head * HEAD_DIM + column))
+    tl.debug_barrier()  # other threads read the new key and value back
+    offsets = in_page[:, None] * HEAD_DIM + column
     row_max, row_sum, acc = _init_softmax(sinks, kv_head * GROUP + row % GROUP, BLOCK_M, HEAD_DIM)
     for index in range(first_block(position, WINDOW, PAGE_SIZE), position // PAGE_SIZE + 1):
         page = tl.load(page_table + sequence * table_width + index).to(tl.int64)
@@ -218,8 +222,7 @@ def paged_decode(
 ) -> Tensor:
     heads = Heads.of(qkv, settings)
     out = qkv.new_empty(len(qkv), heads.kv_heads * heads.group, heads.head_dim)
-    launch = PAGED_CONFIG if exact else PAGED_INEXACT_CONFIG
-    launch = WIDE_PAGED_CONFIG if heads.is_wide else launch
+    launch = PAGED_CONFIG if exact or heads.is_wide else PAGED_INEXACT_CONFIG
     launch = launch | {"BLOCK_M": max(launch["BLOCK_M"], triton.next_power_of_2(heads.group))}
     _decode_kernel[(len(qkv) * heads.kv_heads,)](
         qkv, settings.sinks, out, cache, page_table, positions, page_table.stride(0), *heads, PAGE_SIZE,
@@ -233,11 +236,10 @@ def paged_extend(
 ) -> Tensor:
     heads = Heads.of(qkv, settings)
     out = qkv.new_empty(len(qkv), heads.kv_heads * heads.group, heads.head_dim)
-    launch = WIDE_PAGED_CONFIG if heads.is_wide else PAGED_CONFIG
-    tiles = triton.cdiv(packing.max_length * heads.group, launch["BLOCK_M"])
+    tiles = triton.cdiv(packing.max_length * heads.group, PAGED_CONFIG["BLOCK_M"])
     _extend_kernel[(tiles * heads.kv_heads * len(packing.spans),)](
         qkv, settings.sinks, out, cache, page_table, packing.span_table, page_table.stride(0), tiles, *heads,
-        PAGE_SIZE, **launch, enable_fp_fusion=False,
+        PAGE_SIZE, **PAGED_CONFIG, enable_fp_fusion=False,
     )  # fmt: skip
     return out
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from rlctl.engine.kernels.rowwise import NormSettings
 
 _ROWS_PER_PROGRAM = 16  # in the backward pass, which sums the gradient of the norm weight over them
+BACKWARD_CONFIG = {"STAGES": 3}
 
 
 @triton.jit
@@ -34,11 +35,12 @@ def _rms_norm_backward_kernel(
     totals: tl.tensor, weight: tl.tensor, grad_out: tl.tensor, grad_total: tl.tensor, grad_x: tl.tensor,
     grad_weight: tl.tensor, rows: tl.tensor,
     EPS: tl.constexpr, OFFSET: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     column, program = tl.arange(0, BLOCK), tl.program_id(0).to(tl.int64)
     scale = tl.load(weight + column, column < WIDTH, 0.0).to(tl.float32) + OFFSET
     weight_sum = tl.zeros([BLOCK], tl.float32)
-    for row in range(program * ROWS, tl.minimum(program * ROWS + ROWS, rows)):
+    for row in tl.range(program * ROWS, tl.minimum(program * ROWS + ROWS, rows), num_stages=STAGES):
         valid, offsets = column < WIDTH, row * WIDTH + column
         total = tl.load(totals + offsets, valid, 0.0).to(tl.float32)
         grad = tl.load(grad_out + offsets, valid, 0.0).to(tl.float32)
@@ -77,7 +79,7 @@ class _RMSNorm(torch.autograd.Function):
         grad_total = None if grad_total is None else grad_total.contiguous()
         _rms_norm_backward_kernel[(len(sums),)](
             totals, weight, grad_out.contiguous(), grad_total, grad_x, sums, len(totals), *ctx.settings,
-            ROWS=_ROWS_PER_PROGRAM, **_row_config(len(weight)),
+            ROWS=_ROWS_PER_PROGRAM, **_row_config(len(weight)) | BACKWARD_CONFIG,
         )  # fmt: skip
         return grad_x, None if grad_total is None else grad_x, sums.sum(0).to(weight.dtype), None
 

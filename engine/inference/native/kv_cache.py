@@ -13,6 +13,8 @@ from torch import Tensor
 
 from rlctl.engine.inference.native.page_allocator import PoolKind
 from rlctl.engine.kernels.attention import PAGE_SIZE
+from rlctl.engine.kernels.delta_net.inputs import DeltaNetSizes
+from rlctl.engine.kernels.suites import Kernels
 from rlctl.engine.models.architectures.parts import Attention, GatedDeltaNet
 from rlctl.engine.models.language_model import LanguageModel
 
@@ -23,11 +25,14 @@ class _Buffer(NamedTuple):
     dtype: torch.dtype
 
 
-def _layout(mixer: Attention | GatedDeltaNet, dtype: torch.dtype) -> tuple[PoolKind, list[_Buffer]]:
+def _layout(
+    mixer: Attention | GatedDeltaNet, kernels: Kernels, dtype: torch.dtype
+) -> tuple[PoolKind, list[_Buffer]]:
     if isinstance(mixer, Attention):
         return PoolKind(mixer.window), [_Buffer((PAGE_SIZE, 2 * mixer.kv_heads, mixer.head_dim), dtype)]
     conv = _Buffer((1, mixer.conv_size - 1, mixer.channels), dtype)
-    recurrent = _Buffer((1, mixer.value_heads, mixer.key_dim * mixer.value_dim), torch.float32)
+    sizes = DeltaNetSizes(mixer.key_heads, mixer.value_heads, mixer.key_dim, mixer.value_dim, mixer.conv_size)
+    recurrent = _Buffer((1, mixer.value_heads, kernels.delta_net.state_floats(sizes, dtype)), torch.float32)
     return PoolKind(is_state=True), [conv, recurrent]
 
 
@@ -35,7 +40,7 @@ class PagedKVCache:
     def __init__(self, model: LanguageModel) -> None:
         self._like: Tensor = model.hf.get_input_embeddings().weight
         self.kernels, self._triton = model.kernels, model.triton
-        self._layouts = [_layout(spec.mixer, self._like.dtype) for spec in model.layer_specs]
+        self._layouts = [_layout(spec.mixer, self.kernels, self._like.dtype) for spec in model.layer_specs]
         self.page_bytes: Counter[PoolKind] = Counter()
         """The bytes of a page of each pool, over all of the pool's layers."""
         for kind, buffers in self._layouts:

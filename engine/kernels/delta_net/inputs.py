@@ -55,4 +55,4 @@ class DeltaNetState(NamedTuple):
     conv: Tensor
     """[entries, taps - 1, channels] in the model's dtype: the convolution's last inputs, oldest first."""
     recurrent: Tensor
-    """[entries, value_heads, key_dim * value_dim] in float32. The inner layout is up to the kernels."""
+    """[entries, value_heads, the kernels' `state_floats`] in float32. The inner layout is up to them."""

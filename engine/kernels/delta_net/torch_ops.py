@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rlctl.engine.kernels.delta_net.inputs import L2_NORM_EPS, DeltaNetState, DeltaNetWeights
+from rlctl.engine.kernels.delta_net.inputs import L2_NORM_EPS, DeltaNetSizes, DeltaNetState, DeltaNetWeights
 from rlctl.engine.kernels.packing import Packing, Span
 
 _CHUNK = 64
@@ -26,6 +26,11 @@ class _Tokens(NamedTuple):
     value: Tensor
     beta: Tensor
     log_decay: Tensor
+
+
+def state_floats(sizes: DeltaNetSizes, dtype: torch.dtype) -> int:
+    """Return the size of a head's recurrent state."""
+    return sizes.key_dim * sizes.value_dim
 
 
 def _sigmoid(x: Tensor) -> Tensor:

@@ -28,6 +28,7 @@ from rlctl.engine.kernels.delta_net.triton_layout import (
     store_rows,
     sum_squares,
 )
+from rlctl.engine.kernels.delta_net.triton_recurrent import state_floats
 
 CONV_CONFIG = {"ROWS": 32, "num_warps": 4}
 DECODE_CONV_CONFIG = {"ROWS": 8, "num_warps": 4}
@@ -161,7 +162,7 @@ def _decode_conv_kernel(
     gates: tl.tensor, mixed: tl.tensor, runs: tl.tensor, conv_address: tl.tensor, state_address: tl.tensor,
     slots: tl.tensor, rows: tl.tensor,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
-    TAPS: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr,
+    TAPS: tl.constexpr, WIDTH: tl.constexpr, STATE_FLOATS: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     CHANNELS: tl.constexpr = 2 * KEY_HEADS * KEY_DIM + HEADS * VALUE_DIM
     head, row = tl.program_id(0), tl.program_id(1).to(tl.int64) * ROWS + tl.arange(0, ROWS)
@@ -183,7 +184,7 @@ def _decode_conv_kernel(
         store_rows(mixed + out_column, row, valid & (slot == 0), HEADS * VALUE_DIM, tl.zeros_like(total))
         _store_gates(projected, a_log, dt_bias, gates, row, live, head - 2 * KEY_HEADS, HEADS, WIDTH)
     if head == 0:
-        state = tl.where(live, tl.load(state_address) + slot * (HEADS * KEY_DIM * VALUE_DIM * 4), 0)
+        state = tl.where(live, tl.load(state_address) + slot * (HEADS * STATE_FLOATS * 4), 0)
         tl.store(runs + row * 4, row, valid)
         tl.store(runs + row * 4 + 1, live.to(tl.int64), valid)
         tl.store(runs + row * 4 + 2, state, valid)
@@ -229,6 +230,7 @@ def conv_decode(
     grid = (2 * sizes.key_heads + sizes.value_heads, triton.cdiv(len(projected), DECODE_CONV_CONFIG["ROWS"]))
     _decode_conv_kernel[grid](
         projected, weights.conv, weights.a_log, weights.dt_bias, qkv, gates, mixed, runs, *cache, slots,
-        len(projected), *sizes, projected.shape[1], **DECODE_CONV_CONFIG, enable_fp_fusion=False,
+        len(projected), *sizes, projected.shape[1], state_floats(sizes, projected.dtype),
+        **DECODE_CONV_CONFIG, enable_fp_fusion=False,
     )  # fmt: skip
     return qkv, gates, runs

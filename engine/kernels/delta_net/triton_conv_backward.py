@@ -22,8 +22,8 @@ from rlctl.engine.kernels.delta_net.triton_layout import (
     store_rows,
 )
 
-GRAD_ACTIVATION_CONFIG = {"ROWS": 16, "num_warps": 4}
-GRAD_CONV_CONFIG = {"ROWS": 32, "BLOCK": 128, "num_warps": 4}
+GRAD_ACTIVATION_CONFIG = {"ROWS": 32, "num_warps": 4}
+GRAD_CONV_CONFIG = {"ROWS": 4, "BLOCK": 256, "num_warps": 1}
 
 
 @triton.jit
@@ -82,25 +82,39 @@ def _grad_conv_kernel(
     grad_conv: tl.tensor, spans: tl.tensor, chunks: tl.tensor,
     CHANNELS: tl.constexpr, TAPS: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    tile = tl.program_id(0) // (CHANNELS // BLOCK)
+    """A program takes a chunk a few rows at a time, so the weight's gradient is summed within threads."""
+    chunk = tl.program_id(0) // (CHANNELS // BLOCK)
     column = tl.program_id(0) % (CHANNELS // BLOCK) * BLOCK + tl.arange(0, BLOCK)
-    span, offset, row, valid = find_rows(spans, chunks, tile, ROWS)
-    length = tl.load(span + LENGTH)
-    # The first tokens of every continuation read the last rows of their prompt.
-    continuations = tl.where(tl.max(offset) + TAPS > length, tl.load(span + CONTINUATIONS), 0)
-    grads = ()  # type: tuple[Any, ...]
-    for tap in tl.static_range(TAPS):
-        grads += (_load_span(grad_convolved + column, span, offset + (TAPS - 1 - tap), CHANNELS),)
-    raw, taps = load_rows(projected + column, row, valid, WIDTH), load_taps(conv, column, TAPS)
-    total = tl.zeros([ROWS, BLOCK], tl.float32)
-    for tap in tl.static_range(TAPS):
-        grad, beyond = grads[tap], offset + (TAPS - 1 - tap) - length
-        for index in range(continuations):
-            grad += _load_span(grad_convolved + column, span + (index + 1) * SPAN_FIELDS, beyond, CHANNELS)
-        total += grad * taps[tap][None, :]
-        if grad_conv is not None:
-            tl.store(grad_conv + (tile.to(tl.int64) * TAPS + tap) * CHANNELS + column, tl.sum(grad * raw, 0))
-    store_rows(grad_projected + column, row, valid, WIDTH, total)
+    span, first = spans + tl.load(chunks + 2 * chunk) * SPAN_FIELDS, tl.load(chunks + 2 * chunk + 1)
+    first_row, length, readers = (
+        tl.load(span + FIRST_ROW),
+        tl.load(span + LENGTH),
+        tl.load(span + CONTINUATIONS),
+    )
+    taps, sums = load_taps(conv, column, TAPS), (tl.zeros([BLOCK], tl.float32),) * TAPS
+    for start in range(first, tl.minimum(first + CHUNK, length), ROWS):
+        offset = start + tl.arange(0, ROWS)
+        row, valid = (first_row + offset).to(tl.int64), offset < length
+        grads = ()  # type: tuple[Any, ...]
+        for tap in tl.static_range(TAPS):
+            later = TAPS - 1 - tap
+            grads += (load_rows(grad_convolved + column, row + later, offset + later < length, CHANNELS),)
+        raw = load_rows(projected + column, row, valid, WIDTH)
+        total, new_sums = tl.zeros([ROWS, BLOCK], tl.float32), ()  # type: Any, tuple[Any, ...]
+        for tap in tl.static_range(TAPS):
+            grad, beyond = grads[tap].to(tl.float32), offset + (TAPS - 1 - tap) - length
+            # The first tokens of every continuation read the last rows of their prompt.
+            for index in range(tl.where(start + ROWS + TAPS > length, readers, 0)):
+                grad += _load_span(
+                    grad_convolved + column, span + (index + 1) * SPAN_FIELDS, beyond, CHANNELS
+                )
+            total += grad * taps[tap][None, :]
+            new_sums += (sums[tap] + tl.sum(grad * raw, 0),)
+        sums = new_sums
+        store_rows(grad_projected + column, row, valid, WIDTH, total)
+    if grad_conv is not None:
+        for tap in tl.static_range(TAPS):
+            tl.store(grad_conv + (chunk.to(tl.int64) * TAPS + tap) * CHANNELS + column, sums[tap])
 
 
 def conv_backward(
@@ -115,8 +129,7 @@ def conv_backward(
         projected, weights.conv, gates, grad_query_key, grad_targets, grad_convolved, layout.spans,
         layout.chunks, *sizes, width, **GRAD_ACTIVATION_CONFIG,
     )  # fmt: skip
-    tiles = len(layout.chunks) * CHUNK.value // GRAD_CONV_CONFIG["ROWS"]
-    block = math.gcd(GRAD_CONV_CONFIG["BLOCK"], sizes.channels)
+    tiles, block = len(layout.chunks), math.gcd(GRAD_CONV_CONFIG["BLOCK"], sizes.channels)
     sums = gates.new_empty(tiles, sizes.taps, sizes.channels) if needs_grad_weight else None
     _grad_conv_kernel[(tiles * sizes.channels // block,)](
         projected, weights.conv, grad_convolved, grad_projected, sums, layout.spans, layout.chunks,

@@ -21,8 +21,10 @@ from rlctl.engine.kernels.delta_net.triton_conv import conv_decode, conv_spans, 
 from rlctl.engine.kernels.delta_net.triton_conv_backward import conv_backward
 from rlctl.engine.kernels.delta_net.triton_layout import Layout
 from rlctl.engine.kernels.delta_net.triton_norm import gated_norm, gated_norm_backward
-from rlctl.engine.kernels.delta_net.triton_recurrent import recur
+from rlctl.engine.kernels.delta_net.triton_recurrent import recur, state_floats
 from rlctl.engine.kernels.packing import Packing
+
+__all__ = ["decode", "packed", "prefill", "state_floats"]
 
 
 def _contiguous(weights: DeltaNetWeights) -> DeltaNetWeights:
@@ -45,7 +47,7 @@ def _mix(
     sizes = weights.sizes
     qkv, gates = conv_spans(projected, projected if initial is None else initial.conv, weights, layout)
     mixed = projected.new_empty(len(projected), sizes.out_width)
-    finals = gates.new_empty(len(kept), sizes.value_heads, sizes.key_dim * sizes.value_dim)
+    finals = gates.new_empty(len(kept), sizes.value_heads, state_floats(sizes, projected.dtype))
     targets = {index: _address(finals, entry) for entry, index in enumerate(kept)}
     for stage in layout.stages:
         runs = []

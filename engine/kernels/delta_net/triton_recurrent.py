@@ -5,10 +5,16 @@ threads that share a value, the threads that share a key, a thread's values, and
 four. Every load and store spells out both dimensions of threads, so Triton 3.6 gives all of them the same
 layout, and the loop needs neither shared memory nor barriers. Triton 3.9 assigns threads to the last
 dimensions first, which is slower.
+
+Decoding is bound by the memory traffic of the state, so most decode steps read the state and do not write it.
+Such a step appends its rank-one update to the block, and later steps replay the updates with the same
+arithmetic. In memory, a block has its state, room for the deferred updates, and their count. An update has
+its deltas, its decay and its key.
 """
 
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -16,7 +22,8 @@ from torch import Tensor
 from rlctl.engine.kernels.delta_net.inputs import DeltaNetSizes
 
 # The configuration sets the order of the sums and the layout of the state, so all launches must share it.
-RECURRENT_CONFIG = {"THREAD_KEYS": 16, "THREAD_VALUES": 4, "PREFETCH_ROWS": 4, "num_warps": 4}
+RECURRENT_CONFIG = {"THREAD_KEYS": 16, "THREAD_VALUES": 4, "PREFETCH_ROWS": 4, "DEFERRED": 7, "num_warps": 4}
+_SCALAR_FLOATS = tl.constexpr(16)  # the room for a decay or a count, which keeps what follows aligned
 
 
 @triton.jit
@@ -25,9 +32,15 @@ def _state_pointer(address: tl.tensor) -> Any:
 
 
 @triton.jit
+def _update_pointers(update: tl.tensor, qkv: tl.tensor, BLOCK_V: tl.constexpr) -> Any:
+    """Return pointers to a deferred update's deltas, to its decay and to its key."""
+    return update, update + BLOCK_V, (update + BLOCK_V + _SCALAR_FLOATS).to(qkv.dtype)
+
+
+@triton.jit
 def _sum_keys(x: tl.tensor) -> Any:
-    in_thread = tl.sum(tl.reshape(x, [x.shape[0], x.shape[1], x.shape[2], x.shape[3] * 4]), 3)
-    return tl.sum(in_thread, 0, keep_dims=True)[:, :, :, None, None]
+    """A reshape would save a few additions, but Triton 3.6 then sums over the wrong threads at some sizes."""
+    return tl.sum(tl.sum(tl.sum(x, 3, keep_dims=True), 4, keep_dims=True), 0, keep_dims=True)
 
 
 @triton.jit
@@ -52,7 +65,8 @@ def _recurrent_kernel(
     qkv: tl.tensor, gates: tl.tensor, mixed: tl.tensor, runs: tl.tensor,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     BLOCK_V: tl.constexpr, THREAD_KEYS: tl.constexpr, THREAD_VALUES: tl.constexpr,
-    PREFETCH_ROWS: tl.constexpr,
+    PREFETCH_ROWS: tl.constexpr, DEFERRED: tl.constexpr, UPDATE_FLOATS: tl.constexpr,
+    BLOCK_FLOATS: tl.constexpr,
 ) -> None:  # fmt: skip
     BLOCKS: tl.constexpr = HEADS * VALUE_DIM // BLOCK_V
     KEY_WIDTH: tl.constexpr = KEY_HEADS * KEY_DIM
@@ -62,6 +76,8 @@ def _recurrent_kernel(
     block, run = tl.program_id(0) % BLOCKS, runs + tl.program_id(0) // BLOCKS * 4
     first_row, length = tl.load(run), tl.load(run + 1).to(tl.int32)
     source, target = tl.load(run + 2), tl.load(run + 3)
+    if length == 0:
+        return
     head = block // (VALUE_DIM // BLOCK_V)
     first_key = head // (HEADS // KEY_HEADS) * KEY_DIM
 
@@ -71,34 +87,77 @@ def _recurrent_kernel(
     key_run = tl.arange(0, THREAD_KEYS // 4)[None, None, None, :, None]
     in_run = tl.arange(0, 4)[None, None, None, None, :]
     thread_run = thread_value * (THREAD_KEYS // 4) + key_run
-    offsets = block * BLOCK_V * KEY_DIM + ((thread_run * VALUE_LANES + value_lane) * KEY_LANES + key_lane) * 4
-    key_columns = first_key + (key_run * KEY_LANES + key_lane) * 4 + in_run
-    value_columns = block * BLOCK_V + value_lane * THREAD_VALUES + thread_value
-    key_columns, _ = tl.broadcast(key_columns, value_lane)
-    value_columns, _ = tl.broadcast(value_columns, key_lane)
-    queries, values = qkv + key_columns, qkv + 2 * KEY_WIDTH + value_columns
+    offsets = ((thread_run * VALUE_LANES + value_lane) * KEY_LANES + key_lane) * 4 + in_run
+    key_columns, _ = tl.broadcast((key_run * KEY_LANES + key_lane) * 4 + in_run, value_lane)
+    value_columns, _ = tl.broadcast(value_lane * THREAD_VALUES + thread_value, key_lane)
+    queries, values = qkv + first_key + key_columns, qkv + 2 * KEY_WIDTH + block * BLOCK_V + value_columns
     # One column in each 32 bytes of a token's query, key and values.
     sector = tl.arange(0, 32)
     key_sectors = first_key + sector // 8 * KEY_WIDTH + sector * 16 % KEY_DIM
     sectors = tl.where(sector < 16, key_sectors, 2 * KEY_WIDTH + block * BLOCK_V + sector * 16 % BLOCK_V)
 
-    state = tl.load(_state_pointer(source) + offsets + in_run, mask=source[None] != 0, other=0.0)
-    if length > 0:
-        token = _load_token(queries, values, gates + head, first_row, KEY_WIDTH, CHANNELS, HEADS)
-        for step in range(length):
-            query, key, value, beta, decay = token
-            next_row = first_row + tl.minimum(step + 1, length - 1)
-            token = _load_token(queries, values, gates + head, next_row, KEY_WIDTH, CHANNELS, HEADS)
-            if PREFETCH_ROWS:
-                later_row = first_row + tl.minimum(step + PREFETCH_ROWS, length - 1)
-                _prefetch(qkv + later_row * CHANNELS + sectors)
-                _prefetch(gates + later_row * (HEADS * 3) + head + (1 + sector % 2) * HEADS)
-            key = key.to(tl.float32)
-            delta = tl.fma(_sum_keys(state * key), -decay, value.to(tl.float32)) * beta
-            state = tl.fma(key, delta, state * decay)
-            out = mixed + (first_row + step) * (HEADS * VALUE_DIM) + value_columns
-            tl.store(out, _sum_keys(state * query.to(tl.float32)), mask=key_lane == 0)
-    tl.store(_state_pointer(target) + offsets + in_run, state, mask=target[None] != 0)
+    initial, final = (
+        _state_pointer(source) + block * BLOCK_FLOATS,
+        _state_pointer(target) + block * BLOCK_FLOATS,
+    )
+    UPDATES: tl.constexpr = BLOCK_V * KEY_DIM
+    COUNT: tl.constexpr = UPDATES + DEFERRED * UPDATE_FLOATS
+    deferred = tl.load(initial + COUNT, mask=source != 0, other=0.0).to(tl.int32)
+    state = tl.load(initial + offsets, mask=source[None] != 0, other=0.0)
+    token = _load_token(queries, values, gates + head, first_row, KEY_WIDTH, CHANNELS, HEADS)
+    if PREFETCH_ROWS and deferred > 0:
+        _prefetch(initial + UPDATES + tl.minimum(tl.arange(0, 128) * 8, deferred * UPDATE_FLOATS - 1))
+    for index in range(deferred):
+        deltas, decays, keys = _update_pointers(initial + UPDATES + index * UPDATE_FLOATS, qkv, BLOCK_V)
+        earlier_key = tl.load(keys + key_columns).to(tl.float32)
+        state = tl.fma(earlier_key, tl.load(deltas + value_columns), state * tl.load(decays))
+
+    delta = tl.zeros(value_columns.shape, tl.float32)
+    for step in range(length):
+        query, key, value, beta, decay = token
+        next_row = first_row + tl.minimum(step + 1, length - 1)
+        token = _load_token(queries, values, gates + head, next_row, KEY_WIDTH, CHANNELS, HEADS)
+        if PREFETCH_ROWS:
+            later_row = first_row + tl.minimum(step + PREFETCH_ROWS, length - 1)
+            _prefetch(qkv + later_row * CHANNELS + sectors)
+            _prefetch(gates + later_row * (HEADS * 3) + head + (1 + sector % 2) * HEADS)
+        key = key.to(tl.float32)
+        delta = tl.fma(_sum_keys(state * key), -decay, value.to(tl.float32)) * beta
+        state = tl.fma(key, delta, state * decay)
+        out = mixed + (first_row + step) * (HEADS * VALUE_DIM) + block * BLOCK_V + value_columns
+        tl.store(out, _sum_keys(state * query.to(tl.float32)), mask=key_lane == 0)
+
+    tl.debug_barrier()  # one thread overwrites the count, which all of them read
+    if (source == target) & (target != 0) & (length == 1) & (deferred < DEFERRED):
+        deltas, decays, keys = _update_pointers(final + UPDATES + deferred * UPDATE_FLOATS, qkv, BLOCK_V)
+        tl.store(deltas + value_columns, delta, mask=key_lane == 0)
+        tl.store(keys + key_columns, token[1], mask=value_lane == 0)
+        tl.store(decays, token[4])
+        tl.store(final + COUNT, deferred + 1)
+    elif target != 0:
+        tl.store(final + offsets, state)
+        tl.store(final + COUNT, 0)
+
+
+def _launch_config(sizes: DeltaNetSizes, dtype: torch.dtype) -> dict[str, int]:
+    keys = min(RECURRENT_CONFIG["THREAD_KEYS"], sizes.key_dim)
+    warp_values = 32 * keys * RECURRENT_CONFIG["THREAD_VALUES"] // sizes.key_dim
+    block = min(RECURRENT_CONFIG["num_warps"] * warp_values, sizes.value_dim)
+    update = block + _SCALAR_FLOATS.value + sizes.key_dim * dtype.itemsize // 4
+    floats = block * sizes.key_dim + RECURRENT_CONFIG["DEFERRED"] * update + _SCALAR_FLOATS.value
+    return RECURRENT_CONFIG | {
+        "THREAD_KEYS": keys,
+        "BLOCK_V": block,
+        "UPDATE_FLOATS": update,
+        "BLOCK_FLOATS": triton.cdiv(floats, 32) * 32,  # whole cache lines
+        "num_warps": triton.cdiv(block, warp_values),
+    }
+
+
+def state_floats(sizes: DeltaNetSizes, dtype: torch.dtype) -> int:
+    """Return the size of a head's recurrent state, with its deferred updates."""
+    launch = _launch_config(sizes, dtype)
+    return sizes.value_dim // launch["BLOCK_V"] * launch["BLOCK_FLOATS"]
 
 
 def recur(qkv: Tensor, gates: Tensor, mixed: Tensor, runs: Tensor, sizes: DeltaNetSizes) -> None:
@@ -107,12 +166,9 @@ def recur(qkv: Tensor, gates: Tensor, mixed: Tensor, runs: Tensor, sizes: DeltaN
     A row of `runs` has four int64 fields: the first row, the length, and the addresses of the initial and of
     the final state. With an address of 0, the initial state is zero, or the final state is dropped.
     """
-    keys = min(RECURRENT_CONFIG["THREAD_KEYS"], sizes.key_dim)
-    warp_values = 32 * keys * RECURRENT_CONFIG["THREAD_VALUES"] // sizes.key_dim
-    block = min(RECURRENT_CONFIG["num_warps"] * warp_values, sizes.value_dim)
-    launch = RECURRENT_CONFIG | {"THREAD_KEYS": keys, "num_warps": triton.cdiv(block, warp_values)}
+    launch = _launch_config(sizes, qkv.dtype)
     if not qkv.is_cuda:
         launch["PREFETCH_ROWS"] = 0  # the interpreter runs no assembly
-    _recurrent_kernel[(len(runs) * sizes.out_width // block,)](
-        qkv, gates, mixed, runs, *sizes[:4], block, **launch, enable_fp_fusion=True
+    _recurrent_kernel[(len(runs) * sizes.out_width // launch["BLOCK_V"],)](
+        qkv, gates, mixed, runs, *sizes[:4], **launch, enable_fp_fusion=True
     )

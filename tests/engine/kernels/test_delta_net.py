@@ -19,6 +19,7 @@ ODD_SIZES = DeltaNetSizes(key_heads=3, value_heads=6, key_dim=11, value_dim=7, t
 TRITON_SIZES = [DeltaNetSizes(1, 2, 32, 16, 4)]
 if ON_GPU:
     TRITON_SIZES += [DeltaNetSizes(16, 16, 128, 128, 4), DeltaNetSizes(16, 32, 128, 128, 4)]
+    TRITON_SIZES += [DeltaNetSizes(2, 4, 16, 16, 4), DeltaNetSizes(2, 2, 64, 64, 3)]
 each_case = pytest.mark.parametrize(
     ("ops", "sizes", "device", "dtype"),
     [
@@ -145,15 +146,6 @@ def test_frozen_parameters_leave_the_gradient_of_the_input_unchanged(ops, sizes,
     assert error(frozen, trained.cpu().float()) < (3e-3 if dtype == torch.bfloat16 else 1e-6)
 
 
-def select(state, entries):
-    return DeltaNetState(*(field[entries] for field in state))
-
-
-def assert_same_state(actual, expected):
-    assert torch.equal(actual.conv, expected.conv)
-    assert torch.equal(actual.recurrent, expected.recurrent)
-
-
 @pytest.fixture
 def two_threads():
     threads = torch.get_num_threads()
@@ -165,39 +157,41 @@ def two_threads():
 @each_case
 @pytest.mark.usefixtures("two_threads")
 def test_training_prefill_and_decoding_give_the_same_bits(ops, sizes, device, dtype):
-    """Each sequence is cut in three: a prefill, a prefill from that state, and three steps of decoding."""
-    long = 11 if ops is triton_ops and not ON_GPU else 301
-    packing, weights = pack([(2, 4, long), (7,), (5, 3)], device), random_weights(sizes, device, dtype)
+    """Each sequence is cut in four: a prefill, a prefill from that state, decoding, and a last prefill."""
+    long = 19 if ops is triton_ops and not ON_GPU else 301
+    packing, weights = pack([(2, 14, long), (17,), (5, 13)], device), random_weights(sizes, device, dtype)
     projected = random_rows(len(packing.tokens), sizes, device, dtype)
-    expected, final = ops.prefill(projected, weights, packing, None)
+    expected, _ = ops.prefill(projected, weights, packing, None)
     assert torch.equal(ops.packed(projected, weights, packing), expected)
 
-    entries, cuts = [1, 2, 3, 5], [1, 6, 3, 1]
-    sequences = [sequence_rows(packing.spans[entry]) for entry in entries]
-    heads = [rows[:cut] for rows, cut in zip(sequences, cuts, strict=True)]
-    rows = list(itertools.chain(*heads))
-    out, state = ops.prefill(projected[rows], weights, pack([(cut,) for cut in cuts], device), None)
-    assert torch.equal(out, expected[rows])
+    sequences, done = [sequence_rows(packing.spans[entry]) for entry in (1, 2, 3, 5)], [0] * 4
 
-    middles = [rows[cut:-3] for rows, cut in zip(sequences, cuts, strict=True)]
-    rows = list(itertools.chain(*middles))
-    out, state = ops.prefill(projected[rows], weights, Packing.from_cached(cuts, middles, device), state)
-    assert torch.equal(out, expected[rows])
+    def next_rows(counts):
+        pieces = [rows[start:][:count] for rows, start, count in zip(sequences, done, counts, strict=True)]
+        done[:] = (start + len(piece) for start, piece in zip(done, pieces, strict=True))
+        return pieces
 
+    def prefill(counts, state):
+        prefix_lens, pieces = list(done), next_rows(counts)
+        packing = Packing.from_cached(prefix_lens, pieces, device) if state else pack(zip(counts), device)
+        rows = list(itertools.chain(*pieces))
+        out, state = ops.prefill(projected[rows], weights, packing, state)
+        assert torch.equal(out, expected[rows])
+        return state
+
+    state = prefill([2, long - 17, 1, 3], prefill([1, 6, 3, 1], None))
     cache = DeltaNetState(*(field.new_full((7, *field.shape[1:]), torch.nan) for field in state))
     slots = [4, 1, 6, 2]
     cache.conv[slots], cache.recurrent[slots] = state
     addresses = DeltaNetState(*(torch.tensor(field.data_ptr(), device=device) for field in cache))
-    steps = [([0, 1, 2, 3], -3), ([2], -2), ([3, 0, 1], -2), ([1, 3, 2, 0], -1)]
-    for (batch, position), slot_type in zip(steps, [torch.int32, torch.int64] * 2, strict=True):
-        rows = [sequences[index][position] for index in batch]
-        padded_slots = torch.tensor(
-            [0, *(slots[index] for index in batch), 0], dtype=slot_type, device=device
-        )
+    steps = [10, 8, 7, 1]  # the Triton kernel writes a state in every eighth step
+    for step, slot_type in zip(range(10), itertools.cycle([torch.int32, torch.int64])):
+        rows = list(itertools.chain(*next_rows([int(step < count) for count in steps])))
+        padded_slots = torch.tensor([0, *slots[: len(rows)], 0], dtype=slot_type, device=device)
         out = ops.decode(
             projected[[0, *rows, 0]], weights, addresses if ops is triton_ops else cache, padded_slots
         )
         assert torch.equal(out[1:-1], expected[rows])
         assert out.isfinite().all()
-    assert_same_state(select(cache, slots), select(final, entries))
+    prefill([99] * 4, DeltaNetState(*(field[slots] for field in cache)))
     assert all(field[[3, 5]].isnan().all() for field in cache)

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from rlctl.engine.kernels import attention, suites, triton_vocabulary
+from rlctl.engine.kernels import attention, suites, triton_attention_backward, triton_vocabulary
 from rlctl.engine.kernels.activations import Glu
 from rlctl.engine.kernels.attention import PAGE_SIZE, AttentionSettings
 from rlctl.engine.kernels.packing import Packing
@@ -139,6 +139,30 @@ def test_attention_within_groups_that_share_their_prompts(kernels, heads, kv_hea
     )
 
 
+@pytest.mark.parametrize(("heads", "kv_heads", "dim", "window", "has_sinks"), VARIANTS[len(SHAPES) :])
+def test_attention_when_many_rows_share_few_prompts(heads, kv_heads, dim, window, has_sinks):
+    """The backward pass splits the rows that attend to such a prompt between several programs."""
+    torch.manual_seed(0)
+    groups = (
+        [([0] * 66, [[0] * 90] * 10), ([0] * 3, [[0] * 60]), ([0] * 5, [])]
+        if ON_GPU
+        else [([0] * 9, [[0] * 50] * 5)]
+    )
+    packing = Packing.from_groups(groups, DEVICE)
+    assert triton_attention_backward._splits(packing, kv_heads)[1] >= 4
+    visible = torch.zeros(2 * packing.tokens.shape, dtype=torch.bool, device=DEVICE)
+    for span in packing.spans:
+        visible[span.first_row : span.visible_end, span.first_row : span.first_row + span.length] = True
+    train = suites.triton_kernels(exact=True).attention.train
+    assert_same_function(
+        lambda qkv, *sinks: train(qkv, AttentionSettings(kv_heads, 0.1, window, *sinks), packing),
+        lambda qkv, *sinks: plain_attention(
+            qkv, kv_heads, visible & within(window, packing.positions), *sinks
+        ),
+        *(noise(len(visible), heads + 2 * kv_heads, dim), *[2 + noise(heads)] * has_sinks),
+    )
+
+
 def behind_the_window_freed(pages, positions, window):
     """A page table for each position, with page 0 in place of the pages that it no longer reads."""
     last_keys = torch.arange(1, len(pages) + 1, device=pages.device) * PAGE_SIZE - 1
@@ -157,9 +181,8 @@ def test_decoding_from_scattered_pages_gives_the_bits_of_training(
     pages = 1 + torch.randperm(length // PAGE_SIZE + 1, device=DEVICE).int()
     cache = noise((len(pages) + 1) * PAGE_SIZE, 2 * kv_heads, dim).fill_(torch.nan)
     address = torch.tensor(cache.data_ptr(), device=DEVICE)
-    kernels.store_kv(
-        qkv, kv_heads, address, every, pages[every // PAGE_SIZE].long() * PAGE_SIZE + every % PAGE_SIZE
-    )
+    slots = pages[every // PAGE_SIZE].long() * PAGE_SIZE + every % PAGE_SIZE
+    kernels.store_kv(qkv, kv_heads, address, every[:-1], slots[:-1])  # decoding stores the last token
     positions = every if ON_GPU else torch.tensor([0, 1, 63, 64, 65, 82, 83, 127, 128, 160])
 
     page_table = behind_the_window_freed(pages, positions, window)

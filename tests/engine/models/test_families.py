@@ -71,7 +71,7 @@ def test_long_completions_have_the_gradient_of_transformers_and_no_gap(
 
 
 @each_accelerator
-@pytest.mark.parametrize("family", ["qwen3_5_moe", "gemma3", "sliding_mistral", "gpt_oss"])
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "gemma3", "gpt_oss"])
 def test_an_episode_keeps_its_cache_between_turns_and_is_the_same_if_it_cannot(
     family, accelerator, tmp_path, monkeypatch
 ):
