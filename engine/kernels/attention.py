@@ -124,14 +124,13 @@ def store_kv(qkv: Tensor, kv_heads: int, cache: Tensor, rows: Tensor, slots: Ten
 def paged_decode(
     qkv: Tensor, settings: AttentionSettings, cache: Tensor, page_table: Tensor, positions: Tensor
 ) -> Tensor:
-    """Store the key and value of one new token of each sequence, and attend for that token.
+    """Attend for one new token of each sequence.
 
     A row of `page_table` lists a sequence's pages. Those behind a sliding window may be page 0.
     """
     query = qkv[:, : -2 * settings.kv_heads]
     pages = cache.unflatten(0, (-1, PAGE_SIZE))
     last_pages = positions // PAGE_SIZE
-    pages[page_table.gather(1, last_pages[:, None])[:, 0], positions % PAGE_SIZE] = qkv[:, query.shape[1] :]
     result = query.new_empty(query.shape)
     for page in last_pages.unique().tolist():
         rows, read = (last_pages == page).nonzero()[:, 0], _pages_read(page, settings.window)

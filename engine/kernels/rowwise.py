@@ -50,6 +50,13 @@ def rope(
     return torch.cat([rotated.to(qkv.dtype), value], 1)
 
 
+def split_gate(projected: Tensor, query_heads: int) -> tuple[Tensor, Tensor]:
+    """Return `qkv` and the output gates, given a projection in which a gate follows each query head."""
+    gated_query, kv = projected.split([2 * query_heads, projected.shape[1] - 2 * query_heads], 1)
+    query, gate = gated_query.unflatten(1, (query_heads, 2)).unbind(2)
+    return torch.cat([query, kv], 1), gate
+
+
 class _Activation(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, form: Glu) -> Tensor:

@@ -54,6 +54,7 @@ class Kernels:
     rms_norm: Callable[[Tensor, Tensor, NormSettings], Tensor]
     fused_add_rms_norm: Callable[[Tensor, Tensor, Tensor, NormSettings], tuple[Tensor, Tensor]]
     rope: Callable[[Tensor, int, Tensor, Tensor, list[Tensor], NormSettings], Tensor]
+    split_gate: Callable[[Tensor, int], tuple[Tensor, Tensor]]
     glu: GluKernel
     attention: AttentionKernels
     delta_net: DeltaNetKernels
@@ -66,6 +67,7 @@ def torch_kernels(*, exact: bool) -> Kernels:
         rowwise.rms_norm,
         rowwise.fused_add_rms_norm,
         rowwise.rope,
+        rowwise.split_gate,
         rowwise.glu,
         AttentionKernels(
             attention.store_kv,
@@ -85,7 +87,13 @@ def torch_kernels(*, exact: bool) -> Kernels:
 
 
 def triton_kernels(*, exact: bool) -> Kernels:
-    from rlctl.engine.kernels import triton_attention, triton_glu, triton_norm, triton_rope
+    from rlctl.engine.kernels import (
+        triton_attention,
+        triton_glu,
+        triton_norm,
+        triton_output_gate,
+        triton_rope,
+    )
     from rlctl.engine.kernels.delta_net import triton_ops as triton_delta_net
     from rlctl.engine.kernels.moe import triton_ops as triton_moe
 
@@ -93,6 +101,7 @@ def triton_kernels(*, exact: bool) -> Kernels:
         triton_norm.rms_norm,
         triton_norm.fused_add_rms_norm,
         triton_rope.rope,
+        triton_output_gate.split_gate,
         triton_glu.glu,
         AttentionKernels(
             triton_attention.store_kv,

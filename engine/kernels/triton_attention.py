@@ -28,12 +28,13 @@ from rlctl.engine.kernels.triton_spans import (
     key_offsets,
     query_offsets,
 )
+from rlctl.engine.kernels.triton_target import FitsSharedMemory
 
 # Only tiles of 64 or 128 rows use the same MMA instruction, and so sum a row in the same order.
 PACKED_CONFIG = {"BLOCK_M": 64, "num_warps": 4, "num_stages": 3}
 PAGED_CONFIG = {"BLOCK_M": 64, "num_warps": 4, "num_stages": 5}  # two stages go to looking pages up
 PAGED_INEXACT_CONFIG = {"BLOCK_M": 16, "num_warps": 2, "num_stages": 5}
-WIDE_PACKED_CONFIG = PACKED_CONFIG | {"num_stages": 2}  # a page of heads of 256 takes 64 KiB
+WIDE_PACKED_CONFIG = {"BLOCK_M": 64, "num_warps": 4, "num_stages": 2}
 _LOG2_E = tl.constexpr(LOG2_E)
 
 
@@ -62,6 +63,7 @@ def _update_softmax(
     return new_max, row_sum, tl.dot(probs.to(value.dtype), value, acc * rescale[:, None])
 
 
+@FitsSharedMemory
 @triton.jit(do_not_specialize=["tokens", "tiles"])
 def _packed_kernel(
     qkv: tl.tensor, sinks: tl.tensor, out: tl.tensor, lse: tl.tensor, spans: tl.tensor, tokens: tl.tensor,
@@ -107,6 +109,7 @@ def _cache_pointer(address: tl.tensor, like: tl.tensor) -> Any:
     return tl.multiple_of(tl.load(address).to(tl.pointer_type(like.dtype.element_ty)), 16)
 
 
+@FitsSharedMemory
 @triton.jit(do_not_specialize=["table_width"], do_not_specialize_on_alignment=["address"])
 def _decode_kernel(
     qkv: tl.tensor, sinks: tl.tensor, out: tl.tensor, address: tl.tensor, page_table: tl.tensor,
@@ -120,13 +123,7 @@ def _decode_kernel(
     query = tl.load(qkv + qkv_offsets, mask=row[:, None] < GROUP, other=0.0)
     position = tl.load(positions + sequence).to(tl.int32)
     keys = _cache_pointer(address, qkv) + kv_head * 2 * PAGE_SIZE * HEAD_DIM
-    is_value, column = tl.arange(0, 2)[:, None], tl.arange(0, HEAD_DIM)[None, :]
-    new_head = (sequence.to(tl.int64) * (GROUP + 2) + GROUP + is_value) * KV_HEADS + kv_head
-    last_page = tl.load(page_table + sequence * table_width + position // PAGE_SIZE).to(tl.int64)
-    slot = (last_page * KV_HEADS * 2 + is_value) * PAGE_SIZE + position % PAGE_SIZE
-    tl.store(keys + slot * HEAD_DIM + column, tl.load(qkv + new_head * HEAD_DIM + column))
-    tl.debug_barrier()  # other threads read the new key and value back
-    offsets = in_page[:, None] * HEAD_DIM + column
+    offsets = in_page[:, None] * HEAD_DIM + tl.arange(0, HEAD_DIM)[None, :]
     row_max, row_sum, acc = _init_softmax(sinks, kv_head * GROUP + row % GROUP, BLOCK_M, HEAD_DIM)
     for index in range(first_block(position, WINDOW, PAGE_SIZE), position // PAGE_SIZE + 1):
         page = tl.load(page_table + sequence * table_width + index).to(tl.int64)
@@ -139,6 +136,7 @@ def _decode_kernel(
     tl.store(out + out_offsets, (acc / row_sum[:, None]).to(query.dtype), mask=row[:, None] < GROUP)
 
 
+@FitsSharedMemory
 @triton.jit(do_not_specialize=["table_width", "tiles"], do_not_specialize_on_alignment=["address"])
 def _extend_kernel(
     qkv: tl.tensor, sinks: tl.tensor, out: tl.tensor, address: tl.tensor, page_table: tl.tensor,

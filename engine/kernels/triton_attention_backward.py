@@ -15,14 +15,18 @@ from rlctl.engine.kernels.triton_spans import (
     key_offsets,
     query_offsets,
 )
+from rlctl.engine.kernels.triton_target import FitsSharedMemory
 
 GRAD_QUERY_CONFIG = {"BLOCK_N": 32, "BLOCK_M": 64, "num_warps": 4, "num_stages": 3}
 GRAD_KV_CONFIG = {"BLOCK_N": 64, "BLOCK_M": 32, "num_warps": 4, "num_stages": 3}
+WIDE_GRAD_QUERY_CONFIG = {"BLOCK_N": 32, "BLOCK_M": 64, "num_warps": 4, "num_stages": 3}
+WIDE_GRAD_KV_CONFIG = {"BLOCK_N": 64, "BLOCK_M": 32, "num_warps": 4, "num_stages": 3}
 _PROGRAMS = 256  # about two for each of an H100's multiprocessors
 _MIN_SPLITS = 4
 _LOG2_E = tl.constexpr(LOG2_E)
 
 
+@FitsSharedMemory
 @triton.jit(do_not_specialize=["tokens", "tiles"])
 def _grad_query_kernel(
     qkv: tl.tensor, out: tl.tensor, grad_out: tl.tensor, grad_qkv: tl.tensor, lse: tl.tensor,
@@ -63,6 +67,7 @@ def _grad_query_kernel(
         )
 
 
+@FitsSharedMemory
 @triton.jit(do_not_specialize=["tokens", "tiles"])
 def _grad_kv_kernel(
     qkv: tl.tensor, positions: tl.tensor, grad_out: tl.tensor, grad_qkv: tl.tensor, lse: tl.tensor,
@@ -146,7 +151,7 @@ def _sum_splits_kernel(
         tl.store(grad_qkv + head * HEAD_DIM + column, total)
 
 
-def _splits(packing: Packing, kv_heads: int) -> tuple[int, int]:
+def _splits(packing: Packing, kv_heads: int, block: int) -> tuple[int, int]:
     """Return the tiles of the longest shared prompt, and into how many parts to split a tile's rows.
 
     A whole group attends to its prompt. With few KV heads, the prompts' few programs would outlast the rest.
@@ -154,7 +159,6 @@ def _splits(packing: Packing, kv_heads: int) -> tuple[int, int]:
     lengths = [span.length for span in packing.spans if span.is_shared]
     if not lengths:
         return 0, 0
-    block = GRAD_KV_CONFIG["BLOCK_N"]
     tiles = triton.cdiv(max(lengths), block)
     affordable = len(packing.tokens) // (len(lengths) * tiles * block)  # as many partial sums as tokens
     return tiles, min(affordable, _PROGRAMS // (len(lengths) * tiles * kv_heads))
@@ -171,10 +175,12 @@ def backward(
 ) -> tuple[Tensor, Tensor | None]:
     """Return the gradients of `qkv` and the sinks. `lse` has each row's log-sum-exp in base 2."""
     grad_qkv, deltas = torch.empty_like(qkv), torch.empty_like(lse)
-    tensors, block = (grad_out, grad_qkv, lse, deltas), GRAD_KV_CONFIG["BLOCK_N"]
-    tiles = triton.cdiv(packing.max_length * heads.group, GRAD_QUERY_CONFIG["BLOCK_M"])
+    query_launch = WIDE_GRAD_QUERY_CONFIG if heads.is_wide else GRAD_QUERY_CONFIG
+    kv_launch = WIDE_GRAD_KV_CONFIG if heads.is_wide else GRAD_KV_CONFIG
+    tensors, block = (grad_out, grad_qkv, lse, deltas), kv_launch["BLOCK_N"]
+    tiles = triton.cdiv(packing.max_length * heads.group, query_launch["BLOCK_M"])
     _grad_query_kernel[(tiles * heads.kv_heads * len(packing.spans),)](
-        qkv, out, *tensors, packing.span_table, len(qkv), tiles, *heads, **GRAD_QUERY_CONFIG
+        qkv, out, *tensors, packing.span_table, len(qkv), tiles, *heads, **query_launch
     )
 
     def grad_kv(spans: Tensor, tiles: int, partials: Tensor | None) -> None:
@@ -183,10 +189,10 @@ def backward(
         for keys, values in [(True, False), (False, True)] if heads.is_wide else [(True, True)]:
             _grad_kv_kernel[grid](
                 qkv, packing.positions, *tensors, spans, partials, len(qkv), tiles, *heads, keys, values,
-                **GRAD_KV_CONFIG,
+                **kv_launch,
             )  # fmt: skip
 
-    unsplit, (tiles, splits) = packing.span_table, _splits(packing, heads.kv_heads)
+    unsplit, (tiles, splits) = packing.span_table, _splits(packing, heads.kv_heads, block)
     if splits >= _MIN_SPLITS:
         prompts, unsplit = packing.split_span_tables
         partials = lse.new_empty(tiles * heads.kv_heads * len(prompts), splits, 2, block, heads.head_dim)

@@ -10,7 +10,7 @@ from torch import Tensor
 from rlctl.engine.kernels.rowwise import NormSettings
 
 _ROWS_PER_PROGRAM = 16  # in the backward pass, which sums the gradient of the norm weight over them
-BACKWARD_CONFIG = {"STAGES": 3}
+_STAGES = 3  # of the backward pass's loads. Rows of over 4,096 values would not fit in shared memory
 
 
 @triton.jit
@@ -55,9 +55,9 @@ def _rms_norm_backward_kernel(
     tl.store(grad_weight + program * WIDTH + column, weight_sum, column < WIDTH)
 
 
-def _row_config(width: int) -> dict[str, int]:
+def _row_config(width: int, warp_columns: int = 256) -> dict[str, int]:
     block = triton.next_power_of_2(width)
-    return {"WIDTH": width, "BLOCK": block, "num_warps": min(16, max(1, block // 256))}
+    return {"WIDTH": width, "BLOCK": block, "num_warps": min(16, max(1, block // warp_columns))}
 
 
 class _RMSNorm(torch.autograd.Function):
@@ -79,7 +79,8 @@ class _RMSNorm(torch.autograd.Function):
         grad_total = None if grad_total is None else grad_total.contiguous()
         _rms_norm_backward_kernel[(len(sums),)](
             totals, weight, grad_out.contiguous(), grad_total, grad_x, sums, len(totals), *ctx.settings,
-            ROWS=_ROWS_PER_PROGRAM, **_row_config(len(weight)) | BACKWARD_CONFIG,
+            ROWS=_ROWS_PER_PROGRAM, STAGES=_STAGES if len(weight) <= 4096 else 1,
+            **_row_config(len(weight), warp_columns=512),
         )  # fmt: skip
         return grad_x, None if grad_total is None else grad_x, sums.sum(0).to(weight.dtype), None
 

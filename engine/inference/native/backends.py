@@ -2,10 +2,11 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from rlctl.engine.inference.native.kv_cache import PagedKVCache
-from rlctl.engine.kernels.attention import AttentionSettings
+from rlctl.engine.kernels.attention import PAGE_SIZE, AttentionSettings
 from rlctl.engine.kernels.delta_net.inputs import DeltaNetState, DeltaNetWeights
 from rlctl.engine.kernels.packing import Packing
 
@@ -17,9 +18,7 @@ class Writes(NamedTuple):
     slots: Tensor
 
 
-class _PackedBackend:
-    """Stores the results of a packed row in the cache."""
-
+class _CacheBackend:
     def __init__(self, cache: PagedKVCache, writes: list[Writes]) -> None:
         self._cache, self._kernels, self._writes = cache, cache.kernels, writes
 
@@ -36,7 +35,7 @@ class _PackedBackend:
             cached.index_copy_(0, slots, state.index_select(0, spans))
 
 
-class PrefillBackend(_PackedBackend):
+class PrefillBackend(_CacheBackend):
     """Runs sequences from their first token, so it reads nothing from the cache."""
 
     def __init__(self, cache: PagedKVCache, writes: list[Writes], packing: Packing) -> None:
@@ -53,7 +52,7 @@ class PrefillBackend(_PackedBackend):
         return out
 
 
-class ExtendBackend(_PackedBackend):
+class ExtendBackend(_CacheBackend):
     """Runs several new tokens of each sequence, after those that the cache has."""
 
     def __init__(
@@ -77,26 +76,33 @@ class ExtendBackend(_PackedBackend):
         return out
 
 
-class DecodeBackend:
+class DecodeBackend(_CacheBackend):
     """Runs one new token of each sequence. A CUDA graph can capture it, from its construction on."""
 
     def __init__(
         self, cache: PagedKVCache, page_tables: list[Tensor], positions: Tensor, ended: Tensor | None
     ) -> None:
         """`ended` marks the rows whose state must stay as it is. A model without a state needs no marks."""
-        self._cache, self._positions = cache, positions
-        self._page_tables = [
-            table[:, 0].masked_fill(ended, 0) if kind.is_state and ended is not None else table
-            for kind, table in zip(cache.pools, page_tables, strict=True)
-        ]
+        rows, writes = torch.arange(len(positions), device=positions.device), []
+        entries, in_page = (positions // PAGE_SIZE)[:, None], positions % PAGE_SIZE
+        for kind, page_table in zip(cache.pools, page_tables, strict=True):
+            if kind.is_state:
+                assert ended is not None
+                writes.append(Writes(rows, page_table[:, 0].masked_fill(ended, 0)))
+            else:
+                writes.append(Writes(rows, page_table.gather(1, entries)[:, 0].long() * PAGE_SIZE + in_page))
+        super().__init__(cache, writes)
+        self._page_tables, self._positions = page_tables, positions
 
     def attention(self, layer: int, qkv: Tensor, settings: AttentionSettings) -> Tensor:
-        (cache,), page_table = self._cache.handles(layer), self._page_tables[self._cache.pool_of[layer]]
-        return self._cache.kernels.attention.decode(qkv, settings, cache, page_table, self._positions)
-
-    def delta_net(self, layer: int, projected: Tensor, weights: DeltaNetWeights) -> Tensor:
-        cache, slots = (
-            DeltaNetState(*self._cache.handles(layer)),
+        cache, page_table = (
+            self._store_kv(layer, qkv, settings),
             self._page_tables[self._cache.pool_of[layer]],
         )
-        return self._cache.kernels.delta_net.decode(projected, weights, cache, slots)
+        return self._kernels.attention.decode(qkv, settings, cache, page_table, self._positions)
+
+    def delta_net(self, layer: int, projected: Tensor, weights: DeltaNetWeights) -> Tensor:
+        slots = self._writes[self._cache.pool_of[layer]].slots
+        return self._kernels.delta_net.decode(
+            projected, weights, DeltaNetState(*self._cache.handles(layer)), slots
+        )

@@ -1,10 +1,10 @@
 """The delta rule, one token at a time. Training, prefill and decoding all launch this one compiled kernel.
 
-A program keeps the state of a block of one head's values in registers. Its tensors have five dimensions: the
-threads that share a value, the threads that share a key, a thread's values, and a thread's keys in runs of
-four. Every load and store spells out both dimensions of threads, so Triton 3.6 gives all of them the same
-layout, and the loop needs neither shared memory nor barriers. Triton 3.9 assigns threads to the last
-dimensions first, which is slower.
+A program keeps the state of a block of one head's values in registers, as a tuple of parts that each have
+some of the keys. A part has four dimensions: the threads that share a value, the threads that share a key, a
+thread's values, and four of a thread's keys. Every load and store spells out both dimensions of threads, so
+Triton 3.6 gives all of them the same layout, and the loop needs neither shared memory nor barriers. Triton
+3.9 assigns threads to the last dimensions first, which is slower.
 
 Decoding is bound by the memory traffic of the state, so most decode steps read the state and do not write it.
 Such a step appends its rank-one update to the block, and later steps replay the updates with the same
@@ -20,9 +20,11 @@ import triton.language as tl
 from torch import Tensor
 
 from rlctl.engine.kernels.delta_net.inputs import DeltaNetSizes
+from rlctl.engine.kernels.triton_target import has_bulk_prefetch
 
 # The configuration sets the order of the sums and the layout of the state, so all launches must share it.
-RECURRENT_CONFIG = {"THREAD_KEYS": 16, "THREAD_VALUES": 4, "PREFETCH_ROWS": 4, "DEFERRED": 7, "num_warps": 4}
+RECURRENT_CONFIG = {"THREAD_KEYS": 16, "THREAD_VALUES": 4, "DEFERRED": 5, "num_warps": 4, "maxnreg": 128}
+PREFETCH_CONFIG = {"PREFETCH_ROWS": 4, "PREFETCH_PROGRAMS": 256}
 _SCALAR_FLOATS = tl.constexpr(16)  # the room for a decay or a count, which keeps what follows aligned
 
 
@@ -38,19 +40,50 @@ def _update_pointers(update: tl.tensor, qkv: tl.tensor, BLOCK_V: tl.constexpr) -
 
 
 @triton.jit
-def _sum_keys(x: tl.tensor) -> Any:
-    """A reshape would save a few additions, but Triton 3.6 then sums over the wrong threads at some sizes."""
-    return tl.sum(tl.sum(tl.sum(x, 3, keep_dims=True), 4, keep_dims=True), 0, keep_dims=True)
+def _load_parts(pointers: tl.tensor, STRIDE: tl.constexpr, PARTS: tl.constexpr) -> Any:
+    parts = ()  # type: tuple[Any, ...]
+    for part in tl.static_range(PARTS):
+        parts += (tl.load(pointers + part * STRIDE),)
+    return parts
+
+
+@triton.jit
+def _store_parts(pointers: tl.tensor, parts: tl.tuple, STRIDE: tl.constexpr, mask: tl.tensor) -> None:
+    for part in tl.static_range(len(parts)):
+        tl.store(pointers + part * STRIDE, parts[part], mask)
+
+
+@triton.jit
+def _read_state(state: tl.tuple, key: tl.tuple) -> Any:
+    """Multiply the state by a key or a query.
+
+    Every thread must get the same sum, so the kernel runs without FP fusion, which would leave a thread's own
+    product unrounded. The parts are not reshaped into one: Triton 3.6 then sums over the wrong threads.
+    """
+    total = state[0] * key[0].to(tl.float32)
+    for part in tl.static_range(1, len(state)):
+        total = tl.fma(state[part], key[part].to(tl.float32), total)
+    return tl.sum(tl.sum(total, 3, keep_dims=True), 0, keep_dims=True)
+
+
+@triton.jit
+def _update_state(state: tl.tuple, key: tl.tuple, delta: tl.tensor, decay: tl.tensor) -> Any:
+    updated = ()  # type: tuple[Any, ...]
+    for part in tl.static_range(len(state)):
+        updated += (tl.fma(key[part].to(tl.float32), delta, state[part] * decay),)
+    return updated
 
 
 @triton.jit
 def _load_token(
     queries: tl.tensor, values: tl.tensor, gates: tl.tensor, row: tl.tensor,
-    KEY_WIDTH: tl.constexpr, CHANNELS: tl.constexpr, HEADS: tl.constexpr,
+    KEY_WIDTH: tl.constexpr, CHANNELS: tl.constexpr, HEADS: tl.constexpr, PARTS: tl.constexpr,
 ) -> Any:  # fmt: skip
-    query, gate = queries + row * CHANNELS, gates + row * (HEADS * 3)
-    value = tl.load(values + row * CHANNELS)
-    return tl.load(query), tl.load(query + KEY_WIDTH), value, tl.load(gate + HEADS), tl.load(gate + 2 * HEADS)
+    """Return a token's query, key, value, beta and decay."""
+    query = _load_parts(queries + row * CHANNELS, queries.shape[0] * 4, PARTS)
+    key = _load_parts(queries + row * CHANNELS + KEY_WIDTH, queries.shape[0] * 4, PARTS)
+    gate = gates + row * (HEADS * 3)
+    return query, key, tl.load(values + row * CHANNELS), tl.load(gate + HEADS), tl.load(gate + 2 * HEADS)
 
 
 @triton.jit
@@ -60,35 +93,52 @@ def _prefetch(pointer: tl.tensor) -> None:
     tl.inline_asm_elementwise(code, "=r,l", [pointer.to(tl.int64)], tl.int32, is_pure=False, pack=1)
 
 
+@triton.jit
+def _prefetch_block(runs: tl.tensor, program: tl.tensor, BLOCKS: tl.constexpr, FLOATS: tl.constexpr) -> None:
+    """Start to bring a later program's block into the L2 cache, so that memory streams during the sums."""
+    source = tl.load(runs + program // BLOCKS * 4 + 2, program < tl.num_programs(0), 0)
+    code: tl.constexpr = (
+        "{ .reg .pred first; .reg .u32 thread; mov.u32 thread, %tid.x; setp.eq.u32 first, thread, 0;"
+        "@first cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0; }"
+    )
+    if source != 0:
+        arguments = source + program % BLOCKS * (FLOATS * 4), tl.full([], FLOATS * 4, tl.int32)
+        tl.inline_asm_elementwise(code, "=r,l,r", arguments, tl.int32, is_pure=False, pack=1)
+
+
 @triton.jit(do_not_specialize_on_alignment=["runs"])
 def _recurrent_kernel(
     qkv: tl.tensor, gates: tl.tensor, mixed: tl.tensor, runs: tl.tensor,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
-    BLOCK_V: tl.constexpr, THREAD_KEYS: tl.constexpr, THREAD_VALUES: tl.constexpr,
-    PREFETCH_ROWS: tl.constexpr, DEFERRED: tl.constexpr, UPDATE_FLOATS: tl.constexpr,
-    BLOCK_FLOATS: tl.constexpr,
+    BLOCK_V: tl.constexpr, THREAD_KEYS: tl.constexpr, THREAD_VALUES: tl.constexpr, DEFERRED: tl.constexpr,
+    UPDATE_FLOATS: tl.constexpr, BLOCK_FLOATS: tl.constexpr, PREFETCH_ROWS: tl.constexpr,
+    PREFETCH_PROGRAMS: tl.constexpr,
 ) -> None:  # fmt: skip
     BLOCKS: tl.constexpr = HEADS * VALUE_DIM // BLOCK_V
     KEY_WIDTH: tl.constexpr = KEY_HEADS * KEY_DIM
     CHANNELS: tl.constexpr = 2 * KEY_WIDTH + HEADS * VALUE_DIM
     KEY_LANES: tl.constexpr = KEY_DIM // THREAD_KEYS
     VALUE_LANES: tl.constexpr = BLOCK_V // THREAD_VALUES
+    PARTS: tl.constexpr = THREAD_KEYS // 4
+    PART_FLOATS: tl.constexpr = BLOCK_V * KEY_LANES * 4
+    UPDATES: tl.constexpr = PARTS * PART_FLOATS
+    COUNT: tl.constexpr = UPDATES + DEFERRED * UPDATE_FLOATS
     block, run = tl.program_id(0) % BLOCKS, runs + tl.program_id(0) // BLOCKS * 4
     first_row, length = tl.load(run), tl.load(run + 1).to(tl.int32)
     source, target = tl.load(run + 2), tl.load(run + 3)
+    if PREFETCH_PROGRAMS:
+        _prefetch_block(runs, tl.program_id(0) + PREFETCH_PROGRAMS, BLOCKS, BLOCK_FLOATS)
     if length == 0:
         return
     head = block // (VALUE_DIM // BLOCK_V)
     first_key = head // (HEADS // KEY_HEADS) * KEY_DIM
 
-    key_lane = tl.arange(0, KEY_LANES)[:, None, None, None, None]
-    value_lane = tl.arange(0, VALUE_LANES)[None, :, None, None, None]
-    thread_value = tl.arange(0, THREAD_VALUES)[None, None, :, None, None]
-    key_run = tl.arange(0, THREAD_KEYS // 4)[None, None, None, :, None]
-    in_run = tl.arange(0, 4)[None, None, None, None, :]
-    thread_run = thread_value * (THREAD_KEYS // 4) + key_run
-    offsets = ((thread_run * VALUE_LANES + value_lane) * KEY_LANES + key_lane) * 4 + in_run
-    key_columns, _ = tl.broadcast((key_run * KEY_LANES + key_lane) * 4 + in_run, value_lane)
+    key_lane = tl.arange(0, KEY_LANES)[:, None, None, None]
+    value_lane = tl.arange(0, VALUE_LANES)[None, :, None, None]
+    thread_value = tl.arange(0, THREAD_VALUES)[None, None, :, None]
+    thread_key = tl.arange(0, 4)[None, None, None, :]
+    offsets = ((thread_value * VALUE_LANES + value_lane) * KEY_LANES + key_lane) * 4 + thread_key
+    key_columns, _ = tl.broadcast(key_lane * 4 + thread_key, value_lane)
     value_columns, _ = tl.broadcast(value_lane * THREAD_VALUES + thread_value, key_lane)
     queries, values = qkv + first_key + key_columns, qkv + 2 * KEY_WIDTH + block * BLOCK_V + value_columns
     # One column in each 32 bytes of a token's query, key and values.
@@ -96,46 +146,43 @@ def _recurrent_kernel(
     key_sectors = first_key + sector // 8 * KEY_WIDTH + sector * 16 % KEY_DIM
     sectors = tl.where(sector < 16, key_sectors, 2 * KEY_WIDTH + block * BLOCK_V + sector * 16 % BLOCK_V)
 
-    initial, final = (
-        _state_pointer(source) + block * BLOCK_FLOATS,
-        _state_pointer(target) + block * BLOCK_FLOATS,
-    )
-    UPDATES: tl.constexpr = BLOCK_V * KEY_DIM
-    COUNT: tl.constexpr = UPDATES + DEFERRED * UPDATE_FLOATS
-    deferred = tl.load(initial + COUNT, mask=source != 0, other=0.0).to(tl.int32)
-    state = tl.load(initial + offsets, mask=source[None] != 0, other=0.0)
-    token = _load_token(queries, values, gates + head, first_row, KEY_WIDTH, CHANNELS, HEADS)
+    initial = _state_pointer(source) + block * BLOCK_FLOATS
+    deferred = tl.load(initial + COUNT, source != 0, 0.0).to(tl.int32)
+    state = ()  # type: tuple[Any, ...]
+    for part in tl.static_range(PARTS):
+        state += (tl.load(initial + part * PART_FLOATS + offsets, source[None] != 0, 0.0),)
+    token = _load_token(queries, values, gates + head, first_row, KEY_WIDTH, CHANNELS, HEADS, PARTS)
     if PREFETCH_ROWS and deferred > 0:
         _prefetch(initial + UPDATES + tl.minimum(tl.arange(0, 128) * 8, deferred * UPDATE_FLOATS - 1))
     for index in range(deferred):
         deltas, decays, keys = _update_pointers(initial + UPDATES + index * UPDATE_FLOATS, qkv, BLOCK_V)
-        earlier_key = tl.load(keys + key_columns).to(tl.float32)
-        state = tl.fma(earlier_key, tl.load(deltas + value_columns), state * tl.load(decays))
+        earlier_key = _load_parts(keys + key_columns, KEY_LANES * 4, PARTS)
+        state = _update_state(state, earlier_key, tl.load(deltas + value_columns), tl.load(decays))
 
     delta = tl.zeros(value_columns.shape, tl.float32)
     for step in range(length):
         query, key, value, beta, decay = token
         next_row = first_row + tl.minimum(step + 1, length - 1)
-        token = _load_token(queries, values, gates + head, next_row, KEY_WIDTH, CHANNELS, HEADS)
+        token = _load_token(queries, values, gates + head, next_row, KEY_WIDTH, CHANNELS, HEADS, PARTS)
         if PREFETCH_ROWS:
             later_row = first_row + tl.minimum(step + PREFETCH_ROWS, length - 1)
             _prefetch(qkv + later_row * CHANNELS + sectors)
             _prefetch(gates + later_row * (HEADS * 3) + head + (1 + sector % 2) * HEADS)
-        key = key.to(tl.float32)
-        delta = tl.fma(_sum_keys(state * key), -decay, value.to(tl.float32)) * beta
-        state = tl.fma(key, delta, state * decay)
+        delta = tl.fma(_read_state(state, key), -decay, value.to(tl.float32)) * beta
+        state = _update_state(state, key, delta, decay)
         out = mixed + (first_row + step) * (HEADS * VALUE_DIM) + block * BLOCK_V + value_columns
-        tl.store(out, _sum_keys(state * query.to(tl.float32)), mask=key_lane == 0)
+        tl.store(out, _read_state(state, query), mask=key_lane == 0)
 
+    final = _state_pointer(target) + block * BLOCK_FLOATS
     tl.debug_barrier()  # one thread overwrites the count, which all of them read
     if (source == target) & (target != 0) & (length == 1) & (deferred < DEFERRED):
         deltas, decays, keys = _update_pointers(final + UPDATES + deferred * UPDATE_FLOATS, qkv, BLOCK_V)
         tl.store(deltas + value_columns, delta, mask=key_lane == 0)
-        tl.store(keys + key_columns, token[1], mask=value_lane == 0)
+        _store_parts(keys + key_columns, token[1], KEY_LANES * 4, value_lane == 0)
         tl.store(decays, token[4])
         tl.store(final + COUNT, deferred + 1)
     elif target != 0:
-        tl.store(final + offsets, state)
+        _store_parts(final + offsets, state, PART_FLOATS, None)
         tl.store(final + COUNT, 0)
 
 
@@ -166,9 +213,11 @@ def recur(qkv: Tensor, gates: Tensor, mixed: Tensor, runs: Tensor, sizes: DeltaN
     A row of `runs` has four int64 fields: the first row, the length, and the addresses of the initial and of
     the final state. With an address of 0, the initial state is zero, or the final state is dropped.
     """
-    launch = _launch_config(sizes, qkv.dtype)
-    if not qkv.is_cuda:
-        launch["PREFETCH_ROWS"] = 0  # the interpreter runs no assembly
+    launch = _launch_config(sizes, qkv.dtype) | PREFETCH_CONFIG
+    if triton.knobs.runtime.interpret:  # the interpreter runs no assembly
+        launch["PREFETCH_ROWS"] = 0
+    if not has_bulk_prefetch():
+        launch["PREFETCH_PROGRAMS"] = 0
     _recurrent_kernel[(len(runs) * sizes.out_width // launch["BLOCK_V"],)](
-        qkv, gates, mixed, runs, *sizes[:4], **launch, enable_fp_fusion=True
+        qkv, gates, mixed, runs, *sizes[:4], **launch, enable_fp_fusion=False
     )

@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rlctl.engine.kernels.moe.triton_groups import TILE_ROWS, Groups
+from rlctl.engine.kernels.triton_target import FitsSharedMemory
 
 _NARROW = 64  # up to this many columns, as with LoRA's factors, a matmul is bound by reading its rows
 CONFIGS = {
@@ -47,6 +48,7 @@ def _accumulate(
     return total
 
 
+@FitsSharedMemory
 @triton.jit
 def _grouped_matmul_kernel(
     x: tl.tensor, weight: tl.tensor, bias: tl.tensor, low_rank: tl.tensor, factor: tl.tensor, out: tl.tensor,
@@ -105,6 +107,7 @@ def grouped_matmul(
     return out
 
 
+@FitsSharedMemory
 @triton.jit
 def _grouped_outer_kernel(
     left: tl.tensor, right: tl.tensor, out: tl.tensor, bounds: tl.tensor,

@@ -18,15 +18,13 @@ class SelfAttention:
         self.o_proj = builder.projection(owner, part.o_proj)
         self._qk_norm = [builder.norm(owner, path) for path in part.qk_norm]
         self._sinks = parameter(owner, part.sinks) if part.sinks else lambda: None
-        self._rope, self._norm_settings = builder.kernels.rope, builder.norm_settings
+        self._kernels, self._norm_settings = builder.kernels, builder.norm_settings
 
     def __call__(self, x: Tensor, layer: int, context: ForwardContext) -> Tensor:
         part = self._part
         qkv = self.qkv_proj(x).unflatten(1, (-1, part.head_dim))
         if part.output_gate:
-            gated_query, kv = qkv.split([2 * part.heads, 2 * part.kv_heads], 1)
-            query, gate = gated_query.unflatten(1, (part.heads, 2)).unbind(2)
-            qkv = torch.cat([query, kv], 1)
+            qkv, gate = self._kernels.split_gate(qkv, part.heads)
         settings = AttentionSettings(part.kv_heads, part.scale, part.window, self._sinks())
         out = context.backend.attention(layer, self._norm_and_rotate(qkv, context), settings)
         if part.output_gate:
@@ -46,7 +44,9 @@ class SelfAttention:
         if not part.rope:
             return qkv
         weights = [norm.weight() for norm in norms]
-        return self._rope(qkv, part.kv_heads, *context.cos_sin[part.rope], weights, self._norm_settings)
+        return self._kernels.rope(
+            qkv, part.kv_heads, *context.cos_sin[part.rope], weights, self._norm_settings
+        )
 
 
 class GatedDeltaNet:

@@ -1,6 +1,5 @@
 """Triton's interpreter accepts code that its compiler refuses, so the kernels are also compiled here."""
 
-import json
 import os
 import subprocess
 import sys
@@ -9,20 +8,25 @@ import pytest
 
 from tests.support.models import make_model
 
-H100_SHARED_MEMORY = 227 * 1024
+H100, L40 = (90, 227 * 1024), (89, 99 * 1024)
 QWEN = {"head_dim": 256, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
 
 
 @pytest.mark.parametrize(
-    ("family", "sizes", "particular"),
-    [("qwen3_5_moe", QWEN, "_recurrent_kernel"), ("gpt_oss", {"head_dim": 64}, "_grouped_outer_kernel")],
+    ("family", "sizes", "gpu", "particular"),
+    [
+        ("qwen3_5_moe", QWEN, H100, "_recurrent_kernel"),
+        ("gpt_oss", {"head_dim": 64}, L40, "_grouped_outer_kernel"),
+    ],
 )
-def test_a_models_kernels_compile_for_an_h100_and_fit_its_shared_memory(family, sizes, particular, tmp_path):
+def test_a_models_kernels_compile_for_a_gpu_and_fit_its_shared_memory(
+    family, sizes, gpu, particular, tmp_path
+):
     model = make_model(tmp_path / "model", family, hidden_size=256, **sizes)
-    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path / "triton")}
-    command = [sys.executable, "-m", "tests.support.hopper", str(model)]
+    command = [sys.executable, "-m", "tests.support.compile_only", str(model), *map(str, gpu)]
+    environment = os.environ | {"TRITON_INTERPRET": "0"}
     result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr
-    shared_memory = json.loads(result.stdout.splitlines()[-1])
-    assert {"_packed_kernel", "_decode_kernel", "_grad_kv_kernel", particular} <= shared_memory.keys()
-    assert max(shared_memory.values()) <= H100_SHARED_MEMORY
+    assert {"_packed_kernel", "_decode_kernel", "_sum_splits_kernel", particular} <= set(
+        result.stdout.split()
+    )

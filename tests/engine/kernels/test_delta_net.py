@@ -184,7 +184,7 @@ def test_training_prefill_and_decoding_give_the_same_bits(ops, sizes, device, dt
     slots = [4, 1, 6, 2]
     cache.conv[slots], cache.recurrent[slots] = state
     addresses = DeltaNetState(*(torch.tensor(field.data_ptr(), device=device) for field in cache))
-    steps = [10, 8, 7, 1]  # the Triton kernel writes a state in every eighth step
+    steps = [10, 6, 5, 1]  # the Triton kernel writes a state in every sixth step
     for step, slot_type in zip(range(10), itertools.cycle([torch.int32, torch.int64])):
         rows = list(itertools.chain(*next_rows([int(step < count) for count in steps])))
         padded_slots = torch.tensor([0, *slots[: len(rows)], 0], dtype=slot_type, device=device)

@@ -79,6 +79,15 @@ def test_rms_norm_with_and_without_the_residual(kernels, width, offset):
     )
 
 
+@pytest.mark.parametrize("dim", [32, 256])
+def test_each_query_head_is_separated_from_its_output_gate(kernels, dim):
+    assert_same_function(
+        lambda x: kernels.split_gate(x, 3),
+        lambda x: (x[:, [0, 2, 4, 6, 7, 8, 9]], x[:, [1, 3, 5]]),
+        noise(5, 10, dim),
+    )
+
+
 def clamped_swiglu(x):
     gate, up = x[:, ::2].clamp(max=2.5), x[:, 1::2].clamp(-2.5, 2.5)
     return gate * (1.702 * gate).sigmoid() * (up + 1)
@@ -144,12 +153,12 @@ def test_attention_when_many_rows_share_few_prompts(heads, kv_heads, dim, window
     """The backward pass splits the rows that attend to such a prompt between several programs."""
     torch.manual_seed(0)
     groups = (
-        [([0] * 66, [[0] * 90] * 10), ([0] * 3, [[0] * 60]), ([0] * 5, [])]
+        [([0] * 66, [[0] * 110] * 10), ([0] * 3, [[0] * 60]), ([0] * 5, [])]
         if ON_GPU
         else [([0] * 9, [[0] * 50] * 5)]
     )
     packing = Packing.from_groups(groups, DEVICE)
-    assert triton_attention_backward._splits(packing, kv_heads)[1] >= 4
+    assert triton_attention_backward._splits(packing, kv_heads, 128 if dim > 128 else 64)[1] >= 4
     visible = torch.zeros(2 * packing.tokens.shape, dtype=torch.bool, device=DEVICE)
     for span in packing.spans:
         visible[span.first_row : span.visible_end, span.first_row : span.first_row + span.length] = True
@@ -182,7 +191,7 @@ def test_decoding_from_scattered_pages_gives_the_bits_of_training(
     cache = noise((len(pages) + 1) * PAGE_SIZE, 2 * kv_heads, dim).fill_(torch.nan)
     address = torch.tensor(cache.data_ptr(), device=DEVICE)
     slots = pages[every // PAGE_SIZE].long() * PAGE_SIZE + every % PAGE_SIZE
-    kernels.store_kv(qkv, kv_heads, address, every[:-1], slots[:-1])  # decoding stores the last token
+    kernels.store_kv(qkv, kv_heads, address, every, slots)
     positions = every if ON_GPU else torch.tensor([0, 1, 63, 64, 65, 82, 83, 127, 128, 160])
 
     page_table = behind_the_window_freed(pages, positions, window)

@@ -1,9 +1,9 @@
-"""Compiles the Triton kernels that a model launches for an H100, on a machine that has no GPU.
+"""Compiles the Triton kernels that a model launches for a GPU, on a machine that has no GPU.
 
-Run as `python -m tests.support.hopper FOLDER`. No kernel runs. Prints each kernel's name and shared memory.
+Run as `python -m tests.support.compile_only FOLDER CAPABILITY SHARED_MEMORY`. No kernel runs.
+Prints each kernel's name, and fails as a launch would if a kernel needs more shared memory.
 """
 
-import json
 import sys
 from pathlib import Path
 from unittest import mock
@@ -11,6 +11,7 @@ from unittest import mock
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.runtime.errors import OutOfResources
 
 from rlctl.engine.common.trajectory import Key, Request, Trajectory
 from rlctl.engine.devices import Device
@@ -24,15 +25,17 @@ from rlctl.engine.trainer.placement import Placement
 from rlctl.run.events import Segment
 
 
-def compile_only(shared_memory):
+def compile_only(capability, shared_memory):
     driver = mock.Mock()
-    driver.get_current_target.return_value = GPUTarget("cuda", 90, 32)
+    driver.get_current_target.return_value = GPUTarget("cuda", capability, 32)
     triton.runtime.driver.set_active(driver)
     launch = triton.JITFunction.run
 
     def compile_kernel(kernel, *arguments, warmup, **options):
         compiled = launch(kernel, *arguments, warmup=True, **options)
-        shared_memory[compiled.name] = max(compiled.metadata.shared, shared_memory.get(compiled.name, 0))
+        if compiled.metadata.shared > shared_memory:
+            raise OutOfResources(compiled.metadata.shared, shared_memory, f"shared memory in {compiled.name}")
+        print(compiled.name)
         for tensor in filter(torch.is_tensor, arguments):
             tensor.data.zero_()  # an output may serve as an index
 
@@ -44,7 +47,7 @@ def train_and_sample(folder):
     with mock.patch.object(language_model, "runs_triton", return_value=True):
         model = language_model.LanguageModel(info, device, "bfloat16", exact=True)
     Placement(device.torch, torch.bfloat16, torch.bfloat16).unsharded(model)
-    key, segments = Key(1, "train", 1), [Segment("prompt", [2, 3]), Segment("model", [4, 5])]
+    key, segments = Key(1, "train", 1), [Segment("prompt", [2, 3]), Segment("model", [4] * 300)]
     batch = collate([Trajectory(key, segments, "length")], device.torch, packed=True)
     model(batch, 1.0).logprobs.sum().backward()
 
@@ -55,6 +58,5 @@ def train_and_sample(folder):
 
 
 if __name__ == "__main__":
-    compile_only(kernels := {})
+    compile_only(int(sys.argv[2]), int(sys.argv[3]))
     train_and_sample(Path(sys.argv[1]))
-    print(json.dumps(kernels))
