@@ -46,7 +46,7 @@ def find_source(history: CheckpointHistory, which: str, *, later: bool) -> Sourc
     if plan.source and plan.recipe.lora.rank:
         cause = "its checkpoints hold an adapter for yet another run's weights"
         raise BadInput(place, cause, "Merge the two with `rlctl export`, and give that folder.")
-    return SourceRun(parent.id, parent.dir, which, plan.recipe.lora.model_dump())
+    return SourceRun(parent.id, parent.dir, which, plan.recipe.lora.model_dump(), plan.model.is_native)
 
 
 def register_dependency(child: RunFolder, source: SourceRun) -> None:

@@ -62,7 +62,7 @@ def run(
 def _overlays(source: RunFolder, plan: Plan, step: int, adapter: bool) -> list[Overlay]:
     """Verify and return the checkpoints that make up the export. The starting model, step 0, needs none."""
     lora = plan.recipe.lora
-    checkpoint = Overlay(CheckpointFolder(source.checkpoints).path(step), lora)
+    checkpoint = Overlay(CheckpointFolder(source.checkpoints).path(step), lora, plan.model.is_native)
     if adapter and not lora.rank:
         raise BadInput("--adapter", "the run trains all weights, and has no adapter", "Leave it out.")
     if adapter and step == 0 and not checkpoint.folder.exists():
@@ -111,7 +111,7 @@ def _write_adapter(plan: Plan, checkpoint: Overlay, dtype: torch.dtype, folder: 
     original = Path(plan.model.folder)
     model = meta_model(original, plan.model.trusted)
     prefixes = decoder_prefixes(model, original)
-    adapter = Adapter(model, checkpoint.lora)
+    adapter = Adapter(model, checkpoint.lora, is_native=checkpoint.is_native)
     factors = {name: factor.to(dtype) for name, factor in adapter.read(checkpoint.folder).items()}
     revision = None if plan.source else plan.model.revision
     adapter.save(factors, folder, plan.recipe.model.path, revision, prefixes)

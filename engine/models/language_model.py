@@ -61,7 +61,7 @@ class LanguageModel(nn.Module):
     ) -> None:
         super().__init__()
         self.hf = with_meta_parameters(info)
-        self.adapter = Adapter(self.hf, lora) if lora and lora.rank else None
+        self.adapter = Adapter(self.hf, lora, is_native=info.is_native) if lora and lora.rank else None
         self.hf.generation_config = GenerationConfig()  # the model's top-k or penalties would be off-policy
         self.shape = info.shape
         self.is_native = info.is_native

@@ -97,8 +97,11 @@ class _MergeModule(nn.Module):
 
 
 class Adapter:
-    def __init__(self, model: Any, settings: Lora) -> None:
-        """Adapt the model in place, and freeze the rest of it. The new parameters are on the meta device."""
+    def __init__(self, model: Any, settings: Lora, *, is_native: bool) -> None:
+        """Adapt the model in place, and freeze the rest of it. The new parameters are on the meta device.
+
+        On the native kernels, experts and routers can be targets. On the fallback, peft decides that.
+        """
         import peft
         from peft.tuners.lora import Linear, LoraLayer, ParamWrapper
         from transformers.pytorch_utils import Conv1D
@@ -109,7 +112,7 @@ class Adapter:
             for name, module in model.named_modules()
             if isinstance(module, nn.Linear | Conv1D) and module not in embeddings
         }
-        moe_parameters = _moe_parameters(model)
+        moe_parameters = _moe_parameters(model) if is_native else []
         linear_names |= {name.removesuffix(".weight").rpartition(".")[2] for name in moe_parameters}
         fix = f"Leave it out to adapt them all, or choose among: {', '.join(sorted(linear_names))}."
         config = peft.LoraConfig(

@@ -160,7 +160,7 @@ def adapter_size(model: ModelInfo, lora: Lora) -> int:
         from rlctl.engine.models.lora import Adapter
         from rlctl.engine.models.meta_model import meta_model
 
-        adapter = Adapter(meta_model(folder, model.trusted), lora)
+        adapter = Adapter(meta_model(folder, model.trusted), lora, is_native=model.is_native)
         return sum(parameter.numel() for parameter in adapter.parameters().values())
 
-    return _cached("adapter", folder, model.trusted, lora.model_dump(), count)
+    return _cached("adapter", folder, model.trusted, [lora.model_dump(), model.is_native], count)

@@ -21,11 +21,17 @@ class Overlay(NamedTuple):
 
     folder: Path
     lora: Lora
+    is_native: bool
+    """Whether the checkpoint's run used the native kernels, which decides the targets of its adapter."""
 
 
 def starting_overlays(plan: Plan, start: Path | None) -> list[Overlay]:
-    lora = Lora.model_validate(plan.source.lora if plan.source else {})
-    return [Overlay(start, lora)] if start else []
+    if not start:
+        return []
+    source = plan.source
+    return [
+        Overlay(start, Lora.model_validate(source.lora if source else {}), bool(source and source.is_native))
+    ]
 
 
 class WeightSource:
@@ -70,5 +76,6 @@ class WeightSource:
             yield name, weight
 
     def _load_adapter(self, overlay: Overlay) -> tuple[Adapter, dict[str, Tensor]]:
-        adapter = Adapter(meta_model(Path(self._info.folder), self._info.trusted), overlay.lora)
+        model = meta_model(Path(self._info.folder), self._info.trusted)
+        adapter = Adapter(model, overlay.lora, is_native=overlay.is_native)
         return adapter, adapter.read(overlay.folder)

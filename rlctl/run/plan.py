@@ -83,6 +83,8 @@ class SourceRun(msgspec.Struct, frozen=True):
     """A step, `best`, or empty for the newest."""
     lora: dict[str, Any] = {}
     """The source run's `[lora]` table. With a rank, its checkpoints hold only an adapter."""
+    is_native: bool = False
+    """Whether the source run used the native kernels."""
 
 
 class DroppedRows(msgspec.Struct, frozen=True):

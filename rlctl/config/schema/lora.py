@@ -15,4 +15,4 @@ class Lora(Table):
     """LoRA's alpha. The adapter's output is scaled by `alpha / rank`."""
     targets: TextList = []
     """The layers to adapt, by the ends of their names, such as `["q_proj", "v_proj"]`. The default is every
-    linear layer except `lm_head`."""
+    linear layer except `lm_head`, with the experts and the routers of a mixture of experts."""

@@ -1,5 +1,6 @@
 """LoRA, against peft's own model."""
 
+import json
 from unittest import mock
 
 import peft
@@ -181,7 +182,9 @@ EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
     ],
 )
 def test_targets_reach_the_experts_and_the_router(architecture, targets, expected, model_of):
-    adapter = Adapter(meta_model(model_of(architecture), False), Lora(rank=4, targets=targets))
+    adapter = Adapter(
+        meta_model(model_of(architecture), False), Lora(rank=4, targets=targets), is_native=True
+    )
     assert {name.partition(".mlp.")[2] for name in adapter.targets if ".mlp." in name} == set(expected)
     assert not any("conv1d" in name for name in adapter.targets)
 
@@ -189,7 +192,7 @@ def test_targets_reach_the_experts_and_the_router(architecture, targets, expecte
 @pytest.mark.parametrize(("target", "word"), [("gate_proj", "up_proj"), ("conv1d", "in_proj_qkv")])
 def test_half_of_a_fused_expert_or_a_convolution_is_refused(target, word, model_of):
     with refused("lora.targets", word):
-        Adapter(meta_model(model_of("qwen3_5_moe"), False), Lora(rank=4, targets=[target]))
+        Adapter(meta_model(model_of("qwen3_5_moe"), False), Lora(rank=4, targets=[target]), is_native=True)
 
 
 def test_the_model_is_held_once_and_in_the_compute_dtype(model, tmp_path, monkeypatch):
@@ -265,3 +268,21 @@ def test_keys_with_no_rank_get_a_note_and_leave_no_adapter_to_export(model, tmp_
     with refused("--adapter"):
         exported(result, 1, tmp_path / "out", adapter=True)
     assert transformers.AutoModelForCausalLM.from_pretrained(exported(result, 1, tmp_path / "out"))
+
+
+def test_a_run_that_began_on_the_fallback_keeps_its_adapter_without_experts(model_of, tmp_path):
+    """Every Qwen3.5 run of 0.1.0 is such a run."""
+    model = model_of("qwen3_5_moe")
+    folder = local.stage(two_steps(tmp_path, model))
+    plan = json.loads(folder.plan.read_text())
+    plan["model"]["tuned"] = False
+    del plan["model"]["shape"]["layer_shapes"]
+    folder.plan.write_text(json.dumps(plan))
+    local.attempt(folder, pause_after=1)
+    result = local.attempt(folder)
+    assert not any("experts." in name for name in result.tensors(2))
+    merged = in_peft(model, exported(result, 2, tmp_path / "adapter", adapter=True)).merge_and_unload()
+    assert (
+        distance(load_plain(exported(result, 2, tmp_path / "merged")).state_dict(), merged.state_dict())
+        < 1e-6
+    )

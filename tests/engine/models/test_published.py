@@ -146,7 +146,7 @@ def test_an_export_gets_its_weights_a_file_at_a_time_and_so_holds_few_files(publ
     original = published("mistral")
     result = train(tmp_path, original)
     plan, found = Plan.read(result.folder.plan), dequantised(original)
-    checkpoint = Overlay(CheckpointFolder(result.folder.checkpoints).path(1), plan.recipe.lora)
+    checkpoint = Overlay(CheckpointFolder(result.folder.checkpoints).path(1), plan.recipe.lora, True)
     for overlays in ([], [checkpoint]):
         order = [found[name][0] for name, _ in WeightSource(plan.model, overlays).parameters()]
         assert order == sorted(file for file, _ in found.values())
