@@ -15,7 +15,7 @@ from rlctl.engine.algorithms.rollouts import flatten
 from rlctl.engine.algorithms.step import Step
 from rlctl.engine.common.trajectory import Floats, Trajectory
 from rlctl.engine.losses.advantages import token_weights
-from rlctl.engine.losses.base import Loss, Update, total_expert_load
+from rlctl.engine.losses.base import BALANCING_LOSS, Loss, Update, total_expert_load
 
 
 async def update_policy(
@@ -100,15 +100,20 @@ def add_update_arrays(rollouts: Sequence[Rollout], update: Update) -> None:
 
 
 def summarize_updates(updates: Sequence[Update]) -> dict[str, float]:
-    """Average `loss` and `grad_norm` over the updates, and the loss's other sums over the trained tokens."""
+    """Average the losses and `grad_norm` over the updates, and the other sums over the trained tokens."""
     tokens = sum(len(logprobs) for update in updates for logprobs in update.logprobs)
-    names = dict.fromkeys(name for update in updates for name in update.sums if name != "loss")
+    names = dict.fromkeys(name for update in updates for name in update.sums)
+    losses = ["loss", BALANCING_LOSS] if BALANCING_LOSS in names else ["loss"]
     return {
-        "loss": fmean(update.sums.get("loss", 0.0) for update in updates),
+        **{name: fmean(update.sums.get(name, 0.0) for update in updates) for name in losses},
         "grad_norm": fmean(update.grad_norm for update in updates),
         "skipped_updates": sum(not math.isfinite(update.grad_norm) for update in updates),
         "trained_tokens": tokens,
-        **{name: sum(update.sums.get(name, 0.0) for update in updates) / tokens for name in names},
+        **{
+            name: sum(update.sums.get(name, 0.0) for update in updates) / tokens
+            for name in names
+            if name not in losses
+        },
         **_expert_metrics(updates),
     }
 

@@ -91,9 +91,8 @@ def _grad_kv_kernel(
         value = tl.load(qkv + offsets + KV_HEADS * HEAD_DIM, mask=in_span, other=0.0)
         grad_key = tl.zeros([BLOCK_N, HEAD_DIM], tl.float32)
         grad_value = tl.zeros([BLOCK_N, HEAD_DIM], tl.float32)
-        if (
-            WINDOW is not None
-        ):  # if the last window over this tile ends within the span, later rows are skipped
+        if WINDOW is not None:
+            # If the last window over this tile ends within the span, the later rows are skipped.
             window_end = (tile + 1) * BLOCK_N + WINDOW
             visible_end = tl.where(window_end <= length, first_row + window_end, visible_end)
         first_pair, end_pair = (first_row + tile * BLOCK_N) * GROUP, visible_end * GROUP

@@ -68,13 +68,10 @@ def query_offsets(
 ) -> Any:
     """Return offsets in `qkv` and in the output. `pair` numbers the (row, query head) pairs of a KV head."""
     row, head = (pair // GROUP).to(tl.int64), kv_head * GROUP + pair % GROUP
-    qkv_offsets, out_offsets = (
-        (row * (KV_HEADS * (GROUP + 2)) + head) * HEAD_DIM,
-        (row * (KV_HEADS * GROUP) + head) * HEAD_DIM,
-    )
-    return qkv_offsets[:, None] + tl.arange(0, HEAD_DIM)[None, :], out_offsets[:, None] + tl.arange(
-        0, HEAD_DIM
-    )[None, :]
+    qkv_start = (row * (KV_HEADS * (GROUP + 2)) + head) * HEAD_DIM
+    out_start = (row * (KV_HEADS * GROUP) + head) * HEAD_DIM
+    column = tl.arange(0, HEAD_DIM)[None, :]
+    return qkv_start[:, None] + column, out_start[:, None] + column
 
 
 @triton.jit

@@ -11,6 +11,9 @@ from torch import Tensor
 from rlctl.engine.common.trajectory import Floats
 from rlctl.engine.losses.divergences import Comparison
 
+BALANCING_LOSS = "moe/balancing_loss"
+"""The name of the load-balancing loss among an update's sums. Like `loss`, it is already a weighted mean."""
+
 
 class Loss(Protocol):
     """A loss runs on the train workers, on one micro-batch's sampled tokens."""

@@ -36,11 +36,12 @@ class MicroBatch:
 
 
 def split_by_tokens(
-    trajectories: Sequence[Trajectory], budget: int, *, packed: bool
+    trajectories: Sequence[Trajectory], budget: int, *, packed: bool, min_completion_tokens: int = 0
 ) -> list[list[Trajectory]]:
     """Split trajectories, in order, into micro-batches of at most `budget` tokens.
 
-    Tied trajectories stay together. If they exceed the budget, they get a micro-batch to themselves.
+    Tied trajectories stay together. If they exceed the budget, they get a micro-batch to themselves. In a
+    packed batch, a completion counts as at least `min_completion_tokens`.
     """
     batches: list[list[Trajectory]] = []
     used = longest = 0
@@ -52,6 +53,7 @@ def split_by_tokens(
         lengths = [len(member.prompt) + member.response_length - 1 for member in unit]
         longest = max(longest, *lengths)
         packed_length = sum(lengths) - sum(len(prompt) for member in unit[1:] if member.prompt == prompt)
+        packed_length += sum(max(0, min_completion_tokens - member.response_length) for member in unit)
         if not packed:
             used = longest * (len(current) + len(unit))
         elif current and current[-1].prompt == prompt:

@@ -168,13 +168,14 @@ def _working_bytes(shape: ModelShape, recipe: Recipe) -> int:
 def activation_bytes(shape: ModelShape, recipe: Recipe, checkpointing: bool) -> int:
     """Estimate the peak bytes of activations in training, per token."""
     layers = _layer_shapes(shape)
+    router_logits = sum(4 * layer.experts * layer.count for layer in layers)
+    balancing = 2 * router_logits if recipe.train.load_balancing_coef else 0
     if checkpointing:
-        router_logits = sum(4 * layer.experts * layer.count for layer in layers)
-        kept = shape.layers * shape.hidden * value_bytes(recipe) + router_logits
+        kept = shape.layers * shape.hidden * value_bytes(recipe) + router_logits + balancing
         return kept + _working_bytes(shape, recipe)
     saved = sum(_saved_values(layer, recipe) * layer.count for layer in layers)
     logits = shape.vocabulary if recipe.resources.accelerator == "gpu" else 0
-    return (saved + max(layer.transient for layer in layers) + logits) * value_bytes(recipe)
+    return (saved + max(layer.transient for layer in layers) + logits) * value_bytes(recipe) + balancing
 
 
 def offloaded_bytes(shape: ModelShape, recipe: Recipe, checkpointing: bool) -> int:
@@ -185,7 +186,7 @@ def offloaded_bytes(shape: ModelShape, recipe: Recipe, checkpointing: bool) -> i
 
 
 def merging_bytes(shape: ModelShape, recipe: Recipe) -> int:
-    """Return the most that a LoRA adapter takes more of the device while it is merged for sampling."""
+    """Return the most device memory that merging a LoRA adapter for sampling, and undoing that, can take."""
     if not (recipe.lora.rank and recipe.is_colocated) or is_sharded(recipe):
         return 0
     corrections = int(MAX_CORRECTIONS_FRACTION * shape.parameters)

@@ -16,7 +16,7 @@ from rlctl.config.schema.train import Train
 from rlctl.engine.common.trajectory import Floats, Key, Trajectory
 from rlctl.engine.devices import Device
 from rlctl.engine.losses import load_balancing
-from rlctl.engine.losses.base import Loss, Update
+from rlctl.engine.losses.base import BALANCING_LOSS, Loss, Update
 from rlctl.engine.models.batches import MicroBatch, collate, per_trajectory, split_by_tokens
 from rlctl.engine.models.language_model import LanguageModel, TokenScores
 from rlctl.engine.models.shards import Shard, local_shard
@@ -29,6 +29,7 @@ from rlctl.run.checkpoints import OPTIMIZER, WEIGHTS
 from rlctl.run.events import Segment
 from rlctl.system.liveness import note_progress
 
+_CHUNK_TOKENS = 64  # Gated DeltaNet's backward pass takes a chunk's memory for even the shortest completion
 _DUMMY = Trajectory(Key(0, "train", 0), [Segment("prompt", [0, 0]), Segment("model", [0])], "length")
 
 
@@ -79,7 +80,10 @@ class Trainer:
                 terms = self._terms(loss, scores, batch) if is_real else {"loss": scores.logprobs.sum() * 0}
             if lr is not None:
                 with record_function("backward"):
-                    terms["loss"].backward()
+                    objective = terms["loss"]
+                    if BALANCING_LOSS in terms:
+                        objective = objective + self._settings.load_balancing_coef * terms[BALANCING_LOSS]
+                    objective.backward()
             if is_real:
                 for name, values in ({"logprobs": scores.logprobs} | scores.distillation).items():
                     per_token[name].append(values.detach())
@@ -95,14 +99,13 @@ class Trainer:
         return Update(grad_norm, totals, arrays.pop("logprobs", []), arrays, expert_load)
 
     def _terms(self, loss: Loss, scores: TokenScores, batch: MicroBatch) -> dict[str, Tensor]:
-        """Return a micro-batch's loss sums, with any load-balancing loss added."""
+        """Return a micro-batch's loss sums, and the load-balancing loss if the run has that."""
         terms = loss(scores.logprobs, scores.entropy, batch.arrays | scores.distillation)
-        coefficient = self._settings.load_balancing_coef
-        if not coefficient or not scores.routings:
+        if not self._settings.load_balancing_coef or not scores.routings:
             return terms
         rows, sequence = batch.predicting_rows, batch.arrays["sequence"]
         imbalance = load_balancing.imbalance(scores.routings, rows, sequence, batch.sequences)
-        return terms | {"loss": terms["loss"] + coefficient * (batch.arrays["weight"] * imbalance).sum()}
+        return terms | {BALANCING_LOSS: (batch.arrays["weight"] * imbalance).sum()}
 
     def _step(self, lr: float) -> float:
         """Clip the gradient and update the weights, unless the gradient is not finite. Return its norm."""
@@ -116,7 +119,12 @@ class Trainer:
         return norm
 
     def _cut(self, trajectories: Sequence[Trajectory]) -> list[list[Trajectory]]:
-        return split_by_tokens(trajectories, self.token_budget, packed=self._weights.trained.is_native)
+        model = self._weights.trained
+        is_recurrent = any(layer.recurrent_state for layer in model.shape.layer_shapes)
+        shortest = _CHUNK_TOKENS if is_recurrent else 0
+        return split_by_tokens(
+            trajectories, self.token_budget, packed=model.is_native, min_completion_tokens=shortest
+        )
 
     def _micro_batches(self, splits: list[list[Trajectory]]) -> Iterator[tuple[MicroBatch, bool]]:
         """Yield each micro-batch, and whether it is real.

@@ -87,6 +87,7 @@ class TrainWorker(NativeWorker):
         ended: Sequence[Key] = (),
     ) -> dict[int, Completion]:
         if requests and model == "policy":
+            self.inference.generator.release_idle(keep=model)  # merging an adapter needs memory
             with phase("copying weights"):
                 self._policy.set_sampling(True)
         return self.inference.sample(requests, cancelled, model, ended)

@@ -62,10 +62,8 @@ class ExtendBackend(_CacheBackend):
         self._packing, self._page_tables = packing, page_tables
 
     def attention(self, layer: int, qkv: Tensor, settings: AttentionSettings) -> Tensor:
-        cache, page_table = (
-            self._store_kv(layer, qkv, settings),
-            self._page_tables[self._cache.pool_of[layer]],
-        )
+        cache = self._store_kv(layer, qkv, settings)
+        page_table = self._page_tables[self._cache.pool_of[layer]]
         return self._kernels.attention.extend(qkv, settings, cache, page_table, self._packing)
 
     def delta_net(self, layer: int, projected: Tensor, weights: DeltaNetWeights) -> Tensor:
@@ -95,10 +93,8 @@ class DecodeBackend(_CacheBackend):
         self._page_tables, self._positions = page_tables, positions
 
     def attention(self, layer: int, qkv: Tensor, settings: AttentionSettings) -> Tensor:
-        cache, page_table = (
-            self._store_kv(layer, qkv, settings),
-            self._page_tables[self._cache.pool_of[layer]],
-        )
+        cache = self._store_kv(layer, qkv, settings)
+        page_table = self._page_tables[self._cache.pool_of[layer]]
         return self._kernels.attention.decode(qkv, settings, cache, page_table, self._positions)
 
     def delta_net(self, layer: int, projected: Tensor, weights: DeltaNetWeights) -> Tensor:

@@ -42,14 +42,14 @@ class PoolKind(NamedTuple):
 
 
 def size_pools(
-    page_bytes: Mapping[PoolKind, int], budget: int, sequences: int, longest: int
+    page_bytes: Mapping[PoolKind, int], budget: int, sequences: int, longest: int, typical_length: int
 ) -> dict[PoolKind, int]:
     """Divide `budget` bytes among the pools, for at most `sequences` sequences of at most `longest` tokens.
 
-    If not all of those fit, the pools are sized to fill up together when the sequences are half grown. Each
-    pool can always hold the longest sequence whole, as a long turn of an episode may need that.
+    If not all of those fit, the pools are sized to fill up together with sequences of `typical_length`.
+    Each pool can always hold the longest sequence whole, as a long turn of an episode may need that.
     """
-    typical = {kind: kind.most_held(longest // 2) for kind in page_bytes}
+    typical = {kind: kind.most_held(typical_length) for kind in page_bytes}
     useful = {kind: sequences * kind.most_held(longest) for kind in page_bytes}
     sizes: dict[PoolKind, int] = {}
     # The pools that can use the least go first, and leave the rest of their share to the others.

@@ -1,6 +1,8 @@
 """The native sampler: continuous batching over a paged KV cache, with one prefill for each group."""
 
+from collections import deque
 from collections.abc import Iterable, Mapping
+from statistics import fmean
 
 import numpy as np
 import torch
@@ -16,6 +18,8 @@ from rlctl.engine.kernels.attention import PAGE_SIZE
 from rlctl.engine.models.language_model import LanguageModel
 from rlctl.engine.models.memory_estimate import MemorySettings
 from rlctl.run.plan import ModelInfo
+
+_FIRST_TYPICAL_LENGTH = 4096
 
 
 class NativeSampler:
@@ -41,6 +45,8 @@ class NativeSampler:
         self._scheduler: Scheduler | None = None
         """The scheduler exists only while the KV cache is allocated."""
         self._unread: PendingTokens | None = None
+        self._lengths = deque([min(longest_sequence // 2, _FIRST_TYPICAL_LENGTH)], maxlen=settings.batch_size)
+        """The lengths of the latest sequences, by which the cache is divided. They affect no result."""
 
     @property
     def busy(self) -> bool:
@@ -53,7 +59,9 @@ class NativeSampler:
         if self._scheduler is None:
             budget = int(self._memory_fraction * self._device.spare_memory())
             longest = self._max_pages * PAGE_SIZE
-            sizes = size_pools(self._cache.page_bytes, budget, self._max_sequences, longest)
+            sizes = size_pools(
+                self._cache.page_bytes, budget, self._max_sequences, longest, int(fmean(self._lengths))
+            )
             self._cache.allocate(sizes)
             pages, settings = PageAllocator(sizes), self._settings
             self._scheduler = Scheduler(pages, settings.batch_size, settings.micro_batch_tokens)
@@ -110,6 +118,7 @@ class NativeSampler:
                     "stop" if stop else "length",
                     seq.prefilled,
                 )
+                self._lengths.append(len(seq.request.prompt) + len(seq.tokens))
                 if stop and seq.request.may_continue:
                     scheduler.cache_prefix(seq)
         scheduler.remove(finished)

@@ -131,10 +131,9 @@ class GatedDeltaNet(Part):
         return self.channels + self.value_heads * (3 * self.value_dim + 2)
 
     def transient_values(self, hidden: int) -> int:
-        chunk_states = self.key_dim * self.value_dim // 32
-        return 2 * self.channels + self.value_heads * (
-            4 * self.value_dim + 2 * self.key_dim + chunk_states + 278
-        )
+        # A chunk of 64 tokens has a state, that state's gradient, and about four 64 x 64 matrices.
+        chunk_values = self.key_dim * self.value_dim // 32 + 4 * 64
+        return 2 * self.channels + self.value_heads * (4 * self.value_dim + 2 * self.key_dim + chunk_values)
 
     def why_unsupported(self, config: Any) -> str:
         if config.hidden_act != "silu":

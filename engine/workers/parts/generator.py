@@ -65,9 +65,7 @@ class Generator:
         deadline = time.monotonic() + seconds
         self._drop_resized()
         sampler = self.sampler(model)
-        for other in self._samplers.values():
-            if other is not sampler and not other.busy:
-                other.release()
+        self.release_idle(keep=model)
         sampler.cancel((), ended)
         sampler.add(requests)
         sampler.cancel(cancelled)
@@ -75,6 +73,12 @@ class Generator:
         while sampler.busy and time.monotonic() < deadline:
             completions |= sampler.step()
         return completions
+
+    def release_idle(self, keep: str) -> None:
+        """Free the KV caches of the other models' samplers that have nothing to do."""
+        for name, sampler in self._samplers.items():
+            if name != keep and not sampler.busy:
+                sampler.release()
 
     def release(self) -> None:
         """Free the KV caches and unmerge a LoRA adapter, before any work on the device but generation."""

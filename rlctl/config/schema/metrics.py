@@ -25,7 +25,7 @@ METRICS = (
     *("grad_norm", "skipped_updates", "trained_tokens", "kl"),
     *("clip_fraction", "correction_weight", "tokens_per_s"),
     *("logprob_gap/max", "logprob_gap/mean", "logprob_gap/tokens", "memory/peak_gib"),
-    *("moe/entropy", "moe/max_load", "moe/unused_fraction"),
+    *("moe/entropy", "moe/max_load", "moe/unused_fraction", "moe/balancing_loss"),
     *("staleness/mean", "staleness/max", "speculation/acceptance", "time/weights"),
     *(f"time/{part}" for part in ("step", "sample", "reward", "tools", "score", "train", "other", "eval")),
 )

@@ -68,10 +68,12 @@ def test_under_pressure_every_sequence_ends_writes_only_its_own_pages_and_gives_
     [
         (10**9, [170, 50, 10]),  # 10 sequences, each with 17 pages, 5 pages and a state
         (0, [16, 16, 1]),
-        (4 * (9 * 1 + 5 * 10 + 100), [36, 20, 4]),  # 4 sequences of half the length
+        (4 * (9 * 1 + 5 * 10 + 100), [36, 20, 4]),  # 4 typical sequences
         (10 * (5 * 10 + 100) + 120, [120, 50, 10]),
     ],
 )
 def test_the_pools_share_a_budget_by_what_a_sequence_needs(budget, expected):
-    sizes = size_pools({FULL: 1, WINDOW: 10, STATE: 100}, budget, sequences=10, longest=1024)
+    sizes = size_pools(
+        {FULL: 1, WINDOW: 10, STATE: 100}, budget, sequences=10, longest=1024, typical_length=512
+    )
     assert list(sizes.values()) == expected

@@ -134,6 +134,18 @@ def test_when_the_cache_is_full_completions_wait_or_are_recomputed_and_come_out_
     assert redone
 
 
+def test_after_short_completions_the_cache_has_room_for_more_recurrent_states(folder_of, monkeypatch):
+    monkeypatch.setattr(devices.Device, "spare_memory", lambda self: 2**19)
+    worker, states = loaded_worker(folder_of("qwen3_5"), batch_size=8), []
+    sampler = worker.inference.generator.sampler("policy")
+    for _ in range(2):
+        sample_all(worker, requests([5], 8, max_tokens=2))
+        states.append(len(sampler._cache.tensors[0][1]) - 1)
+        sampler.release()
+    # A state has 5,632 bytes and a page 32,768. A sequence of 120 tokens needs 3 pages, and one of 7 needs 2.
+    assert states == [2**19 // (5632 + 3 * 32768), 2**19 // (5632 + 2 * 32768)]
+
+
 def test_a_group_fits_in_a_cache_that_holds_its_prompt_once(folder_of, monkeypatch):
     worker, prefill, admitted = loaded_worker(folder_of("qwen3")), ModelRunner.prefill, []
     monkeypatch.setattr(devices.Device, "spare_memory", lambda self: (3 + 2 * 4) * 2**16)

@@ -47,7 +47,8 @@ def test_the_loss_adds_the_switch_transformer_term_of_each_completion(
         for name, gradient in reference.gradients(plain, balancing).items()
     }
     tolerance = 1e-4 if accelerator == "cpu" else 0.3
-    assert result.metrics[1]["loss"] == pytest.approx(policy_loss + balancing.item(), abs=tolerance)
+    assert result.metrics[1]["loss"] == pytest.approx(policy_loss, abs=tolerance)
+    assert result.metrics[1]["moe/balancing_loss"] == pytest.approx(balancing.item() / 3, abs=tolerance / 10)
     assert distance(result.tensors(1, "exp_avg"), expected) < tolerance
     assert distance(policy_gradients, expected) > 0.05
 

@@ -20,7 +20,7 @@ from rlctl.engine.trainer.placement import Placement
 from rlctl.engine.trainer.trainer import Trainer
 from rlctl.engine.trainer.weights import ShardedWeights, UnshardedWeights
 from rlctl.run.events import Segment
-from rlctl.run.plan import Plan
+from rlctl.run.plan import ModelShape, Plan
 from tests.support import local, reference
 from tests.support.cli import until
 from tests.support.models import ARCHITECTURES, EOS, NATIVE, load_plain
@@ -143,6 +143,8 @@ def test_token_mean_is_over_the_whole_mini_batch():
 def test_micro_batches_keep_to_the_budget_and_count_a_shared_prompt_once():
     first, second = [trajectory([1] * 10, ("model", [2] * 6))] * 3, [trajectory([3] * 40, ("model", [2]))]
     assert [len(part) for part in split_by_tokens(first + second + first, 25, packed=True)] == [3, 1, 3]
+    parts = split_by_tokens(first + second + first, 150, packed=True, min_completion_tokens=64)
+    assert [len(part) for part in parts] == [2, 1, 1, 2, 1]  # 10 + 63 + 63, then 73 and 103
     assert [len(part) for part in split_by_tokens(first + second + first, 30, packed=False)] == [
         2,
         1,
@@ -194,7 +196,7 @@ def test_after_an_update_the_sampler_equals_a_fresh_one_on_the_new_weights(
 @pytest.mark.parametrize(("master_dtype", "expected"), [("float32", 0.999), ("bfloat16", 1.0)])
 def test_small_updates_add_up_under_bfloat16_compute_only_in_float32_masters(master_dtype, expected):
     class OneWeight(torch.nn.Module):
-        is_native = False
+        is_native, shape = False, ModelShape(*[1] * 8)
 
         def __init__(self):
             super().__init__()
