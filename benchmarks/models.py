@@ -156,4 +156,7 @@ def write_model(architecture: Architecture, folder: Path) -> None:
         for name, parameter in model.named_parameters()
     }
     random_weights.write(folder / "model.safetensors", tensors)
-    word_tokenizer(words(architecture)).save_pretrained(folder)
+    tokenizer = word_tokenizer(words(architecture))
+    # Without an `auto_map`, transformers replaces the tokenizer's class for some model types.
+    tokenizer.init_kwargs["auto_map"] = {"AutoTokenizer": [None, type(tokenizer).__name__]}
+    tokenizer.save_pretrained(folder)

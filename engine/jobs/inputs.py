@@ -23,7 +23,7 @@ from rlctl.engine.data.selfplay.prompts import proposer_prompt, solver_prompt
 from rlctl.engine.data.sources import resolve
 from rlctl.engine.models import files
 from rlctl.engine.models.chat_template import trained_tokenizer
-from rlctl.engine.models.model_info import read_model_info
+from rlctl.engine.models.model_info import inspected_again, read_model_info
 from rlctl.errors import BadInput, describe
 from rlctl.run import tasks
 from rlctl.run.checkpoints import link_or_copy
@@ -76,7 +76,10 @@ def prepare(
         model_folder, revision = files.locate(recipe.model)
         tokenizer = files.load_tokenizer(model_folder, trusted)
     adopt_template(tokenizer, recipe.data)
-    model = parent_plan.model if source else read_model_info(model_folder, revision, tokenizer, trusted)
+    if source:
+        model = inspected_again(parent_plan.model)
+    else:
+        model = read_model_info(model_folder, revision, tokenizer, trusted)
     now = datetime.now().isoformat(timespec="seconds")
     render = Renderer(tokenizer, recipe, model.stop_tokens, now)
     if recipe.tool:

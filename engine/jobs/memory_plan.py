@@ -12,12 +12,20 @@ import msgspec
 from rlctl.config.recipe import Recipe
 from rlctl.config.schema.engine import Engine
 from rlctl.engine.models import memory_estimate
+from rlctl.engine.models.model_info import adapter_size
 from rlctl.errors import BadInput
 from rlctl.run.plan import ModelInfo
 from rlctl.system import machine
 from rlctl.text.display import size
 
 _SUGGESTED_LORA_RANK = 16
+_ATTENTION_TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj"]
+_OFFLOADS = (
+    ["activations"],
+    ["optimizer"],
+    ["optimizer", "parameters"],
+    ["optimizer", "parameters", "activations"],
+)
 _LOWEST_BFLOAT16_LR = 0.02 / 400  # a lower rate cannot move a bfloat16 weight of the usual size, 0.02
 
 
@@ -105,14 +113,14 @@ def check_memory(
     """Refuse a run that does not fit this machine. Returns notes about a run that barely fits."""
     device, host = machine.memory_bytes(recipe.resources.accelerator), machine.memory_bytes("cpu")
     shape = model.shape
-    # This is an estimate, since the exact count would import peft for a run that may not use it.
-    adapter_parameters = _SUGGESTED_LORA_RANK * shape.layers * (11 * shape.hidden + 3 * shape.intermediate)
-    for layer in shape.layer_shapes:  # peft gives the fused gate_up_proj twice the rank
-        expert_sides = 3 * layer.experts * shape.hidden + 5 * layer.expert_weights // (3 * shape.hidden)
-        adapter_parameters += _SUGGESTED_LORA_RANK * layer.count * expert_sides
-    sized = shape if recipe.lora.rank else msgspec.structs.replace(shape, adapter=adapter_parameters)
 
     def needs_of(variant: Recipe) -> dict[str, Need]:
+        sized = shape
+        if variant.lora != recipe.lora:
+            try:
+                sized = msgspec.structs.replace(shape, adapter=adapter_size(model, variant.lora))
+            except BadInput:  # the model has no such targets, so the change is no help
+                variant = recipe
         return _needs(variant, msgspec.structs.replace(model, shape=sized), scorers, sequence, device, host)
 
     needs = needs_of(recipe)
@@ -170,8 +178,9 @@ def _changes(recipe: Recipe) -> Iterator[Change]:
     if recipe.algorithm.trains:
         if not recipe.lora.rank:
             yield Change("lora.rank", _SUGGESTED_LORA_RANK)
-        for count in (1, 2, 3):
-            added = ["optimizer", "parameters", "activations"][:count]
+        elif not recipe.lora.targets:
+            yield Change("lora.targets", _ATTENTION_TARGETS)
+        for added in _OFFLOADS:
             yield Change("train.offload", list(dict.fromkeys([*train.offload, *added])))
         for dropped in train.offload:
             yield Change("train.offload", [part for part in train.offload if part != dropped])

@@ -34,7 +34,7 @@ from rlctl.engine.kernels.triton_target import FitsSharedMemory
 PACKED_CONFIG = {"BLOCK_M": 64, "num_warps": 4, "num_stages": 3}
 PAGED_CONFIG = {"BLOCK_M": 64, "num_warps": 4, "num_stages": 5}  # two stages go to looking pages up
 PAGED_INEXACT_CONFIG = {"BLOCK_M": 16, "num_warps": 2, "num_stages": 5}
-WIDE_PACKED_CONFIG = {"BLOCK_M": 64, "num_warps": 4, "num_stages": 2}
+WIDE_PACKED_CONFIG = PACKED_CONFIG | {"num_stages": 2}
 _LOG2_E = tl.constexpr(LOG2_E)
 
 

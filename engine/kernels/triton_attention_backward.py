@@ -15,12 +15,13 @@ from rlctl.engine.kernels.triton_spans import (
     key_offsets,
     query_offsets,
 )
-from rlctl.engine.kernels.triton_target import FitsSharedMemory
+from rlctl.engine.kernels.triton_target import FitsSharedMemory, is_hopper
 
 GRAD_QUERY_CONFIG = {"BLOCK_N": 32, "BLOCK_M": 64, "num_warps": 4, "num_stages": 3}
 GRAD_KV_CONFIG = {"BLOCK_N": 64, "BLOCK_M": 32, "num_warps": 4, "num_stages": 3}
-WIDE_GRAD_QUERY_CONFIG = {"BLOCK_N": 32, "BLOCK_M": 64, "num_warps": 4, "num_stages": 3}
-WIDE_GRAD_KV_CONFIG = {"BLOCK_N": 64, "BLOCK_M": 32, "num_warps": 4, "num_stages": 3}
+# With heads of 256, these take all of an H100's shared memory.
+WIDE_GRAD_QUERY_CONFIG = {"BLOCK_N": 32, "BLOCK_M": 128, "num_warps": 8, "num_stages": 3}
+WIDE_GRAD_KV_CONFIG = {"BLOCK_N": 128, "BLOCK_M": 32, "num_warps": 8, "num_stages": 3}
 _PROGRAMS = 256  # about two for each of an H100's multiprocessors
 _MIN_SPLITS = 4
 _LOG2_E = tl.constexpr(LOG2_E)
@@ -174,8 +175,9 @@ def backward(
 ) -> tuple[Tensor, Tensor | None]:
     """Return the gradients of `qkv` and the sinks. `lse` has each row's log-sum-exp in base 2."""
     grad_qkv, deltas = torch.empty_like(qkv), torch.empty_like(lse)
-    query_launch = WIDE_GRAD_QUERY_CONFIG if heads.is_wide else GRAD_QUERY_CONFIG
-    kv_launch = WIDE_GRAD_KV_CONFIG if heads.is_wide else GRAD_KV_CONFIG
+    query_launch, kv_launch = GRAD_QUERY_CONFIG, GRAD_KV_CONFIG
+    if heads.is_wide and is_hopper():
+        query_launch, kv_launch = WIDE_GRAD_QUERY_CONFIG, WIDE_GRAD_KV_CONFIG
     tensors, block = (grad_out, grad_qkv, lse, deltas), kv_launch["BLOCK_N"]
     tiles = triton.cdiv(packing.max_length * heads.group, query_launch["BLOCK_M"])
     _grad_query_kernel[(tiles * heads.kv_heads * len(packing.spans),)](

@@ -9,8 +9,8 @@ from triton.runtime.errors import OutOfResources
 
 
 @cache
-def has_bulk_prefetch() -> bool:
-    return not triton.knobs.runtime.interpret and triton.runtime.driver.active.get_current_target().arch >= 90
+def is_hopper() -> bool:
+    return not triton.knobs.runtime.interpret and triton.runtime.driver.active.get_current_target().arch == 90
 
 
 class FitsSharedMemory:

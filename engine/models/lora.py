@@ -17,6 +17,7 @@ from rlctl.engine.kernels.low_rank import LoraFactors, lora_matmul
 from rlctl.engine.kernels.matmul import Projection
 from rlctl.engine.kernels.moe.inputs import ExpertWeights
 from rlctl.engine.models import library_internals, shards
+from rlctl.engine.models.meta_model import omitted_modules
 from rlctl.errors import BadInput, describe
 from rlctl.run.checkpoints import WEIGHTS
 
@@ -139,7 +140,9 @@ class Adapter:
                 name = f"{base_name(path)}.{getattr(layer, 'parameter_name', 'weight')}"
                 self._layers[name] = path, layer
                 self.targets[name] = full_names[name]
-        self._check_targets(settings.targets, fix)
+        # A fallback run's stored targets may name layers of a vision tower, which is not built.
+        if is_native or not omitted_modules(model):
+            self._check_targets(settings.targets, fix)
 
     def _check_targets(self, targets: list[str], fix: str) -> None:
         """Refuse a target that matches nothing. peft is satisfied if any one target matches."""

@@ -34,10 +34,7 @@ def read_model_info(
     folder: Path, revision: str | None, tokenizer: Any, trusted: bool = False, kind: Any = None
 ) -> ModelInfo:
     """Describe a model without loading its weights. `kind` is its auto class, if it is not a causal LM."""
-    table = _cached(
-        "model-info", folder, trusted, kind and kind.__name__, lambda: _inspect(folder, trusted, kind)
-    )
-    inspection = msgspec.convert(table, _Inspection)
+    inspection = _cached_inspection(folder, trusted, kind)
     return ModelInfo(
         folder=str(folder),
         revision=revision,
@@ -50,6 +47,20 @@ def read_model_info(
         path_reason=inspection.path_reason,
         trusted=trusted,
     )
+
+
+def inspected_again(model: ModelInfo) -> ModelInfo:
+    """Decide anew whether a stored run's model can use the native kernels, which may serve it by now."""
+    found = _cached_inspection(Path(model.folder), model.trusted, None)
+    return msgspec.structs.replace(
+        model, shape=found.shape, is_native=found.is_native, path_reason=found.path_reason
+    )
+
+
+def _cached_inspection(folder: Path, trusted: bool, kind: Any) -> _Inspection:
+    causes = kind and kind.__name__
+    table = _cached("model-info", folder, trusted, causes, lambda: _inspect(folder, trusted, kind))
+    return msgspec.convert(table, _Inspection)
 
 
 def _cached(name: str, folder: Path, trusted: bool, causes: object, probe: Callable[[], T]) -> T:

@@ -47,7 +47,7 @@ def train_and_sample(folder):
     with mock.patch.object(language_model, "runs_triton", return_value=True):
         model = language_model.LanguageModel(info, device, "bfloat16", exact=True)
     Placement(device.torch, torch.bfloat16, torch.bfloat16).unsharded(model)
-    key, segments = Key(1, "train", 1), [Segment("prompt", [2, 3]), Segment("model", [4] * 300)]
+    key, segments = Key(1, "train", 1), [Segment("prompt", [2, 3]), Segment("model", [4] * 600)]
     batch = collate([Trajectory(key, segments, "length")], device.torch, packed=True)
     model(batch, 1.0).logprobs.sum().backward()
 

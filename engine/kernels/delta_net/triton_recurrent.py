@@ -20,11 +20,10 @@ import triton.language as tl
 from torch import Tensor
 
 from rlctl.engine.kernels.delta_net.inputs import DeltaNetSizes
-from rlctl.engine.kernels.triton_target import has_bulk_prefetch
 
 # The configuration sets the order of the sums and the layout of the state, so all launches must share it.
 RECURRENT_CONFIG = {"THREAD_KEYS": 16, "THREAD_VALUES": 4, "DEFERRED": 5, "num_warps": 4, "maxnreg": 128}
-PREFETCH_CONFIG = {"PREFETCH_ROWS": 4, "PREFETCH_PROGRAMS": 256}
+_PREFETCH_ROWS = 4
 _SCALAR_FLOATS = tl.constexpr(16)  # the room for a decay or a count, which keeps what follows aligned
 
 
@@ -93,26 +92,12 @@ def _prefetch(pointer: tl.tensor) -> None:
     tl.inline_asm_elementwise(code, "=r,l", [pointer.to(tl.int64)], tl.int32, is_pure=False, pack=1)
 
 
-@triton.jit
-def _prefetch_block(runs: tl.tensor, program: tl.tensor, BLOCKS: tl.constexpr, FLOATS: tl.constexpr) -> None:
-    """Start to bring a later program's block into the L2 cache, so that memory streams during the sums."""
-    source = tl.load(runs + program // BLOCKS * 4 + 2, program < tl.num_programs(0), 0)
-    code: tl.constexpr = (
-        "{ .reg .pred first; .reg .u32 thread; mov.u32 thread, %tid.x; setp.eq.u32 first, thread, 0;"
-        "@first cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0; }"
-    )
-    if source != 0:
-        arguments = source + program % BLOCKS * (FLOATS * 4), tl.full([], FLOATS * 4, tl.int32)
-        tl.inline_asm_elementwise(code, "=r,l,r", arguments, tl.int32, is_pure=False, pack=1)
-
-
 @triton.jit(do_not_specialize_on_alignment=["runs"])
 def _recurrent_kernel(
     qkv: tl.tensor, gates: tl.tensor, mixed: tl.tensor, runs: tl.tensor,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     BLOCK_V: tl.constexpr, THREAD_KEYS: tl.constexpr, THREAD_VALUES: tl.constexpr, DEFERRED: tl.constexpr,
     UPDATE_FLOATS: tl.constexpr, BLOCK_FLOATS: tl.constexpr, PREFETCH_ROWS: tl.constexpr,
-    PREFETCH_PROGRAMS: tl.constexpr,
 ) -> None:  # fmt: skip
     BLOCKS: tl.constexpr = HEADS * VALUE_DIM // BLOCK_V
     KEY_WIDTH: tl.constexpr = KEY_HEADS * KEY_DIM
@@ -126,8 +111,6 @@ def _recurrent_kernel(
     block, run = tl.program_id(0) % BLOCKS, runs + tl.program_id(0) // BLOCKS * 4
     first_row, length = tl.load(run), tl.load(run + 1).to(tl.int32)
     source, target = tl.load(run + 2), tl.load(run + 3)
-    if PREFETCH_PROGRAMS:
-        _prefetch_block(runs, tl.program_id(0) + PREFETCH_PROGRAMS, BLOCKS, BLOCK_FLOATS)
     if length == 0:
         return
     head = block // (VALUE_DIM // BLOCK_V)
@@ -213,11 +196,9 @@ def recur(qkv: Tensor, gates: Tensor, mixed: Tensor, runs: Tensor, sizes: DeltaN
     A row of `runs` has four int64 fields: the first row, the length, and the addresses of the initial and of
     the final state. With an address of 0, the initial state is zero, or the final state is dropped.
     """
-    launch = _launch_config(sizes, qkv.dtype) | PREFETCH_CONFIG
-    if triton.knobs.runtime.interpret:  # the interpreter runs no assembly
-        launch["PREFETCH_ROWS"] = 0
-    if not has_bulk_prefetch():
-        launch["PREFETCH_PROGRAMS"] = 0
+    launch = _launch_config(sizes, qkv.dtype)
+    # Triton's interpreter runs no assembly.
+    launch["PREFETCH_ROWS"] = 0 if triton.knobs.runtime.interpret else _PREFETCH_ROWS
     _recurrent_kernel[(len(runs) * sizes.out_width // launch["BLOCK_V"],)](
         qkv, gates, mixed, runs, *sizes[:4], **launch, enable_fp_fusion=False
     )

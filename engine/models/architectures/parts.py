@@ -186,7 +186,7 @@ class MixtureOfExperts(Part):
 
     @property
     def name(self) -> str:
-        return f"{self.count} experts"
+        return f"{self.count} experts ({self.top_k} active)"
 
     def paths(self) -> tuple[str, ...]:
         stacks = [f"{self.experts}.gate_up_proj", f"{self.experts}.down_proj"]

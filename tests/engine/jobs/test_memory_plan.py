@@ -80,6 +80,13 @@ def test_each_change_that_is_called_enough_is_and_the_others_are_not(plan_on):
         assert plan_on(80, 1000, f"{key}={value}").memory_bytes < 80 * GB
 
 
+def test_an_adapter_that_is_too_large_for_its_experts_can_leave_them_out(plan_on):
+    _, enough, _ = advice(plan_on, 80, 1000, "lora.rank=16", config=MOE)
+    assert enough["lora.targets"] == '["q_proj", "k_proj", "v_proj", "o_proj"]'
+    plan = plan_on(80, 1000, "lora.rank=16", f"lora.targets={enough['lora.targets']}", config=MOE)
+    assert plan.memory_bytes < 80 * GB
+
+
 def test_bfloat16_masters_are_not_advised_at_a_rate_that_they_would_round_away(plan_on):
     _, enough, partial = advice(plan_on, 120, 1000, "train.lr=1e-6")
     assert "train.master_dtype" not in enough | partial

@@ -115,7 +115,7 @@ def test_a_description_that_omits_a_parameter_takes_the_fallback(
 
 def test_the_reason_for_the_native_kernels_names_the_parts(model_of):
     reason = info_of(model_of("qwen3_5_moe")).path_reason
-    assert_names(reason, "Gated DeltaNet in 1 of 2 layers", "4 experts in every layer")
+    assert_names(reason, "Gated DeltaNet in 1 of 2 layers", "4 experts (2 active) in every layer")
 
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_5", "gemma3"])

@@ -8,19 +8,25 @@ import pytest
 import torch
 import transformers
 
+from rlctl.config.load import recipe_file
+from rlctl.config.placement import place
 from rlctl.config.schema.lora import Lora
 from rlctl.engine.jobs import export
+from rlctl.engine.jobs.check import check
 from rlctl.engine.models.language_model import LanguageModel
 from rlctl.engine.models.lora import Adapter
 from rlctl.engine.models.meta_model import meta_model
 from rlctl.engine.trainer import weights
 from rlctl.engine.workers.parts.loader import ModelLoader
-from rlctl.run import checkpoints
+from rlctl.run import checkpoints, code
 from rlctl.run.checkpoints import CheckpointFolder
-from rlctl.run.plan import Plan
+from rlctl.run.folder import RunFolder
+from rlctl.run.plan import Plan, SourceRun
+from rlctl.system.resources import Slots
 from tests.support import local, reference
 from tests.support.local import ACCELERATORS
 from tests.support.models import load_plain
+from tests.support.published import make_published
 from tests.support.recipes import SHORT, write_recipe
 from tests.support.reference import GRADIENT_IN_CHECKPOINT, distance
 from tests.support.refusals import assert_names, refused
@@ -270,14 +276,21 @@ def test_keys_with_no_rank_get_a_note_and_leave_no_adapter_to_export(model, tmp_
     assert transformers.AutoModelForCausalLM.from_pretrained(exported(result, 1, tmp_path / "out"))
 
 
-def test_a_run_that_began_on_the_fallback_keeps_its_adapter_without_experts(model_of, tmp_path):
-    """Every Qwen3.5 run of 0.1.0 is such a run."""
-    model = model_of("qwen3_5_moe")
-    folder = local.stage(two_steps(tmp_path, model))
+def as_if_from_the_first_release(folder, **lora):
+    """0.1.0 ran these families on the fallback, and built Gemma 3 with its vision tower."""
     plan = json.loads(folder.plan.read_text())
     plan["model"]["tuned"] = False
     del plan["model"]["shape"]["layer_shapes"]
+    plan["recipe"]["lora"] |= lora
     folder.plan.write_text(json.dumps(plan))
+    return folder
+
+
+def test_a_run_that_began_on_the_fallback_keeps_its_adapter_and_a_new_run_from_it_is_native(
+    model_of, tmp_path
+):
+    model = model_of("qwen3_5_moe")
+    folder = as_if_from_the_first_release(local.stage(two_steps(tmp_path, model)))
     local.attempt(folder, pause_after=1)
     result = local.attempt(folder)
     assert not any("experts." in name for name in result.tensors(2))
@@ -286,3 +299,16 @@ def test_a_run_that_began_on_the_fallback_keeps_its_adapter_without_experts(mode
         distance(load_plain(exported(result, 2, tmp_path / "merged")).state_dict(), merged.state_dict())
         < 1e-6
     )
+
+    recipe, demand = place(recipe_file.load(str(write_recipe(tmp_path, "run:old")), ()), [Slots(cpus=1)])
+    (child := RunFolder(tmp_path / "child")).root.mkdir()
+    code.unpack(code.collect([recipe.model_dump()]), recipe.model_dump(), child.code)
+    assert check(recipe, demand, child, [], source=SourceRun("old", str(folder.root), "")).model.is_native
+
+
+def test_a_stored_target_in_a_vision_tower_does_not_stop_a_run_or_its_export(tmp_path):
+    recipe = two_steps(tmp_path, make_published(tmp_path / "model", "gemma3"), LORA | {"targets": ["q_proj"]})
+    result = local.attempt(as_if_from_the_first_release(local.stage(recipe), targets=["q_proj", "fc1"]))
+    assert (exported(result, 2, tmp_path / "merged") / "config.json").exists()
+    with refused("lora.targets", "fc1"):
+        local.stage(recipe, 'lora.targets=["q_proj", "fc1"]')
