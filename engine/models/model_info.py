@@ -168,10 +168,13 @@ def adapter_size(model: ModelInfo, lora: Lora) -> int:
     folder = Path(model.folder)
 
     def count() -> int:
+        import torch
+
         from rlctl.engine.models.lora import Adapter
         from rlctl.engine.models.meta_model import meta_model
 
-        adapter = Adapter(meta_model(folder, model.trusted), lora, is_native=model.is_native)
+        with torch.device("meta"):  # peft would otherwise allocate each factor for a moment
+            adapter = Adapter(meta_model(folder, model.trusted), lora, is_native=model.is_native)
         return sum(parameter.numel() for parameter in adapter.parameters().values())
 
     return _cached("adapter", folder, model.trusted, [lora.model_dump(), model.is_native], count)

@@ -3,8 +3,7 @@
 A program keeps the state of a block of one head's values in registers, as a tuple of parts that each have
 some of the keys. A part has four dimensions: the threads that share a value, the threads that share a key, a
 thread's values, and four of a thread's keys. Every load and store spells out both dimensions of threads, so
-Triton 3.6 gives all of them the same layout, and the loop needs neither shared memory nor barriers. Triton
-3.9 assigns threads to the last dimensions first, which is slower.
+Triton gives all of them the same layout, and the loop needs neither shared memory nor barriers.
 
 Decoding is bound by the memory traffic of the state, so most decode steps read the state and do not write it.
 Such a step appends its rank-one update to the block, and later steps replay the updates with the same
@@ -24,6 +23,8 @@ from rlctl.engine.kernels.delta_net.inputs import DeltaNetSizes
 # The configuration sets the order of the sums and the layout of the state, so all launches must share it.
 RECURRENT_CONFIG = {"THREAD_KEYS": 16, "THREAD_VALUES": 4, "DEFERRED": 5, "num_warps": 4, "maxnreg": 128}
 _PREFETCH_ROWS = 4
+# From 3.7 on, Triton assigns threads to the last dimensions first, so the first and the third are swapped.
+_KEY_AXIS = tl.constexpr(0 if tuple(map(int, triton.__version__.split(".")[:2])) < (3, 7) else 2)
 _SCALAR_FLOATS = tl.constexpr(16)  # the room for a decay or a count, which keeps what follows aligned
 
 
@@ -62,7 +63,7 @@ def _read_state(state: tl.tuple, key: tl.tuple) -> Any:
     total = state[0] * key[0].to(tl.float32)
     for part in tl.static_range(1, len(state)):
         total = tl.fma(state[part], key[part].to(tl.float32), total)
-    return tl.sum(tl.sum(total, 3, keep_dims=True), 0, keep_dims=True)
+    return tl.sum(tl.sum(total, 3, keep_dims=True), _KEY_AXIS, keep_dims=True)
 
 
 @triton.jit
@@ -79,8 +80,8 @@ def _load_token(
     KEY_WIDTH: tl.constexpr, CHANNELS: tl.constexpr, HEADS: tl.constexpr, PARTS: tl.constexpr,
 ) -> Any:  # fmt: skip
     """Return a token's query, key, value, beta and decay."""
-    query = _load_parts(queries + row * CHANNELS, queries.shape[0] * 4, PARTS)
-    key = _load_parts(queries + row * CHANNELS + KEY_WIDTH, queries.shape[0] * 4, PARTS)
+    query = _load_parts(queries + row * CHANNELS, queries.shape[_KEY_AXIS] * 4, PARTS)
+    key = _load_parts(queries + row * CHANNELS + KEY_WIDTH, queries.shape[_KEY_AXIS] * 4, PARTS)
     gate = gates + row * (HEADS * 3)
     return query, key, tl.load(values + row * CHANNELS), tl.load(gate + HEADS), tl.load(gate + 2 * HEADS)
 
@@ -116,9 +117,9 @@ def _recurrent_kernel(
     head = block // (VALUE_DIM // BLOCK_V)
     first_key = head // (HEADS // KEY_HEADS) * KEY_DIM
 
-    key_lane = tl.arange(0, KEY_LANES)[:, None, None, None]
+    key_lane = tl.expand_dims(tl.arange(0, KEY_LANES), (1, 2 - _KEY_AXIS, 3))
     value_lane = tl.arange(0, VALUE_LANES)[None, :, None, None]
-    thread_value = tl.arange(0, THREAD_VALUES)[None, None, :, None]
+    thread_value = tl.expand_dims(tl.arange(0, THREAD_VALUES), (1, _KEY_AXIS, 3))
     thread_key = tl.arange(0, 4)[None, None, None, :]
     offsets = ((thread_value * VALUE_LANES + value_lane) * KEY_LANES + key_lane) * 4 + thread_key
     key_columns, _ = tl.broadcast(key_lane * 4 + thread_key, value_lane)

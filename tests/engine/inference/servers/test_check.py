@@ -71,5 +71,5 @@ def test_what_sglang_cannot_do_on_a_cpu_is_refused(key, value, check):
 
 def test_the_trainers_spare_memory_does_not_narrow_a_servers_batch(check):
     for engine, batch in (("native", 1), ("vllm", 12)):
-        plan = check(f"rollout.engine={engine}", architecture="qwen3_moe", vllm="1.0")
+        plan = check(f"rollout.engine={engine}", architecture="mixtral", vllm="1.0")
         assert choose_memory_settings(plan, plan.recipe, device_bytes=0).batch_size == batch
