@@ -11,7 +11,7 @@ from rlctl.engine.models import model_folder, quantization
 from rlctl.engine.models.chat_template import trained_tokenizer
 from rlctl.engine.models.files import read_json, require_unchanged
 from rlctl.engine.models.lora import Adapter
-from rlctl.engine.models.meta_model import decoder_prefixes, meta_model, omitted_modules
+from rlctl.engine.models.meta_model import decoder_prefixes, meta_model
 from rlctl.engine.models.weight_source import Overlay, WeightSource, starting_overlays
 from rlctl.errors import BadInput, RlctlError
 from rlctl.run import edits
@@ -115,10 +115,6 @@ def _write_adapter(plan: Plan, checkpoint: Overlay, dtype: torch.dtype, folder: 
     factors = {name: factor.to(dtype) for name, factor in adapter.read(checkpoint.folder).items()}
     revision = None if plan.source else plan.model.revision
     adapter.save(factors, folder, plan.recipe.model.path, revision, prefixes)
-    if omitted := omitted_modules(model):  # a target such as q_proj would also match in a vision tower
-        path = folder / "adapter_config.json"
-        excluded = {"exclude_modules": rf"(.*\.)?({'|'.join(omitted)})\..*"}
-        path.write_text(json.dumps(read_json(path) | excluded, indent=2), encoding="utf-8")
 
 
 def _summary(plan: Plan, step: int) -> str:

@@ -26,6 +26,10 @@ class AttentionSettings(NamedTuple):
     """For each query head, a logit that joins the softmax and has no value."""
 
 
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_SIZE)
+
+
 def first_page(position: int, window: int | None) -> int:
     """Return the first page of a sequence that the token at `position` attends to."""
     return max(0, position - window + 1) // PAGE_SIZE if window else 0
@@ -148,7 +152,7 @@ def paged_extend(
     """
     results: list[Tensor] = []
     for span in packing.spans:
-        page_ids = page_table[span.prompt_row, : -(-(span.prefix_len + span.length) // PAGE_SIZE)]
+        page_ids = page_table[span.prompt_row, : pages_for(span.prefix_len + span.length)]
         pages = cache.unflatten(0, (-1, PAGE_SIZE)).index_select(0, page_ids)
         query = qkv[span.first_row : span.first_row + span.length, : -2 * settings.kv_heads]
         results += _page_by_page(query, pages, span.prefix_len, settings)

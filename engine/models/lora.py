@@ -217,6 +217,8 @@ class Adapter:
                 config.target_parameters = [
                     name.removeprefix(prefixes[0]) for name in config.target_parameters
                 ]
+        if omitted := omitted_modules(self._model):  # a target such as q_proj would match in a vision tower
+            config.exclude_modules = rf"(.*\.)?({'|'.join(omitted)})\..*"
         named = {f"base_model.model.{name}": tensor for name, tensor in factors.items()}
         self._peft.save_pretrained(str(folder), state_dict=named, save_embedding_layers=False)
         if prefixes:

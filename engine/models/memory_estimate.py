@@ -149,9 +149,11 @@ def resident_memory(shape: ModelShape, recipe: Recipe, scorers: Mapping[str, Mod
 
 def _layer_shapes(shape: ModelShape) -> tuple[LayerShape, ...]:
     """Return a model's kinds of layer. Without a native architecture, its layers count as Llama's."""
+    if shape.layer_shapes:
+        return shape.layer_shapes
     attention = Attention(shape.heads, shape.kv_heads, shape.head_dim, scale=1.0, rope=None)
     llama = LayerSpec(attention, GatedMLP(shape.intermediate, Glu())).shape(shape.hidden)
-    return shape.layer_shapes or (msgspec.structs.replace(llama, count=shape.layers),)
+    return (msgspec.structs.replace(llama, count=shape.layers),)
 
 
 def _saved_values(layer: LayerShape, recipe: Recipe) -> int:

@@ -10,11 +10,7 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from rlctl.engine.inference.native.sequence import Sequence
-from rlctl.engine.kernels.attention import PAGE_SIZE, first_page
-
-
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_SIZE)
+from rlctl.engine.kernels.attention import PAGE_SIZE, first_page, pages_for
 
 
 class PoolKind(NamedTuple):

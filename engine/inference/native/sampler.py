@@ -12,9 +12,9 @@ from rlctl.engine.common.trajectory import Completion, Key, Request
 from rlctl.engine.devices import Device
 from rlctl.engine.inference.native.kv_cache import PagedKVCache
 from rlctl.engine.inference.native.model_runner import ModelRunner, PendingTokens
-from rlctl.engine.inference.native.page_allocator import PageAllocator, pages_for, size_pools
+from rlctl.engine.inference.native.page_allocator import PageAllocator, size_pools
 from rlctl.engine.inference.native.scheduler import Scheduler
-from rlctl.engine.kernels.attention import PAGE_SIZE
+from rlctl.engine.kernels.attention import PAGE_SIZE, pages_for
 from rlctl.engine.models.language_model import LanguageModel
 from rlctl.engine.models.memory_estimate import MemorySettings
 from rlctl.run.plan import ModelInfo
