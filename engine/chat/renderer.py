@@ -7,6 +7,8 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from rlctl.config.recipe import Recipe
 from rlctl.config.schema.data import Data
 from rlctl.engine.chat import transcripts
@@ -104,7 +106,8 @@ class Renderer:
 
     def decode(self, tokens: list[int], *, special: bool) -> str:
         options = {"skip_special_tokens": not special, "clean_up_tokenization_spaces": False}
-        return str(self._tokenizer.decode(tokens, **options))
+        # transformers would check the type of each token in a list, in Python.
+        return str(self._tokenizer.decode(np.array(tokens, np.int64), **options))
 
     @cached_property
     def _added_tokens(self) -> dict[str, int]:
@@ -155,7 +158,8 @@ class Renderer:
         Thinking is between `<think>` tags, whichever marks the model uses, and even if the prompt opened the
         block. Of the other special tokens, only a tool call's marks stay, unless `special` is set.
         """
-        shown = tokens if special else [token for token in tokens if token not in self._hidden_tokens]
+        hidden = () if special else self._hidden_tokens
+        shown = [token for token in tokens if token not in hidden]
         text = self.open_block(prompt) + self.decode(shown, special=True)
         return thinking.with_tags(text, self.thinking_styles)
 

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -102,7 +103,7 @@ class Trajectory:
     @property
     def response(self) -> list[int]:
         """Everything after the prompt."""
-        return [token for segment in self.segments[1:] for token in segment.tokens]
+        return list(chain.from_iterable(segment.tokens for segment in self.segments[1:]))
 
     @property
     def sampled(self) -> NDArray[np.bool_]:

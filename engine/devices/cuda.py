@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Callable
 from typing import TypeVar
+from weakref import WeakSet
 
 import torch
 from torch.profiler import ProfilerActivity
@@ -27,17 +28,21 @@ class Cuda(Accelerator):
         torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = (not exact, not exact)
         # With cuDNN's attention, transformers' `generate` has been seen to take minutes longer.
         torch.backends.cuda.enable_cudnn_sdp(False)
-        self._graph_pool = torch.cuda.graph_pool_handle()
+        self._graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
 
     def capture_graph(self, step: Callable[[], T]) -> Callable[[], T]:
         step()  # compiles the kernels, which cannot happen during capture
         graph = torch.cuda.CUDAGraph()
+        # The graphs share a memory pool. torch refuses a pool whose graphs have all been freed.
+        sibling = next(iter(self._graphs), None)
+        pool = None if sibling is None else sibling.pool()
         gc.disable()  # freeing an old CUDA graph now would invalidate the capture
         try:
-            with torch.cuda.graph(graph, pool=self._graph_pool, capture_error_mode="thread_local"):
+            with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
                 result = step()
         finally:
             gc.enable()
+        self._graphs.add(graph)
 
         def replay() -> T:
             graph.replay()

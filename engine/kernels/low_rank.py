@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rlctl.engine.kernels.matmul import concat, matmul
+from rlctl.engine.kernels.matmul import concat, matmul, split_k
 
 
 class LoraFactors(NamedTuple):
@@ -34,6 +34,7 @@ class _LoraMatmul(torch.autograd.Function):
         return matmul(rows, *merged)
 
     @staticmethod
+    @split_k()
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
         rows, *parameters = ctx.saved_tensors
         weights = parameters[: len(ctx.scales)]

@@ -1,6 +1,7 @@
 """Batch-invariant matmuls, and the probe that tells whether the BLAS library needs fixed tiles for that."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -26,10 +27,19 @@ def concat(parts: Sequence[Tensor]) -> Tensor:
     return first.as_strided((sum(map(len, parts)), *first.shape[1:]), first.stride())
 
 
+def _linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if rows.is_cuda:
+        from rlctl.engine.kernels import triton_matmul
+
+        if tile := triton_matmul.choose_tile(rows, weight):
+            return triton_matmul.linear(rows, weight, bias, tile)
+    return F.linear(rows, weight, bias)
+
+
 def _padded_linear(rows: Tensor, weight: Tensor, bias: Tensor | None, min_rows: int) -> Tensor:
     if len(rows) >= min_rows:
-        return F.linear(rows, weight, bias)
-    return F.linear(F.pad(rows, (0, 0, 0, min_rows - len(rows))), weight, bias)[: len(rows)]
+        return _linear(rows, weight, bias)
+    return _linear(F.pad(rows, (0, 0, 0, min_rows - len(rows))), weight, bias)[: len(rows)]
 
 
 def matmul(rows: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor], tiled: bool) -> Tensor:
@@ -38,6 +48,24 @@ def matmul(rows: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor], ti
     if tiled:
         return torch.cat([_padded_linear(tile, weight, bias, _TILE_ROWS) for tile in rows.split(_TILE_ROWS)])
     return _padded_linear(rows, weight, bias, _MIN_ROWS)
+
+
+@contextmanager
+def split_k() -> Iterator[None]:
+    """Let cuBLASLt split a long sum, with float32 partial sums. That is deterministic, not batch-invariant.
+
+    A gradient is summed over all tokens, and without split-K a small gradient leaves most of a GPU idle.
+    """
+    settings: Any = torch.backends.cuda.matmul
+    before = (
+        settings.allow_bf16_reduced_precision_reduction,
+        settings.allow_bf16_reduced_precision_reduction_split_k,
+    )
+    settings.allow_bf16_reduced_precision_reduction = (False, True)
+    try:
+        yield
+    finally:
+        settings.allow_bf16_reduced_precision_reduction = before
 
 
 class _Matmul(torch.autograd.Function):
@@ -52,6 +80,7 @@ class _Matmul(torch.autograd.Function):
         return matmul(rows, weights, biases, tiled)
 
     @staticmethod
+    @split_k()
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
         rows, *weights = ctx.saved_tensors
         grad_rows = grad_out @ concat(weights)
@@ -115,9 +144,9 @@ def is_batch_invariant(size: MatmulSize, like: Tensor) -> bool:
 
     rows, weight = paired_noise(counts[-1] + 3, -1), paired_noise(outputs, 1)
     bias = like.new_zeros(outputs) if has_bias else None
-    expected = _padded_linear(rows, weight, bias, 0)
+    expected = _linear(rows, weight, bias)
     return all(
-        torch.equal(_padded_linear(rows[3 : 3 + count].clone(), weight, bias, 0), expected[3 : 3 + count])
+        torch.equal(_linear(rows[3 : 3 + count].clone(), weight, bias), expected[3 : 3 + count])
         for count in counts
     )
 

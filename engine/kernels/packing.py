@@ -42,7 +42,7 @@ def _span_table(spans: Iterable[Span], device: torch.device) -> Tensor:
     )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Packing:
     tokens: Tensor
     positions: Tensor

@@ -5,7 +5,6 @@ The torch version of each operation documents it.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Protocol
 
 import torch
@@ -41,6 +40,7 @@ class DeltaNetKernels:
 
 @dataclass(frozen=True)
 class MoeKernels:
+    router_logits: Callable[[Tensor, Tensor, Tensor | None], Tensor]
     route: Callable[[Tensor, Tensor, Tensor | None, int, bool], Routing]
     experts: Callable[[Tensor, Routing, ExpertWeights, ExpertWeights, Callable[[Tensor], Tensor]], Tensor]
 
@@ -82,11 +82,11 @@ def torch_kernels(*, exact: bool) -> Kernels:
             torch_delta_net.prefill,
             train=torch_delta_net.packed,
         ),
-        MoeKernels(torch_moe.route, torch_moe.experts),
+        MoeKernels(torch_moe.router_logits, torch_moe.route, torch_moe.experts),
     )
 
 
-def triton_kernels(*, exact: bool) -> Kernels:
+def triton_kernels() -> Kernels:
     from rlctl.engine.kernels import (
         triton_attention,
         triton_glu,
@@ -105,7 +105,7 @@ def triton_kernels(*, exact: bool) -> Kernels:
         triton_glu.glu,
         AttentionKernels(
             triton_attention.store_kv,
-            decode=partial(triton_attention.paged_decode, exact=exact),
+            decode=triton_attention.paged_decode,
             extend=triton_attention.paged_extend,
             prefill=triton_attention.packed,
             train=triton_attention.packed,
@@ -116,5 +116,5 @@ def triton_kernels(*, exact: bool) -> Kernels:
             triton_delta_net.prefill,
             train=triton_delta_net.packed,
         ),
-        MoeKernels(triton_moe.route, triton_moe.experts),
+        MoeKernels(triton_moe.router_logits, triton_moe.route, triton_moe.experts),
     )

@@ -21,6 +21,7 @@ from rlctl.engine.kernels.attention import PAGE_SIZE, AttentionSettings
 from rlctl.engine.kernels.packing import Packing
 from rlctl.engine.kernels.triton_spans import (
     LOG2_E,
+    NARROW_HEAD,
     Heads,
     find_span,
     first_block,
@@ -28,14 +29,20 @@ from rlctl.engine.kernels.triton_spans import (
     key_offsets,
     query_offsets,
 )
-from rlctl.engine.kernels.triton_target import FitsSharedMemory
+from rlctl.engine.kernels.triton_target import (
+    DependentLaunch,
+    FitsSharedMemory,
+    is_hopper,
+    multiprocessors,
+    wait_for_previous_kernel,
+)
 
-# Only tiles of 64 or 128 rows use the same MMA instruction, and so sum a row in the same order.
+# In a tile of 64 or 128 rows, one warp holds a whole row, so `tl.sum` adds the row up in the same order.
 PACKED_CONFIG = {"BLOCK_M": 64, "num_warps": 4, "num_stages": 3}
 PAGED_CONFIG = {"BLOCK_M": 64, "num_warps": 4, "num_stages": 5}  # two stages go to looking pages up
-PAGED_INEXACT_CONFIG = {"BLOCK_M": 16, "num_warps": 2, "num_stages": 5}
 WIDE_PACKED_CONFIG = PACKED_CONFIG | {"num_stages": 2}
-_LOG2_E = tl.constexpr(LOG2_E)
+# Shared memory holds three such programs, which hide each other's latency, or one that has a pipeline.
+WIDE_DECODE_CONFIG = {"BLOCK_M": 16, "num_warps": 4, "num_stages": 2}
 
 
 @triton.jit
@@ -46,7 +53,7 @@ def _init_softmax(sinks: tl.tensor, head: tl.tensor, BLOCK_M: tl.constexpr, HEAD
     """
     row_max, row_sum = tl.full([BLOCK_M], -1e30, tl.float32), tl.zeros([BLOCK_M], tl.float32)
     if sinks is not None:
-        row_max, row_sum = tl.load(sinks + head).to(tl.float32) * _LOG2_E, row_sum + 1
+        row_max, row_sum = tl.load(sinks + head).to(tl.float32) * LOG2_E, row_sum + 1
     return row_max, row_sum, tl.zeros([BLOCK_M, HEAD_DIM], tl.float32)
 
 
@@ -59,7 +66,13 @@ def _update_softmax(
     new_max = tl.maximum(row_max, tl.max(scores, 1) * SCALE)
     rescale = tl.exp2(row_max - new_max)
     probs = tl.exp2(tl.fma(scores, SCALE, -new_max[:, None]))
-    row_sum = tl.fma(row_sum, rescale, tl.sum(probs, 1))
+    if value.shape[1] > NARROW_HEAD:
+        # An MMA sums a row in one order whatever the tile, so decoding can use tiles of fewer rows.
+        ones = tl.full([value.shape[0], 16], 1, value.dtype)
+        block_sum = tl.max(tl.dot(probs.to(value.dtype), ones), 1)
+    else:
+        block_sum = tl.sum(probs, 1)
+    row_sum = tl.fma(row_sum, rescale, block_sum)
     return new_max, row_sum, tl.dot(probs.to(value.dtype), value, acc * rescale[:, None])
 
 
@@ -110,6 +123,7 @@ def _cache_pointer(address: tl.tensor, like: tl.tensor) -> Any:
 
 
 @FitsSharedMemory
+@DependentLaunch
 @triton.jit(do_not_specialize=["table_width"], do_not_specialize_on_alignment=["address"])
 def _decode_kernel(
     qkv: tl.tensor, sinks: tl.tensor, out: tl.tensor, address: tl.tensor, page_table: tl.tensor,
@@ -117,6 +131,7 @@ def _decode_kernel(
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, SCALE: tl.constexpr,
     WINDOW: tl.constexpr, PAGE_SIZE: tl.constexpr, BLOCK_M: tl.constexpr,
 ) -> None:  # fmt: skip
+    wait_for_previous_kernel()
     sequence, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
     row, in_page = tl.arange(0, BLOCK_M), tl.arange(0, PAGE_SIZE)
     qkv_offsets, out_offsets = query_offsets(sequence * GROUP + row, kv_head, KV_HEADS, GROUP, HEAD_DIM)
@@ -167,12 +182,14 @@ def _extend_kernel(
         tl.store(out + out_offsets, (acc / row_sum[:, None]).to(query.dtype), mask=valid[:, None])
 
 
+@DependentLaunch
 @triton.jit(do_not_specialize_on_alignment=["address"])
 def _store_kv_kernel(
     qkv: tl.tensor, address: tl.tensor, rows: tl.tensor, slots: tl.tensor,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE_SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
+    wait_for_previous_kernel()
     row, slot = tl.load(rows + tl.program_id(0)), tl.load(slots + tl.program_id(0))
     head, column = tl.arange(0, BLOCK)[:, None], tl.arange(0, HEAD_DIM)[None, :]
     valid = head < 2 * KV_HEADS
@@ -211,18 +228,17 @@ def packed(qkv: Tensor, settings: AttentionSettings, packing: Packing) -> Tensor
 
 
 def paged_decode(
-    qkv: Tensor,
-    settings: AttentionSettings,
-    cache: Tensor,
-    page_table: Tensor,
-    positions: Tensor,
-    exact: bool = True,
+    qkv: Tensor, settings: AttentionSettings, cache: Tensor, page_table: Tensor, positions: Tensor
 ) -> Tensor:
     heads = Heads.of(qkv, settings)
     out = qkv.new_empty(len(qkv), heads.kv_heads * heads.group, heads.head_dim)
-    launch = PAGED_CONFIG if exact or heads.is_wide else PAGED_INEXACT_CONFIG
+    launch, programs = PAGED_CONFIG, len(qkv) * heads.kv_heads
+    if heads.is_wide and is_hopper():  # where the instructions for small and large tiles round alike
+        launch = WIDE_DECODE_CONFIG
+        if programs <= multiprocessors():
+            launch = launch | {"num_stages": PAGED_CONFIG["num_stages"]}
     launch = launch | {"BLOCK_M": max(launch["BLOCK_M"], triton.next_power_of_2(heads.group))}
-    _decode_kernel[(len(qkv) * heads.kv_heads,)](
+    _decode_kernel[(programs,)](
         qkv, settings.sinks, out, cache, page_table, positions, page_table.stride(0), *heads, PAGE_SIZE,
         **launch, enable_fp_fusion=False,
     )  # fmt: skip

@@ -24,7 +24,6 @@ WIDE_GRAD_QUERY_CONFIG = {"BLOCK_N": 32, "BLOCK_M": 128, "num_warps": 8, "num_st
 WIDE_GRAD_KV_CONFIG = {"BLOCK_N": 128, "BLOCK_M": 32, "num_warps": 8, "num_stages": 3}
 _PROGRAMS = 256  # about two for each of an H100's multiprocessors
 _MIN_SPLITS = 4
-_LOG2_E = tl.constexpr(LOG2_E)
 
 
 @FitsSharedMemory
@@ -63,9 +62,7 @@ def _grad_query_kernel(
             probs = tl.where(is_visible(column[None, :], position[:, None], WINDOW), probs, 0.0)
             grad_scores = probs * (tl.dot(grad_rows, tl.trans(value)) - delta[:, None])
             grad_query = tl.dot(grad_scores.to(key.dtype), key, grad_query)
-        tl.store(
-            grad_qkv + qkv_offsets, (grad_query * (SCALE / _LOG2_E)).to(query.dtype), mask=valid[:, None]
-        )
+        tl.store(grad_qkv + qkv_offsets, (grad_query * (SCALE / LOG2_E)).to(query.dtype), mask=valid[:, None])
 
 
 @FitsSharedMemory
@@ -128,7 +125,7 @@ def _grad_kv_kernel(
             key_out = sums + tl.arange(0, BLOCK_N)[:, None] * HEAD_DIM + tl.arange(0, HEAD_DIM)[None, :]
             value_out = key_out + BLOCK_N * HEAD_DIM
         if KEYS:
-            tl.store(key_out, grad_key * (SCALE / _LOG2_E), mask=in_span)
+            tl.store(key_out, grad_key * (SCALE / LOG2_E), mask=in_span)
         if VALUES:
             tl.store(value_out, grad_value, mask=in_span)
 
@@ -204,5 +201,5 @@ def backward(
     grad_kv(unsplit, triton.cdiv(packing.max_length, block), None)
     if sinks is None:
         return grad_qkv, None
-    sink_probs = torch.exp2(sinks.float().view(heads.kv_heads, 1, heads.group) * LOG2_E - lse)
+    sink_probs = torch.exp2(sinks.float().view(heads.kv_heads, 1, heads.group) * LOG2_E.value - lse)
     return grad_qkv, -(sink_probs * deltas).sum(1).flatten().to(sinks.dtype)

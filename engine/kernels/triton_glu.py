@@ -8,11 +8,13 @@ import triton.language as tl
 from torch import Tensor
 
 from rlctl.engine.kernels.activations import GELU_CUBIC, GELU_LINEAR, Glu
+from rlctl.engine.kernels.triton_target import DependentLaunch, wait_for_previous_kernel
 
 _BLOCK = 1024
 _GELU_LINEAR, _GELU_CUBIC = tl.constexpr(GELU_LINEAR), tl.constexpr(GELU_CUBIC)
 
 
+@DependentLaunch
 @triton.jit
 def _glu_kernel(
     gate_up: tl.tensor, out: tl.tensor, grad_gate_up: tl.tensor,
@@ -20,6 +22,7 @@ def _glu_kernel(
     INTERLEAVED: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """The forward pass writes `out`. The backward pass reads a gradient there and writes `grad_gate_up`."""
+    wait_for_previous_kernel()
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     valid, offsets = column < WIDTH, row * 2 * WIDTH + column
     if INTERLEAVED:

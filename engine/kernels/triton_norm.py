@@ -8,16 +8,19 @@ import triton.language as tl
 from torch import Tensor
 
 from rlctl.engine.kernels.rowwise import NormSettings
+from rlctl.engine.kernels.triton_target import DependentLaunch, wait_for_previous_kernel
 
 _ROWS_PER_PROGRAM = 16  # in the backward pass, which sums the gradient of the norm weight over them
 _STAGES = 3  # of the backward pass's loads. Rows of over 4,096 values would not fit in shared memory
 
 
+@DependentLaunch
 @triton.jit
 def _rms_norm_kernel(
     x: tl.tensor, residual: tl.tensor, weight: tl.tensor, out: tl.tensor, totals: tl.tensor,
     EPS: tl.constexpr, OFFSET: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
+    wait_for_previous_kernel()
     column = tl.arange(0, BLOCK)
     valid, offsets = column < WIDTH, tl.program_id(0).to(tl.int64) * WIDTH + column
     total = tl.load(x + offsets, valid, 0.0).to(tl.float32)

@@ -7,9 +7,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from rlctl.engine.kernels.triton_target import DependentLaunch, wait_for_previous_kernel
+
 _HEADS_PER_PROGRAM = 8
 
 
+@DependentLaunch
 @triton.jit
 def _split_gate_kernel(
     projected: tl.tensor, qkv: tl.tensor, gate: tl.tensor,
@@ -17,6 +20,7 @@ def _split_gate_kernel(
     BACKWARD: tl.constexpr,
 ) -> None:  # fmt: skip
     """Copy the HEADS heads of a row of `projected` to `qkv` and `gate`, or in the backward pass back."""
+    wait_for_previous_kernel()
     row, head = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[:, None]
     column, is_paired = tl.arange(0, HEAD_DIM)[None, :], head < 2 * Q_HEADS
     is_gate = is_paired & (head % 2 == 1)

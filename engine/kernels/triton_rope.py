@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rlctl.engine.kernels.rowwise import NormSettings
+from rlctl.engine.kernels.triton_target import DependentLaunch, wait_for_previous_kernel
 
 _HEADS_PER_PROGRAM = 8
 _ROWS_PER_PROGRAM = 16  # in the backward pass, which sums the gradient of the norm weights over them
@@ -64,6 +65,7 @@ def _load_norm_scales(
     return query_low + key_low + OFFSET, query_high + key_high + OFFSET
 
 
+@DependentLaunch
 @triton.jit
 def _rope_kernel(
     qkv: tl.tensor, cosines: tl.tensor, sines: tl.tensor, query_norm: tl.tensor, key_norm: tl.tensor,
@@ -71,6 +73,7 @@ def _rope_kernel(
     EPS: tl.constexpr, OFFSET: tl.constexpr, Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr, PAIRS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
+    wait_for_previous_kernel()
     row, head = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[:, None]
     valid, is_qk = head < Q_HEADS + 2 * KV_HEADS, head < Q_HEADS + KV_HEADS
     columns = _half_columns(HEAD_DIM, PAIRS)

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from rlctl.engine.kernels.attention import AttentionSettings
 
-LOG2_E = math.log2(math.e)
+LOG2_E = tl.constexpr(math.log2(math.e))
+NARROW_HEAD = tl.constexpr(128)
 
 
 class Heads(NamedTuple):
@@ -27,12 +28,12 @@ class Heads(NamedTuple):
     def of(cls, qkv: Tensor, settings: AttentionSettings) -> "Heads":
         _, heads, head_dim = qkv.shape
         group = heads // settings.kv_heads - 2
-        return cls(settings.kv_heads, group, head_dim, LOG2_E * settings.scale, settings.window)
+        return cls(settings.kv_heads, group, head_dim, LOG2_E.value * settings.scale, settings.window)
 
     @property
     def is_wide(self) -> bool:
         """Whether a head is too large for the usual tiles to fit in shared memory and registers."""
-        return self.head_dim > 128
+        return bool(self.head_dim > NARROW_HEAD.value)
 
 
 @triton.jit

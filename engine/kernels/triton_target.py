@@ -1,16 +1,25 @@
 """Adapts launches to the GPU at hand. The launch configurations are tuned for an H100."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import triton
+import triton.language as tl  # noqa: F401 (the interpreter needs it in the module of each kernel)
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.language.target_info import cuda_capability_geq
 from triton.runtime.errors import OutOfResources
 
 
 @cache
 def is_hopper() -> bool:
     return not triton.knobs.runtime.interpret and triton.runtime.driver.active.get_current_target().arch == 90
+
+
+@cache
+def multiprocessors() -> int:
+    driver = triton.runtime.driver.active
+    return int(driver.utils.get_device_properties(driver.get_current_device())["multiprocessor_count"])
 
 
 class FitsSharedMemory:
@@ -32,3 +41,30 @@ class FitsSharedMemory:
                 launch(*arguments, num_stages=num_stages - 1, **options)
 
         return launch
+
+
+@cache
+def _has_dependent_launch() -> bool:
+    return bool(cuda_capability_geq(9))
+
+
+class DependentLaunch:
+    """Decorates a kernel, so that its programs start while the kernel before it in the stream still runs.
+
+    This is CUDA's programmatic dependent launch (PDL). A decode step has hundreds of short kernels, and PDL
+    hides the time between them. The kernel's first statement must be `wait_for_previous_kernel()`.
+    """
+
+    def __init__(self, kernel: Any) -> None:
+        self._kernel = kernel
+
+    def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]:
+        return partial(self._kernel[grid], launch_pdl=_has_dependent_launch())
+
+
+@triton.jit
+def wait_for_previous_kernel() -> None:
+    """Let the next kernel's programs start, and wait until the previous kernel's results are visible."""
+    if cuda_capability_geq(9):
+        gdc_launch_dependents()
+        gdc_wait()

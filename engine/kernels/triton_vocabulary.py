@@ -11,7 +11,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from rlctl.engine.kernels.triton_target import DependentLaunch, wait_for_previous_kernel
+
 _BLOCK = 4096
+STATS_CONFIG = {"num_warps": 1}
 
 
 @triton.jit
@@ -27,11 +30,13 @@ def _load_scaled(row: tl.tensor, column: tl.tensor, scale: tl.tensor, VOCAB: tl.
     return tl.where(logits < -1e30, -1e30, logits)
 
 
+@DependentLaunch
 @triton.jit
 def _block_stats_kernel(
     logits: tl.tensor, temperatures: tl.tensor, stats: tl.tensor,
     VOCAB: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr,
 ) -> None:  # fmt: skip
+    wait_for_previous_kernel()
     index, block = (tl.program_id(0) // BLOCKS).to(tl.int64), tl.program_id(0) % BLOCKS
     column = block * BLOCK + tl.arange(0, BLOCK)
     scaled = _load_scaled(logits + index * VOCAB, column, _inverse_temperature(temperatures, index), VOCAB)
@@ -51,12 +56,14 @@ def _invert_cdf(probabilities: tl.tensor, ranks: tl.tensor, uniform: tl.tensor, 
     return tl.where(passed < COUNT, passed, tl.min(tl.where(ranks == tl.max(ranks), entry, COUNT - 1)))
 
 
+@DependentLaunch
 @triton.jit(do_not_specialize=["sampling"])
 def _softmax_kernel(
     logits: tl.tensor, temperatures: tl.tensor, stats: tl.tensor, uniforms: tl.tensor, tokens: tl.tensor,
     logprobs: tl.tensor, entropies: tl.tensor, lse: tl.tensor, sampling: tl.tensor,
     VOCAB: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr, PADDED: tl.constexpr,
 ) -> None:  # fmt: skip
+    wait_for_previous_kernel()
     index, block = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
     row, scale = logits + index * VOCAB, _inverse_temperature(temperatures, index)
     pointer, valid = stats + (index * BLOCKS + block) * 3, block < BLOCKS
@@ -107,7 +114,7 @@ def _softmax(logits: Tensor, temperatures: Tensor, tokens: Tensor, uniforms: Ten
     stats = temperatures.new_empty(rows, blocks, 3)
     results = [torch.empty_like(temperatures) for _ in range(3)]
     _block_stats_kernel[(rows * blocks,)](
-        logits, temperatures, stats, width, _BLOCK, blocks, enable_fp_fusion=False
+        logits, temperatures, stats, width, _BLOCK, blocks, **STATS_CONFIG, enable_fp_fusion=False
     )
     _softmax_kernel[(rows,)](
         logits, temperatures, stats, temperatures if uniforms is None else uniforms, tokens, *results,

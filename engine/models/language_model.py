@@ -66,7 +66,7 @@ class LanguageModel(nn.Module):
         self.shape = info.shape
         self.is_native = info.is_native
         self.triton = info.is_native and runs_triton(device.accelerator, dtype, info.shape.head_dim)
-        self.kernels = triton_kernels(exact=exact) if self.triton else torch_kernels(exact=exact)
+        self.kernels = triton_kernels() if self.triton else torch_kernels(exact=exact)
         self.separable_head = True
         """Whether lm_head can run apart from the decoder. If not, the hidden states here are logits."""
         self.real_tokens: int | None = None

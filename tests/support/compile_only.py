@@ -28,6 +28,7 @@ from rlctl.run.events import Segment
 def compile_only(capability, shared_memory):
     driver = mock.Mock()
     driver.get_current_target.return_value = GPUTarget("cuda", capability, 32)
+    driver.utils.get_device_properties.return_value = {"multiprocessor_count": 132}
     triton.runtime.driver.set_active(driver)
     launch = triton.JITFunction.run
 

@@ -28,9 +28,10 @@ from rlctl.engine.kernels.delta_net.triton_layout import (
     store_rows,
     sum_squares,
 )
-from rlctl.engine.kernels.delta_net.triton_recurrent import state_floats
+from rlctl.engine.kernels.delta_net.triton_recurrent import MIN_DECAY, state_floats
+from rlctl.engine.kernels.triton_target import DependentLaunch, wait_for_previous_kernel
 
-CONV_CONFIG = {"ROWS": 32, "num_warps": 4}
+CONV_CONFIG = {"ROWS": 8, "num_warps": 1}
 DECODE_CONV_CONFIG = {"ROWS": 8, "num_warps": 4}
 L2_NORM_EPS = tl.constexpr(inputs.L2_NORM_EPS)
 
@@ -98,7 +99,7 @@ def _store_gates(
     target = gates + row * (3 * HEADS) + head
     tl.store(target, log_decay, valid)
     tl.store(target + HEADS, beta, valid)
-    tl.store(target + 2 * HEADS, tl.exp(log_decay), valid)
+    tl.store(target + 2 * HEADS, tl.maximum(tl.exp(log_decay), MIN_DECAY, tl.PropagateNan.ALL), valid)
 
 
 @triton.jit
@@ -154,6 +155,7 @@ def _shift_window(
     return window
 
 
+@DependentLaunch
 @triton.jit(
     do_not_specialize=["rows"], do_not_specialize_on_alignment=["conv_address", "state_address", "slots"]
 )
@@ -164,6 +166,7 @@ def _decode_conv_kernel(
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     TAPS: tl.constexpr, WIDTH: tl.constexpr, STATE_FLOATS: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
+    wait_for_previous_kernel()
     CHANNELS: tl.constexpr = 2 * KEY_HEADS * KEY_DIM + HEADS * VALUE_DIM
     head, row = tl.program_id(0), tl.program_id(1).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     valid = row < rows

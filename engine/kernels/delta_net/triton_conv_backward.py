@@ -23,7 +23,7 @@ from rlctl.engine.kernels.delta_net.triton_layout import (
 )
 
 GRAD_ACTIVATION_CONFIG = {"ROWS": 32, "num_warps": 4}
-GRAD_CONV_CONFIG = {"ROWS": 4, "BLOCK": 256, "num_warps": 1}
+GRAD_CONV_CONFIG = {"ROWS": 8, "BLOCK": 128, "num_warps": 1}
 
 
 @triton.jit

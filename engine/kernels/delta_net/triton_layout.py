@@ -2,10 +2,10 @@
 
 import itertools
 from collections import Counter
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -34,9 +34,10 @@ class Layout(NamedTuple):
     """The spans without a prompt, and then the continuations, if there are any. The longest come first."""
 
     @classmethod
-    def of(cls, packing: Packing, device: torch.device, cached_rows: int | None = None) -> "Layout":
+    @lru_cache(maxsize=1)  # every layer asks for the same layout, in both passes
+    def of(cls, packing: Packing, cached_rows: int | None = None) -> "Layout":
         """With `cached_rows`, each span's history is that many rows of a state, in place of its prompt."""
-        spans = packing.spans
+        spans, device = packing.spans, packing.tokens.device
         by_row = {span.first_row: index for index, span in enumerate(spans) if not span.prefix_len}
         prompts = [
             by_row[span.prompt_row] if span.prefix_len and cached_rows is None else -1 for span in spans

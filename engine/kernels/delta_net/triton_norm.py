@@ -7,16 +7,19 @@ from torch import Tensor
 
 from rlctl.engine.kernels.delta_net.inputs import DeltaNetWeights
 from rlctl.engine.kernels.delta_net.triton_layout import fast_sigmoid, load_rows, store_rows, sum_squares
+from rlctl.engine.kernels.triton_target import DependentLaunch, wait_for_previous_kernel
 
-NORM_CONFIG = {"ROWS": 16, "num_warps": 4}
+NORM_CONFIG = {"ROWS": 4, "num_warps": 1}
 GRAD_NORM_CONFIG = {"ROWS": 16, "num_warps": 4}
 
 
+@DependentLaunch
 @triton.jit(do_not_specialize=["rows"])
 def _norm_kernel(
     mixed: tl.tensor, projected: tl.tensor, weight: tl.tensor, out: tl.tensor, rows: tl.tensor,
     HEADS: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, EPS: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
+    wait_for_previous_kernel()
     row = (tl.program_id(0) // HEADS).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     valid, column = row < rows, tl.program_id(0) % HEADS * DIM + tl.arange(0, DIM)
     x = load_rows(mixed + column, row, valid, HEADS * DIM).to(tl.float32)

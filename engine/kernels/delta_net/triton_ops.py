@@ -67,7 +67,7 @@ class _Packed(torch.autograd.Function):
     ) -> Tensor:
         conv, a_log, dt_bias, norm = parameters
         weights = DeltaNetWeights(conv, a_log, dt_bias, norm, eps, key_heads)
-        layout = Layout.of(packing, projected.device)
+        layout = Layout.of(packing)
         mixed, _ = _mix(projected, weights, packing, layout, None, sorted(set(layout.prompts) - {-1}))
         ctx.save_for_backward(projected, mixed, *parameters)
         ctx.packing, ctx.eps, ctx.key_heads = packing, eps, key_heads
@@ -78,7 +78,7 @@ class _Packed(torch.autograd.Function):
         projected, mixed, conv, a_log, dt_bias, norm = ctx.saved_tensors
         weights = DeltaNetWeights(conv, a_log, dt_bias, norm, ctx.eps, ctx.key_heads)
         needs_conv, _, _, needs_norm = ctx.needs_input_grad[4:]
-        layout, grad_projected = Layout.of(ctx.packing, projected.device), torch.empty_like(projected)
+        layout, grad_projected = Layout.of(ctx.packing), torch.empty_like(projected)
         grad_mixed, grad_norm = gated_norm_backward(
             mixed, projected, weights, grad_out.contiguous(), grad_projected, needs_norm
         )
@@ -109,7 +109,7 @@ def prefill(
     if initial is not None:
         initial = DeltaNetState(initial.conv.contiguous(), initial.recurrent.contiguous())
         history, cached_rows = initial.conv, initial.conv.shape[1]
-    layout = Layout.of(packing, projected.device, cached_rows)
+    layout = Layout.of(packing, cached_rows)
     mixed, finals = _mix(projected, weights, packing, layout, initial, list(range(len(packing.spans))))
     state = DeltaNetState(final_conv_state(projected, history, weights, layout), finals)
     return gated_norm(mixed, projected, weights), state

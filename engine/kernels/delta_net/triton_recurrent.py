@@ -5,10 +5,15 @@ some of the keys. A part has four dimensions: the threads that share a value, th
 thread's values, and four of a thread's keys. Every load and store spells out both dimensions of threads, so
 Triton gives all of them the same layout, and the loop needs neither shared memory nor barriers.
 
+The true state is the stored state times a scalar, `scale`. A token's decay multiplies only that scalar, until
+the scalar is so small that it is folded into the state.
+
 Decoding is bound by the memory traffic of the state, so most decode steps read the state and do not write it.
 Such a step appends its rank-one update to the block, and later steps replay the updates with the same
-arithmetic. In memory, a block has its state, room for the deferred updates, and their count. An update has
-its deltas, its decay and its key.
+arithmetic. Replaying is bound by arithmetic, so the blocks take turns at writing, and the two overlap.
+
+In memory, a block has its state, room for the deferred updates, and then their count, the count at which to
+write, and `scale`. An update has its deltas, its decay and its key.
 """
 
 from typing import Any
@@ -19,13 +24,17 @@ import triton.language as tl
 from torch import Tensor
 
 from rlctl.engine.kernels.delta_net.inputs import DeltaNetSizes
+from rlctl.engine.kernels.triton_target import DependentLaunch, wait_for_previous_kernel
 
 # The configuration sets the order of the sums and the layout of the state, so all launches must share it.
-RECURRENT_CONFIG = {"THREAD_KEYS": 16, "THREAD_VALUES": 4, "DEFERRED": 5, "num_warps": 4, "maxnreg": 128}
+RECURRENT_CONFIG = {"THREAD_KEYS": 16, "THREAD_VALUES": 8, "DEFERRED": 5, "num_warps": 2}
 _PREFETCH_ROWS = 4
 # From 3.7 on, Triton assigns threads to the last dimensions first, so the first and the third are swapped.
 _KEY_AXIS = tl.constexpr(0 if tuple(map(int, triton.__version__.split(".")[:2])) < (3, 7) else 2)
-_SCALAR_FLOATS = tl.constexpr(16)  # the room for a decay or a count, which keeps what follows aligned
+_SCALAR_FLOATS = tl.constexpr(16)  # the room for scalars, which keeps what follows aligned
+_MIN_SCALE = tl.constexpr(2.0**-60)  # deltas are divided by `scale`, and must not overflow
+MIN_DECAY = _MIN_SCALE
+"""A stronger decay must be rounded up to this, so that `scale` is never 0."""
 
 
 @triton.jit
@@ -67,10 +76,22 @@ def _read_state(state: tl.tuple, key: tl.tuple) -> Any:
 
 
 @triton.jit
-def _update_state(state: tl.tuple, key: tl.tuple, delta: tl.tensor, decay: tl.tensor) -> Any:
+def _decay_state(state: tl.tuple, scale: tl.tensor, decay: tl.tensor) -> Any:
+    """The loop runs at most once. With an `if`, the assembler would issue its multiplications in any case."""
+    scale *= decay
+    while (scale < _MIN_SCALE) & (scale > 0):
+        smaller = ()  # type: tuple[Any, ...]
+        for part in tl.static_range(len(state)):
+            smaller += (state[part] * _MIN_SCALE,)
+        state, scale = smaller, scale * (1 / _MIN_SCALE)
+    return state, scale
+
+
+@triton.jit
+def _update_state(state: tl.tuple, key: tl.tuple, delta: tl.tensor) -> Any:
     updated = ()  # type: tuple[Any, ...]
     for part in tl.static_range(len(state)):
-        updated += (tl.fma(key[part].to(tl.float32), delta, state[part] * decay),)
+        updated += (tl.fma(key[part].to(tl.float32), delta, state[part]),)
     return updated
 
 
@@ -93,6 +114,7 @@ def _prefetch(pointer: tl.tensor) -> None:
     tl.inline_asm_elementwise(code, "=r,l", [pointer.to(tl.int64)], tl.int32, is_pure=False, pack=1)
 
 
+@DependentLaunch
 @triton.jit(do_not_specialize_on_alignment=["runs"])
 def _recurrent_kernel(
     qkv: tl.tensor, gates: tl.tensor, mixed: tl.tensor, runs: tl.tensor,
@@ -100,6 +122,7 @@ def _recurrent_kernel(
     BLOCK_V: tl.constexpr, THREAD_KEYS: tl.constexpr, THREAD_VALUES: tl.constexpr, DEFERRED: tl.constexpr,
     UPDATE_FLOATS: tl.constexpr, BLOCK_FLOATS: tl.constexpr, PREFETCH_ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
+    wait_for_previous_kernel()
     BLOCKS: tl.constexpr = HEADS * VALUE_DIM // BLOCK_V
     KEY_WIDTH: tl.constexpr = KEY_HEADS * KEY_DIM
     CHANNELS: tl.constexpr = 2 * KEY_WIDTH + HEADS * VALUE_DIM
@@ -132,6 +155,8 @@ def _recurrent_kernel(
 
     initial = _state_pointer(source) + block * BLOCK_FLOATS
     deferred = tl.load(initial + COUNT, source != 0, 0.0).to(tl.int32)
+    limit = tl.load(initial + COUNT + 1, source != 0, 0.0)
+    scale = tl.load(initial + COUNT + 2, source != 0, 1.0)
     state = ()  # type: tuple[Any, ...]
     for part in tl.static_range(PARTS):
         state += (tl.load(initial + part * PART_FLOATS + offsets, source[None] != 0, 0.0),)
@@ -141,7 +166,9 @@ def _recurrent_kernel(
     for index in range(deferred):
         deltas, decays, keys = _update_pointers(initial + UPDATES + index * UPDATE_FLOATS, qkv, BLOCK_V)
         earlier_key = _load_parts(keys + key_columns, KEY_LANES * 4, PARTS)
-        state = _update_state(state, earlier_key, tl.load(deltas + value_columns), tl.load(decays))
+        earlier_delta = tl.load(deltas + value_columns)
+        state, scale = _decay_state(state, scale, tl.load(decays))
+        state = _update_state(state, earlier_key, earlier_delta)
 
     delta = tl.zeros(value_columns.shape, tl.float32)
     for step in range(length):
@@ -152,14 +179,16 @@ def _recurrent_kernel(
             later_row = first_row + tl.minimum(step + PREFETCH_ROWS, length - 1)
             _prefetch(qkv + later_row * CHANNELS + sectors)
             _prefetch(gates + later_row * (HEADS * 3) + head + (1 + sector % 2) * HEADS)
-        delta = tl.fma(_read_state(state, key), -decay, value.to(tl.float32)) * beta
-        state = _update_state(state, key, delta, decay)
+        state, scale = _decay_state(state, scale, decay)
+        delta = tl.fma(_read_state(state, key), -scale, value.to(tl.float32)) * (beta / scale)
+        state = _update_state(state, key, delta)
         out = mixed + (first_row + step) * (HEADS * VALUE_DIM) + block * BLOCK_V + value_columns
-        tl.store(out, _read_state(state, query), mask=key_lane == 0)
+        tl.store(out, _read_state(state, query) * scale, mask=key_lane == 0)
 
     final = _state_pointer(target) + block * BLOCK_FLOATS
-    tl.debug_barrier()  # one thread overwrites the count, which all of them read
-    if (source == target) & (target != 0) & (length == 1) & (deferred < DEFERRED):
+    is_decoding = (source == target) & (target != 0) & (length == 1)
+    tl.debug_barrier()  # one thread overwrites the scalars, which all of them read
+    if is_decoding & (deferred < limit):
         deltas, decays, keys = _update_pointers(final + UPDATES + deferred * UPDATE_FLOATS, qkv, BLOCK_V)
         tl.store(deltas + value_columns, delta, mask=key_lane == 0)
         _store_parts(keys + key_columns, token[1], KEY_LANES * 4, value_lane == 0)
@@ -168,6 +197,8 @@ def _recurrent_kernel(
     elif target != 0:
         _store_parts(final + offsets, state, PART_FLOATS, None)
         tl.store(final + COUNT, 0)
+        tl.store(final + COUNT + 1, tl.where(is_decoding, DEFERRED, block % (DEFERRED + 1)))
+        tl.store(final + COUNT + 2, scale)
 
 
 def _launch_config(sizes: DeltaNetSizes, dtype: torch.dtype) -> dict[str, int]:

@@ -30,13 +30,18 @@ class _RouterLogits(torch.autograd.Function):
         )
 
 
+def router_logits(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Apply a linear layer with a float32 result, which is batch-invariant for any number of outputs."""
+    return _RouterLogits.apply(x, weight, bias)  # type: ignore[no-untyped-call, no-any-return]
+
+
 def route(x: Tensor, weight: Tensor, bias: Tensor | None, top_k: int, normalize: bool) -> Routing:
     """Choose each token's `top_k` experts.
 
     With `normalize`, their weights are the softmax of the chosen logits. Otherwise the weights are their
     entries in the softmax of all logits.
     """
-    logits: Tensor = _RouterLogits.apply(x, weight, bias)  # type: ignore[no-untyped-call]
+    logits = router_logits(x, weight, bias)
     # `topk` does not say how it breaks ties.
     chosen = logits.detach().argsort(dim=1, descending=True, stable=True)[:, :top_k].contiguous()
     weights = logits.gather(1, chosen).softmax(1) if normalize else logits.softmax(1).gather(1, chosen)

@@ -6,15 +6,18 @@ import triton.language as tl
 from torch import Tensor
 
 from rlctl.engine.kernels.moe.triton_groups import Groups
+from rlctl.engine.kernels.triton_target import DependentLaunch, wait_for_previous_kernel
 
 CONFIGS = {"combine": {"BLOCK": 1024, "num_warps": 4}, "backward": {"BLOCK": 256, "num_warps": 1}}
 
 
+@DependentLaunch
 @triton.jit
 def _combine_kernel(
     outputs: tl.tensor, rows: tl.tensor, weights: tl.tensor, out: tl.tensor,
     TOP_K: tl.constexpr, HIDDEN: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
+    wait_for_previous_kernel()
     token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros([BLOCK], tl.float32)
     for k in tl.static_range(TOP_K):

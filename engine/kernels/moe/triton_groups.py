@@ -7,6 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from rlctl.engine.kernels.triton_target import DependentLaunch, wait_for_previous_kernel
+
 CONFIGS = {"decode": {"BLOCK": 1024, "num_warps": 4}, "train": {"BLOCK": 4096, "num_warps": 16}}
 TILE_ROWS = {"decode": 64, "train": 128}
 """Both sizes compile to the same MMA instruction, so a row's sum has the same order. Smaller tiles do not."""
@@ -36,12 +38,14 @@ def _regime(rows: int, experts: int) -> str:
     return "decode" if rows <= experts * TILE_ROWS["decode"] else "train"
 
 
+@DependentLaunch
 @triton.jit(do_not_specialize=["count"])
 def _group_kernel(
     chosen: tl.tensor, pairs: tl.tensor, tokens: tl.tensor, rows: tl.tensor, bounds: tl.tensor,
     tiles: tl.tensor, count: tl.tensor, TOP_K: tl.constexpr, TILE_ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each program reads all the choices twice, and writes the rows and the tiles of one expert."""
+    wait_for_previous_kernel()
     expert, lane = tl.program_id(0), tl.arange(0, BLOCK)
     earlier = tl.zeros([BLOCK], tl.int32)
     for start in range(0, count, BLOCK):

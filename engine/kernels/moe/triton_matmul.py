@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rlctl.engine.kernels.moe.triton_groups import TILE_ROWS, Groups
-from rlctl.engine.kernels.triton_target import FitsSharedMemory
+from rlctl.engine.kernels.triton_target import DependentLaunch, FitsSharedMemory, wait_for_previous_kernel
 
 _NARROW = 64  # up to this many columns, as with LoRA's factors, a matmul is bound by reading its rows
 CONFIGS = {
@@ -49,6 +49,7 @@ def _accumulate(
 
 
 @FitsSharedMemory
+@DependentLaunch
 @triton.jit
 def _grouped_matmul_kernel(
     x: tl.tensor, weight: tl.tensor, bias: tl.tensor, low_rank: tl.tensor, factor: tl.tensor, out: tl.tensor,
@@ -57,6 +58,7 @@ def _grouped_matmul_kernel(
     RANK: tl.constexpr, BLOCK_RANK: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
+    wait_for_previous_kernel()
     # Programs that run together share rows and an expert, so both come from the L2 cache.
     column_tiles: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
     tile = tiles + 3 * (tl.program_id(0) // column_tiles)

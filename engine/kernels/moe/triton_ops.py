@@ -14,9 +14,9 @@ from rlctl.engine.kernels.moe.inputs import ExpertWeights, Routing
 from rlctl.engine.kernels.moe.triton_combine import combine, weights_backward
 from rlctl.engine.kernels.moe.triton_groups import Groups, group
 from rlctl.engine.kernels.moe.triton_matmul import grouped_matmul, grouped_outer
-from rlctl.engine.kernels.moe.triton_router import route
+from rlctl.engine.kernels.moe.triton_router import route, router_logits
 
-__all__ = ["experts", "route"]
+__all__ = ["experts", "route", "router_logits"]
 
 _BIAS_COLUMNS = 16  # a bias's gradient is a matmul by one column, repeated to the narrowest tile
 

@@ -8,16 +8,19 @@ import triton.language as tl
 from torch import Tensor
 
 from rlctl.engine.kernels.moe.inputs import Routing
+from rlctl.engine.kernels.triton_target import DependentLaunch, wait_for_previous_kernel
 
 CONFIGS = {"logits": {"BLOCK_M": 64, "BLOCK_N": 32, "BLOCK_K": 128, "num_warps": 4, "num_stages": 4}}
 
 
+@DependentLaunch
 @triton.jit(do_not_specialize=["tokens"])
 def _logits_kernel(
     x: tl.tensor, weight: tl.tensor, bias: tl.tensor, logits: tl.tensor, tokens: tl.tensor,
     EXPERTS: tl.constexpr, HIDDEN: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
+    wait_for_previous_kernel()
     column_tiles: tl.constexpr = (EXPERTS + BLOCK_N - 1) // BLOCK_N
     token = (tl.program_id(0) // column_tiles).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
     expert = tl.program_id(0) % column_tiles * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
@@ -63,11 +66,13 @@ def _softmax(logits: tl.tensor, included: tl.tensor) -> tl.tensor:
     return exponentials / tl.sum(exponentials)
 
 
+@DependentLaunch
 @triton.jit
 def _top_k_kernel(
     logits: tl.tensor, chosen: tl.tensor, weights: tl.tensor,
     EXPERTS: tl.constexpr, TOP_K: tl.constexpr, NORMALIZE: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
+    wait_for_previous_kernel()
     token, expert = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     valid = expert < EXPERTS
     row = tl.load(logits + token * EXPERTS + expert, valid, 0.0)
@@ -123,8 +128,12 @@ class _TopK(torch.autograd.Function):
         return grad_logits, None, None
 
 
+def router_logits(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return _Logits.apply(x.contiguous(), weight.contiguous(), bias)  # type: ignore[no-untyped-call, no-any-return]
+
+
 def route(x: Tensor, weight: Tensor, bias: Tensor | None, top_k: int, normalize: bool) -> Routing:
     """Choose each token's `top_k` experts, as `torch_ops.route` does."""
-    logits = _Logits.apply(x.contiguous(), weight.contiguous(), bias)  # type: ignore[no-untyped-call]
+    logits = router_logits(x, weight, bias)
     chosen, weights = _TopK.apply(logits, top_k, normalize)  # type: ignore[no-untyped-call]
     return Routing(chosen, weights, logits)

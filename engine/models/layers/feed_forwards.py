@@ -29,7 +29,7 @@ class SharedExpert:
 
     def __call__(self, x: Tensor) -> Tensor:
         # The gate uses the router's kernel, because a BLAS matmul with one output is not batch-invariant.
-        logits = self._kernels.route(x, *lora.router_weight(self._gate), 1, True).logits
+        logits = self._kernels.router_logits(x, *lora.router_weight(self._gate))
         return self._mlp(x)[0] * sigmoid(logits).to(x.dtype)
 
 

@@ -21,10 +21,10 @@ if ON_GPU:  # Gemma 3 1B, Qwen3.5 and gpt-oss
 each_variant = pytest.mark.parametrize(("heads", "kv_heads", "dim", "window", "has_sinks"), VARIANTS)
 
 
-@pytest.fixture(params=[suites.triton_kernels, suites.torch_kernels], ids=["triton", "torch"])
+@pytest.fixture(params=["triton", "torch"])
 def kernels(request):
     torch.manual_seed(0)
-    return request.param(exact=True)
+    return suites.triton_kernels() if request.param == "triton" else suites.torch_kernels(exact=True)
 
 
 def noise(*shape, dtype=DTYPE):
@@ -162,7 +162,7 @@ def test_attention_when_many_rows_share_few_prompts(heads, kv_heads, dim, window
     visible = torch.zeros(2 * packing.tokens.shape, dtype=torch.bool, device=DEVICE)
     for span in packing.spans:
         visible[span.first_row : span.visible_end, span.first_row : span.first_row + span.length] = True
-    train = suites.triton_kernels(exact=True).attention.train
+    train = suites.triton_kernels().attention.train
     assert_same_function(
         lambda qkv, *sinks: train(qkv, AttentionSettings(kv_heads, 0.1, window, *sinks), packing),
         lambda qkv, *sinks: plain_attention(
@@ -179,12 +179,9 @@ def behind_the_window_freed(pages, positions, window):
 
 
 @each_variant
-@pytest.mark.parametrize("exact", [True, False])
-def test_decoding_from_scattered_pages_gives_the_bits_of_training(
-    heads, kv_heads, dim, window, has_sinks, exact
-):
+def test_decoding_from_scattered_pages_gives_the_bits_of_training(heads, kv_heads, dim, window, has_sinks):
     torch.manual_seed(0)
-    kernels, length = suites.triton_kernels(exact=exact).attention, 1000 if ON_GPU else 161
+    kernels, length = suites.triton_kernels().attention, 1000 if ON_GPU else 161
     settings = AttentionSettings(kv_heads, 0.1, window, 2 + noise(heads) if has_sinks else None)
     qkv, every = noise(length, heads + 2 * kv_heads, dim), torch.arange(length, device=DEVICE)
     pages = 1 + torch.randperm(length // PAGE_SIZE + 1, device=DEVICE).int()
@@ -199,8 +196,10 @@ def test_decoding_from_scattered_pages_gives_the_bits_of_training(
     trained = kernels.train(qkv, settings, Packing.from_groups([([0] * 77, [[0] * (length - 77)])], DEVICE))
     expected = plain_attention(qkv, kv_heads, within(window, every), settings.sinks)
     assert error(decoded, expected[positions]) < TOLERANCE
-    if ON_GPU and exact:
+    if ON_GPU:  # the launch configuration depends on the number of sequences
         assert torch.equal(decoded, trained)
+        few = kernels.decode(qkv[-64:], settings, address, page_table[-64:], positions[-64:])
+        assert torch.equal(few, trained[-64:])
 
     prefix_lens = [1, 63, 64, length - 61]
     rows = torch.cat([every[prefix_len : prefix_len + 61] for prefix_len in prefix_lens])
