@@ -32,6 +32,7 @@ from rlctl.engine.kernels.triton_spans import (
 from rlctl.engine.kernels.triton_target import (
     DependentLaunch,
     FitsSharedMemory,
+    as_pointer,
     is_hopper,
     multiprocessors,
     wait_for_previous_kernel,
@@ -117,11 +118,6 @@ def _packed_kernel(
         tl.store(lse + (kv_head * tokens + first_row) * GROUP + row, row_max + tl.log2(row_sum), mask=valid)
 
 
-@triton.jit
-def _cache_pointer(address: tl.tensor, like: tl.tensor) -> Any:
-    return tl.multiple_of(tl.load(address).to(tl.pointer_type(like.dtype.element_ty)), 16)
-
-
 @FitsSharedMemory
 @DependentLaunch
 @triton.jit(do_not_specialize=["table_width"], do_not_specialize_on_alignment=["address"])
@@ -137,7 +133,7 @@ def _decode_kernel(
     qkv_offsets, out_offsets = query_offsets(sequence * GROUP + row, kv_head, KV_HEADS, GROUP, HEAD_DIM)
     query = tl.load(qkv + qkv_offsets, mask=row[:, None] < GROUP, other=0.0)
     position = tl.load(positions + sequence).to(tl.int32)
-    keys = _cache_pointer(address, qkv) + kv_head * 2 * PAGE_SIZE * HEAD_DIM
+    keys = as_pointer(tl.load(address), qkv.dtype.element_ty) + kv_head * 2 * PAGE_SIZE * HEAD_DIM
     offsets = in_page[:, None] * HEAD_DIM + tl.arange(0, HEAD_DIM)[None, :]
     row_max, row_sum, acc = _init_softmax(sinks, kv_head * GROUP + row % GROUP, BLOCK_M, HEAD_DIM)
     for index in range(first_block(position, WINDOW, PAGE_SIZE), position // PAGE_SIZE + 1):
@@ -166,7 +162,7 @@ def _extend_kernel(
         qkv_offsets, out_offsets = query_offsets(first_row * GROUP + row, kv_head, KV_HEADS, GROUP, HEAD_DIM)
         query = tl.load(qkv + qkv_offsets, mask=valid[:, None], other=0.0)
         end = prefix_len + tl.minimum(length, (tile * BLOCK_M + BLOCK_M - 1) // GROUP + 1)
-        keys = _cache_pointer(address, qkv) + kv_head * 2 * PAGE_SIZE * HEAD_DIM
+        keys = as_pointer(tl.load(address), qkv.dtype.element_ty) + kv_head * 2 * PAGE_SIZE * HEAD_DIM
         offsets = in_page[:, None] * HEAD_DIM + tl.arange(0, HEAD_DIM)[None, :]
         row_max, row_sum, acc = _init_softmax(sinks, kv_head * GROUP + row % GROUP, BLOCK_M, HEAD_DIM)
         first_position = prefix_len + tile * BLOCK_M // GROUP
@@ -195,8 +191,8 @@ def _store_kv_kernel(
     valid = head < 2 * KV_HEADS
     values = tl.load(qkv + ((row * (GROUP + 2) + GROUP) * KV_HEADS + head) * HEAD_DIM + column, mask=valid)
     block = (slot // PAGE_SIZE * KV_HEADS + head % KV_HEADS) * 2 + head // KV_HEADS
-    target = _cache_pointer(address, qkv) + (block * PAGE_SIZE + slot % PAGE_SIZE) * HEAD_DIM + column
-    tl.store(target, values, mask=valid)
+    cache = as_pointer(tl.load(address), qkv.dtype.element_ty)
+    tl.store(cache + (block * PAGE_SIZE + slot % PAGE_SIZE) * HEAD_DIM + column, values, mask=valid)
 
 
 class _PackedAttention(torch.autograd.Function):

@@ -5,7 +5,7 @@ from functools import cache, partial
 from typing import Any
 
 import triton
-import triton.language as tl  # noqa: F401 (the interpreter needs it in the module of each kernel)
+import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.language.target_info import cuda_capability_geq
 from triton.runtime.errors import OutOfResources
@@ -68,3 +68,9 @@ def wait_for_previous_kernel() -> None:
     if cuda_capability_geq(9):
         gdc_launch_dependents()
         gdc_wait()
+
+
+@triton.jit
+def as_pointer(address: tl.tensor, dtype: tl.constexpr) -> Any:
+    """Turn an address, which must be a multiple of 16, into a pointer that allows vector loads."""
+    return tl.multiple_of(address.to(tl.pointer_type(dtype)), 16)

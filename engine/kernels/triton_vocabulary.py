@@ -14,7 +14,6 @@ from torch import Tensor
 from rlctl.engine.kernels.triton_target import DependentLaunch, wait_for_previous_kernel
 
 _BLOCK = 4096
-STATS_CONFIG = {"num_warps": 1}
 
 
 @triton.jit
@@ -114,7 +113,7 @@ def _softmax(logits: Tensor, temperatures: Tensor, tokens: Tensor, uniforms: Ten
     stats = temperatures.new_empty(rows, blocks, 3)
     results = [torch.empty_like(temperatures) for _ in range(3)]
     _block_stats_kernel[(rows * blocks,)](
-        logits, temperatures, stats, width, _BLOCK, blocks, **STATS_CONFIG, enable_fp_fusion=False
+        logits, temperatures, stats, width, _BLOCK, blocks, num_warps=1, enable_fp_fusion=False
     )
     _softmax_kernel[(rows,)](
         logits, temperatures, stats, temperatures if uniforms is None else uniforms, tokens, *results,
@@ -134,19 +133,23 @@ class Scores(torch.autograd.Function):
     """Computes the log-probabilities of given tokens, and the entropies."""
 
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, tokens: Tensor, temperatures: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(
+        ctx: Any, logits: Tensor, tokens: Tensor, temperatures: Tensor, overwrite: bool
+    ) -> tuple[Tensor, Tensor]:
         logprobs, entropies, lse = _softmax(logits, temperatures, tokens, None)
         ctx.save_for_backward(logits, tokens, temperatures, lse, entropies)
+        ctx.overwrite = overwrite
         return logprobs, entropies
 
     @staticmethod
     def backward(ctx: Any, grad_logprob: Tensor, grad_entropy: Tensor) -> tuple[Tensor | None, ...]:
         logits, *saved = ctx.saved_tensors
-        out = torch.empty_like(logits)
+        out = logits.detach() if ctx.overwrite else torch.empty_like(logits)
+        torch.autograd.graph.increment_version(out)  # so that autograd refuses any later use of the logits
         rows, width = logits.shape
         blocks = triton.cdiv(width, _BLOCK)
         _backward_kernel[(rows * blocks,)](
             logits, *saved, grad_logprob.contiguous(), grad_entropy.contiguous(), out, width, _BLOCK, blocks,
             num_warps=8,
         )  # fmt: skip
-        return out, None, None
+        return out, None, None, None

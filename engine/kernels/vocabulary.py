@@ -12,13 +12,18 @@ class SampledTokens(NamedTuple):
     entropy: Tensor
 
 
-def score(logits: Tensor, tokens: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-    """Return the log-probability of each row's token, and the row's entropy. Both are differentiable."""
+def score(
+    logits: Tensor, tokens: Tensor, temperature: float, *, overwrite: bool = False
+) -> tuple[Tensor, Tensor]:
+    """Return the log-probability of each row's token, and the row's entropy. Both are differentiable.
+
+    With `overwrite`, the backward pass may put the gradient in the logits' own memory.
+    """
     temperatures = torch.full_like(tokens, temperature, dtype=torch.float32)
     if logits.is_cuda:
         from rlctl.engine.kernels.triton_vocabulary import Scores
 
-        return Scores.apply(logits.contiguous(), tokens, temperatures)  # type: ignore[no-untyped-call, no-any-return]
+        return Scores.apply(logits.contiguous(), tokens, temperatures, overwrite)  # type: ignore[no-untyped-call, no-any-return]
     logprobs = _log_softmax(logits, temperatures)
     return logprobs.gather(1, tokens[:, None])[:, 0], _entropy(logprobs)
 

@@ -32,6 +32,7 @@ from rlctl.errors import RlctlError
 from rlctl.run.plan import ModelInfo
 
 _DIVERGENCE_COPIES = 4  # a divergence holds several float32 copies of its logits
+_SAVED_CHUNKS = 4  # logits that are saved anyway take no more memory in larger chunks, which are faster
 
 
 class DecoderOutput(NamedTuple):
@@ -141,19 +142,21 @@ class LanguageModel(nn.Module):
     ) -> TokenScores:
         teacher_chunks = teacher.chunks(max(16, self.chunk_rows // _DIVERGENCE_COPIES)) if teacher else []
         sizes = [len(states) for _, states in teacher_chunks]
-        sizes = sizes or [len(chunk) for chunk in batch.targets.split(self.chunk_rows)]
+        keeps_logits = self._keeps_logits and not teacher
+        rows = self.chunk_rows * (_SAVED_CHUNKS if keeps_logits and torch.is_grad_enabled() else 1)
+        sizes = sizes or [len(chunk) for chunk in batch.targets.split(rows)]
         targets = batch.targets.split(sizes)
 
         def score(chunk: int, hidden: Tensor) -> tuple[Tensor, ...]:
             logits = self.logits(hidden)
-            scores = vocabulary.score(logits, targets[chunk], temperature)
+            scores = vocabulary.score(logits, targets[chunk], temperature, overwrite=keeps_logits)
             if not teacher:
                 return scores
             return scores + teacher.compare(logits, temperature, targets[chunk], *teacher_chunks[chunk])
 
         # Unless the logits are to be saved, the backward pass recomputes them a chunk at a time. It starts
         # with the last chunk, so that chunk's logits can stay.
-        dropped = 0 if self._keeps_logits and not teacher else len(sizes) - 1
+        dropped = 0 if keeps_logits else len(sizes) - 1
         hidden_states, routings = self._run_decoder(batch)
         recomputed, *saved = hidden_states.split([sum(sizes[:dropped]), *sizes[dropped:]])
         lm_head = self.hf.get_output_embeddings().parameters() if self.separable_head else ()

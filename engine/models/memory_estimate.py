@@ -204,11 +204,12 @@ def cache_bytes(shape: ModelShape, recipe: Recipe, tokens: int) -> int:
 
     A sliding window saves nothing here, since one long turn of an episode is cached whole for a moment.
     """
-    return sum(
-        layer.count
-        * ((tokens * layer.kv_cache + layer.conv_state) * value_bytes(recipe) + 4 * layer.recurrent_state)
-        for layer in _layer_shapes(shape)
-    )
+    # Beside the float32 state, Triton's kernels keep a bfloat16 copy and the latest tokens.
+    state_bytes = 7 if recipe.resources.accelerator == "gpu" else 4
+    layers = _layer_shapes(shape)
+    values = sum(layer.count * (tokens * layer.kv_cache + layer.conv_state) for layer in layers)
+    state = sum(layer.count * layer.recurrent_state for layer in layers)
+    return values * value_bytes(recipe) + state * state_bytes
 
 
 def server_token_bytes(shape: ModelShape, recipe: Recipe) -> int:

@@ -93,17 +93,20 @@ def test_kernels_are_summed_by_the_phase_in_which_they_start(tmp_path):
         ("phase", "train", 10_000, 20_000),
         ("kernel", "norm", 0, 1000),
         ("kernel", "matmul", 1000, 1000),
-        ("kernel", "matmul", 2000, 3000),
+        ("kernel", "matmul", 1500, 3500),  # it starts early, and waits for the kernel before it
         ("cpu_op", "aten::mm", 0, 9000),
         ("kernel", "norm", 11_000, 7000),
     ]
     trace = {"traceEvents": [dict(zip(("cat", "name", "ts", "dur"), event, strict=True)) for event in events]}
     (tmp_path / "trace").write_bytes(gzip.compress(json.dumps(trace).encode()))
-    assert [" ".join(line.split()) for line in top_kernels(tmp_path / "trace", count=1)] == [
+    assert [" ".join(line.split()) for line in top_kernels(tmp_path / "trace", count=4)] == [
         "sample: 10 ms, with 5 ms in 3 kernels",
         "4 ms 2 x 2000.0 us matmul",
+        "1 ms 1 x 1000.0 us norm",
+        "5 ms idle before the end of the phase",
         "train: 20 ms, with 7 ms in 1 kernels",
         "7 ms 1 x 7000.0 us norm",
+        "12 ms idle before the end of the phase",
     ]
 
 

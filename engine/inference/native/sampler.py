@@ -108,8 +108,8 @@ class NativeSampler:
                 continue
             stop = next((index + 1 for index, token in enumerate(tokens) if token in self._stop_tokens), None)
             seq.tokens += tokens[:stop]
-            seq.logprobs += logprobs[:stop]
-            seq.entropy += entropy[:stop]
+            seq.logprobs.extend(logprobs[:stop])
+            seq.entropy.extend(entropy[:stop])
             if stop or len(seq.tokens) == seq.request.max_tokens:
                 finished[seq.id] = Completion(
                     seq.tokens,

@@ -1,5 +1,6 @@
 """A request while the sampler works on it."""
 
+from array import array
 from dataclasses import dataclass, field
 
 from rlctl.engine.common.trajectory import Floats, Request
@@ -15,8 +16,8 @@ class Sequence:
     pages: list[list[int]] = field(default_factory=list)
     """The sequence's page table in each pool of the cache. A page behind a sliding window is 0."""
     tokens: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
-    entropy: list[float] = field(default_factory=list)
+    logprobs: "array[float]" = field(default_factory=lambda: array("f"))
+    entropy: "array[float]" = field(default_factory=lambda: array("f"))
     launched: int = 0
     """The number of completion tokens, including those that the host has not read from the device yet."""
     cached: int = 0

@@ -19,9 +19,15 @@ from rlctl.engine.kernels.delta_net.triton_chunk_states import (
     LOG_FROM_START,
     TO_END,
     Chunked,
-    decay_between,
 )
-from rlctl.engine.kernels.delta_net.triton_layout import CHUNK, Layout, find_rows, load_rows, store_rows
+from rlctl.engine.kernels.delta_net.triton_layout import (
+    CHUNK,
+    Layout,
+    decay_between,
+    find_rows,
+    load_rows,
+    store_rows,
+)
 
 GRAD_MATRICES_CONFIG = {"BLOCK": 64, "num_warps": 2, "num_stages": 2}
 GRAD_QUERY_KEY_CONFIG = {"ROWS": 32, "BLOCK_V": 32, "num_warps": 4, "num_stages": 3}
@@ -156,7 +162,7 @@ def _grad_gates_kernel(
     token_sums = sums + entry * SUMS + token
     up_to, after = tl.load(token_sums + UP_TO), tl.load(token_sums + AFTER)
     grad_log_decay = tl.sum(tl.where(token[:, None] >= token[None, :], up_to[:, None], after[:, None]), 0)
-    gate, logits = gates + row * (3 * HEADS) + head, row * WIDTH + (WIDTH - 2 * HEADS) + head
+    gate, logits = gates + row * (2 * HEADS) + head, row * WIDTH + (WIDTH - 2 * HEADS) + head
     beta = tl.load(gate + HEADS, valid, 0.0)
     tl.store(grad_projected + logits, tl.load(token_sums + GRAD_BETA) * beta * (1 - beta), valid)
     logit = tl.load(projected + logits + HEADS, valid, 0.0).to(tl.float32) + tl.load(dt_bias + head)

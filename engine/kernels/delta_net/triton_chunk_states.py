@@ -31,8 +31,10 @@ from rlctl.engine.kernels.delta_net.triton_layout import (
     PROMPT,
     SPAN_FIELDS,
     Layout,
+    decay_between,
     find_rows,
     load_rows,
+    solve,
 )
 
 SOLVE_CONFIG = {"num_warps": 2}
@@ -58,27 +60,6 @@ class Chunked(NamedTuple):
 
 
 @triton.jit
-def decay_between(log_from_start: tl.tensor) -> Any:
-    token = tl.arange(0, CHUNK)
-    exponent = log_from_start[:, None] - log_from_start[None, :]
-    return tl.exp(tl.where(token[:, None] >= token[None, :], exponent, float("-inf")))
-
-
-@triton.jit
-def _invert(lower: tl.tensor) -> Any:
-    """Return the inverse of I plus the part of `lower` below the diagonal.
-
-    Each step joins pairs of inverted blocks on the diagonal, starting from blocks of 2.
-    """
-    i, j = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
-    inverse = tl.where(i == j, 1.0, tl.where((i > j) & ((i ^ j) == 1), -lower, 0.0)).to(lower.dtype)
-    for level in range(1, 6):
-        corners = tl.where((i > j) & ((i ^ j) >> level == 1), lower, 0.0).to(lower.dtype)
-        inverse -= tl.dot(tl.dot(inverse, corners).to(lower.dtype), inverse).to(lower.dtype)
-    return inverse
-
-
-@triton.jit
 def _solve_kernel(
     qkv: tl.tensor, gates: tl.tensor, factors: tl.tensor, matrices: tl.tensor, spans: tl.tensor,
     chunks: tl.tensor,
@@ -87,8 +68,8 @@ def _solve_kernel(
     CHANNELS: tl.constexpr = 2 * KEY_HEADS * KEY_DIM + HEADS * VALUE_DIM
     entry, head, token = tl.program_id(0).to(tl.int64), tl.program_id(0) % HEADS, tl.arange(0, CHUNK)
     _, _, row, valid = find_rows(spans, chunks, tl.program_id(0) // HEADS, CHUNK)
-    log_from_start = tl.cumsum(tl.load(gates + row * (3 * HEADS) + head, valid, 0.0), 0)
-    beta = tl.load(gates + row * (3 * HEADS) + HEADS + head, valid, 0.0)
+    log_from_start = tl.cumsum(tl.load(gates + row * (2 * HEADS) + head, valid, 0.0), 0)
+    beta = tl.load(gates + row * (2 * HEADS) + HEADS + head, valid, 0.0)
     factor = factors + entry * FACTORS + token
     tl.store(factor + LOG_FROM_START, log_from_start)
     tl.store(factor + FROM_START, tl.exp(log_from_start))
@@ -100,10 +81,7 @@ def _solve_kernel(
     matrix = matrices + entry * (2 * CHUNK * CHUNK) + token[:, None] * CHUNK + token[None, :]
     scores = tl.dot(load_rows(queries, row, valid, CHANNELS), tl.trans(key)) * decay_between(log_from_start)
     tl.store(matrix + CHUNK * CHUNK, scores.to(key.dtype))
-    # The decay factors out of the inverse. What remains is at most 1 in size, which suits float16.
-    overlap = tl.dot(key, tl.trans(key)) * beta[:, None]
-    inverse = _invert(overlap.to(tl.float32 if key.dtype == tl.float32 else tl.float16))
-    tl.store(matrix, (inverse.to(tl.float32) * decay_between(log_from_start)).to(key.dtype))
+    tl.store(matrix, solve(key, beta, decay_between(log_from_start)))
 
 
 @triton.jit

@@ -1,8 +1,8 @@
 """The inputs of the delta rule: the causal convolution, SiLU, the L2 norm of queries and keys, and the gates.
 
-`qkv` is [tokens, channels] in the model's dtype. `gates` is [tokens, 3, value_heads] in float32: the
-logarithm of the decay, beta, and the decay. The kernels for spans and for decoding share their arithmetic,
-and run without FP fusion, so they give the same bits.
+`qkv` is [tokens, channels] in the model's dtype. `gates` is [tokens, 2, value_heads] in float32: the
+logarithm of the decay, and beta. The kernels for spans and for decoding share their arithmetic, and run
+without FP fusion, so they give the same bits.
 """
 
 from typing import Any
@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rlctl.engine.kernels.delta_net import inputs
-from rlctl.engine.kernels.delta_net.inputs import DeltaNetState, DeltaNetWeights
+from rlctl.engine.kernels.delta_net.inputs import DeltaNetWeights
 from rlctl.engine.kernels.delta_net.triton_layout import (
     CHUNK,
     FIRST_ROW,
@@ -28,8 +28,7 @@ from rlctl.engine.kernels.delta_net.triton_layout import (
     store_rows,
     sum_squares,
 )
-from rlctl.engine.kernels.delta_net.triton_recurrent import MIN_DECAY, state_floats
-from rlctl.engine.kernels.triton_target import DependentLaunch, wait_for_previous_kernel
+from rlctl.engine.kernels.triton_target import DependentLaunch, as_pointer, wait_for_previous_kernel
 
 CONV_CONFIG = {"ROWS": 8, "num_warps": 1}
 DECODE_CONV_CONFIG = {"ROWS": 8, "num_warps": 4}
@@ -96,10 +95,9 @@ def _store_gates(
     logit = tl.load(logits + HEADS, valid, 0.0).to(tl.float32) + tl.load(dt_bias + head).to(tl.float32)
     softplus = tl.maximum(logit, 0.0) + tl.log(1 + tl.exp(-tl.abs(logit)))
     log_decay = -tl.exp(tl.load(a_log + head).to(tl.float32)) * softplus
-    target = gates + row * (3 * HEADS) + head
+    target = gates + row * (2 * HEADS) + head
     tl.store(target, log_decay, valid)
     tl.store(target + HEADS, beta, valid)
-    tl.store(target + 2 * HEADS, tl.maximum(tl.exp(log_decay), MIN_DECAY, tl.PropagateNan.ALL), valid)
 
 
 @triton.jit
@@ -156,46 +154,34 @@ def _shift_window(
 
 
 @DependentLaunch
-@triton.jit(
-    do_not_specialize=["rows"], do_not_specialize_on_alignment=["conv_address", "state_address", "slots"]
-)
+@triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["address", "slots"])
 def _decode_conv_kernel(
     projected: tl.tensor, conv: tl.tensor, a_log: tl.tensor, dt_bias: tl.tensor, qkv: tl.tensor,
-    gates: tl.tensor, mixed: tl.tensor, runs: tl.tensor, conv_address: tl.tensor, state_address: tl.tensor,
-    slots: tl.tensor, rows: tl.tensor,
+    gates: tl.tensor, address: tl.tensor, slots: tl.tensor, rows: tl.tensor,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
-    TAPS: tl.constexpr, WIDTH: tl.constexpr, STATE_FLOATS: tl.constexpr, ROWS: tl.constexpr,
+    TAPS: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     wait_for_previous_kernel()
     CHANNELS: tl.constexpr = 2 * KEY_HEADS * KEY_DIM + HEADS * VALUE_DIM
     head, row = tl.program_id(0), tl.program_id(1).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    valid = row < rows
-    slot = tl.load(slots + row, valid, 0).to(tl.int64)
+    slot = tl.load(slots + row, row < rows, 0).to(tl.int64)
     live = slot != 0
-    cache = tl.multiple_of(tl.load(conv_address).to(tl.pointer_type(projected.dtype.element_ty)), 16)
+    cache = as_pointer(tl.load(address), projected.dtype.element_ty)
     if head < 2 * KEY_HEADS:
         key_column = head * KEY_DIM + tl.arange(0, KEY_DIM)
         keys = _shift_window(projected, cache, row, slot, key_column, CHANNELS, WIDTH, TAPS)
         normed = _activate_query_key(convolve(keys, conv, key_column, TAPS), head < KEY_HEADS, KEY_DIM)
         store_rows(qkv + key_column, row, live, CHANNELS, normed)
     else:
-        out_column = (head - 2 * KEY_HEADS) * VALUE_DIM + tl.arange(0, VALUE_DIM)
-        column = 2 * KEY_HEADS * KEY_DIM + out_column
+        column = 2 * KEY_HEADS * KEY_DIM + (head - 2 * KEY_HEADS) * VALUE_DIM + tl.arange(0, VALUE_DIM)
         values = _shift_window(projected, cache, row, slot, column, CHANNELS, WIDTH, TAPS)
         total = convolve(values, conv, column, TAPS)
         store_rows(qkv + column, row, live, CHANNELS, total * fast_sigmoid(total))
-        store_rows(mixed + out_column, row, valid & (slot == 0), HEADS * VALUE_DIM, tl.zeros_like(total))
         _store_gates(projected, a_log, dt_bias, gates, row, live, head - 2 * KEY_HEADS, HEADS, WIDTH)
-    if head == 0:
-        state = tl.where(live, tl.load(state_address) + slot * (HEADS * STATE_FLOATS * 4), 0)
-        tl.store(runs + row * 4, row, valid)
-        tl.store(runs + row * 4 + 1, live.to(tl.int64), valid)
-        tl.store(runs + row * 4 + 2, state, valid)
-        tl.store(runs + row * 4 + 3, state, valid)
 
 
 def _new_outputs(projected: Tensor, weights: DeltaNetWeights) -> tuple[Tensor, Tensor]:
-    gates = projected.new_empty(len(projected), 3, len(weights.a_log), dtype=torch.float32)
+    gates = projected.new_empty(len(projected), 2, len(weights.a_log), dtype=torch.float32)
     return projected.new_empty(len(projected), len(weights.conv)), gates
 
 
@@ -222,18 +208,13 @@ def final_conv_state(projected: Tensor, history: Tensor, weights: DeltaNetWeight
 
 
 def conv_decode(
-    projected: Tensor, weights: DeltaNetWeights, cache: DeltaNetState, slots: Tensor, mixed: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Advance the cached convolution state, and return `qkv`, `gates` and the `runs` of the recurrent kernel.
-
-    A row of the dummy slot gets an empty run, and zeros in `mixed`.
-    """
+    projected: Tensor, weights: DeltaNetWeights, address: Tensor, slots: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Advance the cached convolution state, and return `qkv` and `gates`. Slot 0 is skipped."""
     sizes, (qkv, gates) = weights.sizes, _new_outputs(projected, weights)
-    runs = projected.new_empty(len(projected), 4, dtype=torch.int64)
     grid = (2 * sizes.key_heads + sizes.value_heads, triton.cdiv(len(projected), DECODE_CONV_CONFIG["ROWS"]))
     _decode_conv_kernel[grid](
-        projected, weights.conv, weights.a_log, weights.dt_bias, qkv, gates, mixed, runs, *cache, slots,
-        len(projected), *sizes, projected.shape[1], state_floats(sizes, projected.dtype),
-        **DECODE_CONV_CONFIG, enable_fp_fusion=False,
+        projected, weights.conv, weights.a_log, weights.dt_bias, qkv, gates, address, slots, len(projected),
+        *sizes, projected.shape[1], **DECODE_CONV_CONFIG, enable_fp_fusion=False,
     )  # fmt: skip
-    return qkv, gates, runs
+    return qkv, gates

@@ -62,7 +62,7 @@ def _grad_activation_kernel(
         out_column = (head - 2 * KEY_HEADS) * VALUE_DIM + tl.arange(0, VALUE_DIM)
         column = 2 * KEY_HEADS * KEY_DIM + out_column
         values = load_window(projected, projected, span, offset, column, WIDTH, WIDTH, TAPS)
-        beta = tl.load(gates + row * (3 * HEADS) + HEADS + (head - 2 * KEY_HEADS), valid, 0.0)
+        beta = tl.load(gates + row * (2 * HEADS) + HEADS + (head - 2 * KEY_HEADS), valid, 0.0)
         grad_value = load_rows(grad_targets + out_column, row, valid, HEADS * VALUE_DIM) * beta[:, None]
         total = convolve(values, conv, column, TAPS)
         grad_value *= _silu_slope(total, fast_sigmoid(total))

@@ -97,3 +97,39 @@ def sum_squares(x: tl.tensor) -> Any:
         if x.shape[1] > 1:
             x = tl.sum(tl.reshape(x, [x.shape[0], x.shape[1] // 2, 2]), 2)
     return x
+
+
+@triton.jit
+def decay_between(log_from_start: tl.tensor) -> Any:
+    token = tl.arange(0, log_from_start.shape[0])
+    exponent = log_from_start[:, None] - log_from_start[None, :]
+    return tl.exp(tl.where(token[:, None] >= token[None, :], exponent, float("-inf")))
+
+
+@triton.constexpr_function
+def _log2(size: int) -> int:
+    return size.bit_length() - 1
+
+
+@triton.jit
+def _invert(lower: tl.tensor) -> Any:
+    """Return the inverse of I plus the part of `lower` below the diagonal.
+
+    Each step joins pairs of inverted blocks on the diagonal, starting from blocks of 2.
+    """
+    i, j = tl.arange(0, lower.shape[0])[:, None], tl.arange(0, lower.shape[0])[None, :]
+    inverse = tl.where(i == j, 1.0, tl.where((i > j) & ((i ^ j) == 1), -lower, 0.0)).to(lower.dtype)
+    # A short chunk is solved inside a loop, which is pipelined only if it has no inner loop.
+    LEVELS: tl.constexpr = _log2(lower.shape[0])
+    for level in tl.range(1, LEVELS, loop_unroll_factor=LEVELS - 1 if lower.shape[0] < CHUNK else 1):
+        corners = tl.where((i > j) & ((i ^ j) >> level == 1), lower, 0.0).to(lower.dtype)
+        inverse -= tl.dot(tl.dot(inverse, corners).to(lower.dtype), inverse).to(lower.dtype)
+    return inverse
+
+
+@triton.jit
+def solve(key: tl.tensor, beta: tl.tensor, between: tl.tensor) -> Any:
+    """Return a chunk's `solver`. The decay factors out of the inverse, and the rest is small, for float16."""
+    overlap = tl.dot(key, tl.trans(key)) * beta[:, None]
+    inverse = _invert(overlap.to(tl.float32 if key.dtype == tl.float32 else tl.float16))
+    return (inverse.to(tl.float32) * between).to(key.dtype)

@@ -1,7 +1,7 @@
 """Gated DeltaNet in Triton, for heads of 16, 32, 64 or 128. `torch_ops.py` documents the public functions.
 
-The forward pass is the recurrence on every path, in three steps: the convolution, the delta rule and the
-gated norm. The backward pass recomputes the convolution, and then uses the chunked form.
+The forward pass has three steps: the convolution, the delta rule and the gated norm. The backward pass
+recomputes the convolution, and the delta rule in longer chunks.
 
 Here the fields of `decode`'s cache are tensors that hold the buffers' addresses, so that CUDA graphs stay
 valid when the cache is freed and allocated again.
@@ -19,9 +19,10 @@ from rlctl.engine.kernels.delta_net.triton_chunk_gradients import grad_gates, gr
 from rlctl.engine.kernels.delta_net.triton_chunk_states import chunk_states
 from rlctl.engine.kernels.delta_net.triton_conv import conv_decode, conv_spans, final_conv_state
 from rlctl.engine.kernels.delta_net.triton_conv_backward import conv_backward
+from rlctl.engine.kernels.delta_net.triton_forward import mix_decode, mix_runs
 from rlctl.engine.kernels.delta_net.triton_layout import Layout
 from rlctl.engine.kernels.delta_net.triton_norm import gated_norm, gated_norm_backward
-from rlctl.engine.kernels.delta_net.triton_recurrent import recur, state_floats
+from rlctl.engine.kernels.delta_net.triton_step import state_floats
 from rlctl.engine.kernels.packing import Packing
 
 __all__ = ["decode", "packed", "prefill", "state_floats"]
@@ -56,7 +57,7 @@ def _mix(
             if initial is not None:
                 source = _address(initial.recurrent, index)
             runs.append((span.first_row, span.length, source, targets.get(index, 0)))
-        recur(qkv, gates, mixed, upload(np.array(runs, np.int64), projected.device), sizes)
+        mix_runs(qkv, gates, mixed, upload(np.array(runs, np.int64), projected.device), sizes)
     return mixed, finals
 
 
@@ -118,7 +119,6 @@ def prefill(
 @torch.no_grad()
 def decode(projected: Tensor, weights: DeltaNetWeights, cache: DeltaNetState, slots: Tensor) -> Tensor:
     weights = _contiguous(weights)
-    mixed = projected.new_empty(len(projected), weights.sizes.out_width)
-    qkv, gates, runs = conv_decode(projected, weights, cache, slots, mixed)
-    recur(qkv, gates, mixed, runs, weights.sizes)
+    qkv, gates = conv_decode(projected, weights, cache.conv, slots)
+    mixed = mix_decode(qkv, gates, cache.recurrent, slots, weights.sizes)
     return gated_norm(mixed, projected, weights)

@@ -184,6 +184,15 @@ def test_a_cuda_graph_is_captured_while_an_old_one_is_garbage():
     assert devices.Cuda(exact=True).capture_graph(step)().tolist() == [3] * 4
 
 
+@pytest.mark.gpu
+def test_a_new_sampler_captures_its_graphs_after_all_earlier_graphs_were_freed():
+    device, matrix = devices.Cuda(exact=True), torch.ones(600, 600, device="cuda")
+    for _ in range(2):
+        result = device.capture_graph(lambda: matrix @ matrix)()  # this outlives its graph
+        gc.collect()
+        assert result.unique().tolist() == [600]
+
+
 def test_fixed_tiles_keep_completions_independent_on_a_library_whose_rows_are_not(folder_of, monkeypatch):
     linear = torch.nn.functional.linear
     monkeypatch.setattr(matmul.F, "linear", lambda rows, *rest: linear(rows, *rest) + 1e-7 * len(rows))

@@ -15,7 +15,7 @@ QWEN = {"head_dim": 256, "linear_key_head_dim": 128, "linear_value_head_dim": 12
 @pytest.mark.parametrize(
     ("family", "sizes", "gpu", "particular"),
     [
-        ("qwen3_5_moe", QWEN, H100, "_recurrent_kernel"),
+        ("qwen3_5_moe", QWEN, H100, "_decode_rule_kernel"),
         ("gpt_oss", {"head_dim": 64}, L40, "_grouped_outer_kernel"),
     ],
 )

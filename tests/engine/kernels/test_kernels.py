@@ -4,7 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from rlctl.engine.kernels import attention, suites, triton_attention_backward, triton_vocabulary
+from rlctl.engine import devices
+from rlctl.engine.kernels import attention, matmul, suites, triton_attention_backward, triton_vocabulary
 from rlctl.engine.kernels.activations import Glu
 from rlctl.engine.kernels.attention import PAGE_SIZE, AttentionSettings
 from rlctl.engine.kernels.packing import Packing
@@ -77,6 +78,19 @@ def test_rms_norm_with_and_without_the_residual(kernels, width, offset):
         lambda x, weight: plain_norm(x, weight + offset),
         *(noise(19, width), noise(width)),
     )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("inputs", "outputs"), [(72, 40), (1024, 3072), (6912, 1152), (1152, 13_824)])
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_a_matmul_of_few_rows_has_the_bits_of_a_large_one(inputs, outputs, has_bias):
+    torch.manual_seed(0)
+    devices.Cuda(exact=True)
+    rows, weight, biases = noise(4096, inputs), noise(outputs, inputs), [noise(outputs)] * has_bias
+    large = matmul.matmul(rows, [weight], biases, tiled=False)
+    assert error(large, rows.double() @ weight.double().T + sum(biases)) < TOLERANCE
+    for count in (1, 16, 65, 256, 512):
+        assert torch.equal(matmul.matmul(rows[:count], [weight], biases, tiled=False), large[:count])
 
 
 @pytest.mark.parametrize("dim", [32, 256])
@@ -234,7 +248,8 @@ def test_on_a_cpu_decoding_gives_the_bits_of_training_at_every_position(
             )
 
 
-def test_fused_scores_and_their_gradient_match_plain_softmax():
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_fused_scores_and_their_gradient_match_plain_softmax(overwrite):
     torch.manual_seed(0)
     tokens = torch.tensor([0, 9000, 4096, 17, 4095], device=DEVICE)
 
@@ -243,7 +258,9 @@ def test_fused_scores_and_their_gradient_match_plain_softmax():
         return logprobs[range(5), tokens], -(logprobs.exp() * logprobs).sum(1)
 
     def fused(logits):
-        return triton_vocabulary.Scores.apply(logits, tokens, torch.full((5,), 0.7, device=DEVICE))
+        return triton_vocabulary.Scores.apply(
+            logits.clone(), tokens, torch.full((5,), 0.7, device=DEVICE), overwrite
+        )
 
     assert_same_function(fused, plain, logits := 3 * noise(5, 9001))
     assert max(map(error, fused(logits), plain(logits.double()))) < 1e-5
@@ -266,7 +283,7 @@ def test_a_chosen_token_has_its_place_in_the_distribution_and_the_bits_of_its_sc
     logits, uniforms = 3 * noise(rows, 9001), torch.rand(rows, device=DEVICE)
     temperatures = torch.full_like(uniforms, 0.7)
     tokens, *chosen = triton_vocabulary.sample(logits, temperatures, uniforms)
-    assert all(map(torch.equal, chosen, triton_vocabulary.Scores.apply(logits, tokens, temperatures)))
+    assert all(map(torch.equal, chosen, triton_vocabulary.Scores.apply(logits, tokens, temperatures, False)))
     upto = torch.softmax(logits.double() / 0.7, 1).cumsum(1)[range(rows), tokens]
     assert ((upto - chosen[0].exp() - 1e-5 < uniforms) & (uniforms < upto + 1e-5)).all()
 
