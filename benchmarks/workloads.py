@@ -112,8 +112,8 @@ class Workload:
         return recipe
 
 
-_MOE = Workload(models.QWEN3_30B_A3B | {"num_hidden_layers": 3}, steps=2)
-_HYBRID = Workload(models.QWEN3_5_0_8B, steps=2)
+_MOE = Workload(models.QWEN3_30B_A3B | {"num_hidden_layers": 3})
+_HYBRID = Workload(models.QWEN3_5_0_8B)
 WORKLOADS = {
     "reference": Workload(steps=5, settings=f"{_EXACT}\ncheckpoint.every_steps = 4"),
     "inexact": Workload(settings=f"rollout.true_on_policy = false\n{_NO_CHECKPOINT}"),
@@ -130,9 +130,9 @@ WORKLOADS = {
     ),
     "moe": _MOE,
     "hybrid": _HYBRID,
-    "sliding": Workload(models.GEMMA3_1B, steps=2),
-    "moe-trl": replace(_MOE, completion_tokens=256, beside_trl=True),
-    "hybrid-trl": replace(_HYBRID, completion_tokens=256, beside_trl=True),
+    "sliding": Workload(models.GEMMA3_1B),
+    "moe-trl": replace(_MOE, completion_tokens=256, steps=2, beside_trl=True),
+    "hybrid-trl": replace(_HYBRID, completion_tokens=256, steps=2, beside_trl=True),
     "moe-30b": Workload(models.QWEN3_30B_A3B, prompts=8, steps=2, lora_rank=16),
     "hybrid-35b": Workload(models.QWEN3_6_35B_A3B, prompts=8, steps=2, lora_rank=16),
 }
