@@ -19,7 +19,8 @@ from rlctl.engine.chat.renderer import Renderer
 from rlctl.engine.chat.transcripts import REASONING_PROBE
 from rlctl.engine.common.trajectory import Messages
 
-_THINK_BLOCK = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
+_THINK_BLOCK = re.compile(r"(?:\s*<think>|(?!.*<think>))(.*?)</think>\s*", re.DOTALL)
+"""The opening tag is missing if the prompt had it, as in completions saved from DeepSeek-R1."""
 _MAX_SHAPES = 4096
 
 

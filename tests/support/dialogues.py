@@ -105,6 +105,16 @@ GEMMA = Family(
     '<|turn> <turn|> <|tool_call> <tool_call|> <|tool_response> <tool_response|> <|"|> <|channel> <channel|>',
     "<turn|>",
 )
+OLMO = Family(
+    _TOOLS + "{% for m in messages %}<s>{{ 'environment' if m.role == 'tool' else m.role }}:{{ m.content }}"
+    f"{_CALLS}"
+    "{{ '<function_calls>' if loop.first else '\n' }}{{ f.name }}(" + _ARGUMENTS + "{{ k }}={{ v | tojson }}"
+    "{{ ', ' if not loop.last }}{% endfor %}){{ '</function_calls>' if loop.last }}{% endfor %}"
+    "{{ '</s>' if loop.last and m.role == 'assistant' else '<|im_end|>' }}"
+    "{% endfor %}{% if add_generation_prompt %}<s>assistant:{% endif %}",
+    "<|im_end|> <function_calls> </function_calls>",
+    "<|im_end|>",
+)
 
 
 def make_family_model(folder, family):

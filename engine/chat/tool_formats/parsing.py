@@ -9,6 +9,7 @@ from typing import Any
 
 from rlctl.engine.chat.tool_calls import NOT_CLOSED, TOO_DEEP, Call, CallSyntaxError
 
+LITERAL_ERRORS = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
 _DECODER = json.JSONDecoder(strict=False)  # models often leave line breaks in a string as they are
 _SPACE = re.compile(r"\s*")
 _NO_CALL = "it needs a name, and an object of arguments"
@@ -88,8 +89,8 @@ def _coerce(text: str, key: str, parameters: Mapping[str, Any]) -> Any:
     if types == {"string"}:
         return text
     try:
-        value = _literal(text.strip())
-    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        value = literal(text.strip())
+    except LITERAL_ERRORS:
         return text
     if "number" in types:
         types.add("integer")
@@ -98,7 +99,7 @@ def _coerce(text: str, key: str, parameters: Mapping[str, Any]) -> Any:
     return value
 
 
-def _literal(text: str) -> Any:
+def literal(text: str) -> Any:
     """Parse JSON, or a Python literal, as which some templates render `True`, `None` and objects."""
     try:
         return _DECODER.decode(text)

@@ -1,6 +1,6 @@
 """The registry of tool-call formats. A template gets the first format that parses the calls it renders."""
 
-from rlctl.engine.chat.tool_formats import gemma, glm, harmony, hermes, llama, mistral, qwen_xml
+from rlctl.engine.chat.tool_formats import gemma, glm, harmony, hermes, llama, mistral, olmo, qwen_xml
 
 FORMATS = (
     hermes.FORMAT,
@@ -10,4 +10,5 @@ FORMATS = (
     mistral.FORMAT,
     harmony.FORMAT,
     gemma.FORMAT,
+    olmo.FORMAT,
 )

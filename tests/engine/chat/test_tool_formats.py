@@ -74,6 +74,12 @@ EPISODES = {
         "echo=0707<tool_response|><|channel>thought\n",
         "So.<channel|>12<turn|>",
     ),
+    "olmo": (
+        dialogues.OLMO,
+        '<function_calls>echo(text="07", times=2)</function_calls><|im_end|>',
+        "<s>environment:0707<|im_end|><s>assistant:",
+        "12</s>",
+    ),
 }
 
 

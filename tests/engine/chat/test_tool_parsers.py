@@ -20,6 +20,7 @@ CALLS = {
     "mistral": f"[TOOL_CALLS]f[ARGS]{JSON}",
     "harmony": f"<|channel|>commentary to=functions.f <|constrain|>json<|message|>{JSON}",
     "gemma": '<|tool_call>call:f{s:<|"|>a, "b"}<|"|>,o:{l:[1.5,true,None,[]]}}<tool_call|>',
+    "olmo": r"""<function_calls>f(s="a, \"b\"}", o={'l': [1.5, True, None, []]})</function_calls>""",
 }
 
 
@@ -85,6 +86,28 @@ def test_arguments_under_an_unknown_key_are_not_dropped():
 def test_llamas_answer_in_json_is_no_call():
     answer = '{"name": "Oslo", "population": 700000}'
     assert parse_turn(answer, BY_NAME["llama"], {}) == Turn(answer, "", [])
+
+
+def test_olmo_writes_a_call_on_each_line_and_any_mark_inside_a_string():
+    turn = """<function_calls>
+f(a=null, b='it\\'s )</function_calls>', c=(1, 2),)
+web.get-page(code=\"""x = "1"
+\""")
+g()
+</function_calls>"""
+    assert parse_turn(turn, BY_NAME["olmo"], {}).calls == [
+        Call("f", {"a": None, "b": "it's )</function_calls>", "c": [1, 2]}),
+        Call("web.get-page", {"code": 'x = "1"\n'}),
+        Call("g", {}),
+    ]
+
+
+@pytest.mark.parametrize(
+    "call", ["f(1)", "f(a=x)", "f(a=1 + g())", "f(a={1, 2})", 'f(a="x)', "f(a=1); g", ""]
+)
+def test_olmos_arguments_must_be_named_literals(call):
+    (found,) = parse_turn(f"<function_calls>{call}</function_calls>", BY_NAME["olmo"], {}).calls
+    assert isinstance(found, MalformedCall)
 
 
 def test_gemmas_arguments_may_be_nested_only_so_far():

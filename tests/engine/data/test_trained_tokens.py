@@ -226,7 +226,12 @@ def test_reasoning_is_learnt_before_the_answer_whoever_opens_the_block(turn, tau
 
 
 @pytest.mark.parametrize(
-    "turn", [assistant("12", reasoning="Three fours."), assistant("<think>Three fours.</think>12")]
+    "turn",
+    [
+        assistant("12", reasoning="Three fours."),
+        assistant("<think>Three fours.</think>12"),
+        assistant("Three fours.\n</think>\n\n12"),
+    ],
 )
 def test_reasoning_reaches_a_template_under_the_key_that_it_reads(turn, taught):
     assert taught([ASKED, turn], PRINTS_THINKING) == ["[user]Q</s>[assistant]«(Three fours.)12</s>»"]

@@ -135,6 +135,26 @@ def test_results_and_gradients_match_transformers(ops, sizes, device, dtype, gro
     assert all(value < (3e-2 if dtype == torch.bfloat16 else 1e-3) for value in errors.values()), errors
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("distinct_tokens", [1, 3, 8192])
+def test_rounding_to_bfloat16_does_not_build_up_in_a_long_sequence(distinct_tokens):
+    """The state hardly decays. A repeated token makes a chunk's keys parallel, which is hardest to solve."""
+    sizes = DeltaNetSizes(2, 2, 128, 128, 4)
+    weights = random_weights(sizes, DEVICE, DTYPE, decay_rate=1e-4)
+    projected = random_rows(distinct_tokens, sizes, DEVICE, DTYPE)[torch.arange(8192) % distinct_tokens]
+    out = triton_ops.packed(projected, weights, pack([(8192,)], DEVICE))
+    with torch.no_grad():
+        expected = transformers_layer(weights)[0](projected.cpu().float()[None])[0]
+    assert error(out[-512:], expected[-512:]) < 2e-2
+
+
+@each_case
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_nan_in_the_decay_reaches_the_result(ops, sizes, device, dtype):
+    weights = random_weights(sizes, device, dtype, decay_rate=torch.nan)
+    assert ops.packed(random_rows(3, sizes, device, dtype), weights, pack([(3,)], device)).isnan().all()
+
+
 @each_case
 def test_frozen_parameters_leave_the_gradient_of_the_input_unchanged(ops, sizes, device, dtype):
     packing, weights = pack([(9,)], device), random_weights(sizes, device, dtype)
