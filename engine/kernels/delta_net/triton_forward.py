@@ -5,8 +5,8 @@ import triton.language as tl
 from torch import Tensor
 
 from rlctl.engine.kernels.delta_net.inputs import DeltaNetSizes
-from rlctl.engine.kernels.delta_net.triton_step import (
-    STEP,
+from rlctl.engine.kernels.delta_net.triton_subchunk import (
+    SUBCHUNK,
     advance_state,
     find_fields,
     load_gates,
@@ -37,7 +37,7 @@ def _runs_kernel(
     count = tl.load(initial.pending_count, source != 0, 0.0).to(tl.int32)
     # Tokens are numbered from the first pending token.
     first_row, end = tl.load(run) - count, count + tl.load(run + 1).to(tl.int32)
-    token, key_column = tl.arange(0, STEP), tl.arange(0, KEY_DIM)
+    token, key_column = tl.arange(0, SUBCHUNK), tl.arange(0, KEY_DIM)
     column = tl.program_id(0) % BLOCKS * BLOCK_V + tl.arange(0, BLOCK_V)
     queries = qkv + head // (HEADS // KEY_HEADS) * KEY_DIM
     keys, values = queries + KEY_HEADS * KEY_DIM, qkv + 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM
@@ -46,7 +46,7 @@ def _runs_kernel(
 
     in_state = column[:, None] * KEY_DIM + key_column[None, :]
     state = tl.load(initial.state + in_state, source[None] != 0, 0.0)
-    for start in range(0, end, STEP):
+    for start in range(0, end, SUBCHUNK):
         row, is_pending = first_row + start + token, start + token < count
         is_new = ~is_pending & (start + token < end)
         query = tl.load(queries + row[:, None] * CHANNELS + key_column[None, :], is_new[:, None], 0.0)
@@ -56,13 +56,13 @@ def _runs_kernel(
         chunk = prepare_chunk(query, key, log_decay, beta)
         out, delta = mix_chunk(chunk, state.to(key.dtype), value)
         tl.store(mixed + (row[None, :] * HEADS + head) * VALUE_DIM + column[:, None], out, is_new[None, :])
-        state = advance_state(chunk, state, delta, end - start >= STEP)
+        state = advance_state(chunk, state, delta, end - start >= SUBCHUNK)
 
     if target != 0:
         final = find_fields(target + head * STATE_BYTES, qkv, KEY_DIM, VALUE_DIM)
         tl.store(final.state + in_state, state)
         tl.store(final.rounded + in_state, state)
-        left = end // STEP * STEP + token
+        left = end // SUBCHUNK * SUBCHUNK + token
         row, is_pending, is_new = first_row + left, left < count, (left >= count) & (left < end)
         value = load_tokens(pending_values, values + row * CHANNELS, is_pending, is_new, column)
         tl.store(final.pending_values + token[:, None] * VALUE_DIM + column[None, :], value)
@@ -71,8 +71,8 @@ def _runs_kernel(
             tl.store(final.pending_keys + token[:, None] * KEY_DIM + key_column[None, :], key)
             log_decay, beta = load_gates(initial, gates + row * (2 * HEADS) + head, is_pending, is_new, HEADS)
             tl.store(final.gates + token, log_decay)
-            tl.store(final.gates + STEP + token, beta)
-            tl.store(final.pending_count, end % STEP)
+            tl.store(final.gates + SUBCHUNK + token, beta)
+            tl.store(final.pending_count, end % SUBCHUNK)
 
 
 @DependentLaunch
@@ -92,26 +92,26 @@ def _decode_rule_kernel(
         return
     fields = find_fields(tl.load(address) + (slot * HEADS + head) * STATE_BYTES, qkv, KEY_DIM, VALUE_DIM)
     count = tl.load(fields.pending_count).to(tl.int32)
-    token, key_column = tl.arange(0, STEP), tl.arange(0, KEY_DIM)
+    token, key_column = tl.arange(0, SUBCHUNK), tl.arange(0, KEY_DIM)
     is_pending, is_new = token < count, token == count
     queries = qkv + row * CHANNELS + head // (HEADS // KEY_HEADS) * KEY_DIM
     values = qkv + row * CHANNELS + 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM
     pending_keys = fields.pending_keys + token * KEY_DIM
     pending_values = fields.pending_values + token * VALUE_DIM
-    query = tl.load(tl.broadcast_to(queries + key_column[None, :], [STEP, KEY_DIM]), is_new[:, None], 0.0)
+    query = tl.load(tl.broadcast_to(queries + key_column[None, :], [SUBCHUNK, KEY_DIM]), is_new[:, None], 0.0)
     key = load_tokens(pending_keys, queries + KEY_HEADS * KEY_DIM, is_pending, is_new, key_column)
     log_decay, beta = load_gates(fields, gates + row * (2 * HEADS) + head, is_pending, is_new, HEADS)
     new_value = tl.load(values + tl.arange(0, VALUE_DIM))
     tl.debug_barrier()  # one thread overwrites the count, which all of them read
-    tl.store(fields.pending_count, (count + 1) % STEP)
+    tl.store(fields.pending_count, (count + 1) % SUBCHUNK)
     tl.store(fields.gates + token, log_decay, is_new)
-    tl.store(fields.gates + STEP + token, beta, is_new)
+    tl.store(fields.gates + SUBCHUNK + token, beta, is_new)
     tl.store(pending_keys[:, None] + key_column[None, :], key, is_new[:, None])
     tl.store(fields.pending_values + count * VALUE_DIM + tl.arange(0, VALUE_DIM), new_value)
 
     chunk = prepare_chunk(query, key, log_decay, beta)
     for COMPLETES in tl.static_range(2):  # the loop is compiled twice, as a branch would stop its pipelining
-        if (count == STEP - 1) == (COMPLETES == 1):
+        if (count == SUBCHUNK - 1) == (COMPLETES == 1):
             for start in tl.range(0, VALUE_DIM, BLOCK_V, num_stages=2 if COMPLETES else 3):
                 column = start + tl.arange(0, BLOCK_V)
                 in_state = column[:, None] * KEY_DIM + key_column[None, :]

@@ -22,7 +22,7 @@ from rlctl.engine.kernels.delta_net.triton_conv_backward import conv_backward
 from rlctl.engine.kernels.delta_net.triton_forward import mix_decode, mix_runs
 from rlctl.engine.kernels.delta_net.triton_layout import Layout
 from rlctl.engine.kernels.delta_net.triton_norm import gated_norm, gated_norm_backward
-from rlctl.engine.kernels.delta_net.triton_step import state_floats
+from rlctl.engine.kernels.delta_net.triton_subchunk import state_floats
 from rlctl.engine.kernels.packing import Packing
 
 __all__ = ["decode", "packed", "prefill", "state_floats"]

@@ -145,7 +145,7 @@ def test_rounding_to_bfloat16_does_not_build_up_in_a_long_sequence(distinct_toke
     out = triton_ops.packed(projected, weights, pack([(8192,)], DEVICE))
     with torch.no_grad():
         expected = transformers_layer(weights)[0](projected.cpu().float()[None])[0]
-    assert error(out[-512:], expected[-512:]) < 2e-2
+    assert error(out[-512:], expected[-512:]) < 1e-2
 
 
 @each_case

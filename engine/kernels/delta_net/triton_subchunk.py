@@ -1,9 +1,9 @@
-"""The delta rule's forward pass for one head and STEP tokens, which training, prefill and decoding share.
+"""The delta rule's forward pass for one head and one short chunk. Training, prefill and decoding share it.
 
-This is the chunked form of `triton_chunk_states.py`, over chunks that are aligned to the sequence's start. A
-token's result depends only on the state at its chunk's start and on the chunk's tokens up to itself. So
-decoding runs a partial chunk, with zeros for the later tokens, and gets the bits of training. Every sum is an
-MMA or a sum of integers, and FP fusion is off, so no result depends on how a tile is spread over threads.
+This is the chunked form of `triton_chunk_states.py`, but a chunk has SUBCHUNK tokens and is aligned to the
+sequence's start. A token's result depends only on the state at its chunk's start and on the chunk's tokens up
+to itself. So decoding runs a partial chunk, with zeros for the later tokens, and gets the bits of training.
+Every sum is an MMA or a sum of integers, and FP fusion is off, so no result depends on a tile's layout.
 
 The state accumulates in float32, and a matmul reads a copy in the model's dtype. Decoding is bound by memory
 traffic, and only the last token of a chunk touches the float32 state.
@@ -22,9 +22,9 @@ from rlctl.engine.kernels.delta_net.inputs import DeltaNetSizes
 from rlctl.engine.kernels.delta_net.triton_layout import decay_between, solve
 from rlctl.engine.kernels.triton_target import as_pointer
 
-STEP = tl.constexpr(16)
-_HEADER_FLOATS = tl.constexpr(4 * STEP)
-# A chunk's sum of logarithms fits in 32 bits with these.
+SUBCHUNK = tl.constexpr(16)
+_HEADER_FLOATS = tl.constexpr(4 * SUBCHUNK)
+# The logarithms of the decays are summed in fixed point. With these limits, a chunk's sum fits in 32 bits.
 _MIN_LOG_DECAY, _LOG_UNITS = tl.constexpr(-30.0), tl.constexpr(2.0**22)
 
 
@@ -32,13 +32,13 @@ class Fields(NamedTuple):
     """Pointers to the parts of a head's state."""
 
     gates: tl.tensor
-    """[2, STEP]: the logarithm of the decay, and beta."""
+    """[2, SUBCHUNK]: the logarithm of the decay, and beta."""
     pending_count: tl.tensor
     state: tl.tensor
     """[value_dim, key_dim]."""
     rounded: tl.tensor
     pending_keys: tl.tensor
-    """[STEP, key_dim]."""
+    """[SUBCHUNK, key_dim]."""
     pending_values: tl.tensor
 
 
@@ -55,7 +55,7 @@ class Chunk(NamedTuple):
 
 def state_floats(sizes: DeltaNetSizes, dtype: torch.dtype) -> int:
     """Return the size of a head's `Fields`."""
-    state, pending = sizes.key_dim * sizes.value_dim, STEP.value * (sizes.key_dim + sizes.value_dim)
+    state, pending = sizes.key_dim * sizes.value_dim, SUBCHUNK.value * (sizes.key_dim + sizes.value_dim)
     return int(_HEADER_FLOATS.value + state + (state + pending) * dtype.itemsize // 4)
 
 
@@ -65,14 +65,14 @@ def find_fields(address: tl.tensor, like: tl.tensor, KEY_DIM: tl.constexpr, VALU
     state = gates + _HEADER_FLOATS
     rounded = (state + KEY_DIM * VALUE_DIM).to(like.dtype)
     keys = rounded + KEY_DIM * VALUE_DIM
-    return Fields(gates, gates + 2 * STEP, state, rounded, keys, keys + STEP * KEY_DIM)
+    return Fields(gates, gates + 2 * SUBCHUNK, state, rounded, keys, keys + SUBCHUNK * KEY_DIM)
 
 
 @triton.jit
 def load_tokens(
     pending: tl.tensor, new: tl.tensor, is_pending: tl.tensor, is_new: tl.tensor, column: tl.tensor
 ) -> Any:
-    """Load [STEP, columns]. `pending` and `new` point to each token's row in the state and in the input."""
+    """Load [SUBCHUNK, columns]. `pending` and `new` point to each token's row in the state and in the input."""
     rows = tl.where(is_pending, pending, new)
     return tl.load(rows[:, None] + column[None, :], (is_pending | is_new)[:, None], 0.0)
 
@@ -81,9 +81,9 @@ def load_tokens(
 def load_gates(
     fields: Fields, new: tl.tensor, is_pending: tl.tensor, is_new: tl.tensor, HEADS: tl.constexpr
 ) -> Any:
-    pending, valid = fields.gates + tl.arange(0, STEP), is_pending | is_new
+    pending, valid = fields.gates + tl.arange(0, SUBCHUNK), is_pending | is_new
     log_decay = tl.load(tl.where(is_pending, pending, new), valid, 0.0)
-    return log_decay, tl.load(tl.where(is_pending, pending + STEP, new + HEADS), valid, 0.0)
+    return log_decay, tl.load(tl.where(is_pending, pending + SUBCHUNK, new + HEADS), valid, 0.0)
 
 
 @triton.jit
