@@ -16,6 +16,8 @@ from triton.runtime.errors import OutOfResources
 from rlctl.engine.common.trajectory import Key, Request, Trajectory
 from rlctl.engine.devices import Device
 from rlctl.engine.inference.native.sampler import NativeSampler
+from rlctl.engine.kernels import triton_matmul
+from rlctl.engine.kernels.triton_target import is_hopper
 from rlctl.engine.models import language_model
 from rlctl.engine.models.batches import collate
 from rlctl.engine.models.files import load_tokenizer
@@ -61,3 +63,6 @@ def train_and_sample(folder):
 if __name__ == "__main__":
     compile_only(int(sys.argv[2]), int(sys.argv[3]))
     train_and_sample(Path(sys.argv[1]))
+    if is_hopper():  # a model takes this kernel only for tensors that are on a GPU
+        matrix = torch.zeros(16, 256, dtype=torch.bfloat16)
+        triton_matmul.linear(matrix, matrix, matrix[0], triton_matmul.TILES[-1])

@@ -72,7 +72,7 @@ def find_fields(address: tl.tensor, like: tl.tensor, KEY_DIM: tl.constexpr, VALU
 def load_tokens(
     pending: tl.tensor, new: tl.tensor, is_pending: tl.tensor, is_new: tl.tensor, column: tl.tensor
 ) -> Any:
-    """Load [SUBCHUNK, columns]. `pending` and `new` point to each token's row in the state and in the input."""
+    """Load a row for each token. `pending` points to the rows in the state, and `new` to the input's."""
     rows = tl.where(is_pending, pending, new)
     return tl.load(rows[:, None] + column[None, :], (is_pending | is_new)[:, None], 0.0)
 
