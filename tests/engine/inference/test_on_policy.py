@@ -143,7 +143,9 @@ def test_true_is_refused_with_the_reason_where_it_cannot_hold(model_of, tmp_path
 @pytest.mark.parametrize("factor", [1.001, math.nan])
 def test_a_trainer_that_differs_from_the_sampler_fails_the_run(factor, model, tmp_path, monkeypatch):
     score = vocabulary.score
-    monkeypatch.setattr(vocabulary, "score", lambda logits, *rest: score(logits * factor, *rest))
+    monkeypatch.setattr(
+        vocabulary, "score", lambda logits, *rest, **options: score(logits * factor, *rest, **options)
+    )
     result = local.run(exact_recipe(tmp_path, model), "rollout.max_response_tokens=8")
     assert (result.state, list(result.metrics)) == ("failed", [1])
     assert ("true_on_policy", "stop") in [
@@ -153,7 +155,9 @@ def test_a_trainer_that_differs_from_the_sampler_fails_the_run(factor, model, tm
 
 def test_under_auto_a_gap_is_a_warning(model, tmp_path, monkeypatch):
     score = vocabulary.score
-    monkeypatch.setattr(vocabulary, "score", lambda logits, *rest: score(logits * 1.001, *rest))
+    monkeypatch.setattr(
+        vocabulary, "score", lambda logits, *rest, **options: score(logits * 1.001, *rest, **options)
+    )
     monkeypatch.setattr(exactness, "_MAX_AUTO_OVERHEAD", 1)
     result = local.run(write_recipe(tmp_path, model, rollout=SHORT))
     assert result.state == "succeeded"
@@ -165,7 +169,9 @@ def test_under_auto_a_gap_is_a_warning(model, tmp_path, monkeypatch):
 @pytest.mark.parametrize(("action", "state"), [("off", "succeeded"), ("pause", "paused")])
 def test_what_a_gap_does_can_be_changed_by_the_guards_name(action, state, model, tmp_path, monkeypatch):
     score = vocabulary.score
-    monkeypatch.setattr(vocabulary, "score", lambda logits, *rest: score(logits * 1.001, *rest))
+    monkeypatch.setattr(
+        vocabulary, "score", lambda logits, *rest, **options: score(logits * 1.001, *rest, **options)
+    )
     recipe = write_recipe(
         tmp_path, model, rollout=SHORT, guard=[{"name": "true_on_policy", "action": action}]
     )

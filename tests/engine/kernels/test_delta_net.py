@@ -178,7 +178,7 @@ def two_threads():
 @pytest.mark.usefixtures("two_threads")
 def test_training_prefill_and_decoding_give_the_same_bits(ops, sizes, device, dtype):
     """Each sequence is cut in four: a prefill, a prefill from that state, decoding, and a last prefill."""
-    long = 19 if ops is triton_ops and not ON_GPU else 301
+    long, prefilled, decoded = (19, 11, 6) if ops is triton_ops and not ON_GPU else (301, 2, 20)
     packing, weights = pack([(2, 38, long), (23,), (5, 13)], device), random_weights(sizes, device, dtype)
     projected = random_rows(len(packing.tokens), sizes, device, dtype)
     expected, _ = ops.prefill(projected, weights, packing, None)
@@ -199,13 +199,13 @@ def test_training_prefill_and_decoding_give_the_same_bits(ops, sizes, device, dt
         assert torch.equal(out, expected[rows])
         return state
 
-    state = prefill([2, long - 17, 13, 3], prefill([1, 6, 3, 1], None))
+    state = prefill([prefilled, long - 17, 13, 3], prefill([1, 6, 3, 1], None))
     cache = DeltaNetState(*(field.new_full((7, *field.shape[1:]), torch.nan) for field in state))
     slots = [4, 1, 6, 2]
     cache.conv[slots], cache.recurrent[slots] = state
     addresses = DeltaNetState(*(torch.tensor(field.data_ptr(), device=device) for field in cache))
-    steps = [20, 6, 5, 1]  # the Triton kernels update the state after every 16 tokens
-    for step, slot_type in zip(range(20), itertools.cycle([torch.int32, torch.int64])):
+    steps = [decoded, 6, 5, 1]  # the Triton kernels update the state after every 16 tokens
+    for step, slot_type in zip(range(decoded), itertools.cycle([torch.int32, torch.int64])):
         rows = list(itertools.chain(*next_rows([int(step < count) for count in steps])))
         padded_slots = torch.tensor([0, *slots[: len(rows)], 0], dtype=slot_type, device=device)
         out = ops.decode(

@@ -101,7 +101,9 @@ def test_logits_are_made_a_chunk_at_a_time_and_not_kept(architecture, model_of, 
     monkeypatch.setattr(devices.Device, "logits_per_chunk", 1)
     rows, score = [], vocabulary.score
     monkeypatch.setattr(
-        vocabulary, "score", lambda logits, *rest: rows.append(len(logits)) or score(logits, *rest)
+        vocabulary,
+        "score",
+        lambda logits, *rest, **options: rows.append(len(logits)) or score(logits, *rest, **options),
     )
     result = local.run(write_recipe(tmp_path, model_of(architecture), train=GRADIENT_IN_CHECKPOINT))
     assert_matches_reference(result, model_of(architecture))
