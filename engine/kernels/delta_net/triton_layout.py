@@ -129,7 +129,8 @@ def _invert(lower: tl.tensor) -> Any:
 
 @triton.jit
 def solve(key: tl.tensor, beta: tl.tensor, between: tl.tensor) -> Any:
-    """Return a chunk's `solver`. The decay factors out of the inverse, and the rest is small, for float16."""
+    """Return a chunk's `solver`, which `triton_chunk_states.py` defines."""
+    # The decay factors out of the inverse. What remains is at most 1 in size, which suits float16.
     overlap = tl.dot(key, tl.trans(key)) * beta[:, None]
     inverse = _invert(overlap.to(tl.float32 if key.dtype == tl.float32 else tl.float16))
     return (inverse.to(tl.float32) * between).to(key.dtype)
