@@ -6,12 +6,14 @@ from rlctl.engine.common.device_errors import is_device_fault, is_lost_peer, is_
 from rlctl.engine.devices.base import Device
 from rlctl.engine.devices.cuda import Cuda
 from rlctl.engine.devices.npu import Npu, import_torch_npu
+from rlctl.engine.devices.pinning import PinnedMemory
 from rlctl.engine.devices.streams import copy_through, upload
 
 __all__ = [
     "Cuda",
     "Device",
     "Npu",
+    "PinnedMemory",
     "copy_through",
     "is_device_fault",
     "is_lost_peer",

@@ -1,9 +1,10 @@
 """The driver's side of weight sync. The driver passes on the paths of buckets, and never the weights."""
 
+import asyncio
 import itertools
 import json
 import shutil
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from rlctl.config.recipe import Recipe
@@ -50,31 +51,45 @@ class WeightSync:
         node = rank * self._nodes // self._samplers.size
         return 0 if self._through_storage else node * self._trainers.size // self._nodes
 
-    async def _pack_buckets(self, ranks: Sequence[int]) -> AsyncIterator[list[Bucket]]:
-        """Yield each bucket in turn, as every trainer returned it."""
+    async def _pack(self, ranks: Sequence[int], index: int) -> list[Bucket]:
+        """Return a bucket as every trainer returned it, or nothing after the last bucket."""
         writers = sorted({self._writer_for(rank) for rank in ranks})
         folder = self._scratch if self._through_storage else None
-        for index in itertools.count():
-            buckets = await self._trainers.call_all(WeightSender.pack_bucket, index, writers, folder)
-            if not buckets[0]:
-                return
-            yield [bucket for bucket in buckets if bucket]
+        buckets = await self._trainers.call_all(WeightSender.pack_bucket, index, writers, folder)
+        return [bucket for bucket in buckets if bucket]
+
+    async def _load(self, ranks: Sequence[int], buckets: list[Bucket]) -> None:
+        await gather_or_cancel(
+            self._samplers.call(rank, RolloutWorker.load_bucket, buckets[self._writer_for(rank)])
+            for rank in ranks
+        )
 
     async def _send_by_bucket(self, ranks: Sequence[int], version: str) -> None:
+        """Have each bucket loaded while the next is packed."""
         servers = ranks if self._to_servers else ()
         await self._samplers.call_ranks(servers, ServerWorker.begin_weight_update)
-        async for buckets in self._pack_buckets(ranks):
-            await gather_or_cancel(
-                self._samplers.call(rank, RolloutWorker.load_bucket, buckets[self._writer_for(rank)])
-                for rank in ranks
+        indices = itertools.count()
+        buckets = await self._pack(ranks, next(indices))
+        while buckets:
+            # A failed load does not cancel the packing, so that a trainer's error is never lost.
+            packed, load_error = await asyncio.gather(
+                self._pack(ranks, next(indices)), self._load(ranks, buckets), return_exceptions=True
             )
+            if isinstance(packed, BaseException):
+                raise packed
+            if load_error:
+                raise load_error
+            buckets = packed
         await self._samplers.call_ranks(servers, ServerWorker.end_weight_update, version)
 
     async def _send_as_model_folder(self, ranks: Sequence[int], version: str) -> None:
         weight_map: dict[str, str] = {}
-        async for bucket, *_ in self._pack_buckets(ranks):
-            assert bucket.path
-            weight_map |= dict.fromkeys(bucket.names, bucket.path.name)
+        for number in itertools.count():
+            buckets = await self._pack(ranks, number)
+            if not buckets:
+                break
+            assert buckets[0].path
+            weight_map |= dict.fromkeys(buckets[0].names, buckets[0].path.name)
         index = json.dumps({"metadata": {}, "weight_map": weight_map})
         (self._scratch / "model.safetensors.index.json").write_text(index)
         for path in (self._model / "config.json", *self._model.glob("*.py")):

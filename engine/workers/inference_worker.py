@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from rlctl.engine.common.trajectory import Completion, Floats, Key, Request, Trajectory
-from rlctl.engine.inference.weight_buckets import Bucket, unpack
+from rlctl.engine.inference.weight_buckets import Bucket, BucketReader
 from rlctl.engine.models import memory_estimate
 from rlctl.engine.models.memory_estimate import MemorySettings
 from rlctl.engine.profiling.phases import phase
@@ -39,6 +39,7 @@ class InferenceWorker(RolloutWorker, NativeWorker):
         self.teachers = TeacherScorer(loader, self.generator, to_host="policy" not in self.model_names)
         self.reward_models = RewardModels(loader)
         self.sender = WeightSender(loader, policy, rank)
+        self._bucket_reader = BucketReader(loader.device.torch)
         self.parts = self.teachers, self.reward_models, self.sender, Profiler(loader.device, rank)
 
     def tune(self) -> MemorySettings:
@@ -99,7 +100,7 @@ class InferenceWorker(RolloutWorker, NativeWorker):
     @phase("weight sync")
     def load_bucket(self, bucket: Bucket) -> None:
         self.generator.release()
-        unpack(bucket, dict(self._models.loaded["policy"].hf.named_parameters()))
+        self._bucket_reader.unpack(bucket, dict(self._models.loaded["policy"].hf.named_parameters()))
 
     def release_device(self) -> None:
         self.generator.release()

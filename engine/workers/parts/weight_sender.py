@@ -17,7 +17,7 @@ class WeightSender:
     def __init__(self, loader: ModelLoader, policy: Policy, rank: int) -> None:
         self._loader, self._policy, self._rank = loader, policy, rank
         self._rollout = loader.recipe.rollout
-        self._writer = BucketWriter(self._rollout.bucket_mib * 2**20)
+        self._writer = BucketWriter(self._rollout.bucket_mib * 2**20, loader.device.torch)
 
     def configure(self, settings: MemorySettings) -> None:
         self._writer.max_bytes = (settings.bucket_mib or self._rollout.bucket_mib) * 2**20

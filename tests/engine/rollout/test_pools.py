@@ -45,18 +45,18 @@ def assert_alike(found, expected, step=3):
 @pytest.mark.parametrize("transfer", ["memory", "storage"])
 def test_samplers_of_their_own_give_the_same_run_from_bounded_buckets(transfer, recipe, colocated):
     folder, buckets = local.stage(recipe, *SEPARATE, f"rollout.weight_transfer={transfer}"), []
+    weights = colocated.tensors(3)
 
     def watch(rank, method, *arguments):
         if (rank, method) == (0, "load_bucket"):
             (bucket,) = arguments
-            buckets.append(
-                (len(bucket.names), bucket.path.stat().st_size, folder.root in bucket.path.parents)
-            )
+            size = sum(weights[name].nbytes for name in bucket.names)
+            buckets.append((len(bucket.names), size, folder.root in bucket.path.parents))
 
     assert_alike(separate := local.attempt(folder, before_pool_call=watch), colocated)
     assert max(step.get("logprob_gap/max", 0) for step in separate.metrics.values()) == 0
     assert len(buckets) >= 4 * 4 and {stored for *_, stored in buckets} == {transfer == "storage"}
-    assert all(tensors == 1 or size < 2**20 + 4096 for tensors, size, _ in buckets)
+    assert all(tensors == 1 or size <= 2**20 for tensors, size, _ in buckets)
     assert [*folder.checkpoints.glob("partial-*")] == []
 
 

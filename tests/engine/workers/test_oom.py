@@ -11,7 +11,6 @@ from rlctl.engine.common.faults import OutOfMemory
 from rlctl.engine.inference import weight_buckets
 from rlctl.engine.trainer.trainer import Trainer
 from rlctl.engine.trainer.weights import UnshardedWeights
-from rlctl.engine.workers import inference_worker
 from rlctl.run.edits import AppliedEdits
 from tests.support import local
 from tests.support.algorithms import recipe_of
@@ -76,7 +75,7 @@ def until_given_up(folder):
 
 
 @pytest.mark.parametrize(
-    ("owner", "name"), [(weight_buckets.BucketWriter, "pack"), (inference_worker, "unpack")]
+    ("owner", "name"), [(weight_buckets.BucketWriter, "pack"), (weight_buckets.BucketReader, "unpack")]
 )
 def test_an_oom_in_weight_sync_lowers_the_bucket_and_no_other_budget(
     owner, name, model, tmp_path, monkeypatch

@@ -15,7 +15,6 @@ import msgspec
 import psutil
 import pytest
 import torch
-from safetensors.torch import save_file
 
 from rlctl.config.recipe import Recipe
 from rlctl.engine.common.faults import Fault
@@ -24,6 +23,7 @@ from rlctl.engine.inference.servers import sglang
 from rlctl.engine.inference.servers.config import server_config
 from rlctl.engine.inference.servers.inside import rlctl_weights
 from rlctl.engine.inference.servers.server import BACKENDS
+from rlctl.engine.inference.shared_buffer import SharedBuffer
 from rlctl.engine.inference.weight_buckets import Bucket
 from rlctl.errors import RlctlError
 from rlctl.run.plan import Plan
@@ -165,12 +165,13 @@ def test_a_completion_that_the_server_cut_short_is_refused(folder_for):
         local.sample_all(replica, requests)
 
 
-def test_sglang_gets_the_two_weights_that_it_fuses_in_one_call(tmp_path, monkeypatch):
+def test_sglang_gets_the_two_weights_that_it_fuses_in_one_call(monkeypatch):
     calls, names = [], ["0.norm.w", "0.q_a_proj.w", "0.q_b_proj.w", "0.kv_a_proj_with_mqa.w"]
     model = SimpleNamespace(load_weights=lambda named: calls.append({name: int(one) for name, one in named}))
-    monkeypatch.setenv("RLCTL_BUCKET", str(tmp_path / "bucket"))
+    buffer = SharedBuffer.create(128, torch.device("cpu"))
+    monkeypatch.setenv("RLCTL_BUCKET", str(buffer.path))
     for numbers in ([0, 1], [2], [3], [1, 3]):
-        save_file({names[n]: torch.tensor(n) for n in numbers}, tmp_path / "bucket")
+        buffer.write({names[n]: torch.tensor(n) for n in numbers})
         rlctl_weights.load_into_sglang(model, None)
     assert calls == [{names[n]: n for n in numbers} for numbers in ([0], [2], [1, 3], [1, 3])]
 
