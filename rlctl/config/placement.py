@@ -9,6 +9,8 @@ from rlctl.system.resources import Demand, Slots
 if TYPE_CHECKING:
     from rlctl.config.recipe import Recipe
 
+_MAX_CORES_PER_DEVICE = 8
+
 
 def place(recipe: "Recipe", nodes: Sequence[Slots]) -> tuple["Recipe", Demand]:
     """Return the recipe with its `auto` values resolved for these nodes, and the resources it takes."""
@@ -20,8 +22,9 @@ def place(recipe: "Recipe", nodes: Sequence[Slots]) -> tuple["Recipe", Demand]:
         present = sum(nodes, Slots())
         resources.accelerator = "gpu" if present.gpus else "npu" if present.npus else "cpu"
     on_cpu = resources.accelerator == "cpu"
+    gpus, npus = (workers if resources.accelerator == kind else 0 for kind in ("gpu", "npu"))
     if resources.cpus == "auto":
-        resources.cpus = cores if on_cpu else workers
+        resources.cpus = cores if on_cpu else workers * _cores_per_device(Slots(workers, gpus, npus), nodes)
     if resources.cpus < workers:
         raise BadInput(
             "resources.cpus", f"{workers} workers need a core each", f"Set it to {workers} or more."
@@ -30,5 +33,14 @@ def place(recipe: "Recipe", nodes: Sequence[Slots]) -> tuple["Recipe", Demand]:
         resources.reward_processes = max(1, min(8, cores // 2))
     if recipe.model.dtype == "auto":
         recipe.model.dtype = "float32" if on_cpu else "bfloat16"
-    gpus, npus = (workers if resources.accelerator == kind else 0 for kind in ("gpu", "npu"))
     return recipe, Demand(Slots(resources.cpus, gpus, npus), resources.nodes, resources.devices_per_node)
+
+
+def _cores_per_device(least: Slots, nodes: Sequence[Slots]) -> int:
+    """Return the threads for a GPU's or an NPU's worker, on the nodes that hold at least `least`.
+
+    It gets half of its device's share of the cores. So runs can fill every device of a node, and the other
+    half is left for drivers, rewards and tools, which reserve no cores.
+    """
+    shares = [node.cpus // (node.gpus + node.npus) for node in nodes if node.holds(least)]
+    return max(1, min(_MAX_CORES_PER_DEVICE, min(shares, default=0) // 2))

@@ -154,6 +154,20 @@ def test_auto_values_follow_the_machine(load):
     assert (recipe.model.dtype, demand) == ("float32", Demand(Slots(cpus=4)))
 
 
+@pytest.mark.parametrize(
+    ("nodes", "cores"),
+    [
+        ([Slots(cpus=64, gpus=8)], 2 * 4),
+        ([Slots(cpus=224, gpus=8)], 2 * 8),
+        ([Slots(cpus=4, gpus=8)], 2 * 1),
+        ([Slots(cpus=64, gpus=8), Slots(cpus=24, gpus=4), Slots(cpus=2, gpus=1), Slots(cpus=4)], 2 * 3),
+    ],
+)
+def test_each_gpu_gets_half_its_share_of_the_cores_on_any_node_that_fits_the_run(nodes, cores, load):
+    recipe, demand = place(load("resources.devices_per_node=2"), nodes)
+    assert recipe.resources.cpus == demand.each.cpus == cores
+
+
 def test_the_shipped_recipes_load():
     assert recipe_file.load("quickstart").data.eval == ["builtin:reading-eval"]
     recipe = recipe_file.load("gsm8k-grpo")

@@ -62,7 +62,7 @@ def test_devices_names_npus_unless_a_gpu_is_visible(install, monkeypatch):
     ("asked", "nodes", "accelerator", "dtype", "each"),
     [
         ("auto", [Slots(8), Slots(8, 0, 4)], "npu", "bfloat16", Slots(2, 0, 2)),
-        ("auto", [Slots(8, 0, 4), Slots(8, 2)], "gpu", "bfloat16", Slots(2, 2)),
+        ("auto", [Slots(8, 0, 4), Slots(8, 2)], "gpu", "bfloat16", Slots(4, 2)),
         ("auto", [Slots(8)], "cpu", "float32", Slots(8)),
         ("npu", [Slots(8, 2)], "npu", "bfloat16", Slots(2, 0, 2)),
         ("cpu", [Slots(8, 0, 4)], "cpu", "float32", Slots(8)),

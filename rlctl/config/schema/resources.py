@@ -16,8 +16,9 @@ class Resources(Table):
     devices_per_node: Count = 1
     """The GPUs or NPUs that train on each node. On a CPU, this is the number of train worker processes."""
     cpus: Auto | Count = "auto"
-    """The CPU cores on each node, which its workers share. `auto` is one core per device, or for a CPU run,
-    all cores of the smallest node."""
+    """The CPU cores on each node, which its workers share. A worker's share is its number of threads. For
+    each GPU or NPU, `auto` takes half of the node's cores per device, at least 1 and at most 8. For a CPU
+    run, it takes all cores of the smallest node."""
     reward_processes: Auto | Annotated[int, Field(ge=1, le=1024)] = "auto"
     """The number of processes that compute rewards, on the daemon's host. `auto` is half of a node's cores,
     and at most 8."""
