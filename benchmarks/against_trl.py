@@ -1,23 +1,33 @@
-"""rlctl beside TRL's GRPO on a CPU: the time of a step, and the learning curve.
+"""rlctl beside TRL's GRPO: the time of a step, and on a CPU the learning curve.
 
     pip install --editable '.[trl]'
     python -m benchmarks.against_trl [--seeds 3] [--steps 15]
 
-Both train SmolLM2-135M-Instruct in float32, on the same prompts in the same order, with the same reward and
-optimizer: 4 prompts a step, with 8 completions of at most 16 tokens each. They take turns, a seed at a time.
+On a CPU, both train SmolLM2-135M-Instruct in float32, on the same prompts in the same order, with the same
+reward and optimizer: 4 prompts a step, with 8 completions of at most 16 tokens each. They take turns, a seed
+at a time.
+
+On a GPU, both take the workload `dense-trl` of `benchmarks.reference_step` once, by default for 2 steps. It
+has random weights, so it needs no download and has no learning curve. An empty CUDA_VISIBLE_DEVICES selects
+the CPU.
 """
 
 import argparse
 import inspect
 import re
+import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean, median, variance
 
+import torch
 from huggingface_hub import snapshot_download
 
 from benchmarks import trl_peer
 from benchmarks.harness import gap_line, submit, workspace, write_rows
+from benchmarks.reference_step import run_workloads
+from benchmarks.workloads import WORKLOADS
 from rlctl.engine.data.builtin import BUILTIN
 
 MODEL, PROMPTS, SAMPLES, TOKENS, LR = "HuggingFaceTB/SmolLM2-135M-Instruct", 4, 8, 16, 1e-5
@@ -104,15 +114,19 @@ def report(ours: list[list[dict[str, float]]], theirs: list[list[dict[str, float
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=15)
+    parser.add_argument("--steps", type=int)
     options = parser.parse_args()
+    if torch.cuda.is_available():
+        workload = WORKLOADS["dense-trl"]
+        sys.exit(run_workloads({"dense-trl": replace(workload, steps=options.steps or workload.steps)}, []))
+    steps = options.steps or 15
     model = snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors", "*.txt"])
     ours, theirs = [], []
     for seed in range(options.seeds):
         with workspace() as folder:
-            ours.append(with_rlctl(folder, model, seed, options.steps))
+            ours.append(with_rlctl(folder, model, seed, steps))
         with tempfile.TemporaryDirectory() as scratch, trl_peer.new_process() as fresh:
-            theirs.append(fresh.submit(with_trl, Path(scratch), model, seed, options.steps).result())
+            theirs.append(fresh.submit(with_trl, Path(scratch), model, seed, steps).result())
     report(ours, theirs)
 
 

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -129,3 +129,25 @@ def training_flops(sizes: Sizes, prompt: int, lengths: np.ndarray, *, frozen: bo
     # The delta rule multiplies by its state three times, and a backward pass costs two forward passes.
     per_token = (4 if frozen else 6) * active + 18 * sizes.state
     return float(per_token * float(prompts * prompt + lengths.sum()) + 12 * pairs * sizes.query_width)
+
+
+class EpisodeWork(NamedTuple):
+    decoding_bytes: float
+    prefill_flops: float
+
+
+def episode_work(
+    sizes: Sizes, lm_head: int, prompt: int, batch: tuple[int, int], segments: list[int]
+) -> EpisodeWork:
+    """Return what sampling must do for episodes that all have the same turns, as [prompts, samples].
+
+    `segments` has the lengths of the model's turns and of the observations between them. Each token of a turn
+    is decoded. A prompt is prefilled once per group, and an observation once. A prefilled token needs no
+    logits, so the `lm_head` parameters are left out of its arithmetic.
+    """
+    body = replace(sizes, dense_parameters=sizes.dense_parameters - lm_head)
+    lengths = [np.full(batch, length) for length in np.cumsum([0, *segments])]
+    read = np.diff([decoding_bytes(sizes, prompt, length) for length in lengths])
+    # A forward pass is a third of training's arithmetic.
+    flops = np.diff([training_flops(body, prompt, length) / 3 for length in lengths], prepend=0)
+    return EpisodeWork(float(read[::2].sum()), float(flops[::2].sum()))

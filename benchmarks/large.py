@@ -1,34 +1,23 @@
-"""Large models on one GPU, with random weights. Without a GPU, tiny ones stand in.
+"""A small MoE model with random weights takes three steps with everything offloaded, and again with nothing.
 
-python -m benchmarks.large [lora] [experts] [KEY=VALUE ...]
+Without a GPU, a tiny model stands in.
 
-lora: Qwen3-8B's architecture takes three LoRA steps of 64 completions of 1,024 tokens.
-experts: a small MoE model takes three steps with everything offloaded, and again with nothing.
+python -m benchmarks.large [KEY=VALUE ...]
 """
 
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from benchmarks.harness import gap_line, rlctl, submit, workspace
+from benchmarks.harness import gap_line, submit, workspace
 from benchmarks.models import qwen3
 from benchmarks.workloads import Workload
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 _EVERYTHING = 'train.offload=["parameters", "optimizer", "activations"]'
 
-LORA = Workload(
-    qwen3(hidden=4096, layers=36, heads=32) | {"num_key_value_heads": 8, "tie_word_embeddings": False},
-    prompts=8,
-    steps=3,
-    lora_rank=16,
-    # Micro-batches of four completions leave half of an H100 to the other workload.
-    settings='train.lr = 1e-4\ntrain.micro_batch_tokens = 4352\nresources.cpus = 2\ncheckpoint.save = "off"',
-)
 EXPERTS = Workload(
     qwen3(layers=4, heads=8, vocabulary=32_000)
     | {"model_type": "qwen3_moe", "num_key_value_heads": 2, "tie_word_embeddings": False}
@@ -37,7 +26,7 @@ EXPERTS = Workload(
     completion_tokens=64,
     steps=3,
     settings="train.lr = 1e-5\ntrain.micro_batch_tokens = 2048\ntrain.deterministic = true\n"
-    'resources.cpus = 2\ncheckpoint.save = "off"',
+    'checkpoint.save = "off"',
 )
 
 
@@ -54,29 +43,16 @@ def run(title: str, folder: Path, recipe: str, overrides: list[str]) -> list[dic
 
 
 def main() -> None:
-    workloads = {"lora": LORA, "experts": EXPERTS}
-    overrides = [word for word in sys.argv[1:] if "=" in word]
-    names = [word for word in sys.argv[1:] if "=" not in word] or list(workloads)
-    if set(names) - set(workloads):
-        sys.exit(f"The workloads are {', '.join(workloads)}.")
-    print(torch.cuda.get_device_name() if DEVICE == "cuda" else "CPU, with tiny models")
-    with workspace() as root, ThreadPoolExecutor(1) as pool:
-        daemon = pool.submit(rlctl, "daemon", "start", *["--cpus=4"] * (DEVICE == "cuda"))
-        for name in names:
-            workload = workloads[name] if DEVICE == "cuda" else workloads[name].stand_in()
-            (folder := root / name).mkdir()
-            recipe = workload.make(folder)
-            daemon.result()
-            if name == "lora":
-                run("LoRA", folder, recipe, overrides)
-                continue
-            offloaded = run("all offloaded", folder, recipe, [*overrides, _EVERYTHING])
-            resident = run("nothing offloaded", folder, recipe, overrides)
-            for metric in ("loss", "grad_norm", "reward/mean"):
-                gaps = (
-                    abs(step[metric] - other[metric]) for step, other in zip(offloaded, resident, strict=True)
-                )
-                print(f"  {metric} differs by {', '.join(format(gap, '.3g') for gap in gaps)}")
+    overrides = sys.argv[1:]
+    on_gpu = torch.cuda.is_available()
+    print(torch.cuda.get_device_name() if on_gpu else "CPU, with a tiny model")
+    with workspace() as folder:
+        recipe = (EXPERTS if on_gpu else EXPERTS.stand_in()).make(folder)
+        offloaded = run("all offloaded", folder, recipe, [*overrides, _EVERYTHING])
+        resident = run("nothing offloaded", folder, recipe, overrides)
+    for metric in ("loss", "grad_norm", "reward/mean"):
+        gaps = (abs(step[metric] - other[metric]) for step, other in zip(offloaded, resident, strict=True))
+        print(f"  {metric} differs by {', '.join(format(gap, '.3g') for gap in gaps)}")
 
 
 if __name__ == "__main__":

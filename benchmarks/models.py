@@ -31,6 +31,10 @@ def qwen3(hidden: int = 1024, layers: int = 28, heads: int = 16, vocabulary: int
     }
 
 
+QWEN3_8B: Architecture = qwen3(hidden=4096, layers=36, heads=32) | {
+    "num_key_value_heads": 8,
+    "tie_word_embeddings": False,
+}
 QWEN3_30B_A3B: Architecture = qwen3(hidden=2048, layers=48, heads=32) | {
     "model_type": "qwen3_moe",
     "num_key_value_heads": 4,

@@ -143,8 +143,8 @@ def _parse() -> tuple[dict[str, Workload], list[str], float | None]:
     return workloads, [word for word in options.words if "=" in word], options.timeout
 
 
-def main() -> None:
-    workloads, overrides, timeout = _parse()
+def run_workloads(workloads: dict[str, Workload], overrides: list[str], timeout: float | None = None) -> int:
+    """Run the workloads in turn, print their results, and return the exit status."""
     start, lines = time.monotonic(), []
     os.environ["PYTHONPATH"] = path_with_hooks()  # so that the daemon's first fork server suits the runs
     with workspace() as root, ExitStack() as stack:
@@ -179,8 +179,8 @@ def main() -> None:
                 theirs = _beside_trl(peers[name], workload, root / name, lines[-1])
                 lines.append({"workload": name, "peer": "TRL"} | theirs)
                 _print(lines[-1])
-    sys.exit(1 if any("error" in line for line in lines) else 0)
+    return 1 if any("error" in line for line in lines) else 0
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(run_workloads(*_parse()))

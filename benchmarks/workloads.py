@@ -131,8 +131,10 @@ WORKLOADS = {
     "moe": _MOE,
     "hybrid": _HYBRID,
     "sliding": Workload(models.GEMMA3_1B),
+    "dense-trl": Workload(completion_tokens=256, steps=2, beside_trl=True),
     "moe-trl": replace(_MOE, completion_tokens=256, steps=2, beside_trl=True),
     "hybrid-trl": replace(_HYBRID, completion_tokens=256, steps=2, beside_trl=True),
+    "lora-8b": Workload(models.QWEN3_8B, prompts=8, steps=3, lora_rank=16),
     "moe-30b": Workload(models.QWEN3_30B_A3B, prompts=8, steps=2, lora_rank=16),
     "hybrid-35b": Workload(models.QWEN3_6_35B_A3B, prompts=8, steps=2, lora_rank=16),
 }

@@ -73,6 +73,15 @@ def test_the_floor_trains_only_the_active_experts(frozen, flops):
     assert floor.training_flops(sizes, 5, np.array([[3, 4]]), frozen=frozen) == flops * 120 * 12
 
 
+def test_the_floor_of_episodes_decodes_the_turns_and_prefills_the_rest_once():
+    """Two episodes have a prompt of 10 tokens, a turn of 2, an observation of 4 and a turn of 2."""
+    work = floor.episode_work(replace(NOTHING, dense_parameters=100), 30, 10, (1, 2), [2, 4, 2])
+    assert work == (2 * 100 * 4, 2 * 70 * (10 + 2 * 4))
+    # On average, a token of the turns has 1 and then 7 keys of its own, and an observation's token has 14.
+    work = floor.episode_work(replace(NOTHING, windows=(np.inf,)), 0, 10, (1, 2), [2, 4, 2])
+    assert work == (4 * (4 * 10 + 2 * (2 * 1 + 2 * 7)), 4 * (10 * 5 + 2 * 4 * 14))
+
+
 @pytest.mark.parametrize(
     ("metrics", "complaint"),
     [
