@@ -21,7 +21,15 @@ from rlctl.run.folder import RunFolder
 from rlctl.system import processes
 
 # Timings, and counts of the work that a cache saved.
-_MEASURED = ("time/", "memory/", "tokens_per_s", "prefill_tokens", "eval/prefill_tokens", "selection/cached")
+_MEASURED = (
+    "time/",
+    "memory/",
+    "tokens_per_s",
+    "prefill_tokens",
+    "eval/prefill_tokens",
+    "selection/cached",
+    "speculation/",
+)
 
 
 def kill_repeatedly(victim: Victim, workload: Workload, kinds: Iterator[str], most: int) -> list[Kill]:

@@ -57,6 +57,13 @@ class Request:
     """Whether its arrival depends on timing, so that a sampler that is not batch-invariant runs it alone."""
 
 
+class DraftCounts(NamedTuple):
+    """The draft tokens of speculative decoding, and how many of them were accepted."""
+
+    drafted: int = 0
+    accepted: int = 0
+
+
 @dataclass(frozen=True)
 class Completion:
     tokens: list[int]
@@ -68,6 +75,8 @@ class Completion:
     """The tokens prefilled for it. A prompt that a group shares counts for only one of the completions."""
     version: int | None = None
     """The weight version that generated it, as the number of steps trained. The driver fills this in."""
+    drafts: DraftCounts = field(default_factory=DraftCounts)
+    """The native sampler's drafts for it. A server counts its drafts for all completions together."""
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,13 @@
 """The interface of a device, implemented for a CPU."""
 
+import contextlib
 import ctypes
 import platform
 import resource
 import sys
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TypeVar
 
@@ -30,6 +32,10 @@ class Device:
     decode_steps = 1
     """How many decode steps the sampler launches before it reads their tokens."""
     logits_per_chunk = 2**25
+    flops_per_byte = 4.0
+    """Roughly the FLOPs of a matmul that take as long as reading a byte of memory."""
+    layer_overhead_bytes = 1e7
+    """Roughly the bytes that can be read in the time that a layer's kernels take to start."""
     _traced: tuple[ProfilerActivity, ...] = (ProfilerActivity.CPU,)
 
     def __init__(self) -> None:
@@ -73,6 +79,10 @@ class Device:
 
     def _synchronize(self) -> None:
         pass
+
+    def unordered_scatter(self) -> AbstractContextManager[None]:
+        """Return a context in which a scatter may write in any order, and so need not sort its indices."""
+        return contextlib.nullcontext()
 
     def download(self, tensors: list[Tensor]) -> Callable[[], list[Tensor]]:
         """Start copying small tensors to the host. The returned function waits for these copies only."""

@@ -1,6 +1,7 @@
 """What GPUs and NPUs share: device memory, and streams that run asynchronously to the host."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -31,6 +32,8 @@ def copy_through(staging: Tensor, tensor: Tensor) -> Tensor:
 class Accelerator(Device):
     is_async = True
     logits_per_chunk = 2**29
+    flops_per_byte = 180.0
+    layer_overhead_bytes = 8e7
 
     def __init__(self, device_type: str) -> None:
         """`device_type` is `cuda` or `npu`. `torch.npu` has the same functions as `torch.cuda`."""
@@ -58,6 +61,15 @@ class Accelerator(Device):
 
     def _synchronize(self) -> None:
         self._module.current_stream().synchronize()
+
+    @contextmanager
+    def unordered_scatter(self) -> Iterator[None]:
+        was_deterministic = torch.are_deterministic_algorithms_enabled()
+        torch.use_deterministic_algorithms(False)
+        try:
+            yield
+        finally:
+            torch.use_deterministic_algorithms(was_deterministic)
 
     def download(self, tensors: list[Tensor]) -> Callable[[], list[Tensor]]:
         copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]

@@ -19,7 +19,8 @@ from rlctl.engine.jobs import scorers
 from rlctl.engine.jobs.fit import check_fit
 from rlctl.engine.jobs.inputs import open_splits, prepare, share_inputs
 from rlctl.engine.jobs.memory_plan import check_memory, memory_needed
-from rlctl.engine.jobs.servers import check_servers, locate_draft
+from rlctl.engine.jobs.servers import check_servers
+from rlctl.engine.jobs.speculation import check_speculation
 from rlctl.engine.jobs.trial import first_reward_input, rewarded_split, try_code
 from rlctl.engine.models import files, memory_estimate
 from rlctl.engine.models.model_info import adapter_size, check_tensors
@@ -128,7 +129,7 @@ def check(
         disk_bytes=_disk_bytes(recipe, shape, steps),
         notes=notes,
         versions=_versions(recipe) | servers,
-        draft_model=locate_draft(recipe, weights=weights),
+        draft_model=check_speculation(recipe, model, notes, weights=weights),
         recipe_table=recipe.model_dump(mode="json"),
     )
     notes += _notes(recipe, plan, trial.score, shutil.disk_usage(folder.root).free)

@@ -10,7 +10,6 @@ from packaging.version import Version
 from rlctl.config.recipe import Recipe
 from rlctl.config.schema.engine import Engine
 from rlctl.config.schema.rollout import Rollout
-from rlctl.engine.jobs.scorers import errors_at
 from rlctl.engine.models import files, quantization
 from rlctl.errors import BadInput, describe
 from rlctl.run.plan import ModelInfo
@@ -43,23 +42,6 @@ def check_servers(recipe: Recipe, models: Mapping[str, ModelInfo]) -> dict[str, 
     return versions
 
 
-def locate_draft(recipe: Recipe, *, weights: bool) -> str | None:
-    """Return the draft model's folder, downloading the model first, since a server may not reach the hub."""
-    rollout = recipe.rollout
-    uses_draft_model = recipe.generates and rollout.is_server and rollout.speculation == "eagle3"
-    if not uses_draft_model or not rollout.draft_model:
-        return None
-    folder = Path(rollout.draft_model)
-    if not folder.is_absolute():
-        # Many draft models have no safetensors files.
-        patterns = ["*.safetensors", "pytorch_model*.bin"] if weights else []
-        with errors_at("rollout", "draft_model"):
-            folder = files.download(rollout.draft_model, None, patterns)
-    if not (folder / "config.json").is_file():
-        raise BadInput("rollout.draft_model", f"{folder} has no config.json", "Give a folder or a hub name.")
-    return str(folder)
-
-
 def _installed(place: str, engine: Engine, package: str) -> str:
     """Return the version of a package in the server's environment."""
     python = engine.python or sys.executable
@@ -85,7 +67,7 @@ def _installed(place: str, engine: Engine, package: str) -> str:
 
 def _check_sglangs_device(rollout: Rollout, accelerator: str) -> None:
     fix = 'Set it to "none", or use rollout.engine = "vllm".'
-    if rollout.speculation != "none" and accelerator == "cpu":
+    if rollout.always_drafts and accelerator == "cpu":
         cause = "on a CPU, SGLang then takes the likeliest token, whatever the temperature"
         raise BadInput("rollout.speculation", cause, fix)
     if rollout.speculation == "ngram" and accelerator == "npu":

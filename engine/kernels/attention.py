@@ -26,6 +26,20 @@ class AttentionSettings(NamedTuple):
     """For each query head, a logit that joins the softmax and has no value."""
 
 
+class DecodeLayout(NamedTuple):
+    """Where the tokens of a decode step are. Each sequence has the same number of consecutive tokens."""
+
+    page_table: Tensor
+    """A row lists a sequence's pages. Those behind a sliding window may be page 0."""
+    positions: Tensor
+    """The position of each of a sequence's tokens, or -1 for a token that is only padding."""
+    last_positions: Tensor
+    """The largest position of each sequence. Only Triton's kernels read this and the following fields."""
+    tables: Tensor
+    """The addresses of a `split_kv.Schedule`'s tables, and then of the memory for the splits' results."""
+    lanes: int
+
+
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_SIZE)
 
@@ -125,14 +139,10 @@ def store_kv(qkv: Tensor, kv_heads: int, cache: Tensor, rows: Tensor, slots: Ten
     cache[slots] = qkv[rows, -2 * kv_heads :]
 
 
-def paged_decode(
-    qkv: Tensor, settings: AttentionSettings, cache: Tensor, page_table: Tensor, positions: Tensor
-) -> Tensor:
-    """Attend for one new token of each sequence.
-
-    A row of `page_table` lists a sequence's pages. Those behind a sliding window may be page 0.
-    """
-    query = qkv[:, : -2 * settings.kv_heads]
+def paged_decode(qkv: Tensor, settings: AttentionSettings, cache: Tensor, layout: DecodeLayout) -> Tensor:
+    """Attend for the new tokens of each sequence, whose keys and values must be in the KV cache already."""
+    query, positions = qkv[:, : -2 * settings.kv_heads], layout.positions.clamp(min=0).flatten()
+    page_table = layout.page_table.repeat_interleave(layout.positions.shape[1], 0)
     pages = cache.unflatten(0, (-1, PAGE_SIZE))
     last_pages = positions // PAGE_SIZE
     result = query.new_empty(query.shape)

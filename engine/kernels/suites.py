@@ -12,7 +12,7 @@ from torch import Tensor
 
 from rlctl.engine.kernels import attention, rowwise
 from rlctl.engine.kernels.activations import Glu
-from rlctl.engine.kernels.attention import AttentionSettings
+from rlctl.engine.kernels.attention import AttentionSettings, DecodeLayout
 from rlctl.engine.kernels.delta_net import torch_ops as torch_delta_net
 from rlctl.engine.kernels.delta_net.inputs import DeltaNetSizes, DeltaNetState, DeltaNetWeights
 from rlctl.engine.kernels.moe import torch_ops as torch_moe
@@ -24,7 +24,7 @@ from rlctl.engine.kernels.rowwise import NormSettings
 @dataclass(frozen=True)
 class AttentionKernels:
     store_kv: Callable[[Tensor, int, Tensor, Tensor, Tensor], None]
-    decode: Callable[[Tensor, AttentionSettings, Tensor, Tensor, Tensor], Tensor]
+    decode: Callable[[Tensor, AttentionSettings, Tensor, DecodeLayout], Tensor]
     extend: Callable[[Tensor, AttentionSettings, Tensor, Tensor, Packing], Tensor]
     prefill: Callable[[Tensor, AttentionSettings, Packing], Tensor]
     train: Callable[[Tensor, AttentionSettings, Packing], Tensor]
@@ -92,6 +92,7 @@ def triton_kernels() -> Kernels:
         triton_glu,
         triton_norm,
         triton_output_gate,
+        triton_paged_attention,
         triton_rope,
     )
     from rlctl.engine.kernels.delta_net import triton_ops as triton_delta_net
@@ -104,9 +105,9 @@ def triton_kernels() -> Kernels:
         triton_output_gate.split_gate,
         triton_glu.glu,
         AttentionKernels(
-            triton_attention.store_kv,
-            decode=triton_attention.paged_decode,
-            extend=triton_attention.paged_extend,
+            triton_paged_attention.store_kv,
+            decode=triton_paged_attention.paged_decode,
+            extend=triton_paged_attention.paged_extend,
             prefill=triton_attention.packed,
             train=triton_attention.packed,
         ),

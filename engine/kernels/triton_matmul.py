@@ -21,16 +21,19 @@ from rlctl.engine.kernels.triton_target import (
 )
 
 _MAX_ROWS = 512
-_BLOCK_M = 64
 
 
 class Tile(NamedTuple):
+    rows: int
     columns: int
     depth: int
     stages: int
+    warps: int = 4
 
 
-TILES = (Tile(32, 128, 8), Tile(64, 128, 6), Tile(128, 64, 8))
+TILES = (Tile(64, 32, 128, 8), Tile(64, 64, 128, 6), Tile(64, 128, 64, 8))
+# A multiprocessor runs three such programs, and so even a narrow matrix is read by many multiprocessors.
+SMALL_TILE = Tile(16, 16, 256, 4, warps=1)
 
 
 @DependentLaunch
@@ -61,15 +64,17 @@ def choose_tile(rows: Tensor, weight: Tensor) -> Tile | None:
         return None
     if not (_suits_tma(rows) and _suits_tma(weight)) or len(weight) % 8:
         return None
-    column_tiles = multiprocessors() // triton.cdiv(len(rows), _BLOCK_M)
-    return next((tile for tile in TILES if len(weight) <= column_tiles * tile.columns), None)
+    column_tiles = multiprocessors() // triton.cdiv(len(rows), TILES[0].rows)
+    tile = next((tile for tile in TILES if len(weight) <= column_tiles * tile.columns), None)
+    return SMALL_TILE if tile and len(rows) <= SMALL_TILE.rows else tile
 
 
 def linear(rows: Tensor, weight: Tensor, bias: Tensor | None, tile: Tile) -> Tensor:
     out = rows.new_empty(len(rows), len(weight))
-    _matmul_kernel[triton.cdiv(len(rows), _BLOCK_M), triton.cdiv(len(weight), tile.columns)](
-        TensorDescriptor.from_tensor(rows, [_BLOCK_M, tile.depth]),
+    _matmul_kernel[triton.cdiv(len(rows), tile.rows), triton.cdiv(len(weight), tile.columns)](
+        TensorDescriptor.from_tensor(rows, [tile.rows, tile.depth]),
         TensorDescriptor.from_tensor(weight, [tile.columns, tile.depth]),
-        bias, out, len(rows), *weight.shape, _BLOCK_M, tile.columns, tile.depth, num_stages=tile.stages,
+        bias, out, len(rows), *weight.shape, tile.rows, tile.columns, tile.depth,
+        num_stages=tile.stages, num_warps=tile.warps,
     )  # fmt: skip
     return out

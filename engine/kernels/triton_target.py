@@ -18,6 +18,8 @@ def is_hopper() -> bool:
 
 @cache
 def multiprocessors() -> int:
+    if triton.knobs.runtime.interpret:
+        return 1
     driver = triton.runtime.driver.active
     return int(driver.utils.get_device_properties(driver.get_current_device())["multiprocessor_count"])
 

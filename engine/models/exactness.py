@@ -30,6 +30,21 @@ def why_exact_is_impossible(model: ModelInfo, recipe: Recipe) -> str:
     return ""
 
 
+def why_no_speculation(model: ModelInfo, recipe: Recipe) -> str:
+    """Return why the native sampler cannot verify drafts for a model, or "" if it can.
+
+    Drafts depend on timing and are in no checkpoint, so they must not be able to change a bit.
+    """
+    accelerator = recipe.resources.accelerator
+    if not model.is_native:
+        return f"this model takes the transformers fallback: {model.path_reason}"
+    if any(layer.recurrent_state for layer in model.shape.layer_shapes):
+        return "a rejected draft cannot be taken out of Gated DeltaNet's recurrent state"
+    if accelerator != "cpu" and not runs_triton(accelerator, recipe.model.dtype, model.shape.head_dim):
+        return "this run has torch's kernels, which are batch-invariant only on a CPU"
+    return ""
+
+
 def _cpu_overhead(plan: Plan, recipe: Recipe) -> float:
     """Estimate the fraction that exactness adds to a step, by repeating attention a token at a time.
 

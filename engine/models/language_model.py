@@ -39,6 +39,8 @@ class DecoderOutput(NamedTuple):
     hidden: Tensor
     routings: list[Routing]
     """The choices of each MoE layer for every row. They are kept only while gradients are recorded."""
+    layer_inputs: list[Tensor]
+    """The hidden states before the layers that were asked for."""
 
 
 class TokenScores(NamedTuple):
@@ -157,7 +159,7 @@ class LanguageModel(nn.Module):
         # Unless the logits are to be saved, the backward pass recomputes them a chunk at a time. It starts
         # with the last chunk, so that chunk's logits can stay.
         dropped = 0 if keeps_logits else len(sizes) - 1
-        hidden_states, routings = self._run_decoder(batch)
+        hidden_states, routings, _ = self._run_decoder(batch)
         recomputed, *saved = hidden_states.split([sum(sizes[:dropped]), *sizes[dropped:]])
         lm_head = self.hf.get_output_embeddings().parameters() if self.separable_head else ()
         results = [in_chunks(score, recomputed, sizes[:dropped], lm_head)] if dropped else []
@@ -174,10 +176,10 @@ class LanguageModel(nn.Module):
         inputs = batch.inputs
         if isinstance(inputs, Packing):
             backend = TrainingBackend(self.kernels, inputs)
-            hidden, routings = self.forward_native(inputs.tokens, inputs.positions, backend)
+            hidden, routings, _ = self.forward_native(inputs.tokens, inputs.positions, backend)
         else:
             hidden, routings = self._forward_fallback(inputs), []
-        return DecoderOutput(hidden.index_select(0, batch.predicting_rows), routings)
+        return DecoderOutput(hidden.index_select(0, batch.predicting_rows), routings, [])
 
     def detached_lm_head(self) -> LmHead:
         """Return lm_head apart from the model, which must not be sharded."""
@@ -187,18 +189,23 @@ class LanguageModel(nn.Module):
         bias = None if lm_head.bias is None else lm_head.bias.detach()
         return LmHead(lm_head.weight.detach(), bias, self._logit_scaling)
 
-    def forward_native(self, tokens: Tensor, positions: Tensor, backend: MixerBackend) -> DecoderOutput:
+    def forward_native(
+        self, tokens: Tensor, positions: Tensor, backend: MixerBackend, read_layers: tuple[int, ...] = ()
+    ) -> DecoderOutput:
         """Run the decoder on a flat row of tokens. The backend decides what each token sees."""
         decoder = self.hf.get_decoder()
         x = decoder.embed_tokens(tokens)
         residual = torch.zeros_like(x)
         context = ForwardContext({rope: self._cos_sin(rope, positions) for rope in self._ropes}, backend)
-        routings = []
+        routings, inputs = [], {}
         for layer in decoder.layers:
+            if layer.index in read_layers:
+                inputs[layer.index] = x + residual
             x, residual, routing = layer(x, residual, context)
             if routing and torch.is_grad_enabled():
                 routings.append(routing)
-        return DecoderOutput(self._final_norm.fused_add(x, residual)[0], routings)
+        hidden = self._final_norm.fused_add(x, residual)[0]
+        return DecoderOutput(hidden, routings, [inputs[index] for index in read_layers])
 
     def _cos_sin(self, rope: Rope, positions: Tensor) -> tuple[Tensor, Tensor]:
         """Most families repeat the angles for the second half of the rotated values. That half is dropped."""

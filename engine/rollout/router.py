@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from rlctl.config.recipe import Recipe
-from rlctl.engine.common.trajectory import Completion, Request
+from rlctl.engine.common.trajectory import Completion, DraftCounts, Request
 from rlctl.engine.profiling.step_timer import StepTimer
 from rlctl.engine.rollout.dispatch import Dispatcher
 from rlctl.engine.rollout.sampler_pool import SamplerPool
@@ -23,7 +23,8 @@ class RolloutRouter:
     ) -> None:
         self._workers = workers
         self._version = 0
-        self._speculates = recipe.rollout.is_server and recipe.rollout.speculation != "none"
+        self._servers_draft = recipe.rollout.is_server and recipe.rollout.always_drafts
+        self._drafts: list[DraftCounts] = []
         self._policy_pool: SamplerPool | None = None
         """None if the train workers sample the policy themselves, and so need no weight sync."""
         if pool := workers.pools.get("policy"):
@@ -44,6 +45,8 @@ class RolloutRouter:
 
     async def sample(self, request: Request) -> Completion:
         completion = await self._samplers[request.model].sample(request)
+        if completion.drafts.drafted:
+            self._drafts.append(completion.drafts)
         if request.model == "policy" and not self._policy_pool:
             return replace(completion, version=self._version)
         return completion
@@ -70,10 +73,10 @@ class RolloutRouter:
 
     async def take_metrics(self) -> dict[str, float]:
         """Return the acceptance rate of speculative decoding since the last call, if there is one."""
-        if not (self._speculates and self._policy_pool):
-            return {}
-        await self._policy_pool.release_trainers_devices()  # a server found dead now is restarted at once
-        replicas = await self._workers.pools["policy"].call_all(ServerWorker.take_draft_counts)
-        drafted = sum(counts.drafted for counts in replicas)
-        accepted = sum(counts.accepted for counts in replicas)
+        drafts, self._drafts = self._drafts, []
+        if self._servers_draft and self._policy_pool:
+            await self._policy_pool.release_trainers_devices()  # a server found dead now is restarted at once
+            drafts += await self._workers.pools["policy"].call_all(ServerWorker.take_draft_counts)
+        drafted = sum(counts.drafted for counts in drafts)
+        accepted = sum(counts.accepted for counts in drafts)
         return {"speculation/acceptance": accepted / drafted} if drafted else {}

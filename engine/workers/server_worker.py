@@ -11,9 +11,9 @@ import numpy as np
 from torch import Tensor
 
 from rlctl.engine.common.concurrency import gather_or_cancel
-from rlctl.engine.common.trajectory import Completion, Floats, Key, Request, Trajectory
+from rlctl.engine.common.trajectory import Completion, DraftCounts, Floats, Key, Request, Trajectory
 from rlctl.engine.inference.servers import top_tokens
-from rlctl.engine.inference.servers.backend import DraftCounts, ScoredToken
+from rlctl.engine.inference.servers.backend import ScoredToken
 from rlctl.engine.inference.servers.config import server_config
 from rlctl.engine.inference.weight_buckets import Bucket
 from rlctl.engine.models.memory_estimate import MemorySettings

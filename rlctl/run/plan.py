@@ -152,7 +152,7 @@ class Plan(Inputs, frozen=True, kw_only=True, dict=True):
     scorers: dict[str, ModelInfo] = {}
     """Teachers and reward models, by their place in the recipe."""
     draft_model: str | None = None
-    """The folder of the draft model for a server's speculative decoding."""
+    """The folder of the draft model for speculative decoding."""
     sandbox: str = ""
     """The kind of sandbox that the check found, if the run needs a sandbox."""
     real_tokens: int = 0

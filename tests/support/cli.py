@@ -98,7 +98,7 @@ def pid_of(shown, role):
 
 
 def without_timings(steps):
-    measured = ("time/", "memory/", "tokens_per_s", "prefill_tokens", "eval/prefill_tokens")
+    measured = ("time/", "memory/", "tokens_per_s", "prefill_tokens", "eval/prefill_tokens", "speculation/")
     return [{name: value for name, value in step.items() if not name.startswith(measured)} for step in steps]
 
 

@@ -16,6 +16,7 @@ from triton.runtime.errors import OutOfResources
 from rlctl.engine.common.trajectory import Key, Request, Trajectory
 from rlctl.engine.devices import Device
 from rlctl.engine.inference.native.sampler import NativeSampler
+from rlctl.engine.inference.native.speculation.drafter import Drafter
 from rlctl.engine.kernels import triton_matmul
 from rlctl.engine.kernels.triton_target import is_hopper
 from rlctl.engine.models import language_model
@@ -54,7 +55,8 @@ def train_and_sample(folder):
     batch = collate([Trajectory(key, segments, "length")], device.torch, packed=True)
     model(batch, 1.0).logprobs.sum().backward()
 
-    sampler = NativeSampler(model, info, device, MemorySettings(256, False, 1), 64, 1, 1.0)
+    device.best_seconds = lambda step: 1.0  # with its positions zeroed, a trial step would advance
+    sampler = NativeSampler(model, Drafter(), info, device, MemorySettings(256, False, 1), 64, 1, 1.0)
     sampler.add({0: Request(key, [2, 3], 2, 0.0)})
     while sampler.busy:
         sampler.step()

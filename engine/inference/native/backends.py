@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from rlctl.engine.inference.native.kv_cache import PagedKVCache
-from rlctl.engine.kernels.attention import PAGE_SIZE, AttentionSettings
+from rlctl.engine.kernels.attention import PAGE_SIZE, AttentionSettings, DecodeLayout
 from rlctl.engine.kernels.delta_net.inputs import DeltaNetState, DeltaNetWeights
 from rlctl.engine.kernels.packing import Packing
 
@@ -75,27 +75,27 @@ class ExtendBackend(_CacheBackend):
 
 
 class DecodeBackend(_CacheBackend):
-    """Runs one new token of each sequence. A CUDA graph can capture it, from its construction on."""
+    """Runs as many new tokens of each sequence. A CUDA graph can capture it, from its construction on.
 
-    def __init__(
-        self, cache: PagedKVCache, page_tables: list[Tensor], positions: Tensor, ended: Tensor | None
-    ) -> None:
-        """`ended` marks the rows whose state must stay as it is. A model without a state needs no marks."""
-        rows, writes = torch.arange(len(positions), device=positions.device), []
-        entries, in_page = (positions // PAGE_SIZE)[:, None], positions % PAGE_SIZE
-        for kind, page_table in zip(cache.pools, page_tables, strict=True):
-            if kind.is_state:
-                assert ended is not None
-                writes.append(Writes(rows, page_table[:, 0].masked_fill(ended, 0)))
-            else:
-                writes.append(Writes(rows, page_table.gather(1, entries)[:, 0].long() * PAGE_SIZE + in_page))
+    Padding writes to page 0. A model with a recurrent state can run only one token of each sequence.
+    """
+
+    def __init__(self, cache: PagedKVCache, layouts: list[DecodeLayout]) -> None:
+        """`layouts` has an entry for each pool."""
+        positions = layouts[0].positions
+        rows, writes = torch.arange(positions.numel(), device=positions.device), []
+        is_padding, entries = positions < 0, positions.clamp(min=0) // PAGE_SIZE
+        for kind, layout in zip(cache.pools, layouts, strict=True):
+            slots = layout.page_table
+            if not kind.is_state:
+                slots = torch.add(positions % PAGE_SIZE, slots.gather(1, entries), alpha=PAGE_SIZE)
+            writes.append(Writes(rows, slots.masked_fill(is_padding, 0).flatten()))
         super().__init__(cache, writes)
-        self._page_tables, self._positions = page_tables, positions
+        self._layouts = layouts
 
     def attention(self, layer: int, qkv: Tensor, settings: AttentionSettings) -> Tensor:
         cache = self._store_kv(layer, qkv, settings)
-        page_table = self._page_tables[self._cache.pool_of[layer]]
-        return self._kernels.attention.decode(qkv, settings, cache, page_table, self._positions)
+        return self._kernels.attention.decode(qkv, settings, cache, self._layouts[self._cache.pool_of[layer]])
 
     def delta_net(self, layer: int, projected: Tensor, weights: DeltaNetWeights) -> Tensor:
         slots = self._writes[self._cache.pool_of[layer]].slots

@@ -1,11 +1,11 @@
 """The tensors of the cache: KV pages for attention, and each sequence's state for Gated DeltaNet.
 
-Page 0 of a pool belongs to no sequence: it takes the writes of a CUDA graph's padding rows.
+Page 0 of a pool belongs to no sequence: it takes the writes of padding, and of sequences that have ended.
 """
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import torch
@@ -37,10 +37,12 @@ def _layout(
 
 
 class PagedKVCache:
-    def __init__(self, model: LanguageModel) -> None:
+    def __init__(self, model: LanguageModel, draft_layers: Iterable[Attention] = ()) -> None:
         self._like: Tensor = model.hf.get_input_embeddings().weight
-        self.kernels, self._triton = model.kernels, model.triton
-        self._layouts = [_layout(spec.mixer, self.kernels, self._like.dtype) for spec in model.layer_specs]
+        self.kernels, self.is_triton = model.kernels, model.triton
+        mixers = [*(spec.mixer for spec in model.layer_specs), *draft_layers]
+        self._layouts = [_layout(mixer, self.kernels, self._like.dtype) for mixer in mixers]
+        self.attention = {layer: mixer for layer, mixer in enumerate(mixers) if isinstance(mixer, Attention)}
         self.page_bytes: Counter[PoolKind] = Counter()
         """The bytes of a page of each pool, over all of the pool's layers."""
         for kind, buffers in self._layouts:
@@ -55,7 +57,7 @@ class PagedKVCache:
 
     def allocate(self, sizes: Mapping[PoolKind, int]) -> None:
         # torch's attention multiplies a masked slot by 0, so it must not be NaN. Triton's never reads it.
-        new = self._like.new_empty if self._triton else self._like.new_zeros
+        new = self._like.new_empty if self.is_triton else self._like.new_zeros
         self.tensors = [
             [new(((sizes[kind] + 1) * shape[0], *shape[1:]), dtype=dtype) for shape, dtype in buffers]
             for kind, buffers in self._layouts
@@ -68,7 +70,7 @@ class PagedKVCache:
 
     def handles(self, layer: int) -> list[Tensor]:
         """Return a layer's tensors as the kernels take them. Triton's kernels take their addresses."""
-        if not self._triton:
+        if not self.is_triton:
             return self.tensors[layer]
         first = sum(self._counts[:layer])
         return list(self._addresses[first : first + self._counts[layer]])

@@ -8,12 +8,13 @@ import numpy as np
 import torch
 from torch.profiler import record_function
 
-from rlctl.engine.common.trajectory import Completion, Key, Request
+from rlctl.engine.common.trajectory import Completion, DraftCounts, Key, Request
 from rlctl.engine.devices import Device
 from rlctl.engine.inference.native.kv_cache import PagedKVCache
 from rlctl.engine.inference.native.model_runner import ModelRunner, PendingTokens
 from rlctl.engine.inference.native.page_allocator import PageAllocator, size_pools
 from rlctl.engine.inference.native.scheduler import Scheduler
+from rlctl.engine.inference.native.speculation.drafter import Drafter
 from rlctl.engine.kernels.attention import PAGE_SIZE, pages_for
 from rlctl.engine.models.language_model import LanguageModel
 from rlctl.engine.models.memory_estimate import MemorySettings
@@ -26,6 +27,7 @@ class NativeSampler:
     def __init__(
         self,
         model: LanguageModel,
+        drafter: Drafter,
         info: ModelInfo,
         device: Device,
         settings: MemorySettings,
@@ -38,9 +40,9 @@ class NativeSampler:
         self._max_sequences, self._memory_fraction = max_sequences, memory_fraction
         self._stop_tokens = frozenset(info.stop_tokens)
         self._max_pages = pages_for(longest_sequence)
-        self._cache = PagedKVCache(model)
+        self._cache = PagedKVCache(model, drafter.cached_layers)
         self._runner = ModelRunner(
-            model, self._cache, device, settings.batch_size, self._max_pages, info.stop_tokens
+            model, drafter, self._cache, device, settings.batch_size, longest_sequence, info.stop_tokens
         )
         self._scheduler: Scheduler | None = None
         """The scheduler exists only while the KV cache is allocated."""
@@ -96,30 +98,35 @@ class NativeSampler:
         if groups := scheduler.schedule_prefill():
             with record_function("prefill"):
                 return self._runner.prefill(groups)
-        seqs, count = scheduler.schedule_decode(self._device.decode_steps)
+        seqs, launch = scheduler.schedule_decode(self._runner.plan_decode(scheduler.running))
         with record_function("decode"):
-            return self._runner.decode(seqs, count, self._unread) if seqs else None
+            return self._runner.decode(seqs, launch) if seqs else None
 
     def _read(self, pending: PendingTokens, scheduler: Scheduler) -> dict[int, Completion]:
         finished = {}
         columns = [column.tolist() for column in pending.fetch()]
-        for seq, tokens, logprobs, entropy in zip(pending.seqs, *columns, strict=True):
+        for seq, counts, tokens, logprobs, entropy in zip(pending.seqs, *columns, strict=True):
             if seq not in scheduler:  # it was cancelled, or ended in the previous launch
                 continue
-            stop = next((index + 1 for index, token in enumerate(tokens) if token in self._stop_tokens), None)
-            seq.tokens += tokens[:stop]
-            seq.logprobs.extend(logprobs[:stop])
-            seq.entropy.extend(entropy[:stop])
-            if stop or len(seq.tokens) == seq.request.max_tokens:
+            count, drafted, accepted = counts
+            seq.launched -= pending.most_tokens - count
+            seq.tokens += tokens[:count]
+            seq.logprobs.extend(logprobs[:count])
+            seq.entropy.extend(entropy[:count])
+            seq.drafted += drafted
+            seq.accepted += accepted
+            stopped = seq.tokens[-1] in self._stop_tokens
+            if stopped or len(seq.tokens) == seq.request.max_tokens:
                 finished[seq.id] = Completion(
                     seq.tokens,
                     np.array(seq.logprobs, np.float32),
                     np.array(seq.entropy, np.float32),
-                    "stop" if stop else "length",
+                    "stop" if stopped else "length",
                     seq.prefilled,
+                    drafts=DraftCounts(seq.drafted, seq.accepted),
                 )
                 self._lengths.append(len(seq.request.prompt) + len(seq.tokens))
-                if stop and seq.request.may_continue:
+                if stopped and seq.request.may_continue:
                     scheduler.cache_prefix(seq)
         scheduler.remove(finished)
         return finished

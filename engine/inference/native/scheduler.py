@@ -8,12 +8,12 @@ Between two turns, an episode's pages stay in a prefix cache. They are evicted b
 preempted, but for a new sequence only if nothing else can run.
 """
 
-from collections.abc import Iterable, Mapping
-from itertools import groupby, islice
+from collections.abc import Collection, Iterable, Mapping
+from itertools import count, groupby, islice
 
 from rlctl.engine.common.trajectory import Key, Request
 from rlctl.engine.inference.native.page_allocator import PageAllocator
-from rlctl.engine.inference.native.sequence import Sequence
+from rlctl.engine.inference.native.sequence import Launch, Sequence, SharedPrefix
 
 
 class Scheduler:
@@ -26,6 +26,11 @@ class Scheduler:
         """The finished turn of each episode that is between two turns."""
         self._cache_hits: dict[int, Sequence] = {}
         """Next turns that have taken their pages from the prefix cache, and wait to run."""
+        self._group_numbers = count()
+
+    @property
+    def running(self) -> Collection[Sequence]:
+        return self._running.values()
 
     def __len__(self) -> int:
         return len(self._waiting) + len(self._running) + len(self._cache_hits)
@@ -40,7 +45,7 @@ class Scheduler:
                 prefix = previous.request.prompt + previous.tokens[:-1]
                 if request.prompt[:-1][: len(prefix)] == prefix:
                     seq.pages, previous.pages = previous.pages, []
-                    seq.cached = len(prefix)
+                    seq.cached, seq.prefix = len(prefix), previous.prefix
                 self.evict([request.key.episode])
             queue = self._cache_hits if seq.cached else self._waiting
             queue[id] = seq
@@ -118,7 +123,9 @@ class Scheduler:
             self._running |= {seq.id: seq for seq in group}
             groups.append(group)
         for group in groups:
+            prefix = SharedPrefix(next(self._group_numbers), len(group[0].request.prompt))
             for seq in group:
+                seq.prefix = prefix
                 del self._waiting[seq.id]
         return groups
 
@@ -127,15 +134,20 @@ class Scheduler:
         running = len(self._running) + len(group)
         return running <= self._batch_size and self._pages.fits(group, spare=running if running > 1 else 0)
 
-    def schedule_decode(self, max_steps: int) -> tuple[list[Sequence], int]:
-        """Return the sequences to decode and the number of steps, with pages allocated for those steps."""
-        seqs = [seq for seq in self._running.values() if seq.launched < seq.request.max_tokens]
-        steps = min([max_steps, *(seq.request.max_tokens - seq.launched for seq in seqs)])
+    def schedule_decode(self, largest: Launch) -> tuple[list[Sequence], Launch]:
+        """Return the sequences to decode, by group, and their launch. Pages are allocated for the launch.
+
+        There is nothing to decode while every sequence may have reached its limit in an unread launch.
+        """
+        seqs = list(self._running.values())
+        remaining = max((seq.request.max_tokens - seq.launched for seq in seqs), default=0)
+        if remaining <= 0:
+            return [], largest
+        launch = largest._replace(steps=min(largest.steps, remaining))
         for seq in seqs:
             self._pages.slide(seq, seq.last_read_position)
         for seq in seqs:
-            # A token enters the KV cache when it is an input, so the last token never does.
-            while seq.id in self._running and not self._pages.grow(seq, seq.length + steps - 1):
+            while seq.id in self._running and not self._pages.grow(seq, seq.cached_after(launch)):
                 if not self._reclaim():
                     self._preempt(next(reversed(self._running.values())))
-        return [seq for seq in seqs if seq.id in self._running], steps
+        return sorted(self._running.values(), key=lambda seq: seq.prefix.group), launch

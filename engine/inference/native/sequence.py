@@ -1,9 +1,31 @@
 """A request while the sampler works on it."""
 
+import zlib
 from array import array
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
 
 from rlctl.engine.common.trajectory import Floats, Request
+
+
+class Launch(NamedTuple):
+    """Decode steps that run before the host reads their tokens."""
+
+    steps: int
+    width: int = 1
+    """The inputs of a sequence in each step: its last token, and its drafts."""
+
+    @property
+    def most_tokens(self) -> int:
+        return self.steps * self.width
+
+
+class SharedPrefix(NamedTuple):
+    """A prompt that was prefilled once for several sequences, which therefore have the same keys for it."""
+
+    group: int = 0
+    length: int = 0
 
 
 @dataclass(eq=False)
@@ -19,10 +41,29 @@ class Sequence:
     logprobs: "array[float]" = field(default_factory=lambda: array("f"))
     entropy: "array[float]" = field(default_factory=lambda: array("f"))
     launched: int = 0
-    """The number of completion tokens, including those that the host has not read from the device yet."""
+    """The number of completion tokens. For a launch that the host has not read yet, this counts the most."""
     cached: int = 0
     """The number of prompt tokens that the episode's previous turn left in `pages`."""
+    prefix: SharedPrefix = field(default_factory=SharedPrefix)
     prefilled: int = 0
+    drafted: int = 0
+    accepted: int = 0
+
+    @cached_property
+    def group_hash(self) -> int:
+        """A number of 63 bits, which all turns of all of a group's episodes share."""
+        return zlib.crc32(repr(self.request.key._replace(sample=0, turn=0)).encode()) << 31
+
+    @property
+    def max_length(self) -> int:
+        return len(self.request.prompt) + self.request.max_tokens
+
+    def cached_after(self, launch: Launch) -> int:
+        """Return the most tokens that the KV cache can hold of this sequence after one more launch.
+
+        A token enters the cache when it is an input, so the last token never does. A draft model runs ahead.
+        """
+        return min(self.length + launch.most_tokens + launch.width - 1, self.max_length) - 1
 
     @property
     def length(self) -> int:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from rlctl.engine.common.trajectory import Request, keyed_bits
+from rlctl.engine.common.trajectory import DraftCounts, Request, keyed_bits
 from rlctl.engine.inference.servers.config import ServerConfig
 
 
@@ -23,13 +23,6 @@ class ScoredToken(NamedTuple):
 
     logprob: float
     top_logprobs: dict[int, float]
-
-
-class DraftCounts(NamedTuple):
-    """The draft tokens of speculative decoding, and how many of them were accepted."""
-
-    drafted: int
-    accepted: int
 
 
 class Send(Protocol):

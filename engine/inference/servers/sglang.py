@@ -8,9 +8,9 @@ import socket
 from pathlib import Path
 from typing import Any
 
-from rlctl.engine.common.trajectory import Request
+from rlctl.engine.common.trajectory import DraftCounts, Request
 from rlctl.engine.inference.servers import backend
-from rlctl.engine.inference.servers.backend import DraftCounts, ScoredToken, ServerBackend, ServerCompletion
+from rlctl.engine.inference.servers.backend import ScoredToken, ServerBackend, ServerCompletion
 from rlctl.engine.inference.servers.config import ServerConfig
 from rlctl.errors import RlctlError
 
@@ -36,7 +36,7 @@ class Sglang(ServerBackend):
         config, settings, rollout = self.config, self.config.settings, self.config.rollout
         keys = config.folder / "keys.yaml"  # on the command line, `ps` would show the key
         keys.write_text(json.dumps({"api-key": self._key}))
-        margin = _RESERVED_TOKENS + (0 if rollout.speculation == "none" else 2 * (rollout.draft_tokens + 1))
+        margin = _RESERVED_TOKENS + (2 * (rollout.draft_tokens + 1) if rollout.always_drafts else 0)
         defaults: dict[str, object] = {
             "max_running_requests": config.batch_size,
             "grammar_backend": "none",
@@ -53,7 +53,7 @@ class Sglang(ServerBackend):
             }
         elif not settings.devices_per_node:
             defaults |= {"enable_memory_saver": True, "enable_weights_cpu_backup": True}
-        if rollout.speculation != "none":
+        if rollout.always_drafts:
             if config.draft_model:
                 defaults |= {"speculative_num_steps": rollout.draft_tokens, "speculative_eagle_topk": 1}
             defaults |= {

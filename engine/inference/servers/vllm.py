@@ -6,9 +6,9 @@ import re
 from pathlib import Path
 from typing import Any
 
-from rlctl.engine.common.trajectory import Request
+from rlctl.engine.common.trajectory import DraftCounts, Request
 from rlctl.engine.inference.servers import backend
-from rlctl.engine.inference.servers.backend import DraftCounts, ScoredToken, ServerBackend, ServerCompletion
+from rlctl.engine.inference.servers.backend import ScoredToken, ServerBackend, ServerCompletion
 from rlctl.engine.inference.servers.config import ServerConfig
 from rlctl.errors import RlctlError
 
@@ -39,7 +39,7 @@ class Vllm(ServerBackend):
             defaults["enable_sleep_mode"] = not settings.devices_per_node
         if config.accelerator == "npu":  # weights in the chip's own layout cannot be replaced
             defaults["additional_config"] = {"weight_nz_mode": 0}
-        if rollout.speculation != "none":
+        if rollout.always_drafts:
             speculation = {"method": rollout.speculation, "num_speculative_tokens": rollout.draft_tokens}
             draft_model = {"model": config.draft_model} if config.draft_model else {}
             defaults["speculative_config"] = speculation | draft_model

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from rlctl.engine.common.trajectory import Completion, Key, Request
 from rlctl.engine.inference.fallback_sampler import FallbackSampler
 from rlctl.engine.inference.native.sampler import NativeSampler
+from rlctl.engine.inference.native.speculation.choice import build_drafter
 from rlctl.engine.models import memory_estimate
 from rlctl.engine.models.memory_estimate import MemorySettings
 from rlctl.engine.workers.parts.loader import ModelLoader
@@ -48,7 +49,10 @@ class Generator:
             longest = plan.longest_prompt_tokens + loader.recipe.rollout.max_response_tokens
             cached = memory_estimate.max_completions(plan) if loader.recipe.tool else settings.batch_size
             share = 1.0 if name == "policy" else 1 / self._teacher_count  # teachers generate at the same time
-            self._samplers[name] = NativeSampler(model, info, loader.device, settings, longest, cached, share)
+            drafter = build_drafter(plan, info, model, loader.device, settings.batch_size)
+            self._samplers[name] = NativeSampler(
+                model, drafter, info, loader.device, settings, longest, cached, share
+            )
         else:
             self._samplers[name] = FallbackSampler(model, info, loader.device, settings.batch_size)
         return self._samplers[name]

@@ -27,12 +27,13 @@ class Rollout(Engine):
     max_staleness_steps: Annotated[int, Field(ge=0, le=64)] = 0
     """For asynchronous training, how many steps generation may run ahead of training. No token is trained on
     more than this many steps after it was sampled. This needs `devices_per_node`."""
-    speculation: Literal["none", "ngram", "eagle3"] = "none"
-    """The speculative decoding method of a vLLM or SGLang server."""
+    speculation: Literal["auto", "none", "ngram", "eagle3"] = "auto"
+    """The speculative decoding method. In the native sampler it changes no result, and `auto` takes n-gram
+    drafts while they pay. For a server, `auto` is `none`."""
     draft_model: ModelPath | None = None
     """For `eagle3`, the folder or hub name of the draft model."""
     draft_tokens: Annotated[int, Field(ge=1, le=64)] = 3
-    """The number of draft tokens in each step of speculative decoding."""
+    """The number of draft tokens in each step of `ngram` or `eagle3`."""
     deterministic: bool = False
     """Whether SGLang runs in its deterministic mode, in which a completion depends on its seed and not on its
     batch."""
@@ -41,3 +42,7 @@ class Rollout(Engine):
     bucket_mib: Annotated[int, Field(ge=1, le=2**16)] = 512
     """The size of the buckets in which weights are synced. A larger tensor gets a bucket of its own. An OOM
     in weight sync lowers the size."""
+
+    @property
+    def always_drafts(self) -> bool:
+        return self.speculation in ("ngram", "eagle3")

@@ -49,7 +49,7 @@ def check_engines(recipe: Recipe) -> None:
 
 def _check_rollout(recipe: Recipe) -> None:
     rollout = recipe.rollout
-    if rollout.is_server and rollout.speculation == "eagle3" and not rollout.draft_model:
+    if rollout.speculation == "eagle3" and not rollout.draft_model:
         fix = "Name a draft model that was trained for the policy."
         raise BadInput("rollout.draft_model", "eagle3 needs a draft model", fix)
     if (

@@ -91,17 +91,17 @@ def _unused_engine_keys(recipe: Recipe) -> Iterator[UnusedKeys]:
         yield UnusedKeys("rollout", _ALL, "nothing is sampled")
     for place, engine in engines(recipe).items():
         if not engine.is_server:
-            rollout_keys = " speculation draft_model draft_tokens deterministic" if place == "rollout" else ""
+            rollout_keys = " deterministic" if place == "rollout" else ""
             yield UnusedKeys(place, _SERVER_KEYS + rollout_keys, f'{place}.engine is "native"')
     rollout = recipe.rollout
     if recipe.is_colocated:
         yield UnusedKeys("rollout", "weight_transfer bucket_mib", "the trainers themselves sample")
     if rollout.engine == "vllm":
         yield UnusedKeys("rollout", "deterministic", 'rollout.engine is not "sglang"')
-    if rollout.is_server and rollout.speculation != "eagle3":
+    if recipe.generates and rollout.speculation != "eagle3":
         yield UnusedKeys("rollout", "draft_model", "only eagle3 uses a draft model")
-    if rollout.is_server and rollout.speculation == "none":
-        yield UnusedKeys("rollout", "draft_tokens", 'rollout.speculation is "none"')
+    if recipe.generates and not rollout.always_drafts:
+        yield UnusedKeys("rollout", "draft_tokens", f'rollout.speculation is "{rollout.speculation}"')
 
 
 def _reward_and_guard_notes(recipe: Recipe) -> Iterator[str]:

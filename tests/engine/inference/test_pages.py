@@ -7,6 +7,7 @@ import pytest
 from rlctl.engine.common.trajectory import Key, Request
 from rlctl.engine.inference.native.page_allocator import PageAllocator, PoolKind, size_pools
 from rlctl.engine.inference.native.scheduler import Scheduler
+from rlctl.engine.inference.native.sequence import Launch
 
 FULL, WINDOW, STATE = PoolKind(), PoolKind(window=100), PoolKind(is_state=True)
 
@@ -19,8 +20,8 @@ def group_of(prompt_len, samples, max_tokens, first_id=0):
 
 def advance(seqs, steps):
     for seq in seqs:
-        seq.launched += steps
-        seq.tokens += [0] * steps
+        seq.launched = min(seq.launched + steps, seq.request.max_tokens)
+        seq.tokens = [0] * seq.launched
 
 
 def test_a_sliding_window_decodes_a_thousand_tokens_in_three_pages():
@@ -29,7 +30,7 @@ def test_a_sliding_window_decodes_a_thousand_tokens_in_three_pages():
     ((seq,),) = scheduler.schedule_prefill()
     advance([seq], 1)
     for _ in range(999):
-        assert scheduler.schedule_decode(1) == ([seq], 1)
+        assert scheduler.schedule_decode(Launch(1)) == ([seq], Launch(1))
         advance([seq], 1)
     assert [entry for entry, page in enumerate(seq.pages[0]) if page] == [21, 22, 23]  # keys 1399 to 1498
 
@@ -52,7 +53,7 @@ def test_under_pressure_every_sequence_ends_writes_only_its_own_pages_and_gives_
     while scheduler:
         seqs, steps = [seq for group in scheduler.schedule_prefill() for seq in group], 1
         if not seqs:
-            seqs, steps = scheduler.schedule_decode(8)
+            seqs, (steps, _) = scheduler.schedule_decode(Launch(8))
         advance(seqs, steps)
         for pool, kind in enumerate(sizes):
             written = [seq.pages[pool][-1] for seq in seqs if kind.is_state or len(seq.tokens) > 1]

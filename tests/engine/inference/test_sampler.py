@@ -12,6 +12,7 @@ import torch
 from rlctl.engine import devices
 from rlctl.engine.common.trajectory import Key, Request
 from rlctl.engine.inference.native import sampler as sampler_module
+from rlctl.engine.inference.native.decode_graphs import DecodeGraphs
 from rlctl.engine.inference.native.model_runner import ModelRunner
 from rlctl.engine.inference.native.page_allocator import PageAllocator, PoolKind
 from rlctl.engine.inference.native.scheduler import Scheduler
@@ -22,6 +23,7 @@ from tests.support.local import ACCELERATORS, LocalGroup, loaded_worker, sample_
 from tests.support.models import ARCHITECTURES, NATIVE, VOCABULARY, load_plain, make_model
 from tests.support.recipes import write_recipe
 from tests.support.reference import chosen, distributions, logprobs_and_entropy
+from tests.support.sampling import as_bits, requests
 
 STOPS = [1, *range(VOCABULARY - 15, VOCABULARY)]
 
@@ -34,26 +36,6 @@ def folder_of(model_of, tmp_path_factory):
         return stage(write_recipe(tmp_path_factory.mktemp("sampler"), model_of(architecture), **tables))
 
     return folder
-
-
-def requests(lengths, samples=1, temperature=1.0, max_tokens=40):
-    return [
-        Request(
-            Key(1, "train", 1, prompt=length, sample=sample),
-            np.random.default_rng(length).integers(2, 200, length).tolist(),
-            max_tokens,
-            temperature,
-        )
-        for length in lengths
-        for sample in range(samples)
-    ]
-
-
-def as_bits(completions):
-    return [
-        (completion.tokens, completion.logprobs.tobytes(), completion.entropy.tobytes(), completion.finish)
-        for completion in completions
-    ]
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -280,11 +262,9 @@ def test_preempted_completions_are_recomputed_within_the_token_budget():
     ]
 
 
-def test_a_thinning_batch_takes_the_smallest_graph_that_is_no_slower_than_a_larger(folder_of, monkeypatch):
+def test_a_thinning_batch_takes_the_smallest_graph_that_is_no_slower_than_a_larger(monkeypatch):
     times = {16: 9.0, 32: 1.0, 48: 4.0, 64: 2.0, 96: 3.0}
-    monkeypatch.setattr(devices.Device, "best_seconds", lambda self, step: times[len(step().tokens)])
-    sampler = loaded_worker(folder_of("qwen3"), batch_size=90).inference.generator.sampler("policy")
-    sampler.add({})
-    with torch.no_grad():
-        rows = [sampler._runner._graph_for(completions)[0] for completions in (90, 65, 64, 40, 32, 1)]
-    assert rows == [96, 96, 64, 64, 32, 32]
+    monkeypatch.setattr(devices.Device, "best_seconds", lambda self, step: step())
+    graphs = DecodeGraphs(devices.Device(), lambda rows, width: times[rows])
+    graphs.capture(width=1, batch_size=90)
+    assert [graphs.smallest(size, 1)[0] for size in (90, 65, 64, 40, 32, 1)] == [96, 96, 64, 64, 32, 32]

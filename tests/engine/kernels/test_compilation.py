@@ -27,6 +27,6 @@ def test_a_models_kernels_compile_for_a_gpu_and_fit_its_shared_memory(
     environment = os.environ | {"TRITON_INTERPRET": "0"}
     result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr
-    assert {"_packed_kernel", "_decode_kernel", "_sum_splits_kernel", particular} <= set(
+    assert {"_packed_kernel", "_decode_kernel", "_merge_kernel", "_sum_splits_kernel", particular} <= set(
         result.stdout.split()
     )

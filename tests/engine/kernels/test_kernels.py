@@ -1,13 +1,23 @@
 """The kernels against plain float64 arithmetic. Triton's run on a GPU, or else in its interpreter."""
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
 from rlctl.engine import devices
-from rlctl.engine.kernels import attention, matmul, suites, triton_attention_backward, triton_vocabulary
+from rlctl.engine.kernels import (
+    attention,
+    matmul,
+    split_kv,
+    suites,
+    triton_attention,
+    triton_attention_backward,
+    triton_paged_attention,
+    triton_vocabulary,
+)
 from rlctl.engine.kernels.activations import Glu
-from rlctl.engine.kernels.attention import PAGE_SIZE, AttentionSettings
+from rlctl.engine.kernels.attention import PAGE_SIZE, AttentionSettings, DecodeLayout
 from rlctl.engine.kernels.packing import Packing
 from rlctl.engine.kernels.rowwise import NormSettings
 
@@ -192,10 +202,39 @@ def behind_the_window_freed(pages, positions, window):
     return pages * (last_keys > positions[:, None] - (window or torch.inf))
 
 
+def decode(qkv, settings, address, page_table, positions, prefix_len=0):
+    """Run Triton's decode kernels on one group of sequences. `positions` is [sequences, tokens].
+
+    A tile gets one segment too many, as it can in a draft model, and so takes two passes.
+    """
+    first, (_, heads, dim) = positions[:, 0].cpu().numpy(), qkv.shape
+    last = np.minimum(np.maximum(first, prefix_len) + 70, page_table.shape[1] * PAGE_SIZE - 1)
+    seqs = split_kv.DecodedSequences(first, last, np.zeros_like(first), np.full_like(first, prefix_len))
+    lanes, segments = triton_paged_attention.schedule_sizes(
+        heads - 2 * settings.kv_heads, settings.kv_heads, dim, positions.shape[1]
+    )
+    schedule = split_kv.schedule(seqs, page_table.cpu().numpy(), settings.window, lanes, segments + 1)
+    partials = torch.full((split_kv.splits_for(last.max() + 1), *qkv.shape), torch.nan, device=DEVICE)
+    tables = [*(torch.from_numpy(table).to(DEVICE) for table in schedule), partials]
+    addresses = torch.tensor([table.data_ptr() for table in tables], device=DEVICE)
+    layout = DecodeLayout(page_table, positions, positions.amax(1), addresses, lanes)
+    return suites.triton_kernels().attention.decode(qkv, settings, address, layout)
+
+
+@pytest.fixture
+def short_splits(monkeypatch):
+    """The interpreter is too slow for sequences that have several splits of the real size."""
+    if not ON_GPU:
+        for module in (split_kv, triton_attention, triton_paged_attention):
+            monkeypatch.setattr(module, "SPLIT_SIZE", PAGE_SIZE)
+
+
 @each_variant
-def test_decoding_from_scattered_pages_gives_the_bits_of_training(heads, kv_heads, dim, window, has_sinks):
+def test_decoding_from_scattered_pages_gives_the_bits_of_training(
+    heads, kv_heads, dim, window, has_sinks, short_splits
+):
     torch.manual_seed(0)
-    kernels, length = suites.triton_kernels().attention, 1000 if ON_GPU else 161
+    kernels, length = suites.triton_kernels().attention, 2300 if ON_GPU else 161
     settings = AttentionSettings(kv_heads, 0.1, window, 2 + noise(heads) if has_sinks else None)
     qkv, every = noise(length, heads + 2 * kv_heads, dim), torch.arange(length, device=DEVICE)
     pages = 1 + torch.randperm(length // PAGE_SIZE + 1, device=DEVICE).int()
@@ -203,17 +242,23 @@ def test_decoding_from_scattered_pages_gives_the_bits_of_training(heads, kv_head
     address = torch.tensor(cache.data_ptr(), device=DEVICE)
     slots = pages[every // PAGE_SIZE].long() * PAGE_SIZE + every % PAGE_SIZE
     kernels.store_kv(qkv, kv_heads, address, every, slots)
-    positions = every if ON_GPU else torch.tensor([0, 1, 63, 64, 65, 82, 83, 127, 128, 160])
-
-    page_table = behind_the_window_freed(pages, positions, window)
-    decoded = kernels.decode(qkv[positions], settings, address, page_table, positions)
     trained = kernels.train(qkv, settings, Packing.from_groups([([0] * 77, [[0] * (length - 77)])], DEVICE))
-    expected = plain_attention(qkv, kv_heads, within(window, every), settings.sinks)
-    assert error(decoded, expected[positions]) < TOLERANCE
-    if ON_GPU:  # the launch configuration depends on the number of sequences
-        assert torch.equal(decoded, trained)
-        few = kernels.decode(qkv[-64:], settings, address, page_table[-64:], positions[-64:])
-        assert torch.equal(few, trained[-64:])
+    assert error(trained, plain_attention(qkv, kv_heads, within(window, every), settings.sinks)) < TOLERANCE
+
+    single = every if ON_GPU else torch.tensor([0, 63, 64, 83, 128, 160])
+    prompt_len = length * 2 // 3
+    with_drafts = every[prompt_len : -7 : 5 if ON_GPU else 17, None] + every[:8]
+    with_drafts[0], with_drafts[1, 3:] = -1, -1  # a sequence that has ended, and one that is about to
+    for positions, prefix_len in ((single[:, None], 0), (with_drafts, prompt_len)):
+        rows = positions.flatten()
+        page_table = behind_the_window_freed(pages, positions[:, 0], window).int()
+        if not window:  # the prompt is read from the first sequence's pages
+            page_table[1:, : prefix_len // PAGE_SIZE] = 0
+        decoded = decode(qkv[rows], settings, address, page_table, positions, prefix_len)
+        assert not decoded[rows < 0].any()
+        assert error(decoded[rows >= 0], trained[rows[rows >= 0]]) < TOLERANCE
+        if ON_GPU:
+            assert torch.equal(decoded[rows >= 0], trained[rows[rows >= 0]])
 
     prefix_lens = [1, 63, 64, length - 61]
     rows = torch.cat([every[prefix_len : prefix_len + 61] for prefix_len in prefix_lens])
@@ -242,10 +287,8 @@ def test_on_a_cpu_decoding_gives_the_bits_of_training_at_every_position(
     trained = attention.packed_exact(qkv.requires_grad_(), settings, packing)
     with torch.no_grad():
         for rows in (*every.view(-1, 8).T, torch.tensor([599]), torch.tensor([0])):
-            page_table = behind_the_window_freed(pages, rows, window)
-            assert torch.equal(
-                attention.paged_decode(qkv[rows], settings, cache, page_table, rows), trained[rows]
-            )
+            layout = DecodeLayout(behind_the_window_freed(pages, rows, window), rows[:, None], None, None, 0)
+            assert torch.equal(attention.paged_decode(qkv[rows], settings, cache, layout), trained[rows])
 
 
 @pytest.mark.parametrize("overwrite", [False, True])

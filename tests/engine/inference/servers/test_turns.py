@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 from rlctl.engine.common.faults import Fault
-from rlctl.engine.inference.servers.backend import DraftCounts
+from rlctl.engine.common.trajectory import DraftCounts
 from rlctl.engine.workers import roles
 from rlctl.engine.workers.inference_worker import InferenceWorker
 from rlctl.engine.workers.parts.loader import ModelLoader

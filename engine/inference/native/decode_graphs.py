@@ -1,0 +1,46 @@
+"""Captures the decode step as CUDA graphs of a few sizes, and chooses one for a batch."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+from rlctl.engine.devices import Device
+
+_FEWEST_TOKENS = 16  # a matmul pads fewer rows to as many
+
+
+def graph_rows(batch_size: int, width: int) -> int:
+    """Round up to the rows of a graph: a power of two up to 32, and then 48, 64, 96, 128 and so on."""
+    rows = max(batch_size, _FEWEST_TOKENS // width)
+    power = 1 << (rows - 1).bit_length()
+    return power * 3 // 4 if power > 32 and rows <= power * 3 // 4 else power
+
+
+class DecodeGraphs:
+    def __init__(self, device: Device, step: Callable[[int, int], None]) -> None:
+        """`step` decodes so many rows, each with so many tokens."""
+        self._device, self._step = device, step
+        self._graphs: dict[int, dict[int, Callable[[], None]]] = {}
+
+    def has(self, width: int) -> bool:
+        return width in self._graphs
+
+    def capture(self, width: int, batch_size: int) -> None:
+        """Capture the graphs for all batches up to a size. This runs the step, so all rows must be padding.
+
+        A graph that is slower than a larger one is dropped: without split-K, cuBLASLt has been seen to take
+        ten times as long for 16 rows as for more.
+        """
+        graphs, fastest = {}, math.inf
+        for rows in sorted({graph_rows(size, width) for size in range(1, batch_size + 1)}, reverse=True):
+            replay = self._device.capture_graph(partial(self._step, rows, width))
+            seconds = self._device.best_seconds(replay)
+            if seconds < 1.05 * fastest:
+                graphs[rows] = replay
+                fastest = min(fastest, seconds)
+        self._graphs[width] = graphs
+
+    def smallest(self, batch_size: int, width: int) -> tuple[int, Callable[[], None]]:
+        """Return the rows of the smallest graph that fits a batch, and a function that replays the graph."""
+        rows = min(rows for rows in self._graphs[width] if rows >= batch_size)
+        return rows, self._graphs[width][rows]

@@ -1,0 +1,43 @@
+"""Checks a recipe's speculative decoding, and finds its draft model."""
+
+from pathlib import Path
+
+from rlctl.config.recipe import Recipe
+from rlctl.engine.devices import runs_triton
+from rlctl.engine.jobs.scorers import errors_at
+from rlctl.engine.models import files
+from rlctl.engine.models.eagle3_config import FIX, KEY, read_eagle3_config
+from rlctl.engine.models.exactness import why_no_speculation
+from rlctl.errors import BadInput
+from rlctl.run.plan import ModelInfo
+
+
+def check_speculation(recipe: Recipe, model: ModelInfo, notes: list[str], *, weights: bool) -> str | None:
+    """Return the folder of the draft model, if the run uses one. Its weights come only with `weights`."""
+    rollout = recipe.rollout
+    if not (recipe.generates and rollout.always_drafts):
+        return None
+    if not rollout.is_server and (reason := why_no_speculation(model, recipe)):
+        notes.append(f"rollout.speculation has no effect, because {reason}.")
+        return None
+    if rollout.speculation != "eagle3" or not rollout.draft_model:
+        return None
+    folder = _locate(rollout.draft_model, weights=weights)
+    if not rollout.is_server:
+        head_dim = read_eagle3_config(folder, model.shape).layer.head_dim
+        if recipe.resources.accelerator == "gpu" and not runs_triton("gpu", recipe.model.dtype, head_dim):
+            raise BadInput(KEY, f"the GPU kernels do not support its head size of {head_dim}", FIX)
+    return str(folder)
+
+
+def _locate(name: str, *, weights: bool) -> Path:
+    """Download the draft model now, since a worker or a server may not reach the hub."""
+    folder = Path(name)
+    if not folder.is_absolute():
+        # Many draft models have no safetensors files.
+        patterns = ["*.safetensors", "pytorch_model*.bin"] if weights else []
+        with errors_at("rollout", "draft_model"):
+            folder = files.download(name, None, patterns)
+    if not (folder / "config.json").is_file():
+        raise BadInput(KEY, f"{folder} has no config.json", "Give a folder or a hub name.")
+    return folder
