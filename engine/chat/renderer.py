@@ -7,11 +7,10 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from rlctl.config.recipe import Recipe
 from rlctl.config.schema.data import Data
 from rlctl.engine.chat import transcripts
+from rlctl.engine.chat.codec import Codec
 from rlctl.engine.chat.messages import SENTINEL, Tools
 from rlctl.engine.chat.tool_calls import Call, MalformedCall
 from rlctl.engine.chat.tool_formats.registry import FORMATS
@@ -57,6 +56,7 @@ class Renderer:
         `tool_format` is the format that a run's stored prompts ask for. The default is the template's.
         """
         self._tokenizer = tokenizer
+        self._codec = Codec(tokenizer)
         self._settings = recipe.data
         self.stop_tokens = stop_tokens
         self.eos_token = tokenizer.eos_token_id
@@ -105,9 +105,7 @@ class Renderer:
         return notes
 
     def decode(self, tokens: list[int], *, special: bool) -> str:
-        options = {"skip_special_tokens": not special, "clean_up_tokenization_spaces": False}
-        # transformers would check the type of each token in a list, in Python.
-        return str(self._tokenizer.decode(np.array(tokens, np.int64), **options))
+        return self._codec.decode(tokens, special=special)
 
     @cached_property
     def _added_tokens(self) -> dict[str, int]:
@@ -158,10 +156,12 @@ class Renderer:
         Thinking is between `<think>` tags, whichever marks the model uses, and even if the prompt opened the
         block. Of the other special tokens, only a tool call's marks stay, unless `special` is set.
         """
-        hidden = () if special else self._hidden_tokens
-        shown = [token for token in tokens if token not in hidden]
-        text = self.open_block(prompt) + self.decode(shown, special=True)
-        return thinking.with_tags(text, self.thinking_styles)
+        return self.continuation_text(self.open_block(prompt), tokens, special=special)
+
+    def continuation_text(self, opened: str, tokens: list[int], *, special: bool = False) -> str:
+        """Like `completion_text`, for a caller that already has the prompt's `open_block`."""
+        shown = tokens if special else [token for token in tokens if token not in self._hidden_tokens]
+        return thinking.with_tags(opened + self.decode(shown, special=True), self.thinking_styles)
 
     @cached_property
     def _takes_a_system_message(self) -> bool:
@@ -202,7 +202,7 @@ class Renderer:
         return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **options))
 
     def encode(self, text: str, *, opening: bool) -> list[int]:
-        return self.encode_all([text], opening=opening)[0]
+        return self._codec.encode(text, add_special_tokens=opening and not self.templated)
 
     def encode_all(self, texts: list[str], *, opening: bool = True) -> list[list[int]]:
         """Tokenize texts in parallel. `opening` says that each text starts a sequence."""

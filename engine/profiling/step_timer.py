@@ -27,7 +27,7 @@ class StepTimer:
 
     def _accumulate(self) -> None:
         now = time.perf_counter()
-        self._spent[self.current()] += now - self._since
+        self._spent[self._changes[-1][0]] += now - self._since
         self._since = now
 
     @contextmanager

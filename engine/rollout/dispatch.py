@@ -2,11 +2,14 @@
 
 import asyncio
 import itertools
+from collections import deque
 from dataclasses import dataclass, field
 
 from rlctl.engine.common.trajectory import Completion, Key, Request
 from rlctl.engine.workers.group import WorkerGroup
 from rlctl.engine.workers.interface import Worker
+
+_DELIVERIES_PER_ITERATION = 8
 
 
 @dataclass
@@ -25,6 +28,7 @@ class Dispatcher:
         self._workers, self._model = workers, model
         self._queues = [_RankQueue() for _ in range(workers.size)]
         self._ids = itertools.count()
+        self._undelivered: deque[tuple[asyncio.Future[Completion], Completion]] = deque()
 
     def rank(self, key: Key) -> int:
         """Choose a request's rank. A group shares its prompt's KV cache there, as do an episode's turns."""
@@ -49,7 +53,7 @@ class Dispatcher:
                 queue.cancelled.append(id)
             raise
         finally:
-            del queue.futures[id]
+            queue.futures.pop(id, None)
 
     async def _poll(self, rank: int) -> None:
         queue = self._queues[rank]
@@ -60,11 +64,27 @@ class Dispatcher:
                 finished = await self._workers.call(
                     rank, Worker.sample, unsent, cancelled, self._model, ended
                 )
+                is_delivering = bool(self._undelivered)
                 for id, completion in finished.items():
-                    if id in queue.futures and not queue.futures[id].done():
-                        queue.futures[id].set_result(completion)
+                    if id in queue.futures:
+                        self._undelivered.append((queue.futures.pop(id), completion))
+                if not is_delivering:
+                    self._deliver()
         except Exception as error:
             queue.unsent.clear()
             for future in queue.futures.values():
                 if not future.done():
                     future.set_exception(error)
+
+    def _deliver(self) -> None:
+        """Wake a few callers in each iteration of the event loop.
+
+        Hundreds of turns can end in one call, and each takes the driver a fraction of a millisecond. If all
+        were woken at once, no worker would get its next call until the last of them had been handled.
+        """
+        for _ in range(min(len(self._undelivered), _DELIVERIES_PER_ITERATION)):
+            future, completion = self._undelivered.popleft()
+            if not future.done():
+                future.set_result(completion)
+        if self._undelivered:
+            asyncio.get_running_loop().call_soon(self._deliver)

@@ -31,14 +31,17 @@ def environment_seed(key: Key) -> int:
 class _Episode:
     """The state of an episode in progress."""
 
-    segments: list[Segment]
+    opened: str
+    """The mark of a think block that the prompt or the last observation leaves open, if any."""
+    segments: list[Segment] = field(default_factory=list)
+    tokens: list[int] = field(default_factory=list)
     completions: list[Completion] = field(default_factory=list)
     observations: list[Observation] = field(default_factory=list)
     text: str = ""
 
-    @property
-    def tokens(self) -> list[int]:
-        return [token for segment in self.segments for token in segment.tokens]
+    def append(self, segment: Segment) -> None:
+        self.segments.append(segment)
+        self.tokens = self.tokens + segment.tokens  # a new list, since a request holds the old one
 
 
 class EpisodeRunner:
@@ -54,7 +57,8 @@ class EpisodeRunner:
         """Play an episode. The prompt is returned too, since the environment may have added to it."""
         with closing(EpisodeTools(self._toolbox, prompt.truth)) as tools:
             prompt = await self._reset(prompt, tools, environment_seed(request.key))
-            episode = _Episode([Segment("prompt", prompt.tokens)])
+            episode = _Episode(self._renderer.open_block(prompt.tokens))
+            episode.append(Segment("prompt", prompt.tokens))
             finish = ""
             earned = 0.0
             error = None
@@ -90,17 +94,22 @@ class EpisodeRunner:
         tokens = episode.tokens
         is_last = turn + 1 == self._limits.max_turns
         remaining = first.max_tokens - len(tokens) + len(episode.segments[0].tokens)
-        request = replace(first, key=first.key._replace(turn=turn), prompt=tokens, max_tokens=remaining)
-        request = replace(request, may_continue=not is_last, alone=bool(turn or self._toolbox.environment))
+        request = replace(
+            first,
+            key=first.key._replace(turn=turn),
+            prompt=tokens,
+            max_tokens=remaining,
+            may_continue=not is_last,
+            alone=bool(turn or self._toolbox.environment),
+        )
         completion = await sample(request)
         episode.completions.append(completion)
-        context = episode.segments[-1].tokens
-        episode.segments.append(Segment("model", completion.tokens, completion.version))
-        episode.text += self._renderer.completion_text(context, completion.tokens)
+        episode.append(Segment("model", completion.tokens, completion.version))
+        episode.text += self._renderer.continuation_text(episode.opened, completion.tokens)
         if completion.finish == "length":
             return "length"
 
-        turn_text = self._renderer.completion_text(context, completion.tokens[:-1], special=True)
+        turn_text = self._renderer.continuation_text(episode.opened, completion.tokens[:-1], special=True)
         calls = parse_turn(turn_text, self._format, self._schemas).calls if self._toolbox.owners else []
         if calls:
             results = [] if is_last else await self._run_calls(tools, calls)
@@ -126,10 +135,10 @@ class EpisodeRunner:
         if len(completion.tokens) + len(observed) >= remaining:
             return "length"
         start = len(episode.text)
-        episode.segments.append(Segment("tool", observed))
+        episode.append(Segment("tool", observed))
         # A think block that the template opens here is shown with the next turn.
-        opened = self._renderer.open_block(observed)
-        episode.text += self._renderer.decode(observed, special=False).removesuffix(opened)
+        episode.opened = self._renderer.open_block(observed)
+        episode.text += self._renderer.decode(observed, special=False).removesuffix(episode.opened)
         role: Literal["tool", "environment"] = "tool" if calls else "environment"
         episode.observations.append(Observation(role, truncated, start, len(episode.text)))
         return ""

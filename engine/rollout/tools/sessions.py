@@ -13,6 +13,7 @@ from rlctl.run.code import copy_of
 from rlctl.system.environment import python
 
 _MAX_RESPONSE_BYTES = 2**26
+_MAX_PENDING_FORKS = 64  # the host's socket has room for about 270 requests
 _TRIES = 3
 
 
@@ -63,7 +64,8 @@ class ToolHost:
         self._cwd = code.parents[1]
         self._copy = copy_of(place, settings.path, code)
         self._process: asyncio.subprocess.Process | None = None
-        self._fork_lock = asyncio.Lock()
+        self._pending_forks = asyncio.Semaphore(_MAX_PENDING_FORKS)
+        self._restart_lock = asyncio.Lock()
         self.slots = asyncio.Semaphore(max_forks)
         self.schemas: list[dict[str, Any]] = []
 
@@ -110,17 +112,21 @@ class ToolHost:
 
     async def fork(self) -> tuple[_Connection, int]:
         """Fork the host, and return the fork's connection and process id. A dead host is restarted."""
-        async with self._fork_lock:
+        async with self._pending_forks:
             for _ in range(_TRIES):
+                async with self._restart_lock:
+                    process, host_socket = self._process, self._connection.socket
                 ours, theirs = socket.socketpair()
                 try:
                     with theirs:
-                        socket.send_fds(self._connection.socket, [b"1"], [theirs.fileno()])
+                        socket.send_fds(host_socket, [b"1"], [theirs.fileno()])
                     connection = _Connection(ours)
                     return connection, await connection.ask(None, LOADING_SECONDS)
                 except OSError:
                     ours.close()
-                    await self.start()
+                    async with self._restart_lock:
+                        if self._process is process:  # else another call has met the same death
+                            await self.start()
         raise self.refusal("its process dies whenever it forks")
 
 
