@@ -2,13 +2,14 @@
 
 On a GPU, Qwen3-1.7B's architecture teaches Qwen3-0.6B's. On a CPU, two tiny models with their vocabulary do.
 
-python -m benchmarks.teaching [steps] [memory] [KEY=VALUE ...]
+python -m benchmarks.teaching [reverse_kl] [k1] [rft] [memory] [KEY=VALUE ...]
 """
 
 import shutil
 import sys
 import tempfile
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -59,12 +60,15 @@ def peak(steps: list[dict[str, Any]]) -> float:
     return float(max(step["memory/peak_gib"] for step in steps))
 
 
-def step_times(root: Path, overrides: list[str]) -> None:
-    """A first step also compiles kernels. That of rejection sampling has the teacher's sampling."""
-    for divergence in ("reverse_kl", "k1"):
-        settings = f'{DISTILL}algorithm.divergence = "{divergence}"'
-        steps = run(root, replace(STUDENT, settings=settings), overrides)
-        print(f"distill, {divergence}: {times(steps[1:])}; peak {peak(steps):.1f} GiB; {gap_line(steps)}")
+def distillation(divergence: str, root: Path, overrides: list[str]) -> None:
+    """The first step is left out, because it also compiles kernels."""
+    settings = f'{DISTILL}algorithm.divergence = "{divergence}"'
+    steps = run(root, replace(STUDENT, settings=settings), overrides)
+    print(f"distill, {divergence}: {times(steps[1:])}; peak {peak(steps):.1f} GiB; {gap_line(steps)}")
+
+
+def rejection_sampling(root: Path, overrides: list[str]) -> None:
+    """The first step has the teacher's sampling, and also compiles kernels."""
     steps = run(root, replace(STUDENT, settings=RFT), overrides)
     print(f"rft, the round's first step: {times(steps[:1])}; {steps[0]['selection/examples']:.0f} selected")
     print(f"rft, each later one: {times(steps[1:])}; peak {peak(steps):.1f} GiB")
@@ -76,7 +80,8 @@ def memory(root: Path, overrides: list[str]) -> None:
     base = replace(
         STUDENT, steps=1, spread=0, completion_tokens=STUDENT.completion_tokens // 4 if ON_GPU else 128
     )
-    base = replace(base, settings=f"{DISTILL}train.micro_batch_tokens = 65536")
+    settings = f"{DISTILL}train.micro_batch_tokens = 65536\ntrain.gradient_checkpointing = true"
+    base = replace(base, settings=settings)
     few, many = (2, 10) if ON_GPU else (1, 5)
     vocabularies, growth = (base.model["vocab_size"] // 4, base.model["vocab_size"]), []
     for vocabulary in vocabularies:
@@ -94,7 +99,12 @@ def memory(root: Path, overrides: list[str]) -> None:
 
 
 def main() -> None:
-    parts = {"steps": step_times, "memory": memory}
+    parts = {
+        "reverse_kl": partial(distillation, "reverse_kl"),
+        "k1": partial(distillation, "k1"),
+        "rft": rejection_sampling,
+        "memory": memory,
+    }
     overrides = [word for word in sys.argv[1:] if "=" in word]
     names = [word for word in sys.argv[1:] if "=" not in word] or list(parts)
     if set(names) - set(parts):

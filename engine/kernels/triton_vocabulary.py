@@ -17,15 +17,22 @@ _BLOCK = 4096
 
 
 @triton.jit
-def _inverse_temperature(temperatures: tl.tensor, index: tl.tensor) -> Any:
+def inverse_temperature(temperatures: tl.tensor, index: tl.tensor) -> Any:
     temperature = tl.load(temperatures + index)
     return 1 / tl.where(temperature > 0, temperature, 1.0)
 
 
 @triton.jit
-def _load_scaled(row: tl.tensor, column: tl.tensor, scale: tl.tensor, VOCAB: tl.constexpr) -> Any:
-    """Load logits, divided by the temperature. They are clamped to a finite floor, so that 0 * floor is 0."""
+def load_scaled(
+    row: tl.tensor, column: tl.tensor, scale: tl.tensor, VOCAB: tl.constexpr, REAL: tl.constexpr
+) -> Any:
+    """Load logits, divided by the temperature. They are clamped to a finite floor, so that 0 * floor is 0.
+
+    The columns from `REAL` on get the floor. Masking them in the load would prevent vector loads.
+    """
     logits = tl.load(row + column, mask=column < VOCAB, other=float("-inf")).to(tl.float32) * scale
+    if REAL < VOCAB:
+        logits = tl.where(column < REAL, logits, -1e30)
     return tl.where(logits < -1e30, -1e30, logits)
 
 
@@ -33,12 +40,12 @@ def _load_scaled(row: tl.tensor, column: tl.tensor, scale: tl.tensor, VOCAB: tl.
 @triton.jit
 def _block_stats_kernel(
     logits: tl.tensor, temperatures: tl.tensor, stats: tl.tensor,
-    VOCAB: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr,
+    VOCAB: tl.constexpr, REAL: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr,
 ) -> None:  # fmt: skip
     wait_for_previous_kernel()
     index, block = (tl.program_id(0) // BLOCKS).to(tl.int64), tl.program_id(0) % BLOCKS
-    column = block * BLOCK + tl.arange(0, BLOCK)
-    scaled = _load_scaled(logits + index * VOCAB, column, _inverse_temperature(temperatures, index), VOCAB)
+    column, scale = block * BLOCK + tl.arange(0, BLOCK), inverse_temperature(temperatures, index)
+    scaled = load_scaled(logits + index * VOCAB, column, scale, VOCAB, REAL)
     maximum = tl.max(scaled)
     weights = tl.exp(scaled - maximum)
     pointer = stats + (index * BLOCKS + block) * 3
@@ -64,7 +71,7 @@ def _softmax_kernel(
 ) -> None:  # fmt: skip
     wait_for_previous_kernel()
     index, block = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
-    row, scale = logits + index * VOCAB, _inverse_temperature(temperatures, index)
+    row, scale = logits + index * VOCAB, inverse_temperature(temperatures, index)
     pointer, valid = stats + (index * BLOCKS + block) * 3, block < BLOCKS
     maxima = tl.load(pointer, valid, -1e30)
     maximum = tl.max(maxima)
@@ -78,7 +85,7 @@ def _softmax_kernel(
         )
         chosen_block = _invert_cdf(masses, maxima, remaining, PADDED)
         remaining -= tl.sum(tl.where(block < chosen_block, masses, 0.0))
-        scaled = _load_scaled(row, chosen_block * BLOCK + tl.arange(0, BLOCK), scale, VOCAB)
+        scaled = load_scaled(row, chosen_block * BLOCK + tl.arange(0, BLOCK), scale, VOCAB, VOCAB)
         in_block = _invert_cdf(tl.exp(scaled - maximum), scaled, remaining, BLOCK)
         # NaN logits must not give a token outside the vocabulary.
         token = tl.minimum(chosen_block * BLOCK + in_block, VOCAB - 1).to(tl.int64)
@@ -91,29 +98,44 @@ def _softmax_kernel(
 
 
 @triton.jit
+def score_gradient(
+    scaled: tl.tensor, column: tl.tensor, index: tl.tensor, tokens: tl.tensor, lse: tl.tensor,
+    entropies: tl.tensor, grad_logprob: tl.tensor, grad_entropy: tl.tensor,
+) -> Any:  # fmt: skip
+    """Return the gradient that a block of scaled logits gets through the log-probability and the entropy."""
+    logprobs = scaled - tl.load(lse + index)
+    probabilities = tl.exp(logprobs)
+    chosen = (column == tl.load(tokens + index)).to(tl.float32)
+    gradient = tl.load(grad_logprob + index) * (chosen - probabilities)
+    return gradient - tl.load(grad_entropy + index) * probabilities * (logprobs + tl.load(entropies + index))
+
+
+@triton.jit
 def _backward_kernel(
     logits: tl.tensor, tokens: tl.tensor, temperatures: tl.tensor, lse: tl.tensor, entropies: tl.tensor,
     grad_logprob: tl.tensor, grad_entropy: tl.tensor, out: tl.tensor,
     VOCAB: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr,
 ) -> None:  # fmt: skip
     index, block = (tl.program_id(0) // BLOCKS).to(tl.int64), tl.program_id(0) % BLOCKS
-    column, scale = block * BLOCK + tl.arange(0, BLOCK), _inverse_temperature(temperatures, index)
-    logprobs = _load_scaled(logits + index * VOCAB, column, scale, VOCAB) - tl.load(lse + index)
-    probabilities = tl.exp(logprobs)
-    chosen = (column == tl.load(tokens + index)).to(tl.float32)
-    gradient = tl.load(grad_logprob + index) * (chosen - probabilities)
-    gradient -= tl.load(grad_entropy + index) * probabilities * (logprobs + tl.load(entropies + index))
+    column, scale = block * BLOCK + tl.arange(0, BLOCK), inverse_temperature(temperatures, index)
+    scaled = load_scaled(logits + index * VOCAB, column, scale, VOCAB, VOCAB)
+    gradient = score_gradient(scaled, column, index, tokens, lse, entropies, grad_logprob, grad_entropy)
     tl.store(out + index * VOCAB + column, (gradient * scale).to(out.dtype.element_ty), mask=column < VOCAB)
 
 
-def _softmax(logits: Tensor, temperatures: Tensor, tokens: Tensor, uniforms: Tensor | None) -> list[Tensor]:
-    """Return log-probabilities, entropies and log-sum-exps. Given `uniforms`, first sample into `tokens`."""
+def softmax(
+    logits: Tensor, temperatures: Tensor, tokens: Tensor, real_tokens: int, uniforms: Tensor | None = None
+) -> list[Tensor]:
+    """Return log-probabilities, entropies and log-sum-exps, over the first `real_tokens` columns.
+
+    Given `uniforms`, first sample into `tokens`, for which every column must be real.
+    """
     rows, width = logits.shape
     blocks = triton.cdiv(width, _BLOCK)
     stats = temperatures.new_empty(rows, blocks, 3)
     results = [torch.empty_like(temperatures) for _ in range(3)]
     _block_stats_kernel[(rows * blocks,)](
-        logits, temperatures, stats, width, _BLOCK, blocks, num_warps=1, enable_fp_fusion=False
+        logits, temperatures, stats, width, real_tokens, _BLOCK, blocks, num_warps=1, enable_fp_fusion=False
     )
     _softmax_kernel[(rows,)](
         logits, temperatures, stats, temperatures if uniforms is None else uniforms, tokens, *results,
@@ -125,7 +147,7 @@ def _softmax(logits: Tensor, temperatures: Tensor, tokens: Tensor, uniforms: Ten
 
 def sample(logits: Tensor, temperatures: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     tokens = torch.empty_like(temperatures, dtype=torch.int64)
-    logprobs, entropies, _ = _softmax(logits, temperatures, tokens, uniforms)
+    logprobs, entropies, _ = softmax(logits, temperatures, tokens, logits.shape[1], uniforms)
     return tokens, logprobs, entropies
 
 
@@ -136,7 +158,7 @@ class Scores(torch.autograd.Function):
     def forward(
         ctx: Any, logits: Tensor, tokens: Tensor, temperatures: Tensor, overwrite: bool
     ) -> tuple[Tensor, Tensor]:
-        logprobs, entropies, lse = _softmax(logits, temperatures, tokens, None)
+        logprobs, entropies, lse = softmax(logits, temperatures, tokens, logits.shape[1])
         ctx.save_for_backward(logits, tokens, temperatures, lse, entropies)
         ctx.overwrite = overwrite
         return logprobs, entropies

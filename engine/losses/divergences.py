@@ -18,6 +18,12 @@ class Comparison:
     divergence: Callable[[Tensor, Tensor], Tensor]
     teacher_temperature: float = 1.0
 
+    @property
+    def whole_vocabulary_alpha(self) -> float | None:
+        """The `alpha` of a `Jsd` over the whole vocabulary, or None for any other divergence."""
+        divergence = self.divergence
+        return divergence.alpha if isinstance(divergence, Jsd) and not divergence.top_k else None
+
 
 @dataclass(frozen=True)
 class Jsd:

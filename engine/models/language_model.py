@@ -31,7 +31,8 @@ from rlctl.engine.models.teacher_outputs import LmHead, LogitScaling, TeacherOut
 from rlctl.errors import RlctlError
 from rlctl.run.plan import ModelInfo
 
-_DIVERGENCE_COPIES = 4  # a divergence holds several float32 copies of its logits
+_DIVERGENCE_COPIES = 4  # a divergence in torch holds several float32 copies of its logits
+_FUSED_DIVERGENCE_COPIES = 2  # the student's logits and the teacher's
 _SAVED_CHUNKS = 4  # logits that are saved anyway take no more memory in larger chunks, which are faster
 
 
@@ -142,19 +143,22 @@ class LanguageModel(nn.Module):
     def forward(
         self, batch: MicroBatch, temperature: float, teacher: TeacherOutputs | None = None
     ) -> TokenScores:
-        teacher_chunks = teacher.chunks(max(16, self.chunk_rows // _DIVERGENCE_COPIES)) if teacher else []
-        sizes = [len(states) for _, states in teacher_chunks]
-        keeps_logits = self._keeps_logits and not teacher
+        keeps_logits = self._keeps_logits and (not teacher or teacher.is_fused)
         rows = self.chunk_rows * (_SAVED_CHUNKS if keeps_logits and torch.is_grad_enabled() else 1)
+        if teacher:
+            rows = max(16, rows // (_FUSED_DIVERGENCE_COPIES if teacher.is_fused else _DIVERGENCE_COPIES))
+        teacher_chunks = teacher.chunks(rows) if teacher else []
+        sizes = [len(states) for _, states in teacher_chunks]
         sizes = sizes or [len(chunk) for chunk in batch.targets.split(rows)]
         targets = batch.targets.split(sizes)
 
         def score(chunk: int, hidden: Tensor) -> tuple[Tensor, ...]:
             logits = self.logits(hidden)
-            scores = vocabulary.score(logits, targets[chunk], temperature, overwrite=keeps_logits)
             if not teacher:
-                return scores
-            return scores + teacher.compare(logits, temperature, targets[chunk], *teacher_chunks[chunk])
+                return vocabulary.score(logits, targets[chunk], temperature, overwrite=keeps_logits)
+            head, states = teacher_chunks[chunk]
+            teacher_logits = head.logits(states, teacher.real_tokens)
+            return teacher.score(logits, targets[chunk], temperature, teacher_logits, overwrite=keeps_logits)
 
         # Unless the logits are to be saved, the backward pass recomputes them a chunk at a time. It starts
         # with the last chunk, so that chunk's logits can stay.

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from rlctl.config.algorithms.distill import DistillSettings
+from rlctl.config.algorithms.sdpo import SdpoSettings
 from rlctl.config.recipe import Recipe
 from rlctl.engine.kernels.activations import Glu
 from rlctl.engine.models.architectures.base import LayerSpec
@@ -167,6 +169,16 @@ def _working_bytes(shape: ModelShape, recipe: Recipe) -> int:
     return values * value_bytes(recipe)
 
 
+def _saved_logits(shape: ModelShape, recipe: Recipe) -> int:
+    """Return the logits per token that a GPU saves. A teacher shares the student's tokenizer and dtype."""
+    if recipe.resources.accelerator != "gpu":
+        return 0
+    match recipe.algorithm:
+        case DistillSettings(divergence="forward_kl" | "reverse_kl" | "jsd") | SdpoSettings(top_k=0):
+            return 2 * shape.vocabulary
+    return shape.vocabulary
+
+
 def activation_bytes(shape: ModelShape, recipe: Recipe, checkpointing: bool) -> int:
     """Estimate the peak bytes of activations in training, per token."""
     layers = _layer_shapes(shape)
@@ -176,7 +188,7 @@ def activation_bytes(shape: ModelShape, recipe: Recipe, checkpointing: bool) -> 
         kept = shape.layers * shape.hidden * value_bytes(recipe) + router_logits + balancing
         return kept + _working_bytes(shape, recipe)
     saved = sum(_saved_values(layer, recipe) * layer.count for layer in layers)
-    logits = shape.vocabulary if recipe.resources.accelerator == "gpu" else 0
+    logits = _saved_logits(shape, recipe)
     return (saved + max(layer.transient for layer in layers) + logits) * value_bytes(recipe) + balancing
 
 

@@ -49,14 +49,14 @@ class LmHead:
         return LmHead(weight, bias, self.scaling)
 
     def logits(self, states: Tensor, real_tokens: int) -> Tensor:
+        """Return at least `real_tokens` columns. Cutting off the padding would cost the kernels a copy."""
         if self.weight is None:
-            return states[:, :real_tokens]
-        return self.scaling.apply(F.linear(states, self.weight, self.bias))[:, :real_tokens]
+            return states
+        return self.scaling.apply(F.linear(states, self.weight, self.bias))
 
 
-def teacher_logprobs(logits: Tensor, tokens: Tensor, temperature: float) -> Tensor:
-    real_tokens = logits.shape[1]
-    logprobs, _ = vocabulary.score(logits, tokens.clamp(max=real_tokens - 1), temperature)
+def teacher_logprobs(logits: Tensor, tokens: Tensor, temperature: float, real_tokens: int) -> Tensor:
+    logprobs, _ = vocabulary.score(logits[:, :real_tokens], tokens.clamp(max=real_tokens - 1), temperature)
     return logprobs.masked_fill(tokens >= real_tokens, PADDING_LOGPROB)
 
 
@@ -70,14 +70,37 @@ class TeacherOutputs:
     def chunks(self, rows: int) -> list[tuple[LmHead, Tensor]]:
         return [(head, chunk) for head, states in self.runs for chunk in states.split(rows)]
 
-    def compare(
-        self, logits: Tensor, temperature: float, tokens: Tensor, head: LmHead, states: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """Return a chunk's divergence over the tokenizer's tokens, and the teacher's log-probabilities."""
-        teacher_logits = head.logits(states, self.real_tokens)
-        teacher_temperature = self.comparison.teacher_temperature
+    @property
+    def is_fused(self) -> bool:
+        """Whether Triton's kernels compute the divergence. Torch's make float32 copies of the logits."""
+        on_gpu = all(states.is_cuda for _, states in self.runs)
+        return on_gpu and self.comparison.whole_vocabulary_alpha is not None
+
+    def score(
+        self, logits: Tensor, tokens: Tensor, temperature: float, teacher_logits: Tensor, *, overwrite: bool
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Return the results of `vocabulary.score`, the divergence, and the teacher's log-probabilities.
+
+        The last two are over the tokenizer's tokens, without the padding of either lm_head.
+        """
+        real_tokens, teacher_temperature = self.real_tokens, self.comparison.teacher_temperature
+        if self.is_fused:
+            from rlctl.engine.kernels.triton_divergence import ScoresAndDivergence
+
+            logprobs, entropy, divergence, scored = ScoresAndDivergence.apply(  # type: ignore[no-untyped-call]
+                logits.contiguous(), teacher_logits.contiguous(), tokens, temperature, teacher_temperature,
+                real_tokens, self.comparison.whole_vocabulary_alpha, overwrite,
+            )  # fmt: skip
+            return logprobs, entropy, divergence, scored.masked_fill(tokens >= real_tokens, PADDING_LOGPROB)
+        logprobs, entropy = vocabulary.score(logits, tokens, temperature)
         divergence = self.comparison.divergence(
-            torch.log_softmax(logits[:, : self.real_tokens].float() / temperature, 1),
-            torch.log_softmax(teacher_logits.float() / teacher_temperature, 1),
+            _log_softmax(logits[:, :real_tokens], temperature),
+            _log_softmax(teacher_logits[:, :real_tokens], teacher_temperature),
         )
-        return divergence, teacher_logprobs(teacher_logits, tokens, teacher_temperature)
+        scored = teacher_logprobs(teacher_logits, tokens, teacher_temperature, real_tokens)
+        return logprobs, entropy, divergence, scored
+
+
+def _log_softmax(logits: Tensor, temperature: float) -> Tensor:
+    """The result has a finite floor, as in Triton's kernels, so that a probability of 0 adds 0 to a sum."""
+    return torch.log_softmax(logits.float() / temperature, 1).clamp(min=-1e30)

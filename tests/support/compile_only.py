@@ -18,6 +18,7 @@ from rlctl.engine.devices import Device
 from rlctl.engine.inference.native.sampler import NativeSampler
 from rlctl.engine.inference.native.speculation.drafter import Drafter
 from rlctl.engine.kernels import triton_matmul
+from rlctl.engine.kernels.triton_divergence import ScoresAndDivergence
 from rlctl.engine.kernels.triton_target import is_hopper
 from rlctl.engine.models import language_model
 from rlctl.engine.models.batches import collate
@@ -62,9 +63,17 @@ def train_and_sample(folder):
         sampler.step()
 
 
+def distill():
+    """A model takes these kernels only for tensors that are on a GPU."""
+    logits = torch.zeros(2, 128, dtype=torch.bfloat16, requires_grad=True)
+    scores = ScoresAndDivergence.apply(logits, logits.detach(), torch.arange(2), 1.0, 1.0, 101, 0.5, False)
+    scores[2].sum().backward()
+
+
 if __name__ == "__main__":
     compile_only(int(sys.argv[2]), int(sys.argv[3]))
     train_and_sample(Path(sys.argv[1]))
     if is_hopper():  # a model takes this kernel only for tensors that are on a GPU
         matrix = torch.zeros(16, 256, dtype=torch.bfloat16)
         triton_matmul.linear(matrix, matrix, matrix[0], triton_matmul.TILES[-1])
+        distill()

@@ -3,10 +3,12 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from rlctl.engine.common.trajectory import Floats, Trajectory
+from rlctl.engine.devices import upload
 from rlctl.engine.models.batches import collate, per_trajectory, split_by_tokens
 from rlctl.engine.models.chunks import in_chunks
 from rlctl.engine.models.language_model import LanguageModel
@@ -25,7 +27,7 @@ def _teacher_input(trajectory: Trajectory, last_token: int) -> Trajectory:
     """Swap in the teacher's prompt, and clamp the ids: a student can have the larger padded vocabulary."""
     segments = [Segment("prompt", trajectory.teacher_prompt or trajectory.prompt)]
     for segment in trajectory.segments[1:]:
-        segments.append(Segment(segment.role, [min(token, last_token) for token in segment.tokens]))
+        segments.append(Segment(segment.role, np.minimum(segment.tokens, last_token).tolist()))
     return replace(trajectory, segments=segments, arrays={})
 
 
@@ -48,8 +50,10 @@ class TeacherScorer(Teacher):
     def configure(self, settings: MemorySettings) -> None:
         self._token_budget = settings.micro_batch_tokens
 
-    def _forward(self, trajectories: Sequence[Trajectory], name: str) -> Iterator[tuple[Tensor, Tensor]]:
-        """Yield each micro-batch's hidden states, with the sampled tokens that the states predict."""
+    def _forward(
+        self, trajectories: Sequence[Trajectory], name: str
+    ) -> Iterator[tuple[Tensor, Sequence[Trajectory]]]:
+        """Yield each micro-batch's hidden states, with its trajectories. Nothing waits for the device."""
         model = self._loader.models.on_device(name)
         last_token = self._loader.model_info(name).shape.vocabulary - 1
         self._generator.release()
@@ -58,9 +62,8 @@ class TeacherScorer(Teacher):
         for part in split_by_tokens(inputs, self._token_budget, packed=model.is_native):
             originals = trajectories[start : start + len(part)]
             start += len(part)
-            tokens = [token for trajectory in originals for token in trajectory.sampled_tokens]
             batch = collate(part, self._loader.device.torch, packed=model.is_native)
-            yield model.hidden_states(batch), batch.targets.new_tensor(tokens)
+            yield model.hidden_states(batch), originals
             note_progress()
 
     @phase("scoring")
@@ -69,15 +72,17 @@ class TeacherScorer(Teacher):
         model = self._loader.models.on_device(name)
         head, real_tokens = model.detached_lm_head(), self._loader.plan.real_tokens
 
-        def score_batch(states: Tensor, tokens: Tensor) -> Tensor:
-            targets = tokens.split(model.chunk_rows)
+        def score_batch(states: Tensor, members: Sequence[Trajectory]) -> Tensor:
+            tokens = [token for trajectory in members for token in trajectory.sampled_tokens]
+            targets = upload(np.array(tokens, np.int64), states.device).split(model.chunk_rows)
 
             def score_chunk(index: int, chunk: Tensor) -> tuple[Tensor]:
-                return (teacher_logprobs(head.logits(chunk, real_tokens), targets[index], temperature),)
+                logits = head.logits(chunk, real_tokens)
+                return (teacher_logprobs(logits, targets[index], temperature, real_tokens),)
 
             return in_chunks(score_chunk, states, [len(chunk) for chunk in targets], ())[0]
 
-        logprobs = [score_batch(states, tokens) for states, tokens in self._forward(trajectories, name)]
+        logprobs = [score_batch(states, members) for states, members in self._forward(trajectories, name)]
         return per_trajectory(logprobs, trajectories)
 
     @phase("scoring")

@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoTokenizer
 
 from rlctl.engine.devices import Device
+from rlctl.engine.models.teacher_outputs import TeacherOutputs
 from rlctl.errors import RlctlError
 from tests.support import local, reference
 from tests.support.algorithms import ROWS, recipe_of
@@ -137,6 +138,24 @@ def test_logits_that_stand_for_no_token_are_left_out(kind, own, theirs, tmp_path
     assert torch.allclose(reference.array(real, "teacher_logprob"), reference.chosen(q, pairs), atol=1e-4)
     if kind == "forward_kl":
         assert torch.allclose(reference.array(real, "divergence"), plain_kl(q.exp(), p.exp()), atol=1e-4)
+
+
+def test_a_run_on_the_fused_kernels_has_the_gradient_of_one_on_torchs(tmp_path, monkeypatch, small_chunks):
+    """Without a GPU, the kernels run in Triton's interpreter."""
+    student = make_model(tmp_path / "student", vocab_size=280)
+    teacher = make_model(tmp_path / "teacher", "llama", vocab_size=400)
+    recipe = distilling(tmp_path, student, teacher, divergence="jsd", entropy_coef=0.1)
+    on_gpu = torch.cuda.is_available()
+    overrides = [f"resources.accelerator={'gpu' if on_gpu else 'cpu'}", "rollout.prompts_per_step=1"]
+    results = []
+    for is_fused in (True, False):
+        monkeypatch.setattr(TeacherOutputs, "is_fused", is_fused)
+        results.append(local.run(recipe, *overrides))
+    fused, plain = results
+    assert fused.metrics[1]["logprob_gap/max"] < 1e-5
+    assert distance(fused.tensors(1, "exp_avg"), plain.tensors(1, "exp_avg")) < (2e-2 if on_gpu else 1e-4)
+    for name in ("divergence", "teacher_logprob"):
+        assert torch.allclose(*(reference.array(result.samples(1), name) for result in results), atol=1e-4)
 
 
 def test_no_more_logits_than_a_chunks_are_ever_made(model, model_of, tmp_path, small_chunks):

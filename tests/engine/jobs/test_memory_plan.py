@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from rlctl.engine.models.memory_estimate import activation_bytes
 from rlctl.system import machine
 from rlctl.text.display import size
 from tests.support import local
@@ -64,6 +65,13 @@ def test_the_estimate_is_what_the_bytes_of_a_parameter_add_up_to(overrides, devi
     plan = plan_on(200, 1000, *overrides)
     assert plan.memory_bytes / GB == pytest.approx(device, rel=0.01)
     assert plan.other_memory_bytes.get("host", 0) / GB == pytest.approx(host, rel=0.01)
+
+
+def test_the_teachers_logits_count_where_they_are_saved(plan_on):
+    plans = [plan_on(400, 1000, "algorithm.type=sdpo", f"algorithm.top_k={top_k}") for top_k in (0, 100)]
+    for checkpointing, extra in ((False, 151_936 * 2), (True, 0)):
+        whole, top = (activation_bytes(plan.model.shape, plan.recipe, checkpointing) for plan in plans)
+        assert whole - top == extra
 
 
 def test_each_change_that_is_called_enough_is_and_the_others_are_not(plan_on):
