@@ -24,7 +24,7 @@ from rlctl.rewards.model import ModelReward
 from rlctl.system.liveness import note_progress
 
 _SAMPLING_SLICE_SECONDS = 0.25  # how long finished completions, and new requests, may wait
-_EPISODE_SLICE_SECONDS = 0.1  # shorter, since an episode waits twice in each turn
+_EPISODE_SLICE_SECONDS = 0.03  # shorter, since an episode waits twice in each turn
 
 
 class InferenceWorker(RolloutWorker, NativeWorker):

@@ -28,14 +28,14 @@ class DecodeGraphs:
     def capture(self, width: int, batch_size: int) -> None:
         """Capture the graphs for all batches up to a size. This runs the step, so all rows must be padding.
 
-        A graph that is slower than a larger one is dropped: without split-K, cuBLASLt has been seen to take
-        ten times as long for 16 rows as for more.
+        A graph that is much slower than a larger one is dropped: without split-K, cuBLASLt has been seen to
+        take ten times as long for 16 rows as for more.
         """
         graphs, fastest = {}, math.inf
         for rows in sorted({graph_rows(size, width) for size in range(1, batch_size + 1)}, reverse=True):
             replay = self._device.capture_graph(partial(self._step, rows, width))
             seconds = self._device.best_seconds(replay)
-            if seconds < 1.05 * fastest:
+            if seconds < 1.2 * fastest:
                 graphs[rows] = replay
                 fastest = min(fastest, seconds)
         self._graphs[width] = graphs

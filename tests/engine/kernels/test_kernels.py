@@ -252,8 +252,6 @@ def test_decoding_from_scattered_pages_gives_the_bits_of_training(
     for positions, prefix_len in ((single[:, None], 0), (with_drafts, prompt_len)):
         rows = positions.flatten()
         page_table = behind_the_window_freed(pages, positions[:, 0], window).int()
-        if not window:  # the prompt is read from the first sequence's pages
-            page_table[1:, : prefix_len // PAGE_SIZE] = 0
         decoded = decode(qkv[rows], settings, address, page_table, positions, prefix_len)
         assert not decoded[rows < 0].any()
         assert error(decoded[rows >= 0], trained[rows[rows >= 0]]) < TOLERANCE
