@@ -31,8 +31,11 @@ STOPS = [1, *range(VOCABULARY - 15, VOCABULARY)]
 @pytest.fixture(scope="module")
 def folder_of(model_of, tmp_path_factory):
     @functools.cache
-    def folder(architecture, accelerator="cpu"):
-        tables = {"rollout": {"max_response_tokens": 150}, "resources": {"accelerator": accelerator}}
+    def folder(architecture, accelerator="cpu", **rollout):
+        tables = {
+            "rollout": {"max_response_tokens": 150, **rollout},
+            "resources": {"accelerator": accelerator},
+        }
         return stage(write_recipe(tmp_path_factory.mktemp("sampler"), model_of(architecture), **tables))
 
     return folder
@@ -141,7 +144,8 @@ def test_a_group_fits_in_a_cache_that_holds_its_prompt_once(folder_of, monkeypat
 @pytest.mark.gpu
 @pytest.mark.parametrize("architecture", ["qwen3", "qwen3_5_moe", "gpt_oss"])
 def test_on_a_gpu_decoding_waits_for_nothing_but_the_previous_launch(architecture, folder_of):
-    worker, batch = loaded_worker(folder_of(architecture, "gpu"), batch_size=64), requests([9, 70], 20)
+    folder = folder_of(architecture, "gpu", speculation="ngram")  # `auto` would capture more graphs later
+    worker, batch = loaded_worker(folder, batch_size=64), requests([9, 70], 20)
     expected = as_bits(sample_all(worker, batch))  # this allocates the cache, and captures the CUDA graphs
     torch.cuda.set_sync_debug_mode("error")  # for any wait on the whole stream
     try:
