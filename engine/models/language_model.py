@@ -27,6 +27,7 @@ from rlctl.engine.models.layers.context import ForwardContext, MixerBackend, Tra
 from rlctl.engine.models.layers.decoder_layer import DecoderLayer
 from rlctl.engine.models.lora import Adapter, LoraProjection, base_name
 from rlctl.engine.models.meta_model import with_meta_parameters
+from rlctl.engine.models.prefix_tree import PrefixTree, PrefixTreeBackend
 from rlctl.engine.models.teacher_outputs import LmHead, LogitScaling, TeacherOutputs
 from rlctl.errors import RlctlError
 from rlctl.run.plan import ModelInfo
@@ -178,6 +179,8 @@ class LanguageModel(nn.Module):
 
     def _run_decoder(self, batch: MicroBatch) -> DecoderOutput:
         inputs = batch.inputs
+        if isinstance(inputs, Packing) and inputs.tokens.is_cpu:
+            return self._run_decoder_on_tree(inputs, batch.predicting_rows)
         if isinstance(inputs, Packing):
             backend = TrainingBackend(self.kernels, inputs)
             hidden, routings, _ = self.forward_native(inputs.tokens, inputs.positions, backend)
@@ -210,6 +213,13 @@ class LanguageModel(nn.Module):
                 routings.append(routing)
         hidden = self._final_norm.fused_add(x, residual)[0]
         return DecoderOutput(hidden, routings, [inputs[index] for index in read_layers])
+
+    def _run_decoder_on_tree(self, packing: Packing, predicting_rows: Tensor) -> DecoderOutput:
+        tree = PrefixTree.from_packing(packing)
+        backend = PrefixTreeBackend(TrainingBackend(self.kernels, packing), tree)
+        out = self.forward_native(tree.to_nodes(packing.tokens), tree.to_nodes(packing.positions), backend)
+        routings = [Routing(*map(tree.to_rows, routing)) for routing in out.routings]
+        return out._replace(hidden=out.hidden.index_select(0, tree.nodes[predicting_rows]), routings=routings)
 
     def _cos_sin(self, rope: Rope, positions: Tensor) -> tuple[Tensor, Tensor]:
         """Most families repeat the angles for the second half of the rotated values. That half is dropped."""
