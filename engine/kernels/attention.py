@@ -5,6 +5,8 @@ Results are [tokens, query heads, head_dim]. A layer's KV cache is [slots, 2 * k
 """
 
 from collections.abc import Iterator
+from functools import lru_cache
+from itertools import groupby
 from typing import NamedTuple
 
 import torch
@@ -49,44 +51,59 @@ def first_page(position: int, window: int | None) -> int:
     return max(0, position - window + 1) // PAGE_SIZE if window else 0
 
 
-def _spans(qkv: Tensor, kv_heads: int, packing: Packing) -> Iterator[tuple[Tensor, Tensor]]:
-    """Yield each span's queries, with the keys and values that they attend to."""
-    for span, rows in zip(packing.spans, qkv.split([span.length for span in packing.spans]), strict=True):
-        query, span_kv = rows.split([qkv.shape[1] - 2 * kv_heads, 2 * kv_heads], 1)
-        if not span.prefix_len:
-            prompt_kv = span_kv
-        yield query, torch.cat([prompt_kv, span_kv]) if span.prefix_len else span_kv
+def _span_batches(qkv: Tensor, kv_heads: int, packing: Packing) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield the queries of a batch of spans, with the keys and values that they attend to.
+
+    A batch is a prompt, or consecutive continuations of it that have the same length.
+    """
+    runs = groupby(packing.spans, key=lambda span: (span.prompt_row, span.prefix_len, span.length))
+    batches = [list(spans) for _, spans in runs]
+    parts = qkv.split([len(spans) * spans[0].length for spans in batches])
+    for spans, rows in zip(batches, parts, strict=True):
+        query, kv = rows.unflatten(0, (len(spans), -1)).split([qkv.shape[1] - 2 * kv_heads, 2 * kv_heads], 2)
+        if not spans[0].prefix_len:
+            prompt_kv = kv
+        else:
+            kv = torch.cat([prompt_kv.expand(len(spans), -1, -1, -1), kv], 1)
+        yield query, kv
 
 
-def _visible(positions: Tensor, keys: int, window: int | None) -> Tensor:
-    """Return the mask of the tokens at `positions` over the keys, which is a new last dimension."""
-    distance = positions[..., None] - torch.arange(keys, device=positions.device)
-    return (distance >= 0) & (distance < window) if window else distance >= 0
+def _mask(rows: int, keys: int, window: int | None, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Return the additive mask of a sequence's last `rows` tokens over its keys."""
+    positions = torch.arange(keys, device=device)
+    distance = positions[keys - rows :, None] - positions
+    visible = (distance >= 0) & (distance < window) if window else distance >= 0
+    return torch.zeros(rows, keys, dtype=dtype, device=device).masked_fill_(~visible, -torch.inf)
 
 
-def _with_sinks(kv: Tensor, visible: Tensor, sinks: Tensor) -> tuple[Tensor, Tensor]:
-    """Append a key and a value of zeros, and return an additive mask that gives that key the sink's logit."""
-    mask = sinks.new_zeros(visible.shape).masked_fill_(~visible, -torch.inf)
+@lru_cache(maxsize=16)
+def _last_page_mask(keys: int, window: int | None, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """The layers share this mask. For short sequences, building it takes a third as long as attending."""
+    return _mask(PAGE_SIZE, keys, window, dtype, device)[:, None, None]
+
+
+def _with_sinks(kv: Tensor, mask: Tensor, sinks: Tensor) -> tuple[Tensor, Tensor]:
+    """Append a key and a value of zeros, and extend the mask so that it gives that key the sink's logit."""
     shape = torch.broadcast_shapes(mask.shape, sinks.shape)
     return F.pad(kv, (0, 0, 0, 0, 0, 1)), torch.cat([mask.expand(shape), sinks.expand(*shape[:-1], 1)], -1)
 
 
 def packed(qkv: Tensor, settings: AttentionSettings, packing: Packing) -> Tensor:
-    """Compute causal attention over packed sequences, a span at a time."""
+    """Compute causal attention over packed sequences, a batch of equally long spans at a time."""
     results = []
-    for query, kv in _spans(qkv, settings.kv_heads, packing):
-        rows, keys = len(query), len(kv)
+    for query, kv in _span_batches(qkv, settings.kv_heads, packing):
+        rows, keys = query.shape[1], kv.shape[1]
         mask = None
         if rows < keys or keys > (settings.window or keys) or settings.sinks is not None:
-            mask = _visible(torch.arange(keys - rows, keys, device=qkv.device), keys, settings.window)
+            mask = _mask(rows, keys, settings.window, qkv.dtype, qkv.device)
             if settings.sinks is not None:
                 kv, mask = _with_sinks(kv, mask, settings.sinks[None, :, None, None])
-        key, value = kv.transpose(0, 1)[None].chunk(2, 1)
+        key, value = kv.transpose(1, 2).chunk(2, 1)
         out = F.scaled_dot_product_attention(
-            query.transpose(0, 1)[None], key, value, mask,
+            query.transpose(1, 2), key, value, mask,
             is_causal=mask is None, scale=settings.scale, enable_gqa=True,
         )  # fmt: skip
-        results.append(out[0].transpose(0, 1))
+        results.append(out.transpose(1, 2).flatten(0, 1))
     return torch.cat(results)
 
 
@@ -98,9 +115,10 @@ def _pages_read(page: int, window: int | None) -> slice:
 def _token_by_token(query: Tensor, kv: Tensor, positions: Tensor, settings: AttentionSettings) -> Tensor:
     """Attend with each token as a batch entry, over whole pages, so that only its position sets its shape.
 
-    `kv` has the pages of each token, or one set of pages for all. `positions` count from its first key.
+    `kv` has the pages of each token, or one set of pages for all. `positions` are in the last page.
     """
-    mask = _visible(positions[:, None, None], kv.shape[1], settings.window)
+    page_mask = _last_page_mask(kv.shape[1], settings.window, query.dtype, query.device)
+    mask = page_mask.index_select(0, positions % PAGE_SIZE)
     if settings.sinks is not None:
         kv, mask = _with_sinks(kv, mask, settings.sinks.detach().view(settings.kv_heads, -1, 1))
     key, value = kv.expand(len(query), -1, -1, -1).transpose(1, 2).chunk(2, 1)
@@ -116,7 +134,7 @@ def _page_by_page(
     for start in range(prefix_len // PAGE_SIZE * PAGE_SIZE, keys, PAGE_SIZE):
         low, high = max(start, prefix_len), min(start + PAGE_SIZE, keys)
         read = _pages_read(start // PAGE_SIZE, settings.window)
-        positions = torch.arange(low, high, device=query.device) - read.start * PAGE_SIZE
+        positions = torch.arange(low, high, device=query.device)
         rows = query[low - prefix_len : high - prefix_len]
         yield _token_by_token(rows, pages[read].flatten(0, 1)[None], positions, settings)
 
@@ -124,9 +142,11 @@ def _page_by_page(
 def packed_exact(qkv: Tensor, settings: AttentionSettings, packing: Packing) -> Tensor:
     """Compute `packed`, with the same bits as `paged_decode`."""
     results: list[Tensor] = []
-    for query, kv in _spans(qkv.detach(), settings.kv_heads, packing):
-        pages = F.pad(kv, (0, 0, 0, 0, 0, -len(kv) % PAGE_SIZE)).unflatten(0, (-1, PAGE_SIZE))
-        results += _page_by_page(query, pages, len(kv) - len(query), settings)
+    for queries, kv in _span_batches(qkv.detach(), settings.kv_heads, packing):
+        rows, keys = queries.shape[1], kv.shape[1]
+        padded = F.pad(kv, (0, 0, 0, 0, 0, -keys % PAGE_SIZE)).unflatten(1, (-1, PAGE_SIZE))
+        for query, pages in zip(queries, padded, strict=True):
+            results += _page_by_page(query, pages, keys - rows, settings)
     if not qkv.requires_grad:
         return torch.cat(results)
     # This adds zero, with the gradient of `packed`. Token by token, autograd would copy each token's keys.

@@ -25,7 +25,7 @@ def score(
 
         return Scores.apply(logits.contiguous(), tokens, temperatures, overwrite)  # type: ignore[no-untyped-call, no-any-return]
     logprobs = _log_softmax(logits, temperatures)
-    return logprobs.gather(1, tokens[:, None])[:, 0], _entropy(logprobs)
+    return logprobs.gather(1, tokens[:, None])[:, 0], _entropy(logprobs, logprobs.exp())
 
 
 def sample(logits: Tensor, temperatures: Tensor, uniforms: Tensor) -> SampledTokens:
@@ -35,10 +35,12 @@ def sample(logits: Tensor, temperatures: Tensor, uniforms: Tensor) -> SampledTok
 
         return SampledTokens(*triton_vocabulary.sample(logits.contiguous(), temperatures, uniforms))
     logprobs = _log_softmax(logits, temperatures)
-    drawn = torch.searchsorted(logprobs.exp().cumsum(1), uniforms[:, None], right=True)[:, 0]
+    probabilities = logprobs.exp()
+    drawn = torch.searchsorted(probabilities.cumsum(1), uniforms[:, None], right=True)[:, 0]
     # Rounding can leave the total just under the uniform.
-    tokens = torch.where((temperatures > 0) & (drawn < logits.shape[1]), drawn, logits.argmax(1))
-    return SampledTokens(tokens, logprobs.gather(1, tokens[:, None])[:, 0], _entropy(logprobs))
+    is_drawn = (temperatures > 0) & (drawn < logits.shape[1])
+    tokens = drawn if logits.is_cpu and is_drawn.all() else torch.where(is_drawn, drawn, logits.argmax(1))
+    return SampledTokens(tokens, logprobs.gather(1, tokens[:, None])[:, 0], _entropy(logprobs, probabilities))
 
 
 def _log_softmax(logits: Tensor, temperatures: Tensor) -> Tensor:
@@ -46,6 +48,6 @@ def _log_softmax(logits: Tensor, temperatures: Tensor) -> Tensor:
     return torch.log_softmax(logits.float() * scales[:, None], dim=1)
 
 
-def _entropy(logprobs: Tensor) -> Tensor:
+def _entropy(logprobs: Tensor, probabilities: Tensor) -> Tensor:
     # This uses `cumsum`, because `sum` splits a lone row between threads and so rounds it differently.
-    return -(logprobs.exp() * logprobs.clamp(min=-1e30)).cumsum(1)[:, -1]
+    return -(probabilities * logprobs.clamp(min=-1e30)).cumsum(1)[:, -1]
