@@ -2,11 +2,15 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from rlctl.engine.kernels import onednn
+from rlctl.engine.kernels.matmul_cache import MatmulCache
 
 _MIN_ROWS = 16  # below this, BLAS libraries switch to matrix-vector kernels that sum in another order
 _TILE_ROWS = 64
@@ -33,7 +37,7 @@ def _linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
         if tile := triton_matmul.choose_tile(rows, weight):
             return triton_matmul.linear(rows, weight, bias, tile)
-    return F.linear(rows, weight, bias)
+    return onednn.linear(rows, weight, bias) if onednn.serves(weight) else F.linear(rows, weight, bias)
 
 
 def _padded_linear(rows: Tensor, weight: Tensor, bias: Tensor | None, min_rows: int) -> Tensor:
@@ -48,6 +52,26 @@ def matmul(rows: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor], ti
     if tiled:
         return torch.cat([_padded_linear(tile, weight, bias, _TILE_ROWS) for tile in rows.split(_TILE_ROWS)])
     return _padded_linear(rows, weight, bias, _MIN_ROWS)
+
+
+def _matmul_with_packing(
+    rows: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor], cache: MatmulCache
+) -> Tensor:
+    """Compute `matmul`. If oneDNN serves it, a few rows use a packed weight, which the cache keeps."""
+    if len(rows) <= onednn.MAX_PACKED_ROWS:
+        if cache.packed_weight is None and onednn.serves(weight := concat(weights)):
+            cache.packed_weight = onednn.pack(weight)
+        if cache.packed_weight is not None:
+            return _padded_linear(rows, cache.packed_weight, concat(biases) if biases else None, _MIN_ROWS)
+    return matmul(rows, weights, biases, tiled=False)
+
+
+def _forward(
+    rows: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor], tiled: bool, cache: MatmulCache | None
+) -> Tensor:
+    if cache is None or tiled:
+        return matmul(rows, weights, biases, tiled)
+    return cache.apply(partial(_matmul_with_packing, weights=weights, biases=biases, cache=cache), rows)
 
 
 @contextmanager
@@ -72,12 +96,14 @@ class _Matmul(torch.autograd.Function):
     """Saves the weights and not their concatenation, so that FSDP can free them between the passes."""
 
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, tiled: bool, count: int, *parameters: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, rows: Tensor, tiled: bool, cache: MatmulCache | None, count: int, *parameters: Tensor
+    ) -> Tensor:
         weights, biases = parameters[:count], parameters[count:]
-        trained = any(ctx.needs_input_grad[3:])
+        trained = any(ctx.needs_input_grad[4:])
         ctx.save_for_backward(rows if trained else None, *weights)
         ctx.biases = len(biases)
-        return matmul(rows, weights, biases, tiled)
+        return _forward(rows, weights, biases, tiled, cache)
 
     @staticmethod
     @split_k()
@@ -86,9 +112,9 @@ class _Matmul(torch.autograd.Function):
         grad_rows = grad_out @ concat(weights)
         sizes = [len(weight) for weight in weights]
         if rows is None:
-            return grad_rows, None, None, *[None] * (len(weights) + ctx.biases)
+            return grad_rows, None, None, None, *[None] * (len(weights) + ctx.biases)
         grad_biases = grad_out.sum(0).split(sizes) if ctx.biases else ()
-        return grad_rows, None, None, *(grad_out.T @ rows).split(sizes), *grad_biases
+        return grad_rows, None, None, None, *(grad_out.T @ rows).split(sizes), *grad_biases
 
 
 class Projection:
@@ -100,10 +126,14 @@ class Projection:
         self.size: MatmulSize = (layers[0].in_features, outputs, layers[0].bias is not None)
         self.tiled_in_sampling = self.tiled_in_training = False
         """Whether to multiply in tiles of a fixed shape, which is slower but batch-invariant on any BLAS."""
+        self.cache: MatmulCache | None = None
+        """Whoever changes the weights must clear this."""
 
     def __call__(self, rows: Tensor) -> Tensor:
         weights, biases = self._weights_and_biases()
-        return _Matmul.apply(rows, self._is_tiled(), len(weights), *weights, *biases)  # type: ignore[no-untyped-call, no-any-return]
+        if not torch.is_grad_enabled():
+            return _forward(rows, weights, biases, self._is_tiled(), self.cache)
+        return _Matmul.apply(rows, self._is_tiled(), self.cache, len(weights), *weights, *biases)  # type: ignore[no-untyped-call, no-any-return]
 
     def _is_tiled(self) -> bool:
         return self.tiled_in_training if torch.is_grad_enabled() else self.tiled_in_sampling
@@ -145,9 +175,13 @@ def is_batch_invariant(size: MatmulSize, like: Tensor) -> bool:
     rows, weight = paired_noise(counts[-1] + 3, -1), paired_noise(outputs, 1)
     bias = like.new_zeros(outputs) if has_bias else None
     expected = _linear(rows, weight, bias)
+    cases = [(count, weight) for count in counts]
+    if onednn.serves(weight):
+        packed = onednn.pack(weight)
+        cases += [(count, packed) for count in counts if count <= onednn.MAX_PACKED_ROWS]
     return all(
-        torch.equal(_linear(rows[3 : 3 + count].clone(), weight, bias), expected[3 : 3 + count])
-        for count in counts
+        torch.equal(_linear(rows[3 : 3 + count].clone(), operand, bias), expected[3 : 3 + count])
+        for count, operand in cases
     )
 
 

@@ -3,7 +3,7 @@
 The settings depend on a device's total memory, never on what is free, and are decided once per run.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -23,6 +23,7 @@ _SMALLEST_BUCKET_MIB = 32  # a larger tensor goes alone, so a smaller bucket wou
 MAX_CORRECTIONS_FRACTION = 1 / 8
 """The device memory for undoing the merge of a weight's LoRA update, as a fraction of the weight's own."""
 _USABLE_FRACTION = 0.7  # the rest is for logits, the allocator and the error of these estimates
+_MATMUL_CACHE_FRACTION = 0.15  # this comes out of that rest
 
 
 class MemorySettings(msgspec.Struct, frozen=True):
@@ -253,6 +254,23 @@ def choose_memory_settings(plan: Plan, recipe: Recipe, device_bytes: int) -> Mem
     if not (plan.model.is_native or recipe.rollout.is_server):
         batch = max(1, min(batch, budget // (2 * cache_bytes(shape, recipe, longest))))
     return MemorySettings(tokens, checkpointing, batch)
+
+
+def matmul_cache_rows(plan: Plan, sizes: Sequence[tuple[int, int]], device_bytes: int) -> int:
+    """Return the rows of a CPU's matmul caches, or 0 if a step's rows do not fit.
+
+    `sizes` are the input and output features of the cached matmuls, each of which may also keep a packed
+    copy of its weight. Up to twice a step's rows leave room for rejected draft tokens.
+    """
+    recipe = plan.recipe
+    resident = resident_memory(plan.model.shape, recipe, plan.scorers)
+    spare = device_bytes // recipe.workers_per_node - resident.host - resident.device
+    values = int(_MATMUL_CACHE_FRACTION * spare) // value_bytes(recipe)
+    values -= sum(inputs * outputs for inputs, outputs in sizes)
+    fitting = values // max(1, sum(inputs + outputs for inputs, outputs in sizes))
+    prompts = recipe.rollout.prompts_per_step * plan.longest_prompt_tokens
+    needed = prompts + plan.completions_per_step * recipe.rollout.max_response_tokens
+    return min(fitting, 2 * needed) if needed <= fitting else 0
 
 
 def max_completions(plan: Plan) -> int:

@@ -112,6 +112,9 @@ class UnshardedWeights(Weights):
     def publish(self) -> None:
         for parameter, master in self._compute_copies:
             parameter.copy_(master)
+        for projection in self.trained.projections:
+            if projection.cache:
+                projection.cache.clear()
 
     def frozen(self, model: LanguageModel) -> LanguageModel:
         return self._placement.frozen(model)

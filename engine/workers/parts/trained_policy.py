@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from torch import Tensor
 
 from rlctl.engine.common.trajectory import Floats, Trajectory
+from rlctl.engine.kernels.matmul import MatmulSize
+from rlctl.engine.kernels.matmul_cache import MatmulCache
 from rlctl.engine.models import memory_estimate
 from rlctl.engine.models.language_model import Critic, LanguageModel
 from rlctl.engine.models.memory_estimate import MemorySettings
@@ -14,6 +16,14 @@ from rlctl.engine.trainer.weights import ShardedWeights, UnshardedWeights, Weigh
 from rlctl.engine.workers.interface import LoadReport
 from rlctl.engine.workers.parts.loader import M, ModelLoader
 from rlctl.engine.workers.parts.policy import Policy
+
+_MIN_CACHED_WEIGHTS = 2**18  # a smaller matmul takes little longer than the look-up
+
+
+def _is_worth_caching(size: MatmulSize) -> bool:
+    """The cache compares inputs as 64-bit words, which hold up to four values."""
+    inputs, outputs, _ = size
+    return inputs * outputs >= _MIN_CACHED_WEIGHTS and inputs % 4 == 0
 
 
 class TrainedPolicy(Policy):
@@ -33,6 +43,8 @@ class TrainedPolicy(Policy):
         if recipe.is_colocated:
             sampled = self._weights.for_sampler(lambda: loader.meta_model(LanguageModel))
             models["policy"] = self._apply_probes(sampled)
+            if sampled is policy and not loader.why_inexact:
+                self._cache_matmuls(policy)
         if memory_estimate.holds_reference(recipe):
             self._load_reference()
         copies = memory_estimate.weight_copies(recipe)
@@ -65,6 +77,20 @@ class TrainedPolicy(Policy):
                 projection.tiled_in_sampling = True
                 projection.tiled_in_training = self._recipe.rollout.true_on_policy is True
         return model
+
+    def _cache_matmuls(self, policy: LanguageModel) -> None:
+        """Let the trainer reuse the sampler's matmuls, if a whole step's fit into a CPU's spare memory.
+
+        With LoRA, the weights also change when the adapter is merged or turned off, so nothing is cached.
+        """
+        loader = self._loader
+        if loader.device.accelerator != "cpu" or policy.adapter or self._tiled:
+            return
+        cached = [projection for projection in policy.projections if _is_worth_caching(projection.size)]
+        sizes = [projection.size[:2] for projection in cached]
+        if capacity := memory_estimate.matmul_cache_rows(loader.plan, sizes, loader.device.total_memory()):
+            for projection, (inputs, outputs) in zip(cached, sizes, strict=True):
+                projection.cache = MatmulCache(capacity, inputs, outputs, loader.dtype)
 
     @phase("loading")
     def _load_reference(self) -> None:

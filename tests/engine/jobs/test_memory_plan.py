@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from rlctl.engine.models.memory_estimate import activation_bytes
+from rlctl.engine.models.memory_estimate import activation_bytes, matmul_cache_rows
 from rlctl.system import machine
 from rlctl.text.display import size
 from tests.support import local
@@ -72,6 +72,15 @@ def test_the_teachers_logits_count_where_they_are_saved(plan_on):
     for checkpointing, extra in ((False, 151_936 * 2), (True, 0)):
         whole, top = (activation_bytes(plan.model.shape, plan.recipe, checkpointing) for plan in plans)
         assert whole - top == extra
+
+
+def test_matmuls_are_cached_only_if_a_whole_step_fits(model, tmp_path):
+    rollout = {"prompts_per_step": 2, "samples_per_prompt": 4, "max_response_tokens": 100}
+    plan = local.plan_of(write_recipe(tmp_path, model, rollout=rollout))
+    step = 2 * (plan.longest_prompt_tokens + 400)
+    # The packed weight takes 100 MB and a row 40 kB. The caches may have 15% of the memory.
+    rows = [matmul_cache_rows(plan, [(5000, 5000)], int(memory * GB)) for memory in (0.8, 1, 10)]
+    assert rows == [0, pytest.approx(1250, rel=0.02), 2 * step]
 
 
 def test_each_change_that_is_called_enough_is_and_the_others_are_not(plan_on):

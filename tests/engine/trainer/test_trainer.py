@@ -198,7 +198,7 @@ def test_after_an_update_the_sampler_equals_a_fresh_one_on_the_new_weights(
 @pytest.mark.parametrize(("master_dtype", "expected"), [("float32", 0.999), ("bfloat16", 1.0)])
 def test_small_updates_add_up_under_bfloat16_compute_only_in_float32_masters(master_dtype, expected):
     class OneWeight(torch.nn.Module):
-        is_native, shape = False, ModelShape(*[1] * 8)
+        is_native, shape, projections = False, ModelShape(*[1] * 8), ()
 
         def __init__(self):
             super().__init__()
