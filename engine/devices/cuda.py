@@ -1,7 +1,8 @@
 """An NVIDIA GPU."""
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 from weakref import WeakSet
 
@@ -29,6 +30,15 @@ class Cuda(Accelerator):
         # With cuDNN's attention, transformers' `generate` has been seen to take minutes longer.
         torch.backends.cuda.enable_cudnn_sdp(False)
         self._graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
+
+    @contextmanager
+    def unordered_scatter(self) -> Iterator[None]:
+        was_deterministic = torch.are_deterministic_algorithms_enabled()
+        torch.use_deterministic_algorithms(False)
+        try:
+            yield
+        finally:
+            torch.use_deterministic_algorithms(was_deterministic)
 
     def capture_graph(self, step: Callable[[], T]) -> Callable[[], T]:
         step()  # compiles the kernels, which cannot happen during capture

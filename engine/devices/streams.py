@@ -1,7 +1,6 @@
 """What GPUs and NPUs share: device memory, and streams that run asynchronously to the host."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -61,15 +60,6 @@ class Accelerator(Device):
 
     def _synchronize(self) -> None:
         self._module.current_stream().synchronize()
-
-    @contextmanager
-    def unordered_scatter(self) -> Iterator[None]:
-        was_deterministic = torch.are_deterministic_algorithms_enabled()
-        torch.use_deterministic_algorithms(False)
-        try:
-            yield
-        finally:
-            torch.use_deterministic_algorithms(was_deterministic)
 
     def download(self, tensors: list[Tensor]) -> Callable[[], list[Tensor]]:
         copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]

@@ -3,11 +3,8 @@
 from pathlib import Path
 
 from rlctl.config.recipe import Recipe
-from rlctl.engine.devices import runs_triton
 from rlctl.engine.jobs.scorers import errors_at
 from rlctl.engine.models import files
-from rlctl.engine.models.eagle3_config import FIX, KEY, read_eagle3_config
-from rlctl.engine.models.exactness import why_no_speculation
 from rlctl.errors import BadInput
 from rlctl.run.plan import ModelInfo
 
@@ -17,16 +14,19 @@ def check_speculation(recipe: Recipe, model: ModelInfo, notes: list[str], *, wei
     rollout = recipe.rollout
     if not (recipe.generates and rollout.always_drafts):
         return None
-    if not rollout.is_server and (reason := why_no_speculation(model, recipe)):
-        notes.append(f"rollout.speculation has no effect, because {reason}.")
-        return None
+    if not rollout.is_server:
+        from rlctl.engine.models.exactness import why_no_speculation  # most checks need no torch
+
+        if reason := why_no_speculation(model, recipe):
+            notes.append(f"rollout.speculation has no effect, because {reason}.")
+            return None
     if rollout.speculation != "eagle3" or not rollout.draft_model:
         return None
     folder = _locate(rollout.draft_model, weights=weights)
     if not rollout.is_server:
-        head_dim = read_eagle3_config(folder, model.shape).layer.head_dim
-        if recipe.resources.accelerator == "gpu" and not runs_triton("gpu", recipe.model.dtype, head_dim):
-            raise BadInput(KEY, f"the GPU kernels do not support its head size of {head_dim}", FIX)
+        from rlctl.engine.models.eagle3_config import check_kernels, read_eagle3_config
+
+        check_kernels(read_eagle3_config(folder, model.shape), recipe)
     return str(folder)
 
 
@@ -39,5 +39,5 @@ def _locate(name: str, *, weights: bool) -> Path:
         with errors_at("rollout", "draft_model"):
             folder = files.download(name, None, patterns)
     if not (folder / "config.json").is_file():
-        raise BadInput(KEY, f"{folder} has no config.json", "Give a folder or a hub name.")
+        raise BadInput("rollout.draft_model", f"{folder} has no config.json", "Give a folder or a hub name.")
     return folder

@@ -32,7 +32,7 @@ from rlctl.engine.kernels.triton_target import (
     multiprocessors,
     wait_for_previous_kernel,
 )
-from rlctl.engine.kernels.triton_tma import describe_memory, distance, load_rows
+from rlctl.engine.kernels.triton_tma import describe_memory, load_rows
 
 PAGED_CONFIG = {"BLOCK_M": 64, "num_warps": 4, "num_stages": 5}  # two stages go to looking pages up
 # Shared memory holds three such programs, which hide each other's latency, or one that has a pipeline.
@@ -48,13 +48,18 @@ def _field(read: tl.tensor, INDEX: tl.constexpr) -> Any:
 
 @triton.jit
 def _add_page(
-    state: tl.tuple, query: tl.tensor, position: tl.tensor, memory: tl.tensor_descriptor, cache: tl.tensor,
-    block: tl.tensor, start: tl.tensor, end: tl.tensor, SCALE: tl.constexpr, WINDOW: tl.constexpr,
+    state: tl.tuple, query: tl.tensor, position: tl.tensor, cache: tl.tuple, block: tl.tensor,
+    start: tl.tensor, end: tl.tensor, SCALE: tl.constexpr, WINDOW: tl.constexpr, PAGE_SIZE: tl.constexpr,
 ) -> Any:  # fmt: skip
-    """Add a KV head's block of a page, whose first position is `start`. A slot from `end` on is not read."""
-    PAGE_SIZE: tl.constexpr = memory.block_shape[2]
-    key = load_rows(memory, cache, block.to(tl.int64) * 2 * PAGE_SIZE, end - start)
-    value = load_rows(memory, cache, (block.to(tl.int64) * 2 + 1) * PAGE_SIZE, end - start)
+    """Add a KV head's block of a page, whose first position is `start`. A slot from `end` on is not read.
+
+    `cache` has the descriptor, its base and the address of the layer's cache.
+    """
+    HEAD_DIM: tl.constexpr = query.shape[1]
+    BYTES: tl.constexpr = PAGE_SIZE * HEAD_DIM * query.dtype.primitive_bitwidth // 8
+    keys = cache[2] + block.to(tl.int64) * 2 * BYTES
+    key = load_rows(cache[0], cache[1], keys, end - start, PAGE_SIZE, HEAD_DIM)
+    value = load_rows(cache[0], cache[1], keys + BYTES, end - start, PAGE_SIZE, HEAD_DIM)
     visible = is_visible(tl.arange(0, PAGE_SIZE)[None, :], (position - start)[:, None], WINDOW)
     return add_block(state, tl.where(visible, tl.dot(query, tl.trans(key)), float("-inf")), value, SCALE)
 
@@ -73,7 +78,7 @@ def _decode_kernel(
     lane, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
     lanes, tiles = as_pointer(tl.load(tables), tl.int32), as_pointer(tl.load(tables + 1), tl.int32)
     segments, reads = as_pointer(tl.load(tables + 2), tl.int32), as_pointer(tl.load(tables + 3), tl.int64)
-    partials, cache = as_pointer(tl.load(tables + 4), tl.float32), distance(qkv, tl.load(address))
+    partials, cache = as_pointer(tl.load(tables + 4), tl.float32), (memory, qkv, tl.load(address))
     for tile in range(tl.load(lanes + lane), tl.load(lanes + lane + 1)):
         first_read, end_read = tl.load(tiles + 2 * tile + 1), tl.load(tiles + 2 * tile + 3)
         end_row = tl.load(tiles + 2 * tile + 2) * SEGMENT_ROWS
@@ -96,7 +101,7 @@ def _decode_kernel(
                 end = tl.where(_field(read, 0) == 1, start + PAGE_SIZE, end)  # its owner may have ended
                 attends = (sequence >= owner) & (sequence < owner + _field(read, 1))
                 seen = tl.where(attends & (split == start // SPLIT_SIZE), position, -1)
-                state = _add_page(state, query, seen, memory, cache, block, start, end, SCALE, WINDOW)
+                state = _add_page(state, query, seen, cache, block, start, end, SCALE, WINDOW, PAGE_SIZE)
             head = ((split.to(tl.int64) * tokens + pair // GROUP) * KV_HEADS + kv_head) * GROUP + pair % GROUP
             partial = partials + head * PARTIAL
             tl.store(partial + HEAD_DIM, state[0], mask=valid)
@@ -146,7 +151,7 @@ def _extend_kernel(
     valid, position = row < length * GROUP, prefix_len + row // GROUP
     qkv_offsets, out_offsets = query_offsets(first_row * GROUP + row, kv_head, KV_HEADS, GROUP, HEAD_DIM)
     query = tl.load(qkv + qkv_offsets, mask=valid[:, None], other=0.0)
-    cache = distance(qkv, tl.load(address))
+    cache = (memory, qkv, tl.load(address))
     first_key = first_block(prefix_len + tile * BLOCK_M // GROUP, WINDOW, PAGE_SIZE) * PAGE_SIZE
     end = prefix_len + tl.minimum(length, (tile * BLOCK_M + BLOCK_M - 1) // GROUP + 1)
     total = init_softmax(sinks, kv_head * GROUP + row % GROUP, BLOCK_M, HEAD_DIM)
@@ -154,7 +159,7 @@ def _extend_kernel(
         split, split_end = init_softmax(None, None, BLOCK_M, HEAD_DIM), split_start + SPLIT_SIZE
         for start in range(tl.maximum(first_key, split_start), tl.minimum(end, split_end), PAGE_SIZE):
             block = tl.load(page_table + sequence * table_width + start // PAGE_SIZE) * KV_HEADS + kv_head
-            split = _add_page(split, query, position, memory, cache, block, start, end, SCALE, WINDOW)
+            split = _add_page(split, query, position, cache, block, start, end, SCALE, WINDOW, PAGE_SIZE)
         total = merge_split(total, split)
     tl.store(out + out_offsets, finish_softmax(total).to(query.dtype), mask=valid[:, None])
 

@@ -37,7 +37,7 @@ def add_block(state: tl.tuple, scores: tl.tensor, value: tl.tensor, SCALE: tl.co
         ones = tl.full([value.shape[0], 16], 1, value.dtype)
         block_sum = tl.max(tl.dot(probs.to(value.dtype), ones), 1)
     else:
-        # In a tile of 64 or 128 rows, one warp holds a whole row, and adds the row up in the same order.
+        # This order depends on the tile's layout, so every kernel has tiles of 64 rows and 4 warps.
         block_sum = tl.sum(probs, 1)
     row_sum = tl.fma(row_sum, rescale, block_sum)
     return new_max, row_sum, tl.dot(probs.to(value.dtype), value, acc * rescale[:, None])

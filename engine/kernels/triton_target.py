@@ -46,7 +46,7 @@ class FitsSharedMemory:
 
 
 @cache
-def _has_dependent_launch() -> bool:
+def is_hopper_or_later() -> bool:
     return bool(cuda_capability_geq(9))
 
 
@@ -54,14 +54,15 @@ class DependentLaunch:
     """Decorates a kernel, so that its programs start while the kernel before it in the stream still runs.
 
     This is CUDA's programmatic dependent launch (PDL). A decode step has hundreds of short kernels, and PDL
-    makes it 1 to 2% faster. The kernel's first statement must be `wait_for_previous_kernel()`.
+    makes it 1 to 2% faster. The kernel must call `wait_for_previous_kernel()` before it writes anything,
+    or reads what another kernel wrote.
     """
 
     def __init__(self, kernel: Any) -> None:
         self._kernel = kernel
 
     def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]:
-        return partial(self._kernel[grid], launch_pdl=_has_dependent_launch())
+        return partial(self._kernel[grid], launch_pdl=is_hopper_or_later())
 
 
 @triton.jit

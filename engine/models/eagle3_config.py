@@ -10,6 +10,10 @@ from typing import Any, NamedTuple
 
 from transformers import LlamaConfig
 
+from rlctl.config.recipe import Recipe
+from rlctl.engine.devices import runs_triton
+from rlctl.engine.kernels.activations import GLUS
+from rlctl.engine.models.architectures.parts import Attention
 from rlctl.errors import BadInput, describe
 from rlctl.run.plan import ModelShape
 
@@ -54,3 +58,16 @@ def read_eagle3_config(folder: Path, policy: ModelShape) -> Eagle3Config:
     if not all(0 <= index < policy.layers for index in read_layers):
         raise BadInput(KEY, f"it reads layers {read_layers}, and the policy has {policy.layers} layers", FIX)
     return Eagle3Config(layer, vocabulary, read_layers, bool(config.get("norm_before_residual")))
+
+
+def check_kernels(config: Eagle3Config, recipe: Recipe) -> None:
+    """Refuse a draft model that the policy's kernels cannot run."""
+    layer, attention = config.layer, Attention.from_config(config.layer)
+    if reason := attention.why_unsupported(layer):
+        raise BadInput(KEY, reason, FIX)
+    if layer.hidden_act not in GLUS:
+        raise BadInput(KEY, f"the kernels do not have its activation, {layer.hidden_act}", FIX)
+    if recipe.resources.accelerator == "gpu" and not runs_triton(
+        "gpu", recipe.model.dtype, attention.head_dim
+    ):
+        raise BadInput(KEY, f"the GPU kernels do not support its head size of {attention.head_dim}", FIX)

@@ -194,6 +194,8 @@ def test_a_run_has_the_same_samples_and_updates_with_any_speculation(accelerator
     [
         ({"hidden_size": 4096}, ["hidden size", "4096"]),
         ({"vocab_size": 32000}, ["vocabulary", "32000"]),
+        ({"hidden_act": "relu"}, ["activation", "relu"]),
+        ({"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, ["dynamic RoPE"]),
         ({"num_hidden_layers": 28}, ["28 layers"]),
         ({"hidden_size": "wide"}, ["config.json"]),
     ],

@@ -14,6 +14,7 @@ from rlctl.engine.kernels import (
     triton_attention,
     triton_attention_backward,
     triton_paged_attention,
+    triton_tma,
     triton_vocabulary,
 )
 from rlctl.engine.kernels.activations import Glu
@@ -230,9 +231,11 @@ def short_splits(monkeypatch):
 
 
 @each_variant
+@pytest.mark.parametrize("has_tma", [True, False] if ON_GPU else [None])
 def test_decoding_from_scattered_pages_gives_the_bits_of_training(
-    heads, kv_heads, dim, window, has_sinks, short_splits
+    heads, kv_heads, dim, window, has_sinks, has_tma, short_splits, monkeypatch
 ):
+    monkeypatch.setattr(triton_tma, "is_hopper_or_later", lambda: has_tma if ON_GPU else not has_sinks)
     torch.manual_seed(0)
     kernels, length = suites.triton_kernels().attention, 2300 if ON_GPU else 161
     settings = AttentionSettings(kv_heads, 0.1, window, 2 + noise(heads) if has_sinks else None)

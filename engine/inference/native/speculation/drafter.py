@@ -14,7 +14,7 @@ from rlctl.engine.models.architectures.parts import Attention
 from rlctl.engine.models.layers.context import MixerBackend
 
 MAX_STEP_TOKENS = 1024
-"""A step with drafts has at most so many tokens. Their logits take memory for as long as the graphs exist."""
+"""The most tokens of a step with drafts, before padding. Their logits take memory while the graphs exist."""
 
 
 class Prefill(NamedTuple):
