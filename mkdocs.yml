@@ -54,6 +54,7 @@ nav:
           - guides/daemon.md
       - Scaling up:
           - guides/large-models.md
+          - guides/speculation.md
           - guides/engines.md
           - guides/cluster.md
           - guides/npu.md

@@ -44,6 +44,22 @@ def run_ahead(monkeypatch, decode_steps):
     monkeypatch.setattr(devices.Device, "decode_steps", decode_steps)
 
 
+def two_turns(worker, batch):
+    """A completion that stops is followed by another turn, which starts from the cached pages."""
+    first = sample_all(worker, [replace(request, may_continue=True) for request in batch])
+    following = [
+        replace(
+            request,
+            key=request.key._replace(turn=1),
+            prompt=[*request.prompt, *turn.tokens, 5],
+            max_tokens=20,
+        )
+        for request, turn in zip(batch, first, strict=True)
+        if turn.finish == "stop"
+    ]
+    return first + sample_all(worker, following)
+
+
 def draft_totals(completions):
     return [sum(counts) for counts in zip(*(completion.drafts for completion in completions), strict=True)]
 
@@ -56,17 +72,18 @@ def test_right_and_wrong_drafts_leave_every_bit_as_it_was(
     """The first pass teaches the drafter the completions, so the later passes accept long runs of drafts."""
     model = make_model(tmp_path / "model", architecture, stops=2)
     batch = requests([2, 61, 100], 3, max_tokens=70) + requests([64], 1, max_tokens=2)
-    expected = sample_all(worker_for(model, accelerator, speculation="none"), batch)
+    expected = two_turns(worker_for(model, accelerator, speculation="none"), batch)
     assert {completion.finish for completion in expected[:9]} == {"stop", "length"}
     assert draft_totals(expected) == [0, 0]
 
     run_ahead(monkeypatch, decode_steps)
     worker = worker_for(model, accelerator, speculation="ngram", draft_tokens=5)
-    first = sample_all(worker, batch)
+    first, repeated = two_turns(worker, batch), two_turns(worker, batch)
+    assert repeated[-1].prefilled == 2
     worker.inference.generator.release()
     monkeypatch.setattr(sampler_module, "size_pools", lambda pools, *_: dict.fromkeys(pools, 8))
-    preempted = sample_all(worker, batch)
-    assert as_bits(first) == as_bits(preempted) == as_bits(expected)
+    preempted = two_turns(worker, batch)
+    assert as_bits(first) == as_bits(repeated) == as_bits(preempted) == as_bits(expected)
     tokens = sum(len(completion.tokens) for completion in expected)
     assert draft_totals(first)[1] < draft_totals(first)[0] / 4
     assert 0.6 * tokens < draft_totals(preempted)[1] < draft_totals(preempted)[0]

@@ -75,9 +75,6 @@ def test_a_turn_reuses_the_last_ones_cache_and_is_the_same_if_it_cannot(
     prompts = [len(one.segments[0].tokens) for one in samples]
     assert between + sum(prompts) // 3 <= prefilled == sum(computed) <= between + sum(prompts)
 
-    drafted = local.run(recipe, "rollout.speculation=ngram")
-    assert drafted.samples(1) == samples and drafted.metrics[1]["speculation/acceptance"] > 0
-
     for kind in (devices.Device, devices.Cuda):
         monkeypatch.setattr(kind, "spare_memory", lambda self: 0)
     for changes in ([], ["rollout.max_batch_size=2", "train.micro_batch_tokens=40"]):
