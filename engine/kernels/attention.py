@@ -17,6 +17,9 @@ from rlctl.engine.kernels.packing import Packing
 
 PAGE_SIZE = 64
 """The tokens in a page of the KV cache, which are also a block of keys in the Triton kernels."""
+_MIN_QUERIES = 4  # with fewer queries for a head of keys, MKL sums in another order
+_PROBED_KEYS = range(PAGE_SIZE, 512 + 2 * PAGE_SIZE, PAGE_SIZE)  # torch's kernel takes 512 keys at a time
+_PROBED_TOKENS = (*range(_MIN_QUERIES, 33, _MIN_QUERIES), PAGE_SIZE)  # and 32 queries
 
 
 class AttentionSettings(NamedTuple):
@@ -123,7 +126,65 @@ def _token_by_token(query: Tensor, kv: Tensor, positions: Tensor, settings: Atte
         kv, mask = _with_sinks(kv, mask, settings.sinks.detach().view(settings.kv_heads, -1, 1))
     key, value = kv.expand(len(query), -1, -1, -1).transpose(1, 2).chunk(2, 1)
     grouped_query = query.unflatten(1, (settings.kv_heads, -1))
-    return F.scaled_dot_product_attention(grouped_query, key, value, mask, scale=settings.scale).flatten(1, 2)
+    group = grouped_query.shape[2]
+    if group < _MIN_QUERIES and _may_attend_in_blocks(query, settings):
+        grouped_query = F.pad(grouped_query, (0, 0, 0, _MIN_QUERIES - group))
+    out = F.scaled_dot_product_attention(grouped_query, key, value, mask, scale=settings.scale)
+    return out[:, :, :group].flatten(1, 2)
+
+
+def _may_attend_in_blocks(query: Tensor, settings: AttentionSettings) -> bool:
+    """bfloat16 would hide a difference from the probe. A sink's gradient takes another of torch's kernels."""
+    return query.is_cpu and query.dtype == torch.float32 and settings.sinks is None
+
+
+def _block(queries: Tensor, kv: Tensor, offset: int, settings: AttentionSettings) -> Tensor:
+    """Attend for a batch of sequences, with consecutive tokens from `offset` on in the last page of `kv`."""
+    rows = queries.shape[1]
+    before, after = offset % _MIN_QUERIES, -(offset + rows) % _MIN_QUERIES
+    page_mask = _last_page_mask(kv.shape[1], settings.window, kv.dtype, kv.device)
+    key, value = kv.transpose(1, 2).chunk(2, 1)
+    out = F.scaled_dot_product_attention(
+        F.pad(queries, (0, 0, 0, 0, before, after)).transpose(1, 2), key, value,
+        page_mask[offset - before : offset + rows + after, 0, 0], scale=settings.scale, enable_gqa=True,
+    )  # fmt: skip
+    return out.transpose(1, 2)[:, before : before + rows]
+
+
+@lru_cache
+def _blocks_match_decoding(heads: int, kv_heads: int, head_dim: int) -> bool:
+    """Test whether `_block` has the bits of `_token_by_token`, which no BLAS library promises."""
+    settings, generator = AttentionSettings(kv_heads, head_dim**-0.5), torch.Generator().manual_seed(0)
+    query = torch.randn(PAGE_SIZE, heads, head_dim, generator=generator)
+    for keys in _PROBED_KEYS:
+        kv = torch.randn(1, keys, 2 * kv_heads, head_dim, generator=generator)
+        expected = _token_by_token(query, kv, torch.arange(PAGE_SIZE), settings)
+        for rows in _PROBED_TOKENS:
+            if not torch.equal(
+                _block(query[None, -rows:], kv, PAGE_SIZE - rows, settings)[0], expected[-rows:]
+            ):
+                return False
+    return True
+
+
+def _packed_in_blocks(qkv: Tensor, settings: AttentionSettings, packing: Packing) -> Tensor:
+    """Compute `packed` with a block for each page's tokens, over the same whole pages as decoding reads."""
+    results = []
+    for queries, kv in _span_batches(qkv, settings.kv_heads, packing):
+        keys = kv.shape[1]
+        prefix_len, padded, blocks = (
+            keys - queries.shape[1],
+            F.pad(kv, (0, 0, 0, 0, 0, -keys % PAGE_SIZE)),
+            [],
+        )
+        for start in range(prefix_len // PAGE_SIZE * PAGE_SIZE, keys, PAGE_SIZE):
+            low, high = max(start, prefix_len), min(start + PAGE_SIZE, keys)
+            read = padded[:, first_page(start, settings.window) * PAGE_SIZE : start + PAGE_SIZE]
+            blocks.append(
+                _block(queries[:, low - prefix_len : high - prefix_len], read, low - start, settings)
+            )
+        results.append(torch.cat(blocks, 1).flatten(0, 1))
+    return torch.cat(results)
 
 
 def _page_by_page(
@@ -141,6 +202,11 @@ def _page_by_page(
 
 def packed_exact(qkv: Tensor, settings: AttentionSettings, packing: Packing) -> Tensor:
     """Compute `packed`, with the same bits as `paged_decode`."""
+    heads = qkv.shape[1] - 2 * settings.kv_heads
+    if _may_attend_in_blocks(qkv, settings) and _blocks_match_decoding(
+        heads, settings.kv_heads, qkv.shape[2]
+    ):
+        return _packed_in_blocks(qkv, settings, packing)
     results: list[Tensor] = []
     for queries, kv in _span_batches(qkv.detach(), settings.kv_heads, packing):
         rows, keys = queries.shape[1], kv.shape[1]

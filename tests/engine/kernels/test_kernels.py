@@ -292,6 +292,22 @@ def test_on_a_cpu_decoding_gives_the_bits_of_training_at_every_position(
             assert torch.equal(attention.paged_decode(qkv[rows], settings, cache, layout), trained[rows])
 
 
+def test_on_a_cpu_whose_blocks_round_differently_training_attends_token_by_token(monkeypatch):
+    block, probe = attention._block, attention._blocks_match_decoding.__wrapped__
+    monkeypatch.setattr(attention, "_blocks_match_decoding", probe)
+    monkeypatch.setattr(
+        attention,
+        "_block",
+        lambda queries, *rest: block(queries, *rest) * (1 + 1e-6 * (queries.shape[1] == 8)),
+    )
+    torch.manual_seed(0)
+    qkv, settings = torch.randn(8, 8, 16), AttentionSettings(2, 0.1)
+    trained = attention.packed_exact(qkv, settings, Packing.from_groups([([0] * 8, [])], qkv.device))
+    cache = F.pad(qkv[:, 4:], (0, 0, 0, 0, 0, PAGE_SIZE - 8))
+    layout = DecodeLayout(torch.zeros(1, 1, dtype=torch.int64), torch.arange(8)[None], None, None, 0)
+    assert torch.equal(attention.paged_decode(qkv, settings, cache, layout), trained)
+
+
 @pytest.mark.parametrize("overwrite", [False, True])
 def test_fused_scores_and_their_gradient_match_plain_softmax(overwrite):
     torch.manual_seed(0)
