@@ -115,9 +115,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--steps", type=int)
+    parser.add_argument(
+        "--random-weights", action="store_true", help="on a CPU, try the GPU's workload, shrunk"
+    )
     options = parser.parse_args()
-    if torch.cuda.is_available():
-        workload = WORKLOADS["dense-trl"]
+    if torch.cuda.is_available() or options.random_weights:
+        workload = WORKLOADS["dense-trl"] if torch.cuda.is_available() else WORKLOADS["dense-trl"].stand_in()
         sys.exit(run_workloads({"dense-trl": replace(workload, steps=options.steps or workload.steps)}, []))
     steps = options.steps or 15
     model = snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors", "*.txt"])

@@ -4,15 +4,18 @@ A module is patched when it is imported. A fork server's children import rlctl a
 patch that was made at start-up.
 """
 
-import importlib
 import sys
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 
+# These are imported now, because multiprocessing later gives a spawned process its parent's `sys.path`.
+import random_weights
+import scripted_lengths
+
 _HOOKS = {
-    "rlctl.engine.models.files": "random_weights",
-    "rlctl.engine.common.trajectory": "scripted_lengths",
+    "rlctl.engine.models.files": random_weights,
+    "rlctl.engine.common.trajectory": scripted_lengths,
 }
 """For a module of rlctl, the module in this folder that patches it."""
 
@@ -20,7 +23,7 @@ _HOOKS = {
 class _PatchingLoader(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
         super().exec_module(module)
-        importlib.import_module(_HOOKS[self.name]).patch(module)
+        _HOOKS[self.name].patch(module)
 
 
 class _PatchingFinder:
