@@ -92,7 +92,7 @@ def arithmetic(folder, exact):
 
 def test_grpo_with_a_sandbox_tool_and_a_sandbox_reward_trains(tmp_path, server):  # noqa: F811
     recipe, overrides = code_with_tools(tmp_path, server.url)
-    result = local.run(recipe, *overrides)
+    result = local.run(recipe, *overrides, "rollout.speculation=auto")  # the script's draft model is not here
     assert result.state == "succeeded", result.end
     assert {path for path, *_ in server.seen} == {"/run_code", "/common_evaluate_batch"}
     samples = result.samples(1)

@@ -175,9 +175,9 @@ def test_a_new_batch_size_loses_no_completion_that_is_under_way(model, tmp_path,
     def watch(*_):
         assert next(calls) < 20_000, "the driver waits for completions that nobody is writing"
 
-    def note(self, model, plan, device, tuning, *rest):
+    def note(self, model, drafter, info, device, tuning, *rest):
         sizes.append(tuning.batch_size)
-        build(self, model, plan, device, tuning, *rest)
+        build(self, model, drafter, info, device, tuning, *rest)
 
     monkeypatch.setattr(NativeSampler, "__init__", note)
     result = edited_after_step_1(local.stage(recipe), {"rollout.max_batch_size": 3}, before_pool_call=watch)

@@ -7,8 +7,10 @@ import pytest
 
 from rlctl.engine.common.faults import Fault
 from rlctl.engine.common.trajectory import DraftCounts
+from rlctl.engine.inference.native.speculation.drafter import Drafter
 from rlctl.engine.workers import roles
 from rlctl.engine.workers.inference_worker import InferenceWorker
+from rlctl.engine.workers.parts import generator
 from rlctl.engine.workers.parts.loader import ModelLoader
 from rlctl.engine.workers.parts.policy import FrozenPolicy
 from tests.support import local, servers
@@ -54,7 +56,10 @@ def run(tmp_path_factory, model_of):
                 raise Fault("vllm", "its server was lost", "lost_worker")
 
         checked = local.stage(recipe, "rollout.engine=vllm", f"rollout.python={python}", *keys)
-        with mock.patch.object(roles, "ServerWorker", FakeServerWorker):
+        with (
+            mock.patch.object(roles, "ServerWorker", FakeServerWorker),
+            mock.patch.object(generator, "build_drafter", return_value=Drafter()),  # the fake reports its own
+        ):
             result = local.attempt(checked, before_call=note, before_pool_call=lambda _, *call: note(*call))
         return result, [name for name, _ in groupby(calls) if name in (*TURN, "use_devices", "load_models")]
 
