@@ -17,23 +17,24 @@ def graph_rows(batch_size: int, width: int) -> int:
 
 
 class DecodeGraphs:
-    def __init__(self, device: Device, step: Callable[[int, int], None]) -> None:
-        """`step` decodes so many rows, each with so many tokens."""
-        self._device, self._step = device, step
+    def __init__(self, device: Device) -> None:
+        self._device = device
         self._graphs: dict[int, dict[int, Callable[[], None]]] = {}
 
     def has(self, width: int) -> bool:
         return width in self._graphs
 
-    def capture(self, width: int, batch_size: int) -> None:
-        """Capture the graphs for all batches up to a size. This runs the step, so all rows must be padding.
+    def capture(self, step: Callable[[int, int], None], width: int, batch_size: int) -> None:
+        """Capture `step(rows, width)` for all batches up to a size. The step runs, so rows must be padding.
+
+        `step` is not kept: a reference cycle through its owner would keep a dropped sampler's KV cache alive.
 
         A graph that is much slower than a larger one is dropped: without split-K, cuBLASLt has been seen to
         take ten times as long for 16 rows as for more.
         """
         graphs, fastest = {}, math.inf
         for rows in sorted({graph_rows(size, width) for size in range(1, batch_size + 1)}, reverse=True):
-            replay = self._device.capture_graph(partial(self._step, rows, width))
+            replay = self._device.capture_graph(partial(step, rows, width))
             seconds = self._device.best_seconds(replay)
             if seconds < 1.2 * fastest:
                 graphs[rows] = replay

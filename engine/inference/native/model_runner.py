@@ -59,7 +59,7 @@ class ModelRunner:
         most_tokens = max(largest.most_tokens, min(PAGE_SIZE, device.decode_steps * largest.width))
         self._rows = DecodeRows(device, rows, most_tokens, drafter.most_drafts, is_stop)
         self._layouts = DecodeLayouts(cache, device.torch, rows, longest)
-        self._graphs = DecodeGraphs(device, self._decode_step)
+        self._graphs = DecodeGraphs(device)
 
     def prefill(self, groups: list[list[Sequence]]) -> PendingTokens:
         """Sample the next token of each sequence, computing each group's prompt once."""
@@ -146,7 +146,7 @@ class ModelRunner:
             self._rows.clear()
             self._layouts.clear()
             largest = self._batch_size if width == 1 else min(self._batch_size, MAX_STEP_TOKENS // width)
-            self._graphs.capture(width, largest)
+            self._graphs.capture(self._decode_step, width, largest)
         return self._graphs.smallest(batch_size, width)
 
     def _decode_step(self, rows: int, width: int) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import gc
+import weakref
 from collections import Counter
 
 import numpy as np
@@ -129,6 +130,18 @@ def test_after_short_completions_the_cache_has_room_for_more_recurrent_states(fo
         sampler.release()
     # A state has 5,632 bytes and a page 32,768. A sequence of 120 tokens needs 3 pages, and one of 7 needs 2.
     assert states == [2**19 // (5632 + 3 * 32768), 2**19 // (5632 + 2 * 32768)]
+
+
+def test_a_dropped_sampler_frees_its_kv_cache_without_the_garbage_collector(folder_of):
+    worker = loaded_worker(folder_of("qwen3"))
+    sample_all(worker, requests([5], max_tokens=3))
+    cache = weakref.ref(worker.inference.generator.sampler("policy")._cache)
+    gc.disable()
+    try:
+        worker.inference.generator.drop_samplers()
+        assert cache() is None
+    finally:
+        gc.enable()
 
 
 def test_a_group_fits_in_a_cache_that_holds_its_prompt_once(folder_of, monkeypatch):
@@ -269,6 +282,6 @@ def test_preempted_completions_are_recomputed_within_the_token_budget():
 def test_a_thinning_batch_takes_the_smallest_graph_that_is_no_slower_than_a_larger(monkeypatch):
     times = {16: 9.0, 32: 1.0, 48: 4.0, 64: 2.0, 96: 3.0}
     monkeypatch.setattr(devices.Device, "best_seconds", lambda self, step: step())
-    graphs = DecodeGraphs(devices.Device(), lambda rows, width: times[rows])
-    graphs.capture(width=1, batch_size=90)
+    graphs = DecodeGraphs(devices.Device())
+    graphs.capture(lambda rows, width: times[rows], width=1, batch_size=90)
     assert [graphs.smallest(size, 1)[0] for size in (90, 65, 64, 40, 32, 1)] == [96, 96, 64, 64, 32, 32]
