@@ -115,6 +115,13 @@ def _pages_read(page: int, window: int | None) -> slice:
     return slice(first_page(page * PAGE_SIZE, window), page + 1)
 
 
+def _rows_by_page(prefix_len: int, keys: int, window: int | None) -> Iterator[tuple[slice, slice]]:
+    """Split the tokens from position `prefix_len` on by page. Yield their rows, and the pages they read."""
+    for start in range(prefix_len // PAGE_SIZE * PAGE_SIZE, keys, PAGE_SIZE):
+        low, high = max(start, prefix_len), min(start + PAGE_SIZE, keys)
+        yield slice(low - prefix_len, high - prefix_len), _pages_read(start // PAGE_SIZE, window)
+
+
 def _token_by_token(query: Tensor, kv: Tensor, positions: Tensor, settings: AttentionSettings) -> Tensor:
     """Attend with each token as a batch entry, over whole pages, so that only its position sets its shape.
 
@@ -172,17 +179,12 @@ def _packed_in_blocks(qkv: Tensor, settings: AttentionSettings, packing: Packing
     results = []
     for queries, kv in _span_batches(qkv, settings.kv_heads, packing):
         keys = kv.shape[1]
-        prefix_len, padded, blocks = (
-            keys - queries.shape[1],
-            F.pad(kv, (0, 0, 0, 0, 0, -keys % PAGE_SIZE)),
-            [],
-        )
-        for start in range(prefix_len // PAGE_SIZE * PAGE_SIZE, keys, PAGE_SIZE):
-            low, high = max(start, prefix_len), min(start + PAGE_SIZE, keys)
-            read = padded[:, first_page(start, settings.window) * PAGE_SIZE : start + PAGE_SIZE]
-            blocks.append(
-                _block(queries[:, low - prefix_len : high - prefix_len], read, low - start, settings)
-            )
+        prefix_len = keys - queries.shape[1]
+        pages = F.pad(kv, (0, 0, 0, 0, 0, -keys % PAGE_SIZE)).unflatten(1, (-1, PAGE_SIZE))
+        blocks = []
+        for rows, read in _rows_by_page(prefix_len, keys, settings.window):
+            offset = (prefix_len + rows.start) % PAGE_SIZE
+            blocks.append(_block(queries[:, rows], pages[:, read].flatten(1, 2), offset, settings))
         results.append(torch.cat(blocks, 1).flatten(0, 1))
     return torch.cat(results)
 
@@ -191,13 +193,9 @@ def _page_by_page(
     query: Tensor, pages: Tensor, prefix_len: int, settings: AttentionSettings
 ) -> Iterator[Tensor]:
     """Attend as decoding does, for the tokens from position `prefix_len` on, a page of them at a time."""
-    keys = prefix_len + len(query)
-    for start in range(prefix_len // PAGE_SIZE * PAGE_SIZE, keys, PAGE_SIZE):
-        low, high = max(start, prefix_len), min(start + PAGE_SIZE, keys)
-        read = _pages_read(start // PAGE_SIZE, settings.window)
-        positions = torch.arange(low, high, device=query.device)
-        rows = query[low - prefix_len : high - prefix_len]
-        yield _token_by_token(rows, pages[read].flatten(0, 1)[None], positions, settings)
+    positions = prefix_len + torch.arange(len(query), device=query.device)
+    for rows, read in _rows_by_page(prefix_len, prefix_len + len(query), settings.window):
+        yield _token_by_token(query[rows], pages[read].flatten(0, 1)[None], positions[rows], settings)
 
 
 def packed_exact(qkv: Tensor, settings: AttentionSettings, packing: Packing) -> Tensor:
@@ -235,7 +233,7 @@ def paged_decode(qkv: Tensor, settings: AttentionSettings, cache: Tensor, layout
     for page in last_pages.unique().tolist():
         rows, read = (last_pages == page).nonzero()[:, 0], _pages_read(page, settings.window)
         kv = pages.index_select(0, page_table[rows, read].flatten()).view(len(rows), -1, *cache.shape[1:])
-        result[rows] = _token_by_token(query[rows], kv, positions[rows] - read.start * PAGE_SIZE, settings)
+        result[rows] = _token_by_token(query[rows], kv, positions[rows], settings)
     return result
 
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from rlctl.engine.kernels import onednn
 from rlctl.engine.kernels.matmul_cache import MatmulCache
 
-_MIN_ROWS = 16  # below this, BLAS libraries switch to matrix-vector kernels that sum in another order
+MIN_ROWS = 16  # below this, BLAS libraries switch to matrix-vector kernels that sum in another order
 _TILE_ROWS = 64
 _PROBED_ROWS_ON_CPU = (16, 17, 48, 128, 256, 512)
 _PROBED_ROWS_ON_ACCELERATOR = (16, 17, 32, 48, 96, 128, 256, 512, 4096)
@@ -51,7 +51,7 @@ def matmul(rows: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor], ti
     bias = concat(biases) if biases else None
     if tiled:
         return torch.cat([_padded_linear(tile, weight, bias, _TILE_ROWS) for tile in rows.split(_TILE_ROWS)])
-    return _padded_linear(rows, weight, bias, _MIN_ROWS)
+    return _padded_linear(rows, weight, bias, MIN_ROWS)
 
 
 def _matmul_with_packing(
@@ -62,7 +62,7 @@ def _matmul_with_packing(
         if cache.packed_weight is None and onednn.serves(weight := concat(weights)):
             cache.packed_weight = onednn.pack(weight)
         if cache.packed_weight is not None:
-            return _padded_linear(rows, cache.packed_weight, concat(biases) if biases else None, _MIN_ROWS)
+            return _padded_linear(rows, cache.packed_weight, concat(biases) if biases else None, MIN_ROWS)
     return matmul(rows, weights, biases, tiled=False)
 
 

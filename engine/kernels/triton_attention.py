@@ -22,7 +22,7 @@ from rlctl.engine.kernels.triton_spans import (
     first_block,
     is_visible,
     key_offsets,
-    query_offsets,
+    load_queries,
 )
 from rlctl.engine.kernels.triton_target import FitsSharedMemory
 
@@ -42,10 +42,9 @@ def _packed_kernel(
     tile = tiles - 1 - tile  # the tiles with the most keys start first
     if tile * BLOCK_M >= length * GROUP:
         return
-    row = tile * BLOCK_M + tl.arange(0, BLOCK_M)
-    valid, position = row < length * GROUP, prefix_len + row // GROUP
-    qkv_offsets, out_offsets = query_offsets(first_row * GROUP + row, kv_head, KV_HEADS, GROUP, HEAD_DIM)
-    query = tl.load(qkv + qkv_offsets, mask=valid[:, None], other=0.0)
+    query, row, valid, position, _qkv_offsets, out_offsets = load_queries(
+        qkv, tile, kv_head, first_row, length, prefix_len, KV_HEADS, GROUP, HEAD_DIM, BLOCK_M
+    )
     keys = qkv + (KV_HEADS * GROUP + kv_head) * HEAD_DIM + tl.arange(0, HEAD_DIM)[None, :]
     first_position = prefix_len + tile * BLOCK_M // GROUP
     first_key = first_block(first_position, WINDOW, PAGE_SIZE) * PAGE_SIZE

@@ -13,6 +13,7 @@ from rlctl.engine.kernels.triton_spans import (
     first_block,
     is_visible,
     key_offsets,
+    load_queries,
     query_offsets,
 )
 from rlctl.engine.kernels.triton_target import FitsSharedMemory, is_hopper
@@ -38,10 +39,9 @@ def _grad_query_kernel(
     tile, kv_head, first_row, length, prompt_row, prefix_len, _ = find_span(spans, tiles, KV_HEADS)
     tile = tiles - 1 - tile
     if tile * BLOCK_M < length * GROUP:
-        row = tile * BLOCK_M + tl.arange(0, BLOCK_M)
-        valid, position = row < length * GROUP, prefix_len + row // GROUP
-        qkv_offsets, out_offsets = query_offsets(first_row * GROUP + row, kv_head, KV_HEADS, GROUP, HEAD_DIM)
-        query = tl.load(qkv + qkv_offsets, mask=valid[:, None], other=0.0)
+        query, row, valid, position, qkv_offsets, out_offsets = load_queries(
+            qkv, tile, kv_head, first_row, length, prefix_len, KV_HEADS, GROUP, HEAD_DIM, BLOCK_M
+        )
         grad_rows = tl.load(grad_out + out_offsets, mask=valid[:, None], other=0.0)
         out_rows = tl.load(out + out_offsets, mask=valid[:, None], other=0.0)
         delta = tl.sum(grad_rows.to(tl.float32) * out_rows.to(tl.float32), 1)

@@ -22,6 +22,7 @@ from rlctl.engine.kernels.triton_spans import (
     find_span,
     first_block,
     is_visible,
+    load_queries,
     query_offsets,
 )
 from rlctl.engine.kernels.triton_target import (
@@ -147,10 +148,9 @@ def _extend_kernel(
     tile, kv_head, first_row, length, sequence, prefix_len, _ = find_span(spans, tiles, KV_HEADS)
     if tile * BLOCK_M >= length * GROUP:
         return
-    row = tile * BLOCK_M + tl.arange(0, BLOCK_M)
-    valid, position = row < length * GROUP, prefix_len + row // GROUP
-    qkv_offsets, out_offsets = query_offsets(first_row * GROUP + row, kv_head, KV_HEADS, GROUP, HEAD_DIM)
-    query = tl.load(qkv + qkv_offsets, mask=valid[:, None], other=0.0)
+    query, row, valid, position, _qkv_offsets, out_offsets = load_queries(
+        qkv, tile, kv_head, first_row, length, prefix_len, KV_HEADS, GROUP, HEAD_DIM, BLOCK_M
+    )
     cache = (memory, qkv, tl.load(address))
     first_key = first_block(prefix_len + tile * BLOCK_M // GROUP, WINDOW, PAGE_SIZE) * PAGE_SIZE
     end = prefix_len + tl.minimum(length, (tile * BLOCK_M + BLOCK_M - 1) // GROUP + 1)

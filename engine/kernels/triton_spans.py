@@ -76,6 +76,20 @@ def query_offsets(
 
 
 @triton.jit
+def load_queries(
+    qkv: tl.tensor, tile: tl.tensor, kv_head: tl.tensor, first_row: tl.tensor, length: tl.tensor,
+    prefix_len: tl.tensor,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_M: tl.constexpr,
+) -> Any:  # fmt: skip
+    """Return a tile of a span's queries, then its rows, which of them exist, their positions and offsets."""
+    row = tile * BLOCK_M + tl.arange(0, BLOCK_M)
+    valid, position = row < length * GROUP, prefix_len + row // GROUP
+    qkv_offsets, out_offsets = query_offsets(first_row * GROUP + row, kv_head, KV_HEADS, GROUP, HEAD_DIM)
+    query = tl.load(qkv + qkv_offsets, mask=valid[:, None], other=0.0)
+    return query, row, valid, position, qkv_offsets, out_offsets
+
+
+@triton.jit
 def key_offsets(
     position: tl.tensor, first_row: tl.tensor, prompt_row: tl.tensor, prefix_len: tl.tensor,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr,

@@ -19,7 +19,7 @@ from rlctl.engine.models.architectures.parts import Attention, Rope
 from rlctl.engine.models.eagle3_config import FIX, KEY, read_eagle3_config
 from rlctl.engine.models.language_model import LanguageModel
 from rlctl.engine.models.layers.builder import PartBuilder
-from rlctl.engine.models.layers.context import ForwardContext, MixerBackend
+from rlctl.engine.models.layers.context import ForwardContext, MixerBackend, rope_tables
 from rlctl.engine.models.layers.feed_forwards import DenseMLP
 from rlctl.engine.models.layers.mixers import SelfAttention
 from rlctl.errors import BadInput, describe
@@ -55,13 +55,11 @@ class Eagle3(nn.Module):
         except Exception as error:  # safetensors, pickle and torch each have errors of their own
             raise BadInput(KEY, f"its weights cannot be loaded ({describe(error)[:300]})", FIX) from None
         self.requires_grad_(False).to(embedding.weight)
-        self.d2t.clamp_(-self._draft_ids(), policy.shape.vocabulary - 1 - self._draft_ids())
+        draft_ids = torch.arange(len(self.d2t), device=self.d2t.device)
+        self.d2t.clamp_(-draft_ids, policy.shape.vocabulary - 1 - draft_ids)
         self._embed = getattr(self, "embed_tokens", embedding).__call__
         self.rotary_emb = LlamaRotaryEmbedding(self.config.layer).to(self.d2t.device)
         self._build_parts(policy)
-
-    def _draft_ids(self) -> Tensor:
-        return torch.arange(len(self.d2t), device=self.d2t.device)
 
     def _build_modules(self, *, has_embedding: bool) -> None:
         layer, hidden = self.config.layer, self.config.layer.hidden_size
@@ -99,10 +97,9 @@ class Eagle3(nn.Module):
     ) -> Tensor:
         """Return the hidden states for the following positions."""
         normed, rope = self._hidden_norm(hidden), Rope(self.attention.head_dim)
-        tables = self.rotary_emb(positions.new_empty(0, dtype=torch.float32), positions[None])
-        cos, sin = (table[0, :, : rope.dim // 2].contiguous() for table in tables)
+        context = ForwardContext({rope: rope_tables(self.rotary_emb, rope, positions)}, backend)
         x = torch.cat([self._token_norm(self._embed(next_tokens)), normed], 1)
-        x = self._self_attention(x, self._cache_layer, ForwardContext({rope: (cos, sin)}, backend))
+        x = self._self_attention(x, self._cache_layer, context)
         x, residual = self._mlp_norm.fused_add(x, normed if self.config.norm_before_residual else hidden)
         return self._mlp(x)[0] + residual
 

@@ -18,12 +18,12 @@ from rlctl.engine.kernels.packing import Packing
 from rlctl.engine.kernels.rowwise import NormSettings
 from rlctl.engine.kernels.suites import torch_kernels, triton_kernels
 from rlctl.engine.models import library_internals
-from rlctl.engine.models.architectures.parts import Attention, Rope
+from rlctl.engine.models.architectures.parts import Attention
 from rlctl.engine.models.architectures.registry import ARCHITECTURES
 from rlctl.engine.models.batches import MicroBatch, Padded
 from rlctl.engine.models.chunks import in_chunks
 from rlctl.engine.models.layers.builder import PartBuilder
-from rlctl.engine.models.layers.context import ForwardContext, MixerBackend, TrainingBackend
+from rlctl.engine.models.layers.context import ForwardContext, MixerBackend, TrainingBackend, rope_tables
 from rlctl.engine.models.layers.decoder_layer import DecoderLayer
 from rlctl.engine.models.lora import Adapter, LoraProjection, base_name
 from rlctl.engine.models.meta_model import with_meta_parameters
@@ -203,7 +203,8 @@ class LanguageModel(nn.Module):
         decoder = self.hf.get_decoder()
         x = decoder.embed_tokens(tokens)
         residual = torch.zeros_like(x)
-        context = ForwardContext({rope: self._cos_sin(rope, positions) for rope in self._ropes}, backend)
+        cos_sin = {rope: rope_tables(decoder.rotary_emb, rope, positions) for rope in self._ropes}
+        context = ForwardContext(cos_sin, backend)
         routings, inputs = [], {}
         for layer in decoder.layers:
             if layer.index in read_layers:
@@ -220,15 +221,6 @@ class LanguageModel(nn.Module):
         out = self.forward_native(tree.to_nodes(packing.tokens), tree.to_nodes(packing.positions), backend)
         routings = [Routing(*map(tree.to_rows, routing)) for routing in out.routings]
         return out._replace(hidden=out.hidden.index_select(0, tree.nodes[predicting_rows]), routings=routings)
-
-    def _cos_sin(self, rope: Rope, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """Most families repeat the angles for the second half of the rotated values. That half is dropped."""
-        like = positions.new_empty(0, dtype=torch.float32)
-        layer_type = [rope.layer_type] if rope.layer_type else []
-        position_ids = positions.expand(3, 1, -1) if rope.is_multimodal else positions[None]
-        tables = self.hf.get_decoder().rotary_emb(like, position_ids, *layer_type)
-        cos, sin = (table[0, :, : rope.dim // 2].contiguous() for table in tables)
-        return cos, sin
 
     def logits(self, hidden: Tensor) -> Tensor:
         if self.is_native:

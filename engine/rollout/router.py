@@ -24,7 +24,7 @@ class RolloutRouter:
         self._workers = workers
         self._version = 0
         self._servers_draft = recipe.rollout.is_server and recipe.rollout.always_drafts
-        self._drafts: list[DraftCounts] = []
+        self._drafts = DraftCounts()
         self._policy_pool: SamplerPool | None = None
         """None if the train workers sample the policy themselves, and so need no weight sync."""
         if pool := workers.pools.get("policy"):
@@ -45,11 +45,15 @@ class RolloutRouter:
 
     async def sample(self, request: Request) -> Completion:
         completion = await self._samplers[request.model].sample(request)
-        if completion.drafts.drafted:
-            self._drafts.append(completion.drafts)
+        self._count_drafts(completion.drafts)
         if request.model == "policy" and not self._policy_pool:
             return replace(completion, version=self._version)
         return completion
+
+    def _count_drafts(self, counts: DraftCounts) -> None:
+        self._drafts = DraftCounts(
+            self._drafts.drafted + counts.drafted, self._drafts.accepted + counts.accepted
+        )
 
     def end_episode(self, episode: Request) -> None:
         self._samplers[episode.model].end_episode(episode.key)
@@ -73,10 +77,10 @@ class RolloutRouter:
 
     async def take_metrics(self) -> dict[str, float]:
         """Return the acceptance rate of speculative decoding since the last call, if there is one."""
-        drafts, self._drafts = self._drafts, []
         if self._servers_draft and self._policy_pool:
             await self._policy_pool.release_trainers_devices()  # a server found dead now is restarted at once
-            drafts += await self._workers.pools["policy"].call_all(ServerWorker.take_draft_counts)
-        drafted = sum(counts.drafted for counts in drafts)
-        accepted = sum(counts.accepted for counts in drafts)
+            for counts in await self._workers.pools["policy"].call_all(ServerWorker.take_draft_counts):
+                self._count_drafts(counts)
+        drafted, accepted = self._drafts
+        self._drafts = DraftCounts()
         return {"speculation/acceptance": accepted / drafted} if drafted else {}

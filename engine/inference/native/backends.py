@@ -75,7 +75,7 @@ class ExtendBackend(_CacheBackend):
 
 
 class DecodeBackend(_CacheBackend):
-    """Runs as many new tokens of each sequence. A CUDA graph can capture it, from its construction on.
+    """Runs each sequence's last token and drafts. A CUDA graph can capture it, from its construction on.
 
     Padding writes to page 0. A model with a recurrent state can run only one token of each sequence.
     """

@@ -5,13 +5,12 @@ from collections.abc import Callable
 from functools import partial
 
 from rlctl.engine.devices import Device
-
-_FEWEST_TOKENS = 16  # a matmul pads fewer rows to as many
+from rlctl.engine.kernels.matmul import MIN_ROWS
 
 
 def graph_rows(batch_size: int, width: int) -> int:
     """Round up to the rows of a graph: a power of two up to 32, and then 48, 64, 96, 128 and so on."""
-    rows = max(batch_size, _FEWEST_TOKENS // width)
+    rows = max(batch_size, MIN_ROWS // width)
     power = 1 << (rows - 1).bit_length()
     return power * 3 // 4 if power > 32 and rows <= power * 3 // 4 else power
 

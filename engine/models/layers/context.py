@@ -8,7 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from rlctl.engine.kernels.attention import AttentionSettings
 from rlctl.engine.kernels.delta_net.inputs import DeltaNetWeights
@@ -36,6 +37,19 @@ class TrainingBackend:
 
     def delta_net(self, layer: int, projected: Tensor, weights: DeltaNetWeights) -> Tensor:
         return self._kernels.delta_net.train(projected, weights, self._packing)
+
+
+def rope_tables(rotary_emb: nn.Module, rope: Rope, positions: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the cosines and sines that transformers' module computes for some positions.
+
+    Most families repeat the angles for the second half of the rotated values. That half is dropped.
+    """
+    like = positions.new_empty(0, dtype=torch.float32)
+    layer_type = [rope.layer_type] if rope.layer_type else []
+    position_ids = positions.expand(3, 1, -1) if rope.is_multimodal else positions[None]
+    tables = rotary_emb(like, position_ids, *layer_type)
+    cos, sin = (table[0, :, : rope.dim // 2].contiguous() for table in tables)
+    return cos, sin
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 from rlctl.engine.devices import Device
 from rlctl.engine.inference.native.speculation.drafter import MAX_STEP_TOKENS
+from rlctl.engine.kernels.matmul import MIN_ROWS
 from rlctl.engine.models.architectures.parts import Attention, MixtureOfExperts
 from rlctl.engine.models.language_model import LanguageModel
 
 DRAFT_COUNTS = (1, 3, 7)
 _MIN_SPEED_UP = 1.1  # the model is rough, and leaves out the time for drafting
-_MIN_TOKENS = 16  # a matmul pads fewer rows to as many
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class StepCost:
         tokens = len(lengths) * (1 + drafts)
         experts = self.experts * (1 - (1 - self.active_fraction) ** tokens)
         keys = sum(lengths) * (1 if self.drafts_share_keys else 1 + drafts)
-        return self.fixed + experts + self.per_token * max(tokens, _MIN_TOKENS) + self.per_key * keys
+        return self.fixed + experts + self.per_token * max(tokens, MIN_ROWS) + self.per_key * keys
 
     def best_drafts(self, lengths: list[int], hit_rate: float) -> int:
         """Return the number of drafts with the most tokens per second, if each is right at `hit_rate`."""
