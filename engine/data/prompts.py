@@ -44,6 +44,8 @@ class Prompt:
     """The row's supervised sequences. A preference pair has the chosen one first, then the rejected."""
     entry: int = 0
     """The index of the item in the recipe's list of data that the row comes from."""
+    fields: dict[str, Any] = field(default_factory=dict)
+    """For an agent, the row as its file has it, in JSON values."""
 
 
 def batched(items: Iterator[_Item], size: int) -> Iterator[list[_Item]]:

@@ -7,6 +7,7 @@ from typing import Annotated
 
 from pydantic import Field
 
+from rlctl.rewards.agent import AgentReward
 from rlctl.rewards.code import CodeReward
 from rlctl.rewards.environment import EnvironmentReward
 from rlctl.rewards.exact import ExactReward
@@ -25,6 +26,7 @@ Reward = Annotated[
     | PythonReward
     | CodeReward
     | EnvironmentReward
+    | AgentReward
     | ClassifierReward
     | ProcessReward
     | JudgeReward,

@@ -60,6 +60,23 @@ class Observation(Struct, frozen=True):
     """With `start`, the observation's span in the response, including the chat template's markup."""
 
 
+class AgentCall(Struct, frozen=True, kw_only=True):
+    """One completion that an agent asked for, or a request of its that was refused."""
+
+    sequence: int | None = None
+    """The sequence that has the completion, from 0. Each `prompt` segment of a sample begins a sequence."""
+    prompt: str = ""
+    """The text that the model read: all of it for a new conversation, and otherwise only what was added."""
+    extends: int | None = None
+    """The index of the call whose prompt and completion come before `prompt`."""
+    completion: str = ""
+    finish: str = ""
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    error: str | None = None
+    """Why the request was refused."""
+
+
 class Sample(Struct, frozen=True, kw_only=True):
     step: int
     eval: bool
@@ -84,6 +101,8 @@ class Sample(Struct, frozen=True, kw_only=True):
     label: str = ""
     """In self-play, its task type and role."""
     observations: list[Observation] = []
+    calls: list[AgentCall] = []
+    """An agent's calls, in the order in which it made them."""
 
 
 class _Event(Struct, frozen=True, tag_field="kind", tag=str.lower):

@@ -4,6 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
+from rlctl.config.schema.agent import Agent
 from rlctl.config.schema.checkpoint import Checkpoint
 from rlctl.config.schema.data import Data
 from rlctl.config.schema.env import Env
@@ -44,6 +45,7 @@ class BaseRecipe(Table):
     lora: Lora = Lora()
     eval: Eval = Eval()
     checkpoint: Checkpoint = Checkpoint()
+    agent: Agent = Agent()
     tool: list[Tool] = []
     episode: Episode = Episode()
     sandbox: Sandbox = Sandbox()
@@ -78,6 +80,15 @@ class BaseRecipe(Table):
     @property
     def has_environment(self) -> bool:
         return any(tool.type == "environment" for tool in self.tool)
+
+    @property
+    def has_agent(self) -> bool:
+        return bool(self.agent.command or self.agent.path)
+
+    @property
+    def plays_episodes(self) -> bool:
+        """Whether a completion can be followed by another turn."""
+        return bool(self.tool) or self.has_agent
 
     @property
     def reward_names(self) -> list[str]:

@@ -1,0 +1,20 @@
+"""The `agent` reward."""
+
+from typing import Literal
+
+from rlctl.rewards.base import RewardSettings
+from rlctl.rewards.types import RewardFunction, RewardOutput
+
+
+class AgentReward(RewardSettings):
+    """The reward that the agent gives itself: its function's result, or the last line that it prints."""
+
+    type: Literal["agent"]
+
+    needs_episode = True
+    may_check_answer = True
+    has_trial_value = False
+    max_value = None
+
+    def build(self, max_response_tokens: int) -> RewardFunction:
+        return lambda sample: RewardOutput(sample.earned)
