@@ -29,6 +29,7 @@ class Keys(NamedTuple):
     """The columns of one file."""
 
     prompt: str
+    """Empty if the file has no prompt column, which only an agent's rows may lack."""
     answer: str | None
     completions: list[str]
     """The completions' columns. The first may be the prompt's, whose last message is then the completion."""

@@ -22,8 +22,10 @@ class ColumnDetector:
     def keys(self, row: Row, train_keys: Sequence[Keys]) -> Keys:
         """Detect the columns. In evaluation, the answer is also the completion only if it is in training."""
         has_implicit_prompt = self._completions == 2 and chats.holds_messages(row, "chosen")
-        prompt = self._detect(row, "prompt_key", columns.PROMPT_KEYS, required=not has_implicit_prompt)
-        prompt = prompt or "chosen"
+        needs_prompt = not has_implicit_prompt and not self._recipe.has_agent
+        prompt = self._detect(row, "prompt_key", columns.PROMPT_KEYS, required=needs_prompt)
+        if not prompt and has_implicit_prompt:
+            prompt = "chosen"
         candidates = columns.answer_keys(prompt, tests=self.needs_tests)
         answer = self._detect(row, "answer_key", candidates, required=self.needs_answer or self.needs_tests)
         completions = self._completion_keys(row, prompt) if self._completions else []

@@ -9,6 +9,7 @@ from rlctl.errors import BadInput, describe
 from rlctl.run.plan import DroppedRows
 
 HELD_OUT = "with a prompt that is also in data.eval"
+HELD_OUT_TASK = "with a task that is also in data.eval"
 _PLACES_SHOWN = 5
 _REASONS_SHOWN = 10
 
@@ -35,7 +36,8 @@ class Drops:
         self._places: dict[str, list[str]] = {}
 
     def add(self, reason: str, place: str) -> None:
-        if reason != HELD_OUT and reason not in self._counts and len(self._counts) >= _REASONS_SHOWN:
+        is_listed = reason in (HELD_OUT, HELD_OUT_TASK) or reason in self._counts
+        if not is_listed and len(self._counts) >= _REASONS_SHOWN:
             reason = "left out for other reasons"
         self._counts[reason] += 1
         if self._counts[reason] <= _PLACES_SHOWN:

@@ -7,7 +7,7 @@ from rlctl.engine.chat.adapter import MessageAdapter
 from rlctl.engine.chat.renderer import Renderer
 from rlctl.engine.chat.transcripts import prompt_text
 from rlctl.engine.data import supervised, turns
-from rlctl.engine.data.drops import HELD_OUT, DropRow, template_errors
+from rlctl.engine.data.drops import HELD_OUT, HELD_OUT_TASK, DropRow, template_errors
 from rlctl.engine.data.held_out import HeldOut
 from rlctl.engine.data.prompts import Episode, Prompt
 from rlctl.engine.data.readers.rows import Row
@@ -96,3 +96,24 @@ class RowEncoder:
 
     def _too_long(self) -> DropRow:
         return DropRow(f"longer than data.{self._limit_key} ({self._limit})")
+
+
+class AgentRowEncoder(RowEncoder):
+    """Renders nothing, since an agent builds its own prompts."""
+
+    def encode_prompts(
+        self, rows: list[Row], parse: RowParser
+    ) -> list[tuple[ParsedRow, list[int]] | DropRow]:
+        results: list[tuple[ParsedRow, list[int]] | DropRow] = []
+        for row in rows:
+            try:
+                results.append((parse(row), []))
+            except DropRow as reason:
+                results.append(reason)
+        return results
+
+    def finish(self, parsed: ParsedRow, tokens: list[int], place: str, number: int, entry: int) -> Prompt:
+        messages, truth, fields = parsed.messages, parsed.truth, parsed.fields or {}
+        if self._held_out and self._held_out.includes_task(messages, truth, fields):
+            raise DropRow(HELD_OUT_TASK)
+        return Prompt(number, tokens, truth, messages, columns=parsed.columns, entry=entry, fields=fields)

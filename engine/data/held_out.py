@@ -6,9 +6,11 @@ import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
+from typing import Any
 
 from rlctl.engine.common.trajectory import Messages, keyed_bits
-from rlctl.rewards.types import Truth
+from rlctl.engine.data.cells import is_blank
+from rlctl.rewards.types import Truth, answer_text
 
 _WORD_OR_SIGN = re.compile(r"\w+|\S")
 
@@ -24,8 +26,12 @@ class HeldOut:
         """With `has_environment`, the other columns are compared too, since the task is built from them."""
         self._has_environment = has_environment
         self._systems_by_question: dict[bytes, set[bytes]] = {}
+        self._tasks: set[bytes] = set()
 
-    def add(self, messages: Messages, truth: Truth) -> None:
+    def add(self, messages: Messages, truth: Truth, fields: dict[str, Any] | None = None) -> None:
+        """Add an evaluation row. `fields` is the whole row, if the row is for an agent."""
+        if fields is not None:
+            self._tasks.update(self._task_hashes(messages, truth, fields))
         *_, question = self._question_hashes(messages, truth)
         self._systems_by_question.setdefault(question, set()).add(_system_hash(messages))
 
@@ -40,6 +46,18 @@ class HeldOut:
             if systems and (not system or system in systems or b"" in systems):
                 return True
         return False
+
+    def includes_task(self, messages: Messages, truth: Truth, fields: dict[str, Any]) -> bool:
+        """Whether an agent's row is held out. Its prompt alone may be the same for every task."""
+        return bool(self._tasks) and not self._tasks.isdisjoint(self._task_hashes(messages, truth, fields))
+
+    def _task_hashes(self, messages: Messages, truth: Truth, fields: dict[str, Any]) -> Iterator[bytes]:
+        """Hash the whole row, and its prompt with its answer if the row has both."""
+        yield hashlib.blake2b(json.dumps(fields, sort_keys=True).encode(), digest_size=16).digest()
+        if messages and not is_blank(truth.ground_truth):
+            *_, question = self._question_hashes(messages, truth)
+            answer = _normalize_spacing(answer_text(truth.ground_truth))
+            yield hashlib.blake2b(question + answer, digest_size=16).digest()
 
     def _question_hashes(self, messages: Messages, truth: Truth) -> Iterator[bytes]:
         """Hash the conversation up to each user message, or the whole conversation if it has none."""

@@ -8,8 +8,8 @@ from rlctl.config.recipe import Recipe
 from rlctl.engine.chat.renderer import Renderer
 from rlctl.engine.data import columns, held_out, progress_bar, supervised
 from rlctl.engine.data.detection import ColumnDetector
-from rlctl.engine.data.drops import HELD_OUT, DropRow, Drops
-from rlctl.engine.data.encoder import RowEncoder
+from rlctl.engine.data.drops import HELD_OUT, HELD_OUT_TASK, DropRow, Drops
+from rlctl.engine.data.encoder import AgentRowEncoder, RowEncoder
 from rlctl.engine.data.prompts import Prompt, batched
 from rlctl.engine.data.readers import reader
 from rlctl.engine.data.row_parser import ParsedRow, RowParser
@@ -60,20 +60,29 @@ class Split:
 
     def first_reward_input(self) -> RewardInput | None:
         """Return the first usable row, with an empty response, for a trial of the rewards."""
+        parsed = self._first_usable_row()
+        return RewardInput("", parsed.truth, messages=parsed.messages) if parsed else None
+
+    def first_row(self) -> dict[str, Any]:
+        """Return the same row as an agent is given it. With no agent or no such row, the result is empty."""
+        parsed = self._first_usable_row()
+        return parsed.fields if parsed and parsed.fields else {}
+
+    def _first_usable_row(self) -> ParsedRow | None:
         for parse in self._parsers():
             for row in reader.read(parse.source, self._column_names):
                 with suppress(DropRow):
-                    parsed = parse(row)
-                    return RewardInput("", parsed.truth, messages=parsed.messages)
+                    return parse(row)
         return None
 
     def prompts(self, renderer: Renderer, schemas: list[Any], limit: int | None) -> Iterator[Prompt]:
         """Yield every prompt, or a sample of `limit`. A row that lists no tools is shown `schemas`."""
-        encoder = RowEncoder(self._recipe, renderer, schemas, None if self.name == "eval" else self.held_out)
+        kind = AgentRowEncoder if self._recipe.has_agent else RowEncoder
+        encoder = kind(self._recipe, renderer, schemas, None if self.name == "eval" else self.held_out)
         sampled = self._sample(encoder, limit) if limit else None
         for _, parsed, prompt in self._usable_rows(encoder, sampled):
             if self.name == "eval":
-                self.held_out.add(parsed.row_messages, parsed.truth)
+                self.held_out.add(parsed.row_messages, parsed.truth, parsed.fields)
             self._count(prompt)
             yield prompt
         if self.sources and not self.kept:
@@ -92,7 +101,7 @@ class Split:
         for index, parsed, prompt in self._usable_rows(encoder, None):
             parts.setdefault(index if len(self.sources) <= limit else prompt.entry, []).append(prompt.row)
             if self.sources[index].name not in self.trained_files:
-                self.held_out.add(parsed.row_messages, parsed.truth)
+                self.held_out.add(parsed.row_messages, parsed.truth, parsed.fields)
         return held_out.sample(list(parts.values()), min(limit, sum(map(len, parts.values()))))
 
     def _usable_rows(
@@ -128,7 +137,7 @@ class Split:
         self.kept_by_entry[prompt.entry] += 1
         if self.name == "eval" or not self._recipe.algorithm.is_supervised:  # the model may sample from it
             self.longest = max(self.longest, len(prompt.tokens))
-        self.largest_id = max(self.largest_id, max(prompt.tokens))
+        self.largest_id = max(self.largest_id, max(prompt.tokens, default=0))
         for sequence in supervised.flatten(prompt.episodes):
             self.longest_example = max(self.longest_example, len(sequence))
             self.largest_id = max(self.largest_id, max(sequence))
@@ -137,7 +146,7 @@ class Split:
         drops = self.drops.summary
         reasons = "; ".join(f"{drop.count} {drop.reason}" for drop in drops)
         fix = "Raise that limit, or change the rows or data.chat_template."
-        if any(drop.reason == HELD_OUT for drop in drops):
+        if any(drop.reason in (HELD_OUT, HELD_OUT_TASK) for drop in drops):
             fix = (
                 "Evaluation rows are never trained on. Give data.eval other rows, or name one file in both "
                 "and set eval.max_prompts to the number of its rows to hold out."

@@ -21,7 +21,7 @@ from rlctl.run.events import Segment
 _TEXT = pyarrow.large_string()
 _SCHEMA = pyarrow.schema(
     {"row": pyarrow.int64(), "entry": pyarrow.int32(), "tokens": pyarrow.large_list(pyarrow.int32())}
-    | {"truth": _TEXT, "chat": _TEXT, "columns": _TEXT, "episodes": pyarrow.large_binary()},
+    | {"truth": _TEXT, "chat": _TEXT, "columns": _TEXT, "episodes": pyarrow.large_binary(), "fields": _TEXT},
     metadata={"rlctl_format": "1"},
 )
 _BATCH_ROWS = 1024
@@ -35,6 +35,7 @@ Episode = list[Segment]
 class Prompt:
     row: int
     tokens: list[int]
+    """Empty if the prompt is made during the episode, by an agent or from an environment's observation."""
     truth: Truth
     messages: Messages = field(default_factory=list)
     """The messages that were rendered, with `tools`, into `tokens`."""
@@ -62,6 +63,7 @@ def _to_record(prompt: Prompt) -> dict[str, Any]:
         "chat": _JSON.encode([prompt.messages, prompt.tools]),
         "columns": _JSON.encode(prompt.columns),
         "episodes": msgspec.msgpack.encode(prompt.episodes),
+        "fields": _JSON.encode(prompt.fields),
     }
 
 
@@ -91,9 +93,9 @@ class Prompts:
         messages, tools = json.loads(record["chat"])
         columns = json.loads(record["columns"])
         episodes = msgspec.msgpack.decode(record["episodes"], type=list[Episode])
-        return Prompt(
-            record["row"], record["tokens"], truth, messages, tools, columns, episodes, record["entry"]
-        )
+        fields = json.loads(record.get("fields", "{}"))  # the files of 0.1.0 lack this column
+        row, tokens, entry = record["row"], record["tokens"], record["entry"]
+        return Prompt(row, tokens, truth, messages, tools, columns, episodes, entry, fields)
 
     def __iter__(self) -> Iterator[Prompt]:
         return (self[index] for index in range(len(self)))

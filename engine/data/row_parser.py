@@ -1,7 +1,7 @@
 """Parses a row into its full prompt, its completions, its tools, and the ground truth for rewards."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from string import ascii_uppercase
 from typing import Any, NamedTuple
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from rlctl.config.recipe import Recipe
 from rlctl.engine.chat.messages import PREFILL
 from rlctl.engine.common.trajectory import Messages
-from rlctl.engine.data import chats, columns, conversations, media, multiple_choice
+from rlctl.engine.data import agent_rows, chats, columns, conversations, media, multiple_choice
 from rlctl.engine.data.detection import ColumnDetector
 from rlctl.engine.data.drops import DropRow
 from rlctl.engine.data.multiple_choice import AnswerKind, Choices
@@ -30,6 +30,8 @@ class ParsedRow(NamedTuple):
     tools: list[Any] | None
     truth: Truth
     columns: dict[str, str]
+    fields: dict[str, Any] | None = None
+    """For an agent, the whole row."""
 
 
 @dataclass
@@ -42,8 +44,11 @@ class RowParser:
     detector: ColumnDetector
     stored_columns: dict[str, str]
     """The columns that the run stores, each with the recipe key that asks for it."""
+    _noted_columns: set[str] = field(default_factory=set)
 
     def __call__(self, row: Row) -> ParsedRow:
+        if self.recipe.has_agent:
+            return self._for_agent(row)
         keys = self.keys
         full = conversations.read(row, keys) if keys.completions else []
         prompt = full[0][:-1] if full else columns.messages_of(row, keys.prompt)
@@ -72,8 +77,22 @@ class RowParser:
         if not completions and prompt[-1].get(PREFILL):
             _require_no_answer(row, keys.prompt, prompt[-1]["content"], truth.ground_truth)
         messages = columns.with_system(prompt, self.recipe.data.system)
-        stored = {key: columns.text_of(row, key, setting) for key, setting in self.stored_columns.items()}
-        return ParsedRow(messages, prompt, completions, columns.tools_of(row), truth, stored)
+        return ParsedRow(messages, prompt, completions, columns.tools_of(row), truth, self._stored(row))
+
+    def _for_agent(self, row: Row) -> ParsedRow:
+        """Parse a row and leave it unchanged. A column such as `query` need not be a prompt for an agent."""
+        fields = agent_rows.json_fields(row)
+        agent_rows.note_ambiguous_cells(row, self.source, self._noted_columns)
+        try:
+            prompt = columns.messages_of(row, self.keys.prompt) if self.keys.prompt else []
+        except BadInput:
+            if self.recipe.data.prompt_key or any(reward.needs_prompt for reward in self.recipe.reward):
+                raise
+            prompt = []
+        return ParsedRow(prompt, prompt, [], None, self._truth(row), self._stored(row), fields)
+
+    def _stored(self, row: Row) -> dict[str, str]:
+        return {key: columns.text_of(row, key, setting) for key, setting in self.stored_columns.items()}
 
     def _truth(self, row: Row) -> Truth:
         keys, tests = self.keys, self.detector.needs_tests

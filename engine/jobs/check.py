@@ -177,8 +177,11 @@ def _notes(recipe: Recipe, plan: Plan, trial: Score, free: int) -> Iterator[str]
         if reward.accepts_equivalent_answers and not trial.parts.get(name, 1):
             yield f"reward {name!r} scores the first row's own answer 0: is data.answer_key right?"
     has_python = any(reward.runs_user_code for reward in recipe.reward)
-    if has_python and plan.prompt_key and not plan.answer_key and not recipe.algorithm.is_supervised:
+    has_columns = plan.prompt_key or (recipe.has_agent and plan.data_sha256)
+    if has_python and has_columns and not plan.answer_key and not recipe.algorithm.is_supervised:
         yield "no answer column was found, so a reward's ground_truth is None: data.answer_key names one"
+    if recipe.has_agent and not plan.prompt_key and any(reward.needs_prompt for reward in recipe.reward):
+        yield "no prompt column was found, so a judge or a reward model gets none: data.prompt_key names one"
     if not plan.model.stop_tokens:
         yield "the model has no end-of-sequence token, so every completion will run to the limit"
     if recipe.train.warmup_steps > plan.steps:

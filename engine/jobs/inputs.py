@@ -1,5 +1,6 @@
 """Writes what a run reads into its folder: prompts, seed tasks and the tokenizer."""
 
+import json
 import shutil
 from datetime import datetime
 from pathlib import Path
@@ -10,6 +11,7 @@ import msgspec
 from rlctl.config.algorithms.selfplay import SelfPlaySettings
 from rlctl.config.algorithms.sft import SftSettings
 from rlctl.config.recipe import Recipe
+from rlctl.config.schema.agent import Agent
 from rlctl.config.schema.data import Data
 from rlctl.engine.algorithms.selfplay import seeds
 from rlctl.engine.chat.renderer import Renderer, adopt_template
@@ -31,12 +33,14 @@ from rlctl.run.folder import RunFolder
 from rlctl.run.plan import DroppedRows, Inputs, Plan, SourceRun, Span
 
 _SPLITS = ("train", "eval", "priming")
+_ROW_CHARS_SHOWN = 2000
 
 
 def open_splits(recipe: Recipe) -> dict[str, Split]:
     """Open the data, and detect its columns. SFT warm-up rows are read as for `sft`, with no column keys."""
     shared = recipe.data.model_dump(include={"system", "chat_template", "template_kwargs"})
     as_sft = {"algorithm": SftSettings(type="sft"), "data": Data(**shared), "reward": [], "teacher": []}
+    as_sft["agent"] = Agent()
     splits = {name: Split(name, getattr(recipe.data, name), recipe) for name in ("train", "eval")}
     splits["priming"] = Split("train", recipe.priming.data, recipe.model_copy(update=as_sft), "priming.data")
     for name, split in splits.items():
@@ -82,7 +86,7 @@ def prepare(
         model = read_model_info(model_folder, revision, tokenizer, trusted)
     now = datetime.now().isoformat(timespec="seconds")
     render = Renderer(tokenizer, recipe, model.stop_tokens, now)
-    if recipe.tool:
+    if recipe.plays_episodes:
         model = msgspec.structs.replace(model, stop_tokens=render.prepare_episodes())
     for name in ("eval", "train", "priming"):  # eval comes first, so that the others can drop its rows
         split = splits[name]
@@ -101,6 +105,7 @@ def prepare(
     dropped = [entry for split in splits.values() for entry in split.drops.summary]
     data_files = [file for split in splits.values() for file in split.sources]
     sequences: list[list[Span]] = []
+    first_row = ""
     if isinstance(recipe.algorithm, SelfPlaySettings):
         seed_tasks = recipe.algorithm.seed_tasks
         seed_files = resolve.expand(seeds.KEY, [seed_tasks] if seed_tasks else [])
@@ -114,6 +119,8 @@ def prepare(
         rows = splits["train"].kept
         first = prompts.Prompts(folder.prompts(main.name))[0]
         tokens = first.tokens
+        if recipe.has_agent:
+            first_row = _shortened(json.dumps(first.fields, ensure_ascii=False))
         sequences = [
             [Span(render.decode(part.tokens, special=True), part.role == "model") for part in episode]
             for episode in first.episodes
@@ -121,7 +128,7 @@ def prepare(
     notes += [*render.notes(), *(note for split in splits.values() for note in split.notes)]
     notes += [note for file in data_files for note in file.notes]
     longest_prompt = max(split.longest for split in splits.values())
-    if recipe.algorithm.makes_own_prompts or recipe.has_environment:  # prompts are made during the run
+    if recipe.algorithm.makes_own_prompts or recipe.makes_own_tasks:  # prompts are made during the run
         longest_prompt = max(longest_prompt, recipe.data.max_prompt_tokens)
     return Inputs(
         rows=rows,
@@ -131,6 +138,7 @@ def prepare(
         answer_key=keys.answer,
         completion_keys=keys.completions,
         prompt=tokenizer.decode(tokens),
+        first_row=first_row,
         completions=[span.text for sequence in sequences for span in sequence if span.trained],
         sequences=sequences,
         longest_example_tokens=max(split.longest_example for split in splits.values()),
@@ -142,6 +150,10 @@ def prepare(
         tools=[schema["function"]["name"] for schema in schemas],
         tool_format=render.tool_template.format.name,
     )
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= _ROW_CHARS_SHOWN else f"{text[:_ROW_CHARS_SHOWN]}…"
 
 
 def _describe_weights(data: Data, rows_by_entry: list[int]) -> list[str]:

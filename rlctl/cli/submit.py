@@ -94,9 +94,12 @@ def check(
 def _print_plan(plan: Plan) -> None:
     model = plan.model
     path = "native kernels" if model.is_native else "transformers fallback"
-    rows = f"{plan.rows:,} {'to train on' if plan.prompt_key else 'seed tasks'}"
+    is_selfplay = plan.recipe_table["algorithm"]["type"] == "selfplay"
+    rows = f"{plan.rows:,} {'seed tasks' if is_selfplay else 'to train on'}"
     dropped = sum(entry.count for entry in plan.dropped)
-    columns = f"prompt: {plan.prompt_key}, answer: {plan.answer_key or '(none)'}" if plan.prompt_key else ""
+    columns = ""
+    if plan.prompt_key or plan.answer_key:
+        columns = f"prompt: {plan.prompt_key or '(none)'}, answer: {plan.answer_key or '(none)'}"
     trial = "the first row's own answer" if plan.answer_key else "a dummy completion of the first row"
     scorers = [
         (name, f"{info.architecture}, {info.shape.parameters:,} parameters")
@@ -129,6 +132,8 @@ def _print_plan(plan: Plan) -> None:
 
 def _first_row(plan: Plan) -> list[tuple[str, str]]:
     """Return the first row's prompt, or its training sequences with the trained text set apart."""
+    if plan.first_row:
+        return [("first row", plan.first_row)]
     if not plan.sequences:
         return [("prompt", plan.prompt.rstrip("\n"))]
     algorithm = plan.recipe_table["algorithm"]

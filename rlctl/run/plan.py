@@ -115,6 +115,8 @@ class Inputs(msgspec.Struct, frozen=True, kw_only=True):
     completion_keys: list[str] = msgspec.field(name="reply_keys", default_factory=list)
     prompt: str
     """The first training prompt, as the model sees it."""
+    first_row: str = ""
+    """With an agent, which makes its own prompts: the first row as JSON, cut short if it is long."""
     completions: list[str] = msgspec.field(name="replies", default_factory=list)
     """The text of every turn that the row trains on, in order."""
     sequences: list[list[Span]] = []

@@ -86,6 +86,11 @@ class BaseRecipe(Table):
         return bool(self.agent.command or self.agent.path)
 
     @property
+    def makes_own_tasks(self) -> bool:
+        """Whether an environment or an agent makes an episode's prompt, from a row or from a seed alone."""
+        return self.has_environment or self.has_agent
+
+    @property
     def plays_episodes(self) -> bool:
         """Whether a completion can be followed by another turn."""
         return bool(self.tool) or self.has_agent
