@@ -63,6 +63,7 @@ nav:
       - reference/recipe.md
       - reference/metrics.md
       - reference/python.md
+      - reference/endpoint.md
       - reference/security.md
       - reference/performance.md
       - reference/hardware.md

@@ -1,6 +1,5 @@
 """Answers one HTTP request: with JSON, with a backend's stream of events, or with an error."""
 
-from collections.abc import AsyncGenerator
 from typing import Any
 
 import msgspec
@@ -39,7 +38,7 @@ class Call:
                 if request.stream:
                     await self._send_progress(reply, result)
         finally:
-            if isinstance(snapshots, AsyncGenerator):
+            if hasattr(snapshots, "aclose"):
                 await snapshots.aclose()
         if result is None:
             raise RuntimeError("the model gave no result")

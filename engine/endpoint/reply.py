@@ -26,6 +26,8 @@ class Reply(Protocol):
 def error_body(error: ApiError) -> dict[str, Any]:
     kind = "server_error" if error.status >= 500 else "invalid_request_error"
     message = error.message.encode(errors="backslashreplace").decode()
+    if error.code == "context_length_exceeded" and error.code not in message:
+        message += f" ({error.code})"  # LangChain looks for this code in the message.
     return {"error": {"message": message, "type": kind, "param": error.param, "code": error.code}}
 
 

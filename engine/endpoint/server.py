@@ -16,6 +16,9 @@ from rlctl.engine.endpoint.body import MAX_BODY_BYTES, read_json
 from rlctl.engine.endpoint.call import Call, error_response, json_response
 from rlctl.engine.endpoint.chat_reply import ChatReply
 from rlctl.engine.endpoint.chat_request import read_chat_request
+from rlctl.engine.endpoint.responses_reply import ResponsesReply
+from rlctl.engine.endpoint.responses_request import read_responses_request
+from rlctl.engine.endpoint.responses_store import ResponseStore
 from rlctl.engine.endpoint.types import ApiError, ChatBackend
 
 _HOST = "127.0.0.1"
@@ -29,6 +32,7 @@ _SHUTDOWN_SECONDS = 1.0
 class _Key:
     backend: ChatBackend
     calls: set[asyncio.Task[Any]] = field(default_factory=set)
+    responses: ResponseStore = field(default_factory=ResponseStore)
     has_ended: bool = False
 
     def end(self) -> None:
@@ -58,6 +62,7 @@ class Endpoint:
         app = web.Application(client_max_size=MAX_BODY_BYTES)
         for method, path, route in (
             ("POST", "/v1/chat/completions", self._chat_completion),
+            ("POST", "/v1/responses", self._response),
             ("GET", "/v1/models", self._list_models),
             ("GET", "/v1/models/{name:.+}", self._get_model),
             ("*", "/{path:(?s:.*)}", _no_route),
@@ -131,6 +136,12 @@ class Endpoint:
     async def _chat_completion(self, call: Call, key: _Key) -> web.StreamResponse:
         request, options = read_chat_request(await read_json(call.http), call.is_retry)
         return await call.complete(key.backend, request, ChatReply(self.model, options.include_usage))
+
+    async def _response(self, call: Call, key: _Key) -> web.StreamResponse:
+        request = read_responses_request(await read_json(call.http), call.is_retry, key.responses)
+        return await call.complete(
+            key.backend, request.chat, ResponsesReply(self.model, request, key.responses)
+        )
 
     async def _list_models(self, call: Call, key: _Key) -> web.StreamResponse:
         return json_response({"object": "list", "data": [self._model_card()]})
