@@ -73,9 +73,9 @@ class Algorithm(Generic[Settings]):
 
     @property
     def epoch_metric(self) -> dict[str, float]:
-        """The metric `epoch`, unless the algorithm draws no rows."""
+        """The metric `epoch`, unless the algorithm draws no rows from a file."""
         drawn = self.state["prompts_drawn"]
-        return {"epoch": drawn / len(self.prompts)} if drawn else {}
+        return {"epoch": drawn / len(self.prompts)} if drawn and not self.prompts.is_seeded else {}
 
     def next_prompts(self, recipe: Recipe, count: int) -> list[Prompt]:
         return self._prompts_at(recipe, self._reserve_rows(count), count)

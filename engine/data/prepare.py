@@ -23,6 +23,8 @@ _BATCH_ROWS = 128
 class Split:
     """The training or the evaluation rows. The counts and lengths are filled in as `prompts` is consumed."""
 
+    is_seeded = False
+
     def __init__(self, name: str, entries: Sequence[str], recipe: Recipe, key: str = "") -> None:
         """`key` is the recipe key of the entries, if that is not `data.NAME`."""
         self.name = name

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -47,6 +47,8 @@ class Prompt:
     """The index of the item in the recipe's list of data that the row comes from."""
     fields: dict[str, Any] = field(default_factory=dict)
     """For an agent, the row as its file has it, in JSON values."""
+    is_seeded: bool = False
+    """Whether the row is empty, for lack of a data file, so that the task comes from the seed alone."""
 
 
 def batched(items: Iterator[_Item], size: int) -> Iterator[list[_Item]]:
@@ -68,9 +70,12 @@ def _to_record(prompt: Prompt) -> dict[str, Any]:
 
 
 @contextmanager
-def open_writer(path: Path, weights: Sequence[float] = ()) -> Iterator[Callable[[Iterable[Prompt]], None]]:
+def open_writer(
+    path: Path, weights: Sequence[float] = (), *, is_seeded: bool = False
+) -> Iterator[Callable[[Iterable[Prompt]], None]]:
     """Yield a function that appends prompts. With `weights`, the prompts must be ordered by entry."""
-    schema = _SCHEMA.with_metadata(_SCHEMA.metadata | {b"weights": json.dumps(weights)})
+    metadata = {b"weights": json.dumps(weights), b"seeded": json.dumps(is_seeded)}
+    schema = _SCHEMA.with_metadata(_SCHEMA.metadata | metadata)
     with pyarrow.ipc.new_file(str(path), schema) as file:
 
         def append(prompts: Iterable[Prompt]) -> None:
@@ -83,6 +88,7 @@ def open_writer(path: Path, weights: Sequence[float] = ()) -> Iterator[Callable[
 class Prompts:
     def __init__(self, path: Path) -> None:
         self._table = pyarrow.ipc.open_file(pyarrow.memory_map(str(path))).read_all()
+        self.is_seeded = self._table.schema.metadata.get(b"seeded") == b"true"
 
     def __len__(self) -> int:
         return len(self._table)
@@ -95,7 +101,7 @@ class Prompts:
         episodes = msgspec.msgpack.decode(record["episodes"], type=list[Episode])
         fields = json.loads(record.get("fields", "{}"))  # the files of 0.1.0 lack this column
         row, tokens, entry = record["row"], record["tokens"], record["entry"]
-        return Prompt(row, tokens, truth, messages, tools, columns, episodes, entry, fields)
+        return Prompt(row, tokens, truth, messages, tools, columns, episodes, entry, fields, self.is_seeded)
 
     def __iter__(self) -> Iterator[Prompt]:
         return (self[index] for index in range(len(self)))
@@ -110,6 +116,8 @@ class Prompts:
 
     def draw(self, start: int, count: int, seed: int | None) -> list[Prompt]:
         """Return a slice of the endless stream of prompts. With no seed, each entry is in file order."""
+        if self.is_seeded:  # each draw is a new task, so it has a number of its own
+            return [replace(self[0], row=row) for row in range(start + 1, start + count + 1)]
         indices = self._mix.rows(start, seed) if self._mix else uniform(len(self), start, seed)
         return [self[index] for index in islice(indices, count)]
 

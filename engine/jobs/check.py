@@ -162,7 +162,7 @@ def _disk_bytes(recipe: Recipe, shape: ModelShape, steps: int) -> int:
     if settings.save == "off":
         return 0
     count = settings.keep + 1  # a new checkpoint is written before an old one is deleted
-    if recipe.data.eval:
+    if recipe.evaluates:
         count += settings.keep_best
     if settings.keep_every_steps:
         count += steps // settings.keep_every_steps
@@ -177,7 +177,7 @@ def _notes(recipe: Recipe, plan: Plan, trial: Score, free: int) -> Iterator[str]
         if reward.accepts_equivalent_answers and not trial.parts.get(name, 1):
             yield f"reward {name!r} scores the first row's own answer 0: is data.answer_key right?"
     has_python = any(reward.runs_user_code for reward in recipe.reward)
-    has_columns = plan.prompt_key or (recipe.has_agent and plan.data_sha256)
+    has_columns = plan.prompt_key or (recipe.has_agent and not recipe.has_seeded_tasks)
     if has_python and has_columns and not plan.answer_key and not recipe.algorithm.is_supervised:
         yield "no answer column was found, so a reward's ground_truth is None: data.answer_key names one"
     if recipe.has_agent and not plan.prompt_key and any(reward.needs_prompt for reward in recipe.reward):

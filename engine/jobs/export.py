@@ -124,7 +124,8 @@ def _summary(plan: Plan, step: int) -> str:
         base = f"The weights of run `{plan.source.run}`, which descend from revision `{revision}`"
     if step == 0:
         return f"{base}. This is step 0, the untrained starting model: no step of this run is in its weights."
-    return f"{base}, trained with rlctl for {step} steps on {plan.rows} prompts."
+    prompts = "tasks made from seeds" if plan.recipe.has_seeded_tasks else f"{plan.rows} prompts"
+    return f"{base}, trained with rlctl for {step} steps on {prompts}."
 
 
 def _prompting(plan: Plan, has_template: bool) -> str:

@@ -21,6 +21,7 @@ from rlctl.engine.data.columns import Keys, with_system
 from rlctl.engine.data.prepare import Split
 from rlctl.engine.data.readers import reader
 from rlctl.engine.data.readers.rows import DataSource
+from rlctl.engine.data.seeded import SeededSplit
 from rlctl.engine.data.selfplay.prompts import proposer_prompt, solver_prompt
 from rlctl.engine.data.sources import resolve
 from rlctl.engine.models import files
@@ -42,6 +43,10 @@ def open_splits(recipe: Recipe) -> dict[str, Split]:
     as_sft = {"algorithm": SftSettings(type="sft"), "data": Data(**shared), "reward": [], "teacher": []}
     as_sft["agent"] = Agent()
     splits = {name: Split(name, getattr(recipe.data, name), recipe) for name in ("train", "eval")}
+    if recipe.has_seeded_tasks and recipe.algorithm.trains:
+        splits["train"] = SeededSplit("train", recipe)
+    if recipe.has_seeded_tasks and recipe.evaluates and not recipe.data.eval:
+        splits["eval"] = SeededSplit("eval", recipe)
     splits["priming"] = Split("train", recipe.priming.data, recipe.model_copy(update=as_sft), "priming.data")
     for name, split in splits.items():
         split.check_first_rows(splits["train"].keys if name == "eval" else ())
@@ -91,7 +96,7 @@ def prepare(
     for name in ("eval", "train", "priming"):  # eval comes first, so that the others can drop its rows
         split = splits[name]
         weights = recipe.data.weights if name == "train" else []
-        with prompts.open_writer(folder.prompts(name), weights) as append:
+        with prompts.open_writer(folder.prompts(name), weights, is_seeded=split.is_seeded) as append:
             append(split.prompts(render, schemas, recipe.eval.max_prompts if name == "eval" else None))
     notes += _describe_weights(recipe.data, splits["train"].kept_by_entry)
     tokenizer.save_pretrained(folder.tokenizer)
@@ -119,7 +124,7 @@ def prepare(
         rows = splits["train"].kept
         first = prompts.Prompts(folder.prompts(main.name))[0]
         tokens = first.tokens
-        if recipe.has_agent:
+        if recipe.has_agent and not main.is_seeded:
             first_row = _shortened(json.dumps(first.fields, ensure_ascii=False))
         sequences = [
             [Span(render.decode(part.tokens, special=True), part.role == "model") for part in episode]

@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 from rlctl.config.recipe import Recipe
 from rlctl.engine.data.prompts import Prompts
 from rlctl.engine.rewards.pool import RewardPool
+from rlctl.engine.rollout.episodes import EMPTY_OBSERVATION, is_empty_observation
 from rlctl.engine.rollout.tools.toolbox import EpisodeError, EpisodeTools, Toolbox
+from rlctl.errors import BadInput
 from rlctl.rewards.types import RewardInput, RewardOutput, Score
 from rlctl.run.folder import RunFolder
 from rlctl.run.plan import Plan
@@ -44,18 +46,20 @@ def try_code(recipe: Recipe, code: Path, sample: RewardInput | None) -> Trial:
                 tried = sample._replace(
                     response="A completion." if answer is None else sample.reference, tokens=1
                 )
-                await _try_environment(toolbox, tried)
+                await _try_environment(toolbox, tried, is_seeded=recipe.has_seeded_tasks)
                 score = await pool.try_on(tried)
             return Trial(score, toolbox.schemas, pool.sandbox.blocking.name if recipe.needs_sandbox else "")
 
     return asyncio.run(trial())
 
 
-async def _try_environment(toolbox: Toolbox, sample: RewardInput) -> None:
+async def _try_environment(toolbox: Toolbox, sample: RewardInput, *, is_seeded: bool) -> None:
     if toolbox.environment:
         with closing(EpisodeTools(toolbox, sample.truth)) as tools:
             try:
-                await tools.reset(0)
+                opening = await tools.reset(0)
+                if is_seeded and is_empty_observation(opening):
+                    raise BadInput(toolbox.environment.place, *EMPTY_OBSERVATION)
                 await tools.step(sample.response)
                 await tools.finish()
             except EpisodeError as error:
@@ -66,7 +70,7 @@ def rewarded_split(recipe: Recipe) -> str:
     """Return the data split whose rows the rewards are tried on."""
     algorithm = recipe.algorithm
     rewards_only_eval = algorithm.is_supervised or algorithm.makes_own_prompts or not algorithm.trains
-    return "eval" if recipe.data.eval and rewards_only_eval else "train"
+    return "eval" if recipe.evaluates and rewards_only_eval else "train"
 
 
 def first_reward_input(recipe: Recipe, run: RunFolder) -> RewardInput | None:

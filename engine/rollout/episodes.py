@@ -20,11 +20,29 @@ from rlctl.text.thinking import after_thinking
 
 Sample = Callable[[Request], Awaitable[Completion]]
 _FIX = "Fix the environment. Then `rlctl resume RUN --reload-code`."
+_FIRST_HELD_OUT_SEED = 2**30
+EMPTY_OBSERVATION = (
+    "its first observation is empty, and with no data file there is no other prompt",
+    "Return the task from reset, or give the recipe a data file.",
+)
+"""The cause and the fix of an error."""
 
 
-def environment_seed(key: Key) -> int:
-    """Return the environment's seed. A group shares it, so that its episodes start from the same state."""
-    return int(keyed_bits(1, *key._replace(sample=0))[0] % 2**31)
+def environment_seed(prompt: Prompt, key: Key) -> int:
+    """Return the environment's seed. A group shares it, so that its episodes start from the same state.
+
+    With no data file the seed is the task. Every evaluation of every run then has the same seeds, which
+    lie above those of training.
+    """
+    if not prompt.is_seeded:
+        return int(keyed_bits(1, *key._replace(sample=0))[0] % 2**31)
+    if key.purpose == "evaluate":
+        return _FIRST_HELD_OUT_SEED + prompt.row - 1
+    return int(keyed_bits(1, key.seed, "task", prompt.row)[0] % _FIRST_HELD_OUT_SEED)
+
+
+def is_empty_observation(observation: Messages) -> bool:
+    return not any(message["role"] != "system" and message["content"].strip() for message in observation)
 
 
 @dataclass
@@ -56,7 +74,7 @@ class EpisodeRunner:
     async def play(self, prompt: Prompt, request: Request, sample: Sample) -> tuple[Prompt, Trajectory]:
         """Play an episode. The prompt is returned too, since the environment may have added to it."""
         with closing(EpisodeTools(self._toolbox, prompt.truth)) as tools:
-            prompt = await self._reset(prompt, tools, environment_seed(request.key))
+            prompt = await self._reset(prompt, tools, environment_seed(prompt, request.key))
             episode = _Episode(self._renderer.open_block(prompt.tokens))
             episode.append(Segment("prompt", prompt.tokens))
             finish = ""
@@ -145,12 +163,15 @@ class EpisodeRunner:
 
     async def _reset(self, prompt: Prompt, tools: EpisodeTools, seed: int) -> Prompt:
         """Add the environment's first observation to the prompt."""
-        place = f"the environment, for row {prompt.row}"
+        place = f"the environment, for {f'seed {seed}' if prompt.is_seeded else f'row {prompt.row}'}"
         try:
-            if not (opening := await tools.reset(seed)):
-                return prompt
+            opening = await tools.reset(seed)
         except EpisodeError as error:
             raise RlctlError(place, str(error), _FIX) from None
+        if prompt.is_seeded and is_empty_observation(opening):
+            raise RlctlError(place, *EMPTY_OBSERVATION)
+        if not opening:
+            return prompt
         escape = self._renderer.escape_special_tokens
         escaped = [message | {"content": escape(message["content"])} for message in opening]
         messages = _with_observation(prompt.messages, escaped)
@@ -192,7 +213,7 @@ def _with_observation(prompt: Messages, observation: Messages) -> Messages:
     message. The other messages follow, before any prefill.
     """
     messages = [*prompt]
-    prefill = [messages.pop()] if messages[-1]["role"] == "assistant" else []
+    prefill = [messages.pop()] if messages and messages[-1]["role"] == "assistant" else []
     turns = [message for message in observation if message["role"] != "system"]
     if turns and messages and turns[0]["role"] == "user" and messages[-1]["role"] != "system":
         messages[-1] = _joined(messages[-1], turns.pop(0))

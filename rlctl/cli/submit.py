@@ -96,6 +96,8 @@ def _print_plan(plan: Plan) -> None:
     path = "native kernels" if model.is_native else "transformers fallback"
     is_selfplay = plan.recipe_table["algorithm"]["type"] == "selfplay"
     rows = f"{plan.rows:,} {'seed tasks' if is_selfplay else 'to train on'}"
+    if plan.recipe.has_seeded_tasks:
+        rows = "none, since the tasks come from seeds"
     dropped = sum(entry.count for entry in plan.dropped)
     columns = ""
     if plan.prompt_key or plan.answer_key:

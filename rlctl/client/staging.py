@@ -57,6 +57,7 @@ def fixed_settings(recipe: "Recipe") -> dict[str, Any]:
         "teacher": any(teacher.key for teacher in recipe.teacher),
         "eval.group_by": recipe.eval.group_by,
         "tool": [tool.model_dump(exclude={"timeout_seconds"}) for tool in recipe.tool],
+        "agent": recipe.has_agent,
         "episode.describe_tools": recipe.episode.describe_tools,
         "priming": recipe.priming.model_dump(),
         "model": recipe.model.model_dump(),

@@ -34,6 +34,13 @@ class Recipe(BaseRecipe):
         return has_code or self.algorithm.needs_sandbox
 
     @property
+    def has_seeded_tasks(self) -> bool:
+        """Whether the run lacks its data file, so that its environment or agent makes tasks from seeds."""
+        algorithm = self.algorithm
+        needs_no_rows = self.makes_own_tasks and not (algorithm.is_supervised or algorithm.makes_own_prompts)
+        return needs_no_rows and not (self.data.train if algorithm.trains else self.data.eval)
+
+    @property
     def generates(self) -> bool:
         """Whether the run generates completions, for training or for evaluation."""
         return not self.algorithm.is_supervised or bool(self.reward and self.data.eval)

@@ -81,7 +81,7 @@ class Sample(Struct, frozen=True, kw_only=True):
     step: int
     eval: bool
     row: int
-    """The prompt's row in the data, counted from 1 across the files."""
+    """The prompt's row in the data, counted from 1 across the files. With no data file, the task's number."""
     group: int
     prompt: str
     response: str

@@ -34,7 +34,7 @@ class RftSettings(AlgorithmSettings):
     rounds: Count = 3
     """The number of rounds."""
     prompts_per_round: Count | None = None
-    """The number of prompts that a round samples for. The default is every row."""
+    """The number of prompts that a round samples for. The default is every row of `data.train`."""
     process_reward: Name | None = None
     """The name of the reward that is the process score. The default is the one of type `process`. The
     weighted sum of the others is the outcome score."""
@@ -129,7 +129,7 @@ class RftSettings(AlgorithmSettings):
             raise BadInput("algorithm.process_reward", "several rewards could be meant", fix)
         if self.method == "dpo":
             self._check_pairs(recipe)
-        if self.continue_from == "best" and not recipe.data.eval:
+        if self.continue_from == "best" and not recipe.evaluates:
             cause = "without held-out prompts no model is the best"
             raise BadInput("algorithm.continue_from", cause, "Set data.eval.")
 

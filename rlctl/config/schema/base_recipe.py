@@ -91,6 +91,12 @@ class BaseRecipe(Table):
         return self.has_environment or self.has_agent
 
     @property
+    def evaluates(self) -> bool:
+        """Whether the run has held-out prompts: from `data.eval` or, with no data at all, from seeds."""
+        from_seeds = self.makes_own_tasks and not self.data.train and self.eval.max_prompts
+        return bool(self.data.eval or from_seeds)
+
+    @property
     def plays_episodes(self) -> bool:
         """Whether a completion can be followed by another turn."""
         return bool(self.tool) or self.has_agent

@@ -12,7 +12,7 @@ class Data(Table):
     train: DataPaths = []
     """The training data: a file (JSONL, JSON, Parquet, CSV, TSV or xlsx), a glob, a folder,
     `hf:ORG/NAME[/CONFIG][:SPLIT][@REVISION]`, `builtin:NAME`, or a list of these. The algorithms `eval` and
-    `selfplay` need no training data."""
+    `selfplay` need no training data, nor does an environment or an agent that makes its tasks from seeds."""
     weights: list[Positive] = []
     """A sampling weight for each item of `train`, which sets the item's share of the rows drawn, whatever its
     size. By default, every row is drawn equally often."""

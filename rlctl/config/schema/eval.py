@@ -16,7 +16,8 @@ class Eval(Table):
     temperature: NonNegative | None = None
     """The sampling temperature for evaluation. 0 is greedy. The default is `rollout.temperature`."""
     max_prompts: Count | None = None
-    """Evaluate only this many rows. The sample is spread over all files, and is the same for every seed."""
+    """Evaluate only this many rows. The sample is spread over all files, and is the same for every seed.
+    In a run with no data file, this is the number of held-out tasks that its environment or agent makes."""
     pass_score: float = 1.0
     """For pass@k and the majority vote, a completion passes if the first reward gives it at least this score.
     `rft` and `sdpo` also select completions by this score."""

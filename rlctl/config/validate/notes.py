@@ -36,6 +36,9 @@ def recipe_notes(recipe: Recipe) -> list[str]:
 def _unused_training_keys(recipe: Recipe) -> Iterator[UnusedKeys]:
     if recipe.train.schedule == "constant":
         yield UnusedKeys("train", "min_lr", 'train.schedule is "constant"')
+    if recipe.has_seeded_tasks:
+        keys = "shuffle" if recipe.data.eval else "shuffle prompt_key answer_key"
+        yield UnusedKeys("data", keys, "the tasks come from seeds")
     if not recipe.priming.data:
         yield UnusedKeys("priming", _ALL, "priming.data is empty")
     if not recipe.lora.rank:
@@ -50,7 +53,7 @@ def _unused_training_keys(recipe: Recipe) -> Iterator[UnusedKeys]:
 
 
 def _unused_eval_keys(recipe: Recipe) -> Iterator[UnusedKeys]:
-    if not recipe.data.eval:
+    if not recipe.evaluates:
         keys = list(type(recipe.eval).model_fields)
         if recipe.algorithm.uses_pass_score:
             keys.remove("pass_score")
@@ -115,7 +118,7 @@ def _reward_and_guard_notes(recipe: Recipe) -> Iterator[str]:
         yield "sandbox.isolation is false, so the model's code runs with all of your rights"
     has_kl = isinstance(algorithm, PolicyGradientSettings) and algorithm.kl_coef > 0
     for guard in recipe.guard:
-        if guard.metric.startswith("eval/") and not recipe.data.eval:
+        if guard.metric.startswith("eval/") and not recipe.evaluates:
             yield f"guard {guard.title!r}: no effect, since {_NO_EVAL}"
         if guard.metric == "kl" and not has_kl:
             yield f"guard {guard.title!r}: no effect, since algorithm.kl_coef is 0"

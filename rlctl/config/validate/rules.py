@@ -5,6 +5,7 @@ from rlctl.config.algorithms.policy_gradient import REPLACED_BY_PLUGIN_STEP
 from rlctl.config.algorithms.registry import ALGORITHM_TYPES
 from rlctl.config.recipe import Recipe
 from rlctl.config.schema.lora import Lora
+from rlctl.config.validate.data_rules import check_data
 from rlctl.config.validate.engine_rules import check_engines
 from rlctl.errors import BadInput
 from rlctl.fields import has_duplicates
@@ -37,14 +38,8 @@ def reads_key(algorithm: type[AlgorithmSettings], table: str, key: str) -> bool:
 
 
 def _check_required(recipe: Recipe) -> None:
-    algorithm = recipe.algorithm
-    split = "train" if algorithm.trains else "eval"
-    if algorithm.makes_own_prompts:
-        if not recipe.train.steps:
-            raise BadInput("train.steps", _REQUIRED, "Add steps = ... to [train].")
-    elif not getattr(recipe.data, split):
-        raise BadInput(f"data.{split}", _REQUIRED, f'Add {split} = "..." to [data].')
-    if not recipe.reward and algorithm.needs_reward(recipe):
+    check_data(recipe)
+    if not recipe.reward and recipe.algorithm.needs_reward(recipe):
         raise BadInput("reward", _REQUIRED, 'Add a [[reward]] table, for example with type = "math".')
 
 

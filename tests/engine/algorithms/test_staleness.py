@@ -7,9 +7,11 @@ import pytest
 import torch
 
 from rlctl.engine.common.trajectory import Key
+from rlctl.engine.data.prompts import Prompt
 from rlctl.engine.inference.native.sampler import NativeSampler
 from rlctl.engine.rollout.episodes import environment_seed
 from rlctl.engine.workers import inference_worker
+from rlctl.rewards.types import Truth
 from tests.engine.driver import test_edits
 from tests.support import local, reference
 from tests.support.models import load_plain
@@ -132,7 +134,7 @@ def test_an_episodes_later_turns_may_be_of_newer_weights_and_each_names_its_own(
     recipe = tool_recipe(tmp_path, model, [environment(width=0)], rollout=rollout, **tables)
     # The second step's episodes wait after their first turn, until the first step has been trained.
     wait = "while self.late and not os.path.exists(self.log): time.sleep(0.01)\n        self.heard.append("
-    late = environment_seed(Key(1, "train", 2))
+    late = environment_seed(Prompt(1, [], Truth(None, None, {})), Key(1, "train", 2))
     code = (tmp_path / "tools.py").read_text().replace("self.heard.append(", wait)
     (tmp_path / "tools.py").write_text(
         code.replace("self.heard = []", f"self.heard, self.late = [], seed == {late}").replace(
