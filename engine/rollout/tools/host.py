@@ -10,9 +10,10 @@ import signal
 import socket
 import sys
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, NoReturn, cast
+from typing import TYPE_CHECKING, NoReturn, cast
 
 from rlctl.engine.rollout.tools.adapters import Adapter, EnvironmentAdapter
+from rlctl.system.fork_host import connect, fork_on_request, send
 from rlctl.system.user_code import die_with_the_parent, format_user_error
 
 if TYPE_CHECKING:
@@ -33,10 +34,6 @@ def _load(settings: "Tool") -> Adapter:
     return VerlAdapter(settings)
 
 
-def _send(connection: socket.socket, **message: Any) -> None:
-    connection.sendall(json.dumps(message, default=str).encode() + b"\n")
-
-
 def _serve(adapter: Adapter, connection: socket.socket) -> NoReturn:
     try:
         die_with_the_parent()
@@ -44,13 +41,13 @@ def _serve(adapter: Adapter, connection: socket.socket) -> NoReturn:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         if numpy_random := sys.modules.get("numpy.random"):  # Python's `random` reseeds itself after a fork
             numpy_random.seed()
-        _send(connection, value=os.getpid())
+        send(connection, value=os.getpid())
         for request in connection.makefile("rb"):
             method, *arguments = json.loads(request)
             try:
-                _send(connection, value=getattr(adapter, method)(*arguments))
+                send(connection, value=getattr(adapter, method)(*arguments))
             except BaseException as error:
-                _send(connection, error=format_user_error(error))
+                send(connection, error=format_user_error(error))
         sys.stdout.flush()
     finally:
         os.killpg(os.getpid(), signal.SIGKILL)  # this also kills the processes that the tool started
@@ -58,21 +55,14 @@ def _serve(adapter: Adapter, connection: socket.socket) -> NoReturn:
 
 
 def main() -> None:
-    die_with_the_parent()
-    connection = socket.socket(fileno=int(sys.argv[1]))
+    connection, settings = connect()
     try:
-        settings = json.loads(connection.makefile("rb").readline())
         adapter = _load(cast("Tool", SimpleNamespace(**settings)))
     except BaseException as error:
-        _send(connection, error=format_user_error(error))
+        send(connection, error=format_user_error(error))
         return
-    _send(connection, value=adapter.schemas)
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    while files := socket.recv_fds(connection, 1, 1)[1]:
-        with socket.socket(fileno=files[0]) as fork_connection:
-            if not os.fork():
-                connection.close()
-                _serve(adapter, fork_connection)
+    send(connection, value=adapter.schemas)
+    fork_on_request(connection, lambda fork_connection: _serve(adapter, fork_connection))
 
 
 if __name__ == "__main__":

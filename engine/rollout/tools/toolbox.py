@@ -1,6 +1,5 @@
 """A recipe's tools and environment, and one episode's sessions with them."""
 
-import resource
 from collections import Counter
 from collections.abc import Callable
 from contextlib import closing
@@ -11,9 +10,10 @@ from rlctl.config.recipe import Recipe
 from rlctl.config.schema.tool import CodeTool, EnvironmentTool, FunctionTool
 from rlctl.engine.chat.tool_calls import Call
 from rlctl.engine.common.concurrency import gather_or_cancel
+from rlctl.engine.common.fork_host import UserCodeFailure
 from rlctl.engine.common.trajectory import Messages
 from rlctl.engine.rollout.tools.adapters import ToolResult
-from rlctl.engine.rollout.tools.sessions import Session, ToolFailure, ToolHost
+from rlctl.engine.rollout.tools.sessions import Session, ToolHost
 from rlctl.engine.sandbox.results import SandboxDown, mask_addresses
 from rlctl.engine.sandbox.service import SandboxService
 from rlctl.errors import BadInput
@@ -62,9 +62,6 @@ class Toolbox:
 
     async def __aenter__(self) -> Self:
         """Load every tool, so that a tool that cannot be loaded is refused now."""
-        if self.hosts:  # each fork takes a socket
-            _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
-            resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
         try:
             await gather_or_cancel(host.start() for host in self.hosts.values())
             for index, table in enumerate(self._tables):
@@ -115,7 +112,7 @@ class EpisodeTools:
     async def call(self, call: Call) -> str:
         try:
             result = await self._call(call)
-        except ToolFailure as error:
+        except UserCodeFailure as error:
             result = ToolResult(f"Error: {error}", failed=True)
             self.counts["tools/timeouts"] += 1 if error.timed_out else 0
         if result.unreadable:
@@ -172,7 +169,7 @@ class EpisodeTools:
     async def _ask(self, host: ToolHost, *message: object) -> Any:
         try:
             return await (await self._session(host)).ask(*message)
-        except ToolFailure as error:
+        except UserCodeFailure as error:
             raise EpisodeError(f"{host.place}, in {message[0]}: {error}") from None
 
     def _sanitize(self, text: str) -> str:
