@@ -15,6 +15,7 @@ from rlctl.engine.endpoint.validation import (
     TokenLimit,
     invalid,
     parse,
+    parse_each,
     type_of,
 )
 
@@ -50,32 +51,38 @@ class _Request(Schema):
     }
 
 
+class _CalledFunction(Schema):
+    name: Name
+    arguments: str
+
+    ignored = frozenset({"parsed_arguments"})
+
+
+class _ToolCall(Schema):
+    id: str
+    function: _CalledFunction
+    type: Literal["function"] = "function"
+
+    ignored = frozenset({"index"})
+    nested = {"function": _CalledFunction}
+
+
 class _Message(Schema):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: shared.Content | None = None
     refusal: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
-    tool_calls: list[Any] | None = None
+    tool_calls: list[_ToolCall] | None = None
     tool_call_id: str | None = None
+    name: Any = None
+    annotations: Any = None
+    audio: None = None
+    function_call: None = None
 
-    ignored = frozenset({"annotations", "cache_control", "name", "parsed", "provider_specific_fields"})
+    ignored = frozenset({"cache_control", "parsed", "provider_specific_fields"})
     neutral = {"audio": (), "function_call": ()}
-
-
-class _ToolCall(Schema):
-    id: str
-    function: Any
-    type: Literal["function"] = "function"
-
-    ignored = frozenset({"index"})
-
-
-class _CalledFunction(Schema):
-    name: Name
-    arguments: str
-
-    ignored = frozenset({"parsed_arguments"})
+    nested = {"tool_calls": _ToolCall}
 
 
 class _Tool(Schema):
@@ -96,8 +103,9 @@ def read_chat_request(body: Any, is_retry: bool) -> tuple[ChatRequest, shared.St
     mode, required_tool = _tool_choice(fields.tool_choice)
     shared.check_tool_choice(mode, required_tool, tools)
     limits = [limit for limit in (fields.max_tokens, fields.max_completion_tokens) if limit is not None]
+    messages = parse_each(_Message, fields.messages, "messages")
     request = ChatRequest(
-        messages=[_message(message, f"messages[{index}]") for index, message in enumerate(fields.messages)],
+        messages=[_message(message, index) for index, message in enumerate(messages)],
         tools=tools,
         tool_choice=mode,
         required_tool=required_tool,
@@ -113,31 +121,25 @@ def read_chat_request(body: Any, is_retry: bool) -> tuple[ChatRequest, shared.St
     return request, parse(shared.StreamOptions, fields.stream_options, "stream_options")
 
 
-def _message(value: Any, place: str) -> ChatMessage:
-    message = parse(_Message, value, place)
+def _message(message: _Message, index: int) -> ChatMessage:
     content = message.content or message.refusal or ""
     if not isinstance(content, str):
-        content = shared.text_of(content, f"{place}.content", ("text",))
+        content = shared.text_of(content, f"messages[{index}].content", ("text",))
     reasoning = message.reasoning_content or message.reasoning or ""
     if message.role == "assistant":
-        return ChatMessage("assistant", content, reasoning, _tool_calls(message.tool_calls, place))
+        calls = tuple(map(_tool_call, message.tool_calls)) if message.tool_calls else ()
+        return ChatMessage("assistant", content, reasoning, calls)
     if reasoning or message.tool_calls:
-        raise invalid(f"{place}.role", "only an assistant message may have reasoning or tool calls")
+        raise invalid(f"messages[{index}].role", "only an assistant message may have reasoning or tool calls")
     if message.role == "tool":
         if message.tool_call_id is None:
-            raise invalid(f"{place}.tool_call_id", "a tool message needs the id of the call that it answers")
+            raise invalid(f"messages[{index}].tool_call_id", "a tool message needs the id of its call")
         return ChatMessage("tool", content, tool_call_id=message.tool_call_id)
     return ChatMessage("user" if message.role == "user" else "system", content)
 
 
-def _tool_calls(values: list[Any] | None, message_place: str) -> tuple[ToolCall, ...]:
-    calls = []
-    for index, value in enumerate(values or ()):
-        place = f"{message_place}.tool_calls[{index}]"
-        call = parse(_ToolCall, value, place)
-        function = parse(_CalledFunction, call.function, f"{place}.function")
-        calls.append(ToolCall(call.id, function.name, function.arguments))
-    return tuple(calls)
+def _tool_call(call: _ToolCall) -> ToolCall:
+    return ToolCall(call.id, call.function.name, call.function.arguments)
 
 
 def _function(tool: Any, place: str) -> shared.Function:

@@ -15,7 +15,6 @@ REASONING_PREFIX = "rlctl:"
 
 
 class _Item(Schema, kw_only=True):
-    # These have no effect. They are fields so that an echoed item takes the fast path of `parse`.
     type: Any = None
     id: Any = None
     status: Any = None

@@ -77,7 +77,7 @@ class _Tool(shared.Function, kw_only=True):
         "async": (False,),
         "defer_loading": (False,),
     }
-    ignored = shared.Function.ignored | {"output_schema"}
+    ignored = frozenset({"output_schema"})
 
 
 def read_responses_request(body: Any, is_retry: bool, store: ResponseStore) -> ResponsesRequest:

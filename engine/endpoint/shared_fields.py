@@ -50,8 +50,7 @@ class Function(Schema):
     name: Name
     description: str = ""
     parameters: dict[str, Any] | None = None
-
-    ignored = frozenset({"strict"})
+    strict: bool | None = None
 
 
 class StreamOptions(Schema):

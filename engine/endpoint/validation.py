@@ -18,12 +18,18 @@ Name = Annotated[str, Meta(min_length=1, max_length=256)]
 
 
 class Schema(msgspec.Struct, forbid_unknown_fields=True):
-    """A JSON object. The struct's fields are those that are honoured, and a null counts as absent."""
+    """A JSON object, in which a null counts as absent.
+
+    An object that has only the struct's fields is validated wholly inside msgspec, several times faster.
+    So the struct also declares the fields without effect that clients send in every message.
+    """
 
     ignored: ClassVar[frozenset[str]] = frozenset()
     """The fields that have no effect on the result."""
     neutral: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
     """For each field that cannot be honoured, the values that ask for nothing."""
+    nested: ClassVar[Mapping[str, type["Schema"]]] = {}
+    """The schema of each field that holds an object or a list of objects."""
 
 
 S = TypeVar("S", bound=Schema)
@@ -34,22 +40,33 @@ def parse(schema: type[S], value: Any, place: str) -> S:
     try:
         return msgspec.convert(value, schema)
     except msgspec.ValidationError:
-        pass  # Most objects have only honoured fields, and skip the loop below.
-    honoured = {}
+        pass
+    fields: dict[str, Any] = {}
     for name, field in _as_object(value, place).items():
         if field is None or name in schema.ignored:
             continue
-        if name in schema.__struct_fields__:
-            honoured[name] = field
-        elif name not in schema.neutral:
+        if name in schema.neutral:
+            if field not in schema.neutral[name]:
+                raise unsupported(_join(place, name), _fix(schema.neutral[name]))
+        elif name in schema.nested:
+            parse_nested = parse_each if isinstance(field, list) else parse
+            fields[name] = parse_nested(schema.nested[name], field, _join(place, name))
+        elif name in schema.__struct_fields__:
+            fields[name] = field
+        else:
             param = _join(place, name[:_MAX_QUOTED_CHARS])
             raise ApiError(f"Unknown parameter {param!r}. Remove it.", param=param, code="unknown_parameter")
-        elif field not in schema.neutral[name]:
-            raise unsupported(_join(place, name), _fix(schema.neutral[name]))
     try:
-        return msgspec.convert(honoured, schema)
+        return msgspec.convert(fields, schema)
     except msgspec.ValidationError as error:
         raise _from_msgspec(error, place) from None
+
+
+def parse_each(schema: type[S], values: list[Any], place: str) -> list[S]:
+    try:
+        return msgspec.convert(values, list[schema])  # type: ignore[valid-type]
+    except msgspec.ValidationError:
+        return [parse(schema, value, f"{place}[{index}]") for index, value in enumerate(values)]
 
 
 def type_of(value: Any, place: str, supported: tuple[str, ...], default: str | None = None) -> str:

@@ -21,6 +21,10 @@ def user(part):
     return [{"role": "user", "content": [part]}]
 
 
+def calling(function):
+    return [{"role": "assistant", "tool_calls": [{"id": "call_1", "function": function}]}]
+
+
 REFUSED = {
     CHAT: [
         ("top_k", {"top_k": 5}),
@@ -52,6 +56,11 @@ REFUSED = {
         ("messages[0].audio", {"messages": [{"role": "assistant", "audio": {"id": "a"}}]}),
         ("messages[0].content[0].type", {"messages": user({"type": "image_url", "image_url": {"url": "x"}})}),
         ("messages[0].content[0].text", {"messages": user({"type": "text"})}),
+        (
+            "messages[0].tool_calls[0].function.arguments",
+            {"messages": calling({"name": "f", "arguments": {}})},
+        ),
+        ("messages[0].tool_calls[0].function", {"messages": calling([])}),
         ("tools[0].type", {"tools": [{"type": "custom", "custom": {"name": "f"}}]}),
         ("tools[0].function.name", {"tools": [{"type": "function", "function": {}}]}),
         ("tool_choice", {"tool_choice": "any"}),
