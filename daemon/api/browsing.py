@@ -17,7 +17,7 @@ from rlctl.errors import BadInput, RlctlError
 from rlctl.rpc import protocol
 from rlctl.rpc.reports import EventPage, EventRecord, Run, SampleDetail, SamplePage, SampleRow, TaskPage
 from rlctl.run import tasks
-from rlctl.run.events import LEVELS, MAX_SAMPLES_SHOWN, Log, Sample
+from rlctl.run.events import LEVELS, MAX_SAMPLES_SHOWN, AgentCall, Log, Sample
 from rlctl.run.folder import RunFolder
 
 _MAX_LOGS_SEARCHED = 200_000
@@ -30,6 +30,7 @@ class _SampleText(SampleRow, frozen=True, kw_only=True):
 
     prompt: str
     response: str
+    calls: tuple[AgentCall, ...] = ()
 
 
 _SAMPLE_TEXT = msgspec.msgpack.Decoder(_SampleText)
@@ -64,7 +65,8 @@ async def find_samples(db: Database, run: Run, request: protocol.FindSamples) ->
 
 def _matching_row(id: int, sample: _SampleText, needle: str) -> SampleRow | None:
     position = sample.response.casefold().find(needle) if needle else 0
-    if position < 0 and not any(needle in text.casefold() for text in (sample.prompt, sample.error or "")):
+    others = (sample.prompt, sample.error, *(call.error for call in sample.calls))
+    if position < 0 and not any(needle in text.casefold() for text in others if text):
         return None
     start = max(0, position - 20)
     excerpt = ("…" if start else "") + sample.response[start : start + 200]
@@ -82,9 +84,16 @@ async def read_sample(db: Database, request: protocol.ReadSample) -> SampleDetai
     sample = msgspec.msgpack.decode(body, type=Sample)
     if not request.pieces or not sample.segments:
         return SampleDetail(sample, [])
-    tokens = [token for segment in sample.segments[1:] for token in segment.tokens]
+    if sample.calls:  # each sequence has a prompt, and those can be far longer than the completions
+        spans = [segment.tokens for segment in sample.segments if segment.role == "model"]
+    else:
+        spans = [[token for segment in sample.segments[1:] for token in segment.tokens]]
     file = RunFolder(Path(dir)).tokenizer / "tokenizer.json"
-    return SampleDetail(sample, await folders.call(Path(dir), lambda: _token_texts(file, tokens)))
+
+    def decode() -> list[str]:
+        return [piece for tokens in spans for piece in _token_texts(file, tokens)]
+
+    return SampleDetail(sample, await folders.call(Path(dir), decode))
 
 
 @functools.lru_cache(1)

@@ -144,7 +144,7 @@ def samples(
     worst
         Lowest reward first.
     errored
-        Only completions whose reward failed.
+        Only completions whose reward or episode failed.
     eval
         Completions of the held-out prompts.
     limit
@@ -174,23 +174,47 @@ def samples(
 
 def _print_samples_csv(samples: list[events.Sample]) -> None:
     parts = list(dict.fromkeys(name for sample in samples for name in sample.rewards))
-    rows = (
+    header = [*_SAMPLE_COLUMNS, *(f"rewards/{name}" for name in parts)]
+    rows = [
         [getattr(sample, name) for name in _SAMPLE_COLUMNS] + [sample.rewards.get(name) for name in parts]
         for sample in samples
-    )
-    print_csv([*_SAMPLE_COLUMNS, *(f"rewards/{name}" for name in parts)], rows)
+    ]
+    if any(sample.calls for sample in samples):
+        header.append("calls")
+        for row, sample in zip(rows, samples, strict=True):
+            row.append(msgspec.json.encode(sample.calls).decode())
+    print_csv(header, rows)
 
 
 def _print_samples(samples: list[events.Sample]) -> None:
+    group_prompt = ""
     for previous, sample in zip([None, *samples], samples, strict=False):
         if previous is None or (previous.step, previous.group) != (sample.step, sample.group):
             echo(f"=== step {sample.step}, {sample.label or f'row {sample.row}'}")
-            print_fields([("prompt", sample.prompt.rstrip("\n"))])
+            group_prompt = sample.prompt
+            print_fields([("prompt", group_prompt.rstrip("\n"))])
         use = sample.selection or f"advantage {number(sample.advantage)}"
         ending = f"{sample.response_tokens} tokens, finish: {sample.finish}"
         echo(f"--- reward {number(sample.reward)}, {use}, {ending}")
-        response = sample.response or "(empty)"
-        print_fields([("response", response), ("feedback", sample.feedback), ("error", sample.error)])
+        if sample.calls:
+            _print_calls(sample.calls, group_prompt)
+        else:
+            print_fields([("response", sample.response or "(empty)")])
+        print_fields([("feedback", sample.feedback), ("error", sample.error)])
+
+
+def _print_calls(calls: list[events.AgentCall], group_prompt: str) -> None:
+    for count, call in enumerate(calls, 1):
+        is_repeated = call.prompt and call.prompt == group_prompt
+        prompt = "(the group's, as above)" if is_repeated else call.prompt.strip("\n")
+        print_fields(
+            [
+                (f"call {count}", call.describe()),
+                ("  prompt" if call.extends is None else "  added", prompt),
+                ("  response", call.completion or ("(empty)" if call.error is None else "")),
+                ("  error", call.error),
+            ]
+        )
 
 
 def tasks(

@@ -157,7 +157,7 @@ class SamplePage(Struct, frozen=True):
 class SampleDetail(Struct, frozen=True):
     sample: Sample
     pieces: list[str]
-    """The text of each token after the prompt."""
+    """The text of each token after the prompt. For an agent's sample, of only the model's tokens."""
 
 
 class Status(Struct, frozen=True):

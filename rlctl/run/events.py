@@ -76,6 +76,16 @@ class AgentCall(Struct, frozen=True, kw_only=True):
     error: str | None = None
     """Why the request was refused."""
 
+    def describe(self) -> str:
+        """Describe the call in one line. For people, calls and sequences are counted from 1."""
+        if self.error is not None:
+            return "refused"
+        parts = [] if self.sequence is None else [f"sequence {self.sequence + 1}"]
+        if self.extends is not None:
+            parts.append(f"extends call {self.extends + 1}")
+        parts += [f"{self.prompt_tokens} + {self.completion_tokens} tokens", f"finish: {self.finish}"]
+        return ", ".join(parts)
+
 
 class Sample(Struct, frozen=True, kw_only=True):
     step: int

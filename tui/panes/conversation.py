@@ -1,16 +1,15 @@
-"""Renders a sample as a conversation, with turns, thinking and tool calls set apart and tokens coloured."""
+"""Renders a sample as a conversation, with turns, thinking, tool calls and an agent's calls set apart."""
 
-import array
-import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from rich.style import Style
 from rich.text import Span, Text
 
 from rlctl.rpc.reports import SampleDetail
 from rlctl.run.events import Observation, Sample
-from rlctl.text.display import number
+from rlctl.text.display import number, one_line
+from rlctl.tui.panes import token_colors
 from rlctl.tui.widgets.pager import Paragraph, overlapping, sanitize
 
 # How ChatML, Llama 3 and Gemma begin and end a turn.
@@ -21,30 +20,8 @@ _TURN_END = re.compile(r"(?:<\|im_end\|>|<\|eot_id\|>|<end_of_turn>)\n*\Z")
 _BLOCK = re.compile(r"<(think|tool_call|tool_response)>\n?(.*?)\n?(?:</\1>\n*|\Z)", re.DOTALL)
 _BLOCK_STYLES = {"think": ("thinking", "magenta"), "tool_call": ("tool call", "yellow")}
 _TOOL_OUTPUT_STYLE = ("tool output", "green")
-_MAX_NATS = 5.0  # a token with this value or more gets the strongest colour
 _FINISH_REASONS = {"stop": "stopped", "length": "truncated at the limit", "data": "from the data"}
 _FINISH_REASONS |= {"turns": "out of turns", "error": "aborted"}
-
-
-def _floats(sample: Sample, name: str) -> Sequence[float]:
-    return array.array("f", sample.arrays[name])
-
-
-def _divergences(sample: Sample) -> Sequence[float]:
-    """Return the per-token divergence if the run computed it, or else the gap between the log-probs."""
-    if "divergence" in sample.arrays:
-        return _floats(sample, "divergence")
-    pairs = zip(_floats(sample, "sampler_logprob"), _floats(sample, "teacher_logprob"), strict=False)
-    return [abs(student - teacher) for student, teacher in pairs]
-
-
-# Each mode names the array that it needs, and gives every sampled token a value in nats.
-COLOR_MODES: dict[str, tuple[str, Callable[[Sample], Sequence[float]]]] = {
-    "log-probability": ("sampler_logprob", lambda sample: [-x for x in _floats(sample, "sampler_logprob")]),
-    "log-probability in training": ("logprob", lambda sample: [-x for x in _floats(sample, "logprob")]),
-    "divergence from the teacher": ("teacher_logprob", _divergences),
-    "entropy": ("entropy", lambda sample: _floats(sample, "entropy")),
-}
 
 
 def paragraphs(
@@ -52,12 +29,16 @@ def paragraphs(
 ) -> tuple[list[Paragraph], list[Paragraph]]:
     """Render the prompt, and the completion with any feedback. `shades` go from weakest to strongest."""
     sample = reading.sample
-    prompt, opening = _prompt(sample.prompt)
-    completion = list(_completion(sample, opening, _colored_turns(reading, color_mode, shades)))
+    if sample.calls:
+        prompt, completion = _calls(reading, color_mode, shades)
+    else:
+        prompt, opening = _prompt(sample.prompt)
+        completion = list(_completion(sample, opening, token_colors.of_turns(reading, color_mode, shades)))
     if sample.feedback:
         completion += _turn("feedback", "yellow", sanitize(sample.feedback), [])
     if sample.error:
-        completion += _turn("reward error", "red", sanitize(sample.error), [])
+        title = "error" if sample.calls or sample.finish == "error" else "reward error"
+        completion += _turn(title, "red", sanitize(sample.error), [])
     return prompt, completion
 
 
@@ -68,7 +49,7 @@ def _prompt(prompt: str) -> tuple[list[Paragraph], str]:
     opening = turns.pop()[1] if parts and not _TURN_END.search(parts[-1]) else ""
     if not opening and prompt.rstrip().endswith("<think>"):
         opening = "<think>"
-    if preamble.strip() and not re.fullmatch(r"<\S{1,30}>", preamble):  # more than a BOS token
+    if preamble.strip() and not re.fullmatch(r"<\S{1,30}>\n?", preamble):  # more than a BOS or an EOS token
         turns.insert(0, ("prompt", preamble))
     return [line for role, text in turns for line in _turn(role, "dim", _TURN_END.sub("", text), [])], opening
 
@@ -98,31 +79,28 @@ def _completion(
             opening = "<think>" if sample.response[:start].rstrip().endswith("<think>") else ""
 
 
-def _colored_turns(
+def _calls(
     reading: SampleDetail, color_mode: str, shades: Sequence[Style]
-) -> Iterator[tuple[str, list[Span]]]:
-    """Yield the text and colours of each of the model's turns. A completion from the data is one turn."""
-    sample = reading.sample
-    if not (reading.pieces and color_mode and COLOR_MODES[color_mode][0] in sample.arrays):
-        return
-    pieces = map(sanitize, reading.pieces)
-    values = iter(COLOR_MODES[color_mode][1](sample))
-    segments = sample.segments[1:]
-    for turn in [[segment] for segment in segments] if sample.observations else [segments]:
-        text = ""
-        spans = []
-        nats = 0.0
-        for sampled in (segment.role == "model" for segment in turn for _ in segment.tokens):
-            piece = next(pieces, "")
-            value = next(values, 0.0) if sampled else 0.0
-            nats = max(nats, value if math.isfinite(value) else _MAX_NATS)
-            if piece:  # a character of several tokens gets the strongest of their colours
-                if shade := round(min(nats / _MAX_NATS, 1) * (len(shades) - 1)):
-                    spans.append(Span(len(text), len(text) + len(piece), shades[shade]))
-                text += piece
-                nats = 0.0
-        if turn[0].role != "tool":
-            yield text, spans
+) -> tuple[list[Paragraph], list[Paragraph]]:
+    """Render an agent's calls in the order made, and split them before the first completion or refusal."""
+    colored = token_colors.of_calls(reading, color_mode, shades)
+    lines: list[Paragraph] = []
+    first_result = 0
+    for index, call in enumerate(reading.sample.calls):
+        title = f"call {index + 1}"
+        lines.append(Paragraph.of((title, "bold underline"), (f" {one_line(call.describe(), 200)}", "dim")))
+        prompt, opening = _prompt(call.prompt)
+        lines += prompt
+        first_result = first_result or len(lines)
+        if call.error is not None:
+            lines += _turn("refusal", "red", sanitize(call.error), [])
+            continue
+        text, spans = colored.get(index, (sanitize(call.completion), []))
+        if text.startswith("<think>"):  # the completion repeats a tag that the template wrote
+            opening = ""
+        moved = [span.move(len(opening)) for span in spans]
+        lines += _turn(f"completion, {title}", "cyan", opening + text or "(empty)", moved)
+    return lines[:first_result], lines[first_result:]
 
 
 def _observation(observation: Observation) -> Iterator[Paragraph]:
@@ -138,6 +116,8 @@ def summary(sample: Sample) -> Text:
     details = f" as {sample.label}" if sample.label else ""
     if sample.rewards:
         details += f" ({', '.join(f'{name} {number(value)}' for name, value in sample.rewards.items())})"
+    if sample.calls:
+        details += f", {len(sample.calls)} {'call' if len(sample.calls) == 1 else 'calls'}"
     use = sample.selection or f"advantage {number(sample.advantage)}"
     details += (
         f", {use}, {sample.response_tokens} tokens, {_FINISH_REASONS.get(sample.finish, sample.finish)}"

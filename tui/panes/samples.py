@@ -20,7 +20,7 @@ from rlctl.text.display import number, one_line
 from rlctl.tui import visuals
 from rlctl.tui.choices import next_choice
 from rlctl.tui.client import AsyncClient
-from rlctl.tui.panes import conversation
+from rlctl.tui.panes import conversation, token_colors
 from rlctl.tui.panes.pane import Pane
 from rlctl.tui.widgets.bar import Bar
 from rlctl.tui.widgets.pager import Pager
@@ -69,6 +69,12 @@ def _finish(row: SampleRow) -> Text:
     return Text(one_line(row.finish, 9), "dim" if row.finish == "stop" else "yellow")
 
 
+def _excerpt(row: SampleRow) -> str | Text:
+    if row.error and not row.excerpt:  # as when an agent fails before its first call
+        return Text(one_line(row.error, 200), "red")
+    return one_line(row.excerpt, 200)
+
+
 def _selection(row: SampleRow) -> Text:
     return Text(one_line(row.selection or "-", 9), _SELECTION_STYLES.get(row.selection or "", "dim"))
 
@@ -115,7 +121,7 @@ class Samples(Pane):
                 _ADVANTAGE,
                 Column("TOKENS", lambda row: str(row.response_tokens), 6, right=True),
                 Column("FINISH", _finish, 6),
-                Column("COMPLETION", lambda row: one_line(row.excerpt, 200)),
+                Column("COMPLETION", _excerpt),
             ],
             key=lambda row: row.id,
         )
@@ -277,9 +283,11 @@ class Samples(Pane):
 
     def action_color(self) -> None:
         arrays = self._reading.sample.arrays if self._reading else {}
-        modes = ["", *(name for name, (needed, _) in conversation.COLOR_MODES.items() if needed in arrays)]
+        modes = ["", *(name for name, (needed, _) in token_colors.COLOR_MODES.items() if needed in arrays)]
         self._color_mode = next_choice(modes, self._color_mode) if self._color_mode in modes else ""
-        if modes == [""]:
+        if modes == [""] and self._reading and self._reading.sample.error and not self._page.under_way:
+            self.notify("This episode failed, and has no tokens to colour.")
+        elif modes == [""]:
             self.notify("A completion's tokens are known once its step has ended.")
         self.request_reload()
 
