@@ -21,7 +21,7 @@ from rlctl.engine.jobs.inputs import open_splits, prepare, share_inputs
 from rlctl.engine.jobs.memory_plan import check_memory, memory_needed
 from rlctl.engine.jobs.servers import check_servers
 from rlctl.engine.jobs.speculation import check_speculation
-from rlctl.engine.jobs.trial import first_reward_input, rewarded_split, try_code
+from rlctl.engine.jobs.trial import rewarded_split, try_code, try_on_stored_row
 from rlctl.engine.models import files, memory_estimate
 from rlctl.engine.models.model_info import adapter_size, check_tensors
 from rlctl.errors import BadInput
@@ -70,10 +70,11 @@ def check(
     notes = list(notes)
     if origin:
         inputs: Inputs = share_inputs(origin, folder)
-        trial = try_code(recipe, folder.code, first_reward_input(recipe, folder))
+        trial = try_on_stored_row(recipe, folder, folder.code)
     else:
         splits = open_splits(recipe)
-        trial = try_code(recipe, folder.code, splits[rewarded_split(recipe)].first_reward_input())
+        rewarded = splits[rewarded_split(recipe)]
+        trial = try_code(recipe, folder.code, rewarded.first_reward_input(), rewarded.first_row())
         inputs = prepare(recipe, folder, splits, trial.schemas, source, notes)
     if recipe.plugin.step:  # it may make longer prompts than the data has, also in a fork that adds it
         inputs = msgspec.structs.replace(inputs, longest_prompt_tokens=recipe.data.max_prompt_tokens)

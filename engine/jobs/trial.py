@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 from rlctl.config.recipe import Recipe
 from rlctl.engine.data.prompts import Prompts
 from rlctl.engine.rewards.pool import RewardPool
+from rlctl.engine.rollout.agents.canned import CANNED_TEXT, CannedBackend
+from rlctl.engine.rollout.agents.processes import AgentKilled, AgentProcesses
 from rlctl.engine.rollout.episodes import EMPTY_OBSERVATION, is_empty_observation
 from rlctl.engine.rollout.tools.toolbox import EpisodeError, EpisodeTools, Toolbox
 from rlctl.errors import BadInput
@@ -22,10 +24,10 @@ class Trial(NamedTuple):
     sandbox: str
 
 
-def try_code(recipe: Recipe, code: Path, sample: RewardInput | None) -> Trial:
+def try_code(recipe: Recipe, code: Path, sample: RewardInput | None, row: dict[str, Any]) -> Trial:
     """Load the plug-in, the rewards and the tools, and try them on `sample`. Self-play may have no sample.
 
-    Reward models are too large to load for this, and count as 0.
+    An agent plays an episode on `row`. Reward models are too large to load for this, and count as 0.
     """
     if recipe.plugin.path:
         from rlctl.engine.algorithms.plugins.trial import try_plugin  # it brings in torch
@@ -44,8 +46,10 @@ def try_code(recipe: Recipe, code: Path, sample: RewardInput | None) -> Trial:
             if sample:
                 answer = sample.truth.ground_truth
                 tried = sample._replace(
-                    response="A completion." if answer is None else sample.reference, tokens=1
+                    response=CANNED_TEXT if answer is None else sample.reference, tokens=1
                 )
+                if recipe.has_agent:
+                    await _try_agent(recipe, code, row, tried.response)
                 await _try_environment(toolbox, tried, is_seeded=recipe.has_seeded_tasks)
                 score = await pool.try_on(tried)
             return Trial(score, toolbox.schemas, pool.sandbox.blocking.name if recipe.needs_sandbox else "")
@@ -66,6 +70,24 @@ async def _try_environment(toolbox: Toolbox, sample: RewardInput, *, is_seeded: 
                 raise toolbox.environment.refusal(f"it failed on the first row: {error}") from None
 
 
+async def _try_agent(recipe: Recipe, code: Path, row: dict[str, Any], text: str) -> None:
+    canned = CannedBackend(recipe.agent.max_calls, text)
+    async with AgentProcesses(recipe, code) as agents:
+        try:
+            error = (await agents.run(row, 0, canned)).error
+        except AgentKilled as killed:
+            error = str(killed)
+    # An agent that asks until it likes the answer runs out of calls here, and may do well with a real model.
+    if error and not canned.refusal:
+        fix = "Fix the agent."
+        if canned.calls:
+            fix = (
+                f"Each completion in this check is {text!r:.80}, or a required tool call. A model in "
+                "training can write anything too, so the agent must survive text that it cannot parse."
+            )
+        raise agents.refusal(f"on the first row, {error}", fix)
+
+
 def rewarded_split(recipe: Recipe) -> str:
     """Return the data split whose rows the rewards are tried on."""
     algorithm = recipe.algorithm
@@ -73,13 +95,16 @@ def rewarded_split(recipe: Recipe) -> str:
     return "eval" if recipe.evaluates and rewards_only_eval else "train"
 
 
-def first_reward_input(recipe: Recipe, run: RunFolder) -> RewardInput | None:
+def try_on_stored_row(recipe: Recipe, run: RunFolder, code: Path) -> Trial:
+    """Try the code on the first of the prompts that the run's folder holds."""
     prompt = next(iter(Prompts(run.prompts(rewarded_split(recipe)))), None)
-    return RewardInput("", prompt.truth, messages=prompt.messages) if prompt else None
+    if not prompt:
+        return try_code(recipe, code, None, {})
+    return try_code(recipe, code, RewardInput("", prompt.truth, messages=prompt.messages), prompt.fields)
 
 
 def run(folder: str, code: str) -> None:
     """Try reloaded code for a run that has been checked before."""
     run = RunFolder(Path(folder))
     recipe = Plan.read(run.plan).recipe
-    try_code(recipe, Path(code), first_reward_input(recipe, run))
+    try_on_stored_row(recipe, run, Path(code))

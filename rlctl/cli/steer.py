@@ -49,7 +49,7 @@ def resume(
     steps
         The run's new total number of steps.
     reload_code
-        Copy your rewards, tools and plug-in again from their submitted paths. The run's events show this.
+        Copy your rewards, tools, agent and plug-in again from their submitted paths. An event shows this.
     """
     changes = [*(overrides or ()), *([f"train.steps={steps}"] if steps else [])]
     with connect() as client:
@@ -58,7 +58,9 @@ def resume(
         if reload_code and not detail.active:
             files = code.collect([detail.recipe] if detail.recipe else [])
             if not files:
-                raise BadInput("--reload-code", "the run has no Python reward, tool or plug-in", "Omit it.")
+                raise BadInput(
+                    "--reload-code", "the run has no Python reward, tool, agent or plug-in", "Omit it."
+                )
             echo_err(f"The code is now {client.ask(protocol.ReplaceCode(detail.id, files), timeout=600)}.")
         if changes and not detail.active:
             client.ask(protocol.EditRun(detail.id, changes))

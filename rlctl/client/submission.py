@@ -83,8 +83,8 @@ def fork(client: Client, run: str, overrides: list[str], queueing: Queueing) -> 
     _require_tracker_destinations([recipe])
     replaced_files = [
         file
-        for file in code.code_files(recipe.model_dump(include={"reward", "plugin"}))
-        if {file.place.partition(".")[0], file.place, f"{file.place}.path"} & set(keys)
+        for file in code.code_files(recipe.model_dump(include={"reward", "plugin", "agent"}))
+        if any(_replaces(key, file) for key in keys)
     ]
     secrets = _secrets([recipe])
     # Someone else's recipe does not get to choose which of this shell's variables are sent.
@@ -95,6 +95,14 @@ def fork(client: Client, run: str, overrides: list[str], queueing: Queueing) -> 
     new_code = code.read_files(replaced_files)
     request = protocol.Fork(id, parent.id, which, overrides, str(Path.cwd()), new_code, secrets, queueing)
     return {id: client.ask_until_done(request)[0]}
+
+
+def _replaces(key: str, file: code.CodeFile) -> bool:
+    """Whether a fork that sets this key takes a new copy of a file."""
+    names = [file.place.partition(".")[0], file.place, f"{file.place}.path"]
+    if file.type == "command":
+        return key in (*names, "agent.folder") or key.startswith("agent.command")
+    return key in names
 
 
 def _require_tracker_destinations(recipes: Sequence["Recipe"]) -> None:

@@ -1,4 +1,7 @@
-"""Copies the user's code into a run: each reward's, tool's and plug-in's file, and the Python beside it."""
+"""Copies the user's code into a run.
+
+A reward, a tool or a plug-in is copied with the Python beside it. `agent_files` chooses an agent's files.
+"""
 
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping
@@ -6,9 +9,9 @@ from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 from rlctl.errors import BadInput
+from rlctl.run.agent_files import MAX_BYTES, is_program, read_folder
 from rlctl.system.files import sync
 
-MAX_BYTES = 2**26
 _SUFFIXES = {"python": (".py",), "environment": (".py",), "plugin": (".py",), "verl": (".yaml", ".yml")}
 
 
@@ -23,6 +26,14 @@ class CodeFile(NamedTuple):
     """The recipe's table that names the file, such as `reward.0`."""
     type: str
     path: str
+    """For the type `command`, this is the agent's folder."""
+    arguments: tuple[str, ...] = ()
+    """An agent's command, which may name files."""
+
+    @property
+    def key(self) -> str:
+        """The file's key in `Code`. An agent's copy is larger than that of a reward in the same file."""
+        return repr((self.path, *self.arguments)) if self.place == "agent" else self.path
 
 
 def code_files(recipe_table: Mapping[str, Any]) -> Iterator[CodeFile]:
@@ -33,11 +44,20 @@ def code_files(recipe_table: Mapping[str, Any]) -> Iterator[CodeFile]:
                 yield CodeFile(f"{kind}.{index}", table["type"], table["path"])
     if path := recipe_table.get("plugin", {}).get("path"):
         yield CodeFile("plugin", "plugin", path)
+    agent = recipe_table.get("agent", {})
+    if agent.get("path"):
+        yield CodeFile("agent", "python", agent["path"])
+    elif agent.get("command"):
+        yield CodeFile("agent", "command", agent["folder"], tuple(agent["command"]))
 
 
 def copy_of(place: str, path: str, folder: Path) -> Path:
     """Return where `unpack` puts the file that a table names."""
-    return folder / place.removeprefix("reward.") / Path(path).name
+    return _folder_of(place, folder) / Path(path).name
+
+
+def _folder_of(place: str, folder: Path) -> Path:
+    return folder / place.removeprefix("reward.")
 
 
 def collect(recipe_tables: Iterable[Mapping[str, Any]]) -> Code:
@@ -46,22 +66,30 @@ def collect(recipe_tables: Iterable[Mapping[str, Any]]) -> Code:
 
 
 def read_files(files: Iterable[CodeFile]) -> Code:
-    by_path = {file.path: file for file in files}
-    return {path: _read(f"{file.place}.path", file.type, Path(path)) for path, file in by_path.items()}
+    by_key = {file.key: file for file in files}
+    return {key: _read(file, Path(file.path)) for key, file in by_key.items()}
 
 
 def stored(recipe_table: Mapping[str, Any], folder: Path) -> Code:
     """Read back what `unpack` wrote."""
-    return {
-        file.path: _read(file.place, file.type, copy_of(file.place, file.path, folder))
-        for file in code_files(recipe_table)
-    }
+    return {file.key: _read(file, _copy(file, folder)) for file in code_files(recipe_table)}
 
 
-def _read(key: str, kind: str, path: Path) -> dict[str, bytes]:
-    if not path.is_file() or path.suffix not in _SUFFIXES[kind]:
-        cause = f"there is no {'YAML' if kind == 'verl' else 'Python'} file {path}"
+def _copy(file: CodeFile, folder: Path) -> Path:
+    return (
+        _folder_of(file.place, folder) if file.type == "command" else copy_of(file.place, file.path, folder)
+    )
+
+
+def _read(file: CodeFile, path: Path) -> dict[str, bytes]:
+    if file.type == "command":
+        return read_folder("agent.folder", path, file.arguments)
+    key = f"{file.place}.path"
+    if not path.is_file() or path.suffix not in _SUFFIXES[file.type]:
+        cause = f"there is no {'YAML' if file.type == 'verl' else 'Python'} file {path}"
         raise BadInput(key, cause, "Check the path. It starts at the recipe's folder.")
+    if file.place == "agent":
+        return read_folder(key, path.parent, [path.name])
     files = {}
     total = 0
     for source in dict.fromkeys([path, *_python_files(path.parent)]):
@@ -86,19 +114,38 @@ def unpack(code: Code, recipe_table: Mapping[str, Any], target: Path) -> str:
     """Write a folder for each table that names code, and return a hash of all the code."""
     digest = hashlib.sha256()
     target.mkdir(parents=True)
-    for place, kind, path in code_files(recipe_table):
-        main_file = copy_of(place, path, target)
-        if main_file.name not in code.get(path, {}):
-            raise BadInput(f"{place}.path", f"{path} was not sent along", "Use `rlctl submit`.")
-        for name, content in sorted(code[path].items()):
-            relative = PurePosixPath(name)
-            is_code = relative.suffix in (_SUFFIXES[kind] if name == main_file.name else (".py",))
-            if relative.is_absolute() or ".." in relative.parts or not is_code or "\0" in name:
-                raise BadInput(f"{place}.path", f"{name!r:.80} is not a Python file beside it")
-            file = main_file.parent / relative
-            file.parent.mkdir(parents=True, exist_ok=True)
-            file.write_bytes(content)
-            digest.update(f"{main_file.parent.name} {name} {len(content)} ".encode() + content)
+    for file in code_files(recipe_table):
+        place, is_command = f"{file.place}.path", file.type == "command"
+        folder = _folder_of(file.place, target)
+        if file.key not in code or not (is_command or Path(file.path).name in code[file.key]):
+            raise BadInput(place, f"{file.path} was not sent along", "Use `rlctl submit`.")
+        folder.mkdir()
+        for name, content in sorted(code[file.key].items()):
+            if not _may_hold(file, name):
+                raise BadInput(place, f"{name!r:.80} is not a Python file beside it")
+            _write(folder, name, content)
+            digest.update(f"{folder.name} {name} {len(content)} ".encode() + content)
     for written in target.rglob("*"):
         sync(written)
     return digest.hexdigest()[:16]
+
+
+def _may_hold(file: CodeFile, name: str) -> bool:
+    """Whether a table's copy may hold a file with this relative path, which a remote client has sent."""
+    relative = PurePosixPath(name)
+    if relative.is_absolute() or not relative.parts or ".." in relative.parts or "\0" in name:
+        return False
+    if file.place == "agent":
+        return True
+    return relative.suffix in (_SUFFIXES[file.type] if name == Path(file.path).name else (".py",))
+
+
+def _write(folder: Path, name: str, content: bytes) -> None:
+    path = folder / name
+    if name.endswith("/"):
+        path.mkdir(parents=True, exist_ok=True)
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content)
+    if is_program(content):
+        path.chmod(0o700)

@@ -27,6 +27,17 @@ _SETTINGS = (
     *("SOC_VERSION", "TASK_QUEUE_ENABLE", "CPU_AFFINITY_CONF", "VLLM_*", "SGLANG_*"),
 )
 """The variables of CANN and ATB (mostly exported by their set_env.sh), torch_npu, vLLM and SGLang."""
+NO_TELEMETRY = {
+    "OPENAI_AGENTS_DISABLE_TRACING": "true",
+    "LITELLM_LOCAL_MODEL_COST_MAP": "True",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "CREWAI_DISABLE_TELEMETRY": "true",
+    "AGNO_TELEMETRY": "false",
+    "ANONYMIZED_TELEMETRY": "false",  # browser-use
+}
+"""An agent's defaults, which keep its libraries from contacting their makers. LangSmith is off by itself."""
+_AGENTS = (*NO_TELEMETRY, "LANGSMITH_*", "LANGCHAIN_*", "PYENV_VERSION")
+"""The variables with which a shell asks for an agent's tracing, or says what `python` means."""
 _WITHHELD = (
     *("*_TOKEN", "*_KEY"),
     # These hold for one machine only. A run's workers may be on other machines, and are given their devices.
@@ -78,7 +89,7 @@ class Environment(msgspec.Struct, frozen=True):
     ) -> "Environment":
         """Take the variables that a run needs from this process. `chosen` is the recipe's `env.set`."""
         secrets = {name: vault[name] for name in secret_names if name in vault}
-        shell = _portable(inherited(*SYSTEM, *_LIBRARIES, *_SETTINGS, WARM))
+        shell = _portable(inherited(*SYSTEM, *_LIBRARIES, *_SETTINGS, *_AGENTS, WARM))
         given = {name: value for name, value in shell.items() if name not in secrets} | dict(chosen)
         defaults = {name: value for name, value in _DEFAULTS.items() if _OVERRIDDEN_BY.get(name) not in given}
         return cls(defaults | given, secrets, sys.executable)

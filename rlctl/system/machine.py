@@ -32,6 +32,20 @@ def memory_bytes(accelerator: str) -> int:
         return installed
 
 
+def available_memory_bytes() -> int:
+    """Return the host memory that new processes can take, within this process's cgroup."""
+    import psutil
+
+    available = psutil.virtual_memory().available
+    cgroup = Path("/sys/fs/cgroup")
+    try:
+        limit = int((cgroup / "memory.max").read_text())
+        usage = dict(line.split() for line in (cgroup / "memory.stat").read_text().splitlines())
+        return min(available, limit - int(usage["anon"]) - int(usage["shmem"]))  # cached files give way
+    except (OSError, ValueError, KeyError):
+        return available
+
+
 def _output_of(*command: str) -> str:
     try:
         return subprocess.run(command, capture_output=True, errors="replace", timeout=60, check=True).stdout

@@ -81,6 +81,7 @@ class AlgorithmSettings(Table):
     takes_teachers: ClassVar[bool] = False
     evaluates_with_teachers: ClassVar[bool] = False
     takes_tools: ClassVar[bool] = True
+    takes_agent: ClassVar[bool] = False
     takes_plugins: ClassVar[bool] = False
     needs_sandbox: ClassVar[bool] = False
 

@@ -44,6 +44,7 @@ class DistillSettings(PolicyGradientSettings):
     """The weight of the distillation loss."""
 
     implementation = "rlctl.engine.algorithms.distill:Distill"
+    takes_agent = True
     template = {
         "algorithm": {"divergence": "reverse_kl", "task_rewards": False},
         "teacher": {"path": "HuggingFaceTB/SmolLM2-360M-Instruct"},

@@ -12,6 +12,7 @@ class EvalSettings(AlgorithmSettings):
     type: Literal["eval"]
 
     implementation = "rlctl.engine.algorithms.eval:EvaluationOnly"
+    takes_agent = True
     template = {
         "data": TEMPLATE_EVAL_DATA,
         "rollout": {"max_response_tokens": 32},

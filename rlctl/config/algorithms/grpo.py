@@ -29,6 +29,7 @@ class GrpoSettings(PolicyGradientSettings):
     """DAPO's overlong penalty grows from 0 to 1 over this many tokens before the length limit."""
 
     implementation = "rlctl.engine.algorithms.grpo:Grpo"
+    takes_agent = True
     template = {"algorithm": {"estimator": "grpo", "kl_coef": 0.0}, **REWARDED_TEMPLATE}
 
     @property

@@ -27,6 +27,7 @@ class PpoSettings(PolicyGradientSettings):
     """The number of steps at the start in which only the critic is trained."""
 
     implementation = "rlctl.engine.algorithms.ppo:Ppo"
+    takes_agent = True
     template = {"algorithm": {"critic_lr": 1e-5, "gae_lambda": 0.95, "kl_coef": 0.0}, **REWARDED_TEMPLATE}
 
     @property

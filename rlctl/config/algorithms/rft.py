@@ -79,6 +79,7 @@ class RftSettings(AlgorithmSettings):
     length_keys = ("rounds",)
     takes_teachers = True
     takes_tools = False
+    takes_agent = True
 
     @property
     def models(self) -> Models:
@@ -134,6 +135,9 @@ class RftSettings(AlgorithmSettings):
             raise BadInput("algorithm.continue_from", cause, "Set data.eval.")
 
     def _check_pairs(self, recipe: BaseRecipe) -> None:
+        if recipe.has_agent:
+            cause = "dpo compares two completions of one prompt, and an agent's episodes share no prompt"
+            raise BadInput("algorithm.method", cause, 'Use "sft".')
         if recipe.rollout.samples_per_prompt == 1 and self.original_replies != "compete":
             cause = "a single completion makes no pair for dpo"
             raise BadInput("rollout.samples_per_prompt", cause, "Sample 2 or more.")

@@ -21,6 +21,8 @@ EXCLUSIVE_KEYS = {
     "train.epochs": "steps",
     "notify.webhook": "webhook_secret",
     "notify.webhook_secret": "webhook",
+    "agent.command": "path",
+    "agent.path": "command",
 }
 """Setting one of these keys drops the other key of its table."""
 _DEPENDENT_KEYS = {("model", "path"): ("revision", "trust_remote_code"), ("data", "train"): ("weights",)}

@@ -72,6 +72,9 @@ def anchor_paths(recipe: dict[str, Any], base: Path, changed: Sequence[str] | No
     A hub name looks like a relative path. So if `changed` is given, only the models among those keys are
     looked for on the disk.
     """
+    agent = recipe.get("agent")
+    if isinstance(agent, dict) and agent.get("command") and not agent.get("folder"):
+        agent["folder"] = str(base)
     for value in path_values(recipe):
         text = value.text
         if text.startswith("/") or _PREFIX.match(text) or url_scheme(text):

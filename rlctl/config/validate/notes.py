@@ -19,6 +19,7 @@ def recipe_notes(recipe: Recipe) -> list[str]:
         *_unused_training_keys(recipe),
         *_unused_eval_keys(recipe),
         *_unused_tool_keys(recipe),
+        *_unused_agent_keys(recipe),
         *_unused_tracking_keys(recipe),
         *_unused_engine_keys(recipe),
     ]
@@ -77,6 +78,13 @@ def _unused_tool_keys(recipe: Recipe) -> Iterator[UnusedKeys]:
         yield UnusedKeys("sandbox", "key_secret retries", "sandbox.url is not set")
 
 
+def _unused_agent_keys(recipe: Recipe) -> Iterator[UnusedKeys]:
+    if recipe.agent.command:
+        yield UnusedKeys("agent", "function", "the agent is a command")
+    if recipe.has_agent and not recipe.sft_warmup_steps:
+        yield UnusedKeys("data", "system", "the agent writes its own messages")
+
+
 def _unused_tracking_keys(recipe: Recipe) -> Iterator[UnusedKeys]:
     tracking = recipe.tracking
     if not tracking.wandb_project:
@@ -114,6 +122,8 @@ def _reward_and_guard_notes(recipe: Recipe) -> Iterator[str]:
         yield f"reward: no effect, since {_NO_EVAL}"
     if recipe.has_environment and all(reward.type != "environment" for reward in recipe.reward):
         yield 'tool: the environment\'s reward is unused; a [[reward]] with type = "environment" uses it'
+    if recipe.has_agent and recipe.reward and all(reward.type != "agent" for reward in recipe.reward):
+        yield 'agent: its own reward, if it gives one, is unused; a [[reward]] with type = "agent" uses it'
     if recipe.needs_sandbox and not recipe.sandbox.isolation and not recipe.sandbox.url:
         yield "sandbox.isolation is false, so the model's code runs with all of your rights"
     has_kl = isinstance(algorithm, PolicyGradientSettings) and algorithm.kl_coef > 0

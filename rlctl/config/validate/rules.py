@@ -4,6 +4,7 @@ from rlctl.config.algorithms.base import AlgorithmSettings
 from rlctl.config.algorithms.policy_gradient import REPLACED_BY_PLUGIN_STEP
 from rlctl.config.algorithms.registry import ALGORITHM_TYPES
 from rlctl.config.recipe import Recipe
+from rlctl.config.schema.agent import Agent
 from rlctl.config.schema.lora import Lora
 from rlctl.config.validate.data_rules import check_data
 from rlctl.config.validate.engine_rules import check_engines
@@ -23,6 +24,7 @@ def check_recipe(recipe: Recipe) -> None:
     _check_names(recipe)
     _check_teachers(recipe)
     _check_tools(recipe)
+    _check_agent(recipe)
     _check_plugin(recipe)
     recipe.algorithm.check(recipe)
     _check_weights(recipe)
@@ -110,6 +112,28 @@ def _check_tools(recipe: Recipe) -> None:
     if has_environment_reward and "environment" not in types and "verl" not in types:
         fix = 'Add a [[tool]] table with type = "environment".'
         raise BadInput("reward", "there is no environment to give this reward", fix)
+
+
+def _check_agent(recipe: Recipe) -> None:
+    agent = recipe.agent
+    if not recipe.has_agent:
+        fix = 'Add command = ["python", "agent.py"], or path = "agent.py", to [agent].'
+        if agent.model_copy(update={"folder": None}) != Agent():
+            raise BadInput("agent", "the table names no agent", fix)
+        if any(reward.type == "agent" for reward in recipe.reward):
+            raise BadInput("reward", "there is no agent to give this reward", fix)
+        return
+    if agent.command and agent.path:
+        raise BadInput("agent.path", "agent.command is set too", "Keep one of the two.")
+    if not recipe.algorithm.takes_agent:
+        types = [name for name, settings in ALGORITHM_TYPES.items() if settings.takes_agent]
+        cause = f"the algorithm {recipe.algorithm.type} takes no agent"
+        raise BadInput("agent", cause, f"Set algorithm.type to one of: {', '.join(types)}.")
+    if recipe.tool:
+        raise BadInput("tool", "an agent brings its own tools and runs them itself", "Remove the tools.")
+    if recipe.plugin.step:
+        cause = "a step function asks for completions itself, so the agent would never run"
+        raise BadInput("plugin.step", cause, "Remove the key or the agent.")
 
 
 def _check_plugin(recipe: Recipe) -> None:

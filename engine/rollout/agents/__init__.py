@@ -1,0 +1,1 @@
+"""Episodes that the user's agent plays through an OpenAI-compatible endpoint."""
