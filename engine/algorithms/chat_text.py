@@ -30,9 +30,9 @@ def reward_input(prompt: Prompt, trajectory: Trajectory) -> RewardInput:
         episode_info = {"num_turns": 2 * turns, "tool_rewards": trajectory.tool_rewards}
         truth = truth._replace(extra_info=truth.extra_info | episode_info)
     return RewardInput(
-        trajectory.text,
+        trajectory.final_text,
         truth,
-        trajectory.response_length,
+        trajectory.agent.last_completion_tokens if trajectory.agent else trajectory.response_length,
         finished=trajectory.finish not in TRUNCATED_FINISHES,
         messages=prompt.messages,
         last_turn=max((observation.end for observation in trajectory.observations), default=0),

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from rlctl.config.algorithms.distill import DistillSettings
 from rlctl.config.recipe import Recipe
-from rlctl.engine.algorithms.context import Rollout
+from rlctl.engine.algorithms.context import Groups, Rollout
 from rlctl.engine.algorithms.experience import Experience
 from rlctl.engine.algorithms.policy_gradient import PolicyGradient
 from rlctl.engine.algorithms.rollouts import flatten
@@ -26,7 +26,7 @@ class Distill(PolicyGradient[DistillSettings]):
         metrics: dict[str, float] = {}
         if step.settings.task_rewards:
             _, metrics = await self.assign_advantages(step, step.settings.estimator, groups)
-        return Experience(groups, flatten(groups), metrics)
+        return Experience(groups, _with_completions(groups), metrics)
 
     async def learn(self, step: Step[DistillSettings], experience: Experience) -> dict[str, float]:
         settings, recipe, rollouts = step.settings, step.recipe, experience.rollouts
@@ -46,7 +46,9 @@ class Distill(PolicyGradient[DistillSettings]):
     async def evaluate(self, step: Step[DistillSettings], prompts: Sequence[Prompt]) -> StepOutput:
         """Add the reverse KL divergence from the teachers. It ranks checkpoints if there is no reward."""
         output = await super().evaluate(step, prompts)
-        rollouts = flatten(output.groups)
+        rollouts = _with_completions(output.groups)
+        if not rollouts:  # every episode is an error, which fails the run
+            return output
         _assign_teachers(step.recipe, rollouts)
         has_server = any(teacher.is_server for teacher in step.recipe.teacher)
         if has_server:
@@ -66,6 +68,11 @@ class Distill(PolicyGradient[DistillSettings]):
             add_logprobs(self.context, name, "teacher_logprob", by_teacher[name])
             for name in sorted(by_teacher)
         )
+
+
+def _with_completions(groups: Groups) -> list[Rollout]:
+    """Leave out the episodes whose agent failed before it received a completion."""
+    return [rollout for rollout in flatten(groups) if rollout.trajectory.segments]
 
 
 def _assign_teachers(recipe: Recipe, rollouts: list[Rollout]) -> None:

@@ -7,7 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import msgspec
-import numpy as np
 
 from rlctl.config.algorithms.eval import EvalSettings
 from rlctl.config.recipe import Recipe
@@ -18,6 +17,7 @@ from rlctl.engine.algorithms.reward_errors import without_error_text
 from rlctl.engine.algorithms.rollouts import flatten
 from rlctl.engine.algorithms.step import Step, StepOutput
 from rlctl.engine.common.concurrency import gather_or_cancel
+from rlctl.engine.common.trajectory import pack, unpack
 from rlctl.engine.data.prompts import Prompt
 from rlctl.run.folder import RunFolder
 from rlctl.run.plan import Plan
@@ -71,7 +71,7 @@ class EvaluationOnly(Algorithm[EvalSettings]):
             if rollout.score.error or stored.code_version != self._code_version
         ]
         groups = stored.groups
-        if not groups or (outdated and recipe.tool):  # an episode depends on the user's code too
+        if not groups or (outdated and recipe.plays_episodes):  # an episode depends on the user's code too
             batch = prompts[first : first + (len(groups) or count)]
             groups = await generate_eval_groups(self.context, recipe, batch, 0, first)
         elif outdated:
@@ -89,9 +89,7 @@ class EvaluationOnly(Algorithm[EvalSettings]):
 def _read(path: Path) -> _StoredBatch:
     """Read a stored batch. A missing or damaged file has no groups."""
     try:
-        return msgspec.msgpack.decode(
-            path.read_bytes(), type=_StoredBatch, dec_hook=lambda _, data: np.frombuffer(data, "<f4")
-        )
+        return unpack(path.read_bytes(), _StoredBatch)
     except (FileNotFoundError, ValueError):
         return _StoredBatch("", [])
 
@@ -100,7 +98,4 @@ def _write(path: Path, code_version: str, groups: Groups) -> None:
     storable = [
         [replace(rollout, score=without_error_text(rollout.score)) for rollout in group] for group in groups
     ]
-    data = msgspec.msgpack.encode(
-        _StoredBatch(code_version, storable), enc_hook=lambda array: array.astype("<f4").tobytes()
-    )
-    write_atomically(path, data)
+    write_atomically(path, pack(_StoredBatch(code_version, storable)))

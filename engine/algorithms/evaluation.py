@@ -87,7 +87,7 @@ def _vote(rollout: Rollout, recipe: Recipe) -> Vote:
     passed = score.parts[recipe.reward_names[0]] >= recipe.eval.pass_score
     if passed and recipe.reward[0].accepts_equivalent_answers:
         return " ", True
-    return rollout.trajectory.text.strip() if score.answer is None else score.answer, passed
+    return rollout.trajectory.final_text.strip() if score.answer is None else score.answer, passed
 
 
 def _accuracy_metrics(groups: Groups, recipe: Recipe) -> dict[str, float]:

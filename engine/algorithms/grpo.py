@@ -42,5 +42,8 @@ class Grpo(PolicyGradient[GrpoSettings]):
 def _add_overlong_penalty(step: Step[GrpoSettings], groups: Groups) -> None:
     limit, buffer = step.recipe.rollout.max_response_tokens, step.settings.overlong_buffer_tokens
     for rollout in flatten(groups):
-        penalty = overlong_penalty(rollout.trajectory.response_length, limit, buffer)
+        length, agent = rollout.trajectory.response_length, rollout.trajectory.agent
+        if agent:  # the limit is for each of its completions
+            length = max((call.completion_tokens for call in agent.calls), default=0)
+        penalty = overlong_penalty(length, limit, buffer)
         rollout.score = rollout.score.plus("overlong", penalty)

@@ -1,5 +1,6 @@
 """PPO: a critic values each token, GAE turns the values into advantages, and both models are trained."""
 
+from itertools import accumulate
 from statistics import fmean
 
 import torch
@@ -32,8 +33,8 @@ class Ppo(PolicyGradient[PpoSettings]):
             await add_logprobs(self.context, "critic", "value", scored)
             values = [torch.tensor(rollout.trajectory.arrays["value"]).double() for rollout in scored]
             advantages = [
-                gae(reward, value, settings.gamma, settings.gae_lambda)
-                for reward, value in zip(rewards, values, strict=True)
+                _episode_gae(settings, rollout, reward, value)
+                for rollout, reward, value in zip(scored, rewards, values, strict=True)
             ]
             if self.plugin_advantage:
                 set_advantages(scored, self.plugin_advantage(by_group(experience.groups, rewards)))
@@ -66,3 +67,13 @@ class Ppo(PolicyGradient[PpoSettings]):
         if return_variance := (predictions + residuals).var(correction=0).item():
             metrics["critic/explained_variance"] = 1 - residuals.var(correction=0).item() / return_variance
         return metrics | {"skipped_updates": summary["skipped_updates"]}
+
+
+def _episode_gae(settings: PpoSettings, rollout: Rollout, rewards: Tensor, values: Tensor) -> Tensor:
+    """Compute GAE within each sequence, as an agent's sequences have no order. Each ends with the score."""
+    lengths = [sequence.sampled_count for sequence in rollout.trajectory.sequences]
+    rewards = rewards.clone()
+    for end in accumulate(lengths[:-1]):
+        rewards[end - 1] += rollout.score.reward or 0.0
+    parts = zip(rewards.split(lengths), values.split(lengths), strict=True)
+    return torch.cat([gae(reward, value, settings.gamma, settings.gae_lambda) for reward, value in parts])

@@ -100,14 +100,15 @@ class RolloutStats:
             metrics["zero_variance_fraction"] = fmean(self._zero_variance)
         metrics |= {f"reward/parts/{name}": fmean(values) for name, values in self._reward_parts.items()}
         metrics |= {
-            "entropy": self._entropy / self._tokens,
+            "entropy": self._entropy / max(self._tokens, 1),
             "response_tokens/mean": fmean(self._lengths),
             "response_tokens/max": max(self._lengths),
             "truncated_fraction": self._truncated / len(self._lengths),
             **self._episode_counts,
         }
-        if metrics.get("episode/turns"):
-            metrics["episode/turns"] /= len(self._lengths)
+        for name in ("episode/turns", "episode/sequences"):
+            if metrics.get(name):
+                metrics[name] /= len(self._lengths)
         return metrics
 
 

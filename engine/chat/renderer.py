@@ -65,6 +65,7 @@ class Renderer:
         self._template_source = str(tokenizer.chat_template) if self.templated else ""
         self._force_hermes = tool_format == "hermes"
         self._has_tools = bool(recipe.tool)
+        self._has_agent = recipe.has_agent
         self._calls_tools = any(tool.type != "environment" for tool in recipe.tool)
 
     @cached_property
@@ -73,10 +74,11 @@ class Renderer:
             self._apply, self.try_apply, has_roles=self.templated, force_hermes=self._force_hermes
         )
 
-    def prepare_episodes(self) -> list[int]:
+    def prepare_episodes(self, *, calls_tools: bool = False) -> list[int]:
         """Refuse a template that episodes cannot use, and return the stop tokens.
 
         The tokens that end a tool call are added to them, since a model's config may not list those.
+        `calls_tools` says that requests may bring tools of their own, as an agent's do.
         """
         template = self.tool_template
         if self._calls_tools and template.unknown_call:
@@ -84,11 +86,13 @@ class Renderer:
             names = ", ".join(known.name for known in FORMATS)
             fix = f"In data.chat_template, give a template that writes one of: {names}; or no calls at all."
             raise BadInput("tool", cause, fix)
-        marks = template.format.stop_marks if self._calls_tools else ()
+        may_call = calls_tools or self._calls_tools or self._has_agent
+        marks = template.format.stop_marks if may_call else ()
         call_stops = {self._added_tokens[mark] for mark in marks if mark in self._added_tokens}
         self.stop_tokens = sorted({*self.stop_tokens, *call_stops})
         try:
-            self.between_turns("user", ["a"])
+            if self._has_tools:
+                self.between_turns("user", ["a"])
             if self._calls_tools:
                 self.after_calls([Call("first", {}), Call("second", {})], ["a", "b"], 0, None)
         except Exception as error:  # a template can raise anything
@@ -168,13 +172,15 @@ class Renderer:
         probe = [{"role": "system", "content": SENTINEL}, {"role": "user", "content": "Go."}]
         return SENTINEL in self.try_apply(probe, None, True)
 
-    def text(self, messages: Messages, tools: Tools, *, generation_prompt: bool) -> str:
+    def text(
+        self, messages: Messages, tools: Tools, *, generation_prompt: bool, parses_calls: bool = False
+    ) -> str:
         """Render messages. If the template does not describe the tools, the first message does."""
         if not tools:
             return self._apply(messages, tools, generation_prompt)
         template = self.tool_template
         # If the run parses no calls, the template's own description serves in any format.
-        if template.describes_tools if self._has_tools else template.renders_tools:
+        if template.describes_tools if self._has_tools or parses_calls else template.renders_tools:
             return self._apply(messages, tools, generation_prompt)
         first, *rest = messages
         instructions = template.instructions(tools)
@@ -223,16 +229,17 @@ class Renderer:
         They are rendered after a placeholder turn, so nothing that the model wrote is encoded again.
         """
         escaped = [self.escape_special_tokens(content) for content in contents]
-        return self._encode_after_stop(self.tool_template.after_answer(role, escaped), None)
+        messages = [{"role": role, "content": content} for content in escaped]
+        return self.encode_after_stop(self.tool_template.after_turn(messages), None)
 
     def after_calls(
         self, calls: Sequence[Call | MalformedCall], results: list[str], turn: int, stop_token: int | None
     ) -> list[int]:
         """Like `between_turns`, but for the results of the calls in a turn that ended with `stop_token`."""
         escaped = [self.escape_special_tokens(result) for result in results]
-        return self._encode_after_stop(self.tool_template.after_calls(calls, escaped, turn), stop_token)
+        return self.encode_after_stop(self.tool_template.after_calls(calls, escaped, turn), stop_token)
 
-    def _encode_after_stop(self, text: str, stop_token: int | None) -> list[int]:
+    def encode_after_stop(self, text: str, stop_token: int | None) -> list[int]:
         """Tokenize a text that begins with the end of a turn, without that end, which the model wrote."""
         tool_format = self.tool_template.format
         tokens = self.encode(text if self.templated else f"{text}\n", opening=False)

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from itertools import groupby
 from typing import Any
 
 from rlctl.engine.chat.messages import CALL_STYLES, CallStyle, Message, Tools
@@ -120,21 +121,40 @@ class ToolTemplate:
         *_, start = (start for start in self.format.start.finditer(text) if start.start() < position)
         return start.start(), self.format.read(start, _SCHEMAS)[1]
 
-    def after_answer(self, role: str, contents: Sequence[str]) -> str:
+    def conversation_with(self, call: Call) -> Messages:
+        """Return a question, and the assistant's turn that makes this call."""
+        return [_USER, _calling([call], self._style or CALL_STYLES[0])]
+
+    def inline_tool_use(self, messages: Messages) -> Messages:
+        """Write calls and results as plain text, where the template has no place for them."""
+        inlined: Messages = []
+        for is_result, neighbors in groupby(messages, lambda message: message["role"] == "tool"):
+            run = list(neighbors)
+            if is_result and not self._takes_results:
+                inlined.append(_as_user_turn([message["content"] for message in run]))
+            else:
+                inlined += run if self._style else map(_with_hermes_calls, run)
+        return inlined
+
+    def after_turn(self, later: Sequence[Message]) -> str:
         """Render what follows a turn without calls: its end, these messages, and the generation prompt."""
-        messages = [_USER, {"role": "assistant", "content": _ANSWER}]
-        messages += [{"role": role, "content": content} for content in contents]
+        messages = [_USER, {"role": "assistant", "content": _ANSWER}, *later]
         _, sentinel, after = self._render(messages, None, True).partition(_ANSWER)
         if not sentinel:
             raise ValueError("it leaves out the assistant's earlier turns")
         return after
 
-    def after_calls(self, calls: Sequence[Call | MalformedCall], results: Sequence[str], turn: int) -> str:
-        """Render what follows a turn's last call: the turn's end, the results, and the generation prompt."""
+    def after_calls(
+        self,
+        calls: Sequence[Call | MalformedCall],
+        results: Sequence[str],
+        turn: int,
+        later: Sequence[Message] = (),
+    ) -> str:
+        """Render what follows a turn's last call: its end, the results, `later` and the generation prompt."""
         if not self._takes_results:
-            wrapped = (f"<tool_response>\n{result}\n</tool_response>" for result in results)
-            return self.after_answer("user", ["\n".join(wrapped)])
-        return self._with_results(calls, results, turn)
+            return self.after_turn([_as_user_turn(results), *later])
+        return self._with_results(calls, results, turn, later)
 
     @cached_property
     def _takes_results(self) -> bool:
@@ -149,10 +169,16 @@ class ToolTemplate:
         message = _calling([Call("first", {"text": ""}), _PROBE], self._style)
         return _VALUE in self._try_render([_USER, message], _TOOLS, False)
 
-    def _with_results(self, calls: Sequence[Call | MalformedCall], results: Sequence[str], turn: int) -> str:
+    def _with_results(
+        self,
+        calls: Sequence[Call | MalformedCall],
+        results: Sequence[str],
+        turn: int,
+        later: Sequence[Message] = (),
+    ) -> str:
         """Render results after stub calls, since some templates show a call's name or id there."""
         if not self._style:
-            return self.after_answer("tool", results)
+            return self.after_turn([*({"role": "tool", "content": result} for result in results), *later])
         stubs = [_stub(call, _call_id(turn, index)) for index, call in enumerate(calls)]
         if len({call.id for call in stubs}) < len(stubs):
             stubs = [call._replace(id=_call_id(turn, index)) for index, call in enumerate(stubs)]
@@ -162,8 +188,22 @@ class ToolTemplate:
         ]
         *earlier, last = stubs if self._takes_several_calls else stubs[:1]
         message = _calling([*earlier, last._replace(arguments=_PROBE.arguments)], self._style)
-        text = self._render([_USER, message, *answers], _TOOLS, True).partition(_QUESTION)[2]
+        text = self._render([_USER, message, *answers, *later], _TOOLS, True).partition(_QUESTION)[2]
         return text[self._call_around(text, text.index(_VALUE))[1] :]
+
+
+def _as_user_turn(results: Sequence[str]) -> Message:
+    wrapped = (f"<tool_response>\n{result}\n</tool_response>" for result in results)
+    return {"role": "user", "content": "\n".join(wrapped)}
+
+
+def _with_hermes_calls(message: Message) -> Message:
+    if "tool_calls" not in message:
+        return message
+    functions = (json.dumps(call["function"], ensure_ascii=False) for call in message["tool_calls"])
+    parts = [message["content"], *(f"<tool_call>{function}</tool_call>" for function in functions)]
+    rest = {name: value for name, value in message.items() if name != "tool_calls"}
+    return rest | {"content": "\n".join(filter(None, parts))}
 
 
 def _stub(call: Call | MalformedCall, default_id: str) -> Call:

@@ -2,16 +2,20 @@
 
 import hashlib
 import json
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
-from itertools import chain
-from typing import Any, Literal, NamedTuple
+from itertools import chain, pairwise
+from typing import Any, Literal, NamedTuple, TypeVar
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from rlctl.run.events import Observation, Segment
+from rlctl.run.events import AgentCall, Observation, Segment
 
+T = TypeVar("T")
 Floats = NDArray[np.float32]
+Messages = list[dict[str, Any]]
 
 
 def keyed_bits(count: int, *key: object) -> NDArray[np.uint64]:
@@ -32,6 +36,7 @@ class Key(NamedTuple):
     """The prompt's place in its round."""
     sample: int = 0
     turn: int = 0
+    """The turn's number in its episode. For an agent's call, a hash of its content and its repeat count."""
 
     @property
     def episode(self) -> "Key":
@@ -55,6 +60,12 @@ class Request:
     """Whether another turn may follow, whose prompt begins with this prompt and its completion."""
     alone: bool = False
     """Whether its arrival depends on timing, so that a sampler that is not batch-invariant runs it alone."""
+    position: int = 0
+    """How many of the prompt's last tokens were sampled with this key, if a completion comes in chunks."""
+
+    @property
+    def uniforms(self) -> Floats:
+        return self.key.uniforms(self.position + self.max_tokens)[self.position :]
 
 
 class DraftCounts(NamedTuple):
@@ -79,9 +90,27 @@ class Completion:
     """The native sampler's drafts for it. A server counts its drafts for all completions together."""
 
 
+Sample = Callable[[Request], Awaitable[Completion]]
+
+
+@dataclass(frozen=True)
+class AgentRecord:
+    """What an agent's episode has beside its tokens."""
+
+    calls: list[AgentCall]
+    last_completion: str
+    last_completion_tokens: int
+    conversations: list[dict[str, Any]]
+    """For each sequence, its `messages` and any `tools`, as in a row for SFT."""
+
+
 @dataclass(frozen=True)
 class Trajectory:
-    """An episode as token ids: a prompt, then what followed. Only the model's own tokens are trained on."""
+    """An episode as token ids: a prompt, then what followed. Only the model's own tokens are trained on.
+
+    An agent's episode has any number of sequences, each of which begins with a prompt segment. Workers get
+    only single sequences.
+    """
 
     key: Key
     segments: list[Segment]
@@ -89,7 +118,7 @@ class Trajectory:
     arrays: dict[str, Floats] = field(default_factory=dict)
     """Named values, one for each of the model's tokens."""
     text: str = ""
-    """The response as rewards see it."""
+    """The response, as `Renderer.completion_text` decodes it."""
     teacher: str = ""
     """The model that a loss compares the policy with."""
     teacher_prompt: list[int] | None = None
@@ -104,6 +133,28 @@ class Trajectory:
     tool_rewards: list[float] = field(default_factory=list)
     error: str | None = None
     """Why the episode cannot be rewarded, through no fault of the model's."""
+    agent: AgentRecord | None = None
+
+    @property
+    def sequences(self) -> list["Trajectory"]:
+        """Split the episode into its sequences, each with its part of the arrays."""
+        starts = [index for index, segment in enumerate(self.segments) if segment.role == "prompt"]
+        if len(starts) == 1 and not self.agent:
+            return [self]
+        sequences = []
+        offset = 0
+        for start, end in pairwise([*starts, len(self.segments)]):
+            sequence = Trajectory(self.key, self.segments[start:end], self.finish, teacher=self.teacher)
+            count = sequence.sampled_count
+            arrays = {name: values[offset : offset + count] for name, values in self.arrays.items()}
+            sequences.append(replace(sequence, arrays=arrays))
+            offset += count
+        return sequences
+
+    @property
+    def final_text(self) -> str:
+        """The text that rewards read: the response, or an agent's last completion."""
+        return self.agent.last_completion if self.agent else self.text
 
     @property
     def prompt(self) -> list[int]:
@@ -134,7 +185,7 @@ class Trajectory:
 
     @property
     def response_length(self) -> int:
-        return sum(len(segment.tokens) for segment in self.segments[1:])
+        return sum(len(segment.tokens) for segment in self.segments if segment.role != "prompt")
 
     @property
     def packed_arrays(self) -> dict[str, bytes]:
@@ -146,4 +197,10 @@ class Trajectory:
         return replace(self, arrays=self.arrays | full)
 
 
-Messages = list[dict[str, Any]]
+def pack(value: object) -> bytes:
+    """Serialize a value that may hold trajectories."""
+    return msgspec.msgpack.encode(value, enc_hook=lambda array: array.astype("<f4").tobytes())
+
+
+def unpack(data: bytes, kind: type[T]) -> T:
+    return msgspec.msgpack.decode(data, type=kind, dec_hook=lambda _, array: np.frombuffer(array, "<f4"))

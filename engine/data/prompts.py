@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import islice
+from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 import pyarrow
 
-from rlctl.engine.common.trajectory import Messages
+from rlctl.engine.common.trajectory import Messages, Trajectory
 from rlctl.engine.data.sampling_order import DataMix, uniform
 from rlctl.rewards.types import Truth
 from rlctl.run.events import Segment
@@ -47,6 +47,15 @@ class Prompt:
     """The index of the item in the recipe's list of data that the row comes from."""
     fields: dict[str, Any] = field(default_factory=dict)
     """For an agent, the row as its file has it, in JSON values."""
+
+    def as_played(self, episode: Trajectory) -> "Prompt":
+        """Give an agent's row its episode's first prompt. A row's own messages stay, for judges to read."""
+        if not (episode.agent and episode.segments):
+            return self
+        first = episode.agent.conversations[0]["messages"]
+        opening = list(takewhile(lambda message: message["role"] != "assistant", first))
+        return replace(self, tokens=episode.prompt, messages=self.messages or opening)
+
     is_seeded: bool = False
     """Whether the row is empty, for lack of a data file, so that the task comes from the seed alone."""
 

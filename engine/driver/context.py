@@ -1,20 +1,21 @@
 """The operations that algorithms call, carried out by the workers and the pool of reward processes."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from itertools import pairwise
+from collections.abc import Callable, Sequence
+from itertools import islice, pairwise
 
 import numpy as np
 
 from rlctl.engine.algorithms.chat_text import ChatText, reward_input
 from rlctl.engine.algorithms.context import Rollout
 from rlctl.engine.common.concurrency import gather_or_cancel
-from rlctl.engine.common.trajectory import Completion, Floats, Request, Trajectory
+from rlctl.engine.common.trajectory import Completion, Floats, Request, Sample, Trajectory
 from rlctl.engine.data.prompts import Prompt
 from rlctl.engine.driver.progress import ProgressReporter
 from rlctl.engine.losses.base import Loss, Update, total_expert_load
 from rlctl.engine.profiling.step_timer import StepTimer
 from rlctl.engine.rewards.pool import RewardPool
+from rlctl.engine.rollout.agents.runner import AgentRunner
 from rlctl.engine.rollout.episodes import EpisodeRunner
 from rlctl.engine.rollout.router import RolloutRouter
 from rlctl.engine.sandbox.results import ProgramResult
@@ -34,7 +35,7 @@ class DriverContext:
         router: RolloutRouter,
         rewards: RewardPool,
         chat: ChatText,
-        episodes: EpisodeRunner | None,
+        episodes: Callable[[Sample], EpisodeRunner | AgentRunner | None],
         progress: ProgressReporter,
         timer: StepTimer,
     ) -> None:
@@ -42,7 +43,7 @@ class DriverContext:
         self._router = router
         self._rewards = rewards
         self._chat = chat
-        self._episodes = episodes
+        self._episodes = episodes(self._generate_turn)
         self._progress = progress
         self._timer = timer
 
@@ -73,7 +74,7 @@ class DriverContext:
         self._progress.counts_of(request.key).requested += 1
         try:
             with self._timer.phase("tools"):
-                return await self._episodes.play(prompt, request, self._generate_turn)
+                return await self._episodes.play(prompt, request)
         finally:
             self._router.end_episode(request)
 
@@ -92,24 +93,26 @@ class DriverContext:
     async def logprobs(
         self, model: str, trajectories: Sequence[Trajectory], temperature: float
     ) -> list[Floats]:
+        sequences, counts = _sequences_of(trajectories)
         with self._timer.phase("score"):
             async with self._router.trainers_turn():
                 group = self._workers.scoring_group(model)
                 shares = await gather_or_cancel(
                     group.call(rank, Worker.score, share, model, temperature)
-                    for rank, share in enumerate(_split(trajectories, group.size))
+                    for rank, share in enumerate(_split(sequences, group.size))
                 )
-        return [logprobs for share in shares for logprobs in share]
+        return _by_episode([logprobs for share in shares for logprobs in share], counts)
 
     async def train_step(
         self, trajectories: Sequence[Trajectory], loss: Loss, lr: float | None, model: str = "policy"
     ) -> Update:
+        sequences, counts = _sequences_of(trajectories)
         with self._timer.phase("score" if lr is None else "train"):
             async with self._router.trainers_turn(updates_weights=True):
                 trainers = self._workers.trainers
                 shares = await gather_or_cancel(
                     trainers.call(rank, TrainWorker.train, share, loss, lr, model)
-                    for rank, share in enumerate(_split(trajectories, trainers.size))
+                    for rank, share in enumerate(_split(sequences, trainers.size))
                 )
         sums: defaultdict[str, float] = defaultdict(float)
         arrays: defaultdict[str, list[Floats]] = defaultdict(list)
@@ -118,8 +121,9 @@ class DriverContext:
                 sums[name] += value
             for name, values in share.arrays.items():
                 arrays[name] += values
-        logprobs = [values for share in shares for values in share.logprobs]
-        return Update(shares[0].grad_norm, dict(sums), logprobs, dict(arrays), total_expert_load(shares))
+        logprobs = _by_episode([values for share in shares for values in share.logprobs], counts)
+        joined = {name: _by_episode(values, counts) for name, values in arrays.items()}
+        return Update(shares[0].grad_norm, dict(sums), logprobs, joined, total_expert_load(shares))
 
 
 class DriverWeights:
@@ -142,6 +146,18 @@ class DriverWeights:
         async with self._router.trainers_turn():
             fingerprints = await self._workers.scoring_group(model).call_all(Worker.fingerprint, model)
         return fingerprints[0]
+
+
+def _sequences_of(trajectories: Sequence[Trajectory]) -> tuple[list[Trajectory], list[int]]:
+    """Return the sequences of all episodes, and how many each episode has."""
+    episodes = [trajectory.sequences for trajectory in trajectories]
+    return [sequence for sequences in episodes for sequence in sequences], list(map(len, episodes))
+
+
+def _by_episode(arrays: Sequence[Floats], counts: Sequence[int]) -> list[Floats]:
+    """Join the arrays of each episode's sequences."""
+    remaining = iter(arrays)
+    return [np.concatenate([np.zeros(0, np.float32), *islice(remaining, count)]) for count in counts]
 
 
 def _split(trajectories: Sequence[Trajectory], ranks: int) -> list[Sequence[Trajectory]]:

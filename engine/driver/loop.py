@@ -23,6 +23,7 @@ from rlctl.engine.algorithms.supervised import sft_warmup_step
 from rlctl.engine.chat.renderer import Renderer
 from rlctl.engine.common import faults
 from rlctl.engine.common.faults import OOM_REMEDIES, Fault, OutOfHostMemory, OutOfMemory
+from rlctl.engine.common.trajectory import Sample
 from rlctl.engine.data.prompts import Prompts
 from rlctl.engine.driver.checkpoint_manager import CheckpointManager
 from rlctl.engine.driver.context import DriverContext, DriverWeights
@@ -34,6 +35,8 @@ from rlctl.engine.models import files, memory_estimate
 from rlctl.engine.models.memory_estimate import MemorySettings
 from rlctl.engine.profiling.step_timer import StepTimer
 from rlctl.engine.rewards.pool import RewardPool
+from rlctl.engine.rollout.agents.processes import AgentProcesses
+from rlctl.engine.rollout.agents.runner import AgentRunner
 from rlctl.engine.rollout.episodes import EpisodeRunner
 from rlctl.engine.rollout.router import RolloutRouter
 from rlctl.engine.rollout.tools.toolbox import Toolbox
@@ -64,6 +67,7 @@ class TrainingLoop:
         workers: RunWorkers,
         rewards: RewardPool,
         tools: Toolbox,
+        agents: AgentProcesses,
         recorder: Recorder,
         beat: Callable[[str], None],
     ) -> None:
@@ -83,7 +87,12 @@ class TrainingLoop:
         renderer = Renderer(
             tokenizer, self._recipe, plan.model.stop_tokens, plan.rendered_at, plan.tool_format
         )
-        episodes = EpisodeRunner(self._recipe, tools, renderer) if self._recipe.tool else None
+
+        def episodes(sample: Sample) -> EpisodeRunner | AgentRunner | None:
+            if self._recipe.has_agent:
+                return AgentRunner(self._recipe, agents, renderer, sample)
+            return EpisodeRunner(self._recipe, tools, renderer, sample) if self._recipe.tool else None
+
         scratch = folder.checkpoints / f"partial-{secrets.token_hex(4)}"  # a later attempt clears those away
         self._timer = StepTimer(beat)
         self._router = RolloutRouter(workers, self._recipe, plan, scratch, self._timer)

@@ -17,6 +17,7 @@ from rlctl.engine.common import faults
 from rlctl.engine.driver.recorder import Recorder
 from rlctl.engine.driver.replacement import TrainerReplacement
 from rlctl.engine.rewards.pool import RewardPool
+from rlctl.engine.rollout.agents.processes import AgentProcesses
 from rlctl.engine.rollout.tools.toolbox import Toolbox
 from rlctl.engine.workers.heartbeat import Heartbeat
 from rlctl.engine.workers.pools import Pool
@@ -70,12 +71,13 @@ async def drive(folder: RunFolder, attempt: int, recorder: Recorder) -> events.E
     async with (
         RewardPool(recipe, folder.code, reward_log, workers.reward) as rewards,
         Toolbox(recipe, folder.code, rewards.sandbox, tool_log, recorder.redact) as tools,
+        AgentProcesses(recipe, folder.code, folder.output(attempt, "agent"), recorder.redact) as agents,
     ):
         terminated = asyncio.Event()
         loss = ""
         replacement = TrainerReplacement(trainers, folder.checkpoints)
         while True:
-            loop = TrainingLoop(folder, plan, workers, rewards, tools, recorder, heartbeat.beat)
+            loop = TrainingLoop(folder, plan, workers, rewards, tools, agents, recorder, heartbeat.beat)
             await loop.prepare(asyncio.ensure_future(trainers.wait_started()), loss)
             asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminated.set)
             announce()

@@ -116,6 +116,7 @@ class Recorder:
             feedback=rollout.score.feedback and self._clean(rollout.score.feedback)[:_MAX_FEEDBACK],
             label=rollout.label,
             observations=rollout.trajectory.observations,
+            calls=rollout.trajectory.agent.calls if rollout.trajectory.agent else [],
         )
 
     @contextmanager

@@ -38,7 +38,7 @@ def final_fields(result: ChatResult) -> Json:
     choice = result.choices[0]
     output = [text_item(kind, result, text) for kind, text in texts_of(result).items()]
     output += [call_item(result, index, call) for index, call in enumerate(choice.message.tool_calls)]
-    is_cut_off = choice.finish == "length"
+    is_cut_off = _is_incomplete(result)
     return {
         "status": "incomplete" if is_cut_off else "completed",
         "incomplete_details": {"reason": "max_output_tokens"} if is_cut_off else None,
@@ -84,7 +84,7 @@ def text_item(kind: TextKind, result: ChatResult, text: str) -> Json:
         "type": "message",
         "id": f"msg_{result.id}",
         "role": "assistant",
-        "status": "incomplete" if result.choices[0].finish == "length" else "completed",
+        "status": "incomplete" if _is_incomplete(result) else "completed",
         "content": content,
     }
 
@@ -98,3 +98,12 @@ def call_item(result: ChatResult, index: int, call: ToolCall) -> Json:
         "arguments": call.arguments,
         "status": "completed",
     }
+
+
+def _is_incomplete(result: ChatResult) -> bool:
+    """A training run's own limit is not reported, because the Agents SDK raises at an incomplete response.
+
+    The episode would be an error and leave its group, and nothing would teach the model to be shorter.
+    """
+    choice = result.choices[0]
+    return choice.finish == "length" and not choice.is_capped

@@ -54,6 +54,8 @@ class Choice(NamedTuple):
     finish: Literal["stop", "length", "tool_calls"] | None
     """None while the choice is still being generated."""
     completion_tokens: int
+    is_capped: bool = False
+    """With the finish `length`, whether the limit was a training run's and not the request's."""
 
 
 class ChatResult(NamedTuple):

@@ -21,7 +21,7 @@ class _KeyedSampler(LogitsProcessor):
 
     def __init__(self, requests: list[Request], device: torch.device, real_tokens: int | None) -> None:
         self._real_tokens = real_tokens
-        uniforms = np.stack([request.key.uniforms(request.max_tokens) for request in requests], axis=1)
+        uniforms = np.stack([request.uniforms for request in requests], axis=1)
         self._uniforms = torch.from_numpy(uniforms).to(device)
         self._temperatures = self._uniforms.new_tensor([request.temperature for request in requests])
         self.steps: list[SampledTokens] = []

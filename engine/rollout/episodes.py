@@ -1,6 +1,5 @@
 """Plays multi-turn episodes. The model's turns and the observations form one append-only token sequence."""
 
-from collections.abc import Awaitable, Callable
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -11,14 +10,13 @@ from rlctl.config.recipe import Recipe
 from rlctl.config.schema.metrics import EPISODE_COUNTS
 from rlctl.engine.chat.renderer import Renderer
 from rlctl.engine.chat.tool_calls import Call, MalformedCall, parameter_schemas, parse_turn
-from rlctl.engine.common.trajectory import Completion, Key, Messages, Request, Trajectory, keyed_bits
+from rlctl.engine.common.trajectory import Completion, Key, Messages, Request, Sample, Trajectory, keyed_bits
 from rlctl.engine.data.prompts import Prompt
 from rlctl.engine.rollout.tools.toolbox import EpisodeError, EpisodeTools, Toolbox
 from rlctl.errors import RlctlError, describe
 from rlctl.run.events import Observation, Segment
 from rlctl.text.thinking import after_thinking
 
-Sample = Callable[[Request], Awaitable[Completion]]
 _FIX = "Fix the environment. Then `rlctl resume RUN --reload-code`."
 _FIRST_HELD_OUT_SEED = 2**30
 EMPTY_OBSERVATION = (
@@ -63,15 +61,16 @@ class _Episode:
 
 
 class EpisodeRunner:
-    def __init__(self, recipe: Recipe, toolbox: Toolbox, renderer: Renderer) -> None:
+    def __init__(self, recipe: Recipe, toolbox: Toolbox, renderer: Renderer, sample: Sample) -> None:
         self._toolbox = toolbox
+        self._sample = sample
         self._renderer = renderer
         self._limits = recipe.episode
         self._max_prompt_tokens = recipe.data.max_prompt_tokens
         self._format = renderer.tool_template.format
         self._schemas = parameter_schemas(toolbox.schemas)
 
-    async def play(self, prompt: Prompt, request: Request, sample: Sample) -> tuple[Prompt, Trajectory]:
+    async def play(self, prompt: Prompt, request: Request) -> tuple[Prompt, Trajectory]:
         """Play an episode. The prompt is returned too, since the environment may have added to it."""
         with closing(EpisodeTools(self._toolbox, prompt.truth)) as tools:
             prompt = await self._reset(prompt, tools, environment_seed(prompt, request.key))
@@ -82,7 +81,7 @@ class EpisodeRunner:
             error = None
             try:
                 while not finish:
-                    finish = await self._play_turn(episode, tools, request, sample)
+                    finish = await self._play_turn(episode, tools, request)
             except EpisodeError as failure:
                 finish, error = "error", str(failure)
             try:
@@ -106,7 +105,7 @@ class EpisodeRunner:
             error=error,
         )
 
-    async def _play_turn(self, episode: _Episode, tools: EpisodeTools, first: Request, sample: Sample) -> str:
+    async def _play_turn(self, episode: _Episode, tools: EpisodeTools, first: Request) -> str:
         """Sample a turn, and append its observation. Returns the finish reason, or "" to go on."""
         turn = len(episode.completions)
         tokens = episode.tokens
@@ -120,7 +119,7 @@ class EpisodeRunner:
             may_continue=not is_last,
             alone=bool(turn or self._toolbox.environment),
         )
-        completion = await sample(request)
+        completion = await self._sample(request)
         episode.completions.append(completion)
         episode.append(Segment("model", completion.tokens, completion.version))
         episode.text += self._renderer.continuation_text(episode.opened, completion.tokens)

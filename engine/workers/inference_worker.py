@@ -74,7 +74,7 @@ class InferenceWorker(RolloutWorker, NativeWorker):
         model: str = "policy",
         ended: Sequence[Key] = (),
     ) -> dict[int, Completion]:
-        seconds = _EPISODE_SLICE_SECONDS if self._recipe.tool else _SAMPLING_SLICE_SECONDS
+        seconds = _EPISODE_SLICE_SECONDS if self._recipe.plays_episodes else _SAMPLING_SLICE_SECONDS
         return self.generator.generate(model, requests, cancelled, ended, seconds)
 
     def score(self, trajectories: Sequence[Trajectory], model: str, temperature: float) -> list[Floats]:

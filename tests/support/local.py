@@ -20,6 +20,7 @@ from rlctl.engine.driver.loop import TrainingLoop
 from rlctl.engine.driver.recorder import Recorder
 from rlctl.engine.jobs.check import check
 from rlctl.engine.rewards.pool import RewardPool
+from rlctl.engine.rollout.agents.processes import AgentProcesses
 from rlctl.engine.rollout.tools.toolbox import Toolbox
 from rlctl.engine.workers.group import TrainerGroup
 from rlctl.engine.workers.pools import Pool
@@ -181,8 +182,9 @@ def attempt(
         async with (
             RewardPool(recipe, folder.code, models=workers.reward) as rewards,
             Toolbox(recipe, folder.code, rewards.sandbox) as tools,
+            AgentProcesses(recipe, folder.code) as agents,
         ):
-            loop = TrainingLoop(folder, plan, workers, rewards, tools, record, str)
+            loop = TrainingLoop(folder, plan, workers, rewards, tools, agents, record, str)
             await loop.prepare(asyncio.create_task(asyncio.sleep(0)))
             return await loop.run(pause_wanted)
 

@@ -39,11 +39,12 @@ class SelectionWriter:
             for rollout in selected
         )
         for rollout in selected:
-            self._jsonl.write(json.dumps(_row(rollout, rejected), ensure_ascii=False, default=str) + "\n")
+            for row in _rows(rollout, rejected):
+                self._jsonl.write(json.dumps(row, ensure_ascii=False, default=str) + "\n")
 
 
-def _row(chosen: Rollout, rejected: list[Trajectory]) -> dict[str, object]:
-    """Build a row in the format that `sft`, `dpo` and TRL read."""
+def _rows(chosen: Rollout, rejected: list[Trajectory]) -> list[dict[str, object]]:
+    """Build rows in the format that `sft`, `dpo` and TRL read. An agent has a row for each sequence."""
     prompt = chosen.prompt
     chosen_turn = [{"role": "assistant", "content": chosen.trajectory.text}]
     row: dict[str, object] = {"messages": prompt.messages + chosen_turn}
@@ -52,12 +53,14 @@ def _row(chosen: Rollout, rejected: list[Trajectory]) -> dict[str, object]:
         row = {"prompt": prompt.messages, "chosen": chosen_turn, "rejected": rejected_turn}
     if prompt.tools:
         row["tools"] = prompt.tools
-    return row | {
+    facts = {
         "answer": prompt.truth.ground_truth,
         "row": prompt.row,
         "finish": chosen.trajectory.finish,
         "rewards": chosen.score.parts,
     }
+    agent = chosen.trajectory.agent
+    return [conversation | facts for conversation in (agent.conversations if agent else [row])]
 
 
 @contextmanager

@@ -15,7 +15,8 @@ import numpy as np
 
 from rlctl.config.recipe import Recipe
 from rlctl.engine.algorithms.reward_errors import without_error_text
-from rlctl.engine.common.trajectory import Request, Trajectory
+from rlctl.engine.common.trajectory import Request, Trajectory, pack, unpack
+from rlctl.engine.data.prompts import Prompt
 from rlctl.rewards.types import RewardInput, Score
 from rlctl.run.events import Segment
 from rlctl.run.folder import RunFolder
@@ -24,6 +25,7 @@ from rlctl.system.files import write_atomically
 
 _FORMAT = 2
 _CHECKSUM_BYTES = 32
+_REQUEST_FIELDS = ("key", "prompt", "max_tokens", "temperature", "model", "may_continue", "alone")
 _LOCATION_KEYS = {"path", "revision", "devices_per_node"}  # a reward model counts by its fingerprint
 
 
@@ -32,6 +34,18 @@ class _Completion(msgspec.Struct):
     finish: str
     arrays: dict[str, bytes]
     text: str
+
+
+def _agent_key(run: RunFolder, plan: Plan, recipe: Recipe) -> list[object]:
+    """Describe all that an agent's episode depends on, beside its row, its key and the weights."""
+    files = [*sorted(run.code.rglob("*")), *sorted(run.tokenizer.iterdir())]
+    contents = [path for path in files if path.is_file() and "__pycache__" not in path.parts]
+    return [
+        plan.versions["rlctl"],
+        [(path.name, _hash(path.read_bytes()).hex()) for path in contents],
+        recipe.model_dump(mode="json", include={"agent": True, "env": True, "reward": True}),
+        [recipe.data.max_prompt_tokens, recipe.data.template_kwargs],
+    ]
 
 
 class SampleCache:
@@ -49,10 +63,14 @@ class SampleCache:
             },
             [recipe.rollout.max_response_tokens, recipe.model.dtype, recipe.env.set],
         ]
+        self._agent_key = _agent_key(run, plan, recipe) if recipe.has_agent else None
 
-    def read_completions(self, requests: Sequence[Request]) -> list[Trajectory]:
-        """Return a completion for each request, or an empty list. A request's `model` is a fingerprint."""
-        stored: list[_Completion] = self._read(self._path("replies", requests), list[_Completion])
+    def read_trajectories(self, requests: Sequence[Request], rows: Sequence[Prompt]) -> list[Trajectory]:
+        """Return a trajectory for each request, or an empty list. A request's `model` is a fingerprint."""
+        path = self._trajectories_path(requests, rows)
+        if self._agent_key:
+            return list(self._read(path, list[Trajectory]))
+        stored: list[_Completion] = self._read(path, list[_Completion])
         return [
             Trajectory(
                 request.key,
@@ -64,12 +82,26 @@ class SampleCache:
             for request, completion in zip(requests, stored, strict=False)
         ]
 
-    def write_completions(self, requests: Sequence[Request], trajectories: Sequence[Trajectory]) -> None:
+    def write_trajectories(
+        self, requests: Sequence[Request], rows: Sequence[Prompt], trajectories: Sequence[Trajectory]
+    ) -> None:
+        """An agent's episodes are not stored if one of them failed, so that they are played again."""
+        path = self._trajectories_path(requests, rows)
+        if self._agent_key:
+            if not any(trajectory.error for trajectory in trajectories):
+                self._write(path, trajectories)
+            return
         stored = [
             _Completion(trajectory.segments[1:], trajectory.finish, trajectory.packed_arrays, trajectory.text)
             for trajectory in trajectories
         ]
-        self._write(self._path("replies", requests), stored)
+        self._write(path, stored)
+
+    def _trajectories_path(self, requests: Sequence[Request], rows: Sequence[Prompt]) -> Path:
+        keys = [{name: getattr(request, name) for name in _REQUEST_FIELDS} for request in requests]
+        if self._agent_key:
+            return self._path("episodes", [self._agent_key, keys, [row.fields for row in rows]])
+        return self._path("replies", keys)
 
     def read_scores(self, inputs: Sequence[RewardInput]) -> list[Score]:
         return list(self._read(self._path("scores", [self._reward_key, inputs]), list[Score]))
@@ -87,10 +119,10 @@ class SampleCache:
         except (FileNotFoundError, PermissionError):  # another user's file counts as absent
             return []
         checksum, body = data[:_CHECKSUM_BYTES], data[_CHECKSUM_BYTES:]
-        return msgspec.msgpack.decode(body, type=kind) if checksum == _hash(body) else []
+        return unpack(body, kind) if checksum == _hash(body) else []
 
     def _write(self, path: Path, content: object) -> None:
-        body = msgspec.msgpack.encode(content)
+        body = pack(content)
         self._root.mkdir(parents=True, exist_ok=True)
         # The temporary name is unique, since another run may be writing the same batch.
         temporary = path.with_suffix(f".{secrets.token_hex(4)}.partial")

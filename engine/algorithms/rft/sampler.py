@@ -70,16 +70,19 @@ class CachedSampler:
             for sample in range(settings.samples_per_prompt)
         ]
         cache_key = [replace(request, model=fingerprints[request.model]) for request in requests]
-        trajectories = await asyncio.to_thread(self._cache.read_completions, cache_key)
+        rows = [prompt for prompt in prompts for _ in range(settings.samples_per_prompt)]
+        trajectories = await asyncio.to_thread(self._cache.read_trajectories, cache_key, rows)
         self.cache_hits += len(trajectories)
         if not trajectories:
-            trajectories = await gather_or_cancel(map(self._runtime.context.generate, requests))
-            await asyncio.to_thread(self._cache.write_completions, cache_key, trajectories)
-        remaining = iter(trajectories)
-        return [
-            [Rollout(prompt, next(remaining), Score(None)) for _ in range(settings.samples_per_prompt)]
-            for prompt in prompts
+            played = await gather_or_cancel(map(self._runtime.context.generate_episode, rows, requests))
+            trajectories = [trajectory for _, trajectory in played]
+            await asyncio.to_thread(self._cache.write_trajectories, cache_key, rows, trajectories)
+        rollouts = [
+            Rollout(row.as_played(trajectory), trajectory, Score(None))
+            for row, trajectory in zip(rows, trajectories, strict=True)
         ]
+        size = settings.samples_per_prompt
+        return [rollouts[start : start + size] for start in range(0, len(rollouts), size)]
 
     async def _score(self, rollouts: list[Rollout]) -> None:
         inputs = [reward_input(rollout.prompt, rollout.trajectory) for rollout in rollouts]

@@ -126,7 +126,7 @@ class NativeSampler:
                     drafts=DraftCounts(seq.drafted, seq.accepted),
                 )
                 self._lengths.append(len(seq.request.prompt) + len(seq.tokens))
-                if stopped and seq.request.may_continue:
+                if seq.request.may_continue:
                     scheduler.cache_prefix(seq)
         scheduler.remove(finished)
         return finished

@@ -5,7 +5,9 @@ page is free, the newest sequence is preempted: it gives up its pages, and is re
 The oldest sequence is never preempted, so every completion ends.
 
 Between two turns, an episode's pages stay in a prefix cache. They are evicted before a running sequence is
-preempted, but for a new sequence only if nothing else can run.
+preempted, but for a new sequence only if nothing else can run. An agent can have several conversations going.
+A finished turn that another call of its episode has passed over is displaced: it stays only while no
+sequence needs its pages.
 """
 
 from collections.abc import Collection, Iterable, Mapping
@@ -23,7 +25,8 @@ class Scheduler:
         self._waiting: dict[int, Sequence] = {}
         self._running: dict[int, Sequence] = {}
         self._prefix_cache: dict[Key, Sequence] = {}
-        """The finished turn of each episode that is between two turns."""
+        """The latest finished turn of each episode that is between two turns."""
+        self._displaced: dict[Key, list[Sequence]] = {}
         self._cache_hits: dict[int, Sequence] = {}
         """Next turns that have taken their pages from the prefix cache, and wait to run."""
         self._group_numbers = count()
@@ -40,15 +43,36 @@ class Scheduler:
 
     def add(self, requests: Mapping[int, Request]) -> None:
         for id, request in requests.items():
-            seq = Sequence(id, request, request.key.uniforms(request.max_tokens))
-            if previous := self._prefix_cache.get(request.key.episode):
-                prefix = previous.request.prompt + previous.tokens[:-1]
-                if request.prompt[:-1][: len(prefix)] == prefix:
-                    seq.pages, previous.pages = previous.pages, []
-                    seq.cached, seq.prefix = len(prefix), previous.prefix
-                self.evict([request.key.episode])
+            seq = Sequence(id, request, request.uniforms)
+            if previous := self._take_longest_prefix(request):
+                seq.pages, previous.pages = previous.pages, []
+                seq.cached, seq.prefix = previous.last_read_position, previous.prefix
             queue = self._cache_hits if seq.cached else self._waiting
             queue[id] = seq
+
+    def _take_longest_prefix(self, request: Request) -> Sequence | None:
+        """Remove the finished turn that has the most of a request's prompt from the prefix cache."""
+        episode = request.key.episode
+        self._displace(episode)
+        turns = self._displaced.pop(episode, [])
+        prefixes = (turn for turn in turns if turn.is_prefix_of(request.prompt))
+        longest = max(prefixes, key=lambda turn: turn.last_read_position, default=None)
+        if others := [turn for turn in turns if turn is not longest]:
+            self._displaced[episode] = others
+        return longest
+
+    def _displace(self, episode: Key) -> None:
+        if turn := self._prefix_cache.pop(episode, None):
+            self._displaced.setdefault(episode, []).append(turn)
+
+    def _evict_displaced(self) -> bool:
+        """Free the pages of the oldest displaced turn. Return whether there was such a turn."""
+        for episode, turns in self._displaced.items():
+            self._pages.free(turns.pop(0))
+            if not turns:
+                del self._displaced[episode]
+            return True
+        return False
 
     def remove(self, ids: Iterable[int]) -> None:
         for id in ids:
@@ -60,20 +84,23 @@ class Scheduler:
         """Keep a finished turn's pages for the next turn. Its last token is not in the KV cache."""
         if self._running.pop(seq.id, None):
             self._pages.truncate(seq, seq.last_read_position)
-            self.evict([seq.request.key.episode])
+            self._displace(seq.request.key.episode)
             self._prefix_cache[seq.request.key.episode] = seq
 
     def evict(self, episodes: Iterable[Key]) -> None:
         for episode in episodes:
-            if seq := self._prefix_cache.pop(episode, None):
-                self._pages.free(seq)
+            self._displace(episode)
+            for turn in self._displaced.pop(episode, []):
+                self._pages.free(turn)
 
     def _preempt(self, seq: Sequence) -> None:
         self.remove([seq.id])
         self._waiting = {seq.id: seq} | self._waiting
 
     def _reclaim(self) -> bool:
-        """Free the pages of one episode that is not running. Return whether there was such an episode."""
+        """Free the pages of one turn that is not running. Return whether there was such a turn."""
+        if self._evict_displaced():
+            return True
         if self._prefix_cache:
             self.evict([next(iter(self._prefix_cache))])
         elif self._cache_hits:
@@ -92,7 +119,7 @@ class Scheduler:
             if seqs and tokens + suffix_len > self._prefill_tokens:
                 break
             if not self._pages.grow(seq, seq.length):
-                if self._running:
+                if self._running and not self._displaced:
                     break
                 self._reclaim()
                 continue
@@ -112,7 +139,9 @@ class Scheduler:
             while len(group) > 1 and sum(seq.launched for seq in group) > self._prefill_tokens:
                 group.pop()
             while group and not self._fits(group):
-                if self._running:
+                if self._displaced and len(self._running) + len(group) <= self._batch_size:
+                    self._evict_displaced()
+                elif self._running:
                     group = []
                 elif not self._reclaim():
                     group.pop()

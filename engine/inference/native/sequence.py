@@ -65,6 +65,11 @@ class Sequence:
         """
         return min(self.length + launch.most_tokens + launch.width - 1, self.max_length) - 1
 
+    def is_prefix_of(self, prompt: list[int]) -> bool:
+        """Whether a prompt goes on from all that the KV cache holds of this finished sequence."""
+        cached = self.request.prompt + self.tokens[:-1]
+        return len(prompt) > len(cached) and prompt[: len(cached)] == cached
+
     @property
     def length(self) -> int:
         return len(self.request.prompt) + self.launched

@@ -99,7 +99,7 @@ class ServerBackend(ABC):
 
 def seed_of(request: Request) -> int:
     """Hash the request's key, since neighboring seeds can give a server the same samples."""
-    return int(keyed_bits(1, *request.key)[0]) >> 1
+    return int(keyed_bits(request.position + 1, *request.key)[-1]) >> 1
 
 
 def flags(*layers: Mapping[str, object], negated: bool) -> list[str]:

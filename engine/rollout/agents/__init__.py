@@ -1,1 +1,1 @@
-"""Episodes that the user's agent plays through an OpenAI-compatible endpoint."""
+"""Trains an agent program that calls the model through the OpenAI-compatible endpoint."""

@@ -47,7 +47,9 @@ class Generator:
         info, model = loader.model_info(name), loader.models.on_device(name)
         if info.is_native:
             longest = plan.longest_prompt_tokens + loader.recipe.rollout.max_response_tokens
-            cached = memory_estimate.max_completions(plan) if loader.recipe.tool else settings.batch_size
+            cached = settings.batch_size
+            if loader.recipe.plays_episodes:
+                cached = memory_estimate.max_completions(plan)
             share = 1.0 if name == "policy" else 1 / self._teacher_count  # teachers generate at the same time
             drafter = build_drafter(plan, info, model, loader.device, settings.batch_size)
             self._samplers[name] = NativeSampler(

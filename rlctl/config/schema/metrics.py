@@ -9,6 +9,7 @@ _ROLLOUT = (
     *("reward/std", "reward/errors", "reward/timeouts", "reward/parts/*", "entropy"),
     *("response_tokens/mean", "response_tokens/max", "truncated_fraction"),
     *EPISODE_COUNTS,
+    *("episode/sequences", "episode/refused_calls"),
 )
 
 METRICS = (
