@@ -116,7 +116,8 @@ class AgentEpisode:
     ) -> list[Turn]:
         """`earlier` has, for each message, the calls that were made with the history before that message."""
         parent, context = None, None
-        for position in reversed(range(len(request.messages))):
+        replies = [index for index, message in enumerate(request.messages) if message.role == "assistant"]
+        for position in reversed(replies):
             parent = await _author(request, position, histories[position + 1], earlier[position])
             if parent:
                 context = self._model.extend(request, parent.generation, position)

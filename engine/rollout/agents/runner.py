@@ -30,7 +30,7 @@ class AgentRunner:
         for _ in range(_TRIES):
             episode = AgentEpisode(self._model, request, self._max_calls)
             try:
-                outcome = await self._run(prompt, environment_seed(request.key), episode)
+                outcome = await self._run(prompt, environment_seed(prompt, request.key), episode)
                 break
             except AgentKilled as kill:  # a replay has the same keys, and so gets the same completions
                 outcome = AgentExit(None, str(kill))
