@@ -1,18 +1,21 @@
 """The two kinds of agent, a command and a Python function, as an episode's process runs them."""
 
+import contextlib
 import inspect
 import json
 import os
 import random
 import re
 import signal
+import socket
+import stat
 import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from rlctl.engine.rollout.agents.warmup import warm_up_openai
+from rlctl.engine.rollout.agents.warmup import prepare_tls_contexts, warm_up_openai
 from rlctl.system.user_code import Awaiter, accepted, finite, format_user_error, load_callable
 
 ARGUMENTS = ("row", "base_url", "api_key", "model", "seed")
@@ -69,9 +72,10 @@ class Function:
         for name in [name for name, module in list(sys.modules.items()) if _is_under(module, prefix)]:
             del sys.modules[name]
         sys.path[:] = search_path
-        sys.path_importer_cache.pop(".", None)
-        if imports_openai or "openai" in sys.modules:
+        if imports_openai or sys.modules.keys() & {"openai", "smolagents"}:  # smolagents imports it lazily
             warm_up_openai()
+        prepare_tls_contexts()
+        _shut_down_connections()
         if "numpy" in sys.modules:
             import numpy.random  # noqa: F401 (NumPy imports it lazily, which would be too late to seed it)
 
@@ -99,6 +103,16 @@ def _check_parameters(function: Callable[..., Any], name: str) -> None:
         inspect.signature(function).bind(**accepted(function, dict.fromkeys(ARGUMENTS)))
     except TypeError as error:
         raise TypeError(f"{name} can be given only {', '.join(ARGUMENTS)}, by keyword: {error}") from None
+
+
+def _shut_down_connections() -> None:
+    """End the TCP connections that a library's pool has kept, or all forks would send on the same ones."""
+    for descriptor in [int(path.name) for path in Path("/dev/fd").iterdir()]:
+        with contextlib.suppress(OSError):
+            if descriptor > 2 and stat.S_ISSOCK(os.fstat(descriptor).st_mode):
+                with socket.socket(fileno=os.dup(descriptor)) as kept:
+                    if kept.family != socket.AF_UNIX and kept.getpeername():
+                        kept.shutdown(socket.SHUT_RDWR)
 
 
 def _is_under(module: object, prefix: str) -> bool:
