@@ -48,7 +48,7 @@ def code_files(recipe_table: Mapping[str, Any]) -> Iterator[CodeFile]:
     if agent.get("path"):
         yield CodeFile("agent", "python", agent["path"])
     elif agent.get("command"):
-        yield CodeFile("agent", "command", agent["folder"], tuple(agent["command"]))
+        yield CodeFile("agent", "command", agent["folder"] or ".", tuple(agent["command"]))
 
 
 def copy_of(place: str, path: str, folder: Path) -> Path:

@@ -200,4 +200,6 @@ def shareable(recipe: dict[str, Any]) -> dict[str, Any]:
 
     shown = {key: value for key, value in recipe.items() if key not in ("env", "notify", "tracking")}
     shown |= {key: [hidden(table) for table in recipe[key]] for key in ("reward", "tool") if key in recipe}
+    if len(command := recipe.get("agent", {}).get("command", ())) > 1:
+        shown["agent"] = recipe["agent"] | {"command": [command[0], _LEFT_OUT]}
     return shown | {key: hidden(recipe[key]) for key in ("sandbox", "plugin") if key in recipe}

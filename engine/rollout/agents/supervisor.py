@@ -95,7 +95,7 @@ def _play(connection: socket.socket, program: Program, request: Request) -> Repo
         os.set_blocking(signals.writer, False)
         signal.set_wakeup_fd(signals.writer)
         signal.signal(signal.SIGCHLD, lambda *_: None)
-        while not os.waitid(os.P_PID, agent, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+        while not _has_exited(agent):
             readable, _, _ = select.select([connection, *pipes], [], [])
             if connection in readable:
                 break
@@ -108,6 +108,15 @@ def _play(connection: socket.socket, program: Program, request: Request) -> Repo
     for pipe in pipes:
         pipe.read()
     return Report(status, stdout.text.rpartition("\n")[2].strip(), stderr.text, outcome.text)
+
+
+def _has_exited(agent: int) -> bool:
+    """Whether the agent has exited. Adopted processes that have exited are reaped, and the agent is not."""
+    while child := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+        if child.si_pid == agent:
+            return True
+        os.waitpid(child.si_pid, 0)
+    return False
 
 
 def _become_agent(program: Program, request: Request, outcome_pipe: int) -> NoReturn:

@@ -19,18 +19,9 @@ from rlctl.engine.rollout.agents import admission
 from rlctl.engine.rollout.agents.processes import AgentKilled, AgentProcesses
 from rlctl.run import code
 from rlctl.system.processes import is_alive
+from tests.support.agent_calls import ASK
 from tests.support.refusals import assert_names, refused
 
-ASK = """
-    import json, os, urllib.request
-
-    def ask(text=""):
-        body = {"model": os.environ["OPENAI_MODEL"], "messages": [{"role": "user", "content": str(text)}]}
-        headers = {"Authorization": f"Bearer {os.environ['OPENAI_API_KEY']}"}
-        url = os.environ["OPENAI_BASE_URL"] + "/chat/completions"
-        with urllib.request.urlopen(urllib.request.Request(url, json.dumps(body).encode(), headers)) as reply:
-            return json.load(reply)["choices"][0]["message"]["content"]
-"""
 SCRIPTED = """
     import json, os, random, signal, subprocess, sys, time
     from ask import ask
@@ -145,6 +136,26 @@ async def test_a_client_made_at_import_reaches_each_episodes_own_model(start):
     numpy_draws = ["0.5488135039273248", "0.417022004702574", "0.43599490214200376"]
     expected = [[f"{n} {random.Random(n).random()} {numpy_draws[n]}"] for n in range(3)]
     assert [model.heard for model in models] == expected
+
+
+async def test_forks_share_no_connection_of_the_hosts_and_need_not_read_the_certificates(start):
+    agent = """
+        import httpx, os, socket, ssl
+        from ask import ask
+
+        if not hasattr(httpx, "pooled"):
+            url = httpx.URL(os.environ["OPENAI_BASE_URL"])
+            httpx.pooled = socket.create_connection((url.host, url.port), 5)
+            httpx.Client().close()
+
+        def run():
+            ssl.SSLContext.load_verify_locations = None
+            httpx.Client().close()
+            ask()
+            return httpx.pooled.recv(1) == b""
+    """
+    async with start(FUNCTION, {"agent.py": agent}) as agents:
+        assert await agents.run({}, 0, Model()) == (1.0, None)
 
 
 @pytest.mark.parametrize(
