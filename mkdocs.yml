@@ -50,6 +50,7 @@ nav:
           - guides/tui.md
           - guides/steering.md
           - guides/tracking.md
+          - guides/serving.md
           - guides/recovery.md
           - guides/daemon.md
       - Scaling up:

@@ -14,6 +14,7 @@ from pathlib import Path
 import rlctl
 from rlctl.config.recipe import Recipe
 from rlctl.engine.common import faults
+from rlctl.engine.driver.command_watch import end_with_command
 from rlctl.engine.driver.recorder import Recorder
 from rlctl.engine.driver.replacement import TrainerReplacement
 from rlctl.engine.rewards.pool import RewardPool
@@ -33,6 +34,8 @@ from rlctl.system.processes import DISK_FULL, LOCK_DESCRIPTOR
 
 async def drive(folder: RunFolder, attempt: int, recorder: Recorder) -> events.Ended:
     plan = Plan.read(folder.plan)
+    if plan.serving:
+        end_with_command(folder, recorder)
 
     def with_all_edits() -> Recipe:
         return edits.recipe_with(plan, edits.RequestedEdits.read(folder.requested_edits).edits)
@@ -67,6 +70,11 @@ async def drive(folder: RunFolder, attempt: int, recorder: Recorder) -> events.E
 
     pools = {name: Pool(group, report_pool_loss) for name, group in trainers.pools.items()}
     workers = RunWorkers(trainers, pools)
+    if plan.serving:
+        from rlctl.engine.driver.model_server import ModelServer
+
+        server = ModelServer(folder, attempt, plan, workers, recorder, heartbeat.beat)
+        return await server.run(trainers.wait_started(), announce)
     reward_log, tool_log = folder.output(attempt, "reward"), folder.output(attempt, "tool")
     async with (
         RewardPool(recipe, folder.code, reward_log, workers.reward) as rewards,

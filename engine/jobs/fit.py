@@ -15,7 +15,7 @@ def check_fit(recipe: Recipe, inputs: Inputs, scorers: Mapping[str, ModelInfo]) 
         if name.startswith("teacher."):
             _check_positions(recipe, inputs, "teacher", scorers[name])
     _check_load_balancing(recipe, inputs.model)
-    _check_device(recipe, inputs.model)
+    check_device(recipe, inputs.model)
 
 
 def _check_positions(recipe: Recipe, inputs: Inputs, role: str, model: ModelInfo) -> None:
@@ -42,7 +42,7 @@ def _check_load_balancing(recipe: Recipe, model: ModelInfo) -> None:
     raise BadInput("train.load_balancing_coef", cause, "Leave it out.")
 
 
-def _check_device(recipe: Recipe, model: ModelInfo) -> None:
+def check_device(recipe: Recipe, model: ModelInfo) -> None:
     if not _torch_supports(recipe.resources.accelerator):
         raise BadInput(
             "resources.accelerator",

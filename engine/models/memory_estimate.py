@@ -164,7 +164,7 @@ def _saved_values(layer: LayerShape, recipe: Recipe) -> int:
     return layer.activations + (0 if runs_triton else layer.expert_rows)
 
 
-def _working_bytes(shape: ModelShape, recipe: Recipe) -> int:
+def working_bytes(shape: ModelShape, recipe: Recipe) -> int:
     """Return the bytes per token of the largest layer's backward pass, with that layer's activations."""
     values = max(_saved_values(layer, recipe) + layer.transient for layer in _layer_shapes(shape))
     return values * value_bytes(recipe)
@@ -187,7 +187,7 @@ def activation_bytes(shape: ModelShape, recipe: Recipe, checkpointing: bool) -> 
     balancing = 2 * router_logits if recipe.train.load_balancing_coef else 0
     if checkpointing:
         kept = shape.layers * shape.hidden * value_bytes(recipe) + router_logits + balancing
-        return kept + _working_bytes(shape, recipe)
+        return kept + working_bytes(shape, recipe)
     saved = sum(_saved_values(layer, recipe) * layer.count for layer in layers)
     logits = _saved_logits(shape, recipe)
     return (saved + max(layer.transient for layer in layers) + logits) * value_bytes(recipe) + balancing
@@ -197,7 +197,7 @@ def offloaded_bytes(shape: ModelShape, recipe: Recipe, checkpointing: bool) -> i
     """Estimate the activation bytes per token that `train.offload` moves to the host."""
     if "activations" not in recipe.train.offload:
         return 0
-    return max(0, activation_bytes(shape, recipe, checkpointing) - _working_bytes(shape, recipe))
+    return max(0, activation_bytes(shape, recipe, checkpointing) - working_bytes(shape, recipe))
 
 
 def merging_bytes(shape: ModelShape, recipe: Recipe) -> int:

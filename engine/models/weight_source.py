@@ -13,6 +13,7 @@ from rlctl.engine.models.lora import Adapter
 from rlctl.engine.models.meta_model import meta_model
 from rlctl.engine.models.weight_layout import WeightLayout
 from rlctl.run.checkpoints import WEIGHTS
+from rlctl.run.folder import RunFolder
 from rlctl.run.plan import ModelInfo, Plan
 
 
@@ -28,6 +29,12 @@ class Overlay(NamedTuple):
 def starting_overlays(plan: Plan, start: Path | None) -> list[Overlay]:
     if not start:
         return []
+    if plan.serving:
+        folder = RunFolder(start.parent)
+        return [
+            Overlay(folder.served_checkpoint(index), Lora.model_validate(served.lora), served.is_native)
+            for index, served in enumerate(plan.serving.checkpoints)
+        ]
     source = plan.source
     return [
         Overlay(start, Lora.model_validate(source.lora if source else {}), bool(source and source.is_native))

@@ -32,7 +32,7 @@ class RolloutRouter:
             self._policy_pool = SamplerPool(
                 pool,
                 "policy",
-                weight_sync if recipe.algorithm.trains or plan.source else None,
+                weight_sync if recipe.algorithm.trains or plan.starts_from_checkpoint else None,
                 colocated_with=None if recipe.rollout.devices_per_node else workers.trainers,
                 timing=partial(timer.phase, "weights"),
             )

@@ -74,7 +74,8 @@ class InferenceWorker(RolloutWorker, NativeWorker):
         model: str = "policy",
         ended: Sequence[Key] = (),
     ) -> dict[int, Completion]:
-        seconds = _EPISODE_SLICE_SECONDS if self._recipe.plays_episodes else _SAMPLING_SLICE_SECONDS
+        is_interactive = self._recipe.plays_episodes or self._plan.serving
+        seconds = _EPISODE_SLICE_SECONDS if is_interactive else _SAMPLING_SLICE_SECONDS
         return self.generator.generate(model, requests, cancelled, ended, seconds)
 
     def score(self, trajectories: Sequence[Trajectory], model: str, temperature: float) -> list[Floats]:

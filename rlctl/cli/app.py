@@ -22,6 +22,7 @@ _COMMANDS = {
     "Watch": "runs:tui runs:ls runs:show runs:wait "
     "history:logs history:events_ history:metrics history:samples history:tasks",
     "Steer": "steer:pause steer:resume steer:cancel steer:set_ export:export",
+    "Use the model": "serve:serve chat:chat",
     "Free disk": "steer:pin steer:prune steer:rm",
     "Cluster": "daemon:daemon cluster:nodes cluster:join keys:keys",
 }

@@ -41,6 +41,12 @@ class RunFolder:
     """The name of each metric that the run has recorded, with its first step."""
     lock = _Entry("driver.lock")
     """The lock that the driver holds for as long as it lives, so that two attempts never overlap."""
+    command_lock = _Entry("command.lock")
+    """The lock that `rlctl serve` or `rlctl chat` holds. The model is served only while the lock is held."""
+    api_key = _Entry("api-key")
+    """The key of a served model, for as long as the model is served."""
+    chat_output = _Entry("chat-tools.out")
+    """What the tools of `rlctl chat` print."""
 
     @property
     def code(self) -> Path:
@@ -50,6 +56,9 @@ class RunFolder:
 
     def prompts(self, split: str) -> Path:
         return self.root / f"{split}.arrow"
+
+    def served_checkpoint(self, index: int) -> Path:
+        return self.start / str(index)
 
     def attempt(self, number: int) -> Path:
         return self.root / "attempts" / str(number)

@@ -87,6 +87,24 @@ class SourceRun(msgspec.Struct, frozen=True):
     """Whether the source run used the native kernels."""
 
 
+class ServedCheckpoint(msgspec.Struct, frozen=True):
+    """A checkpoint that a served model has on top of its starting model's weights."""
+
+    lora: dict[str, Any]
+    """The `[lora]` table that it was trained with. With a rank, the checkpoint holds only an adapter."""
+    is_native: bool
+
+
+class Serving(msgspec.Struct, frozen=True):
+    """The endpoint of a run that `rlctl serve` or `rlctl chat` has made."""
+
+    model: str
+    """The name by which clients ask for the model."""
+    port: int
+    checkpoints: list[ServedCheckpoint]
+    """They are applied in order, and `RunFolder.served_checkpoint` has their files."""
+
+
 class DroppedRows(msgspec.Struct, frozen=True):
     """Rows that were left out for one reason."""
 
@@ -159,6 +177,8 @@ class Plan(Inputs, frozen=True, kw_only=True, dict=True):
     """The kind of sandbox that the check found, if the run needs a sandbox."""
     real_tokens: int = 0
     """The size of the tokenizer's vocabulary. A model's lm_head may be padded beyond it."""
+    serving: Serving | None = None
+    """If this is set, the run serves its model, and neither trains nor evaluates it."""
     notes: list[str]
     versions: dict[str, str]
     recipe_table: dict[str, Any] = msgspec.field(name="recipe")
@@ -177,6 +197,11 @@ class Plan(Inputs, frozen=True, kw_only=True, dict=True):
                 f"this version of rlctl does not know its recipe: {describe(error):.300}",
                 "If rlctl was upgraded or edited, restart the daemon with `rlctl daemon stop`.",
             ) from None
+
+    @property
+    def starts_from_checkpoint(self) -> bool:
+        """Whether the run's starting weights differ from those in its model's folder."""
+        return bool(self.source or (self.serving and self.serving.checkpoints))
 
     @property
     def longest_sequence(self) -> int:

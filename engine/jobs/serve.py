@@ -1,0 +1,148 @@
+"""Checks a model that is to be served, and writes the folder of the run that serves it."""
+
+from datetime import datetime
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+import rlctl
+from rlctl.config.recipe import Recipe
+from rlctl.engine.chat.renderer import Renderer, adopt_template
+from rlctl.engine.jobs.fit import check_device
+from rlctl.engine.jobs.memory_plan import check_memory, memory_needed
+from rlctl.engine.jobs.servers import check_servers
+from rlctl.engine.jobs.speculation import check_speculation
+from rlctl.engine.models import files, memory_estimate
+from rlctl.engine.models.model_info import check_tensors, inspected_again, read_model_info
+from rlctl.errors import BadInput
+from rlctl.run.folder import RunFolder
+from rlctl.run.plan import ModelInfo, Plan, Serving
+from rlctl.system import machine
+from rlctl.system.files import write_atomically
+from rlctl.system.resources import Demand
+
+_UNKNOWN_CONTEXT_TOKENS = 32768
+"""The context of a model that states none, and the most on a device whose memory is not known."""
+_MIN_CONTEXT_TOKENS = 1024
+_SPARE_FRACTION = {"cpu": 0.25, "gpu": 0.5, "npu": 0.5}
+"""The share of the memory beside the weights that a single sequence may take."""
+_LIBRARIES = ("torch", "transformers")
+
+
+def run(
+    recipe: dict[str, Any],
+    demand: object,
+    folder: str,
+    serving: object,
+    parent: str | None,
+    adapter: str | None,
+    context_tokens: int | None,
+    here: bool,
+) -> Plan:
+    """`parent` is the folder of the run that trained the model, and `adapter` a folder in peft's format.
+
+    `here` says that the model will be served on this machine.
+    """
+    settings, target = Recipe.model_validate(recipe), RunFolder(Path(folder))
+    endpoint = msgspec.convert(serving, Serving)
+    trained = Plan.read(RunFolder(Path(parent)).plan) if parent else None
+    if parent and trained:
+        files.require_unchanged(trained.model)
+        model = inspected_again(trained.model)
+        tokenizer = files.load_tokenizer(RunFolder(Path(parent)).tokenizer, model.trusted)
+        adopt_template(tokenizer, settings.data)
+    else:
+        model, tokenizer = _open_model(settings, Path(adapter) if adapter else None)
+    now = datetime.now().isoformat(timespec="seconds")
+    # Only a run with tools has stored the format that it was trained in.
+    tool_format = trained.tool_format if trained and trained.recipe.plays_episodes else ""
+    renderer = Renderer(tokenizer, settings, model.stop_tokens, now, tool_format)
+    notes = renderer.notes()
+    model = msgspec.structs.replace(model, stop_tokens=renderer.prepare_episodes(calls_tools=True))
+    if context_tokens and model.positions and context_tokens > model.positions:
+        raise BadInput("--context-tokens", f"the model has {model.positions} positions", "Lower it.")
+    context = context_tokens or _context_tokens(settings, model, here, notes)
+    settings.rollout.max_response_tokens = context
+
+    check_device(settings, model)
+    servers = check_servers(settings, {"policy": model})
+    if here:
+        check_memory(settings, model, {}, context)
+    if not trained:
+        model = files.fetch_weights(settings.model.path, model) if model.revision else model
+        check_tensors(model)
+    if adapter:
+        from rlctl.engine.models.peft_adapter import import_adapter  # it brings in torch
+
+        checkpoint = import_adapter(Path(adapter), model, target.served_checkpoint(0))
+        endpoint = msgspec.structs.replace(endpoint, checkpoints=[checkpoint])
+    tokenizer.save_pretrained(target.tokenizer)
+    memory = memory_needed(settings, model, {}, context)
+    plan = Plan(
+        name=settings.name,
+        serving=endpoint,
+        model=model,
+        source=None,
+        rendered_at=now,
+        tool_format=renderer.tool_template.format.name,
+        real_tokens=trained.real_tokens if trained else 0,
+        rows=0,
+        eval_rows=0,
+        dropped=[],
+        prompt_key="",
+        answer_key=None,
+        prompt="",
+        longest_prompt_tokens=0,  # `rollout.max_response_tokens` stands for the whole context
+        data_sha256={},
+        steps=0,
+        updates_per_step=0,
+        trial_reward=None,
+        disk_bytes=0,
+        completions_per_step=settings.rollout.max_batch_size,
+        max_tokens_per_step=settings.rollout.max_batch_size * context,
+        demand=msgspec.convert(demand, Demand),
+        memory_bytes=memory.pop("trainer"),
+        other_memory_bytes=memory,
+        draft_model=check_speculation(settings, model, notes, weights=True),
+        notes=notes,
+        versions={"rlctl": rlctl.__version__, **{name: version(name) for name in _LIBRARIES}, **servers},
+        recipe_table=settings.model_dump(mode="json"),
+    )
+    write_atomically(target.plan, msgspec.json.format(msgspec.json.encode(plan)))
+    return plan
+
+
+def _open_model(recipe: Recipe, adapter: Path | None) -> tuple[ModelInfo, Any]:
+    """Return a model's info and tokenizer. An adapter's own tokenizer has the template that it learned."""
+    trusted = recipe.model.trust_remote_code
+    folder, revision = files.locate(recipe.model)
+    has_tokenizer = adapter and (adapter / "tokenizer_config.json").exists()
+    tokenizer = files.load_tokenizer(adapter if adapter and has_tokenizer else folder, trusted)
+    adopt_template(tokenizer, recipe.data)
+    return read_model_info(folder, revision, tokenizer, trusted), tokenizer
+
+
+def _context_tokens(recipe: Recipe, model: ModelInfo, here: bool, notes: list[str]) -> int:
+    """Return the model's own context length, halved until one such sequence can be prefilled and cached."""
+    shape, accelerator, rollout = model.shape, recipe.resources.accelerator, recipe.rollout
+    device = machine.memory_bytes(accelerator) if here else 0
+    if accelerator == "cpu":
+        device //= recipe.workers_per_node
+    if rollout.is_server:
+        device = int(device * rollout.resolved_memory_share * rollout.tensor_parallel)
+    spare = _SPARE_FRACTION[accelerator] * (device - shape.parameters * memory_estimate.value_bytes(recipe))
+
+    def fits(tokens: int) -> bool:
+        if not device:
+            return tokens <= _UNKNOWN_CONTEXT_TOKENS
+        prefill = tokens * memory_estimate.working_bytes(shape, recipe)
+        return prefill + memory_estimate.cache_bytes(shape, recipe, tokens) <= spare
+
+    tokens = own = model.positions or _UNKNOWN_CONTEXT_TOKENS
+    while tokens > _MIN_CONTEXT_TOKENS and not fits(tokens):
+        tokens //= 2
+    if tokens < own:
+        notes.append(f"to fit in memory, the context is {tokens:,} tokens of {own:,}: see --context-tokens")
+    return tokens
