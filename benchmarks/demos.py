@@ -55,7 +55,14 @@ def main() -> None:
     seeds = [word for word in sys.argv[1:] if word.isdecimal()] or ["1", "2", "3"]
     demos = [word for word in sys.argv[1:] if word not in overrides + seeds]
     with workspace():
-        for demo in demos or ["rft-demo", "distill-demo", "sdpo-demo", "tools-demo", "selfplay-demo"]:
+        for demo in demos or [
+            "rft-demo",
+            "distill-demo",
+            "sdpo-demo",
+            "tools-demo",
+            "agent-demo",
+            "selfplay-demo",
+        ]:
             runs = [measure(demo, [*overrides, f"seed={seed}"]) for seed in seeds]
             for name in runs[0] if len(runs) > 1 else ():
                 gains = [run[name][1] - run[name][0] for run in runs]

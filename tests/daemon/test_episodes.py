@@ -1,17 +1,20 @@
-"""Tools and self-play through the command line, a real daemon, Ray and the UI."""
+"""Tools, agents and self-play through the command line, a real daemon, Ray and the UI."""
 
 import asyncio
 import json
 import os
 import signal
+import textwrap
 from pathlib import Path
 
+import msgspec
 import psutil
 import pytest
 
 from rlctl.config.schema.guard import Guard
 from tests.support import local
-from tests.support.cli import GATED_REWARD, Gate, is_gone, pid_of, without_timings
+from tests.support.agents import LIBRARIES, agent_recipe, make_adder
+from tests.support.cli import GATED_REWARD, Gate, is_gone, pid_of, until, without_timings
 from tests.support.plays import (
     environment,
     function,
@@ -147,3 +150,43 @@ async def test_self_play_survives_a_kill_and_its_tasks_are_shown_and_reused(rlct
         await ui.sees("seed", "f(7) == 7", no=[" abduction  "])
         await ui.type("/no such text")
         await ui.sees(no=["f(7) == 7"])
+
+
+async def test_an_agent_on_the_openai_client_survives_a_killed_driver_and_a_killed_trainer(rlctl, tmp_path):
+    """The agent of each step waits, after its calls, until the test lets it end."""
+    gate, waiting = tmp_path / "gate", tmp_path / "waiting"
+    source = textwrap.dedent(LIBRARIES["openai"]) + textwrap.dedent(f"""
+        import pathlib, time
+        play = run
+
+        def run(row):
+            reward = play(row)
+            while row["answer"] in pathlib.Path({str(gate)!r}).read_text():
+                pathlib.Path({str(waiting)!r}).write_text(row["answer"])
+                time.sleep(0.02)
+            return reward
+    """)
+    tables = {"train": {"steps": 3}, "checkpoint": {"every_steps": 1}, "data": {"shuffle": False}}
+    recipe = agent_recipe(tmp_path, make_adder(tmp_path / "model"), source, **tables)
+    gate.write_text("12")
+    run = rlctl.submit(recipe)
+
+    until(lambda: waiting.exists() and waiting.read_text() == "1")
+    driver = psutil.Process(pid_of(rlctl.reach(run, checkpoints=[1]), "driver"))
+    agents = driver.children(recursive=True)
+    os.kill(driver.pid, signal.SIGKILL)
+    until(lambda: all(map(is_gone, agents)))
+    gate.write_text("2")
+    until(lambda: waiting.read_text() == "2")
+    os.kill(pid_of(rlctl.reach(run, state="running", attempts=2), "trainer"), signal.SIGKILL)
+    gate.write_text("")
+    rlctl.reach(run, state="succeeded")
+    assert "the trainers are being replaced" in rlctl("logs", run).stdout
+
+    unbroken = await assert_as_unbroken(rlctl, run, recipe, 3)
+    assert [unbroken.metrics[step]["logprob_gap/max"] for step in (1, 2, 3)] == [0, 0, 0]
+    shown = rlctl.json("samples", run, "--step=3")
+    assert [sample["calls"] for sample in shown] == [
+        msgspec.to_builtins(sample.calls) for sample in unbroken.samples(3)
+    ]
+    assert [len(sample["calls"]) for sample in shown] == [3, 3, 3]

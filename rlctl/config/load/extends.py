@@ -48,6 +48,8 @@ def read(source: str) -> list[Layer]:
         table = toml.read(path, source)
         base = table.pop("extends", None)
         place = f"{source}: extends"
+        if path.parent == SHIPPED and "agent" in table:  # a shipped agent's file is beside its recipe
+            anchor_paths({"agent": table["agent"]}, SHIPPED)
         anchor_paths(table, folder)
         layers.append(Layer(source, path, table))
         if base is None:

@@ -1,6 +1,7 @@
 """Which pages a sequence holds under full attention, a sliding window and a recurrent state."""
 
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -78,3 +79,14 @@ def test_the_pools_share_a_budget_by_what_a_sequence_needs(budget, expected):
         {FULL: 1, WINDOW: 10, STATE: 100}, budget, sequences=10, longest=1024, typical_length=512
     )
     assert list(sizes.values()) == expected
+
+
+def test_a_turn_that_its_episode_passed_over_gives_its_pages_to_a_new_sequence_while_others_run():
+    scheduler = Scheduler(PageAllocator({STATE: 2}), batch_size=5, prefill_tokens=1000)
+    scheduler.add(group_of(10, 1, max_tokens=5) | group_of(10, 1, max_tokens=5, first_id=1))
+    (finished,), (running,) = scheduler.schedule_prefill()
+    advance([finished], 5)
+    scheduler.cache_prefix(finished)
+    scheduler.add({2: replace(finished.request, prompt=[7] * 20)})
+    ((rewritten,),) = scheduler.schedule_prefill()
+    assert list(scheduler.running) == [running, rewritten]

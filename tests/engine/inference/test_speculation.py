@@ -238,3 +238,35 @@ def test_a_model_with_a_recurrent_state_takes_no_drafts_and_the_check_says_so(mo
     assert_names("\n".join(Plan.read(folder.plan).notes), "rollout.speculation", "recurrent state")
     worker, batch = loaded_worker(folder), requests([20], 2, max_tokens=8)
     assert draft_totals(sample_all(worker, batch) + sample_all(worker, batch)) == [0, 0]
+
+
+@pytest.mark.parametrize(("accelerator", "decode_steps"), DEVICES[1:])
+@pytest.mark.parametrize("architecture", ["gpt_oss", "qwen3_5"])
+def test_a_completion_in_chunks_has_the_same_bits_and_is_prefilled_once(
+    architecture, accelerator, decode_steps, worker_for, tmp_path, monkeypatch
+):
+    """The completions are parallel calls of one episode, and their chunks end in the middle of launches."""
+    run_ahead(monkeypatch, decode_steps)
+    model = make_model(tmp_path / "model", architecture, stops=0)
+    worker = worker_for(model, accelerator, speculation="ngram" if architecture == "gpt_oss" else "none")
+    batch = requests([2, 61], 1, max_tokens=24)
+    batch = [replace(request, key=batch[0].key._replace(turn=turn)) for turn, request in enumerate(batch)]
+    whole = sample_all(worker, batch)
+    done = [0, 0]
+    for sizes in ((1, 9), (12, 2), (11, 13)):
+        chunk_requests = [
+            replace(
+                request,
+                prompt=request.prompt + full.tokens[:start],
+                max_tokens=size,
+                position=start,
+                may_continue=True,
+            )
+            for request, full, start, size in zip(batch, whole, done, sizes, strict=True)
+        ]
+        for index, chunk in enumerate(sample_all(worker, chunk_requests)):
+            part = slice(done[index], done[index] + sizes[index])
+            assert chunk.tokens == whole[index].tokens[part]
+            assert chunk.logprobs.tobytes() == whole[index].logprobs[part].tobytes()
+            assert chunk.prefilled == (1 if done[index] else len(batch[index].prompt))
+            done[index] = part.stop
