@@ -97,7 +97,7 @@ def _print_plan(plan: Plan) -> None:
     is_selfplay = plan.recipe_table["algorithm"]["type"] == "selfplay"
     rows = f"{plan.rows:,} {'seed tasks' if is_selfplay else 'to train on'}"
     if plan.recipe.has_seeded_tasks:
-        rows = "none, since the tasks come from seeds"
+        rows = "tasks from seeds"
     dropped = sum(entry.count for entry in plan.dropped)
     columns = ""
     if plan.prompt_key or plan.answer_key:

@@ -10,8 +10,8 @@ from tests.support.refusals import refused
 
 GAME = """
 class Environment:
-    def __init__(self, opening="Seed {seed}."): self.opening = opening
-    def reset(self, ground_truth, extra_info, seed): return self.opening.format(seed=seed) if seed else "0."
+    score = 0
+    def reset(self, ground_truth, extra_info, seed): return f"Seed {seed}." if seed else "0."
     def step(self, action):
         self.score = sum(action.encode()) % 7
         return "", True
