@@ -191,7 +191,7 @@ def _print_samples(samples: list[events.Sample]) -> None:
     for previous, sample in zip([None, *samples], samples, strict=False):
         if previous is None or (previous.step, previous.group) != (sample.step, sample.group):
             echo(f"=== step {sample.step}, {sample.label or f'row {sample.row}'}")
-            group_prompt = sample.prompt
+            group_prompt = next((call.prompt for call in sample.calls if call.prompt), sample.prompt)
             print_fields([("prompt", group_prompt.rstrip("\n"))])
         use = sample.selection or f"advantage {number(sample.advantage)}"
         ending = f"{sample.response_tokens} tokens, finish: {sample.finish}"

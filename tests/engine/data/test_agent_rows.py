@@ -110,3 +110,11 @@ def test_max_prompts_splits_one_file_of_rows_without_prompts(stored, tmp_path):
     _, _, trained, held_out = stored(path, data={"eval": str(path)}, eval={"max_prompts": 3})
     assert len(held_out) == 3
     assert sorted(prompt.fields["level"] for prompt in trained + held_out) == list("01234567")
+
+
+def test_weights_and_teachers_keys_apply_to_rows_without_prompts(stored, tmp_path):
+    files = [str(write(tmp_path / f"{name}.csv", f"data_source,level\n{name},1\n")) for name in "ab"]
+    teachers = [{"path": "/none", "key": name} for name in "ab"]
+    stored("", data={"train": files, "weights": [3, 1]}, algorithm={"type": "distill"}, teacher=teachers)
+    drawn = Prompts(RunFolder(tmp_path).prompts("train")).draw(0, 4, seed=0)
+    assert sorted(prompt.columns["data_source"] for prompt in drawn) == list("aaab")
