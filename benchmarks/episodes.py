@@ -2,7 +2,9 @@
 
 On a GPU it has the reference workload's model and batch. On a CPU, a tiny model and one group.
 
-python -m benchmarks.episodes [KEY=VALUE ...] [--steps N] [--profile [TOKENS]]
+With --agent, the same episodes are then played through the endpoint, by an agent on the `openai` client.
+
+python -m benchmarks.episodes [KEY=VALUE ...] [--agent] [--steps N] [--profile [TOKENS]]
 """
 
 import argparse
@@ -10,6 +12,7 @@ import json
 import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from pathlib import Path
 from statistics import median
 from typing import Any
 
@@ -35,8 +38,21 @@ class Environment:
     def reward(self):
         return 0
 """
+AGENT = f"""
+from openai import OpenAI
+
+def run(row, model):
+    client, messages = OpenAI(), [{{"role": "user", "content": row["prompt"]}}]
+    for turn in range(1, {TURNS} + 1):
+        reply = client.chat.completions.create(model=model, messages=messages).choices[0].message.content
+        observation = " ".join(f"w{{turn + n}}" for n in range({OBSERVATION_TOKENS}))
+        messages += [{{"role": "assistant", "content": reply}}, {{"role": "user", "content": observation}}]
+"""
+PLAYERS = {
+    "environment": 'tool = [{ type = "environment", path = "world.py" }]',
+    "agent": 'agent.path = "agent/agent.py"',
+}
 SETTINGS = """
-    tool = [{ type = "environment", path = "world.py" }]
     data.max_prompt_tokens = 128
     rollout.true_on_policy = true
     checkpoint.save = "off"
@@ -78,9 +94,10 @@ def print_prefill(samples: list[dict[str, Any]], step: dict[str, Any]) -> None:
     print(f"prefilled {step['prefill_tokens']:.0f} tokens; each once is {once}, and each turn anew {again}")
 
 
-def _parse() -> tuple[Workload, list[str]]:
+def _parse() -> tuple[Workload, list[str], list[str]]:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("overrides", nargs="*")
+    parser.add_argument("--agent", action="store_true")
     parser.add_argument("--steps", type=int, default=4)
     parser.add_argument(
         "--profile",
@@ -96,23 +113,17 @@ def _parse() -> tuple[Workload, list[str]]:
     if not torch.cuda.is_available():
         model = models.qwen3(64, layers=2, heads=2, vocabulary=8000)
         workload = replace(workload, model=model, prompts=1, samples=4)
-    return workload, options.overrides
+    return workload, list(PLAYERS) if options.agent else ["environment"], options.overrides
 
 
-def main() -> None:
-    workload, overrides = _parse()
-    os.environ["PYTHONPATH"] = path_with_hooks()  # so that the daemon's first fork server suits the run
-    with workspace() as folder, ThreadPoolExecutor(1) as pool:
-        daemon = pool.submit(rlctl, "daemon", "start")
-        rates = floor.measure_rates()
-        torch.cuda.empty_cache()
-        (folder / "world.py").write_text(ENVIRONMENT)
-        recipe = workload.make(folder)
-        daemon.result()
-        steps = submit(folder, recipe, overrides)[: workload.steps]
-        samples = json.loads(rlctl("samples", "recipe", f"--step={workload.steps}", "--json", "--tokens"))
-        kernels = [line for trace in folder.rglob("traces/*.json.gz") for line in top_kernels(trace)]
-    print(torch.cuda.get_device_name() if torch.cuda.is_available() else "No GPU, so the model is tiny")
+def measure(
+    folder: Path, workload: Workload, recipe: str, overrides: list[str], rates: floor.Rates
+) -> dict[str, float]:
+    """Run and print a recipe's episodes, and return the seconds of a step's parts."""
+    steps = submit(folder, recipe, overrides)[: workload.steps]
+    samples = json.loads(rlctl("samples", "recipe", f"--step={workload.steps}", "--json", "--tokens"))
+    kernels = [line for trace in folder.rglob("traces/*.json.gz") for line in top_kernels(trace)]
+    rlctl("rm", "recipe")
     print_prefill(samples, steps[-1])
     seconds = {
         part: median(step[f"time/{part}"] for step in steps[1:] or steps)  # step 1 compiles kernels
@@ -127,9 +138,37 @@ def main() -> None:
         f"of which decoding {decoding:.3f} s at {rates.bytes_per_s / 1e12:.3g} TB/s,",
         f"and prefill {prefill:.3f} s at {rates.flops_per_s / 1e12:.3g} TFLOP/s",
     )
-    with_tools = seconds["sample"] + seconds["tools"]
-    print(f"sampling over its floor: {seconds['sample'] / least:.2f}; with tools, {with_tools / least:.2f}")
+    seconds["episodes"] = seconds["sample"] + seconds["tools"]
+    print(
+        f"sampling over its floor: {seconds['sample'] / least:.2f}; with tools, {seconds['episodes'] / least:.2f}"
+    )
     print(gap_line(steps), *kernels, sep="\n")
+    return seconds
+
+
+def main() -> None:
+    workload, players, overrides = _parse()
+    os.environ["PYTHONPATH"] = path_with_hooks()  # so that the daemon's first fork server suits the run
+    print(torch.cuda.get_device_name() if torch.cuda.is_available() else "No GPU, so the model is tiny")
+    seconds = {}
+    with workspace() as folder, ThreadPoolExecutor(1) as pool:
+        daemon = pool.submit(rlctl, "daemon", "start")
+        rates = floor.measure_rates()
+        torch.cuda.empty_cache()
+        (folder / "world.py").write_text(ENVIRONMENT)
+        (folder / "agent").mkdir()
+        (folder / "agent" / "agent.py").write_text(AGENT)
+        recipe = workload.make(folder)
+        daemon.result()
+        for player in players:
+            print(f"Through an {player}:")
+            seconds[player] = measure(folder, workload, recipe + PLAYERS[player], overrides, rates)
+    if "agent" in seconds:
+        ratios = (
+            f"{part} {seconds['agent'][part] / seconds['environment'][part]:.2f}"
+            for part in ("step", "episodes")
+        )
+        print(f"the agent's time over the environment's: {', '.join(ratios)}")
 
 
 if __name__ == "__main__":

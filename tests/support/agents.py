@@ -56,7 +56,8 @@ LIBRARIES = {
             chat, messages = ChatOpenAI(model=model).bind_tools([tool(add)]), [("user", row["question"])]
             for _ in range(2):
                 reply = chat.invoke(messages)
-                messages += [reply, *(tool(add).invoke(call) for call in reply.tool_calls)]
+                results = [tool(add).invoke(call) for call in reply.tool_calls]
+                messages += [reply, *(results or [("user", "Sure?")])]
             return score(reply.content + str([call["args"] for call in reply.tool_calls]))
     """,
     "smolagents": """

@@ -48,8 +48,15 @@ class Generation:
 
 class ChatModel:
     def __init__(
-        self, renderer: Renderer, sample: Sample, context_tokens: int, max_completion_tokens: int
+        self,
+        renderer: Renderer,
+        sample: Sample,
+        context_tokens: int,
+        max_completion_tokens: int,
+        redact: Callable[[str], str] = str,
     ) -> None:
+        """`redact` removes secrets from a request before it is tokenized, since a run records the tokens."""
+        self._redact = redact
         self._renderer, self._sample = renderer, sample
         self._context_tokens, self._max_completion_tokens = context_tokens, max_completion_tokens
         self._conversations = ConversationRenderer(renderer)
@@ -83,8 +90,10 @@ class ChatModel:
     def render(self, request: ChatRequest) -> list[int]:
         """Tokenize a request's whole conversation."""
         with self._rendering(request):
-            messages = history.template_messages(request.messages, self._renderer.escape_special_tokens)
-            return self._conversations.prompt(messages, history.shown_tools(request) or None)
+            messages = history.template_messages(request.messages, self._sanitize)
+            return self._conversations.prompt(
+                messages, history.escaped(history.shown_tools(request), self._sanitize) or None
+            )
 
     def extend(self, request: ChatRequest, earlier: Generation, position: int) -> list[int] | None:
         """Return an earlier generation's ids, followed by the request's messages after `position`.
@@ -95,9 +104,12 @@ class ChatModel:
         stop_token = sampled[-1] if earlier.completion.finish == "stop" else None
         with self._rendering(request):
             later = request.messages[position:]
-            messages = history.template_messages(later, self._renderer.escape_special_tokens)[1:]
+            messages = history.template_messages(later, self._sanitize)[1:]
             added = self._conversations.continuation(earlier.reply.calls, messages, stop_token, position)
         return None if added is None else earlier.prompt + sampled + added
+
+    def _sanitize(self, text: str) -> str:
+        return self._renderer.escape_special_tokens(self._redact(text))
 
     @contextmanager
     def _rendering(self, request: ChatRequest) -> Iterator[None]:
@@ -134,7 +146,7 @@ class ChatModel:
         opening: list[int] = []
         if names := replies.required_tools(request):
             with self._rendering(request):
-                opening = self._conversations.call_opening(names)
+                opening = self._conversations.call_opening(list(map(self._sanitize, names)))
         prompt = context + opening
         room = self._context_tokens - len(prompt)
         if room < 1:

@@ -61,15 +61,16 @@ def histories(request: ChatRequest) -> list[bytes]:
     return hashes
 
 
-def _escaped(value: Any, escape: Callable[[str], str]) -> Any:
+def escaped(value: Any, escape: Callable[[str], str]) -> Any:
+    """Apply `escape` to every text in a JSON value."""
     if isinstance(value, dict):
-        return {escape(name): _escaped(inner, escape) for name, inner in value.items()}
+        return {escape(name): escaped(inner, escape) for name, inner in value.items()}
     if isinstance(value, list):
-        return [_escaped(inner, escape) for inner in value]
+        return [escaped(inner, escape) for inner in value]
     return escape(value) if isinstance(value, str) else value
 
 
-def template_messages(messages: Sequence[ChatMessage], escape: Callable[[str], str] = str) -> Messages:
+def template_messages(messages: Sequence[ChatMessage], escape: Callable[[str], str]) -> Messages:
     """Convert messages to the form that chat templates take. Calls get ids that every template accepts."""
     converted: Messages = []
     calls: dict[str, Message] = {}
@@ -78,7 +79,7 @@ def template_messages(messages: Sequence[ChatMessage], escape: Callable[[str], s
         if message.reasoning:
             entry |= dict.fromkeys(REASONING_KEYS, escape(message.reasoning))
         for index, call in enumerate(message.tool_calls):
-            function = _escaped({"name": call.name, "arguments": arguments_of(call)}, escape)
+            function = escaped({"name": call.name, "arguments": arguments_of(call)}, escape)
             calls[call.id] = {"id": f"c{turn:05}{index:03}", "type": "function", "function": function}
             entry.setdefault("tool_calls", []).append(calls[call.id])
         if message.role == "tool" and message.tool_call_id in calls:

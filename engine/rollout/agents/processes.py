@@ -56,7 +56,7 @@ class AgentProcesses(ForkHost):
         self._recipe = recipe
         self._code = code.resolve() / "agent"
         self._source = recipe.agent.source
-        self._redact = redact
+        self.redact = redact
         self._cleanup = contextlib.AsyncExitStack()
         self._endpoint: Endpoint
 
@@ -154,7 +154,7 @@ class AgentProcesses(ForkHost):
         """Redact a text, and remove what differs from run to run: folders, the port and addresses."""
         text = re.sub(rf"{re.escape(str(self._copies))}/\w+", lambda _: str(self._source), text)
         text = re.sub(rf"(:|port[= ]|', ){urlsplit(self._endpoint.base_url).port}\b", r"\1<port>", text)
-        return encodable(mask_addresses(self._redact(text)))
+        return encodable(mask_addresses(self.redact(text)))
 
 
 def _kill_unsupervised(session: int, tag: str) -> None:

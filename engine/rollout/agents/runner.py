@@ -22,7 +22,11 @@ class AgentRunner:
         self._max_calls = recipe.agent.max_calls
         completion_tokens = recipe.rollout.max_response_tokens
         self._model = ChatModel(
-            renderer, sample, recipe.data.max_prompt_tokens + completion_tokens, completion_tokens
+            renderer,
+            sample,
+            recipe.data.max_prompt_tokens + completion_tokens,
+            completion_tokens,
+            agents.redact,
         )
 
     async def play(self, prompt: Prompt, request: Request) -> tuple[Prompt, Trajectory]:
@@ -36,7 +40,7 @@ class AgentRunner:
                 outcome = AgentExit(None, str(kill))
             finally:
                 turns = episode.close()
-        trajectory = as_trajectory(request.key, turns, episode.refusals, self._renderer)
+        trajectory = as_trajectory(request.key, turns, episode.refusals, self._renderer, self._agents.redact)
         error = outcome.error or (None if turns else "the agent received no completion")
         finish = "error" if error else "turns" if episode.hit_limit else trajectory.finish
         counts = trajectory.counts | {"episode/turn_limit": int(episode.hit_limit)}
@@ -58,5 +62,5 @@ class AgentRunner:
             return agent.result()
         error = episode.failure.result()
         if isinstance(error, TooManyRefusals):
-            return AgentExit(None, str(error))
+            return AgentExit(None, self._agents.redact(str(error)))
         raise error

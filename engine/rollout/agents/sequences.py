@@ -4,7 +4,7 @@ The turns form a tree, in which a turn's parent is the turn that it extends. Eac
 sequence. In any other sequence that passes through that turn, the turn is part of the prompt.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -70,7 +70,11 @@ def in_order_made(turns: Sequence[Turn]) -> list[Turn]:
 
 
 def as_trajectory(
-    key: Key, turns: Sequence[Turn], refusals: Sequence[Refusal], renderer: Renderer
+    key: Key,
+    turns: Sequence[Turn],
+    refusals: Sequence[Refusal],
+    renderer: Renderer,
+    redact: Callable[[str], str],
 ) -> Trajectory:
     sequences, made = as_sequences(turns), in_order_made(turns)
     added = {turn: renderer.decode(turn.tokens_after(turn.parent), special=True) for turn in turns}
@@ -101,12 +105,13 @@ def as_trajectory(
         "tools/calls": sum(len(turn.generation.reply.calls) for turn in turns),
         "tools/malformed": sum(turn.generation.reply.malformed_calls for turn in turns),
     }
+    refusals = [refusal._replace(message=redact(refusal.message)) for refusal in refusals]
     last = made[-1].generation if made else None
     record = AgentRecord(
         _calls(made, refusals, sequences, added),
         last.visible_text if last else "",
         len(last.completion.tokens) if last else 0,
-        [_conversation(sequence[-1]) for sequence in sequences],
+        [_conversation(sequence[-1], redact) for sequence in sequences],
     )
     finish = last.completion.finish if last else "stop"
     return Trajectory(key, segments, finish, arrays, "".join(transcript), counts=counts, agent=record)
@@ -138,10 +143,10 @@ def _calls(
     ]
 
 
-def _conversation(turn: Turn) -> dict[str, Any]:
-    messages = history.template_messages([*turn.request.messages, turn.generation.reply.message])
+def _conversation(turn: Turn, redact: Callable[[str], str]) -> dict[str, Any]:
+    messages = history.template_messages([*turn.request.messages, turn.generation.reply.message], redact)
     for message in messages:
         for name in REASONING_KEYS[1:]:
             message.pop(name, None)
-    tools = history.shown_tools(turn.request)
+    tools = history.escaped(history.shown_tools(turn.request), redact)
     return {"messages": messages, "tools": tools} if tools else {"messages": messages}

@@ -33,6 +33,10 @@ def user(text):
     return ChatMessage("user", text)
 
 
+def redact(text):
+    return text.replace("hunter2", "***")
+
+
 class Stage:
     """An episode whose model says `say(prompt, key)`, and then x until it stops or reaches its limit."""
 
@@ -46,7 +50,7 @@ class Stage:
         self.renderer = Renderer(tokenizer, RECIPE, stops, "")
         self.renderer.prepare_episodes()
         self.say, self.requests, self.delay = say, [], lambda prompt: 0
-        self.model = ChatModel(self.renderer, self.sample, context, 200)
+        self.model = ChatModel(self.renderer, self.sample, context, 200, redact)
         self.episode = AgentEpisode(self.model, TEMPLATE, max_calls)
 
     async def sample(self, request):
@@ -70,7 +74,7 @@ class Stage:
         return (await self.choices(*messages, **fields))[0].message
 
     def trajectory(self):
-        return as_trajectory(TEMPLATE.key, self.episode.close(), self.episode.refusals, self.renderer)
+        return as_trajectory(TEMPLATE.key, self.episode.close(), self.episode.refusals, self.renderer, redact)
 
     def sequences(self):
         """Each sequence as text, with the tokens that are trained on between « and »."""
@@ -306,3 +310,13 @@ async def test_a_stream_grows_by_suffixes_and_shows_no_part_of_a_call():
     assert all(snapshots[-1].content.startswith(message.content) for message in snapshots)
     assert all(snapshots[-1].reasoning.startswith(message.reasoning) for message in snapshots)
     assert len({message.content for message in snapshots}) > 3
+
+
+async def test_a_secret_in_a_request_reaches_neither_the_tokens_nor_the_record():
+    stage, tools = Stage(by_key), [tool("hunter2")]
+    calling = ChatMessage("assistant", "", "", (ToolCall("p", "add", '{"a": "hunter2"}'),))
+    opening = [user("hunter2"), calling, ChatMessage("tool", "hunter2", tool_call_id="p")]
+    await stage.ask(*opening, await stage.ask(*opening, tools=tools), user("hunter2"), tools=tools)
+    stage.episode.note_refusal(ApiError("hunter2"))
+    assert stage.sequences()[0].count("***") == 5
+    assert "hunter2" not in repr(stage.trajectory())

@@ -121,7 +121,15 @@ def test_rft_trains_on_every_sequence_of_a_selected_episode_and_resumes_from_its
     algorithm |= {"outcome_threshold": -1, "keep_truncated": True}
     train = {"steps": None, "batch_size": 2}
     folder = local.stage(
-        agent_recipe(tmp_path, model, BRANCHING, algorithm=algorithm, train=train, data=SMALL)
+        agent_recipe(
+            tmp_path,
+            model,
+            BRANCHING,
+            algorithm=algorithm,
+            train=train,
+            data=SMALL,
+            rollout={"true_on_policy": None},
+        )
     )
     first = local.crash(folder, after=1)
     selected = [sample for sample in first.samples(1) if sample.selection == "selected"]
