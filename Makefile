@@ -41,6 +41,12 @@ docs: .venv/installed-dev
 	$(PIP) --editable .
 	@touch $@
 
-.venv/installed-dev: .venv/installed
+.venv/installed-dev: .venv/installed .venv/openenv/installed
 	$(PIP) --editable '.[dev]'
+	@touch $@
+
+# The tests' OpenEnv server needs an older mcp than rlctl does, so it has a folder of its own.
+.venv/openenv/installed: tests/support/openenv.txt | .venv/installed
+	rm -rf $(@D)
+	$(BIN)/python -m pip install --quiet --no-deps --target $(@D) --requirement $<
 	@touch $@

@@ -66,7 +66,7 @@ class Renderer:
         self._force_hermes = tool_format == "hermes"
         self._has_tools = bool(recipe.tool)
         self._has_agent = recipe.has_agent
-        self._calls_tools = any(tool.type != "environment" for tool in recipe.tool)
+        self._calls_tools = any(tool.type != "environment" or tool.url for tool in recipe.tool)
 
     @cached_property
     def tool_template(self) -> ToolTemplate:

@@ -130,6 +130,8 @@ class EpisodeRunner:
         calls = parse_turn(turn_text, self._format, self._schemas).calls if self._toolbox.owners else []
         if calls:
             results = [] if is_last else await self._run_calls(tools, calls)
+            if tools.is_over:
+                return "stop"
         elif (observation := await tools.step(after_thinking(turn_text).strip())) is not None:
             results = [observation]
         else:

@@ -1,4 +1,4 @@
-"""Chooses the files of an agent's folder that a run keeps a copy of."""
+"""Chooses the files of an agent's or an MCP server's folder that a run keeps a copy of."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -22,7 +22,7 @@ _TEXT = {
 _SKIPPED_FOLDERS = {"__pycache__", "node_modules", "site-packages"}
 _FOLDER_MARKERS = {"pyvenv.cfg", "conda-meta"}
 _RUN_MARKERS = {"environment.json", "plan.json"}
-_FIX = "Give the agent a folder of its own, and refer to its data by absolute paths."
+_FIX = "Give the program a folder of its own, and refer to its data by absolute paths."
 
 
 def is_program(content: bytes) -> bool:

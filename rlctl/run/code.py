@@ -1,6 +1,7 @@
 """Copies the user's code into a run.
 
-A reward, a tool or a plug-in is copied with the Python beside it. `agent_files` chooses an agent's files.
+A reward, a tool or a plug-in is copied with the Python beside it. `agent_files` chooses the files of an agent
+or an MCP server.
 """
 
 import hashlib
@@ -26,22 +27,28 @@ class CodeFile(NamedTuple):
     """The recipe's table that names the file, such as `reward.0`."""
     type: str
     path: str
-    """For the type `command`, this is the agent's folder."""
+    """For the type `command`, this is the program's folder."""
     arguments: tuple[str, ...] = ()
-    """An agent's command, which may name files."""
+    """The command of an agent or an MCP server, which may name files."""
+
+    @property
+    def copies_folder(self) -> bool:
+        return self.place == "agent" or self.type == "command"
 
     @property
     def key(self) -> str:
-        """The file's key in `Code`. An agent's copy is larger than that of a reward in the same file."""
-        return repr((self.path, *self.arguments)) if self.place == "agent" else self.path
+        """The file's key in `Code`. A program's copy is larger than that of a reward in the same file."""
+        return repr((self.path, *self.arguments)) if self.copies_folder else self.path
 
 
 def code_files(recipe_table: Mapping[str, Any]) -> Iterator[CodeFile]:
     """List the files of code in a recipe, given as the table that a plan stores and the daemon reports."""
     for kind in ("reward", "tool"):
         for index, table in enumerate(recipe_table.get(kind, ())):
-            if table["type"] in _SUFFIXES and "path" in table:
+            if table["type"] in _SUFFIXES and table.get("path"):
                 yield CodeFile(f"{kind}.{index}", table["type"], table["path"])
+            elif table["type"] == "mcp" and table.get("command"):
+                yield CodeFile(f"{kind}.{index}", "command", table["folder"], tuple(table["command"]))
     if path := recipe_table.get("plugin", {}).get("path"):
         yield CodeFile("plugin", "plugin", path)
     agent = recipe_table.get("agent", {})
@@ -83,7 +90,7 @@ def _copy(file: CodeFile, folder: Path) -> Path:
 
 def _read(file: CodeFile, path: Path) -> dict[str, bytes]:
     if file.type == "command":
-        return read_folder("agent.folder", path, file.arguments)
+        return read_folder(f"{file.place}.folder", path, file.arguments)
     key = f"{file.place}.path"
     if not path.is_file() or path.suffix not in _SUFFIXES[file.type]:
         cause = f"there is no {'YAML' if file.type == 'verl' else 'Python'} file {path}"
@@ -135,7 +142,7 @@ def _may_hold(file: CodeFile, name: str) -> bool:
     relative = PurePosixPath(name)
     if relative.is_absolute() or not relative.parts or ".." in relative.parts or "\0" in name:
         return False
-    if file.place == "agent":
+    if file.copies_folder:
         return True
     return relative.suffix in (_SUFFIXES[file.type] if name == Path(file.path).name else (".py",))
 

@@ -110,7 +110,7 @@ def finite(value: Any) -> float | None:
     return number if math.isfinite(number) else None
 
 
-def die_with_the_parent() -> None:
+def die_with_the_parent(by: signal.Signals = signal.SIGKILL) -> None:
     """Have the kernel kill this process when its parent dies, so that code that hangs is never orphaned."""
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, by)

@@ -5,9 +5,9 @@ import os
 import sys
 from pathlib import Path
 
+from rlctl.engine.common.working_copy import Original
 from rlctl.engine.rollout.agents.programs import Command, Function, Program
 from rlctl.engine.rollout.agents.supervisor import supervise
-from rlctl.engine.rollout.agents.working_copy import Original
 from rlctl.system.fork_host import connect, fork_on_request, send
 from rlctl.system.user_code import format_user_error
 

@@ -16,13 +16,14 @@ import psutil
 
 from rlctl.config.recipe import Recipe
 from rlctl.engine.common.fork_host import ForkHost, UserCodeFailure
+from rlctl.engine.common.working_copy import resolve_command
 from rlctl.engine.endpoint.types import ChatBackend
 from rlctl.engine.rollout.agents.admission import Admission
 from rlctl.engine.rollout.agents.call_watch import CallWatch
 from rlctl.engine.rollout.agents.canned import CannedBackend
 from rlctl.engine.rollout.agents.exits import AgentExit, AgentKilled, judge_exit
 from rlctl.engine.rollout.agents.supervisor import Report, Request
-from rlctl.engine.rollout.agents.variables import agent_variables, resolve_command
+from rlctl.engine.rollout.agents.variables import agent_variables
 from rlctl.engine.sandbox.results import mask_addresses
 from rlctl.errors import BadInput, RlctlError
 from rlctl.run.agent_files import COPIED
@@ -93,7 +94,7 @@ class AgentProcesses(ForkHost):
             "source": self._source,
             "folder": self._copies / "host",
             "command": agent.command
-            and resolve_command(agent.command, self._code, self._source, variables["PATH"]),
+            and resolve_command("agent.command", agent.command, self._code, self._source, variables["PATH"]),
             "file": Path(agent.path or "").name,
             "function": agent.function,
         }

@@ -17,8 +17,8 @@ from typing import Any, NamedTuple, NoReturn
 
 import psutil
 
+from rlctl.engine.common.working_copy import Original
 from rlctl.engine.rollout.agents.programs import Program
-from rlctl.engine.rollout.agents.working_copy import Original
 from rlctl.system.fork_host import send
 from rlctl.system.user_code import die_with_the_parent, format_user_error
 

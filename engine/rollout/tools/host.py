@@ -12,7 +12,8 @@ import sys
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, NoReturn, cast
 
-from rlctl.engine.rollout.tools.adapters import Adapter, EnvironmentAdapter
+from rlctl.engine.rollout.tools.adapters import Adapter
+from rlctl.engine.rollout.tools.environment import EnvironmentAdapter
 from rlctl.system.fork_host import connect, fork_on_request, send
 from rlctl.system.user_code import die_with_the_parent, format_user_error
 

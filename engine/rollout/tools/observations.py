@@ -50,15 +50,28 @@ def as_text(result: Any) -> str:
 
 def first_messages(result: Any) -> list[dict[str, str]]:
     """Return the messages from an environment's `reset`. Gymnasium's `info` is not shown to the model."""
-    is_pair = isinstance(result, tuple) and len(result) == 2
-    if is_pair and isinstance(result[1], Mapping | None) and not _is_message(result[1]):
-        result = result[0]
-    messages = _messages(result)
+    messages = _messages(_without_info(result))
     if any(message["role"] == "tool" for message in messages):
         raise TypeError("reset returned a tool message, which answers no call. Give it the role 'user'")
     if messages and messages[-1]["role"] == "assistant":
         raise TypeError("reset returned messages that end with the assistant's. End them with the user's")
     return messages
+
+
+def require_text(result: Any) -> None:
+    """Refuse a `reset` whose observation is a bare number or array, as in Gymnasium's control tasks."""
+    observation = value = _to_json(_without_info(result))
+    while isinstance(value, list) and value:
+        value = value[0]
+    if isinstance(value, int | float):
+        raise NotText(f"the numeric observation {observation!r:.60}")
+
+
+def _without_info(result: Any) -> Any:
+    is_pair = isinstance(result, tuple) and len(result) == 2
+    if is_pair and isinstance(result[1], Mapping | None) and not _is_message(result[1]):
+        return result[0]
+    return result
 
 
 def step_of(result: Any) -> Step:

@@ -4,7 +4,7 @@ import asyncio
 from pathlib import Path
 from typing import Any
 
-from rlctl.config.schema.tool import UserTool
+from rlctl.config.schema.tool import EnvironmentTool, UserTool
 from rlctl.engine.common.fork_host import Connection, ForkHost, UserCodeFailure
 from rlctl.engine.common.user_processes import kill_group
 from rlctl.errors import BadInput
@@ -17,12 +17,19 @@ class ToolHost(ForkHost):
     """The process that has loaded one `[[tool]]` table. `host.py` is its entry point."""
 
     def __init__(
-        self, place: str, settings: UserTool, code: Path, output: Path | None, max_forks: int
+        self,
+        place: str,
+        settings: UserTool | EnvironmentTool,
+        code: Path,
+        output: Path | None,
+        max_forks: int,
     ) -> None:
         """`code` is the run's copy of the user's files, and `output` is the file for what they print."""
         super().__init__("rlctl.engine.rollout.tools.host", code.parents[1], output)
         self.place = place
         self.settings = settings
+        assert settings.path
+        self._path = Path(settings.path)
         self._copy = copy_of(place, settings.path, code)
         self.slots = asyncio.Semaphore(max_forks)
         self.schemas: list[dict[str, Any]] = []
@@ -30,11 +37,14 @@ class ToolHost(ForkHost):
     async def start(self) -> None:
         self.schemas = await self.launch(self.settings.model_dump() | {"path": str(self._copy)})
 
+    def session(self) -> "Session":
+        return Session(self)
+
     def refusal(self, cause: str) -> BadInput:
         """Return the error for a tool that does not work. It names the user's file, not the run's copy."""
         return BadInput(
-            f"{self.place} ({self.settings.path})",
-            cause.replace(str(self._copy.parent), str(Path(self.settings.path).parent)),
+            f"{self.place} ({self._path})",
+            cause.replace(str(self._copy.parent), str(self._path.parent)),
             "Fix the file. A run has a copy of it, and of the Python files and packages beside it.",
         )
 
@@ -48,8 +58,9 @@ class Session:
         self._fork: tuple[Connection, int] | None = None
         self._has_slot = False
 
-    async def ask(self, *message: object) -> Any:
-        """Call a method of the fork's `Adapter`, given its name and arguments. Raises UserCodeFailure."""
+    async def ask(self, method: str, *arguments: object) -> Any:
+        """Call a method of the fork's `Adapter`. Raises UserCodeFailure."""
+        message = (method, *arguments)
         seconds = self._host.settings.timeout_seconds
         await self.reserve()
         for _ in range(_TRIES):

@@ -7,18 +7,21 @@ from pathlib import Path
 from typing import Any, Self
 
 from rlctl.config.recipe import Recipe
-from rlctl.config.schema.tool import CodeTool, EnvironmentTool, FunctionTool
+from rlctl.config.schema.tool import CodeTool, EnvironmentTool, Episode, FunctionTool, McpTools, UserTool
 from rlctl.engine.chat.tool_calls import Call
 from rlctl.engine.common.concurrency import gather_or_cancel
 from rlctl.engine.common.fork_host import UserCodeFailure
 from rlctl.engine.common.trajectory import Messages
 from rlctl.engine.rollout.tools.adapters import ToolResult
+from rlctl.engine.rollout.tools.servers import Server, ServerFailure, ServerSession
 from rlctl.engine.rollout.tools.sessions import Session, ToolHost
 from rlctl.engine.sandbox.results import SandboxDown, mask_addresses
 from rlctl.engine.sandbox.service import SandboxService
 from rlctl.errors import BadInput
 from rlctl.rewards.types import Truth
 from rlctl.text.display import encodable
+
+Host = ToolHost | Server
 
 
 class EpisodeError(Exception):
@@ -35,8 +38,23 @@ def _interpreter_schema(name: str) -> dict[str, Any]:
     return {"type": "function", "function": function}
 
 
+def _host(
+    place: str, table: UserTool | EnvironmentTool | McpTools, limits: Episode, code: Path, output: Path | None
+) -> Host:
+    """Return what runs a table. A server's client library is slow to import, so only its users do."""
+    if isinstance(table, McpTools):
+        from rlctl.engine.rollout.tools.mcp_server import McpServer
+
+        return McpServer(place, table, code, output, limits.max_processes)
+    if isinstance(table, EnvironmentTool) and table.url:
+        from rlctl.engine.rollout.tools.openenv_server import OpenEnvServer
+
+        return OpenEnvServer(place, table, limits.describe_tools, limits.max_processes)
+    return ToolHost(place, table, code, output, limits.max_processes)
+
+
 class Toolbox:
-    """Starts a host process for each of the user's `[[tool]]` tables, and collects the tools' schemas."""
+    """Loads each `[[tool]]` table, in a host process or from its server, and collects the tools' schemas."""
 
     def __init__(
         self,
@@ -50,14 +68,14 @@ class Toolbox:
         self.redact = redact
         self._tables = recipe.tool
         self.hosts = {
-            index: ToolHost(f"tool.{index}", table, code, output, recipe.episode.max_processes)
+            index: _host(f"tool.{index}", table, recipe.episode, code, output)
             for index, table in enumerate(recipe.tool)
             if not isinstance(table, CodeTool)
         }
         hosts = self.hosts.values()
         self.environment = next((host for host in hosts if isinstance(host.settings, EnvironmentTool)), None)
         self.schemas: list[dict[str, Any]] = []
-        self.owners: dict[str, ToolHost | None] = {}
+        self.owners: dict[str, Host | None] = {}
         """The host of each tool, by the name that the model calls. The code interpreter has no host."""
 
     async def __aenter__(self) -> Self:
@@ -91,9 +109,11 @@ class EpisodeTools:
         self._toolbox = toolbox
         self._truth = truth
         stateful = (host for host in toolbox.hosts.values() if not isinstance(host.settings, FunctionTool))
-        self._sessions = {host: Session(host) for host in stateful}
+        self._sessions = {host: host.session() for host in stateful}
         self.counts = Counter[str]()
         self.tool_rewards: list[float] = []
+        self.is_over = False
+        """Whether a call to the environment's own tools has ended the episode."""
 
     async def reset(self, seed: int) -> Messages:
         """Reset the environment, if there is one, and return its first observation."""
@@ -110,8 +130,12 @@ class EpisodeTools:
         return None if done else self._sanitize(observation)
 
     async def call(self, call: Call) -> str:
+        if self.is_over:
+            return "Error: the episode is over."
         try:
             result = await self._call(call)
+        except ServerFailure as error:
+            raise EpisodeError(f"the tool {call.name}: {error}") from None
         except UserCodeFailure as error:
             result = ToolResult(f"Error: {error}", failed=True)
             self.counts["tools/timeouts"] += 1 if error.timed_out else 0
@@ -120,6 +144,7 @@ class EpisodeTools:
         self.counts.update({"tools/calls": 1, "tools/errors": 1 if result.failed else 0})
         if result.reward is not None:
             self.tool_rewards.append(result.reward)
+        self.is_over = result.ends_episode
         return self._sanitize(result.text)
 
     async def _call(self, call: Call) -> ToolResult:
@@ -133,7 +158,7 @@ class EpisodeTools:
         if host in self._sessions:
             session = await self._session(host)
             return ToolResult(*await session.ask("call", call.name, call.arguments, self._truth.extra_info))
-        with closing(Session(host)) as session:
+        with closing(host.session()) as session:
             return ToolResult(*await session.ask("call", call.name, call.arguments, None))
 
     async def _run_code(self, arguments: dict[str, Any]) -> ToolResult:
@@ -160,17 +185,17 @@ class EpisodeTools:
         for session in self._sessions.values():
             session.close()
 
-    async def _session(self, host: ToolHost) -> Session:
+    async def _session(self, host: Host) -> Session | ServerSession:
         """Return a host's session. Slots are reserved at every host, in one order, to avoid a deadlock."""
         for session in self._sessions.values():
             await session.reserve()
         return self._sessions[host]
 
-    async def _ask(self, host: ToolHost, *message: object) -> Any:
+    async def _ask(self, host: Host, method: str, *arguments: object) -> Any:
         try:
-            return await (await self._session(host)).ask(*message)
+            return await (await self._session(host)).ask(method, *arguments)
         except UserCodeFailure as error:
-            raise EpisodeError(f"{host.place}, in {message[0]}: {error}") from None
+            raise EpisodeError(f"{host.place}, in {method}: {error}") from None
 
     def _sanitize(self, text: str) -> str:
         return encodable(self._toolbox.redact(text))

@@ -72,9 +72,10 @@ def anchor_paths(recipe: dict[str, Any], base: Path, changed: Sequence[str] | No
     A hub name looks like a relative path. So if `changed` is given, only the models among those keys are
     looked for on the disk.
     """
-    agent = recipe.get("agent")
-    if isinstance(agent, dict) and agent.get("command") and not agent.get("folder"):
-        agent["folder"] = str(base)
+    for name, _, table in _tables(recipe):
+        runs_in_a_copy = name == "agent" or (name == "tool" and table.get("type") == "mcp")
+        if runs_in_a_copy and table.get("command") and not table.get("folder"):
+            table["folder"] = str(base)
     for value in path_values(recipe):
         text = value.text
         if text.startswith("/") or _PREFIX.match(text) or url_scheme(text):

@@ -124,6 +124,7 @@ class BaseRecipe(Table):
         """The environment variables that are forwarded to the run, and redacted from its records."""
         names = [*self.env.secrets, self.notify.webhook_secret, self.sandbox.key_secret]
         names += [name for reward in self.reward for name in reward.secret_names]
+        names += [tool.key_secret for tool in self.tool if tool.type == "environment" or tool.type == "mcp"]
         if self.tracking.uses_wandb_server:
             names.append(WANDB_KEY)
         return [name for name in names if name]

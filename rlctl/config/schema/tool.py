@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from rlctl.fields import Count, FilePath, Seconds, Table, Text, Url, Variable, name_pattern
+from rlctl.fields import Argument, Count, FilePath, Seconds, Table, Text, Url, Variable, name_pattern
 
 ToolName = Annotated[str, *name_pattern(r"^[\w.-]{1,64}$")]
 
@@ -42,17 +42,50 @@ class VerlTools(UserTool):
     """The tool config file, in YAML."""
 
 
-class EnvironmentTool(UserTool):
-    """Your own class with `reset`, `step` and usually `reward`. It answers each turn that calls no tool."""
+class EnvironmentTool(Table):
+    """A class with `reset` and `step`, such as a Gymnasium text environment, or an OpenEnv server. It answers
+    each turn that calls no tool."""
 
     type: Literal["environment"]
+    path: FilePath | None = None
+    """The Python file that defines the environment."""
     class_name: Text = "Environment"
-    """The name of the environment's class."""
+    """With `path`, the name of the environment's class, or of a function that returns the environment. A file
+    that defines only one environment class does not need this key."""
+    url: Url | None = None
+    """In place of `path`, the address of an OpenEnv server."""
+    key_secret: Variable | None = None
+    """With `url`, the name of a variable in the submitting shell that holds a bearer token. The value is kept
+    secret."""
     kwargs: dict[str, Any] = {}
-    """Keyword arguments for the class's constructor."""
+    """Keyword arguments for the class's constructor, or with `url`, for the server's `reset`."""
+    timeout_seconds: Seconds = 60.0
+    """The deadline for one `reset` or `step`."""
 
 
-Tool = Annotated[CodeTool | FunctionTool | VerlTools | EnvironmentTool, Field(discriminator="type")]
+class McpTools(Table):
+    """The tools of an MCP server."""
+
+    type: Literal["mcp"]
+    command: list[Argument] = []
+    """A server that speaks on its standard input and output, and its arguments. It starts once for each
+    episode that calls it, and no shell is used."""
+    folder: FilePath | None = None
+    """With `command`, the folder that it runs in a copy of. The default is the recipe's folder."""
+    url: Url | None = None
+    """In place of `command`, the address of a server's streamable HTTP endpoint."""
+    key_secret: Variable | None = None
+    """With `url`, the name of a variable in the submitting shell that holds a bearer token. The value is kept
+    secret."""
+    tools: list[Text] = []
+    """The names of the tools that the model gets. By default it gets all of the server's tools."""
+    timeout_seconds: Seconds = 60.0
+    """The deadline for one call."""
+
+
+Tool = Annotated[
+    CodeTool | FunctionTool | VerlTools | EnvironmentTool | McpTools, Field(discriminator="type")
+]
 
 
 class Episode(Table):
@@ -63,8 +96,8 @@ class Episode(Table):
     max_tool_output_tokens: Annotated[int, Field(ge=2, le=2**20)] = 1024
     """The longest tool result. A longer result is truncated in the middle."""
     max_processes: Annotated[int, Field(ge=1, le=8192)] = 256
-    """The most processes for each `[[tool]]` that runs your code. Each running call takes a process, or for a
-    stateful tool, each episode does."""
+    """The most processes for each `[[tool]]` that runs your code, or connections for each server. Each
+    running call takes a process, or for a stateful tool or a server, each episode does."""
     describe_tools: bool = True
     """Whether the tools' schemas are put in the prompt. Turn this off for a model that has learned its
     tools."""

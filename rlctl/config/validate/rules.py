@@ -6,6 +6,7 @@ from rlctl.config.algorithms.registry import ALGORITHM_TYPES
 from rlctl.config.recipe import Recipe
 from rlctl.config.schema.agent import Agent
 from rlctl.config.schema.lora import Lora
+from rlctl.config.schema.tool import EnvironmentTool, McpTools
 from rlctl.config.validate.data_rules import check_data
 from rlctl.config.validate.engine_rules import check_engines
 from rlctl.errors import BadInput
@@ -112,6 +113,20 @@ def _check_tools(recipe: Recipe) -> None:
     if has_environment_reward and "environment" not in types and "verl" not in types:
         fix = 'Add a [[tool]] table with type = "environment".'
         raise BadInput("reward", "there is no environment to give this reward", fix)
+    for index, tool in enumerate(recipe.tool):
+        if isinstance(tool, EnvironmentTool | McpTools):
+            _check_tool_source(f"tool.{index}", tool)
+
+
+def _check_tool_source(place: str, tool: EnvironmentTool | McpTools) -> None:
+    key = "command" if isinstance(tool, McpTools) else "path"
+    if not tool.url and not getattr(tool, key):
+        raise BadInput(f"{place}.{key}", _REQUIRED, f"Add {key} = ..., or a server's url.")
+    if tool.url and getattr(tool, key):
+        raise BadInput(f"{place}.url", f"{place}.{key} is set too", "Keep one of the two.")
+    if tool.key_secret and not tool.url:
+        fix = "Remove the key. To give your own program a secret, list it in env.secrets."
+        raise BadInput(f"{place}.key_secret", f"{place}.url is not set", fix)
 
 
 def _check_agent(recipe: Recipe) -> None:

@@ -340,7 +340,10 @@ def test_verls_tool_file_and_classes_run(play, tmp_path):
         ([environment()], "del Environment.reward", "tool.0", ["Environment", "'reward'"]),
         ([environment()] * 2, "", "tool", ["environment"]),
         ([{"type": "verl", "path": "own.yaml"}], "", "tool.0", ["SandboxFusionTool", 'type = "code"']),
-        ([{"type": "mcp"}], "", "tool.0.type", ["'mcp'", "code", "python", "verl", "environment"]),
+        ([{"type": "rpc"}], "", "tool.0.type", ["'rpc'", "code", "python", "verl", "environment", "mcp"]),
+        ([{"type": "mcp"}], "", "tool.0.command", ["url"]),
+        ([environment() | {"url": "http://127.0.0.1:1"}], "", "tool.0.url", ["tool.0.path"]),
+        ([environment() | {"key_secret": "KEY"}], "", "tool.0.key_secret", ["tool.0.url"]),
     ],
 )
 def test_a_tool_that_cannot_work_is_refused_at_the_check(tools, code, place, values, model, tmp_path):

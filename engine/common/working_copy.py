@@ -1,17 +1,23 @@
-"""An episode's own copy of the agent's files, so that no episode sees what another has written."""
+"""An episode's own copy of a program's files, so that no episode sees what another has written.
+
+The program is an agent or an MCP server.
+"""
 
 import os
 import shutil
 import stat
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+
+from rlctl.errors import BadInput
 
 _Signature = tuple[int, int, int] | None
 """A file's mode, size and time of modification, or None for a folder."""
 
 
 class Original:
-    """The run's copy of the agent's files, in which no agent ever runs."""
+    """The run's copy of a program's files, in which the program never runs."""
 
     def __init__(self, code: Path, source: Path) -> None:
         """`source` is the folder that was submitted."""
@@ -52,3 +58,29 @@ def _scan(folder: Path, prefix: str = "") -> Iterator[tuple[str, _Signature]]:
                     Path(entry.path).chmod(stat.S_IRWXU)
                 yield name, None
                 yield from _scan(Path(entry.path), f"{name}/")
+
+
+def resolve_command(
+    place: str, command: Sequence[str], code: Path, source: Path, search_path: str
+) -> list[str]:
+    """Return the command with its program as a path. Raises BadInput if there is no such program.
+
+    A relative path starts at the run's copy `code`. If the program was not copied, as a virtual environment's
+    is not, the path starts at the submitted folder `source`.
+    """
+    program, *arguments = command
+    if "/" not in program:
+        found = shutil.which(program, path=search_path)
+        if not found and program in ("python", "python3"):
+            found = sys.executable
+    elif not program.startswith(("/", "../")) and os.path.isfile(code / program):  # noqa: PTH113 (it never raises)
+        found = program
+    else:
+        found = shutil.which(source / os.path.expanduser(program))  # noqa: PTH111 (nor does this)
+    if not found:
+        raise BadInput(
+            place,
+            f"there is no program {program!r:.200}",
+            'List a program and its arguments, as in ["python", "main.py"]. No shell is used.',
+        )
+    return [str(found), *arguments]
