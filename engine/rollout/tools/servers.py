@@ -138,7 +138,8 @@ class Connection(Generic[T]):
 
     async def get(self) -> T:
         """Wait until the connection is open. Raises ServerFailure if it has failed."""
-        await asyncio.wait([self._opened, self.task], return_when=asyncio.FIRST_COMPLETED)
+        either: list[asyncio.Future[Any]] = [self._opened, self.task]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         if self.task.done():
             raise self._failure
         return self._opened.result()
