@@ -76,7 +76,7 @@ class McpServer(Server):
 class McpClient(Client):
     def __init__(self, server: McpServer) -> None:
         self._server = server
-        self._seconds = server.settings.timeout_seconds
+        self._settings = server.settings
         self._connection: Connection[mcp.Client] | None = None
         self._http_failure = ""
 
@@ -85,7 +85,7 @@ class McpClient(Client):
         tools: list[mcp.Tool] = []
         cursor = None
         for _ in range(_MAX_PAGES):
-            async with asyncio.timeout(self._seconds):
+            async with self._server.deadline():
                 page = await client.list_tools(cursor=cursor)
             tools += page.tools
             if not (cursor := page.next_cursor):
@@ -97,11 +97,12 @@ class McpClient(Client):
             return ToolResult(f"Error: {fault}", failed=True)
         client = await self._connect()
         self._http_failure = ""
+        seconds = self._settings.timeout_seconds
         try:
-            async with asyncio.timeout(self._seconds):
+            async with asyncio.timeout(seconds):
                 result = await client.call_tool(name, arguments)
         except TimeoutError:
-            raise UserCodeFailure(f"no answer within {self._seconds:g} s", timed_out=True) from None
+            raise UserCodeFailure(f"no answer within {seconds:g} s", timed_out=True) from None
         except MCPError as error:
             if self._http_failure or isinstance(error, ConnectionClosedError | SessionNotFoundError):
                 raise ServerFailure(self._http_failure or f"the server is gone: {error}") from None
@@ -126,7 +127,7 @@ class McpClient(Client):
     async def _connect(self) -> mcp.Client:
         if self._connection:
             return await self._connection.get()
-        seconds = self._seconds if self._server.settings.url else LOADING_SECONDS
+        seconds = self._settings.timeout_seconds if self._settings.url else LOADING_SECONDS
         async with self._server.starts:
             self._connection = Connection(self._server, self._open())
             try:

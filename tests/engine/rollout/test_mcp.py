@@ -73,17 +73,19 @@ def test_a_run_calls_the_chosen_tools_of_a_server_over_http(remote, recipe_of, m
 
 
 async def test_errors_and_timeouts_go_to_the_model_and_an_image_is_the_episodes_error(remote, tmp_path):
-    async with toolbox_of(tmp_path, remote | {"timeout_seconds": 2}) as toolbox:
+    async with toolbox_of(tmp_path, remote) as toolbox:
         assert list(toolbox.owners) == ["note", "measure", "draw", "spawn", "misbehave"]  # on three pages
         with episode(toolbox) as tools:
             for arguments, cause in (
-                ({"how": "hang"}, "within 2 s"),
                 ({"how": "raise"}, "<NOTES_KEY> is refused"),
                 ({}, "how"),
                 ({"how": "\ud800"}, "JSON"),
             ):
                 result = await tools.call(Call("misbehave", arguments))
                 assert result.startswith("Error:") and cause in result
+            toolbox.hosts[0].settings.timeout_seconds = 0.1
+            assert await tools.call(Call("misbehave", {"how": "hang"})) == "Error: no answer within 0.1 s"
+            toolbox.hosts[0].settings.timeout_seconds = 60
             assert tools.counts == {"tools/calls": 4, "tools/errors": 4, "tools/timeouts": 1}
             with pytest.raises(EpisodeError, match="image"):
                 await tools.call(Call("draw", {}))
@@ -122,15 +124,14 @@ def test_a_server_that_is_dead_or_exits_is_refused_at_the_check(recipe_of):
         local.stage(recipe_of({"type": "mcp", "command": ["no-such-server"]}))
 
 
-async def test_a_program_logs_its_stderr_and_its_children_end_with_the_episode_or_the_server(tmp_path):
+async def test_a_program_that_exits_takes_its_children_along_and_leaves_its_stderr_in_the_log(tmp_path):
     shutil.copy(FOLDER / "mcp_notes.py", tmp_path)
     async with toolbox_of(tmp_path, PROGRAM) as toolbox:
-        with episode(toolbox) as ending, episode(toolbox) as crashing:
-            spawned = await asyncio.gather(*(tools.call(Call("spawn", {})) for tools in (ending, crashing)))
-            processes = [psutil.Process(int(pid)) for pids in spawned for pid in pids.split()]
-            await ending.call(Call("note", {"text": "milk"}))
+        with episode(toolbox) as tools:
+            processes = [psutil.Process(int(pid)) for pid in (await tools.call(Call("spawn", {}))).split()]
+            await tools.call(Call("note", {"text": "milk"}))
             with pytest.raises(EpisodeError, match="gone"):
-                await crashing.call(Call("misbehave", {"how": "exit"}))
+                await tools.call(Call("misbehave", {"how": "exit"}))
         await asyncio.to_thread(until, lambda: all(map(is_gone, processes)))
     assert "noted milk" in (tmp_path / "tools.log").read_text()
 

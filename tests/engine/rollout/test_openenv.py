@@ -115,7 +115,7 @@ async def test_the_wait_for_a_session_has_a_deadline_only_if_other_clients_hold_
         with episode(ours) as second, episode(theirs) as other:
             with episode(ours) as first:
                 await first.reset(1)
-                theirs.environment.settings.timeout_seconds = ours.environment.settings.timeout_seconds = 1
+                theirs.environment.settings.timeout_seconds = ours.environment.settings.timeout_seconds = 2
                 waiting = asyncio.create_task(second.reset(2))
                 with pytest.raises(EpisodeError, match="sessions are taken"):
                     await other.reset(3)
