@@ -140,7 +140,8 @@ def measure(
     )
     seconds["episodes"] = seconds["sample"] + seconds["tools"]
     print(
-        f"sampling over its floor: {seconds['sample'] / least:.2f}; with tools, {seconds['episodes'] / least:.2f}"
+        f"sampling over its floor: {seconds['sample'] / least:.2f};",
+        f"with tools, {seconds['episodes'] / least:.2f}",
     )
     print(gap_line(steps), *kernels, sep="\n")
     return seconds
