@@ -20,7 +20,8 @@ OTHER_ARGUMENTS = """RUN RUNS MORE NAME NAMES NODE HEAD ARGS VALUES
     --set --sweep --after --devices --head --ray --listen --name --address ALGORITHM"""
 OTHER_KEYS = """name revision .*_key key system .*kwargs engine_args solution_template feedback_template
     process_reward advantage loss step pattern function label separator marker .*url model .*_secret prompt
-    options targets group_by class_name metric webhook wandb_.* set secrets tools command"""
+    options targets group_by class_name metric webhook wandb_.* set secrets tools"""
+COPIED_PROGRAMS = ("agent.command", "tool.command")  # looked up in the run's copy, at the check
 
 
 @pytest.fixture(autouse=True)
@@ -72,6 +73,7 @@ def path_keys():
             typed = f'type = "{get_args(kind.annotation)[0]}", ' if kind else ""
             for key, field in table.model_fields.items():
                 is_other = any(re.fullmatch(pattern, key) for pattern in OTHER_KEYS.split())
+                is_other = is_other or f"{name}.{key}" in COPIED_PROGRAMS
                 if holds(field.annotation, str, Any) and not is_other:
                     value = f'["{URL}"]' if get_origin(field.annotation) is list else f'"{URL}"'
                     inline = f"{{{typed}{key} = {value}}}"

@@ -28,6 +28,10 @@ _MAX_PAGES = 1000
 _REFUSALS = (401, 403, 429)
 
 
+class _HandshakeRejected(ServerFailure):
+    """The server answered the first request with an error."""
+
+
 class McpServer(Server):
     settings: McpTools
 
@@ -37,6 +41,9 @@ class McpServer(Server):
         """`code` is the run's copy of the user's files, and `output` is the file for the server's stderr."""
         super().__init__(place, settings, settings.url or shlex.join(settings.command), max_sessions)
         self.program = Program(place, settings, code, output) if settings.command else None
+        self.mode = "legacy"
+        """The handshake is tried first. Only it gives a session over HTTP, and a server on version 1 of the
+        SDK logs pages of errors when it is asked for the newer protocol."""
         self.tls = httpx2.create_ssl_context()  # shared, since reading the certificates is slow
         # Hundreds of programs that start at once would all miss their deadline.
         self.starts = asyncio.Semaphore(max_sessions if settings.url else count_cpus())
@@ -55,11 +62,11 @@ class McpServer(Server):
             self.program.remove_copies()
 
     async def load(self) -> None:
-        client = self.client()
         try:
-            listed = await client.list_tools()
-        finally:
-            client.disconnect(then=lambda: None)
+            listed = await self._list_tools()
+        except _HandshakeRejected:
+            self.mode = "auto"
+            listed = await self._list_tools()
         if not listed:
             raise ServerFailure("the server has no tools")
         names = [tool.name for tool in listed]
@@ -71,6 +78,13 @@ class McpServer(Server):
             for tool in listed
             if tool.name in (self.settings.tools or names)
         ]
+
+    async def _list_tools(self) -> list[mcp.Tool]:
+        client = self.client()
+        try:
+            return await client.list_tools()
+        finally:
+            client.disconnect(then=lambda: None)
 
 
 class McpClient(Client):
@@ -136,7 +150,10 @@ class McpClient(Client):
             except TimeoutError:
                 raise ServerFailure(f"the server did not answer within {seconds:g} s") from None
             except ServerFailure as error:
-                raise ServerFailure(self._http_failure or f"no connection to the server ({error})") from None
+                cause = error.__cause__
+                is_answer = isinstance(cause, MCPError) and not isinstance(cause, ConnectionClosedError)
+                kind = _HandshakeRejected if is_answer else ServerFailure
+                raise kind(self._http_failure or f"no connection to the server ({error})") from None
 
     @contextlib.asynccontextmanager
     async def _open(self) -> AsyncIterator[mcp.Client]:
@@ -144,7 +161,7 @@ class McpClient(Client):
         async with (
             program.transport() if program else self._http_transport() as transport,
             # The model is shown what the server returned, even if that breaks the tool's output schema.
-            mcp.Client(transport, validate_tool_results=False) as client,
+            mcp.Client(transport, mode=self._server.mode, validate_tool_results=False) as client,
         ):
             yield client
 

@@ -24,10 +24,15 @@ class ServerFailure(UserCodeFailure):
     """A server cannot be reached or has failed. That is the episode's error, and not the model's."""
 
 
-def cause_of(error: BaseException) -> str:
-    """Describe a failure. A task group's exception is described by the first exception in it."""
+def _first_in_group(error: BaseException) -> BaseException:
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
+    return error
+
+
+def cause_of(error: BaseException) -> str:
+    """Describe a failure. A task group's exception is described by the first exception in it."""
+    error = _first_in_group(error)
     cause = str(error) if isinstance(error, ServerFailure) else describe(error)
     return truncate_at_word(cause, _MAX_CAUSE_LENGTH)
 
@@ -133,8 +138,11 @@ class Connection(Generic[T]):
             async with manager as value:
                 self._opened.set_result(value)
                 await self._released.wait()
+        except ServerFailure as error:
+            self._failure = error
         except Exception as error:
-            self._failure = error if isinstance(error, ServerFailure) else ServerFailure(cause_of(error))
+            self._failure = ServerFailure(cause_of(error))
+            self._failure.__cause__ = _first_in_group(error)
 
     async def get(self) -> T:
         """Wait until the connection is open. Raises ServerFailure if it has failed."""

@@ -91,6 +91,12 @@ async def test_errors_and_timeouts_go_to_the_model_and_an_image_is_the_episodes_
                 await tools.call(Call("draw", {}))
 
 
+async def test_a_server_that_rejects_the_handshake_is_spoken_to_in_the_newer_protocol(remote, tmp_path):
+    async with toolbox_of(tmp_path, remote | {"url": f"{remote['url']}?no-handshake"}) as toolbox:
+        with episode(toolbox) as tools:
+            assert await tools.call(Call("measure", {})) == '{"width": 3}'
+
+
 async def test_a_server_that_refuses_the_key_in_a_run_is_the_episodes_error(remote, tmp_path, monkeypatch):
     async with toolbox_of(tmp_path, remote) as toolbox:
         monkeypatch.setenv("NOTES_KEY", "expired")

@@ -62,11 +62,15 @@ async def misbehave(how: str) -> str:
 
 def with_key(app):
     async def checked(scope, receive, send):
-        if scope["type"] == "http" and (b"authorization", f"Bearer {KEY}".encode()) not in scope["headers"]:
-            await send({"type": "http.response.start", "status": 401})
-            await send({"type": "http.response.body"})
+        headers = dict(scope.get("headers", ()))
+        if scope["type"] == "http" and headers.get(b"authorization") != f"Bearer {KEY}".encode():
+            status = 401
+        elif scope.get("query_string") == b"no-handshake" and b"mcp-protocol-version" not in headers:
+            status = 400
         else:
-            await app(scope, receive, send)
+            return await app(scope, receive, send)
+        await send({"type": "http.response.start", "status": status})
+        return await send({"type": "http.response.body"})
 
     return checked
 
