@@ -46,6 +46,7 @@ def prepare(history: CheckpointHistory, request: protocol.Fork, caller: str) -> 
     """Read what a fork inherits. Only the parent's owner inherits its secrets, hooks and trackers."""
     origin = RunFolder(Path(history.run.dir))
     plan = Plan.read(origin.plan)
+    plan.require_not_serving(history.run.id)
     place = f"{request.run}@{request.which}".rstrip("@")
     step = history.choose(CheckpointFolder(origin.checkpoints), place, request.which)
     is_owner = caller == history.run.owner

@@ -188,7 +188,9 @@ def _request_edit(run: Run, texts: dict[str, str], at: int | None, by: str) -> i
     """Validate an edit, write it down for the driver, and return the run's new length in steps."""
     folder = RunFolder(Path(run.dir))
     requested, applied = edits.read_edits(folder)
-    table = edits.recipe_table_with(Plan.read(folder.plan), applied.edits + applied.pending(requested))
+    plan = Plan.read(folder.plan)
+    plan.require_not_serving(run.id)
+    table = edits.recipe_table_with(plan, applied.edits + applied.pending(requested))
     keys = [recipe_file.override(table, f"{key}={text}") for key, text in texts.items()]
     recipe = recipe_file.validate(table, run.id, keys)
     if "train.steps" in keys and recipe.steps < run.step:

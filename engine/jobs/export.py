@@ -39,6 +39,7 @@ def run(
     """
     source, destination = RunFolder(Path(folder)), Path(target)
     plan = Plan.read(source.plan)
+    plan.require_not_serving(source.root.name)
     overlays = _overlays(source, plan, step, adapter)
     require_unchanged(plan.model)
     live_edits = edits.AppliedEdits.read(source.applied_edits).until(step)

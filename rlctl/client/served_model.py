@@ -11,6 +11,7 @@ from rlctl.client.connection import Client
 from rlctl.config.load import recipe_file
 from rlctl.config.recipe import Recipe
 from rlctl.config.validate.engine_rules import check_engines
+from rlctl.config.validate.rules import check_tools
 from rlctl.errors import BadInput, describe
 from rlctl.rpc import protocol
 from rlctl.rpc.reports import RunDetail
@@ -63,6 +64,7 @@ class ServedModel:
                     f"--set {key}", "a run's checkpoint belongs to the run's model", "Leave it out."
                 )
         recipe = recipe_file.validate(table, self.name, keys, check_rules=False)
+        check_tools(recipe)
         check_engines(recipe)
         if self.adapter and recipe.model.path.startswith("run:"):
             fix = "Serve the run that trained it, or export its base and name that with --set model.path=DIR."
@@ -120,8 +122,7 @@ def _checkpoint(client: Client, run: RunDetail, which: str) -> ServedModel:
     if not parent.plan.exists():
         raise BadInput(run.id, f"its folder {run.dir} is gone", "Choose another run.")
     plan = Plan.read(parent.plan)
-    if plan.serving:
-        raise BadInput(run.id, f"this run only serves {plan.serving.model}", "Name that model itself.")
+    plan.require_not_serving(run.id)
     stored = CheckpointFolder(parent.checkpoints)
     history = CheckpointHistory.read(run, client.ask, client.ask)
     step = history.choose(stored, f"{run.id}@{which}".rstrip("@"), which)
@@ -148,6 +149,7 @@ def _checkpoint(client: Client, run: RunDetail, which: str) -> ServedModel:
         # Someone else's recipe gets neither that user's secrets nor a choice among this shell's.
         secrets = {}
         del table["env"]["secrets"]
-        table["sandbox"].pop("key_secret", None)
+        for keyed in (table["sandbox"], *table["tool"]):
+            keyed.pop("key_secret", None)
     user_code = code.stored({"tool": table["tool"]}, parent.code)
     return ServedModel(f"{run.name}@{step}", table, None, parent, checkpoints, user_code, secrets)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from rlctl.errors import RlctlError, describe, too_new
+from rlctl.errors import BadInput, RlctlError, describe, too_new
 from rlctl.run.stored_recipe import with_absent_keys
 from rlctl.system.resources import Demand
 
@@ -197,6 +197,12 @@ class Plan(Inputs, frozen=True, kw_only=True, dict=True):
                 f"this version of rlctl does not know its recipe: {describe(error):.300}",
                 "If rlctl was upgraded or edited, restart the daemon with `rlctl daemon stop`.",
             ) from None
+
+    def require_not_serving(self, place: str) -> None:
+        """Refuse to treat a run that serves a model as a run with weights and a recipe of its own."""
+        if self.serving:
+            fix = "Name the run or the model that it serves. To change a setting, serve the model again."
+            raise BadInput(place, f"this run only serves {self.serving.model}", fix)
 
     @property
     def starts_from_checkpoint(self) -> bool:

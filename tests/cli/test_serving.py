@@ -108,6 +108,7 @@ def test_a_served_model_holds_its_cores_until_its_command_is_killed(rlctl, model
     with serving(rlctl, model) as (process, run, client):
         waiting = rlctl.queue(write_recipe(tmp_path, model))
         assert until(lambda: rlctl.show(waiting)["reason"]).startswith("waiting for")
+        rlctl.refuses("export", f"{run}@0", tmp_path / "export", at=run, naming=["serves"])
         process.kill()
         folder = rlctl.reach(run, state="cancelled")["dir"]
         until(lambda: rlctl.show(waiting)["attempts"])

@@ -24,7 +24,7 @@ def check_recipe(recipe: Recipe) -> None:
     _check_sizes(recipe)
     _check_names(recipe)
     _check_teachers(recipe)
-    _check_tools(recipe)
+    check_tools(recipe)
     _check_agent(recipe)
     _check_plugin(recipe)
     recipe.algorithm.check(recipe)
@@ -103,7 +103,7 @@ def _check_teachers(recipe: Recipe) -> None:
         raise BadInput("teacher", "a key is given twice", fix)
 
 
-def _check_tools(recipe: Recipe) -> None:
+def check_tools(recipe: Recipe) -> None:
     types = [tool.type for tool in recipe.tool]
     if types and not recipe.algorithm.takes_tools:
         raise BadInput("tool", f"the algorithm {recipe.algorithm.type} takes no tools", "Remove the tools.")
