@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import signal
 import socket
 import stat
@@ -12,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import openai
+import peft
 import psutil
 import pytest
 import torch
@@ -65,12 +67,18 @@ def files_with(text, *folders):
 
 def test_a_checkpoint_is_served_under_a_private_key_across_a_restart(rlctl, finished, model, tmp_path):
     rlctl("export", finished.id, tmp_path / "export")
-    expected = greedy(tmp_path / "export", 24)
-    assert expected != greedy(model, 24)
+    expected = greedy(tmp_path / "export", 64)
+    assert expected != greedy(model, 64)
     key = "key-of-the-served-letters"
     with serving(rlctl, finished.id, env={"RLCTL_API_KEY": key}) as (process, run, client):
         assert client.api_key == key
-        assert answer(client, temperature=0, max_tokens=24) == expected
+        assert answer(client, temperature=0, max_tokens=64) == expected
+        stream = client.chat.completions.create(
+            model="any", messages=QUESTION, temperature=0, max_tokens=64, stream=True
+        )
+        pieces = [piece for chunk in stream if (piece := chunk.choices[0].delta.content)]
+        assert "".join(pieces) == expected
+        assert len(pieces) > 1
         with pytest.raises(openai.AuthenticationError):
             answer(client.with_options(api_key="another"))
 
@@ -104,8 +112,16 @@ def test_a_checkpoint_is_served_under_a_private_key_across_a_restart(rlctl, fini
     assert run not in [shown["id"] for shown in rlctl.json("ls")]
 
 
-def test_a_served_model_holds_its_cores_until_its_command_is_killed(rlctl, model, tmp_path):
-    with serving(rlctl, model) as (process, run, client):
+def test_a_served_adapter_holds_its_cores_until_its_command_is_killed(rlctl, model, tmp_path):
+    torch.manual_seed(0)
+    config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    adapted = peft.get_peft_model(load_plain(model), config)
+    adapted.save_pretrained(tmp_path / "adapter")
+    adapted.merge_and_unload().save_pretrained(shutil.copytree(model, tmp_path / "merged"))
+    expected = greedy(tmp_path / "merged", 8)
+    assert expected != greedy(model, 8)
+    with serving(rlctl, tmp_path / "adapter") as (process, run, client):
+        assert answer(client, temperature=0, max_tokens=8) == expected
         waiting = rlctl.queue(write_recipe(tmp_path, model))
         assert until(lambda: rlctl.show(waiting)["reason"]).startswith("waiting for")
         rlctl.refuses("export", f"{run}@0", tmp_path / "export", at=run, naming=["serves"])
