@@ -1,7 +1,7 @@
 """Decides when requests that arrive one by one are worth interrupting decoding for. It affects no result.
 
-On a GPU, even a short prefill takes as long as several decode steps, because the host launches its kernels one
-at a time. An agent's calls arrive all the time, so a prefill for each arrival would leave little for decoding.
+On a GPU, even a short prefill takes as long as several decode steps, because the host launches each of its
+kernels. The calls of agents arrive all the time, and a prefill for each would leave little time for decoding.
 """
 
 _LEAST_SHARE = 0.25
