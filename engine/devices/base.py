@@ -31,8 +31,6 @@ class Device:
     """Whether kernels run asynchronously to the host."""
     decode_steps = 1
     """How many decode steps the sampler launches before it reads their tokens."""
-    prefill_steps = 0
-    """How many decode steps of a small batch take as long as the shortest prefill, where that matters."""
     logits_per_chunk = 2**25
     flops_per_byte = 4.0
     """Roughly the FLOPs of a matmul that take as long as reading a byte of memory."""

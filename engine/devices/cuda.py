@@ -19,7 +19,6 @@ class Cuda(Accelerator):
     accelerator = "gpu"
     collectives = "cpu:gloo,cuda:nccl"
     decode_steps = 8  # a completion may be decoded for twice as many steps, less one, past its end
-    prefill_steps = 10
     _traced = (ProfilerActivity.CPU, ProfilerActivity.CUDA)
 
     def __init__(self, exact: bool) -> None:

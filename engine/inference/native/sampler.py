@@ -13,7 +13,6 @@ from rlctl.engine.devices import Device
 from rlctl.engine.inference.native.kv_cache import PagedKVCache
 from rlctl.engine.inference.native.model_runner import ModelRunner, PendingTokens
 from rlctl.engine.inference.native.page_allocator import PageAllocator, size_pools
-from rlctl.engine.inference.native.prefill_pacer import PrefillPacer
 from rlctl.engine.inference.native.scheduler import Scheduler
 from rlctl.engine.inference.native.speculation.drafter import Drafter
 from rlctl.engine.kernels.attention import PAGE_SIZE, pages_for
@@ -47,8 +46,8 @@ class NativeSampler:
         )
         self._scheduler: Scheduler | None = None
         """The scheduler exists only while the KV cache is allocated."""
-        self._pacer = PrefillPacer(device.prefill_steps)
         self._unread: PendingTokens | None = None
+        self._has_extended = False
         self._lengths = deque([min(longest_sequence // 2, _FIRST_TYPICAL_LENGTH)], maxlen=settings.batch_size)
         """The lengths of the latest sequences, by which the cache is divided. They affect no result."""
 
@@ -94,15 +93,20 @@ class NativeSampler:
             return self._read(pending, self._scheduler) if pending else {}
 
     def _launch(self, scheduler: Scheduler) -> PendingTokens | None:
-        if self._pacer.allows_prefill(len(scheduler.running)):
-            if seqs := scheduler.schedule_extend():
-                with record_function("prefill"):
-                    return self._runner.extend(seqs)
-            if groups := scheduler.schedule_prefill():
-                with record_function("prefill"):
-                    return self._runner.prefill(groups)
+        """On an asynchronous device, a decode launch follows each batch of next turns, even if more wait.
+
+        The host takes far longer to launch their prefill than the device takes to run it, so the device
+        decodes meanwhile. The turns then also end at different times, and their tools overlap with decoding.
+        """
+        must_decode, self._has_extended = self._has_extended and self._device.is_async, False
+        if not must_decode and (seqs := scheduler.schedule_extend()):
+            self._has_extended = True
+            with record_function("prefill"):
+                return self._runner.extend(seqs)
+        if not must_decode and (groups := scheduler.schedule_prefill()):
+            with record_function("prefill"):
+                return self._runner.prefill(groups)
         seqs, launch = scheduler.schedule_decode(self._runner.plan_decode(scheduler.running))
-        self._pacer.count_decode(launch.steps, len(seqs), len(scheduler) - len(seqs))
         with record_function("decode"):
             return self._runner.decode(seqs, launch) if seqs else None
 
