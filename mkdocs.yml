@@ -36,6 +36,7 @@ nav:
           - guides/data.md
           - guides/rewards.md
           - guides/tools.md
+          - guides/agents.md
           - guides/sandbox.md
           - guides/evaluation.md
           - Migrating: guides/migrating.md

@@ -1,9 +1,10 @@
-"""The agent of `agent-demo`: the model picks a record to look up, and then answers a question from it.
+"""The agent of `agent-demo`: the model names a place, whose record is looked up. It then reads the record.
 
 This is an ordinary program on the `openai` client. It makes its own task from the seed.
 """
 
 import random
+import re
 
 from openai import OpenAI
 from openai.types.chat import ChatCompletionMessageParam
@@ -17,7 +18,7 @@ def run(seed: int, model: str) -> float:
     place, things = rng.choice(PLACES), rng.choice(THINGS)
     records = {name: rng.sample(range(10, 100), 2) for name in PLACES}
     client = OpenAI()
-    messages: list[ChatCompletionMessageParam] = [{"role": "system", "content": "Be brief."}]
+    messages: list[ChatCompletionMessageParam] = [{"role": "system", "content": "Answer in one sentence."}]
 
     def ask(text: str) -> str:
         messages.append({"role": "user", "content": text})
@@ -25,12 +26,11 @@ def run(seed: int, model: str) -> float:
         messages.append({"role": "assistant", "content": reply})
         return reply or ""
 
-    choice = ask(f"I count the {things} of the {place}. Which place do I look up?").lower()
-    found = next((name for name in PLACES if name in choice), PLACES[0])
-    age, count = records[found]
-    answer = ask(f"The {found} is {age} years old and has {count} {things}. How many {things}?")
-
-    expected = str(records[place][1])
-    if answer.strip(" .") == expected:
-        return 1.0
-    return 0.2 if expected in answer else 0.0
+    where = ask(f"Tom keeps his {things} at the {place}. Where does Tom keep them?").lower()
+    found = next((name for name in PLACES if name in where), None)
+    if found:
+        age, count = records[found]
+        answer = ask(f"The {found} is {age} years old and has {count} {things}. How many {things}?")
+    else:
+        answer = ask(f"There is no record of that place. How many {things}?")
+    return float(found == place and re.findall(r"\d+", answer) == [str(records[place][1])])

@@ -4,6 +4,7 @@ Once started, the driver needs nothing from the daemon, and reports everything t
 """
 
 import asyncio
+import gc
 import os
 import signal
 import socket
@@ -30,6 +31,9 @@ from rlctl.run.plan import Plan
 from rlctl.system.environment import Environment
 from rlctl.system.files import is_disk_full
 from rlctl.system.processes import DISK_FULL, LOCK_DESCRIPTOR
+
+# A step's turns all live until it ends, and a collection walks through each of their lists of tokens.
+_OBJECTS_PER_COLLECTION = 50_000
 
 
 async def drive(folder: RunFolder, attempt: int, recorder: Recorder) -> events.Ended:
@@ -104,6 +108,7 @@ async def drive(folder: RunFolder, attempt: int, recorder: Recorder) -> events.E
 
 
 def main() -> None:
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
     folder, attempt = RunFolder(Path(sys.argv[1])), int(sys.argv[2])
     os.set_inheritable(int(os.environ.pop(LOCK_DESCRIPTOR)), False)
     try:

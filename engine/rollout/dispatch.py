@@ -9,7 +9,7 @@ from rlctl.engine.common.trajectory import Completion, Key, Request
 from rlctl.engine.workers.group import WorkerGroup
 from rlctl.engine.workers.interface import Worker
 
-_DELIVERIES_PER_ITERATION = 8
+_DELIVERIES_PER_ITERATION = 2
 
 
 @dataclass

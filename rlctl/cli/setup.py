@@ -57,7 +57,7 @@ def recipes(
     *,
     json: Json = False,
 ) -> None:
-    """List the shipped recipes, or print one."""
+    """List the shipped recipes, or print a recipe or its agent."""
     paths = shipped.paths()
     if name is None:
         recipes = sorted(map(shipped.summarize, paths.values()), key=lambda recipe: not recipe.laptop)
@@ -66,6 +66,13 @@ def recipes(
         else:
             rows = ((row.name, row.algorithm, "yes" if row.laptop else "no", row.summary) for row in recipes)
             print_table(("name", "algorithm", "laptop", "summary"), rows)
+        return
+    if name in shipped.agents():
+        source = shipped.agents()[name].read_text(encoding="utf-8")
+        if json:
+            print_json({"name": name, "text": source})
+        else:
+            echo(source.removesuffix("\n"))
         return
     if name not in paths:
         raise BadInput(name, "no recipe of this name is shipped", f"Use one of: {', '.join(paths)}.")

@@ -25,7 +25,6 @@ from rlctl.system.files import write_atomically
 
 _FORMAT = 2
 _CHECKSUM_BYTES = 32
-_REQUEST_FIELDS = ("key", "prompt", "max_tokens", "temperature", "model", "may_continue", "alone")
 _LOCATION_KEYS = {"path", "revision", "devices_per_node"}  # a reward model counts by its fingerprint
 
 
@@ -98,10 +97,9 @@ class SampleCache:
         self._write(path, stored)
 
     def _trajectories_path(self, requests: Sequence[Request], rows: Sequence[Prompt]) -> Path:
-        keys = [{name: getattr(request, name) for name in _REQUEST_FIELDS} for request in requests]
         if self._agent_key:
-            return self._path("episodes", [self._agent_key, keys, [row.fields for row in rows]])
-        return self._path("replies", keys)
+            return self._path("episodes", [self._agent_key, requests, [row.fields for row in rows]])
+        return self._path("replies", requests)
 
     def read_scores(self, inputs: Sequence[RewardInput]) -> list[Score]:
         return list(self._read(self._path("scores", [self._reward_key, inputs]), list[Score]))

@@ -20,6 +20,11 @@ def paths() -> dict[str, Path]:
     return dict(sorted((path.stem, path) for path in SHIPPED.glob("*.toml")))
 
 
+def agents() -> dict[str, Path]:
+    """Return the Python files that shipped recipes name, by their file names."""
+    return {path.name: path for path in SHIPPED.glob("[!_]*.py")}
+
+
 def summarize(path: Path) -> Summary:
     text = path.read_text(encoding="utf-8")
     algorithm = tomllib.loads(text).get("algorithm", {}).get("type", "grpo")
