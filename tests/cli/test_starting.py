@@ -99,6 +99,12 @@ def test_recipes_lists_every_shipped_one(command):
     assert "quickstart" in command("recipes", "../pyproject", status=2).err
 
 
+def test_a_shipped_agent_is_found_beside_its_recipe_and_can_be_printed(command):
+    agent = ROOT / "recipes" / "agent_demo.py"
+    assert agent.samefile(recipe_file.load("agent-demo").agent.path)
+    assert command("recipes", "agent_demo.py").out == agent.read_text()
+
+
 @pytest.mark.parametrize("name", SHIPPED)
 def test_a_shipped_recipe_is_printed_whole_and_is_valid(name, command, editor, tmp_path):
     text, shown = command("recipes", name).out, json.loads(command("recipes", name, "--json").out)

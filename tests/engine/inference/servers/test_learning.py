@@ -1,4 +1,4 @@
-"""The quickstart on the real vLLM and SGLang, through `rlctl submit`. `make test-servers` runs these."""
+"""The quickstart and an agent on the real vLLM and SGLang, through `rlctl submit`. `make test-servers` runs these."""
 
 import json
 import os
@@ -9,6 +9,7 @@ import pytest
 
 from tests.daemon.test_ranks import assert_on_loopback_only
 from tests.support import servers
+from tests.support.agents import LIBRARIES, agent_recipe, make_adder
 from tests.support.cli import is_gone, pid_of, until
 
 STEPS = 8
@@ -56,3 +57,14 @@ def test_the_model_learns_on_policy_and_the_trainer_outlives_the_server(
     assert len(gaps) == STEPS and max(gaps) < 1e-3
     assert 0 < accepted[-1] <= 1 if speculation == "ngram" else accepted == [None] * STEPS
     assert [line for line in rlctl.notes.read_text().splitlines() if line.startswith("BLOCKED")] == []
+
+
+@pytest.mark.parametrize("engine", [servers.on_real(engine) for engine in servers.ENGINES])
+def test_an_agent_with_parallel_calls_and_a_stop_string_trains_on_policy(engine, own_rlctl, tmp_path):
+    rollout = {"engine": engine, "python": servers.real(engine), "true_on_policy": None}
+    model = make_adder(tmp_path / "model")
+    run = own_rlctl.submit(agent_recipe(tmp_path / "agent", model, LIBRARIES["openai"], rollout=rollout))
+    own_rlctl("wait", run)
+    steps = own_rlctl.json("metrics", run)
+    assert [(step["episode/turns"], step["reward/errors"]) for step in steps] == [(3, 0), (3, 0)]
+    assert max(step["logprob_gap/max"] for step in steps) < 1e-3
