@@ -1,4 +1,4 @@
-"""The quickstart and an agent on the real vLLM and SGLang, through `rlctl submit`. `make test-servers` runs these."""
+"""The quickstart and an agent on the real vLLM and SGLang. `make test-servers` runs these."""
 
 import json
 import os
