@@ -7,9 +7,8 @@ from typing import Annotated
 
 from pydantic import Field
 
-from rlctl.rewards.agent import AgentReward
 from rlctl.rewards.code import CodeReward
-from rlctl.rewards.environment import EnvironmentReward
+from rlctl.rewards.episode import AgentReward, EnvironmentReward
 from rlctl.rewards.exact import ExactReward
 from rlctl.rewards.judge import JudgeReward
 from rlctl.rewards.length import LengthReward
