@@ -100,8 +100,11 @@ class AgentRecord:
     calls: list[AgentCall]
     last_completion: str
     last_completion_tokens: int
-    conversations: list[dict[str, Any]]
-    """For each sequence, its `messages` and any `tools`, as in a row for SFT."""
+    first_messages: Messages
+    """The texts of the first call's messages, without tool calls and their results."""
+    conversations: list[str]
+    """For each sequence, its `messages` and any `tools`, as in a row for SFT. Each is JSON text, since a
+    call may have an integer that is too large for MessagePack."""
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import islice, takewhile
+from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -52,9 +52,7 @@ class Prompt:
         """Give an agent's row its episode's first prompt. A row's own messages stay, for judges to read."""
         if not (episode.agent and episode.segments):
             return self
-        first = episode.agent.conversations[0]["messages"]
-        opening = list(takewhile(lambda message: message["role"] != "assistant", first))
-        return replace(self, tokens=episode.prompt, messages=self.messages or opening)
+        return replace(self, tokens=episode.prompt, messages=self.messages or episode.agent.first_messages)
 
     is_seeded: bool = False
     """Whether the row is empty, for lack of a data file, so that the task comes from the seed alone."""

@@ -60,7 +60,9 @@ def _rows(chosen: Rollout, rejected: list[Trajectory]) -> list[dict[str, object]
         "rewards": chosen.score.parts,
     }
     agent = chosen.trajectory.agent
-    return [conversation | facts for conversation in (agent.conversations if agent else [row])]
+    return [
+        conversation | facts for conversation in (map(json.loads, agent.conversations) if agent else [row])
+    ]
 
 
 @contextmanager

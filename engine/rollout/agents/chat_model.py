@@ -143,16 +143,16 @@ class ChatModel:
         show: Callable[[Choice], None] | None = None,
     ) -> Generation:
         """Sample choice `index` after a rendered conversation. `show` is given the text as it grows."""
+        open_block = self._renderer.open_block(context)
         opening: list[int] = []
         if names := replies.required_tools(request):
             with self._rendering(request):
-                opening = self._conversations.call_opening(list(map(self._sanitize, names)))
+                opening = self._conversations.call_opening(list(map(self._sanitize, names)), open_block)
         prompt = context + opening
         room = self._context_tokens - len(prompt)
         if room < 1:
             raise self._overflow(f"{len(prompt)} tokens")
         limit = min(room, self._max_completion_tokens, request.max_tokens or room)
-        open_block = self._renderer.open_block(context)
 
         def text_of(tokens: list[int]) -> str:
             ends_turn = bool(tokens) and tokens[-1] in self._renderer.stop_tokens

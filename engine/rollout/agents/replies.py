@@ -64,11 +64,19 @@ def _parse_answer(
         return Reply(ChatMessage("assistant", "", reasoning, (forced,)), False, 1)
     kept = calls if request.parallel_tool_calls else calls[:1]
     tool_calls = tuple(
-        ToolCall(f"call_{id}{index}", call.name, json.dumps(call.arguments, ensure_ascii=False))
+        ToolCall(
+            f"call_{id}{index}",
+            *map(_escape_surrogates, (call.name, json.dumps(call.arguments, ensure_ascii=False))),
+        )
         for index, call in enumerate(kept)
     )
     is_whole = len(kept) == len(turn.calls)
     return Reply(ChatMessage("assistant", turn.text, reasoning, tool_calls), is_whole, malformed, kept)
+
+
+def _escape_surrogates(text: str) -> str:
+    """Write half a surrogate pair as the JSON escape that the model wrote, since UTF-8 cannot encode it."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 def partial_message(text: str, request: ChatRequest, tool_format: Format) -> ChatMessage:

@@ -4,15 +4,16 @@ The turns form a tree, in which a turn's parent is the turn that it extends. Eac
 sequence. In any other sequence that passes through that turn, the turn is part of the prompt.
 """
 
+import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from rlctl.engine.chat.messages import REASONING_KEYS
 from rlctl.engine.chat.renderer import Renderer
-from rlctl.engine.common.trajectory import AgentRecord, Key, Trajectory
+from rlctl.engine.common.trajectory import AgentRecord, Key, Messages, Trajectory
 from rlctl.engine.endpoint.types import ChatRequest
 from rlctl.engine.rollout.agents import history
 from rlctl.engine.rollout.agents.chat_model import Generation
@@ -111,6 +112,7 @@ def as_trajectory(
         _calls(made, refusals, sequences, added),
         last.visible_text if last else "",
         len(last.completion.tokens) if last else 0,
+        _texts(made[0].request, redact) if made else [],
         [_conversation(sequence[-1], redact) for sequence in sequences],
     )
     finish = last.completion.finish if last else "stop"
@@ -143,10 +145,15 @@ def _calls(
     ]
 
 
-def _conversation(turn: Turn, redact: Callable[[str], str]) -> dict[str, Any]:
+def _texts(request: ChatRequest, redact: Callable[[str], str]) -> Messages:
+    spoken = (message for message in request.messages if message.role != "tool" and not message.tool_calls)
+    return [{"role": message.role, "content": redact(message.content)} for message in spoken]
+
+
+def _conversation(turn: Turn, redact: Callable[[str], str]) -> str:
     messages = history.template_messages([*turn.request.messages, turn.generation.reply.message], redact)
     for message in messages:
         for name in REASONING_KEYS[1:]:
             message.pop(name, None)
     tools = history.escaped(history.shown_tools(turn.request), redact)
-    return {"messages": messages, "tools": tools} if tools else {"messages": messages}
+    return json.dumps({"messages": messages, "tools": tools} if tools else {"messages": messages})

@@ -10,11 +10,14 @@ import transformers
 
 from rlctl.config.recipe import Recipe
 from rlctl.engine.chat.renderer import Renderer
-from rlctl.engine.common.trajectory import Completion, Key, Request
+from rlctl.engine.common.trajectory import Completion, Key, Request, Trajectory, pack, unpack
+from rlctl.engine.data.prompts import Prompt
 from rlctl.engine.endpoint.types import ApiError, ChatMessage, ChatRequest, ToolCall
+from rlctl.engine.rollout.agents.call_watch import CallWatch
 from rlctl.engine.rollout.agents.chat_model import ChatModel
 from rlctl.engine.rollout.agents.episode import AgentEpisode, TooManyRefusals
 from rlctl.engine.rollout.agents.sequences import as_trajectory
+from rlctl.system import liveness
 from tests.support import dialogues
 from tests.support.dialogues import Family, chatml
 from tests.support.models import make_tokenizer
@@ -320,3 +323,72 @@ async def test_a_secret_in_a_request_reaches_neither_the_tokens_nor_the_record()
     stage.episode.note_refusal(ApiError("hunter2"))
     assert stage.sequences()[0].count("***") == 5
     assert "hunter2" not in repr(stage.trajectory())
+
+
+async def test_a_required_call_closes_the_thinking_that_a_template_opens_after_a_result():
+    stage = Stage(in_turn("a:1}<tool_call|><|tool_response>"), dialogues.GEMMA)
+    calling = ChatMessage("assistant", "", "", (ToolCall("p", "add", "{}"),))
+    messages = user("Go."), calling, ChatMessage("tool", "2", tool_call_id="p")
+    reply = await stage.ask(*messages, tools=[tool("add")], tool_choice="required")
+    assert [call[1:] for call in reply.tool_calls] == [("add", '{"a": 1}')]
+    assert "<|channel>thought\n<channel|><|tool_call>call:add{«" in stage.sequences()[0]
+
+
+@pytest.mark.parametrize(
+    ("family", "stop", "following"),
+    [
+        ("GLM", "<|user|>", "B"),
+        ("GLM", "</s>", "<|user|>B"),
+        ("GLM", "<|observation|>", "<|user|>B"),
+        ("GEMMA", "</s>", "<|turn>user:B"),
+        ("GEMMA", "<|tool_response>", "<turn|><|turn>user:B"),
+    ],
+)
+async def test_a_users_message_keeps_its_role_whichever_token_ended_the_turn(family, stop, following):
+    stage = Stage(lambda prompt, key: f"Yes{stop}", getattr(dialogues, family))
+    await stage.ask(user("A"), await stage.ask(user("A")), user("B"))
+    assert f"«Yes{stop}»{following}" in stage.sequences()[0]
+
+
+async def test_opening_system_messages_are_joined_for_a_template_that_takes_only_one():
+    only_first = Family(
+        PLAIN.template.replace("in messages", "in messages if m.role != 'system' or m == messages[0]")
+    )
+    for family, expected in ((only_first, "<s>system:S\n\nT</s>"), (PLAIN, "<s>system:S</s><s>system:T</s>")):
+        stage = Stage(by_key, family)
+        await stage.ask(ChatMessage("system", "S"), ChatMessage("system", "T"), user("A"))
+        assert stage.sequences()[0].startswith(f"{expected}<s>user:A")
+
+
+async def test_a_call_with_half_a_surrogate_pair_or_a_huge_number_is_answered_and_can_be_stored():
+    calls = [("add\\ud83d", '{"a": "\\ud83d"}'), ("add", f'{{"a": {10**30}}}')]
+    text = "".join(
+        f'<tool_call>{{"name": "{name}", "arguments": {text}}}</tool_call>' for name, text in calls
+    )
+    stage = Stage(in_turn(f"{text}</s>"))
+    reply = await stage.ask(user("A"), tools=[tool("add")])
+    assert [call[1:] for call in reply.tool_calls] == calls
+    assert unpack(pack(stage.trajectory()), Trajectory).agent == stage.trajectory().agent
+
+
+async def test_a_judge_reads_the_first_calls_messages_with_their_examples_and_not_a_sub_agents():
+    stage = Stage(by_key)
+    opening = [user("An example"), ChatMessage("assistant", "Its answer"), user("The task")]
+    await stage.ask(*opening)
+    await stage.ask(user("Sub"))
+    played = Prompt(1, [], None).as_played(stage.trajectory())
+    assert [message["content"] for message in played.messages] == ["An example", "Its answer", "The task"]
+
+
+async def test_an_agent_at_work_counts_as_progress_and_its_wait_for_the_model_does_not():
+    def is_progressing():
+        return liveness.progress() != liveness.progress()
+
+    seen = []
+    stage = Stage(lambda prompt, key: f"{seen.append(is_progressing())}</s>")
+    watch = CallWatch(stage.episode, 3600)
+    with watch.counting():
+        seen.append(is_progressing())
+        assert [result async for result in watch.complete(ChatRequest([user("A")]))]
+        seen.append(is_progressing())
+    assert [*seen, is_progressing()] == [True, False, True, False]
