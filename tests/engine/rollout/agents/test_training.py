@@ -131,7 +131,7 @@ def test_rft_trains_on_every_sequence_of_a_selected_episode_and_resumes_from_its
             rollout={"true_on_policy": None},
         )
     )
-    first = local.crash(folder, after=1)
+    first = local.crash(folder, after=3)  # a pause is also looked for before each of the two batches
     selected = [sample for sample in first.samples(1) if sample.selection == "selected"]
     calls = [call for sample in selected for call in sample.calls]
     assert len(selected) == 2
