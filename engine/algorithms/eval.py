@@ -19,6 +19,7 @@ from rlctl.engine.algorithms.step import Step, StepOutput
 from rlctl.engine.common.concurrency import gather_or_cancel
 from rlctl.engine.common.trajectory import pack, unpack
 from rlctl.engine.data.prompts import Prompt
+from rlctl.rewards.types import Truth
 from rlctl.run.folder import RunFolder
 from rlctl.run.plan import Plan
 from rlctl.system.files import write_atomically
@@ -71,6 +72,9 @@ class EvaluationOnly(Algorithm[EvalSettings]):
             if rollout.score.error or stored.code_version != self._code_version
         ]
         groups = stored.groups
+        for prompt, group in zip(prompts[first : first + len(groups)], groups, strict=True):
+            for rollout in group:
+                rollout.prompt = replace(prompt, tokens=rollout.prompt.tokens)
         if not groups or (outdated and recipe.plays_episodes):  # an episode depends on the user's code too
             batch = prompts[first : first + (len(groups) or count)]
             groups = await generate_eval_groups(self.context, recipe, batch, 0, first)
@@ -95,7 +99,11 @@ def _read(path: Path) -> _StoredBatch:
 
 
 def _write(path: Path, code_version: str, groups: Groups) -> None:
-    storable = [
-        [replace(rollout, score=without_error_text(rollout.score)) for rollout in group] for group in groups
-    ]
+    storable = [list(map(_storable, group)) for group in groups]
     write_atomically(path, pack(_StoredBatch(code_version, storable)))
+
+
+def _storable(rollout: Rollout) -> Rollout:
+    """Leave out the row, which the run has anyway, and whose integers may be too large for MessagePack."""
+    prompt = Prompt(rollout.prompt.row, rollout.prompt.tokens, Truth(None, None, None))
+    return replace(rollout, prompt=prompt, score=without_error_text(rollout.score))

@@ -46,7 +46,16 @@ class RewardErrors:
 
     def failure(self, step: int, scope: str) -> TooManyRewardErrors:
         assert self.example
-        completion = truncate_at_word(self.example.trajectory.text, _SHOWN_CHARACTERS)
+        trajectory = self.example.trajectory
+        if trajectory.agent and trajectory.error:
+            return TooManyRewardErrors(
+                f"agent, at step {step}",
+                f"{self.errors} of {self.samples} episodes {scope} failed. "
+                f"For row {self.example.prompt.row}:\n{trajectory.error}",
+                "Fix the agent, so that it gives a low reward for what the model gets wrong. "
+                "`rlctl samples RUN` shows its calls. Then `rlctl resume RUN --reload-code`.",
+            )
+        completion = truncate_at_word(trajectory.final_text, _SHOWN_CHARACTERS)
         return TooManyRewardErrors(
             f"reward, at step {step}",
             f"{self.errors} of {self.samples} completions {scope} failed to score. "

@@ -70,20 +70,9 @@ class ConversationRenderer:
             text = self._template.after_turn(later)
         if not all(entry["content"].strip() in text for entry in later if entry["content"]):
             return None
-        if self._renderer.templated and (stop_token is None or not (calls or self._ends_turn(stop_token))):
-            tokens = self._renderer.encode(text, opening=False)
-            return tokens[1:] if tokens[:1] == [stop_token] else tokens
-        return self._renderer.encode_after_stop(text, stop_token)
-
-    def _ends_turn(self, stop_token: int) -> bool:
-        """Whether a stop token can replace the template's, which in GLM's is the next message's role."""
-        opens_results = self._renderer.decode([stop_token], special=True) == self._template.format.result_mark
-        return self._closes_turns and not opens_results
-
-    @cached_property
-    def _closes_turns(self) -> bool:
-        text = self._renderer.try_apply([_QUESTION, {"role": "assistant", "content": SENTINEL}], None, False)
-        return not text.rstrip().endswith(SENTINEL)
+        if calls and stop_token is not None:
+            return self._renderer.encode_after_stop(text, stop_token)
+        return self._renderer.encode_after_answer(text, stop_token)
 
     def call_opening(self, names: Sequence[str], open_block: str) -> list[int]:
         """Tokenize what every call of these tools begins with, so that a completion has to be a call.

@@ -92,7 +92,7 @@ class Renderer:
         self.stop_tokens = sorted({*self.stop_tokens, *call_stops})
         try:
             if self._has_tools:
-                self.between_turns("user", ["a"])
+                self.between_turns("user", ["a"], None)
             if self._calls_tools:
                 self.after_calls([Call("first", {}), Call("second", {})], ["a", "b"], 0, None)
         except Exception as error:  # a template can raise anything
@@ -223,14 +223,14 @@ class Renderer:
             raise ValueError("it gave no tokens")
         return tokens
 
-    def between_turns(self, role: str, contents: list[str]) -> list[int]:
+    def between_turns(self, role: str, contents: list[str], stop_token: int | None) -> list[int]:
         """Tokenize these messages as they stand between a turn's stop token and the model's next turn.
 
         They are rendered after a placeholder turn, so nothing that the model wrote is encoded again.
         """
         escaped = [self.escape_special_tokens(content) for content in contents]
         messages = [{"role": role, "content": content} for content in escaped]
-        return self.encode_after_stop(self.tool_template.after_turn(messages), None)
+        return self.encode_after_answer(self.tool_template.after_turn(messages), stop_token)
 
     def after_calls(
         self, calls: Sequence[Call | MalformedCall], results: list[str], turn: int, stop_token: int | None
@@ -238,6 +238,24 @@ class Renderer:
         """Like `between_turns`, but for the results of the calls in a turn that ended with `stop_token`."""
         escaped = [self.escape_special_tokens(result) for result in results]
         return self.encode_after_stop(self.tool_template.after_calls(calls, escaped, turn), stop_token)
+
+    def encode_after_answer(self, text: str, stop_token: int | None) -> list[int]:
+        """Tokenize what follows a turn without calls. The template's end of the turn is kept if the model's
+        `stop_token` cannot stand for it: GLM's is the next message's role, and a cut-off turn has none."""
+        if self.templated and (
+            stop_token is None or not self._closes_turns or self._opens_results(stop_token)
+        ):
+            tokens = self.encode(text, opening=False)
+            return tokens[1:] if tokens[:1] == [stop_token] else tokens
+        return self.encode_after_stop(text, stop_token)
+
+    def _opens_results(self, token: int) -> bool:
+        return token == self._added_tokens.get(self.tool_template.format.result_mark)
+
+    @cached_property
+    def _closes_turns(self) -> bool:
+        probe = [{"role": "user", "content": "Go."}, {"role": "assistant", "content": SENTINEL}]
+        return not self.try_apply(probe, None, False).rstrip().endswith(SENTINEL)
 
     def encode_after_stop(self, text: str, stop_token: int | None) -> list[int]:
         """Tokenize a text that begins with the end of a turn, without that end, which the model wrote."""

@@ -150,7 +150,7 @@ class EpisodeRunner:
                 calls[: len(truncated)], truncated, turn, completion.tokens[-1]
             )
         else:
-            observed = self._renderer.between_turns("user", truncated)
+            observed = self._renderer.between_turns("user", truncated, completion.tokens[-1])
         if len(completion.tokens) + len(observed) >= remaining:
             return "length"
         start = len(episode.text)

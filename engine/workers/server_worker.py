@@ -150,6 +150,7 @@ class ServerWorker(RolloutWorker, Teacher):
     def sleep(self) -> None:
         """Free the devices for the trainers."""
         if not self._asleep:
+            self.sample({}, [*self._waiting, *self._running])  # these are calls that their agents abandoned
             self._run(self._backend.sleep())
             self._asleep = ["kv_cache", "weights"]
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from rlctl.engine.chat.tool_calls import Call, Format, parameter_schemas, parse_turn
-from rlctl.engine.endpoint.types import ChatMessage, ChatRequest, ToolCall
+from rlctl.engine.endpoint.types import ApiError, ChatMessage, ChatRequest, ToolCall
 from rlctl.engine.rollout.agents.history import shown_tools
 from rlctl.text.thinking import CLOSE, OPEN
 
@@ -53,7 +53,10 @@ def _parse_answer(
     if not shown_tools(request):
         return Reply(as_text, True)
 
-    turn = parse_turn(answer, tool_format, parameter_schemas(request.tools))
+    try:
+        turn = parse_turn(answer, tool_format, parameter_schemas(request.tools))
+    except (TypeError, AttributeError) as error:  # some formats read their arguments' types from the schema
+        raise ApiError(f"One of the `tools` has an invalid JSON schema: {error}", param="tools") from None
     calls = [call for call in turn.calls if isinstance(call, Call)]
     malformed = len(turn.calls) - len(calls)
     if not calls:

@@ -88,3 +88,13 @@ def test_a_column_that_cannot_group_is_refused(model, tmp_path):
     ):
         with refused(place, repr(column), value):
             local.stage(evaluating(tmp_path, model, rows, group_by=column))
+
+
+def test_an_answer_may_be_an_integer_of_more_than_64_bits(model, tmp_path):
+    code = pure(
+        "def compute_score(data_source, solution_str, ground_truth, extra_info): return ground_truth % 7"
+    )
+    tables = {"algorithm": {"type": "eval"}, "data": {"train": None, "eval": "rows.jsonl"}, "train": None}
+    tables["rollout"] = {"prompts_per_step": None, "samples_per_prompt": None}
+    result = local.run(write_recipe(tmp_path, model, code, [{"question": "?", "answer": 10**30}], **tables))
+    assert result.metrics[0]["eval/reward"] == 1  # 10**6 is 1 modulo 7

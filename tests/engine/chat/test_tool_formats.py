@@ -189,3 +189,14 @@ def test_a_run_keeps_the_format_that_its_stored_prompts_ask_for(tmp_path, monkey
     turn = '<tool_call>{"name": "add", "arguments": {"a": 12}}</tool_call></s>'
     (sample,) = evaluate(None, monkeypatch, tokenizer, [turn, "12</s>"])
     assert sample.observations[0].texts == ["12"]
+
+
+@pytest.mark.parametrize(("stop", "observed"), [("<|user|>", "heard 1"), ("</s>", "<|user|>heard 1")])
+def test_an_observation_has_its_role_whichever_stop_token_ended_the_turn(
+    stop, observed, tmp_path, monkeypatch
+):
+    """GLM's template does not close a turn. Its usual stop token is the next message's role."""
+    tokenizer = make_family_model(tmp_path / "model", dialogues.GLM)
+    recipe = evaluation_recipe(tmp_path, [environment(turns=2, width=0)])
+    (sample,) = evaluate(recipe, monkeypatch, tokenizer, [f"a{stop}", "b</s>"])
+    assert tokenizer.decode(sample.segments[2].tokens) == f"{observed}<|assistant|>"

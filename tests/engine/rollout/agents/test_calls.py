@@ -392,3 +392,11 @@ async def test_an_agent_at_work_counts_as_progress_and_its_wait_for_the_model_do
         assert [result async for result in watch.complete(ChatRequest([user("A")]))]
         seen.append(is_progressing())
     assert [*seen, is_progressing()] == [True, False, True, False]
+
+
+async def test_a_schema_that_the_parser_cannot_read_is_refused_and_does_not_end_the_run():
+    stage, broken = Stage(in_turn(CALLS["QWEN_XML"][0]), dialogues.QWEN_XML), tool("add")
+    broken["function"]["parameters"]["properties"]["a"] = {"$ref": 5}
+    with pytest.raises(ApiError, match="invalid JSON schema"):
+        await stage.ask(user("A"), tools=[broken])
+    assert not stage.episode.failure.done()

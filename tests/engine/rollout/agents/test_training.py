@@ -162,6 +162,13 @@ def test_an_evaluation_on_the_transformers_fallback_resumes_with_its_stored_epis
     assert unbroken.metrics[0]["eval/reward"] == fmean(rewards) and len(rewards) == 6
 
 
+def test_a_run_whose_agents_all_crash_fails_with_the_agents_error(model, tmp_path):
+    rows = [{"question": "1", "answer": "crash"}]
+    result = local.run(agent_recipe(tmp_path, model, BRANCHING, rows=rows, data=SMALL), may_fail=True)
+    assert result.state == "failed" and result.end.reason.startswith("agent, at step 1")
+    assert "KeyError: 'lost'" in result.end.reason
+
+
 def test_an_agent_trains_beside_a_server_as_on_the_trainers_own_sampler(model, tmp_path):
     """A native sampler plays the server's part."""
     recipe = agent_recipe(tmp_path, model, BRANCHING, data=SMALL, rollout={"true_on_policy": None})
