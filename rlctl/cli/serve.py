@@ -3,7 +3,7 @@
 import contextlib
 import json as json_module
 import signal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter, validators
@@ -88,7 +88,10 @@ def serving_run(
 
     with contextlib.ExitStack() as stack:
         # A shell's background job starts with SIGINT ignored.
-        handlers = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: terminate}
+        handlers: dict[int, Callable[..., object]] = {
+            signal.SIGINT: signal.default_int_handler,
+            signal.SIGTERM: terminate,
+        }
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
             handlers[signal.SIGHUP] = terminate
         for number, handler in handlers.items():

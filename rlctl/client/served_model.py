@@ -50,9 +50,9 @@ class ServedModel:
 
     def recipe(self, overrides: list[str], *, is_chat: bool) -> Recipe:
         """Return the recipe of the run that serves the model. Like an evaluation, that run trains nothing."""
-        table = self.table | {"algorithm": {"type": "eval"}}
+        table: dict[str, Any] = self.table | {"algorithm": {"type": "eval"}}
         table["name"] = "serve-" + re.sub(r"[^\w.+-]+", "-", self.name)[-58:]
-        table.setdefault("rollout", {})["max_batch_size"] = 1 if is_chat else _BATCH_SIZE
+        table["rollout"] = table.get("rollout", {}) | {"max_batch_size": 1 if is_chat else _BATCH_SIZE}
         keys = recipe_file.change(table, overrides, Path.cwd())
         for key in keys:
             if not any(f"{key}.".startswith(f"{known}.") for known in _SETTABLE):

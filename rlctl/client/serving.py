@@ -84,6 +84,7 @@ def served(
         ):
             plan = _stage(folder, model, recipe, serving, cluster, context_tokens)
             write_atomically(folder.api_key, api_key.encode())
+        assert isinstance(client.where, Home)  # a remote client has been refused
         stack.callback(_remove, client.where, folder)
         lock = locks.try_lock(folder.command_lock)
         assert lock is not None

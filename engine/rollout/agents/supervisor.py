@@ -96,7 +96,8 @@ def _play(connection: socket.socket, program: Program, request: Request) -> Repo
         signal.set_wakeup_fd(signals.writer)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         while not _has_exited(agent):
-            readable, _, _ = select.select([connection, *pipes], [], [])
+            watched: list[Any] = [connection, *pipes]
+            readable, _, _ = select.select(watched, [], [])
             if connection in readable:
                 break
             for pipe in readable:
