@@ -64,6 +64,8 @@ def judge_exit(
     lines = [clean(f"the agent {cause}")]
     if calls.last_refusal:
         lines.append(clean(f"The last call that was refused: {calls.last_refusal.message}"))
+        if calls.last_refusal.code == "context_length_exceeded":
+            lines.append("Raise data.max_prompt_tokens for a longer context.")
     if report.stderr:
         lines.append(f"Its stderr ends:\n{clean(report.stderr)[-_STDERR_CHARACTERS:]}")
     return AgentExit(None, "\n".join(lines))

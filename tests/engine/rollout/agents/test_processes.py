@@ -207,7 +207,7 @@ raise ValueError("hunter2")"""
 
 async def test_only_time_without_a_call_counts_and_refused_calls_do_not_restart_it(start):
     async def refuse(_):
-        raise ApiError("No more.")
+        raise ApiError("No more.", code="context_length_exceeded")
 
     retrying = "while True:\n try: ask()\n except OSError: time.sleep(0.05)"
     async with start(FUNCTION | {"timeout_seconds": 1.5}) as agents:
@@ -222,7 +222,7 @@ async def test_only_time_without_a_call_counts_and_refused_calls_do_not_restart_
         )
     assert waiting == (0.5, None) and not is_running(m.heard[0])
     assert_names(hung.error, "agent.timeout_seconds", "stuck")
-    assert_names(refused_.error, "agent.timeout_seconds", "No more.")
+    assert_names(refused_.error, "agent.timeout_seconds", "No more.", "data.max_prompt_tokens")
 
 
 async def test_no_process_outlives_its_episode_however_the_episode_ends(start):
