@@ -84,7 +84,7 @@ def agent_recipe(folder, model, source, **tables):
         "agent": {"path": "agent.py"},
         "reward": [{"type": "agent"}],
         "data": {"max_prompt_tokens": 1500},
-        "rollout": {"prompts_per_step": 1, "samples_per_prompt": 3, "true_on_policy": True},
+        "rollout": {"prompts_per_step": 1, "samples_per_prompt": 3},
         "train": {"steps": 2},
     }
     for name, keys in tables.items():

@@ -22,8 +22,8 @@ class Rollout(Engine):
     """The most completions that one device decodes at once."""
     true_on_policy: Auto | bool = "auto"
     """Whether the sampler's log-probabilities equal the trainer's, bit for bit. `auto` turns this on where it
-    costs under 5%. `true` is refused where it cannot hold, and fails the run at any gap. `false` is the
-    fastest."""
+    costs under 5%, and for an agent. `true` is refused where it cannot hold, and fails the run at any gap.
+    `false` is the fastest."""
     max_staleness_steps: Annotated[int, Field(ge=0, le=64)] = 0
     """For asynchronous training, how many steps generation may run ahead of training. No token is trained on
     more than this many steps after it was sampled. This needs `devices_per_node`."""

@@ -61,7 +61,7 @@ def test_the_model_learns_on_policy_and_the_trainer_outlives_the_server(
 
 @pytest.mark.parametrize("engine", [servers.on_real(engine) for engine in servers.ENGINES])
 def test_an_agent_with_parallel_calls_and_a_stop_string_trains_on_policy(engine, own_rlctl, tmp_path):
-    rollout = {"engine": engine, "python": servers.real(engine), "true_on_policy": None}
+    rollout = {"engine": engine, "python": servers.real(engine)}
     model = make_adder(tmp_path / "model")
     run = own_rlctl.submit(agent_recipe(tmp_path / "agent", model, LIBRARIES["openai"], rollout=rollout))
     own_rlctl("wait", run)

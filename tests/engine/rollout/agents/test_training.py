@@ -121,15 +121,7 @@ def test_rft_trains_on_every_sequence_of_a_selected_episode_and_resumes_from_its
     algorithm |= {"outcome_threshold": -1, "keep_truncated": True}
     train = {"steps": None, "batch_size": 2}
     folder = local.stage(
-        agent_recipe(
-            tmp_path,
-            model,
-            BRANCHING,
-            algorithm=algorithm,
-            train=train,
-            data=SMALL,
-            rollout={"true_on_policy": None},
-        )
+        agent_recipe(tmp_path, model, BRANCHING, algorithm=algorithm, train=train, data=SMALL)
     )
     first = local.crash(folder, after=3)  # a pause is also looked for before each of the two batches
     selected = [sample for sample in first.samples(1) if sample.selection == "selected"]
@@ -152,7 +144,7 @@ def test_an_evaluation_on_the_transformers_fallback_resumes_with_its_stored_epis
         "data": SMALL | {"train": None, "eval": "rows.jsonl"},
         "train": None,
     }
-    tables["rollout"] = dict.fromkeys(("prompts_per_step", "samples_per_prompt", "true_on_policy"))
+    tables["rollout"] = dict.fromkeys(("prompts_per_step", "samples_per_prompt"))
     tables["rollout"]["max_batch_size"] = 3
     folder = local.stage(agent_recipe(tmp_path, model_of("gpt2"), BRANCHING, **tables))
     unbroken = local.attempt(local.copy_of(folder))
@@ -171,7 +163,7 @@ def test_a_run_whose_agents_all_crash_fails_with_the_agents_error(model, tmp_pat
 
 def test_an_agent_trains_beside_a_server_as_on_the_trainers_own_sampler(model, tmp_path):
     """A native sampler plays the server's part."""
-    recipe = agent_recipe(tmp_path, model, BRANCHING, data=SMALL, rollout={"true_on_policy": None})
+    recipe = agent_recipe(tmp_path, model, BRANCHING, data=SMALL)
     python = servers.replaying(servers.RECORDED / "vllm-qwen3.json.gz", tmp_path)
     with mock.patch.object(roles, "ServerWorker", FakeServerWorker):
         served = local.run(recipe, "rollout.engine=vllm", f"rollout.python={python}")
