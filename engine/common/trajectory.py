@@ -141,9 +141,9 @@ class Trajectory:
     @property
     def sequences(self) -> list["Trajectory"]:
         """Split the episode into its sequences, each with its part of the arrays."""
-        starts = [index for index, segment in enumerate(self.segments) if segment.role == "prompt"]
-        if len(starts) == 1 and not self.agent:
+        if not self.agent:  # a supervised example has a prompt segment for each of the user's turns
             return [self]
+        starts = [index for index, segment in enumerate(self.segments) if segment.role == "prompt"]
         sequences = []
         offset = 0
         for start, end in pairwise([*starts, len(self.segments)]):
@@ -188,7 +188,7 @@ class Trajectory:
 
     @property
     def response_length(self) -> int:
-        return sum(len(segment.tokens) for segment in self.segments if segment.role != "prompt")
+        return sum(len(segment.tokens) for sequence in self.sequences for segment in sequence.segments[1:])
 
     @property
     def packed_arrays(self) -> dict[str, bytes]:

@@ -35,7 +35,10 @@ class SelectionWriter:
         rejected = [rollout.trajectory for rollout in group if rollout.selection == "rejected"]
         self.count += len(selected)
         self._append_tokens(
-            replace(rollout.prompt, episodes=[side.segments for side in (rollout.trajectory, *rejected)])
+            replace(
+                rollout.prompt,
+                episodes=[side.segments for side in (*rollout.trajectory.sequences, *rejected)],
+            )
             for rollout in selected
         )
         for rollout in selected:

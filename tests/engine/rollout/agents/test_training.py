@@ -128,6 +128,9 @@ def test_rft_trains_on_every_sequence_of_a_selected_episode_and_resumes_from_its
     calls = [call for sample in selected for call in sample.calls]
     assert len(selected) == 2
     assert first.metrics[1]["trained_tokens"] == sum(call.completion_tokens for call in calls)
+    plain = load_plain(model)
+    loss = -torch.cat([plain_logprobs(plain, sample) for sample in selected]).mean().item()
+    assert first.metrics[1]["loss"] == pytest.approx(loss, abs=1e-5)
     rows = map(json.loads, (folder.rounds / "round-1.jsonl").read_text().splitlines())
     assert sorted(row["messages"][-1]["content"] for row in rows) == sorted(call.completion for call in calls)
 
