@@ -14,6 +14,7 @@ from rlctl.cli.submit import Priority
 from rlctl.client.connection import connect
 from rlctl.errors import BadInput
 from rlctl.rpc.keys import Key
+from rlctl.text.urls import require_local
 
 if TYPE_CHECKING:
     from rlctl.client.serving import ServingRun
@@ -79,6 +80,7 @@ def serving_run(
     """Queue a run that serves the model for the length of the block, in which SIGTERM raises `Terminated`."""
     from rlctl.client import served_model, serving  # pydantic is too slow for `rlctl --help`
 
+    require_local("MODEL", name)  # before a daemon is started
     if Key.current():
         cause = "a model is served on the loopback of the daemon's host, which a remote client cannot reach"
         raise BadInput("RLCTL_KEY", cause, "Run the command on that host, and forward its port with ssh -L.")

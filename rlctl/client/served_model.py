@@ -21,7 +21,6 @@ from rlctl.run.code import Code
 from rlctl.run.folder import RunFolder
 from rlctl.run.plan import Plan, ServedCheckpoint
 from rlctl.system.environment import Environment
-from rlctl.text.urls import require_local
 
 _BATCH_SIZE = 64
 _ROLLOUT_KEYS = (
@@ -79,7 +78,6 @@ class ServedModel:
 
 def find(client: Client, text: str) -> ServedModel:
     """Resolve a run, then a folder, then a name on the hub. Only a hub name has the form ORG/NAME."""
-    require_local("MODEL", text)
     folder = Path(text).expanduser()
     if "/" not in text:
         name, _, which = text.removeprefix("run:").partition("@")
