@@ -188,7 +188,9 @@ class Trajectory:
 
     @property
     def response_length(self) -> int:
-        return sum(len(segment.tokens) for sequence in self.sequences for segment in sequence.segments[1:])
+        if self.agent:  # each of its prompt segments begins a sequence
+            return sum(len(segment.tokens) for segment in self.segments if segment.role != "prompt")
+        return sum(len(segment.tokens) for segment in self.segments[1:])
 
     @property
     def packed_arrays(self) -> dict[str, bytes]:
