@@ -13,6 +13,8 @@ class Model(Table):
     """The hub branch, tag or commit."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """The compute dtype. `auto` is bfloat16 on a GPU or NPU, and float32 on a CPU."""
+    quantization: Literal["none", "nf4", "int8"] = "none"
+    """Keeps the frozen base model quantised under a LoRA adapter (QLoRA), with bitsandbytes."""
     trust_remote_code: bool = False
     """Whether to run the Python code that comes with the model or its tokenizer. The code runs with your
     permissions."""
