@@ -22,6 +22,8 @@ _OTHER_NAMES = {
     "num_generations": "rollout.samples_per_prompt",
     "max_new_tokens": "rollout.max_response_tokens",
     "max_tokens": "rollout.max_response_tokens",
+    "max_completion_length": "rollout.max_response_tokens",
+    "stop_strings": "rollout.stop",
 }
 _NUMBER_OR_BOOL = re.compile(r"[-+]?\d[\d.e+-]*|true|false")
 
@@ -73,11 +75,6 @@ def _explain_unknown_key(parts: list[str], table: type[Table]) -> tuple[str, str
         return "this algorithm has no such key", f"Remove it. It belongs to {', '.join(owners)}."
     if get_close_matches(name, ["extends"], cutoff=0.8):
         return "there is no such key here", 'Write extends = "..." at the top of the file, before any table.'
-    if name in ("top_k", "top_p", "min_p"):
-        return (
-            "rlctl samples from the whole distribution: truncating it would make every step off-policy",
-            "Remove the key. Lower rollout.temperature for less varied completions.",
-        )
     is_typo = get_close_matches(name, table.model_fields, cutoff=0.85)  # such as step for steps
     elsewhere = [key for key in _KEYS if key.rpartition(".")[2] == name]
     if elsewhere and not is_typo and not is_in_list:

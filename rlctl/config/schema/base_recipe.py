@@ -17,6 +17,7 @@ from rlctl.config.schema.plugin import Plugin
 from rlctl.config.schema.recovery import Recovery
 from rlctl.config.schema.resources import Resources
 from rlctl.config.schema.rollout import Rollout
+from rlctl.config.schema.sampling import Sampling
 from rlctl.config.schema.sft_warmup import SftWarmup
 from rlctl.config.schema.teacher import Teacher
 from rlctl.config.schema.tool import Episode, Sandbox, Tool
@@ -75,7 +76,22 @@ class BaseRecipe(Table):
 
     @property
     def eval_temperature(self) -> float:
-        return self.rollout.temperature if self.eval.temperature is None else self.eval.temperature
+        return self.eval_sampling.temperature
+
+    @property
+    def eval_sampling(self) -> Sampling:
+        """The sampling settings of `[eval]`, with those of `[rollout]` where it has none."""
+        given = self.eval.model_dump(include=set(Sampling._fields), exclude_none=True)
+        return self.rollout.sampling._replace(**given)
+
+    @property
+    def eval_response_tokens(self) -> int:
+        return self.eval.max_response_tokens or self.rollout.max_response_tokens
+
+    @property
+    def longest_response_tokens(self) -> int:
+        """The longest completion, in training or in evaluation."""
+        return max(self.rollout.max_response_tokens, self.eval_response_tokens if self.evaluates else 0)
 
     @property
     def has_environment(self) -> bool:

@@ -4,6 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
+from rlctl.config.schema.sampling import MinP, TopK, TopP
 from rlctl.fields import Count, NonNegative, Table, TextList
 
 
@@ -15,6 +16,14 @@ class Eval(Table):
     """The number of completions for each prompt, which is also the largest k of pass@k."""
     temperature: NonNegative | None = None
     """The sampling temperature for evaluation. 0 is greedy. The default is `rollout.temperature`."""
+    top_k: TopK | None = None
+    """Top-k sampling for evaluation. The default is `rollout.top_k`."""
+    top_p: TopP | None = None
+    """Top-p sampling for evaluation. The default is `rollout.top_p`."""
+    min_p: MinP | None = None
+    """Min-p sampling for evaluation. The default is `rollout.min_p`."""
+    max_response_tokens: Count | None = None
+    """The longest completion in evaluation. The default is `rollout.max_response_tokens`."""
     max_prompts: Count | None = None
     """Evaluate only this many rows. The sample is spread over all files, and is the same for every seed.
     In a run with no data file, this is the number of held-out tasks that its environment or agent makes."""

@@ -5,7 +5,12 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from rlctl.config.schema.engine import Engine
-from rlctl.fields import Auto, Count, ModelPath
+from rlctl.config.schema.sampling import MinP, Sampling, TopK, TopP
+from rlctl.fields import Auto, Count, LoneStringAsList, ModelPath
+
+StopStrings = Annotated[
+    list[Annotated[str, Field(min_length=1, max_length=256)]], Field(max_length=64), LoneStringAsList
+]
 
 
 class Rollout(Engine):
@@ -18,6 +23,15 @@ class Rollout(Engine):
     tools, the limit covers all turns and tool results."""
     temperature: Annotated[float, Field(ge=1e-3)] = 1.0
     """The sampling temperature. The trainer divides its logits by the same value."""
+    top_k: TopK = 0
+    """Sample only among this many of the likeliest tokens. 0 and -1 keep all tokens."""
+    top_p: TopP = 1.0
+    """Sample only among the fewest likeliest tokens that have this much probability together."""
+    min_p: MinP = 0.0
+    """Sample only among the tokens that have at least this share of the likeliest token's probability."""
+    stop: StopStrings = []
+    """Stop strings. A completion ends with the token that completes one of them, and that token is trained
+    on."""
     max_batch_size: Count = 512
     """The most completions that one device decodes at once."""
     true_on_policy: Auto | bool = "auto"
@@ -42,6 +56,10 @@ class Rollout(Engine):
     bucket_mib: Annotated[int, Field(ge=1, le=2**16)] = 512
     """The size of the buckets in which weights are synced. A larger tensor gets a bucket of its own. An OOM
     in weight sync lowers the size."""
+
+    @property
+    def sampling(self) -> Sampling:
+        return Sampling(self.temperature, self.top_k, self.top_p, self.min_p)
 
     @property
     def always_drafts(self) -> bool:
