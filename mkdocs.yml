@@ -12,6 +12,8 @@ theme:
     - media: "(prefers-color-scheme: dark)"
       scheme: slate
 
+extra_css: [sides.css]
+
 markdown_extensions:
   - pymdownx.highlight
   - pymdownx.superfences
@@ -39,7 +41,10 @@ nav:
           - guides/agents.md
           - guides/sandbox.md
           - guides/evaluation.md
-          - Migrating: guides/migrating.md
+      - Migrating:
+          - Overview: guides/migrating.md
+          - guides/from-verl.md
+          - guides/from-miles.md
       - Algorithms:
           - guides/grpo.md
           - guides/rft.md

@@ -17,6 +17,7 @@ from rlctl.config.load import recipe_file
 from rlctl.errors import BadInput
 from tests.convert.test_miles import LEAST
 from tests.convert.test_verl import GRPO, among, converted
+from tests.docs.pages import prose
 from tests.support import launches
 from tests.support.launches import ACTOR, MODEL, ROLLOUT
 from tests.support.manual import ROOT
@@ -239,7 +240,9 @@ def test_the_keys_in_the_manuals_page_exist():
         tables[name] = types.values()
     known = {f"{name}.{key}" for name in tables for table in tables[name] for key in table.model_fields}
     known |= {f"teacher.{key}" for key in recipe_file.load("agent-distill").teacher[0].model_dump()}
-    page = (ROOT / "docs/guides/migrating.md").read_text()
+    page = "".join(
+        prose(ROOT / f"docs/guides/{name}.md") for name in ("migrating", "from-verl", "from-miles")
+    )
     # A table's second column is the recipe's. The first is the other trainer's, and has look-alikes.
     ours = re.sub(r"(?m)^\|[^|]*", "", page)
     named = {re.sub(r"\.\d\.", ".", key) for key in re.findall(r"(?:`|--set )([a-z]+\.[\w.]+)[` =]", ours)}
@@ -249,4 +252,4 @@ def test_the_keys_in_the_manuals_page_exist():
 def test_the_commands_in_the_manuals_page_convert():
     block = re.search(r"(?s)```bash\n(.*?)```", (ROOT / "docs/guides/migrating.md").read_text())[1]
     commands = [shlex.split(line)[2:-2] for line in block.replace("\\\n", "").splitlines()]
-    assert [launches.converted(*words).keys["rollout.samples_per_prompt"] for words in commands] == [8, 8]
+    assert [launches.converted(*words).keys["rollout.samples_per_prompt"] for words in commands] == [8]

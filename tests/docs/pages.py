@@ -18,7 +18,11 @@ class CodeBlock(NamedTuple):
 
 
 def code_blocks(page):
-    return [CodeBlock(*groups) for groups in _CODE_BLOCK.findall(page.read_text())]
+    return code_blocks_in(page.read_text())
+
+
+def code_blocks_in(text):
+    return [CodeBlock(*groups) for groups in _CODE_BLOCK.findall(text)]
 
 
 def prose(page):
