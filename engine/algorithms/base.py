@@ -62,14 +62,18 @@ class Algorithm(Generic[Settings]):
 
     def update_schedule(self, step: Step[Settings]) -> None:
         """Record the run's length and schedule before a step, so that an edit causes no jump in the rate."""
-        train, warmup = step.recipe.train, step.recipe.sft_warmup_steps
-        steps = step.recipe.steps - warmup
+        train = step.recipe.train
+        steps = (step.recipe.steps - step.recipe.sft_warmup_steps) * train.schedule_units_per_step
         decay = Decay(*self.state.get("decay", (train.schedule, steps)))
-        self.state["decay"] = list(decay.continued(train, step.number - warmup, steps))
+        self.state["decay"] = list(decay.continued(train, _place_in_schedule(step), steps))
 
-    def learning_rate(self, step: Step[Settings]) -> float:
-        decay = Decay(*self.state["decay"])
-        return decay.learning_rate(step.recipe.train, step.number - step.recipe.sft_warmup_steps)
+    def learning_rates(self, step: Step[Settings]) -> list[float]:
+        """Return the learning rate of each of a step's optimizer updates."""
+        train, decay = step.recipe.train, Decay(*self.state["decay"])
+        first, count = _place_in_schedule(step), train.total_updates_per_step
+        if train.schedule_unit == "step":
+            return [decay.learning_rate(train, first)] * count
+        return [decay.learning_rate(train, first + update) for update in range(count)]
 
     @property
     def epoch_metric(self) -> dict[str, float]:
@@ -128,3 +132,9 @@ class Algorithm(Generic[Settings]):
         for batch in self._prefetched.values():
             batch.cancel()
         await self.discard_prefetched()
+
+
+def _place_in_schedule(step: Step[Settings]) -> int:
+    """Return where a step starts in the schedule, in `train.schedule_unit` and counted from 1."""
+    steps_done = step.number - 1 - step.recipe.sft_warmup_steps
+    return steps_done * step.recipe.train.schedule_units_per_step + 1

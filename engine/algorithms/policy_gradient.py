@@ -74,7 +74,7 @@ class PolicyGradient(Algorithm[Settings]):
             step,
             rollouts,
             loss or PolicyLoss(step.settings, step.recipe.rollout.temperature, self.surrogate),
-            self.learning_rate(step),
+            self.learning_rates(step),
             aggregation=step.settings.aggregation,
             needs_reference=step.settings.has_kl_loss,
             has_gradient=has_gradient,

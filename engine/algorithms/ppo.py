@@ -55,9 +55,10 @@ class Ppo(PolicyGradient[PpoSettings]):
         for rollout, value, advantage in zip(rollouts, values, advantages, strict=True):
             rollout.add_arrays(**{"return": (value + advantage).numpy()})
         loss = ValueLoss(settings.value_clip)
+        batches = mini_batches(step.recipe, rollouts, settings.aggregation)
         updates = [
             await self.context.train_step(trajectories_of(batch), loss, settings.critic_lr, "critic")
-            for batch in mini_batches(step.recipe, rollouts, settings.aggregation)
+            for batch in batches * step.recipe.train.epochs_per_step
         ]
 
         summary = summarize_updates(updates)

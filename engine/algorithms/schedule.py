@@ -7,7 +7,10 @@ from rlctl.config.schema.train import Train
 
 
 class Decay(NamedTuple):
-    """The part of a schedule that follows the warm-up. It is part of a checkpoint."""
+    """The part of a schedule that follows the warm-up. It is part of a checkpoint.
+
+    Its steps are in `train.schedule_unit`, so they may be optimizer updates.
+    """
 
     schedule: str
     steps: int
@@ -15,6 +18,11 @@ class Decay(NamedTuple):
     """The last step before the length or the schedule changed; 0 if neither has."""
     anchor_progress: float = 0.0
     """How far along the curve that step was, from 0 to 1."""
+    first_steps: int = 0
+    """The length before any change, of which `train.warmup_ratio` is a share; 0 if nothing has changed."""
+
+    def warmup_steps(self, settings: Train) -> int:
+        return settings.warmup_steps or math.ceil(settings.warmup_ratio * (self.first_steps or self.steps))
 
     def factor(self, step: int, warmup_steps: int) -> float:
         """Return where the learning rate is between `min_lr` (0) and the peak (1)."""
@@ -32,17 +40,18 @@ class Decay(NamedTuple):
         """Return the decay from `step` on. A new length or schedule continues from the previous rate."""
         if (settings.schedule, steps) == (self.schedule, self.steps):
             return self
-        factor = self.factor(step - 1, settings.warmup_steps)
+        factor = self.factor(step - 1, self.warmup_steps(settings))
         progress = math.acos(2 * factor - 1) / math.pi if settings.schedule == "cosine" else 1 - factor
-        return Decay(settings.schedule, steps, step - 1, progress)
+        return Decay(settings.schedule, steps, step - 1, progress, self.first_steps or self.steps)
 
     def learning_rate(self, settings: Train, step: int) -> float:
-        """The first step after the warm-up has the peak rate, and no step has 0 unless the peak is 0."""
-        if step <= settings.warmup_steps:
-            return settings.lr * step / settings.warmup_steps
+        """The first step after the warm-up has the peak rate. Only a warm-up in updates starts at 0."""
+        warmup = self.warmup_steps(settings)
+        if step <= warmup:
+            return settings.lr * (step - 1 if settings.schedule_unit == "update" else step) / warmup
         if self.schedule == "constant":
             return settings.lr
-        return settings.min_lr + (settings.lr - settings.min_lr) * self.factor(step, settings.warmup_steps)
+        return settings.min_lr + (settings.lr - settings.min_lr) * self.factor(step, warmup)
 
 
 def learning_rate(settings: Train, step: int, steps: int) -> float:

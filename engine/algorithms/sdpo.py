@@ -45,7 +45,7 @@ class Sdpo(Algorithm[SdpoSettings]):
                     hint_kinds["unfit"] += 1
 
         loss = SdpoLoss(step.settings, step.recipe.rollout.temperature)
-        metrics = await update_policy(self.context, step, rollouts, loss, self.learning_rate(step))
+        metrics = await update_policy(self.context, step, rollouts, loss, self.learning_rates(step))
         await self.runtime.weights.update_ema("average", step.settings.teacher_rate)
         for kind in ("solution", "feedback", "nothing", "unfit"):
             metrics[f"sdpo/{kind}"] = hint_kinds[kind] / hint_kinds.total()

@@ -22,7 +22,7 @@ class Supervised(Algorithm[SupervisedSettings]):
     async def step(self, step: Step[SupervisedSettings]) -> StepOutput:
         examples = self.next_prompts(step.recipe, step.recipe.train.batch_size)
         output = await train_on_examples(
-            self.runtime, examples, self.learning_rate(step), step.settings.dpo_beta
+            self.runtime, examples, self.learning_rates(step)[0], step.settings.dpo_beta
         )
         return replace(output, metrics=output.metrics | self.epoch_metric)
 

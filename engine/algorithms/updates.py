@@ -23,18 +23,18 @@ async def update_policy(
     step: Step[AlgorithmSettings],
     rollouts: list[Rollout],
     loss: Loss,
-    lr: float,
+    learning_rates: Sequence[float],
     *,
     aggregation: Aggregation = "token_mean",
     needs_reference: bool = False,
     has_gradient: Callable[[Rollout], bool] = lambda rollout: True,
 ) -> dict[str, float]:
-    """Take an optimizer step on each mini-batch, and return the metrics.
+    """Take an optimizer step on each mini-batch, in each epoch, and return the metrics.
 
     A completion without a gradient skips the forward pass, but still counts in the loss's denominator.
     """
     if not rollouts:
-        return summarize_updates([Update(0.0, {}, [])]) | {"lr": lr}
+        return summarize_updates([Update(0.0, {}, [])]) | {"lr": learning_rates[0]}
     temperature = step.recipe.rollout.temperature
     batches = [
         list(filter(has_gradient, batch)) for batch in mini_batches(step.recipe, rollouts, aggregation)
@@ -44,11 +44,19 @@ async def update_policy(
             await add_logprobs(context, "reference", "reference_logprob", batch, temperature)
     for batch in batches[1:]:  # the first update's own forward pass is at the sampling weights
         await add_logprobs(context, "policy", "old_logprob", batch, temperature)
-    updates = [await context.train_step(trajectories_of(batch), loss, lr) for batch in batches]
+    updates: list[Update] = []
+    for epoch in range(step.recipe.train.epochs_per_step):
+        if epoch == 1:
+            for rollout, logprobs in zip(batches[0], updates[0].logprobs, strict=True):
+                rollout.add_arrays(old_logprob=logprobs)
+        for batch in batches:
+            updates.append(
+                await context.train_step(trajectories_of(batch), loss, learning_rates[len(updates)])
+            )
 
-    for batch, update in zip(batches, updates, strict=True):
+    for batch, update in zip(batches, updates[: len(batches)], strict=True):
         add_update_arrays(batch, update)
-    metrics = summarize_updates(updates) | {"lr": lr}
+    metrics = summarize_updates(updates) | {"lr": learning_rates[0]}
     trained = trajectories_of(flatten(batches))
     later = trained[len(batches[0]) :]
     old_logprobs = updates[0].logprobs + [trajectory.arrays["old_logprob"] for trajectory in later]

@@ -102,4 +102,4 @@ def _was_applied(recipe: Recipe, output: StepOutput) -> bool:
     if "grad_norm" not in output.metrics:  # the step trained another model, such as a critic
         return True
     finite = math.isfinite(output.metrics["grad_norm"])
-    return finite or output.metrics["skipped_updates"] < recipe.train.updates_per_step
+    return finite or output.metrics["skipped_updates"] < recipe.train.total_updates_per_step

@@ -121,7 +121,7 @@ def check(
         steps=steps,
         completions_per_step=completions,
         max_tokens_per_step=completions * sequence_tokens,
-        updates_per_step=recipe.train.updates_per_step if recipe.algorithm.trains else 0,
+        updates_per_step=recipe.train.total_updates_per_step if recipe.algorithm.trains else 0,
         trial_reward=trial.score.reward if is_tried else None,
         sandbox=trial.sandbox,
         demand=demand,
@@ -185,7 +185,7 @@ def _notes(recipe: Recipe, plan: Plan, trial: Score, free: int) -> Iterator[str]
         yield "no prompt column was found, so a judge or a reward model gets none: data.prompt_key names one"
     if not plan.model.stop_tokens:
         yield "the model has no end-of-sequence token, so every completion will run to the limit"
-    if recipe.train.warmup_steps > plan.steps:
+    if recipe.train.warmup_steps > plan.steps * recipe.train.schedule_units_per_step:
         yield f"train.warmup_steps is longer than the run's {plan.steps} steps, so train.lr is never reached"
     if plan.disk_bytes > free:
         yield f"checkpoints can take {size(plan.disk_bytes)}, and {size(free)} is free: see RLCTL_RUNS"

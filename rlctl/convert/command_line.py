@@ -13,8 +13,8 @@ _PYTHON = re.compile(r"(.*/)?python[\d.]*")
 _SCRIPT_ARGUMENTS = ("$@", "${@}", "$*")
 
 
-def trainer_arguments(arguments: Sequence[str], flags: Flags, program: str) -> list[str]:
-    """Return the arguments after `program`, which is the module or file that starts the trainer."""
+def split_command(arguments: Sequence[str], flags: Flags) -> list[str]:
+    """Return the words of a command line, which may have been pasted as one argument."""
     place = f"convert {flags.tool.lower()}"
     if len(arguments) > MAX_ARGUMENTS or sum(map(len, arguments)) > _MAX_CHARACTERS:
         raise BadInput(place, f"the limit is {MAX_ARGUMENTS:,} arguments and 256 KiB", "Give only the flags.")
@@ -25,7 +25,7 @@ def trainer_arguments(arguments: Sequence[str], flags: Flags, program: str) -> l
         cause = "an argument is not UTF-8" if isinstance(error, UnicodeError) else "a quote is not closed"
         raise BadInput(place, cause, "Fix the argument.") from None
     if len(words) > MAX_ARGUMENTS:
-        return trainer_arguments(words, flags, program)
+        return split_command(words, flags)
     # A backslash at the end of a pasted line leaves white space, or itself.
     words = [word.lstrip().removesuffix("\r") for word in words if word.strip() not in ("", "\\")]
     if not words or (len(words) == 1 and words[0].endswith((".sh", ".py")) and "=" not in words[0]):
@@ -33,17 +33,23 @@ def trainer_arguments(arguments: Sequence[str], flags: Flags, program: str) -> l
             f"In a copy of your script, put `rlctl {place}` in front of the command that starts the trainer."
         )
         raise BadInput(place, "it takes the trainer's arguments, and neither reads nor runs a script", fix)
-    if (start := _find_program(words, program)) is not None:
+    for word in set(words).intersection(_SCRIPT_ARGUMENTS):
+        flags.given[word] = Flag(None)
+        flags.skip("it stands for a script's own arguments. If it was given any, add them", word)
+    return [word for word in words if word not in _SCRIPT_ARGUMENTS]
+
+
+def trainer_arguments(arguments: Sequence[str], flags: Flags, program: str) -> list[str]:
+    """Return the arguments after `program`, which is the module or file that starts the trainer."""
+    words = split_command(arguments, flags)
+    if words and (start := _find_program(words, program)) is not None:
         name = words[start]
         words = words[start + 1 :]
         flags.given[name] = Flag(None)
         flags.skip(f"it, and what comes before it, only starts {flags.tool}", name)
         if name.rpartition("/")[2] != program:
             flags.refuse(name, f"only {program} is known, and another program may train in another way")
-    for word in set(words).intersection(_SCRIPT_ARGUMENTS):
-        flags.given[word] = Flag(None)
-        flags.skip("it stands for a script's own arguments. If it was given any, add them", word)
-    return [word for word in words if word not in _SCRIPT_ARGUMENTS]
+    return words
 
 
 def _find_program(words: list[str], program: str) -> int | None:

@@ -15,7 +15,8 @@ from rlctl.fields import Table, UnusedKeys
 TRAINING_KEYS = frozenset({"train", "checkpoint"})
 DATASET_KEYS = frozenset({"data.train", "train.epochs"})
 ROLLOUT_KEYS = frozenset({"rollout.prompts_per_step", "rollout.samples_per_prompt", "data.max_prompt_tokens"})
-ON_POLICY_KEYS = TRAINING_KEYS | ROLLOUT_KEYS | {"train.updates_per_step", "rollout.true_on_policy"}
+UPDATE_KEYS = frozenset({"train.updates_per_step", "train.epochs_per_step"})
+ON_POLICY_KEYS = TRAINING_KEYS | ROLLOUT_KEYS | UPDATE_KEYS | {"rollout.true_on_policy"}
 EXAMPLE_KEYS = frozenset({"train.batch_size", "data.response_key", "data.max_example_tokens"})
 
 Template = dict[str, dict[str, Any]]

@@ -132,7 +132,7 @@ class DistillSettings(PolicyGradientSettings):
             yield UnusedKeys("algorithm", "task_rewards", REPLACED_BY_PLUGIN_STEP)
         elif not self.task_rewards:
             yield UnusedKeys("algorithm", "estimator", "algorithm.task_rewards is false")
-        if not (self.uses_policy_loss or recipe.plugin.step) and recipe.train.updates_per_step > 1:
+        if not (self.uses_policy_loss or recipe.plugin.step) and recipe.train.total_updates_per_step > 1:
             yield UnusedKeys("algorithm", "loss clip_low clip_high dual_clip", "no policy loss is used")
 
     def notes(self, recipe: BaseRecipe) -> Iterator[str]:

@@ -120,7 +120,7 @@ class PolicyGradientSettings(AlgorithmSettings):
             raise BadInput("algorithm.kl_in", REPLACED_BY_PLUGIN_STEP, 'Set it to "loss".')
 
     def unused_keys(self, recipe: BaseRecipe) -> Iterator[UnusedKeys]:
-        if recipe.train.updates_per_step == 1:
+        if recipe.train.total_updates_per_step == 1:
             yield UnusedKeys("algorithm", "clip_low clip_high dual_clip", ONE_UPDATE)
         if not self.kl_coef:
             is_default_estimator = self.kl_in == "reward" and self.kl_estimator == "k1"

@@ -67,5 +67,5 @@ class SdpoSettings(AlgorithmSettings):
                 raise BadInput(f"algorithm.{name}_template", cause, f"Put {{{name}}} in the template.")
 
     def unused_keys(self, recipe: BaseRecipe) -> Iterator[UnusedKeys]:
-        if recipe.train.updates_per_step == 1 and self.correction == "none":
+        if recipe.train.total_updates_per_step == 1 and self.correction == "none":
             yield UnusedKeys("algorithm", "max_ratio", ONE_UPDATE)

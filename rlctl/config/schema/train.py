@@ -20,10 +20,17 @@ class Train(Table):
     updates_per_step: Count = 1
     """The number of mini-batches that a step's completions are split into. Each mini-batch gets one optimizer
     update."""
+    epochs_per_step: Annotated[int, Field(ge=1, le=1000)] = 1
+    """The number of passes over a step's mini-batches, which PPO calls epochs."""
     lr: NonNegative = 1e-6
     """AdamW's peak learning rate."""
     warmup_steps: Whole = 0
     """The number of steps over which the learning rate rises linearly to its peak."""
+    warmup_ratio: Fraction = 0.0
+    """The warm-up as a share of the run, rounded up. Give this or `warmup_steps`."""
+    schedule_unit: Literal["step", "update"] = "step"
+    """What the schedule and `warmup_steps` count. With `update`, as in transformers, the learning rate
+    changes at each optimizer update, and the warm-up starts at 0."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     """How the learning rate decays after the warm-up."""
     min_lr: NonNegative = 0.0
@@ -57,3 +64,11 @@ class Train(Table):
     profile_steps: Annotated[list[Count], Field(max_length=100)] = []
     """The steps to profile. Each leaves a trace for Perfetto in the run's `traces` folder. A number beyond
     the end of the run means the last step."""
+
+    @property
+    def total_updates_per_step(self) -> int:
+        return self.updates_per_step * self.epochs_per_step
+
+    @property
+    def schedule_units_per_step(self) -> int:
+        return self.total_updates_per_step if self.schedule_unit == "update" else 1

@@ -67,6 +67,8 @@ def _check_sizes(recipe: Recipe) -> None:
         raise BadInput("train.batch_size", f"the limit is {limit:,}", "Lower it.")
     if train.steps and train.epochs:
         raise BadInput("train.epochs", "train.steps is set too", "Keep one of the two.")
+    if train.warmup_steps and train.warmup_ratio:
+        raise BadInput("train.warmup_ratio", "train.warmup_steps is set too", "Keep one of the two.")
     if train.updates_per_step > completions:
         cause = f"a step has only {completions} completions to split"
         raise BadInput("train.updates_per_step", cause, "Lower it.")
