@@ -77,7 +77,7 @@ class UnusedKeys(NamedTuple):
 
 
 class Table(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False, use_attribute_docstrings=True)
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
 
 def tables_by_type(union: Any) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 
 from rlctl.config.algorithms.registry import ALGORITHM_TYPES
+from rlctl.config.descriptions import described_fields
 from rlctl.config.keys import TABLES
 from rlctl.config.recipe import Recipe
 from rlctl.config.schema.guard import BUILT_IN
@@ -19,6 +20,13 @@ _EXTENDS = (
 class _ForToml(GenerateJsonSchema):
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
+
+    def model_schema(self, schema: core_schema.ModelSchema) -> JsonSchemaValue:
+        result = super().model_schema(schema)
+        for key, field in described_fields(schema["cls"]).items():
+            if field.description:
+                result["properties"][field.alias or key]["description"] = field.description
+        return result
 
     def nullable_schema(self, schema: core_schema.NullableSchema) -> JsonSchemaValue:
         return self.generate_inner(schema["schema"])  # TOML has no null

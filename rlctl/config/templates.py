@@ -6,6 +6,7 @@ from typing import Any, Literal, get_args, get_origin
 import tomlkit
 
 from rlctl.config.algorithms.registry import ALGORITHM_TYPES
+from rlctl.config.descriptions import described_fields
 from rlctl.config.keys import REWARD_TYPES, TABLES
 from rlctl.config.schema.teacher import Teacher
 from rlctl.fields import Table
@@ -44,7 +45,7 @@ def _description(model: type[Table], key: str, value: Any) -> str:
     if key == "type":
         others = f" The types are {', '.join(REWARD_TYPES)}." if model in REWARD_TYPES.values() else ""
         return f"{model.__doc__}{others}"
-    field = model.model_fields[key]
+    field = described_fields(model)[key]
     description = f"{field.description}"
     if get_origin(field.annotation) is Literal:
         description += f" One of {', '.join(get_args(field.annotation))}."

@@ -6,6 +6,7 @@ from typing import Literal, get_args, get_origin
 
 from rlctl.config.algorithms.policy_gradient import PolicyGradientSettings
 from rlctl.config.algorithms.registry import ALGORITHM_TYPES
+from rlctl.config.descriptions import described_fields
 from rlctl.config.keys import REWARD_TYPES, TABLES, TOOL_TYPES
 from rlctl.config.recipe import Recipe
 from rlctl.config.schema.guard import Guard
@@ -51,16 +52,16 @@ def variants(types, common):
     for name, variant in types.items():
         specific = {
             key: field
-            for key, field in variant.model_fields.items()
+            for key, field in described_fields(variant).items()
             if key != "type" and (key not in common or field.default != common[key].default)
         }
         yield "#" + table(f'`type = "{name}"`', specific, " ".join(variant.__doc__.split()))
 
 
 def recipe_page():
-    sections = [table("Top level", {name: Recipe.model_fields[name] for name in ("name", "seed")})]
-    sections += [table(f"`[{name}]`", fields.model_fields) for name, fields in TABLES.items()]
-    policy = {key: field for key, field in PolicyGradientSettings.model_fields.items() if key != "type"}
+    sections = [table("Top level", {name: described_fields(Recipe)[name] for name in ("name", "seed")})]
+    sections += [table(f"`[{name}]`", described_fields(fields)) for name, fields in TABLES.items()]
+    policy = {key: field for key, field in described_fields(PolicyGradientSettings).items() if key != "type"}
     *others, last = (
         f"`{name}`"
         for name, settings in ALGORITHM_TYPES.items()
@@ -69,16 +70,20 @@ def recipe_page():
     introduction = f"The default `type` is `grpo`. {', '.join(others)} and {last} take these keys."
     sections += [table("`[algorithm]`", policy, introduction), *variants(ALGORITHM_TYPES, policy)]
     sections.append(
-        table("`[[teacher]]`", Teacher.model_fields, "See [Teachers](../guides/distillation.md#teachers).")
+        table(
+            "`[[teacher]]`", described_fields(Teacher), "See [Teachers](../guides/distillation.md#teachers)."
+        )
     )
-    common = {key: REWARD_TYPES["math"].model_fields[key] for key in ("name", "weight", "finished_only")}
+    common = {key: described_fields(REWARD_TYPES["math"])[key] for key in ("name", "weight", "finished_only")}
     sections.append(table("`[[reward]]`", common, "Each reward has a `type`. All types take these keys."))
     sections += variants(REWARD_TYPES, common)
     sections += [
         table("`[[tool]]`", {}, "Each tool has a `type`. See [Tools](../guides/tools.md)."),
         *variants(TOOL_TYPES, {}),
     ]
-    sections.append(table("`[[guard]]`", Guard.model_fields, "See [Guards](../guides/steering.md#guards)."))
+    sections.append(
+        table("`[[guard]]`", described_fields(Guard), "See [Guards](../guides/steering.md#guards).")
+    )
     return "\n".join([INTRODUCTION, *sections])
 
 

@@ -6,6 +6,7 @@ from difflib import get_close_matches
 from pydantic import ValidationError
 
 from rlctl.config.algorithms.registry import ALGORITHM_TYPES
+from rlctl.config.descriptions import described_fields
 from rlctl.config.keys import TABLE_LISTS, TABLES, TYPED_TABLES
 from rlctl.config.recipe import Recipe
 from rlctl.fields import Table
@@ -60,7 +61,7 @@ def explain(error: ValidationError) -> tuple[str, str, str]:
     # Each member of a union reports a fault of its own.
     messages = [fault["msg"] for fault in faults if fault["loc"][: len(key_location)] == key_location]
     expected = " or ".join(dict.fromkeys(re.sub(r"^\w+ should ", "", message) for message in messages))
-    field = table.model_fields.get(key.rpartition(".")[2])
+    field = described_fields(table).get(key.rpartition(".")[2])
     description = " ".join((field.description or "").split()) if field else ""
     is_quoted = isinstance(given, str) and _NUMBER_OR_BOOL.fullmatch(given)
     fix = "Write it without quotes." if is_quoted and "valid" in expected else "Change the value."
