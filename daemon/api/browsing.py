@@ -30,6 +30,7 @@ class _SampleText(SampleRow, frozen=True, kw_only=True):
 
     prompt: str
     response: str
+    eval_set: str = ""
     calls: tuple[AgentCall, ...] = ()
 
 
@@ -65,7 +66,7 @@ async def find_samples(db: Database, run: Run, request: protocol.FindSamples) ->
 
 def _matching_row(id: int, sample: _SampleText, needle: str) -> SampleRow | None:
     position = sample.response.casefold().find(needle) if needle else 0
-    others = (sample.prompt, sample.error, *(call.error for call in sample.calls))
+    others = (sample.prompt, sample.eval_set, sample.error, *(call.error for call in sample.calls))
     if position < 0 and not any(needle in text.casefold() for text in others if text):
         return None
     start = max(0, position - 20)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from rlctl.config.algorithms.distill import DistillSettings
 from rlctl.config.recipe import Recipe
 from rlctl.engine.algorithms.context import Groups, Rollout
+from rlctl.engine.algorithms.evaluation import by_eval_set, eval_metrics
 from rlctl.engine.algorithms.experience import Experience
 from rlctl.engine.algorithms.policy_gradient import PolicyGradient
 from rlctl.engine.algorithms.rollouts import flatten
@@ -54,11 +55,18 @@ class Distill(PolicyGradient[DistillSettings]):
         if has_server:
             await self._add_teacher_logprobs(rollouts)
         loss = SampledReverseKl() if has_server else ReverseKl()
-        measured = await self.context.train_step(trajectories_of(rollouts), loss, lr=None)
-        add_update_arrays(rollouts, measured)
-        divergence = measured.sums["loss"] / sum(map(len, measured.logprobs))
+        metrics = dict(output.metrics)
+        total, tokens = 0.0, 0
+        for name, subset in by_eval_set(rollouts, lambda rollout: rollout.prompt).items():
+            measured = await self.context.train_step(trajectories_of(subset), loss, lr=None)
+            add_update_arrays(subset, measured)
+            count = sum(map(len, measured.logprobs))
+            metrics |= eval_metrics(name, {"divergence": measured.sums["loss"] / count})
+            total += measured.sums["loss"]
+            tokens += count
+        divergence = total / tokens
         score = -divergence if output.score is None else output.score
-        return replace(output, metrics=output.metrics | {"eval/divergence": divergence}, score=score)
+        return replace(output, metrics=metrics | {"eval/divergence": divergence}, score=score)
 
     async def _add_teacher_logprobs(self, rollouts: list[Rollout]) -> None:
         by_teacher: dict[str, list[Rollout]] = {}

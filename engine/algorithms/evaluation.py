@@ -1,10 +1,11 @@
-"""Evaluation on held-out prompts: mean reward, pass@k and the majority vote, overall and by column."""
+"""Evaluation on held-out prompts: mean reward, pass@k and the majority vote, also by set and by column."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from math import comb
 from statistics import fmean
+from typing import TypeVar
 
 from rlctl.config.recipe import Recipe
 from rlctl.engine.algorithms.context import Groups, Rollout, TrainingContext
@@ -12,6 +13,8 @@ from rlctl.engine.algorithms.rollouts import RolloutStats, flatten, generate_gro
 from rlctl.engine.algorithms.step import StepOutput
 from rlctl.engine.common.trajectory import Key
 from rlctl.engine.data.prompts import Prompt
+
+_Item = TypeVar("_Item")
 
 Vote = tuple[str, bool]
 """A completion's answer, and whether it passed."""
@@ -42,19 +45,45 @@ def summarize_evaluation(groups: Groups, recipe: Recipe) -> StepOutput:
     """Compute an evaluation's metrics. A completion whose reward failed never makes a score look better."""
     floored = _with_errors_at_the_floor(groups)
     stats = RolloutStats().add(floored)
+    metrics = eval_metrics("", _metrics(floored, stats, recipe))
+    for name, subset in by_eval_set(floored, lambda group: group[0].prompt).items():
+        if name:
+            metrics |= eval_metrics(name, _metrics(subset, RolloutStats().add(subset), recipe))
+    best_metric = recipe.checkpoint.best_metric
+    score = metrics.get(best_metric or "eval/reward")
+    if best_metric and score is not None:  # `RUN@best` ranks from the database, without the recipe
+        metrics["eval/score"] = score
+    return StepOutput(metrics, groups, errors=stats.errors, score=score)
+
+
+def by_eval_set(items: Sequence[_Item], prompt_of: Callable[[_Item], Prompt]) -> dict[str, list[_Item]]:
+    """Split items by the name of their evaluation set, which is "" for all if the sets have no names."""
+    subsets: dict[str, list[_Item]] = {}
+    for item in items:
+        subsets.setdefault(prompt_of(item).eval_set, []).append(item)
+    return subsets
+
+
+def eval_metrics(eval_set: str, metrics: Mapping[str, float]) -> dict[str, float]:
+    """Name the metrics of a named set, or with "", of the whole evaluation."""
+    prefix = f"eval/{eval_set}" if eval_set else "eval"
+    return {f"{prefix}/{name}": value for name, value in metrics.items()}
+
+
+def _metrics(groups: Groups, stats: RolloutStats, recipe: Recipe) -> dict[str, float]:
     training_only = ("reward/mean", "zero_variance_fraction")
     metrics = {name: value for name, value in stats.metrics.items() if name not in training_only}
     if recipe.reward:
-        metrics |= _accuracy_metrics(floored, recipe)
+        metrics |= _accuracy_metrics(groups, recipe)
         subsets: defaultdict[str, Groups] = defaultdict(list)
         for column in recipe.eval.group_by:
-            for group in floored:
-                subsets[f"by/{column}/{group[0].prompt.columns[column]}"].append(group)
+            for group in groups:
+                if column in group[0].prompt.columns:
+                    subsets[f"by/{column}/{group[0].prompt.columns[column]}"].append(group)
         for prefix, subset in subsets.items():
             results = _accuracy_metrics(subset, recipe) | {"prompts": len(subset)}
             metrics |= {f"{prefix}/{name}": value for name, value in results.items()}
-    prefixed = {f"eval/{name}": value for name, value in metrics.items()}
-    return StepOutput(prefixed, groups, errors=stats.errors, score=metrics.get("reward"))
+    return metrics
 
 
 def _with_errors_at_the_floor(groups: Groups) -> Groups:
@@ -96,7 +125,7 @@ def _accuracy_metrics(groups: Groups, recipe: Recipe) -> dict[str, float]:
     pass_counts = [sum(passed for _, passed in votes) for votes in group_votes]
     rewards = [rollout.score.reward for rollout in flatten(groups) if rollout.score.reward is not None]
     metrics = {"reward": fmean(rewards)} if rewards else {}
-    for k in sorted({samples, *(2**power for power in range(samples.bit_length()))}):
+    for k in recipe.eval.pass_at_ks:
         metrics[f"pass@{k}"] = fmean(pass_at(k, samples, passed) for passed in pass_counts)
     if samples > 1:
         metrics[f"majority@{samples}"] = fmean(majority(votes) for votes in group_votes)

@@ -1,5 +1,6 @@
 """SFT and DPO: one optimizer step on each batch of examples. RFT and the SFT warm-up use the same step."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -8,6 +9,7 @@ from rlctl.config.algorithms.sft import SupervisedSettings
 from rlctl.engine.algorithms.base import Algorithm
 from rlctl.engine.algorithms.chat_text import ChatText
 from rlctl.engine.algorithms.context import Rollout, Runtime
+from rlctl.engine.algorithms.evaluation import by_eval_set, eval_metrics
 from rlctl.engine.algorithms.rollouts import flatten
 from rlctl.engine.algorithms.step import Step, StepOutput
 from rlctl.engine.algorithms.updates import add_logprobs, summarize_updates
@@ -30,13 +32,29 @@ class Supervised(Algorithm[SupervisedSettings]):
         """Compute the loss on the rows that have completions, and also generate if there is a reward."""
         output = StepOutput({}, [])
         if examples := [prompt for prompt in prompts if prompt.episodes]:
-            measured = await train_on_examples(self.runtime, examples, None, step.settings.dpo_beta)
-            metrics = {f"eval/{name}": value for name, value in measured.metrics.items()}
-            output = StepOutput(metrics, measured.groups, score=-metrics["eval/loss"])
+            output = await _measure_loss(self.runtime, examples, step.settings.dpo_beta)
         if not step.recipe.reward:
             return output
         generated = await super().evaluate(step, prompts)
         return replace(generated, metrics=output.metrics | generated.metrics)
+
+
+async def _measure_loss(runtime: Runtime, examples: Sequence[Prompt], dpo_beta: float | None) -> StepOutput:
+    """Measure each evaluation set. The whole is a mean over all trained tokens, or for DPO over all pairs."""
+    outputs: dict[str, StepOutput] = {}
+    sizes: dict[str, int] = {}
+    for name, subset in by_eval_set(examples, lambda example: example).items():
+        outputs[name] = await train_on_examples(runtime, subset, None, dpo_beta)
+        tokens = sum(rollout.trajectory.sampled_count for rollout in flatten(outputs[name].groups))
+        sizes[name] = len(subset) if dpo_beta else tokens
+    whole: defaultdict[str, float] = defaultdict(float)
+    metrics: dict[str, float] = {}
+    for name, output in outputs.items():
+        metrics |= eval_metrics(name, output.metrics)
+        for metric, value in output.metrics.items():
+            whole[metric] += value * (sizes[name] / sum(sizes.values()))
+    groups = [group for output in outputs.values() for group in output.groups]
+    return StepOutput(metrics | eval_metrics("", whole), groups, score=-whole["loss"])
 
 
 async def sft_warmup_step(runtime: Runtime, folder: RunFolder, step: Step[AlgorithmSettings]) -> StepOutput:

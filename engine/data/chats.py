@@ -85,9 +85,12 @@ def with_context(
     return messages
 
 
+def last_user_index(messages: Messages) -> int:
+    return max((index for index, message in enumerate(messages) if message["role"] == "user"), default=0)
+
+
 def wrap_last_user_message(messages: Messages, before: str, after: str) -> Messages:
-    users = [index for index, message in enumerate(messages) if message["role"] == "user"]
-    last = users[-1] if users else 0
+    last = last_user_index(messages)
     changed = messages[last] | {"content": before + messages[last]["content"] + after}
     return [*messages[:last], changed, *messages[last + 1 :]]
 

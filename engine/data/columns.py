@@ -12,6 +12,7 @@ from rlctl.engine.data.cells import parse_structure
 from rlctl.engine.data.readers.rows import MISSING, Row, normalize_name
 from rlctl.errors import BadInput
 from rlctl.rewards.types import Truth
+from rlctl.text import prompt_template
 
 PROMPT_KEYS = ("messages", "prompt", "question", "problem", "query", chats.SHAREGPT, chats.ALPACA)
 ANSWER_KEYS = ("reward_model.ground_truth", "label", "answer", "ground_truth", "solution", "answer_key")
@@ -43,7 +44,7 @@ def known_names(settings: Data) -> set[str]:
     """Return the name of every column that may be read."""
     named = (settings.prompt_key, settings.answer_key, settings.response_key, settings.rejected_key)
     candidates = PROMPT_KEYS + ANSWER_KEYS + TEST_KEYS + RESPONSE_KEYS + CHOSEN_KEYS + REJECTED_KEYS
-    return {*candidates, *filter(None, named)}
+    return {*candidates, *filter(None, named), *prompt_template.columns_of(settings.prompt_template or "")}
 
 
 def answer_keys(prompt_key: str, *, tests: bool) -> tuple[str, ...]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from rlctl.config.recipe import Recipe
-from rlctl.engine.data import chats, columns
+from rlctl.engine.data import chats, columns, templated
 from rlctl.engine.data.columns import Keys
 from rlctl.engine.data.readers.rows import Row
 
@@ -16,6 +16,7 @@ class ColumnDetector:
         is_rewarded = not self._is_train or not is_supervised
         self.needs_answer = is_rewarded and any(reward.needs_answer for reward in recipe.reward)
         self.needs_tests = is_rewarded and any(reward.needs_tests for reward in recipe.reward)
+        self.needs_options = any(reward.needs_options for reward in recipe.reward)
         self._completions = recipe.algorithm.completions_per_row if self._is_train or is_supervised else 0
         self.notes: list[str] = []
 
@@ -23,16 +24,30 @@ class ColumnDetector:
         """Detect the columns. In evaluation, the answer is also the completion only if it is in training."""
         has_implicit_prompt = self._completions == 2 and chats.holds_messages(row, "chosen")
         needs_prompt = not has_implicit_prompt and not self._recipe.has_agent
-        prompt = self._detect(row, "prompt_key", columns.PROMPT_KEYS, required=needs_prompt)
+        if template := self._recipe.data.prompt_template:
+            row, prompt = self.with_prompt(row), templated.COLUMN
+        else:
+            prompt = self._detect(row, "prompt_key", columns.PROMPT_KEYS, required=needs_prompt)
         if not prompt and has_implicit_prompt:
             prompt = "chosen"
         candidates = columns.answer_keys(prompt, tests=self.needs_tests)
+        if template and row.has(chats.ALPACA):
+            candidates = columns.answer_keys(chats.ALPACA, tests=self.needs_tests)
         answer = self._detect(row, "answer_key", candidates, required=self.needs_answer or self.needs_tests)
         completions = self._completion_keys(row, prompt) if self._completions else []
         is_only_an_answer = train_keys and all(keys.completions != [answer] for keys in train_keys)
         if self._recipe.reward and completions == [answer] and is_only_an_answer:
             completions = []
+        if template:
+            templated.require_hidden(template, [answer, *completions])
         return Keys(prompt, answer or None, completions)
+
+    def with_prompt(self, row: Row) -> Row:
+        """Return the row with the column that `data.prompt_template` builds, if the recipe has a template."""
+        template = self._recipe.data.prompt_template
+        return (
+            templated.with_prompt(row, template, is_multiple_choice=self.needs_options) if template else row
+        )
 
     def _completion_keys(self, row: Row, prompt: str) -> list[str]:
         """Detect the columns of the completions. Evaluation rows need none if a reward scores the model."""

@@ -14,7 +14,7 @@ from rlctl.rewards.types import answer_text
 AnswerKind = Literal["label", "text", "index from 0", "index from 1"]
 """How an answer names an option."""
 
-_LIST_COLUMNS = ("choices", "options", "answerchoices")
+LIST_COLUMNS = ("choices", "options", "answerchoices")
 _OPTION_COLUMN = re.compile(r"(option|choice|op|)([a-z])|(option|choice)(\d)")
 _LABEL = re.compile(r"\(?([A-Za-z]|\d\d?)\s*(?:[).:]\s*(.*))?", re.DOTALL)
 _LETTERED_LINE = re.compile(r"^ ?\(?([a-z])[).:](.+)", re.MULTILINE)
@@ -104,7 +104,7 @@ def find(row: Row, answer: Any, used: tuple[str | None, ...]) -> Choices | None:
     lists, groups = _option_columns(tuple(row.fields), used)
     for column in lists:
         if not is_blank(row.get(column)):
-            return _from_cell(row, column)
+            return from_cell(row, column)
     for columns in groups:
         values = [row.get(column) for column in columns]
         while values and (values[-1] == "" or (is_blank(values[-1]) and not isinstance(values[-1], str))):
@@ -130,10 +130,10 @@ def _option_columns(
             successors = (name[:-1] + chr(code) for code in count(ord(name[-1])))
             groups.append([unused[key] for key in takewhile(lambda key: key in unused, successors)])
     groups.sort(key=len, reverse=True)
-    return [unused[name] for name in _LIST_COLUMNS if name in unused], groups
+    return [unused[name] for name in LIST_COLUMNS if name in unused], groups
 
 
-def _from_cell(row: Row, column: str) -> Choices:
+def from_cell(row: Row, column: str) -> Choices:
     value = row.get(column)
     if isinstance(value, str):
         if not value.lstrip().startswith(("[", "{")):

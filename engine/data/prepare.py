@@ -1,7 +1,9 @@
 """Validates and tokenizes every row of a split, and counts the rows that are dropped."""
 
+from collections import Counter
 from collections.abc import Collection, Container, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from rlctl.config.recipe import Recipe
@@ -36,6 +38,10 @@ class Split:
         has_teachers = name == "train" or recipe.algorithm.evaluates_with_teachers
         if has_teachers and any(teacher.key for teacher in recipe.teacher):
             self._stored_columns[recipe.data.teacher_key] = "data.teacher_key"
+        sets = recipe.data.eval_sets if name == "eval" else {"": entries}
+        self._set_by_entry = [set_name for set_name, members in sets.items() for _ in members]
+        self._absent_columns: dict[str, set[str]] = {}
+        """For each named evaluation set, the columns of `eval.group_by` that none of its files has."""
         self._usable_files: set[int] = set()
         self.sources = resolve.expand(self._key, entries)
         self.keys: list[columns.Keys] = []
@@ -52,6 +58,15 @@ class Split:
     def kept(self) -> int:
         return sum(self.kept_by_entry)
 
+    @property
+    def kept_by_set(self) -> dict[str, int]:
+        """The number of rows in each named evaluation set."""
+        counts = dict.fromkeys(filter(None, self._set_by_entry), 0)
+        for name, kept in zip(self._set_by_entry, self.kept_by_entry, strict=True):
+            if name:
+                counts[name] += kept
+        return counts
+
     def check_first_rows(self, train_keys: Sequence[columns.Keys] = ()) -> None:
         """Detect each file's columns. This is quick, so it comes before a model is downloaded."""
         for source in self.sources:
@@ -59,6 +74,16 @@ class Split:
             if row is None:
                 raise BadInput(source.name, "it has no rows", f"Give {self._key} a file with rows.")
             self.keys.append(self._detector.keys(row, train_keys))
+            if name := self._set_by_entry[source.entry]:
+                absent = self._absent_columns.get(name, self._recipe.eval.group_by)
+                self._absent_columns[name] = {column for column in absent if not row.has(column)}
+        for column in self._recipe.eval.group_by:
+            lacking = [name for name, absent in self._absent_columns.items() if column in absent]
+            if len(lacking) == len(self._absent_columns):  # the rows are refused, with the columns they have
+                for absent in self._absent_columns.values():
+                    absent.remove(column)
+            elif lacking:
+                self.notes.append(f"eval.group_by: there is no column {column!r} in {', '.join(lacking)}")
 
     def first_reward_input(self) -> RewardInput | None:
         """Return the first usable row, with an empty response, for a trial of the rewards."""
@@ -86,7 +111,8 @@ class Split:
             if self.name == "eval":
                 self.held_out.add(parsed.row_messages, parsed.truth, parsed.fields)
             self._count(prompt)
-            yield prompt
+            name = self._set_by_entry[prompt.entry]
+            yield replace(prompt, eval_set=name) if name else prompt
         if self.sources and not self.kept:
             raise self._all_dropped()
         for index, source in enumerate(self.sources):
@@ -95,16 +121,24 @@ class Split:
                 raise BadInput(self._key, cause, "Check it alone to see why, or leave it out.")
 
     def _sample(self, encoder: RowEncoder, limit: int) -> set[int]:
-        """Choose the evaluation rows to score: some of each file, or with too many files, of each entry."""
-        if limit < len(self.kept_by_entry):
-            cause = f"{limit} is too few for the {len(self.kept_by_entry)} items of data.eval"
+        """Choose `limit` rows of each set: some of each file, or with too many files, of each entry."""
+        entries = max(Counter(self._set_by_entry).values(), default=0)
+        if limit < entries:
+            cause = f"{limit} is too few for the {entries} items of data.eval"
             raise BadInput("eval.max_prompts", cause, "Raise it, so that each item is evaluated.")
-        parts: dict[int, list[int]] = {}
+        files = Counter(self._set_by_entry[source.entry] for source in self.sources)
+        parts_by_set: dict[str, dict[int, list[int]]] = {name: {} for name in files}
         for index, parsed, prompt in self._usable_rows(encoder, None):
-            parts.setdefault(index if len(self.sources) <= limit else prompt.entry, []).append(prompt.row)
+            name = self._set_by_entry[prompt.entry]
+            parts_by_set[name].setdefault(index if files[name] <= limit else prompt.entry, []).append(
+                prompt.row
+            )
             if self.sources[index].name not in self.trained_files:
                 self.held_out.add(parsed.row_messages, parsed.truth, parsed.fields)
-        return held_out.sample(list(parts.values()), min(limit, sum(map(len, parts.values()))))
+        chosen: set[int] = set()
+        for parts in parts_by_set.values():
+            chosen |= held_out.sample(list(parts.values()), min(limit, sum(map(len, parts.values()))))
+        return chosen
 
     def _usable_rows(
         self, encoder: RowEncoder, sampled: Container[int] | None
@@ -133,7 +167,13 @@ class Split:
 
     def _parsers(self) -> Iterator[RowParser]:
         for source, keys in zip(self.sources, self.keys, strict=True):
-            yield RowParser(source, keys, self._recipe, self._detector, self._stored_columns)
+            absent = self._absent_columns.get(self._set_by_entry[source.entry], ())
+            stored = {
+                column: key
+                for column, key in self._stored_columns.items()
+                if column not in absent or key != "eval.group_by"
+            }
+            yield RowParser(source, keys, self._recipe, self._detector, stored)
 
     def _count(self, prompt: Prompt) -> None:
         self.kept_by_entry[prompt.entry] += 1

@@ -21,7 +21,8 @@ from rlctl.run.events import Segment
 _TEXT = pyarrow.large_string()
 _SCHEMA = pyarrow.schema(
     {"row": pyarrow.int64(), "entry": pyarrow.int32(), "tokens": pyarrow.large_list(pyarrow.int32())}
-    | {"truth": _TEXT, "chat": _TEXT, "columns": _TEXT, "episodes": pyarrow.large_binary(), "fields": _TEXT},
+    | {"truth": _TEXT, "chat": _TEXT, "columns": _TEXT, "episodes": pyarrow.large_binary(), "fields": _TEXT}
+    | {"eval_set": _TEXT},
     metadata={"rlctl_format": "1"},
 )
 _BATCH_ROWS = 1024
@@ -56,6 +57,8 @@ class Prompt:
 
     is_seeded: bool = False
     """Whether the row is empty, for lack of a data file, so that the task comes from the seed alone."""
+    eval_set: str = ""
+    """The name of the row's evaluation set, if `data.eval` is a table."""
 
 
 def batched(items: Iterator[_Item], size: int) -> Iterator[list[_Item]]:
@@ -73,6 +76,7 @@ def _to_record(prompt: Prompt) -> dict[str, Any]:
         "columns": _JSON.encode(prompt.columns),
         "episodes": msgspec.msgpack.encode(prompt.episodes),
         "fields": _JSON.encode(prompt.fields),
+        "eval_set": prompt.eval_set,
     }
 
 
@@ -108,7 +112,8 @@ class Prompts:
         episodes = msgspec.msgpack.decode(record["episodes"], type=list[Episode])
         fields = json.loads(record.get("fields", "{}"))  # the files of 0.1.0 lack this column
         row, tokens, entry = record["row"], record["tokens"], record["entry"]
-        return Prompt(row, tokens, truth, messages, tools, columns, episodes, entry, fields, self.is_seeded)
+        prompt = Prompt(row, tokens, truth, messages, tools, columns, episodes, entry, fields, self.is_seeded)
+        return replace(prompt, eval_set=record["eval_set"]) if record.get("eval_set") else prompt
 
     def __iter__(self) -> Iterator[Prompt]:
         return (self[index] for index in range(len(self)))
@@ -118,7 +123,10 @@ class Prompts:
         groups = self._table.group_by("columns").aggregate([("row", "min")]).sort_by("row_min")
         first_rows: dict[str, int] = {}
         for group in groups.to_pylist():
-            first_rows.setdefault(json.loads(group["columns"])[column], group["row_min"])
+            if (
+                value := json.loads(group["columns"]).get(column)
+            ) is not None:  # an evaluation set may lack it
+                first_rows.setdefault(value, group["row_min"])
         return first_rows
 
     def draw(self, start: int, count: int, seed: int | None) -> list[Prompt]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from rlctl.config.recipe import Recipe
 from rlctl.engine.chat.messages import PREFILL
 from rlctl.engine.common.trajectory import Messages
-from rlctl.engine.data import agent_rows, chats, columns, conversations, media, multiple_choice
+from rlctl.engine.data import agent_rows, chats, columns, conversations, media, multiple_choice, templated
 from rlctl.engine.data.detection import ColumnDetector
 from rlctl.engine.data.drops import DropRow
 from rlctl.engine.data.multiple_choice import AnswerKind, Choices
@@ -50,19 +50,20 @@ class RowParser:
         if self.recipe.has_agent:
             return self._for_agent(row)
         keys = self.keys
-        full = conversations.read(row, keys) if keys.completions else []
-        prompt = full[0][:-1] if full else columns.messages_of(row, keys.prompt)
+        prompted = self.detector.with_prompt(row)
+        full = conversations.read(prompted, keys) if keys.completions else []
+        prompt = full[0][:-1] if full else columns.messages_of(prompted, keys.prompt)
         completions = [conversation[-1] for conversation in full]
         # An environment builds its own task from the row's other columns.
         extends_prompt = not self.recipe.has_environment
         adds_context = extends_prompt and not self.recipe.data.prompt_key and not self.detector.needs_tests
-        if adds_context and not chats.holds_messages(row, keys.prompt):
+        if adds_context and not chats.holds_messages(prompted, keys.prompt):
             prompt = chats.with_context(
                 row, prompt, keys.used, is_answered=bool(keys.answer or keys.completions)
             )
         truth = self._truth(row)
         if extends_prompt:
-            if choices := multiple_choice.find(row, truth.ground_truth, keys.used):
+            if choices := self._choices(row, truth.ground_truth):
                 prompt, name = self._with_choices(row, prompt, choices, truth.ground_truth)
                 if name and self.detector.needs_answer:
                     truth = truth._replace(ground_truth=name)
@@ -83,8 +84,9 @@ class RowParser:
         """Parse a row and leave it unchanged. A column such as `query` need not be a prompt for an agent."""
         fields = agent_rows.json_fields(row)
         agent_rows.note_ambiguous_cells(row, self.source, self._noted_columns)
+        prompted = self.detector.with_prompt(row)
         try:
-            prompt = columns.messages_of(row, self.keys.prompt) if self.keys.prompt else []
+            prompt = columns.messages_of(prompted, self.keys.prompt) if self.keys.prompt else []
         except BadInput:
             if self.recipe.data.prompt_key or any(reward.needs_prompt for reward in self.recipe.reward):
                 raise
@@ -106,6 +108,13 @@ class RowParser:
                 raise DropRow(f"with tests in a column {keys.answer!r} that {error}") from None
         return truth
 
+    def _choices(self, row: Row, answer: Any) -> Choices | None:
+        template, is_multiple_choice = self.recipe.data.prompt_template, self.detector.needs_options
+        shown = (
+            templated.options_in(row, template, is_multiple_choice=is_multiple_choice) if template else None
+        )
+        return shown or multiple_choice.find(row, answer, self.keys.used)
+
     def _with_choices(
         self, row: Row, messages: Messages, choices: Choices, answer: Any
     ) -> tuple[Messages, str | None]:
@@ -113,6 +122,9 @@ class RowParser:
         prompt = "\n".join(message["content"] for message in messages)
         names = choices.names_in(prompt)
         matches = choices.match(answer)
+        if names is None and self.recipe.data.prompt_template:
+            self.source.add_note(f"{templated.KEY} does not show the options in {choices.column!r}")
+            names = choices.texts
         if names is None:
             if list(matches) == ["text"] and choices.are_mentioned_in(prompt):
                 return messages, None  # as in "Answer yes or no", which asks for the text
@@ -156,7 +168,7 @@ class RowParser:
         kinds: list[AnswerKind] = []
         for row in reader.read(self.source, columns.known_names(self.recipe.data)):
             answer = row.label(self.keys.answer or "")
-            if choices := multiple_choice.find(row, answer, self.keys.used):
+            if choices := self._choices(row, answer):
                 matches = choices.match(answer)
                 kinds = [kind for kind in kinds or matches if kind in matches] or kinds
             if len(kinds) == 1:

@@ -5,12 +5,13 @@ from pathlib import Path
 
 import msgspec
 
+from rlctl.config.schema.metrics import matches
 from rlctl.errors import RlctlError, too_new
 from rlctl.system.files import write_atomically
 
 MAX_NAMES = 2000
 _FORMAT = 1
-_BY_GROUP = "eval/by/"  # `check` limits these, from the rows
+_BY_GROUP = "eval/by/*"  # `check` limits these, from the rows
 
 
 class _Stored(msgspec.Struct):
@@ -31,7 +32,7 @@ class MetricNames:
 
     def admit(self, step: int, names: Iterable[str]) -> None:
         """Count a step's names, or refuse all of them if they take the run past the limit."""
-        new = [name for name in names if name not in self._first_steps and not name.startswith(_BY_GROUP)]
+        new = [name for name in names if name not in self._first_steps and not matches(name, _BY_GROUP)]
         if not new:
             return
         count = len(self._first_steps) + len(new)

@@ -115,6 +115,7 @@ class Recorder:
             selection=rollout.selection,
             feedback=rollout.score.feedback and self._clean(rollout.score.feedback)[:_MAX_FEEDBACK],
             label=rollout.label,
+            eval_set=rollout.prompt.eval_set,
             observations=rollout.trajectory.observations,
             calls=rollout.trajectory.agent.calls if rollout.trajectory.agent else [],
         )

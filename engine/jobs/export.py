@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from transformers import GenerationConfig
 
+from rlctl.config.schema.metrics import EVAL_ACCURACY, matches
 from rlctl.engine.models import model_folder, quantization
 from rlctl.engine.models.chat_template import trained_tokenizer
 from rlctl.engine.models.files import read_json, require_unchanged
@@ -21,8 +22,7 @@ from rlctl.run.folder import RunFolder
 from rlctl.run.plan import Plan, shareable
 from rlctl.text.display import number
 
-_CARD_METRICS = ("reward/mean", "eval/reward", "eval/loss", "eval/divergence")
-_CARD_METRIC_PREFIXES = ("eval/pass@", "eval/majority@")
+_CARD_METRICS = ("reward/mean", *EVAL_ACCURACY, "eval/loss", "eval/divergence")
 
 
 def run(
@@ -150,7 +150,7 @@ def _dequantisation(adapter: bool) -> str:
 def _results_table(results: dict[str, dict[str, float]]) -> str:
     lines = [f"| Metric | {' | '.join(results)} |", "|---" * (1 + len(results)) + "|"]
     for name in sorted({name for column in results.values() for name in column}):
-        if name in _CARD_METRICS or name.startswith(_CARD_METRIC_PREFIXES):
+        if matches(name, *_CARD_METRICS):
             cells = [number(column.get(name)) for column in results.values()]
             lines.append(f"| {name} | {' | '.join(cells)} |")
     return "\n".join(lines)

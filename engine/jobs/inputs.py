@@ -42,7 +42,8 @@ def open_splits(recipe: Recipe) -> dict[str, Split]:
     shared = recipe.data.model_dump(include={"system", "chat_template", "template_kwargs"})
     as_sft = {"algorithm": SftSettings(type="sft"), "data": Data(**shared), "reward": [], "teacher": []}
     as_sft["agent"] = Agent()
-    splits = {name: Split(name, getattr(recipe.data, name), recipe) for name in ("train", "eval")}
+    entries = {"train": recipe.data.train, "eval": recipe.data.eval_entries}
+    splits = {name: Split(name, entries[name], recipe) for name in entries}
     if recipe.has_seeded_tasks and recipe.algorithm.trains:
         splits["train"] = SeededSplit("train", recipe)
     if recipe.has_seeded_tasks and recipe.evaluates and not recipe.data.eval:
@@ -138,6 +139,7 @@ def prepare(
     return Inputs(
         rows=rows,
         eval_rows=splits["eval"].kept,
+        eval_sets=splits["eval"].kept_by_set,
         dropped=dropped,
         prompt_key=keys.prompt,
         answer_key=keys.answer,

@@ -1,9 +1,8 @@
 """Follows a run in the terminal, with a progress bar and a line for each step."""
 
-import fnmatch
-
 from rlctl.cli.output import echo_err
 from rlctl.client.connection import Client
+from rlctl.config.schema.metrics import EVAL_ACCURACY, matches, split_eval_set, with_eval_sets
 from rlctl.rpc import protocol
 from rlctl.rpc.reports import Run, RunDetail
 from rlctl.run import events
@@ -58,14 +57,19 @@ def follow_run(client: Client, id: str, after: int = 0, detached_status: int = 0
 def _print_results(client: Client, run: Run) -> None:
     if not run.steps:  # the run only evaluated
         (metrics,) = client.ask(protocol.GetMetrics(run.id))
-        for pattern in ("eval/reward", "eval/pass@*", "eval/majority@*", "eval/by/*"):
-            for name in fnmatch.filter(metrics, pattern):
-                echo_err(f"{one_line(name, 300)}  {number(metrics[name])}")
+        names = [
+            name for pattern in (*EVAL_ACCURACY, "eval/by/*") for name in metrics if matches(name, pattern)
+        ]
+        for name in sorted(names, key=lambda name: split_eval_set(name)[0]):
+            echo_err(f"{one_line(name, 300)}  {number(metrics[name])}")
         return
-    for name, title in _HELD_OUT.items():
+    known = client.ask(protocol.GetRun(run.id)).metric_names
+    for name in with_eval_sets(_HELD_OUT, known):
         if steps := client.ask(protocol.GetMetrics(run.id, [name])):
             first, last = steps[0][name], steps[-1][name]
-            echo_err(f"{title.capitalize()} on held-out prompts went from {first:.2f} to {last:.2f}.")
+            eval_set, pooled = split_eval_set(name)
+            title = f"{_HELD_OUT[pooled].capitalize()} on {eval_set or 'held-out prompts'}"
+            echo_err(f"{title} went from {first:.2f} to {last:.2f}.")
 
 
 def _show_progress(client: Client, id: str, after: int) -> Run:

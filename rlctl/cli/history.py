@@ -12,6 +12,7 @@ from rlctl.cli.arguments import Csv, Json, RunName, require_one_format
 from rlctl.cli.output import echo, echo_err, print_csv, print_fields, print_json, print_table
 from rlctl.client import paging
 from rlctl.client.connection import Client, connect
+from rlctl.config.schema.metrics import with_eval_sets
 from rlctl.config.schema.task_types import TaskType
 from rlctl.errors import BadInput
 from rlctl.rpc import protocol, reports
@@ -25,7 +26,7 @@ _MAIN_METRICS = (
 )
 _SAMPLE_COLUMNS = (
     *("step", "row", "group", "label", "prompt", "response", "response_tokens", "finish"),
-    *("reward", "advantage", "selection", "feedback", "error"),
+    *("reward", "advantage", "selection", "feedback", "error", "eval_set"),
 )
 
 
@@ -117,7 +118,7 @@ def metrics(
     elif not steps:
         echo_err("The run has no metrics yet.")
     else:
-        shown = names or [name for name in _MAIN_METRICS if name in known]
+        shown = names or with_eval_sets(_MAIN_METRICS, known)
         rows = ((step["step"], *(number(step.get(name)) for name in shown)) for step in steps)
         print_table(("step", *shown), rows)
 
@@ -190,7 +191,8 @@ def _print_samples(samples: list[events.Sample]) -> None:
     group_prompt = ""
     for previous, sample in zip([None, *samples], samples, strict=False):
         if previous is None or (previous.step, previous.group) != (sample.step, sample.group):
-            echo(f"=== step {sample.step}, {sample.label or f'row {sample.row}'}")
+            row = f"row {sample.row} ({sample.eval_set})" if sample.eval_set else f"row {sample.row}"
+            echo(f"=== step {sample.step}, {sample.label or row}")
             group_prompt = next((call.prompt for call in sample.calls if call.prompt), sample.prompt)
             print_fields([("prompt", group_prompt.rstrip("\n"))])
         use = sample.selection or f"advantage {number(sample.advantage)}"

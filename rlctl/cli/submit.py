@@ -116,6 +116,7 @@ def _print_plan(plan: Plan) -> None:
             ("model", f"{model.architecture}, {model.shape.parameters:,} parameters"),
             ("path", f"{path}: {model.path_reason}"),
             ("rows", f"{rows}, {plan.eval_rows:,} held out, {dropped:,} dropped"),
+            ("eval sets", ", ".join(f"{name}: {count:,}" for name, count in plan.eval_sets.items())),
             ("columns", columns + "".join(f", completion: {key}" for key in plan.completion_keys)),
             *_first_row(plan),
             ("reward", "" if plan.trial_reward is None else f"{number(plan.trial_reward)} for {trial}"),

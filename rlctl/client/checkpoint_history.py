@@ -16,7 +16,7 @@ from rlctl.run.events import Checkpoints
 from rlctl.text.display import number
 
 # As in a checkpoint's manifest, a step's score is the first of these metrics that it has, times the sign.
-_SCORE_SIGNS = {"eval/reward": 1, "eval/divergence": -1, "eval/loss": -1}
+_SCORE_SIGNS = {"eval/score": 1, "eval/reward": 1, "eval/divergence": -1, "eval/loss": -1}
 
 
 @dataclass(frozen=True)

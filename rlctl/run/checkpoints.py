@@ -33,7 +33,7 @@ class Manifest(msgspec.Struct, frozen=True):
     state: dict[str, Any]
     """The state of the algorithm and of the guards."""
     score: float | None
-    """The step's `eval/reward` or, if its evaluation has no reward, minus its loss."""
+    """The step's `eval/reward` or `checkpoint.best_metric`. Without a reward, minus its evaluation loss."""
     files: dict[str, Digest]
     format: int = FORMAT
 

@@ -113,6 +113,8 @@ class Sample(Struct, frozen=True, kw_only=True):
     observations: list[Observation] = []
     calls: list[AgentCall] = []
     """An agent's calls, in the order in which it made them."""
+    eval_set: str = ""
+    """The name of the row's evaluation set, if `data.eval` is a table."""
 
 
 class _Event(Struct, frozen=True, tag_field="kind", tag=str.lower):

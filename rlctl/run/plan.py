@@ -127,6 +127,8 @@ class Inputs(msgspec.Struct, frozen=True, kw_only=True):
 
     rows: int
     eval_rows: int
+    eval_sets: dict[str, int] = {}
+    """The number of rows in each named evaluation set."""
     dropped: list[DroppedRows]
     prompt_key: str
     answer_key: str | None

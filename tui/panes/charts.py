@@ -11,6 +11,7 @@ from textual.containers import Grid
 from textual.message import Message
 from textual.widgets import Static
 
+from rlctl.config.schema.metrics import with_eval_sets
 from rlctl.rpc import protocol
 from rlctl.rpc.reports import Curve, RunDetail
 from rlctl.text.display import number
@@ -115,8 +116,8 @@ class Charts(Pane):
         known = self._all_metrics
         if self.search:
             return [name for name in known if self.search.casefold() in name.casefold()]
-        defaults = ["reward/mean", "eval/reward", *_DEFAULT_METRICS]
-        if len(self._runs) < 2 and "reward/mean" in known:
+        defaults = with_eval_sets(["reward/mean", "eval/reward", *_DEFAULT_METRICS], known)
+        if len(self._runs) < 2 and {"reward/mean", "eval/reward"} <= set(known):
             defaults.remove("eval/reward")  # it is a second line in the reward's chart
         before_step_1 = ["eval/reward"] if "eval/reward" in known else known[:1]
         return [name for name in self._picked or defaults if name in known] or before_step_1

@@ -114,6 +114,8 @@ def _observation(observation: Observation) -> Iterator[Paragraph]:
 def summary(sample: Sample) -> Text:
     """Summarize a sample's reward, advantage, length and finish reason in one line."""
     details = f" as {sample.label}" if sample.label else ""
+    if sample.eval_set:
+        details += f" in {sample.eval_set}"
     if sample.rewards:
         details += f" ({', '.join(f'{name} {number(value)}' for name, value in sample.rewards.items())})"
     if sample.calls:

@@ -48,11 +48,19 @@ def _candidates(recipe: dict[str, Any]) -> Iterator[PathValue]:
             if marker.kind == "command":
                 if isinstance(value, list) and value and "/" in str(value[0]):  # a bare name is found on PATH
                     yield PathValue(f"{place}.{key}", marker.kind, value, 0)
-            elif marker.kind == "data" and isinstance(value, list):
-                for index in range(len(value)):
-                    yield PathValue(f"{place}.{key}", marker.kind, value, index)
+            elif marker.kind == "data" and isinstance(value, dict):  # named sets
+                for set_name in value:
+                    yield from _data_paths(f"{place}.{key}.{set_name}", value, set_name)
+            elif marker.kind == "data":
+                yield from _data_paths(f"{place}.{key}", table, key)
             else:
                 yield PathValue(f"{place}.{key}", marker.kind, table, key)
+
+
+def _data_paths(place: str, table: dict[str, Any], key: str) -> list[PathValue]:
+    if isinstance(table[key], list):
+        return [PathValue(place, "data", table[key], index) for index in range(len(table[key]))]
+    return [PathValue(place, "data", table, key)]
 
 
 def _tables(recipe: dict[str, Any]) -> Iterator[tuple[str, str, dict[str, Any]]]:

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from rlctl.fields import Count, Positive, Table, Whole
+from rlctl.fields import Count, Positive, Table, Text, Whole
 
 
 class Checkpoint(Table):
@@ -18,5 +18,8 @@ class Checkpoint(Table):
     keep_best: Whole = 1
     """How many of the best steps, by `eval/reward`, are also saved and kept. Step 0 counts. Without a reward,
     the best step has the lowest `eval/loss` or `eval/divergence`."""
+    best_metric: Text | None = None
+    """Ranks the steps in place of `eval/reward`: the reward, a pass@k or the majority vote, of the whole
+    evaluation or of a named set, such as `eval/aime/pass@4`."""
     keep_every_steps: Count | None = None
     """At every multiple of this step, a checkpoint is saved that is never rotated out."""

@@ -1,11 +1,37 @@
 """The `[data]` table."""
 
+import re
 from typing import Annotated, Any
 
-from pydantic import ValidationInfo, field_validator
+from pydantic import BeforeValidator, ValidationInfo, field_validator
 from pydantic_core import PydanticCustomError
 
-from rlctl.fields import Count, DataPaths, IsPath, Positive, Table, Text
+from rlctl.config.schema.metrics import RESERVED_SET_NAMES, SET_NAME
+from rlctl.fields import Count, DataPaths, IsPath, LoneStringAsList, Positive, Table, Text, TextList
+from rlctl.text import prompt_template
+
+MAX_EVAL_SETS = 50
+
+
+def _check_eval_sets(sets: Any) -> Any:
+    """Check the names, which become parts of metrics' names, and leave out the sets that are empty."""
+    if not isinstance(sets, dict):
+        return sets
+    if len(sets) > MAX_EVAL_SETS:
+        raise PydanticCustomError("sets", "Input should have at most {limit} sets", {"limit": MAX_EVAL_SETS})
+    for name in sets:
+        if name in RESERVED_SET_NAMES:
+            message = "Input should not call a set {name}, since eval/{name} is taken by other metrics"
+            raise PydanticCustomError("sets", message, {"name": name})
+        if not re.fullmatch(SET_NAME, str(name)):
+            message = "Input should name each set with up to 64 letters, digits and _.+-, unlike {name}"
+            raise PydanticCustomError("sets", message, {"name": f"{name!r:.80}"})
+    return {name: entries for name, entries in sets.items() if entries != []} or []
+
+
+EvalData = Annotated[
+    list[Text] | dict[str, TextList], LoneStringAsList, BeforeValidator(_check_eval_sets), IsPath("data")
+]
 
 
 class Data(Table):
@@ -16,11 +42,15 @@ class Data(Table):
     weights: list[Positive] = []
     """A sampling weight for each item of `train`, which sets the item's share of the rows drawn, whatever its
     size. By default, every row is drawn equally often."""
-    eval: DataPaths = []
-    """The evaluation data, in the same forms as `train`. Training and SFT warm-up rows that have one of these
-    prompts are dropped."""
+    eval: EvalData = []
+    """The evaluation data, in the same forms as `train`, or a table of named sets, such as
+    `{ gsm8k = "gsm8k.jsonl", aime = "aime.jsonl" }`. Each set also has its own metrics, under `eval/NAME/`.
+    Training and SFT warm-up rows that have one of these prompts are dropped."""
     prompt_key: Text | None = None
     """The column with the prompt, as text or chat messages. By default it is detected."""
+    prompt_template: Text | None = None
+    """Builds the prompt from several columns, in place of `prompt_key`: `"{question}\\n\\n{choices}"`.
+    Options are listed with letters. Braces that hold no name, and those of LaTeX commands, stay text."""
     answer_key: Text | None = None
     """The column with the ground truth. A dot reaches into a nested column, as in
     `reward_model.ground_truth`. By default it is detected."""
@@ -44,6 +74,28 @@ class Data(Table):
     """Keyword arguments for the chat template, such as `enable_thinking`."""
     shuffle: bool = True
     """Whether the rows are shuffled for each epoch."""
+
+    @property
+    def eval_sets(self) -> dict[str, list[str]]:
+        """The items of each evaluation set. Evaluation data that is not a table is one set, named ""."""
+        return self.eval if isinstance(self.eval, dict) else {"": self.eval}
+
+    @property
+    def eval_entries(self) -> list[str]:
+        """The items of all evaluation sets, which `Prompt.entry` indexes."""
+        return [entry for entries in self.eval_sets.values() for entry in entries]
+
+    @field_validator("prompt_template")
+    @classmethod
+    def _require_a_placeholder(cls, template: str | None) -> str | None:
+        try:
+            has_columns = template is None or prompt_template.columns_of(template)
+        except ValueError as error:
+            message = "Input should have only a column's name between braces, unlike {placeholder}"
+            raise PydanticCustomError("template", message, {"placeholder": f"{error!s:.80}"}) from None
+        if not has_columns:
+            raise PydanticCustomError("template", "Input should name a column between single braces")
+        return template
 
     @field_validator("weights")
     @classmethod

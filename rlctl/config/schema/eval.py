@@ -25,11 +25,18 @@ class Eval(Table):
     max_response_tokens: Count | None = None
     """The longest completion in evaluation. The default is `rollout.max_response_tokens`."""
     max_prompts: Count | None = None
-    """Evaluate only this many rows. The sample is spread over all files, and is the same for every seed.
-    In a run with no data file, this is the number of held-out tasks that its environment or agent makes."""
+    """Evaluate only this many rows, or this many of each named set. The sample is spread over all files, and
+    is the same for every seed. In a run with no data file, this is the number of held-out tasks that its
+    environment or agent makes."""
     pass_score: float = 1.0
     """For pass@k and the majority vote, a completion passes if the first reward gives it at least this score.
     `rft` and `sdpo` also select completions by this score."""
     group_by: TextList = []
     """A column, or a list of columns. Metrics are also reported for each value of such a column, which may
     have at most 200 values."""
+
+    @property
+    def pass_at_ks(self) -> list[int]:
+        """Each k for which pass@k is reported: the powers of two, and the number of completions."""
+        samples = self.samples_per_prompt
+        return sorted({samples, *(2**power for power in range(samples.bit_length()))})

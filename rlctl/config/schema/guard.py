@@ -1,6 +1,5 @@
 """The `[[guard]]` tables, and the built-in guards."""
 
-import fnmatch
 import math
 from collections.abc import Sequence
 from statistics import fmean, median
@@ -8,7 +7,7 @@ from typing import Any, Literal, Self
 
 from pydantic import model_validator
 
-from rlctl.config.schema.metrics import METRICS
+from rlctl.config.schema.metrics import METRICS, matches
 from rlctl.errors import BadInput
 from rlctl.fields import Name, Positive, Table, Window
 from rlctl.text.display import number
@@ -57,7 +56,7 @@ class Guard(Table):
         given = [key for key in _CONDITIONS if getattr(self, key) is not None]
         if len(given) != 1 and given != ["above", "spike_factor"]:
             raise BadInput(place, "it needs one condition", f"Give one of: {', '.join(_CONDITIONS)}.")
-        if not any(fnmatch.fnmatchcase(self.metric, known) for known in METRICS):
+        if not matches(self.metric, *METRICS):
             (close,) = difflib.get_close_matches(self.metric[:80], METRICS, 1, 0)
             raise BadInput(place, f"there is no metric {self.metric!r:.80}", f"Did you mean {close}?")
         return self

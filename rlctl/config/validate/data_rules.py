@@ -2,6 +2,7 @@
 
 from rlctl.config.algorithms.rft import RftSettings
 from rlctl.config.recipe import Recipe
+from rlctl.config.schema.metrics import split_eval_set
 from rlctl.errors import BadInput
 
 _MAX_SEEDED_EVAL_PROMPTS = 2**20
@@ -22,6 +23,35 @@ def check_data(recipe: Recipe) -> None:
     if recipe.has_agent and isinstance(algorithm, RftSettings) and algorithm.original_replies != "ignore":
         cause = "an agent makes its own prompts, so a row has no completion to train on"
         raise BadInput("algorithm.original_replies", cause, "Remove the key.")
+    if recipe.data.prompt_template and recipe.data.prompt_key:
+        raise BadInput("data.prompt_template", "data.prompt_key is set too", "Keep one of the two.")
+    for guard in recipe.guard:
+        _require_its_eval_set(recipe, f"guard {guard.title!r}", guard.metric)
+    if recipe.checkpoint.best_metric:
+        _check_best_metric(recipe, recipe.checkpoint.best_metric)
+
+
+def _check_best_metric(recipe: Recipe, metric: str) -> None:
+    place, samples = "checkpoint.best_metric", recipe.eval.samples_per_prompt
+    if not (recipe.evaluates and recipe.reward):
+        raise BadInput(
+            place, "no reward evaluates this run", "Add data.eval and a [[reward]], or remove the key."
+        )
+    _require_its_eval_set(recipe, place, metric)
+    names = ["reward", *(f"pass@{k}" for k in recipe.eval.pass_at_ks)]
+    if samples > 1:
+        names.append(f"majority@{samples}")
+    if split_eval_set(metric)[1] not in [f"eval/{name}" for name in names]:
+        fix = f"After eval/ or eval/NAME/, write one of: {', '.join(names)}."
+        raise BadInput(place, f"steps cannot be ranked by {metric!r:.80}", fix)
+
+
+def _require_its_eval_set(recipe: Recipe, place: str, metric: str) -> None:
+    name, pooled = split_eval_set(metric)
+    if name and name not in recipe.data.eval_sets:
+        names = ", ".join(recipe.data.eval_sets)
+        fix = f"The sets are: {names}." if names else f"Use {pooled}, or make data.eval a table of sets."
+        raise BadInput(place, f"data.eval has no set {name!r}", fix)
 
 
 def _require_a_length(recipe: Recipe) -> None:

@@ -38,7 +38,7 @@ def _unused_training_keys(recipe: Recipe) -> Iterator[UnusedKeys]:
     if recipe.train.schedule == "constant":
         yield UnusedKeys("train", "min_lr", 'train.schedule is "constant"')
     if recipe.has_seeded_tasks:
-        keys = "shuffle" if recipe.data.eval else "shuffle prompt_key answer_key"
+        keys = "shuffle" if recipe.data.eval else "shuffle prompt_key prompt_template answer_key"
         yield UnusedKeys("data", keys, "the tasks come from seeds")
     if not recipe.priming.data:
         yield UnusedKeys("priming", _ALL, "priming.data is empty")
