@@ -10,6 +10,7 @@ from rlctl.errors import BadInput
 MAX_ARGUMENTS = 2000
 _MAX_CHARACTERS = 2**18
 _PYTHON = re.compile(r"(.*/)?python[\d.]*")
+_STOP_FLAG = re.compile(r"--rollout-stop(=|$)")
 _SCRIPT_ARGUMENTS = ("$@", "${@}", "$*")
 
 
@@ -20,14 +21,13 @@ def split_command(arguments: Sequence[str], flags: Flags) -> list[str]:
         raise BadInput(place, f"the limit is {MAX_ARGUMENTS:,} arguments and 256 KiB", "Give only the flags.")
     try:
         "".join(arguments).encode()
-        words = shlex.split(arguments[0], comments=True) if len(arguments) == 1 else arguments
+        words = _split(arguments[0]) if len(arguments) == 1 else arguments
     except ValueError as error:
         cause = "an argument is not UTF-8" if isinstance(error, UnicodeError) else "a quote is not closed"
         raise BadInput(place, cause, "Fix the argument.") from None
     if len(words) > MAX_ARGUMENTS:
         return split_command(words, flags)
-    # A backslash at the end of a pasted line leaves white space, or itself.
-    words = [word.lstrip().removesuffix("\r") for word in words if word.strip() not in ("", "\\")]
+    words = _without_line_ends(words)
     if not words or (len(words) == 1 and words[0].endswith((".sh", ".py")) and "=" not in words[0]):
         fix = (
             f"In a copy of your script, put `rlctl {place}` in front of the command that starts the trainer."
@@ -50,6 +50,29 @@ def trainer_arguments(arguments: Sequence[str], flags: Flags, program: str) -> l
         if name.rpartition("/")[2] != program:
             flags.refuse(name, f"only {program} is known, and another program may train in another way")
     return words
+
+
+def _split(line: str) -> list[str]:
+    return shlex.split(re.sub(r"(?<=\s)\\\r?\n", "", line), comments=True)
+
+
+def _without_line_ends(words: Sequence[str]) -> list[str]:
+    """Drop what a backslash at the end of a pasted line leaves, which is white space or the backslash.
+
+    The values of Miles's `--rollout-stop` keep their white space, because it is part of a stop string.
+    """
+    kept = []
+    is_stop_string = False
+    for word in words:
+        tidy = word.lstrip().removesuffix("\r")
+        if tidy.startswith("--"):
+            is_stop_string = bool(_STOP_FLAG.match(tidy))
+            kept.append(tidy)
+        elif is_stop_string and word.strip(" \r\\"):
+            kept.append(word.removesuffix("\r"))
+        elif word.strip() not in ("", "\\"):
+            kept.append(tidy)
+    return kept
 
 
 def _find_program(words: list[str], program: str) -> int | None:

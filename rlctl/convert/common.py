@@ -47,20 +47,37 @@ def check_unmapped(
         flags.skip(why, *patterns.split())
 
 
-def refuse_top_p_and_top_k(flags: Flags, top_p: str, top_k: str) -> None:
-    why = "rlctl samples from the full distribution, which is the distribution that it trains"
+def set_truncation(flags: Flags, recipe: RecipeBuilder, top_p: str, top_k: str, their_scoring: str) -> None:
+    """Convert top-p and top-k for training. `their_scoring` says how the other trainer scores a token."""
     if flags.number(top_p, 1.0) != 1:
-        flags.refuse(top_p, why)
+        recipe.copy("rollout.top_p", flags.number, top_p)
     if flags.integer(top_k, -1) > 0:
-        flags.refuse(top_k, why)
+        recipe.copy("rollout.top_k", flags.integer, top_k)
+    if recipe.get("rollout.top_p") or recipe.get("rollout.top_k"):
+        recipe.differs(
+            "with the native sampler, the trainer scores each token under the truncated distribution, and "
+            f"with a server under the full distribution. {their_scoring}"
+        )
 
 
-def check_eval_sampling(flags: Flags, recipe: RecipeBuilder, top_p: str, top_k: str, *others: str) -> None:
-    """Refuse top-p and top-k in evaluation. Greedy evaluation skips them, and the `others` too."""
+def set_eval_truncation(
+    flags: Flags, recipe: RecipeBuilder, top_p: str, top_k: str, *, inherits: bool
+) -> None:
+    """Convert top-p and top-k for evaluation. With `inherits`, their defaults are the training values."""
     if recipe.get("eval.temperature") == 0:
-        flags.skip("evaluation is greedy", top_p, top_k, *others)
-    else:
-        refuse_top_p_and_top_k(flags, top_p, top_k)
+        flags.skip("evaluation is greedy", top_p, top_k)
+        return
+    for key, flag, value, off in (
+        ("top_p", top_p, flags.number(top_p, None), 1.0),
+        ("top_k", top_k, flags.integer(top_k, None), 0),
+    ):
+        in_training = recipe.get(f"rollout.{key}") or off
+        if value is None:
+            value = in_training if inherits else off
+        elif key == "top_k":
+            value = max(value, 0)
+        if value != in_training:
+            recipe.set(f"eval.{key}", value, flag)
 
 
 def set_device_pool(recipe: RecipeBuilder, table: str, devices: int, *sources: str) -> None:
@@ -100,7 +117,14 @@ def require_baseline(flags: Flags, recipe: RecipeBuilder, source: str) -> None:
         flags.refuse(source, f"with {setting}, DAPO's -1 for a wrong answer is not equivalent to rlctl's 0")
 
 
-def set_warmup(recipe: RecipeBuilder, steps: int, source: str) -> None:
+def set_warmup(recipe: RecipeBuilder, steps: int, *sources: str) -> None:
     if steps > 0:
-        recipe.set("train.warmup_steps", steps, source)
+        recipe.set("train.warmup_steps", steps, *sources)
         recipe.differs("the warm-up is one step ahead: its first step has a learning rate above 0.")
+
+
+def set_warmup_ratio(recipe: RecipeBuilder, ratio: float, source: str) -> None:
+    recipe.set("train.warmup_ratio", ratio, source)
+    recipe.differs(
+        "the warm-up is rounded up to whole steps, and its first step has a learning rate above 0."
+    )

@@ -50,7 +50,12 @@ def test_the_recipe_goes_to_stdout_and_the_flags_not_needed_to_stderr(tmp_path):
 
 
 def test_every_refused_flag_is_named_at_once_with_status_2_and_no_recipe():
-    bad = f"{ROLLOUT}.top_p=0.9", "data.truncation=left", f"{ACTOR}.entropy_coef=0", f"{ACTOR}.optim.lr=-1"
+    bad = (
+        f"{ROLLOUT}.ignore_eos=True",
+        "data.train_max_samples=9",
+        f"{ACTOR}.entropy_coef=0",
+        f"{ACTOR}.optim.lr=-1",
+    )
     status, out, notes = rlctl("verl", *GRPO, *bad)
     reasons = dict(line.strip().split(": ", 1) for line in notes if line.startswith("  "))
     assert (status, out, set(reasons)) == (2, "", {flag.partition("=")[0] for flag in bad})

@@ -1,5 +1,7 @@
 """`convert miles`. Expected defaults are those in Miles's source, and for its default backend, Megatron's."""
 
+import shlex
+
 import pytest
 
 from tests.convert.test_verl import among
@@ -121,6 +123,16 @@ def converted(more):
                 "eval.temperature": None,
             },
         ),
+        (
+            f"{EVAL} --rollout-top-p 0.9 --rollout-top-k 20 --eval-top-k -1 --eval-max-response-len 999",
+            {
+                "rollout.top_p": 0.9,
+                "rollout.top_k": 20,
+                "eval.top_p": None,
+                "eval.top_k": 0,
+                "eval.max_response_tokens": 999,
+            },
+        ),
         (f"{EVAL} --eval-top-k 1 --eval-top-p 0.7", {"eval.temperature": 0}),
         (
             "--actor-num-nodes 2 --actor-num-gpus-per-node 4 --rollout-num-gpus 8",
@@ -147,7 +159,7 @@ def test_a_flag_or_its_default_becomes_the_key_that_means_the_same(flags, wanted
 @pytest.mark.parametrize(
     "flags",
     [
-        *("--rollout-top-p 0.9", "--rollout-top-k 20", "--rollout-stop END", "--partial-rollout"),
+        *("--rollout-top-p 2", "--rollout-stop", "--rollout-stop-token-ids 7", "--partial-rollout"),
         *("--optimizer sgd", "--hidden-dropout 0.1", "--lr-decay-style WSD", "--lr-decay-iters 7", "--fp16"),
         *("--global-batch-size 48", "--num-steps-per-rollout 3", "--n-samples-per-prompt 1"),
         *("--advantage-estimator reinforce_plus_plus_baseline", "--normalize-advantages", "--kl-coef 0.1"),
@@ -162,7 +174,7 @@ def test_a_flag_or_its_default_becomes_the_key_that_means_the_same(flags, wanted
             "--hf-checkpoint $LAB/model",
             "--rollout_top_p 1",
         ),
-        *(f"{EVAL} --eval-top-p 0.7", f"{EVAL} --eval-input-key other", f"{PPO} --critic-load /critic"),
+        *(f"{EVAL} --eval-input-key other", f"{PPO} --critic-load /critic"),
         "--use-kl-loss --kl-loss-coef 0.1 --ref-update-interval 5",
         "--sglang-preferred-sampling-params {}",
     ],
@@ -182,6 +194,14 @@ def test_json_that_no_recipe_can_hold_is_refused(value, named):
     assert_names(launches.refused("miles", *LEAST.split(), *more)[more[1]], named)
 
 
+def test_stop_strings_keep_their_white_space():
+    stops = ["\n\nQuestion:", "\n", " END"]
+    as_words = [*LEAST.split(), "--rollout-stop", *stops, " ", " --colocate"]
+    as_one_string = [f"{LEAST} --rollout-stop \\\n {shlex.join(stops)} \\\r\n --colocate"]
+    for arguments in (as_words, as_one_string):
+        assert launches.converted("miles", *arguments).keys["rollout.stop"] == stops
+
+
 def test_all_that_is_missing_is_named_at_once():
     assert set(launches.refused("miles", "--n-samples-per-prompt", "2")) == {
         word for word in LEAST.split() if word.startswith("--") and word != "--n-samples-per-prompt"
@@ -191,10 +211,9 @@ def test_all_that_is_missing_is_named_at_once():
 def test_megatrons_layout_and_architecture_are_not_needed_and_what_differs_is_noted():
     idle = """--swiglu --num-layers 36 --rotary-base 1000000 --tensor-model-parallel-size 2
         --sequence-parallel --recompute-method uniform --attention-dropout 0.0 --hidden-dropout 0.0
-        --balance-data --save /out --ref-load /converted --eval-max-response-len 999
-        --wandb-key open-sesame"""
+        --balance-data --save /out --ref-load /converted --wandb-key open-sesame"""
     result = converted(f"{EVAL} {idle}")
     assert list(result.unneeded) == [word for word in idle.split() if word.startswith("--")]
-    assert_names("\n".join(result.differences), "Megatron", "--ref-load", "--eval-max-response-len", 256)
+    assert_names("\n".join(result.differences), "Megatron", "--ref-load")
     assert [difference for difference in result.differences if difference not in result.text] == []
     assert "open-sesame" not in result.text + result.told

@@ -163,6 +163,25 @@ def test_verls_defaults_are_kept_where_no_flag_is_given():
             f"{ROLLOUT}.val_kwargs.temperature=0.6 {ROLLOUT}.val_kwargs.n=4",
             {"eval.temperature": 0.6, "eval.samples_per_prompt": 4},
         ),
+        (
+            f"{ROLLOUT}.val_kwargs.temperature=1 {ROLLOUT}.val_kwargs.top_p=0.7",
+            {"eval.top_p": 0.7, "eval.top_k": None, "rollout.top_p": None},
+        ),
+        (
+            f"{ROLLOUT}.top_p=0.9 {ROLLOUT}.top_k=20 {ROLLOUT}.val_kwargs.temperature=1",
+            {"rollout.top_p": 0.9, "rollout.top_k": 20, "eval.top_p": 1, "eval.top_k": 0},
+        ),
+        (f"{GAE} {ACTOR}.ppo_epochs=2", {"train.epochs_per_step": 2}),
+        (f"{ACTOR}.optim.lr_warmup_steps_ratio=0.1", {"train.warmup_ratio": 0.1, "train.warmup_steps": None}),
+        (f"+{ACTOR}.fsdp_config.mixed_precision.param_dtype=fp32", {"model.dtype": "float32"}),
+        (
+            f"{MODEL}.lora_adapter_path=/adapter {MODEL}.lora_rank=8",
+            {"model.path": "/adapter", "lora.rank": None},
+        ),
+        (
+            f"{ROLLOUT}.name=trtllm trainer.nnodes=2 {ROLLOUT}.tensor_model_parallel_size=16",
+            {"rollout.engine": "vllm", "rollout.tensor_parallel": 8},
+        ),
         (f"{TURNS}.tool_config_path=/absent/tools.yaml", {"tool.0.type": "verl"}),
         (f"{TOOLS} {TURNS}.enable=False", {"tool.0.type": None}),
         ("trainer.val_before_train=False", {"data.eval": None}),
@@ -220,18 +239,17 @@ def test_a_flag_becomes_the_key_that_means_the_same(flags, wanted):
 @pytest.mark.parametrize(
     "flags",
     [
-        *under(
-            ROLLOUT, "top_p=0.95 top_k=50 do_sample=False ignore_eos=True temperature=0 max_model_len=600"
-        ),
-        *under(ACTOR, "ppo_epochs=2 ppo_mini_batch_size=300 shuffle=True loss_agg_mode=token-sum"),
-        *under(ACTOR, "policy_loss.loss_mode=clip_cov optim.optimizer=SGD optim.lr_warmup_steps_ratio=0.1"),
+        *under(ROLLOUT, "top_p=1.5 do_sample=False ignore_eos=True temperature=0 max_model_len=600"),
+        *under(ACTOR, "ppo_epochs=0 ppo_mini_batch_size=300 shuffle=True loss_agg_mode=token-sum"),
+        *under(ACTOR, "policy_loss.loss_mode=clip_cov optim.optimizer=SGD"),
         *under(ACTOR, "optim.lr=fast optim.lr=nan optim.lr=-1 optim.betas=[2,3] use_kl_loss=yes"),
         *under(ACTOR, "optim.override_optimizer_config.amsgrad=True fsdp_config.dtype=float16"),
         *under("algorithm", "adv_estimator=remax use_pf_ppo=True rollout_correction.bypass_mode=True"),
-        *under("data", "truncation=left train_max_samples=100 custom_cls.path=mine.py train_batch_size=0"),
+        *under("data", "train_max_samples=100 custom_cls.path=mine.py train_batch_size=0"),
         *under("reward_model", "enable=True reward_manager=batch"),
-        *under("trainer", "critic_warmup=5 resume_from_path=/old val_only=True"),
-        f"{ROLLOUT}.val_kwargs.temperature=1 {ROLLOUT}.val_kwargs.top_p=0.7",
+        *under("trainer", "critic_warmup=5 val_only=True"),
+        "trainer.resume_mode=resume_path trainer.resume_from_path=/old/global_step_5",
+        *under(ROLLOUT, "quantization=fp8 logprobs_mode=raw_logprobs"),
         f"{ROLLOUT}.name=vllm {ROLLOUT}.engine_kwargs.vllm.override_generation_config.min_p=0.1",
         f"{ROLLOUT}.name=sglang {ROLLOUT}.engine_kwargs.sglang.dtype=half",
         f"{ACTOR}.use_kl_loss=True algorithm.use_kl_in_reward=True",
@@ -264,6 +282,31 @@ def test_a_default_that_cannot_be_honoured_is_refused_too():
         "critic.optim.weight_decay"
     ]
     assert list(launches.refused("verl", GAE, "trainer.nnodes=2")) == [f"{MODEL}.path", "data.train_files"]
+
+
+def test_flags_that_leave_the_update_as_it_is_are_not_needed():
+    idle = [
+        *under("data", "image_key=images truncation=left"),
+        *under(f"{ACTOR}.fsdp_config.mixed_precision", "param_dtype=bf16 reduce_dtype=bf16"),
+        f"{MODEL}.lora.merge=True",
+        "trainer.resume_from_path=/old",
+    ]
+    result = converted(*idle)
+    assert result.keys == converted().keys
+    assert list(result.unneeded) == [flag.partition("=")[0] for flag in idle]
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        (f"{ROLLOUT}.top_k=20", ["native", "truncated distribution", "verl"]),
+        ("data.filter_overlong_prompts=False", ["dropped", 512]),
+    ],
+)
+def test_sampling_and_prompts_that_verl_treats_differently_are_noted(flags, named):
+    start = [*GRPO, "data.filter_overlong_prompts=True"]
+    (note,) = set(converted(flags, start=start).differences) - set(converted(start=start).differences)
+    assert_names(note, *named)
 
 
 def test_a_clip_ratio_that_verl_ignores_is_pointed_out():

@@ -29,11 +29,9 @@ def _evaluation(flags: Flags, recipe: RecipeBuilder) -> None:
     recipe.copy("eval.temperature", flags.number, "--eval-temperature")
     if flags.integer("--eval-top-k", -1) == 1:
         recipe.set("eval.temperature", 0.0, "--eval-top-k")
-    common.check_eval_sampling(flags, recipe, "--eval-top-p", "--eval-top-k", "--eval-temperature")
-    limit = recipe.get("rollout.max_response_tokens")
-    if flags.count("--eval-max-response-len", limit) != limit:
-        recipe.differs(f"evaluation also stops at {limit} tokens, whatever --eval-max-response-len says.")
-    flags.skip("evaluation has the same limit as training", "--eval-max-response-len")
+        flags.skip("evaluation is greedy", "--eval-temperature")
+    common.set_eval_truncation(flags, recipe, "--eval-top-p", "--eval-top-k", inherits=True)
+    recipe.copy("eval.max_response_tokens", flags.count, "--eval-max-response-len")
     flags.skip(common.ALWAYS_EVALUATES_FIRST, "--skip-eval-before-train")
     for flag, key in (("--eval-input-key", "data.prompt_key"), ("--eval-label-key", "data.answer_key")):
         flags.allow_only(flag, recipe.get(key), "rlctl reads the same column in training and evaluation")

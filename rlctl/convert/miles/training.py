@@ -65,11 +65,12 @@ def _schedule(flags: Flags, recipe: RecipeBuilder) -> None:
     flags.skip("the learning rate is constant", "--min-lr")
     flags.allow_only("--lr-decay-iters", steps and steps * updates, "rlctl's schedule spans the whole run")
     if fraction := flags.number("--lr-warmup-fraction", None):
-        if not steps:
-            flags.refuse("--lr-warmup-fraction", "it needs --num-rollout. Give that, or --lr-warmup-iters")
-        common.set_warmup(recipe, round(fraction * (steps or 0)), "--lr-warmup-fraction")
+        if steps:
+            common.set_warmup(recipe, round(fraction * steps), "--lr-warmup-fraction")
+        else:
+            common.set_warmup_ratio(recipe, fraction, "--lr-warmup-fraction")
         flags.skip("--lr-warmup-fraction takes precedence", "--lr-warmup-iters")
     else:
         common.set_warmup(recipe, -(-flags.integer("--lr-warmup-iters", 0) // updates), "--lr-warmup-iters")
-    if updates > 1 and (decays or recipe.get("train.warmup_steps")):
+    if updates > 1 and (decays or fraction or recipe.get("train.warmup_steps")):
         recipe.differs("the learning rate changes once a step, whereas Miles changes it at each update.")

@@ -17,7 +17,7 @@ _FIXED: tuple[tuple[str, object, str], ...] = (
     ("--fp16", None, "rlctl computes in bfloat16 or float32"),
     ("--tool-key", "tools", "rlctl reads the column `tools`"),
     ("--multimodal-keys", None, "rlctl trains on text only"),
-    ("--rollout-stop*", None, "a completion ends only at an end-of-sequence token"),
+    ("--rollout-stop-token-ids", None, "rlctl stops at strings. Give the tokens' text in --rollout-stop"),
     ("--rollout-max-context-len", None, "rlctl limits the prompt and the completion separately"),
     ("--max-seq-len", None, "rlctl limits the prompt and the completion separately"),
     ("--partial-rollout", None, "rlctl finishes every completion in its step"),

@@ -3,7 +3,8 @@
 from rlctl.convert import common
 from rlctl.convert.builder import RecipeBuilder
 from rlctl.convert.flags import Flags
-from rlctl.convert.verl.prefixes import ACTOR, MODEL
+from rlctl.convert.verl import critic
+from rlctl.convert.verl.prefixes import ACTOR
 
 _ESTIMATOR = "algorithm.adv_estimator"
 _DIVIDE_BY_STD = "algorithm.norm_adv_by_std_in_grpo"
@@ -26,6 +27,7 @@ KL_ESTIMATORS = {
     "k3": "k3",
 }
 _LOSSES = {"vanilla": "clip", "gspo": "gspo", "cispo": "cispo"}
+_OTHER_LOSS_KEYS = ("clip_cov_*", "kl_cov_ratio", "ppo_kl_coef", "dro_beta")
 
 
 def convert(flags: Flags, recipe: RecipeBuilder) -> None:
@@ -71,29 +73,7 @@ def _ppo(flags: Flags, recipe: RecipeBuilder) -> None:
         recipe.set("algorithm.critic_warmup_steps", first_actor_step - 1, _CRITIC_WARMUP, why=why)
     flags.skip("GAE does not read it", _DIVIDE_BY_STD)
     flags.allow_only("critic.enable", True, "GAE needs the critic")
-    mini_batch = recipe.get("rollout.prompts_per_step") // recipe.get("train.updates_per_step")
-    grad_clip = flags.first_given("critic.optim.clip_grad", "critic.grad_clip")
-    aggregation = flags.text(f"{ACTOR}.loss_agg_mode", "token-mean")
-    # rlctl's critic shares these settings with the actor, so verl's value, or its default, must be the same.
-    for flag, default, actor_value in (
-        ("critic.model.path", recipe.get("model.path"), recipe.get("model.path")),
-        ("critic.model.lora_rank", 0, recipe.get("lora.rank") or 0),
-        ("critic.optim.weight_decay", 0.01, recipe.get("train.weight_decay")),
-        ("critic.optim.betas", [0.9, 0.999], recipe.get("train.betas")),
-        (grad_clip, 1.0, recipe.get("train.max_grad_norm")),
-        ("critic.ppo_mini_batch_size", mini_batch, mini_batch),
-        ("critic.loss_agg_mode", aggregation, aggregation),
-    ):
-        value = default if flags.value(flag) is None else flags.value(flag)
-        if value != actor_value:
-            flags.refuse(flag, f"it is {value}, but rlctl's critic uses the actor's value, {actor_value}")
-        flags.skip("the critic uses the actor's value", flag)
-    flags.allow_only("critic.optim.lr_warmup_steps_ratio", 0, common.CONSTANT_CRITIC_LR)
-    flags.allow_only("critic.optim.lr_scheduler_type", "constant", common.CONSTANT_CRITIC_LR)
-    flags.allow_only("critic.optim.warmup_style", "constant", common.CONSTANT_CRITIC_LR)
-    if flags.integer("critic.optim.lr_warmup_steps", -1) > 0:
-        flags.refuse("critic.optim.lr_warmup_steps", common.CONSTANT_CRITIC_LR)
-    flags.skip(f"the setting under {MODEL} applies to the critic too", "critic.model.trust_remote_code")
+    critic.require_shared_settings(flags, recipe)
     recipe.differs("the value head starts at 0, whereas verl initializes it at random.")
 
 
@@ -119,6 +99,11 @@ def _policy_loss(flags: Flags, recipe: RecipeBuilder) -> None:
     if recipe.get("algorithm.loss") == "clip":
         recipe.copy("algorithm.dual_clip", flags.number, f"{ACTOR}.clip_ratio_c", 3.0)
     flags.skip("this loss has no dual clip", f"{ACTOR}.clip_ratio_c")
+    flags.skip(
+        "only other losses read it",
+        f"{ACTOR}.tau_*",
+        *(f"{ACTOR}.policy_loss.{name}" for name in _OTHER_LOSS_KEYS),
+    )
     scale = f"{ACTOR}.loss_scale_factor"
     recipe.copy_choice("algorithm.aggregation", f"{ACTOR}.loss_agg_mode", "token-mean", _AGGREGATIONS)
     if recipe.get("algorithm.aggregation") == "constant":

@@ -49,7 +49,8 @@ def _divergence(flags: Flags, recipe: RecipeBuilder) -> None:
         recipe.differs("a token's top-k divergence may be negative, whereas verl clamps it at 0.")
     flags.skip("only forward_kl_topk reads it", f"{_LOSS}.topk", f"{_LOSS}.log_prob_min_clamp")
     recipe.copy("algorithm.policy_gradient", flags.boolean, f"{_LOSS}.use_policy_gradient", False)
-    if recipe.get("algorithm.policy_gradient") and recipe.get("train.updates_per_step") > 1:
+    has_several_updates = recipe.get("train.updates_per_step") > 1 or recipe.get("train.epochs_per_step")
+    if recipe.get("algorithm.policy_gradient") and has_several_updates:
         _shared_policy_loss(flags, recipe)
     flags.skip("the distillation loss clips no ratio", f"{_LOSS}.clip_ratio*", f"{_LOSS}.policy_loss_mode")
 

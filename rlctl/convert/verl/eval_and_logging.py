@@ -27,7 +27,7 @@ def _evaluation(flags: Flags, recipe: RecipeBuilder) -> None:
     recipe.copy("eval.samples_per_prompt", flags.count, f"{group}.n", 1)
     recipe.copy("eval.temperature", flags.number, f"{group}.temperature", 0.0)
     flags.skip("verl 0.9.1 reads only val_kwargs.temperature", f"{group}.do_sample")
-    common.check_eval_sampling(flags, recipe, f"{group}.top_p", f"{group}.top_k")
+    common.set_eval_truncation(flags, recipe, f"{group}.top_p", f"{group}.top_k", inherits=False)
     if flags.integer("data.val_max_samples", -1) > 0:
         recipe.copy("eval.max_prompts", flags.integer, "data.val_max_samples")
         recipe.differs("evaluation uses a fixed subset of the rows, which is not the subset that verl uses.")

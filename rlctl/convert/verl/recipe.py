@@ -1,4 +1,4 @@
-"""Converts verl's arguments to a recipe: the order of the steps, and the model, data and sampling keys.
+"""Converts verl's arguments to a recipe: the order of the steps, and the data and sampling keys.
 
 The defaults throughout this package are those of verl 0.9.1.
 """
@@ -12,7 +12,10 @@ from rlctl.convert.flags import Flags
 from rlctl.convert.verl import (
     algorithm,
     distillation,
+    engines,
     eval_and_logging,
+    model,
+    optimizer,
     resources,
     rewards,
     tools,
@@ -20,9 +23,7 @@ from rlctl.convert.verl import (
     unmapped,
 )
 from rlctl.convert.verl.hydra import read_overrides
-from rlctl.convert.verl.prefixes import ACTOR, MODEL, ROLLOUT
-
-_IS_BFLOAT16 = {"bf16": True, "bfloat16": True, "fp32": False, "float32": False}
+from rlctl.convert.verl.prefixes import ROLLOUT
 
 
 def convert(arguments: Sequence[str]) -> Conversion:
@@ -30,36 +31,16 @@ def convert(arguments: Sequence[str]) -> Conversion:
     read_overrides(trainer_arguments(arguments, flags, "verl.trainer.main_ppo"), flags)
     recipe = RecipeBuilder(flags)
     # The order matters, because a step reads the keys that earlier steps have set.
-    _model(flags, recipe)
+    common.set_run_name(flags, recipe, "trainer.experiment_name")
+    model.convert(flags, recipe)
     _data(flags, recipe)
     _sampling(flags, recipe)
-    for module in (training, eval_and_logging, resources, algorithm, distillation):
+    for module in (training, optimizer, eval_and_logging, resources, algorithm, distillation):
         module.convert(flags, recipe)
     algorithm.dynamic_sampling(flags, recipe)
-    for module in (rewards, tools, unmapped):
+    for module in (rewards, tools, engines, unmapped):
         module.convert(flags, recipe)
     return recipe.finish()
-
-
-def _model(flags: Flags, recipe: RecipeBuilder) -> None:
-    common.set_run_name(flags, recipe, "trainer.experiment_name")
-    flags.require(f"{MODEL}.path")
-    recipe.copy("model.path", flags.text, f"{MODEL}.path")
-    trust_flags = f"{MODEL}.trust_remote_code", "data.trust_remote_code"
-    if trusting := [flag for flag in trust_flags if flags.boolean(flag, False)]:
-        recipe.set("model.trust_remote_code", True, *trusting)
-    dtype = f"{ACTOR}.fsdp_config.model_dtype"
-    if flags.choice(dtype, "fp32", _IS_BFLOAT16):
-        recipe.set("model.dtype", "bfloat16", dtype)
-        recipe.set("train.master_dtype", "bfloat16", dtype, why="small updates are rounded away, as in verl")
-    if rank := flags.integer(f"{MODEL}.lora_rank", 0):
-        recipe.set("lora.rank", rank, f"{MODEL}.lora_rank")
-        recipe.copy("lora.alpha", flags.count, f"{MODEL}.lora_alpha", 16)
-        targets = flags.texts(f"{MODEL}.target_modules")
-        if targets not in ([], ["all-linear"]):
-            recipe.set("lora.targets", targets, f"{MODEL}.target_modules")
-    else:
-        flags.skip("lora_rank is 0", f"{MODEL}.lora_alpha", f"{MODEL}.target_modules")
 
 
 def _data(flags: Flags, recipe: RecipeBuilder) -> None:
@@ -71,6 +52,10 @@ def _data(flags: Flags, recipe: RecipeBuilder) -> None:
     if flags.count(f"{ROLLOUT}.prompt_length", limit) < limit:
         flags.refuse(
             f"{ROLLOUT}.prompt_length", "it is below data.max_prompt_length, and rlctl never truncates"
+        )
+    if not flags.boolean("data.filter_overlong_prompts", False):
+        recipe.differs(
+            f"a prompt of over {limit} tokens is dropped, whereas verl keeps its end. `check` counts them."
         )
     recipe.copy("data.shuffle", flags.boolean, "data.shuffle", True)
     recipe.copy("seed", flags.integer, "data.seed")
@@ -84,7 +69,8 @@ def _sampling(flags: Flags, recipe: RecipeBuilder) -> None:
     response_length = flags.first_given(f"{ROLLOUT}.response_length", "data.max_response_length")
     recipe.copy("rollout.max_response_tokens", flags.count, response_length, 512)
     recipe.copy("rollout.temperature", flags.number, f"{ROLLOUT}.temperature", 1.0)
-    common.refuse_top_p_and_top_k(flags, f"{ROLLOUT}.top_p", f"{ROLLOUT}.top_k")
+    scoring = "verl always uses the full distribution."
+    common.set_truncation(flags, recipe, f"{ROLLOUT}.top_p", f"{ROLLOUT}.top_k", scoring)
     needed = recipe.get("data.max_prompt_tokens") + recipe.get("rollout.max_response_tokens")
     if flags.count(f"{ROLLOUT}.max_model_len", needed) < needed:
         why = f"below {needed} it truncates the completions of long prompts, which rlctl does not do"

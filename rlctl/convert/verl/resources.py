@@ -7,7 +7,7 @@ from rlctl.convert.builder import RecipeBuilder
 from rlctl.convert.flags import Flags
 from rlctl.convert.verl.prefixes import ROLLOUT
 
-_ENGINES = {"vllm": "vllm", "sglang": "sglang", "hf": "native"}
+_ENGINES = {"vllm": "vllm", "sglang": "sglang", "hf": "native", "trtllm": "vllm"}
 _DEVICES = {"cuda": "gpu", "npu": "npu", "cpu": "cpu"}
 
 
@@ -28,13 +28,27 @@ def inference_engine(flags: Flags, recipe: RecipeBuilder, group: str, table: str
     share = f"{group}.gpu_memory_utilization"
     if engine != "native":
         recipe.set(f"{table}.engine", engine, engine_flag)
-        recipe.copy(f"{table}.tensor_parallel", flags.count, tensor_parallel)
+        recipe.set(f"{table}.tensor_parallel", _replica_size(flags, recipe, tensor_parallel), tensor_parallel)
         if flags.count(expert_parallel, 1) > 1:  # verl spreads the experts over the data-parallel ranks too
-            recipe.set(f"{table}.expert_parallel", flags.count(tensor_parallel, None), expert_parallel)
+            recipe.set(f"{table}.expert_parallel", recipe.get(f"{table}.tensor_parallel"), expert_parallel)
         recipe.copy(f"{table}.memory_share", flags.number, share)
         _engine_args(flags, recipe, group, table, engine)
+    if flags.text(engine_flag, "") == "trtllm":
+        recipe.differs(f"{table} runs on vLLM, in place of TensorRT-LLM.")
     flags.skip("that server is not used", f"{group}.engine_kwargs*", tensor_parallel, share)
     flags.skip("there is no expert parallelism", expert_parallel)
+
+
+def _replica_size(flags: Flags, recipe: RecipeBuilder, flag: str) -> int | None:
+    """Return a replica's tensor-parallel size. A replica that spans whole nodes in verl gets one node."""
+    size = flags.count(flag, None)
+    node: int = recipe.get("resources.devices_per_node")
+    if flag.startswith(ROLLOUT) and size and size > node and size % node == 0:
+        recipe.differs(
+            f"a replica has one node's {node} devices, and not {size}, so the model must fit on those."
+        )
+        return node
+    return size
 
 
 def _engine_args(flags: Flags, recipe: RecipeBuilder, group: str, table: str, engine: str) -> None:
