@@ -118,7 +118,7 @@ class Algorithm(Generic[Settings]):
         prompts = self._prompts_at(recipe, start, rollout.prompts_per_step)
         key = Key(recipe.seed, "train", step, round)
         groups = await generate_groups(
-            self.context, recipe, prompts, key, rollout.samples_per_prompt, rollout.temperature
+            self.context, recipe, prompts, key, rollout.samples_per_prompt, rollout.sampling
         )
         require_a_score(flatten(groups), step)
         return groups

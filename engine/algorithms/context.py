@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from rlctl.config.schema.sampling import Sampling
 from rlctl.engine.algorithms.chat_text import ChatText
 from rlctl.engine.common.trajectory import Floats, Request, Trajectory
 from rlctl.engine.data.prompts import Prompt
@@ -46,7 +47,7 @@ class TrainingContext(Protocol):
         """Score one completion with the recipe's rewards."""
 
     async def logprobs(
-        self, model: str, trajectories: Sequence[Trajectory], temperature: float
+        self, model: str, trajectories: Sequence[Trajectory], sampling: Sampling
     ) -> list[Floats]:
         """Score the sampled tokens under `policy`, `reference` or a teacher. `critic` returns values."""
 

@@ -33,7 +33,7 @@ class Distill(PolicyGradient[DistillSettings]):
         settings, recipe, rollouts = step.settings, step.recipe, experience.rollouts
         _assign_teachers(recipe, rollouts)
         loss = DistillLoss(
-            settings, recipe.rollout.temperature, self.surrogate, settings.has_task_loss(recipe)
+            settings, recipe.rollout.scored_sampling, self.surrogate, settings.has_task_loss(recipe)
         )
         if not loss.comparison:
             await self._add_teacher_logprobs(rollouts)

@@ -38,7 +38,7 @@ async def generate_eval_groups(
 ) -> Groups:
     key = Key(recipe.seed, "evaluate", step, prompt=first_index)
     samples = recipe.eval.samples_per_prompt
-    return await generate_groups(context, recipe, prompts, key, samples, recipe.eval_temperature)
+    return await generate_groups(context, recipe, prompts, key, samples, recipe.eval_sampling)
 
 
 def summarize_evaluation(groups: Groups, recipe: Recipe) -> StepOutput:

@@ -73,7 +73,7 @@ class PolicyGradient(Algorithm[Settings]):
             self.context,
             step,
             rollouts,
-            loss or PolicyLoss(step.settings, step.recipe.rollout.temperature, self.surrogate),
+            loss or PolicyLoss(step.settings, step.recipe.rollout.scored_sampling, self.surrogate),
             self.learning_rates(step),
             aggregation=step.settings.aggregation,
             needs_reference=step.settings.has_kl_loss,
@@ -88,8 +88,8 @@ class PolicyGradient(Algorithm[Settings]):
         metrics = {}
         rewards = [torch.zeros(rollout.trajectory.sampled_count, dtype=torch.float64) for rollout in rollouts]
         if settings.has_kl_penalty:
-            temperature = step.recipe.rollout.temperature
-            await add_logprobs(self.context, "reference", "reference_logprob", rollouts, temperature)
+            sampling = step.recipe.rollout.scored_sampling
+            await add_logprobs(self.context, "reference", "reference_logprob", rollouts, sampling)
             divergences = []
             for rollout in rollouts:
                 arrays = rollout.trajectory.arrays

@@ -7,6 +7,7 @@ from statistics import fmean, pstdev
 import numpy as np
 
 from rlctl.config.recipe import Recipe
+from rlctl.config.schema.sampling import Sampling
 from rlctl.engine.algorithms.context import Groups, Rollout, TrainingContext
 from rlctl.engine.algorithms.reward_errors import RewardErrors
 from rlctl.engine.algorithms.step import StepOutput
@@ -15,18 +16,25 @@ from rlctl.engine.common.trajectory import Key, Request
 from rlctl.engine.data.prompts import Prompt
 
 
+def rollout_request(recipe: Recipe, key: Key, prompt: Prompt, sampling: Sampling) -> Request:
+    """Ask for a completion within the recipe's limits: those of `[eval]`, if the key is an evaluation's."""
+    is_eval = key.purpose == "evaluate"
+    max_tokens = recipe.eval_response_tokens if is_eval else recipe.rollout.max_response_tokens
+    return Request(key, prompt.tokens, max_tokens, sampling, stop=tuple(recipe.rollout.stop))
+
+
 async def generate_groups(
     context: TrainingContext,
     recipe: Recipe,
     prompts: Sequence[Prompt],
     key: Key,
     samples: int,
-    temperature: float,
+    sampling: Sampling,
 ) -> Groups:
     """Generate a group for each prompt, numbered from `key.prompt`. A completion is scored as it ends."""
 
     async def roll_out(prompt: Prompt, key: Key) -> Rollout:
-        request = Request(key, prompt.tokens, recipe.rollout.max_response_tokens, temperature)
+        request = rollout_request(recipe, key, prompt, sampling)
         prompt, trajectory = await context.generate_episode(prompt, request)
         return Rollout(prompt, trajectory, await context.reward(prompt, trajectory))
 

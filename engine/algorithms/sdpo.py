@@ -44,7 +44,7 @@ class Sdpo(Algorithm[SdpoSettings]):
                 else:
                     hint_kinds["unfit"] += 1
 
-        loss = SdpoLoss(step.settings, step.recipe.rollout.temperature)
+        loss = SdpoLoss(step.settings, step.recipe.rollout.scored_sampling)
         metrics = await update_policy(self.context, step, rollouts, loss, self.learning_rates(step))
         await self.runtime.weights.update_ema("average", step.settings.teacher_rate)
         for kind in ("solution", "feedback", "nothing", "unfit"):

@@ -10,6 +10,7 @@ import numpy as np
 from rlctl.config.algorithms.base import AlgorithmSettings
 from rlctl.config.algorithms.policy_gradient import Aggregation
 from rlctl.config.recipe import Recipe
+from rlctl.config.schema.sampling import UNMODIFIED, Sampling
 from rlctl.engine.algorithms.context import Rollout, TrainingContext
 from rlctl.engine.algorithms.rollouts import flatten
 from rlctl.engine.algorithms.step import Step
@@ -35,15 +36,15 @@ async def update_policy(
     """
     if not rollouts:
         return summarize_updates([Update(0.0, {}, [])]) | {"lr": learning_rates[0]}
-    temperature = step.recipe.rollout.temperature
+    sampling = step.recipe.rollout.scored_sampling
     batches = [
         list(filter(has_gradient, batch)) for batch in mini_batches(step.recipe, rollouts, aggregation)
     ]
     if needs_reference:
         for batch in batches:
-            await add_logprobs(context, "reference", "reference_logprob", batch, temperature)
+            await add_logprobs(context, "reference", "reference_logprob", batch, sampling)
     for batch in batches[1:]:  # the first update's own forward pass is at the sampling weights
-        await add_logprobs(context, "policy", "old_logprob", batch, temperature)
+        await add_logprobs(context, "policy", "old_logprob", batch, sampling)
     updates: list[Update] = []
     for epoch in range(step.recipe.train.epochs_per_step):
         if epoch == 1:
@@ -93,10 +94,14 @@ def mini_batches(recipe: Recipe, rollouts: list[Rollout], aggregation: Aggregati
 
 
 async def add_logprobs(
-    context: TrainingContext, model: str, name: str, rollouts: Sequence[Rollout], temperature: float = 1.0
+    context: TrainingContext,
+    model: str,
+    name: str,
+    rollouts: Sequence[Rollout],
+    sampling: Sampling = UNMODIFIED,
 ) -> None:
     """Attach a model's log-probabilities, or the critic's values, as the array `name`."""
-    logprobs = await context.logprobs(model, trajectories_of(rollouts), temperature)
+    logprobs = await context.logprobs(model, trajectories_of(rollouts), sampling)
     for rollout, values in zip(rollouts, logprobs, strict=True):
         rollout.add_arrays(**{name: values})
 

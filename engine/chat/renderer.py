@@ -237,7 +237,10 @@ class Renderer:
     ) -> list[int]:
         """Like `between_turns`, but for the results of the calls in a turn that ended with `stop_token`."""
         escaped = [self.escape_special_tokens(result) for result in results]
-        return self.encode_after_stop(self.tool_template.after_calls(calls, escaped, turn), stop_token)
+        text = self.tool_template.after_calls(calls, escaped, turn)
+        if stop_token is None:
+            return self.encode_after_answer(text, None)
+        return self.encode_after_stop(text, stop_token)
 
     def encode_after_answer(self, text: str, stop_token: int | None) -> list[int]:
         """Tokenize what follows a turn without calls. The template's end of the turn is kept if the model's

@@ -11,6 +11,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from rlctl.config.schema.sampling import Sampling
 from rlctl.run.events import AgentCall, Observation, Segment
 
 T = TypeVar("T")
@@ -53,8 +54,7 @@ class Request:
     key: Key
     prompt: list[int]
     max_tokens: int
-    temperature: float
-    """0 is greedy, with log-probabilities at temperature 1."""
+    sampling: Sampling
     model: str = "policy"
     may_continue: bool = False
     """Whether another turn may follow, whose prompt begins with this prompt and its completion."""
@@ -62,6 +62,8 @@ class Request:
     """Whether its arrival depends on timing, so that a sampler that is not batch-invariant runs it alone."""
     position: int = 0
     """How many of the prompt's last tokens were sampled with this key, if a completion comes in chunks."""
+    stop: tuple[str, ...] = ()
+    """The completion ends with the token that completes one of these strings."""
 
     @property
     def uniforms(self) -> Floats:
@@ -88,6 +90,11 @@ class Completion:
     """The weight version that generated it, as the number of steps trained. The driver fills this in."""
     drafts: DraftCounts = field(default_factory=DraftCounts)
     """The native sampler's drafts for it. A server counts its drafts for all completions together."""
+
+    def stopped_at(self, length: int) -> "Completion":
+        """Return the completion as it is if it stops after so many tokens."""
+        logprobs, entropy = self.logprobs[:length], self.entropy[:length]
+        return replace(self, tokens=self.tokens[:length], logprobs=logprobs, entropy=entropy, finish="stop")
 
 
 Sample = Callable[[Request], Awaitable[Completion]]

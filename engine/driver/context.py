@@ -6,6 +6,7 @@ from itertools import islice, pairwise
 
 import numpy as np
 
+from rlctl.config.schema.sampling import Sampling
 from rlctl.engine.algorithms.chat_text import ChatText, reward_input
 from rlctl.engine.algorithms.context import Rollout
 from rlctl.engine.common.concurrency import gather_or_cancel
@@ -91,14 +92,14 @@ class DriverContext:
         return score
 
     async def logprobs(
-        self, model: str, trajectories: Sequence[Trajectory], temperature: float
+        self, model: str, trajectories: Sequence[Trajectory], sampling: Sampling
     ) -> list[Floats]:
         sequences, counts = _sequences_of(trajectories)
         with self._timer.phase("score"):
             async with self._router.trainers_turn():
                 group = self._workers.scoring_group(model)
                 shares = await gather_or_cancel(
-                    group.call(rank, Worker.score, share, model, temperature)
+                    group.call(rank, Worker.score, share, model, sampling)
                     for rank, share in enumerate(_split(sequences, group.size))
                 )
         return _by_episode([logprobs for share in shares for logprobs in share], counts)

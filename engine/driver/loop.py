@@ -212,7 +212,7 @@ class TrainingLoop:
             recipe = self._edits.apply_due(self._step + 1)
             if self._is_last(recipe):
                 break
-            if recipe.rollout.temperature != self._recipe.rollout.temperature:
+            if recipe.rollout.sampling != self._recipe.rollout.sampling:
                 await self._algorithm.discard_prefetched()
                 self._progress.discard_prefetched()
             self._step += 1

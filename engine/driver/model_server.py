@@ -5,6 +5,7 @@ import signal
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 
+from rlctl.config.schema.sampling import Sampling
 from rlctl.engine.chat.messages import Tools
 from rlctl.engine.chat.renderer import Renderer
 from rlctl.engine.common.faults import OutOfMemory
@@ -81,7 +82,7 @@ class ModelServer:
             self._recorder.log(line)
         # The first completion allocates the KV cache and compiles kernels, which no client should wait for.
         for replica in range(workers.pools.get("policy", workers.trainers).size):
-            await self._router.sample(Request(Key(0, "warm-up", 0, prompt=replica), [0], 2, 1.0))
+            await self._router.sample(Request(Key(0, "warm-up", 0, prompt=replica), [0], 2, Sampling()))
 
     async def _serve(self, announce: Callable[[], None]) -> events.Ended:
         terminated = asyncio.Event()

@@ -13,6 +13,7 @@ from rlctl.engine.endpoint.validation import (
     Schema,
     Temperature,
     TokenLimit,
+    TopP,
     invalid,
     parse,
     parse_each,
@@ -32,6 +33,7 @@ class _Request(Schema):
     max_tokens: TokenLimit | None = None
     max_completion_tokens: TokenLimit | None = None
     temperature: Temperature | None = None
+    top_p: TopP | None = None
     seed: Int64 | None = None
     stream: bool = False
     stream_options: dict[str, Any] = {}
@@ -114,6 +116,7 @@ def read_chat_request(body: Any, is_retry: bool) -> tuple[ChatRequest, shared.St
         n=fields.n,
         max_tokens=min(limits, default=None),
         temperature=fields.temperature,
+        top_p=fields.top_p,
         seed=fields.seed,
         stream=fields.stream,
         is_retry=is_retry,

@@ -14,6 +14,7 @@ from rlctl.engine.endpoint.validation import (
     Schema,
     Temperature,
     TokenLimit,
+    TopP,
     invalid,
     parse,
     type_of,
@@ -38,6 +39,7 @@ class _Request(Schema):
     parallel_tool_calls: bool = True
     max_output_tokens: TokenLimit | None = None
     temperature: Temperature | None = None
+    top_p: TopP | None = None
     stream: bool = False
     stream_options: dict[str, Any] = {}
     include: list[str] = []
@@ -103,6 +105,7 @@ def read_responses_request(body: Any, is_retry: bool, store: ResponseStore) -> R
         parallel_tool_calls=fields.parallel_tool_calls,
         max_tokens=fields.max_output_tokens,
         temperature=fields.temperature,
+        top_p=fields.top_p,
         stream=fields.stream,
         is_retry=is_retry,
     )

@@ -30,7 +30,6 @@ NEUTRAL: dict[str, tuple[Any, ...]] = {
     "moderation": (),
     "presence_penalty": (0,),
     "top_logprobs": (0,),
-    "top_p": (1,),
 }
 # The Agents SDK sends these values unasked, for its default model and for other names of GPT-5.
 REASONING_EFFORTS = ("medium", "low", "none")

@@ -43,6 +43,7 @@ class ChatRequest:
     n: int = 1
     max_tokens: int | None = None
     temperature: float | None = None
+    top_p: float | None = None
     seed: int | None = None
     stream: bool = False
     is_retry: bool = False

@@ -14,6 +14,7 @@ _MAX_QUOTED_CHARS = 200
 Int64 = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 TokenLimit = Annotated[int, Meta(ge=1, le=2**63 - 1)]
 Temperature = Annotated[float, Meta(ge=0, le=2)]
+TopP = Annotated[float, Meta(gt=0, le=1)]
 Name = Annotated[str, Meta(min_length=1, max_length=256)]
 
 

@@ -94,14 +94,17 @@ def _write_model(plan: Plan, overlays: list[Overlay], dtype: torch.dtype, folder
 
 
 def _generation_config(plan: Plan, live_edits: list[Edit]) -> GenerationConfig:
-    """Return the run's sampling settings. The starting model's top-k, top-p and penalties were not used."""
+    """Return the run's sampling settings. Those of the starting model were not used."""
     original = Path(plan.model.folder)
     config = read_json(original / "config.json")
     settings = config.get("text_config", {}) | config | read_json(original / "generation_config.json")
+    rollout = plan.recipe.rollout
     return GenerationConfig(
         do_sample=True,
         temperature=edits.recipe_table_with(plan, live_edits)["rollout"]["temperature"],
-        top_k=0,
+        top_k=max(0, rollout.top_k),
+        top_p=rollout.top_p if rollout.top_p < 1 else None,
+        min_p=rollout.min_p or None,
         eos_token_id=plan.model.stop_tokens or None,
         bos_token_id=settings.get("bos_token_id"),
         pad_token_id=settings.get("pad_token_id"),

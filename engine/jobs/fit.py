@@ -23,11 +23,12 @@ def _check_positions(recipe: Recipe, inputs: Inputs, role: str, model: ModelInfo
     if not positions:
         return
     prompt = inputs.longest_prompt_tokens
-    completion = recipe.rollout.max_response_tokens
+    completion = recipe.longest_response_tokens
     limit = f"the {role}'s {positions} positions"
     if recipe.generates and prompt + completion > positions:
         cause = f"a prompt of {prompt} tokens and a completion of {completion} exceed {limit}"
-        raise BadInput("rollout.max_response_tokens", cause, "Lower it, or data.max_prompt_tokens.")
+        table = "rollout" if completion == recipe.rollout.max_response_tokens else "eval"
+        raise BadInput(f"{table}.max_response_tokens", cause, "Lower it, or data.max_prompt_tokens.")
     if role == "model" and inputs.longest_example_tokens > positions:
         cause = f"an example of {inputs.longest_example_tokens} tokens exceeds {limit}"
         raise BadInput("data.max_example_tokens", cause, f"Set it to {positions}, to drop such rows.")

@@ -24,13 +24,18 @@ def inverse_temperature(temperatures: tl.tensor, index: tl.tensor) -> Any:
 
 @triton.jit
 def load_scaled(
-    row: tl.tensor, column: tl.tensor, scale: tl.tensor, VOCAB: tl.constexpr, REAL: tl.constexpr
-) -> Any:
+    row: tl.tensor, column: tl.tensor, scale: tl.tensor, VOCAB: tl.constexpr, REAL: tl.constexpr,
+    cutoffs: tl.tensor | None = None, index: tl.tensor | None = None,
+) -> Any:  # fmt: skip
     """Load logits, divided by the temperature. They are clamped to a finite floor, so that 0 * floor is 0.
 
-    The columns from `REAL` on get the floor. Masking them in the load would prevent vector loads.
+    The columns from `REAL` on get the floor. Masking them in the load would prevent vector loads. The
+    logits below the row's cutoff get the floor too.
     """
-    logits = tl.load(row + column, mask=column < VOCAB, other=float("-inf")).to(tl.float32) * scale
+    logits = tl.load(row + column, mask=column < VOCAB, other=float("-inf")).to(tl.float32)
+    if cutoffs is not None:
+        logits = tl.where(logits < tl.load(cutoffs + index), float("-inf"), logits)
+    logits *= scale
     if REAL < VOCAB:
         logits = tl.where(column < REAL, logits, -1e30)
     return tl.where(logits < -1e30, -1e30, logits)
@@ -39,13 +44,13 @@ def load_scaled(
 @DependentLaunch
 @triton.jit
 def _block_stats_kernel(
-    logits: tl.tensor, temperatures: tl.tensor, stats: tl.tensor,
+    logits: tl.tensor, temperatures: tl.tensor, cutoffs: tl.tensor, stats: tl.tensor,
     VOCAB: tl.constexpr, REAL: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr,
 ) -> None:  # fmt: skip
     wait_for_previous_kernel()
     index, block = (tl.program_id(0) // BLOCKS).to(tl.int64), tl.program_id(0) % BLOCKS
     column, scale = block * BLOCK + tl.arange(0, BLOCK), inverse_temperature(temperatures, index)
-    scaled = load_scaled(logits + index * VOCAB, column, scale, VOCAB, REAL)
+    scaled = load_scaled(logits + index * VOCAB, column, scale, VOCAB, REAL, cutoffs, index)
     maximum = tl.max(scaled)
     weights = tl.exp(scaled - maximum)
     pointer = stats + (index * BLOCKS + block) * 3
@@ -65,8 +70,8 @@ def _invert_cdf(probabilities: tl.tensor, ranks: tl.tensor, uniform: tl.tensor, 
 @DependentLaunch
 @triton.jit(do_not_specialize=["sampling"])
 def _softmax_kernel(
-    logits: tl.tensor, temperatures: tl.tensor, stats: tl.tensor, uniforms: tl.tensor, tokens: tl.tensor,
-    logprobs: tl.tensor, entropies: tl.tensor, lse: tl.tensor, sampling: tl.tensor,
+    logits: tl.tensor, temperatures: tl.tensor, cutoffs: tl.tensor, stats: tl.tensor, uniforms: tl.tensor,
+    tokens: tl.tensor, logprobs: tl.tensor, entropies: tl.tensor, lse: tl.tensor, sampling: tl.tensor,
     VOCAB: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr, PADDED: tl.constexpr,
 ) -> None:  # fmt: skip
     wait_for_previous_kernel()
@@ -85,7 +90,8 @@ def _softmax_kernel(
         )
         chosen_block = _invert_cdf(masses, maxima, remaining, PADDED)
         remaining -= tl.sum(tl.where(block < chosen_block, masses, 0.0))
-        scaled = load_scaled(row, chosen_block * BLOCK + tl.arange(0, BLOCK), scale, VOCAB, VOCAB)
+        column = chosen_block * BLOCK + tl.arange(0, BLOCK)
+        scaled = load_scaled(row, column, scale, VOCAB, VOCAB, cutoffs, index)
         in_block = _invert_cdf(tl.exp(scaled - maximum), scaled, remaining, BLOCK)
         # NaN logits must not give a token outside the vocabulary.
         token = tl.minimum(chosen_block * BLOCK + in_block, VOCAB - 1).to(tl.int64)
@@ -112,19 +118,24 @@ def score_gradient(
 
 @triton.jit
 def _backward_kernel(
-    logits: tl.tensor, tokens: tl.tensor, temperatures: tl.tensor, lse: tl.tensor, entropies: tl.tensor,
-    grad_logprob: tl.tensor, grad_entropy: tl.tensor, out: tl.tensor,
+    logits: tl.tensor, tokens: tl.tensor, temperatures: tl.tensor, cutoffs: tl.tensor, lse: tl.tensor,
+    entropies: tl.tensor, grad_logprob: tl.tensor, grad_entropy: tl.tensor, out: tl.tensor,
     VOCAB: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr,
 ) -> None:  # fmt: skip
     index, block = (tl.program_id(0) // BLOCKS).to(tl.int64), tl.program_id(0) % BLOCKS
     column, scale = block * BLOCK + tl.arange(0, BLOCK), inverse_temperature(temperatures, index)
-    scaled = load_scaled(logits + index * VOCAB, column, scale, VOCAB, VOCAB)
+    scaled = load_scaled(logits + index * VOCAB, column, scale, VOCAB, VOCAB, cutoffs, index)
     gradient = score_gradient(scaled, column, index, tokens, lse, entropies, grad_logprob, grad_entropy)
     tl.store(out + index * VOCAB + column, (gradient * scale).to(out.dtype.element_ty), mask=column < VOCAB)
 
 
 def softmax(
-    logits: Tensor, temperatures: Tensor, tokens: Tensor, real_tokens: int, uniforms: Tensor | None = None
+    logits: Tensor,
+    temperatures: Tensor,
+    tokens: Tensor,
+    real_tokens: int,
+    uniforms: Tensor | None = None,
+    cutoffs: Tensor | None = None,
 ) -> list[Tensor]:
     """Return log-probabilities, entropies and log-sum-exps, over the first `real_tokens` columns.
 
@@ -135,19 +146,22 @@ def softmax(
     stats = temperatures.new_empty(rows, blocks, 3)
     results = [torch.empty_like(temperatures) for _ in range(3)]
     _block_stats_kernel[(rows * blocks,)](
-        logits, temperatures, stats, width, real_tokens, _BLOCK, blocks, num_warps=1, enable_fp_fusion=False
-    )
+        logits, temperatures, cutoffs, stats, width, real_tokens, _BLOCK, blocks,
+        num_warps=1, enable_fp_fusion=False,
+    )  # fmt: skip
     _softmax_kernel[(rows,)](
-        logits, temperatures, stats, temperatures if uniforms is None else uniforms, tokens, *results,
-        int(uniforms is not None), width, _BLOCK, blocks, triton.next_power_of_2(blocks + 1),
+        logits, temperatures, cutoffs, stats, temperatures if uniforms is None else uniforms, tokens,
+        *results, int(uniforms is not None), width, _BLOCK, blocks, triton.next_power_of_2(blocks + 1),
         enable_fp_fusion=False,
     )  # fmt: skip
     return results
 
 
-def sample(logits: Tensor, temperatures: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def sample(
+    logits: Tensor, temperatures: Tensor, uniforms: Tensor, cutoffs: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
     tokens = torch.empty_like(temperatures, dtype=torch.int64)
-    logprobs, entropies, _ = softmax(logits, temperatures, tokens, logits.shape[1], uniforms)
+    logprobs, entropies, _ = softmax(logits, temperatures, tokens, logits.shape[1], uniforms, cutoffs)
     return tokens, logprobs, entropies
 
 
@@ -156,10 +170,15 @@ class Scores(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, logits: Tensor, tokens: Tensor, temperatures: Tensor, overwrite: bool
+        ctx: Any,
+        logits: Tensor,
+        tokens: Tensor,
+        temperatures: Tensor,
+        overwrite: bool,
+        cutoffs: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        logprobs, entropies, lse = softmax(logits, temperatures, tokens, logits.shape[1])
-        ctx.save_for_backward(logits, tokens, temperatures, lse, entropies)
+        logprobs, entropies, lse = softmax(logits, temperatures, tokens, logits.shape[1], cutoffs=cutoffs)
+        ctx.save_for_backward(logits, tokens, temperatures, cutoffs, lse, entropies)
         ctx.overwrite = overwrite
         return logprobs, entropies
 
@@ -174,4 +193,4 @@ class Scores(torch.autograd.Function):
             logits, *saved, grad_logprob.contiguous(), grad_entropy.contiguous(), out, width, _BLOCK, blocks,
             num_warps=8,
         )  # fmt: skip
-        return out, None, None, None
+        return out, None, None, None, None

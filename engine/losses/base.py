@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from rlctl.config.schema.sampling import Sampling
 from rlctl.engine.common.trajectory import Floats
 from rlctl.engine.losses.divergences import Comparison
 
@@ -19,7 +20,8 @@ class Loss(Protocol):
     """A loss runs on the train workers, on one micro-batch's sampled tokens."""
 
     @property
-    def temperature(self) -> float: ...
+    def sampling(self) -> Sampling:
+        """The distribution under which the trainer scores the tokens."""
 
     @property
     def comparison(self) -> Comparison | None:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from rlctl.config.algorithms.distill import DistillSettings
 from rlctl.config.algorithms.sdpo import SdpoSettings
+from rlctl.config.schema.sampling import UNMODIFIED, Sampling
 from rlctl.engine.losses.divergences import Comparison, Jsd, TopKl
 from rlctl.engine.losses.policy import PolicyLoss, Surrogate, beyond_rounding, bounded, kl
 
@@ -16,7 +17,7 @@ class DistillLoss:
     """Reads the policy loss's arrays, and `divergence` if it has a comparison or else `teacher_logprob`."""
 
     settings: DistillSettings
-    temperature: float
+    sampling: Sampling
     surrogate: Surrogate | None = None
     has_task_loss: bool = True
     """Without a task loss, every `advantage` is 0, and `surrogate` is not called on those."""
@@ -39,12 +40,12 @@ class DistillLoss:
         if limit := settings.max_divergence:
             divergence = divergence.clamp(-limit, limit)
         task_surrogate = self.surrogate if self.has_task_loss else None
-        sums = PolicyLoss(settings, self.temperature, task_surrogate)(logprobs, entropy, arrays)
+        sums = PolicyLoss(settings, self.sampling, task_surrogate)(logprobs, entropy, arrays)
         if self.surrogate:
             sums.pop("clip_fraction", None)
         if settings.policy_gradient:
             unregularized = settings.model_copy(update={"kl_coef": 0, "entropy_coef": 0})
-            policy_loss = PolicyLoss(unregularized, self.temperature, self.surrogate)
+            policy_loss = PolicyLoss(unregularized, self.sampling, self.surrogate)
             distill_sums = policy_loss(logprobs, entropy, {**arrays, "advantage": -divergence.detach()})
         else:
             distill_sums = {"loss": (arrays["weight"] * divergence).sum()}
@@ -57,11 +58,11 @@ class SdpoLoss:
     """Reads `divergence`, `weight` and `sampler_logprob`, and `old_logprob` after a step's first update."""
 
     settings: SdpoSettings
-    temperature: float
+    sampling: Sampling
 
     @property
     def comparison(self) -> Comparison:
-        return Comparison(Jsd(self.settings.jsd_alpha, self.settings.top_k), self.temperature)
+        return Comparison(Jsd(self.settings.jsd_alpha, self.settings.top_k), self.sampling.temperature)
 
     def __call__(self, logprobs: Tensor, entropy: Tensor, arrays: Mapping[str, Tensor]) -> dict[str, Tensor]:
         divergence = arrays["divergence"]
@@ -76,7 +77,7 @@ class SdpoLoss:
 class ReverseKl:
     """The exact reverse KL at temperature 1, for evaluation, whichever divergence the run trains on."""
 
-    temperature = 1.0
+    sampling = UNMODIFIED
     comparison = Comparison(Jsd(1.0))
 
     def __call__(self, logprobs: Tensor, entropy: Tensor, arrays: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -86,7 +87,7 @@ class ReverseKl:
 class SampledReverseKl:
     """The k3 estimate of the reverse KL, for a teacher server, which gives no full distribution."""
 
-    temperature = 1.0
+    sampling = UNMODIFIED
     comparison = None
 
     def __call__(self, logprobs: Tensor, entropy: Tensor, arrays: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from rlctl.config.algorithms.policy_gradient import KlEstimator, PolicyGradientSettings
+from rlctl.config.schema.sampling import Sampling
 
 _LARGEST_LOG_RATIO = 20.0
 # Kernels in float32 differ by about 1e-5 in a log-probability, and kernels in bfloat16 by about 1e-2.
@@ -33,7 +34,7 @@ class PolicyLoss:
     `reference_logprob`. Without `old_logprob`, the weights have not changed since sampling."""
 
     settings: PolicyGradientSettings
-    temperature: float
+    sampling: Sampling
     surrogate: Surrogate | None = None
     comparison = None
 

@@ -7,11 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from rlctl.config.schema.sampling import UNMODIFIED
 from rlctl.engine.losses.policy import per_sequence
 
 
 class _WithoutTeacher:
-    temperature = 1.0
+    sampling = UNMODIFIED
     comparison = None
 
 

@@ -65,7 +65,9 @@ def why_not_exact(plan: Plan, recipe: Recipe) -> str:
         return "rollout.true_on_policy is false" if setting is False and not recipe.is_deterministic else ""
     if not recipe.algorithm.is_on_policy:
         return f"{recipe.algorithm.type} has no use for it"
-    has_estimate = not recipe.has_agent  # an agent's prompts are not known before the run
-    if setting == "auto" and has_estimate and (cost := _cpu_overhead(plan, recipe)) >= _MAX_AUTO_OVERHEAD:
+    # An agent's prompts are not known before the run. With truncation, rounding can move a token across the
+    # cutoff, which changes the other tokens' log-probabilities by far more than rounding.
+    weighs_cost = not recipe.has_agent and not recipe.rollout.sampling.truncates
+    if setting == "auto" and weighs_cost and (cost := _cpu_overhead(plan, recipe)) >= _MAX_AUTO_OVERHEAD:
         return f"it would add about {cost:.0%} to a step; rollout.true_on_policy = true pays that"
     return "rollout.true_on_policy is false" if setting is False else ""

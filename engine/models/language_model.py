@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import GenerationConfig
 
 from rlctl.config.schema.lora import Lora
+from rlctl.config.schema.sampling import Sampling
 from rlctl.engine.devices import Device, runs_triton
 from rlctl.engine.kernels import vocabulary
 from rlctl.engine.kernels.matmul import Projection
@@ -142,9 +143,9 @@ class LanguageModel(nn.Module):
                 layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
 
     def forward(
-        self, batch: MicroBatch, temperature: float, teacher: TeacherOutputs | None = None
+        self, batch: MicroBatch, sampling: Sampling, teacher: TeacherOutputs | None = None
     ) -> TokenScores:
-        keeps_logits = self._keeps_logits and (not teacher or teacher.is_fused)
+        keeps_logits = self._keeps_logits and (not teacher or (teacher.is_fused and not sampling.truncates))
         rows = self.chunk_rows * (_SAVED_CHUNKS if keeps_logits and torch.is_grad_enabled() else 1)
         if teacher:
             rows = max(16, rows // (_FUSED_DIVERGENCE_COPIES if teacher.is_fused else _DIVERGENCE_COPIES))
@@ -156,10 +157,10 @@ class LanguageModel(nn.Module):
         def score(chunk: int, hidden: Tensor) -> tuple[Tensor, ...]:
             logits = self.logits(hidden)
             if not teacher:
-                return vocabulary.score(logits, targets[chunk], temperature, overwrite=keeps_logits)
+                return vocabulary.score(logits, targets[chunk], sampling, overwrite=keeps_logits)
             head, states = teacher_chunks[chunk]
             teacher_logits = head.logits(states, teacher.real_tokens)
-            return teacher.score(logits, targets[chunk], temperature, teacher_logits, overwrite=keeps_logits)
+            return teacher.score(logits, targets[chunk], sampling, teacher_logits, overwrite=keeps_logits)
 
         # Unless the logits are to be saved, the backward pass recomputes them a chunk at a time. It starts
         # with the last chunk, so that chunk's logits can stay.
@@ -282,7 +283,7 @@ class Critic(LanguageModel):
             yield parameter, torch.zeros(parameter.shape)
 
     def forward(
-        self, batch: MicroBatch, temperature: float, teacher: TeacherOutputs | None = None
+        self, batch: MicroBatch, sampling: Sampling, teacher: TeacherOutputs | None = None
     ) -> TokenScores:
         """Return the value before each sampled token, in place of its log-probability."""
         head = self.hf.value_head

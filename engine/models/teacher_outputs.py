@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from rlctl.config.schema.sampling import Sampling
 from rlctl.engine.kernels import vocabulary
 from rlctl.engine.losses.divergences import Comparison
 
@@ -56,7 +57,9 @@ class LmHead:
 
 
 def teacher_logprobs(logits: Tensor, tokens: Tensor, temperature: float, real_tokens: int) -> Tensor:
-    logprobs, _ = vocabulary.score(logits[:, :real_tokens], tokens.clamp(max=real_tokens - 1), temperature)
+    logprobs, _ = vocabulary.score(
+        logits[:, :real_tokens], tokens.clamp(max=real_tokens - 1), Sampling(temperature)
+    )
     return logprobs.masked_fill(tokens >= real_tokens, PADDING_LOGPROB)
 
 
@@ -77,12 +80,14 @@ class TeacherOutputs:
         return on_gpu and self.comparison.whole_vocabulary_alpha is not None
 
     def score(
-        self, logits: Tensor, tokens: Tensor, temperature: float, teacher_logits: Tensor, *, overwrite: bool
+        self, logits: Tensor, tokens: Tensor, sampling: Sampling, teacher_logits: Tensor, *, overwrite: bool
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Return the results of `vocabulary.score`, the divergence, and the teacher's log-probabilities.
 
-        The last two are over the tokenizer's tokens, without the padding of either lm_head.
+        The last two are over the tokenizer's tokens, without the padding of either lm_head. They ignore
+        truncation, which would make a forward KL infinite.
         """
+        temperature = sampling.temperature
         real_tokens, teacher_temperature = self.real_tokens, self.comparison.teacher_temperature
         if self.is_fused:
             from rlctl.engine.kernels.triton_divergence import ScoresAndDivergence
@@ -91,8 +96,10 @@ class TeacherOutputs:
                 logits.contiguous(), teacher_logits.contiguous(), tokens, temperature, teacher_temperature,
                 real_tokens, self.comparison.whole_vocabulary_alpha, overwrite,
             )  # fmt: skip
+            if sampling.truncates:
+                logprobs, entropy = vocabulary.score(logits, tokens, sampling)
             return logprobs, entropy, divergence, scored.masked_fill(tokens >= real_tokens, PADDING_LOGPROB)
-        logprobs, entropy = vocabulary.score(logits, tokens, temperature)
+        logprobs, entropy = vocabulary.score(logits, tokens, sampling)
         divergence = self.comparison.divergence(
             _log_softmax(logits[:, :real_tokens], temperature),
             _log_softmax(teacher_logits[:, :real_tokens], teacher_temperature),

@@ -126,7 +126,11 @@ class EpisodeRunner:
         if completion.finish == "length":
             return "length"
 
-        turn_text = self._renderer.continuation_text(episode.opened, completion.tokens[:-1], special=True)
+        *written, last = completion.tokens
+        stop_token = last if last in self._renderer.stop_tokens else None
+        if stop_token is None:  # a stop string ended the turn
+            written.append(last)
+        turn_text = self._renderer.continuation_text(episode.opened, written, special=True)
         calls = parse_turn(turn_text, self._format, self._schemas).calls if self._toolbox.owners else []
         if calls:
             results = [] if is_last else await self._run_calls(tools, calls)
@@ -146,11 +150,9 @@ class EpisodeRunner:
             1 for text, cut in zip(results, truncated, strict=True) if text != cut
         )
         if calls:
-            observed = self._renderer.after_calls(
-                calls[: len(truncated)], truncated, turn, completion.tokens[-1]
-            )
+            observed = self._renderer.after_calls(calls[: len(truncated)], truncated, turn, stop_token)
         else:
-            observed = self._renderer.between_turns("user", truncated, completion.tokens[-1])
+            observed = self._renderer.between_turns("user", truncated, stop_token)
         if len(completion.tokens) + len(observed) >= remaining:
             return "length"
         start = len(episode.text)

@@ -42,8 +42,12 @@ class ServedBackend:
         system = self._recipe.data.system
         if system is not None and request.messages[0].role != "system":
             request = replace(request, messages=[ChatMessage("system", system), *request.messages])
-        temperature = self._recipe.rollout.temperature if request.temperature is None else request.temperature
-        template = Request(_key(request), [], 0, temperature)
+        sampling = self._recipe.rollout.sampling
+        if request.temperature is not None:
+            sampling = sampling._replace(temperature=request.temperature)
+        if request.top_p is not None:
+            sampling = sampling._replace(top_p=request.top_p)
+        template = Request(_key(request), [], 0, sampling)
         self._requests += 1
         try:
             async for result in self._model.complete(request, template):

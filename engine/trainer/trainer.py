@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.profiler import record_function
 
+from rlctl.config.schema.sampling import Sampling
 from rlctl.config.schema.train import Train
 from rlctl.engine.common.trajectory import Floats, Key, Trajectory
 from rlctl.engine.devices import Device
@@ -46,11 +47,11 @@ class Trainer:
         self._optimizer = AdamW(weights.masters, device.torch, settings)
 
     @torch.no_grad()
-    def score(self, model: str, trajectories: Sequence[Trajectory], temperature: float) -> list[Floats]:
+    def score(self, model: str, trajectories: Sequence[Trajectory], sampling: Sampling) -> list[Floats]:
         """Return the log-probabilities of each trajectory's sampled tokens under a named model."""
         logprobs = []
         for batch, is_real in self._micro_batches(self._cut(trajectories)):
-            scores = self.models[model](batch, temperature)
+            scores = self.models[model](batch, sampling)
             if is_real:
                 logprobs.append(scores.logprobs)
         return per_trajectory(logprobs, trajectories)
@@ -76,7 +77,7 @@ class Trainer:
             saving = offload.activations_on_host(self._device.torch) if offloads else nullcontext()
             with record_function("forward"), torch.set_grad_enabled(lr is not None), saving:
                 teacher = next(teacher_outputs) if teacher_outputs and is_real else None
-                scores = self._weights.trained(batch, loss.temperature, teacher)
+                scores = self._weights.trained(batch, loss.sampling, teacher)
                 terms = self._terms(loss, scores, batch) if is_real else {"loss": scores.logprobs.sum() * 0}
             if lr is not None:
                 with record_function("backward"):

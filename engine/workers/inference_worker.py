@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from rlctl.config.schema.sampling import Sampling
 from rlctl.engine.common.trajectory import Completion, Floats, Key, Request, Trajectory
 from rlctl.engine.inference.weight_buckets import Bucket, BucketReader
 from rlctl.engine.models import memory_estimate
@@ -78,8 +79,8 @@ class InferenceWorker(RolloutWorker, NativeWorker):
         seconds = _EPISODE_SLICE_SECONDS if is_interactive else _SAMPLING_SLICE_SECONDS
         return self.generator.generate(model, requests, cancelled, ended, seconds)
 
-    def score(self, trajectories: Sequence[Trajectory], model: str, temperature: float) -> list[Floats]:
-        return self.teachers.logprobs(trajectories, model, temperature)
+    def score(self, trajectories: Sequence[Trajectory], model: str, sampling: Sampling) -> list[Floats]:
+        return self.teachers.logprobs(trajectories, model, sampling.temperature)
 
     @phase("copying weights")
     def fingerprint(self, model: str) -> str:

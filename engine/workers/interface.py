@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
+from rlctl.config.schema.sampling import Sampling
 from rlctl.engine.workers.rpc import Rpc
 
 if TYPE_CHECKING:
@@ -51,7 +52,7 @@ class Worker(Protocol):
         that finished. `ended` names the episodes whose KV cache is no longer needed."""
 
     @Rpc("scoring", stateless=True)
-    def score(self, trajectories: Sequence[Trajectory], model: str, temperature: float) -> list[Floats]:
+    def score(self, trajectories: Sequence[Trajectory], model: str, sampling: Sampling) -> list[Floats]:
         """Return a model's log-probabilities of each trajectory's sampled tokens."""
 
     @Rpc("copying weights", stateless=True)

@@ -10,11 +10,14 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from rlctl.config.schema.sampling import Sampling
+from rlctl.engine.common.chunks import sample_in_chunks
 from rlctl.engine.common.concurrency import gather_or_cancel
 from rlctl.engine.common.trajectory import Completion, DraftCounts, Floats, Key, Request, Trajectory
 from rlctl.engine.inference.servers import top_tokens
 from rlctl.engine.inference.servers.backend import ScoredToken
 from rlctl.engine.inference.servers.config import server_config
+from rlctl.engine.inference.stop_strings import StopStrings
 from rlctl.engine.inference.weight_buckets import Bucket
 from rlctl.engine.models.memory_estimate import MemorySettings
 from rlctl.engine.models.teacher_outputs import PADDING_LOGPROB
@@ -29,9 +32,15 @@ from rlctl.system.resources import VISIBLE
 _SLICE_SECONDS = 0.1  # how long finished completions, and new requests, may wait
 
 
+def _chunk_tokens(done: int) -> int:
+    """Past 256 tokens, at most an eighth more are sampled than a completion keeps."""
+    return max(32, done // 8)
+
+
 class ServerWorker(RolloutWorker, Teacher):
     def __init__(self, plan: Plan, pool: str, log: Path) -> None:
         self._plan, self._pool, self._log = plan, pool, log
+        self._stop_strings = StopStrings(plan.model)
         self._loop = asyncio.new_event_loop()
         self._waiting: dict[int, Request] = {}
         self._running: dict[int, asyncio.Task[Completion]] = {}
@@ -95,6 +104,17 @@ class ServerWorker(RolloutWorker, Teacher):
         return {id: self._running.pop(id).result() for id in finished}
 
     async def _complete(self, request: Request) -> Completion:
+        """A server has no tokenizer, so stop strings are searched for between the chunks of a completion."""
+        if not request.stop:
+            return await self._sample_whole(request)
+        searched = 0
+        async for completion in sample_in_chunks(self._sample_whole, request, _chunk_tokens):
+            if end := self._stop_strings.find_end(request.stop, completion.tokens, searched):
+                return completion.stopped_at(end)
+            searched = len(completion.tokens)
+        return completion
+
+    async def _sample_whole(self, request: Request) -> Completion:
         tokens, logprobs, prefilled, versions = await self._backend.sample(request)
         stopped = bool(tokens) and tokens[-1] in self._config.stop_tokens
         if len(tokens) != len(logprobs) or (not stopped and len(tokens) != request.max_tokens):
@@ -129,8 +149,8 @@ class ServerWorker(RolloutWorker, Teacher):
 
         return self._run(gather_or_cancel(score(trajectory) for trajectory in trajectories))
 
-    def score(self, trajectories: Sequence[Trajectory], model: str, temperature: float) -> list[Floats]:
-        assert temperature == 1
+    def score(self, trajectories: Sequence[Trajectory], model: str, sampling: Sampling) -> list[Floats]:
+        assert sampling == Sampling()
         rows = self._score_sampled(trajectories, top_k=0)
         return [np.array([scored.logprob for scored in row], np.float32) for row in rows]
 

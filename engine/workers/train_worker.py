@@ -7,6 +7,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from rlctl.config.schema.sampling import Sampling
 from rlctl.engine.common.trajectory import Completion, Floats, Key, Request, Trajectory
 from rlctl.engine.losses.base import Loss, Update
 from rlctl.engine.models import memory_estimate
@@ -92,12 +93,12 @@ class TrainWorker(NativeWorker):
                 self._policy.set_sampling(True)
         return self.inference.sample(requests, cancelled, model, ended)
 
-    def score(self, trajectories: Sequence[Trajectory], model: str, temperature: float) -> list[Floats]:
+    def score(self, trajectories: Sequence[Trajectory], model: str, sampling: Sampling) -> list[Floats]:
         if model in self._plan.scorers:
-            return self.inference.score(trajectories, model, temperature)
+            return self.inference.score(trajectories, model, sampling)
         self._release_kv_cache()
         with phase("scoring"):
-            return self._policy.score(trajectories, model, temperature)
+            return self._policy.score(trajectories, model, sampling)
 
     def fingerprint(self, model: str) -> str:
         return self.inference.fingerprint(model)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from rlctl.config.schema.sampling import Sampling
 from rlctl.client.checkpoint_history import CheckpointHistory
 from rlctl.client.connection import Client
 from rlctl.config.load import recipe_file
@@ -24,8 +25,8 @@ from rlctl.system.environment import Environment
 
 _BATCH_SIZE = 64
 _ROLLOUT_KEYS = (
-    "temperature max_batch_size speculation draft_model draft_tokens deterministic engine python "
-    "tensor_parallel expert_parallel memory_share engine_args weight_transfer bucket_mib"
+    "temperature top_k top_p min_p max_batch_size speculation draft_model draft_tokens deterministic engine "
+    "python tensor_parallel expert_parallel memory_share engine_args weight_transfer bucket_mib"
 )
 _SETTABLE = (
     *("model", "data.system", "data.chat_template", "data.template_kwargs", "tool", "episode", "sandbox"),
@@ -101,8 +102,8 @@ def _folder(folder: Path) -> ServedModel:
         if isinstance(model["path"], str) and model["path"] and Path(model["path"]).is_dir():
             model["path"] = str(Path(model["path"]).resolve())
         return ServedModel(folder.name, {"model": {key: model[key] for key in model if model[key]}}, folder)
-    temperature = _read_json(folder / "generation_config.json").get("temperature")
-    rollout = {"temperature": temperature} if temperature else {}
+    generation = _read_json(folder / "generation_config.json")
+    rollout = {key: generation[key] for key in Sampling._fields if generation.get(key)}
     return ServedModel(folder.name, {"model": {"path": str(folder)}, "rollout": rollout})
 
 
@@ -140,7 +141,7 @@ def _checkpoint(client: Client, run: RunDetail, which: str) -> ServedModel:
     }
     if plan.recipe.data.chat_template == "none":
         table["data"]["chat_template"] = "none"
-    table["rollout"] = {"temperature": recipe["rollout"]["temperature"]}
+    table["rollout"] = {key: recipe["rollout"][key] for key in Sampling._fields}
     table["resources"] = {"accelerator": recipe["resources"]["accelerator"]}
     secrets = Environment.read(parent.environment).secrets
     if run.owner != client.ask(protocol.GetStatus()).you:

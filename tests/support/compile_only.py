@@ -13,13 +13,15 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.errors import OutOfResources
 
+from rlctl.config.schema.sampling import Sampling
 from rlctl.engine.common.trajectory import Key, Request, Trajectory
 from rlctl.engine.devices import Device
 from rlctl.engine.inference.native.sampler import NativeSampler
 from rlctl.engine.inference.native.speculation.drafter import Drafter
-from rlctl.engine.kernels import triton_matmul
+from rlctl.engine.kernels import triton_matmul, triton_truncation
 from rlctl.engine.kernels.triton_divergence import ScoresAndDivergence
 from rlctl.engine.kernels.triton_target import is_hopper
+from rlctl.engine.kernels.triton_vocabulary import Scores
 from rlctl.engine.models import language_model
 from rlctl.engine.models.batches import collate
 from rlctl.engine.models.files import load_tokenizer
@@ -54,11 +56,11 @@ def train_and_sample(folder):
     Placement(device.torch, torch.bfloat16, torch.bfloat16).unsharded(model)
     key, segments = Key(1, "train", 1), [Segment("prompt", [2, 3]), Segment("model", [4] * 600)]
     batch = collate([Trajectory(key, segments, "length")], device.torch, packed=True)
-    model(batch, 1.0).logprobs.sum().backward()
+    model(batch, Sampling()).logprobs.sum().backward()
 
     device.best_seconds = lambda step: 1.0  # with its positions zeroed, a trial step would advance
     sampler = NativeSampler(model, Drafter(), info, device, MemorySettings(256, False, 1), 64, 1, 1.0)
-    sampler.add({0: Request(key, [2, 3], 2, 0.0)})
+    sampler.add({0: Request(key, [2, 3], 2, Sampling(0.0))})
     while sampler.busy:
         sampler.step()
 
@@ -70,6 +72,13 @@ def distill():
     scores[2].sum().backward()
 
 
+def truncate():
+    """A model takes these kernels only for tensors that are on a GPU."""
+    logits = torch.zeros(2, 5000, dtype=torch.bfloat16, requires_grad=True)
+    cutoffs = triton_truncation.lowest_kept_logits(logits, torch.ones(2, 4))
+    Scores.apply(logits, torch.arange(2), torch.ones(2), False, cutoffs)[0].sum().backward()
+
+
 if __name__ == "__main__":
     compile_only(int(sys.argv[2]), int(sys.argv[3]))
     train_and_sample(Path(sys.argv[1]))
@@ -77,3 +86,4 @@ if __name__ == "__main__":
         matrix = torch.zeros(16, 256, dtype=torch.bfloat16)
         triton_matmul.linear(matrix, matrix, matrix[0], triton_matmul.TILES[-1])
         distill()
+        truncate()

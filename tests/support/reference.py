@@ -1,6 +1,7 @@
 """Losses and gradients the plain way: transformers, whole logits, and none of rlctl."""
 
 import torch
+import transformers
 
 from tests.support.models import EOS, load_plain
 
@@ -67,6 +68,15 @@ def distributions(model, pairs, temperature=1.0, width=None):
         model(torch.tensor([prompt + response])).logits[0, len(prompt) - 1 : -1] for prompt, response in pairs
     ]
     return torch.log_softmax(torch.cat(logits)[:, :width] / temperature, 1)
+
+
+def truncated(logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
+    """Log-probabilities after transformers' logits processors, in the order in which `generate` has them."""
+    processors = [transformers.TemperatureLogitsWarper(temperature)]
+    processors += [transformers.TopKLogitsWarper(top_k)] if top_k > 0 else []
+    processors += [transformers.TopPLogitsWarper(top_p)] if top_p < 1 else []
+    processors += [transformers.MinPLogitsWarper(min_p)] if min_p else []
+    return transformers.LogitsProcessorList(processors)(None, logits).log_softmax(1)
 
 
 def chosen(logprobs, pairs):

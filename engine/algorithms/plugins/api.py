@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rlctl.config.algorithms.base import AlgorithmSettings
+from rlctl.config.schema.sampling import Sampling
 from rlctl.engine.algorithms.chat_text import ChatText
 from rlctl.engine.algorithms.context import Rollout, TrainingContext
 from rlctl.engine.algorithms.rollouts import generate_groups
@@ -105,11 +106,11 @@ class Run:
         call = SampleCall(greedy)
         self._calls.append(call)
         rows = [prompt._prompt for prompt in prompts]
-        temperature = 0.0 if greedy else recipe.rollout.temperature
+        sampling = Sampling(0.0) if greedy else recipe.rollout.sampling
 
         async def generate() -> list[list[Completion]]:
             try:
-                groups = await generate_groups(self._context, recipe, rows, key, samples, temperature)
+                groups = await generate_groups(self._context, recipe, rows, key, samples, sampling)
             except Exception as error:
                 self._failures.append(error)
                 raise

@@ -8,10 +8,10 @@ from rlctl.config.recipe import Recipe
 from rlctl.engine.algorithms.chat_text import reward_input
 from rlctl.engine.algorithms.context import Groups, Rollout, Runtime
 from rlctl.engine.algorithms.rft.sample_cache import SampleCache
-from rlctl.engine.algorithms.rollouts import flatten, require_a_score
+from rlctl.engine.algorithms.rollouts import flatten, require_a_score, rollout_request
 from rlctl.engine.algorithms.supervised import trajectory_from_data
 from rlctl.engine.common.concurrency import gather_or_cancel
-from rlctl.engine.common.trajectory import Key, Request
+from rlctl.engine.common.trajectory import Key
 from rlctl.engine.data.prompts import Prompt
 from rlctl.rewards.types import Score
 
@@ -59,12 +59,11 @@ class CachedSampler:
         """Whole batches are cached, since on the transformers fallback a completion depends on its batch."""
         settings = self._recipe.rollout
         requests = [
-            Request(
-                self._key._replace(prompt=index, sample=sample),
-                prompt.tokens,
-                settings.max_response_tokens,
-                settings.temperature,
-                self._recipe.teacher_of(prompt.columns) or "policy",
+            replace(
+                rollout_request(
+                    self._recipe, self._key._replace(prompt=index, sample=sample), prompt, settings.sampling
+                ),
+                model=self._recipe.teacher_of(prompt.columns) or "policy",
             )
             for index, prompt in enumerate(prompts, first)
             for sample in range(settings.samples_per_prompt)

@@ -14,11 +14,12 @@ from rlctl.config.algorithms.selfplay import SelfPlaySettings
 from rlctl.config.schema.task_types import TaskType
 from rlctl.engine.algorithms.chat_text import reward_input
 from rlctl.engine.algorithms.context import Groups, Rollout, Runtime
+from rlctl.engine.algorithms.rollouts import rollout_request
 from rlctl.engine.algorithms.selfplay.buffers import Buffers, draw_tasks
 from rlctl.engine.algorithms.selfplay.verifier import BadFormat, Invalid, Verifier
 from rlctl.engine.algorithms.step import Step
 from rlctl.engine.common.concurrency import gather_or_cancel
-from rlctl.engine.common.trajectory import Key, Messages, Request
+from rlctl.engine.common.trajectory import Key, Messages
 from rlctl.engine.data.columns import with_system
 from rlctl.engine.data.prompts import Prompt
 from rlctl.engine.data.selfplay import prompts
@@ -168,8 +169,8 @@ class Game:
         return [[[next(remaining) for _ in range(samples)] for _ in of_type] for of_type in questions]
 
     async def _answer(self, question: Question, key: Key, is_proposal: bool) -> Answer:
-        prompt, settings = question.prompt, self._recipe.rollout
-        request = Request(key, prompt.tokens, settings.max_response_tokens, settings.temperature)
+        prompt = question.prompt
+        request = rollout_request(self._recipe, key, prompt, self._recipe.rollout.sampling)
         trajectory = await self._runtime.context.generate(request)
         task = None
         try:

@@ -3,9 +3,19 @@
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 from rlctl.engine.devices import Device
 from rlctl.engine.kernels.matmul import MIN_ROWS
+
+
+class StepKind(NamedTuple):
+    """Decode steps of one kind launch the same kernels."""
+
+    width: int
+    """The inputs of each sequence: its last token, and its drafts."""
+    truncates: bool
+    """Whether any sequence samples with top-k, top-p or min-p."""
 
 
 def graph_rows(batch_size: int, width: int) -> int:
@@ -18,13 +28,13 @@ def graph_rows(batch_size: int, width: int) -> int:
 class DecodeGraphs:
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._graphs: dict[int, dict[int, Callable[[], None]]] = {}
+        self._graphs: dict[StepKind, dict[int, Callable[[], None]]] = {}
 
-    def has(self, width: int) -> bool:
-        return width in self._graphs
+    def has(self, kind: StepKind) -> bool:
+        return kind in self._graphs
 
-    def capture(self, step: Callable[[int, int], None], width: int, batch_size: int) -> None:
-        """Capture `step(rows, width)` for all batches up to a size. The step runs, so rows must be padding.
+    def capture(self, step: Callable[[int, StepKind], None], kind: StepKind, batch_size: int) -> None:
+        """Capture `step(rows, kind)` for all batches up to a size. The step runs, so rows must be padding.
 
         `step` is not kept: a reference cycle through its owner would keep a dropped sampler's KV cache alive.
 
@@ -32,15 +42,16 @@ class DecodeGraphs:
         take ten times as long for 16 rows as for more.
         """
         graphs, fastest = {}, math.inf
-        for rows in sorted({graph_rows(size, width) for size in range(1, batch_size + 1)}, reverse=True):
-            replay = self._device.capture_graph(partial(step, rows, width))
+        sizes = {graph_rows(size, kind.width) for size in range(1, batch_size + 1)}
+        for rows in sorted(sizes, reverse=True):
+            replay = self._device.capture_graph(partial(step, rows, kind))
             seconds = self._device.best_seconds(replay)
             if seconds < 1.2 * fastest:
                 graphs[rows] = replay
                 fastest = min(fastest, seconds)
-        self._graphs[width] = graphs
+        self._graphs[kind] = graphs
 
-    def smallest(self, batch_size: int, width: int) -> tuple[int, Callable[[], None]]:
+    def smallest(self, batch_size: int, kind: StepKind) -> tuple[int, Callable[[], None]]:
         """Return the rows of the smallest graph that fits a batch, and a function that replays the graph."""
-        rows = min(rows for rows in self._graphs[width] if rows >= batch_size)
-        return rows, self._graphs[width][rows]
+        rows = min(rows for rows in self._graphs[kind] if rows >= batch_size)
+        return rows, self._graphs[kind][rows]

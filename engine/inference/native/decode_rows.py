@@ -13,9 +13,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from rlctl.config.schema.sampling import Sampling
 from rlctl.engine.devices import Device, upload
 from rlctl.engine.inference.native.sequence import Sequence
-from rlctl.engine.kernels.vocabulary import SampledTokens
+from rlctl.engine.kernels.vocabulary import RowSampling, SampledTokens
 
 CONTEXT = 8
 """How many of a sequence's latest tokens a row has when a launch starts."""
@@ -48,7 +49,7 @@ class DecodeRows:
         self.cursors, self._drafted, self._accepted = self._counts
         self._starts, self._ends, self.group_hashes = self.tokens.new_zeros(3, rows)
         """A row's input token has position `start + cursor`. The row has ended once that reaches `end`."""
-        self.temperatures = self._uniforms.new_ones(rows)
+        self._settings = RowSampling.of([Sampling()] * rows, device.torch).settings
         self._saved: WeakKeyDictionary[Sequence, tuple[Tensor, int]] = WeakKeyDictionary()
         """Where a launch left each sequence: a row with its position, its end, its context and its drafts."""
 
@@ -88,15 +89,16 @@ class DecodeRows:
         self.tokens[:count, : CONTEXT + self._most_drafts] = states[:, 2:]
 
         # The host does not know how far an unread launch got, so it sends the uniforms for every case.
-        floats = np.zeros((count, 1 + 2 * columns), np.float32)
+        fields = len(Sampling._fields)
+        floats = np.zeros((count, fields + 2 * columns), np.float32)
         for row, seq in zip(floats, seqs, strict=True):
             uniforms = seq.uniforms[len(seq.tokens) :][: 2 * columns]
-            row[0], row[1 : 1 + len(uniforms)] = seq.request.temperature, uniforms
+            row[:fields], row[fields : fields + len(uniforms)] = seq.request.sampling, uniforms
         integers = np.array([(seq.last_read_position, seq.group_hash) for seq in seqs])
         read_positions, self.group_hashes[:count] = upload(integers, self._device.torch).T
         uploaded, unread = upload(floats, self._device.torch), states[:, 0] - read_positions
-        self.temperatures[:count] = uploaded[:, 0]
-        self._uniforms[:count] = uploaded[:, 1:].gather(1, unread[:, None] + self._range[:columns])
+        self._settings[:count] = uploaded[:, :fields]
+        self._uniforms[:count] = uploaded[:, fields:].gather(1, unread[:, None] + self._range[:columns])
 
     def unload(self, seqs: list[Sequence], most_tokens: int) -> list[Tensor]:
         """Save where a launch left its sequences, and return its results, as `PendingTokens.fetch` does."""
@@ -121,6 +123,10 @@ class DecodeRows:
             self.tokens[:rows, CONTEXT - 1 :].gather(1, columns),
             self._uniforms[:rows].gather(1, columns),
         )
+
+    def sampling(self, rows: int, width: int, *, truncates: bool) -> RowSampling:
+        """Return the sampling settings of the first rows, once for each of a row's `width` inputs."""
+        return RowSampling(self._settings[:rows, None].expand(-1, width, -1).flatten(0, 1), truncates)
 
     def advance(self, inputs: StepInputs, sampled: SampledTokens) -> Tensor:
         """Record what was sampled after each input, and return how many of those tokens each row keeps.

@@ -13,7 +13,7 @@ from torch import Tensor
 from rlctl.engine.devices import Device, upload
 from rlctl.engine.inference.native.backends import ExtendBackend, PrefillBackend, Writes
 from rlctl.engine.inference.native.cache_writes import PackedSequence, cache_writes
-from rlctl.engine.inference.native.decode_graphs import DecodeGraphs, graph_rows
+from rlctl.engine.inference.native.decode_graphs import DecodeGraphs, StepKind, graph_rows
 from rlctl.engine.inference.native.decode_layouts import DecodeLayouts, page_tables
 from rlctl.engine.inference.native.decode_rows import DecodeRows
 from rlctl.engine.inference.native.kv_cache import PagedKVCache
@@ -21,7 +21,7 @@ from rlctl.engine.inference.native.sequence import Launch, Sequence
 from rlctl.engine.inference.native.speculation.drafter import MAX_STEP_TOKENS, Drafter, Prefill, VerifiedStep
 from rlctl.engine.kernels.attention import PAGE_SIZE
 from rlctl.engine.kernels.packing import Packing, Span
-from rlctl.engine.kernels.vocabulary import sample
+from rlctl.engine.kernels.vocabulary import RowSampling, sample
 from rlctl.engine.models.language_model import LanguageModel
 from rlctl.engine.models.layers.context import MixerBackend
 
@@ -103,7 +103,7 @@ class ModelRunner:
         )
         sampled = sample(
             self._model.logits(out.hidden[upload(np.array([item.rows[-1] for item in packed]), device)]),
-            upload(np.array([seq.request.temperature for seq in seqs], np.float32), device),
+            RowSampling.of([seq.request.sampling for seq in seqs], device),
             upload(np.array([seq.uniforms[seq.launched] for seq in seqs]), device),
         )
         self._drafter.after_prefill(Prefill(packed, packing, backend, out.layer_inputs, sampled.tokens))
@@ -124,7 +124,8 @@ class ModelRunner:
 
     def decode(self, seqs: list[Sequence], launch: Launch) -> PendingTokens:
         """Run decode steps. The sequences' latest tokens may still be on the device."""
-        rows, step = self._step_for(len(seqs), launch.width)
+        kind = StepKind(launch.width, any(seq.request.sampling.truncates for seq in seqs))
+        rows, step = self._step_for(len(seqs), kind)
         self._rows.load(seqs)
         self._layouts.load(seqs, rows, launch)
         for _ in range(launch.steps):
@@ -138,29 +139,33 @@ class ModelRunner:
             seq.launched += most_tokens
         return PendingTokens(seqs, most_tokens, self._device.download(results))
 
-    def _step_for(self, batch_size: int, width: int) -> tuple[int, Callable[[], None]]:
+    def _step_for(self, batch_size: int, kind: StepKind) -> tuple[int, Callable[[], None]]:
         """Return a function that runs a decode step, and its rows, which may include padding."""
         if not self._model.triton:
-            return batch_size, partial(self._decode_step, batch_size, width)
-        if not self._graphs.has(width):
+            return batch_size, partial(self._decode_step, batch_size, kind)
+        if not self._graphs.has(kind):
             self._rows.clear()
             self._layouts.clear()
-            largest = self._batch_size if width == 1 else min(self._batch_size, MAX_STEP_TOKENS // width)
-            self._graphs.capture(self._decode_step, width, largest)
-        return self._graphs.smallest(batch_size, width)
+            largest = self._batch_size
+            if kind.width > 1:
+                largest = min(largest, MAX_STEP_TOKENS // kind.width)
+            self._graphs.capture(self._decode_step, kind, largest)
+        return self._graphs.smallest(batch_size, kind)
 
-    def _decode_step(self, rows: int, width: int) -> None:
-        """Sample a token after each row's last token, and after each of its `width - 1` drafts."""
-        inputs = self._rows.inputs(rows, width)
+    def _decode_step(self, rows: int, kind: StepKind) -> None:
+        """Sample a token after each row's last token, and after each of its drafts."""
+        inputs = self._rows.inputs(rows, kind.width)
         out = self._model.forward_native(
             inputs.tokens.clamp(min=0).flatten(),
             inputs.positions.flatten(),
             self._layouts.backend(inputs.positions),
             self._drafter.read_layers,
         )
-        temperatures = self._rows.temperatures[:rows, None].expand(-1, width).flatten().contiguous()
-        sampled = sample(self._model.logits(out.hidden), temperatures, inputs.uniforms.flatten())
+        sampling = self._rows.sampling(rows, kind.width, truncates=kind.truncates)
+        sampled = sample(self._model.logits(out.hidden), sampling, inputs.uniforms.flatten())
         kept = self._rows.advance(inputs, sampled)
         self._drafter.after_step(
-            VerifiedStep(self._rows, self._layouts, inputs, out.layer_inputs, sampled.tokens, kept)
+            VerifiedStep(
+                self._rows, self._layouts, inputs, out.layer_inputs, sampled.tokens, kept, kind.truncates
+            )
         )

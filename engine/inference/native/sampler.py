@@ -15,6 +15,7 @@ from rlctl.engine.inference.native.model_runner import ModelRunner, PendingToken
 from rlctl.engine.inference.native.page_allocator import PageAllocator, size_pools
 from rlctl.engine.inference.native.scheduler import Scheduler
 from rlctl.engine.inference.native.speculation.drafter import Drafter
+from rlctl.engine.inference.stop_strings import StopStrings
 from rlctl.engine.kernels.attention import PAGE_SIZE, pages_for
 from rlctl.engine.models.language_model import LanguageModel
 from rlctl.engine.models.memory_estimate import MemorySettings
@@ -38,7 +39,8 @@ class NativeSampler:
         """The KV cache holds at most `max_sequences`, in at most `memory_fraction` of the spare memory."""
         self._device, self._settings = device, settings
         self._max_sequences, self._memory_fraction = max_sequences, memory_fraction
-        self._stop_tokens = frozenset(info.stop_tokens)
+        self._stop_tokens, self._stop_strings = frozenset(info.stop_tokens), StopStrings(info)
+        self._is_recurrent = any(layer.recurrent_state for layer in info.shape.layer_shapes)
         self._max_pages = pages_for(longest_sequence)
         self._cache = PagedKVCache(model, drafter.cached_layers)
         self._runner = ModelRunner(
@@ -118,12 +120,17 @@ class NativeSampler:
                 continue
             count, drafted, accepted = counts
             seq.launched -= pending.most_tokens - count
+            before = len(seq.tokens)
             seq.tokens += tokens[:count]
-            seq.logprobs.extend(logprobs[:count])
-            seq.entropy.extend(entropy[:count])
+            # The device knows no stop strings, and goes on past them.
+            string_end = self._stop_strings.find_end(seq.request.stop, seq.tokens, before)
+            if string_end:
+                del seq.tokens[string_end:]
+            seq.logprobs.extend(logprobs[: len(seq.tokens) - before])
+            seq.entropy.extend(entropy[: len(seq.tokens) - before])
             seq.drafted += drafted
             seq.accepted += accepted
-            stopped = seq.tokens[-1] in self._stop_tokens
+            stopped = string_end or seq.tokens[-1] in self._stop_tokens
             if stopped or len(seq.tokens) == seq.request.max_tokens:
                 finished[seq.id] = Completion(
                     seq.tokens,
@@ -134,7 +141,8 @@ class NativeSampler:
                     drafts=DraftCounts(seq.drafted, seq.accepted),
                 )
                 self._lengths.append(len(seq.request.prompt) + len(seq.tokens))
-                if seq.request.may_continue:
+                # A recurrent state cannot be taken back to the stop string.
+                if seq.request.may_continue and not (string_end and self._is_recurrent):
                     scheduler.cache_prefix(seq)
         scheduler.remove(finished)
         return finished

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+from rlctl.config.schema.sampling import Sampling
 from rlctl.engine.common.trajectory import DraftCounts, Request, keyed_bits
 from rlctl.engine.inference.servers.config import ServerConfig
 
@@ -13,7 +14,7 @@ from rlctl.engine.inference.servers.config import ServerConfig
 class ServerCompletion(NamedTuple):
     tokens: list[int]
     logprobs: list[float]
-    """At the request's temperature."""
+    """At the request's temperature. vLLM's are from after truncation, and SGLang's from before."""
     prefilled: int
     weight_versions: set[str]
 
@@ -81,11 +82,12 @@ class ServerBackend(ABC):
 
     def sampling_parameters(self, request: Request) -> dict[str, Any]:
         """Return the parameters that both engines name alike, leaving none to the server's defaults."""
+        sampling = request.sampling if request.sampling.truncates else Sampling(request.sampling.temperature)
         parameters = {
-            "temperature": request.temperature,
-            "top_p": 1.0,
-            "top_k": -1,
-            "min_p": 0.0,
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p,
+            "top_k": sampling.top_k or -1,
+            "min_p": sampling.min_p,
             "n": 1,
             "frequency_penalty": 0.0,
             "presence_penalty": 0.0,

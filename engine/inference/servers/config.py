@@ -48,7 +48,7 @@ def server_config(plan: Plan, recipe: Recipe, pool: str, folder: Path) -> Server
     assert isinstance(settings, Engine)
     model = plan.scorers.get(pool, plan.model)
     is_teacher = isinstance(settings, Teacher)
-    longest = plan.longest_prompt_tokens + recipe.rollout.max_response_tokens
+    longest = plan.longest_prompt_tokens + recipe.longest_response_tokens
     batch_size = min(recipe.rollout.max_batch_size, memory_estimate.max_completions(plan))
     token_bytes = memory_estimate.server_token_bytes(model.shape, recipe)
     cache_bytes = (

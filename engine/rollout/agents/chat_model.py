@@ -1,17 +1,17 @@
 """Answers chat requests from a sampler: messages become token ids, and sampled tokens become a message."""
 
 import asyncio
+import sys
 from bisect import bisect_left
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 
-import numpy as np
-
 from rlctl.engine.chat.conversation import ConversationRenderer
 from rlctl.engine.chat.messages import NotRenderedError
 from rlctl.engine.chat.renderer import Renderer
+from rlctl.engine.common.chunks import sample_in_chunks
 from rlctl.engine.common.concurrency import gather_or_cancel
 from rlctl.engine.common.trajectory import Completion, Request, Sample
 from rlctl.engine.endpoint.types import ApiError, ChatMessage, ChatRequest, ChatResult, Choice
@@ -168,7 +168,8 @@ class ChatModel:
 
         key = template.key._replace(turn=template.key.turn + index)
         whole = replace(template, key=key, prompt=prompt, max_tokens=limit, may_continue=True, alone=True)
-        async for completion in self._sample_in_chunks(whole, streams=bool(show), stops=bool(request.stop)):
+        chunk_tokens = partial(_chunk_tokens, streams=bool(show), stops=bool(request.stop))
+        async for completion in sample_in_chunks(self._sample, whole, chunk_tokens):
             if request.stop and has_stop(completion.tokens):
                 completion = _cut_at_stop(completion, has_stop)
                 break
@@ -179,44 +180,16 @@ class ChatModel:
         reply = replies.parse_reply(text, opening_text, request, self._format, id)
         return Generation(prompt, completion, text, reply)
 
-    async def _sample_in_chunks(
-        self, whole: Request, *, streams: bool, stops: bool
-    ) -> AsyncIterator[Completion]:
-        """Yield a completion as it grows, since only the driver can read its text.
 
-        Each chunk goes on with the key's random numbers and the KV cache of the one before it. Chunks get
-        longer, so that a sampler with no prefix cache does not take quadratic time.
-        """
-        done: Completion | None = None
-        while done is None or (done.finish == "length" and len(done.tokens) < whole.max_tokens):
-            tokens = done.tokens if done else []
-            size = whole.max_tokens - len(tokens)
-            if streams:
-                size = min(size, max(_STREAM_CHUNK_TOKENS, len(tokens) // 32))
-            elif stops:
-                size = min(size, max(_STOP_CHUNK_TOKENS, len(tokens) // 2))
-            chunk = await self._sample(
-                replace(whole, prompt=whole.prompt + tokens, max_tokens=size, position=len(tokens))
-            )
-            done = _joined(done, chunk) if done else chunk
-            yield done
-
-
-def _joined(first: Completion, second: Completion) -> Completion:
-    """The weight version stays that of the first chunk, which is the oldest."""
-    return replace(
-        first,
-        tokens=first.tokens + second.tokens,
-        logprobs=np.concatenate([first.logprobs, second.logprobs]),
-        entropy=np.concatenate([first.entropy, second.entropy]),
-        finish=second.finish,
-        prefilled=first.prefilled + second.prefilled,
-    )
+def _chunk_tokens(done: int, *, streams: bool, stops: bool) -> int:
+    """Chunks get longer, so that a sampler with no prefix cache does not take quadratic time."""
+    if streams:
+        return max(_STREAM_CHUNK_TOKENS, done // 32)
+    return max(_STOP_CHUNK_TOKENS, done // 2) if stops else sys.maxsize
 
 
 def _cut_at_stop(completion: Completion, has_stop: Callable[[list[int]], bool]) -> Completion:
     """End a completion with the token that completes its first stop string."""
     tokens = completion.tokens
     end = bisect_left(range(len(tokens)), True, key=lambda count: has_stop(tokens[:count]))
-    logprobs, entropy = completion.logprobs[:end], completion.entropy[:end]
-    return replace(completion, tokens=tokens[:end], logprobs=logprobs, entropy=entropy, finish="stop")
+    return completion.stopped_at(end)

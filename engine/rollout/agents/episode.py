@@ -41,7 +41,7 @@ class AgentEpisode:
     """Implements `ChatBackend`."""
 
     def __init__(self, model: ChatModel, template: Request, max_calls: int) -> None:
-        """`template` has the episode's key, temperature and model."""
+        """`template` has the episode's key, sampling settings and model."""
         self._model, self._template, self._max_calls = model, template, max_calls
         self._clock = itertools.count()
         self._completions_asked = 0

@@ -20,19 +20,16 @@ class AgentRunner:
     def __init__(self, recipe: Recipe, agents: AgentProcesses, renderer: Renderer, sample: Sample) -> None:
         self._agents, self._renderer = agents, renderer
         self._max_calls = recipe.agent.max_calls
-        completion_tokens = recipe.rollout.max_response_tokens
-        self._model = ChatModel(
-            renderer,
-            sample,
-            recipe.data.max_prompt_tokens + completion_tokens,
-            completion_tokens,
-            agents.redact,
-        )
+        self._models = {
+            limit: ChatModel(renderer, sample, recipe.data.max_prompt_tokens + limit, limit, agents.redact)
+            for limit in (recipe.rollout.max_response_tokens, recipe.eval_response_tokens)
+        }
+        """The model that answers an episode's calls, by the episode's limit on a completion's tokens."""
 
     async def play(self, prompt: Prompt, request: Request) -> tuple[Prompt, Trajectory]:
         """Play an episode. The prompt is returned with the tokens of the episode's first sequence."""
         for _ in range(_TRIES):
-            episode = AgentEpisode(self._model, request, self._max_calls)
+            episode = AgentEpisode(self._models[request.max_tokens], request, self._max_calls)
             try:
                 outcome = await self._run(prompt, environment_seed(prompt, request.key), episode)
                 break

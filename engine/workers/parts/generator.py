@@ -46,7 +46,7 @@ class Generator:
         loader, plan, settings = self._loader, self._loader.plan, self._settings
         info, model = loader.model_info(name), loader.models.on_device(name)
         if info.is_native:
-            longest = plan.longest_prompt_tokens + loader.recipe.rollout.max_response_tokens
+            longest = plan.longest_prompt_tokens + loader.recipe.longest_response_tokens
             cached = settings.batch_size
             if loader.recipe.plays_episodes:
                 cached = memory_estimate.max_completions(plan)

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
+from rlctl.config.schema.sampling import Sampling
 from rlctl.engine.common.trajectory import Floats, Trajectory
 from rlctl.engine.kernels.matmul import MatmulSize
 from rlctl.engine.kernels.matmul_cache import MatmulCache
@@ -134,15 +135,15 @@ class TrainedPolicy(Policy):
     def set_sampling(self, sampling: bool) -> None:
         self._weights.sampling(sampling)
 
-    def score(self, trajectories: Sequence[Trajectory], model: str, temperature: float) -> list[Floats]:
+    def score(self, trajectories: Sequence[Trajectory], model: str, sampling: Sampling) -> list[Floats]:
         """Run the policy, the critic or the reference. With LoRA, the policy without its adapter can stand
         in for the reference."""
         if model in self.trainers:
-            return self.trainers[model].score("policy", trajectories, temperature)
+            return self.trainers[model].score("policy", trajectories, sampling)
         trainer, adapter = self.trainers["policy"], self._weights.trained.adapter
         if model not in trainer.models:
             if adapter and not memory_estimate.has_warmup_reference(self._recipe):
                 with adapter.off():
-                    return trainer.score("policy", trajectories, temperature)
+                    return trainer.score("policy", trajectories, sampling)
             self._load_reference()  # a live edit has turned the KL term on
-        return trainer.score(model, trajectories, temperature)
+        return trainer.score(model, trajectories, sampling)

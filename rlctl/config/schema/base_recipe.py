@@ -75,10 +75,6 @@ class BaseRecipe(Table):
         return self.train.deterministic
 
     @property
-    def eval_temperature(self) -> float:
-        return self.eval_sampling.temperature
-
-    @property
     def eval_sampling(self) -> Sampling:
         """The sampling settings of `[eval]`, with those of `[rollout]` where it has none."""
         given = self.eval.model_dump(include=set(Sampling._fields), exclude_none=True)

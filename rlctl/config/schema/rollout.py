@@ -36,8 +36,8 @@ class Rollout(Engine):
     """The most completions that one device decodes at once."""
     true_on_policy: Auto | bool = "auto"
     """Whether the sampler's log-probabilities equal the trainer's, bit for bit. `auto` turns this on where it
-    costs under 5%, and for an agent. `true` is refused where it cannot hold, and fails the run at any gap.
-    `false` is the fastest."""
+    costs under 5%, for an agent, and with `top_k`, `top_p` or `min_p`. `true` is refused where it cannot
+    hold, and fails the run at any gap. `false` is the fastest."""
     max_staleness_steps: Annotated[int, Field(ge=0, le=64)] = 0
     """For asynchronous training, how many steps generation may run ahead of training. No token is trained on
     more than this many steps after it was sampled. This needs `devices_per_node`."""
@@ -60,6 +60,14 @@ class Rollout(Engine):
     @property
     def sampling(self) -> Sampling:
         return Sampling(self.temperature, self.top_k, self.top_p, self.min_p)
+
+    @property
+    def scored_sampling(self) -> Sampling:
+        """The distribution that the sampler's log-probabilities are of, and that the trainer scores under.
+
+        SGLang reports log-probabilities from before truncation.
+        """
+        return Sampling(self.temperature) if self.engine == "sglang" else self.sampling
 
     @property
     def always_drafts(self) -> bool:

@@ -22,3 +22,7 @@ class Sampling(NamedTuple):
     def truncates(self) -> bool:
         """Whether some tokens of the vocabulary are left out of the distribution."""
         return self.temperature > 0 and (self.top_k > 0 or self.top_p < 1 or self.min_p > 0)
+
+
+UNMODIFIED = Sampling()
+"""The model's own distribution."""

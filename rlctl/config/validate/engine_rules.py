@@ -62,6 +62,10 @@ def _check_rollout(recipe: Recipe) -> None:
     if rollout.engine == "vllm" and rollout.temperature < _VLLM_MIN_TEMPERATURE:
         cause = f"vLLM would sample at {_VLLM_MIN_TEMPERATURE}, and the trainer would not"
         raise BadInput("rollout.temperature", cause, f"Set it to {_VLLM_MIN_TEMPERATURE} or more.")
+    if rollout.engine == "vllm" and rollout.always_drafts and (rollout.min_p or recipe.eval.min_p):
+        key = "rollout.min_p" if rollout.min_p else "eval.min_p"
+        fix = 'Remove the key, or set rollout.speculation to "none".'
+        raise BadInput(key, "vLLM has no min-p with speculative decoding", fix)
     if rollout.devices_per_node and not recipe.algorithm.trains:
         cause = "nothing is trained, so the other devices would be idle"
         raise BadInput("rollout.devices_per_node", cause, "Use resources.devices_per_node.")

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from rlctl.config.algorithms.policy_gradient import PolicyGradientSettings
 from rlctl.config.recipe import Recipe
+from rlctl.config.schema.sampling import Sampling
 from rlctl.config.validate.engine_rules import engines
 from rlctl.fields import Table, UnusedKeys
 
@@ -61,8 +62,12 @@ def _unused_eval_keys(recipe: Recipe) -> Iterator[UnusedKeys]:
         yield UnusedKeys("eval", " ".join(keys), _NO_EVAL)
         yield UnusedKeys("checkpoint", "keep_best", _NO_EVAL)
     elif not recipe.reward:
-        sampling_keys = " samples_per_prompt temperature" if recipe.algorithm.is_supervised else ""
-        yield UnusedKeys("eval", "pass_score group_by" + sampling_keys, "there is no reward")
+        keys = ["pass_score", "group_by"]
+        if recipe.algorithm.is_supervised:
+            keys += ["samples_per_prompt", "max_response_tokens", *Sampling._fields]
+        yield UnusedKeys("eval", " ".join(keys), "there is no reward")
+    if recipe.evaluates and recipe.generates and recipe.eval.temperature == 0:
+        yield UnusedKeys("eval", "top_k top_p min_p", "evaluation is greedy")
     if not recipe.algorithm.trains:
         yield UnusedKeys("eval", "every_steps", "nothing is trained")
 

@@ -140,6 +140,9 @@ def _check_agent(recipe: Recipe) -> None:
         if any(reward.type == "agent" for reward in recipe.reward):
             raise BadInput("reward", "there is no agent to give this reward", fix)
         return
+    if recipe.rollout.stop:
+        fix = "Remove the key, and pass `stop` in the agent's calls."
+        raise BadInput("rollout.stop", "an agent's calls name their own stop strings", fix)
     if agent.command and agent.path:
         raise BadInput("agent.path", "agent.command is set too", "Keep one of the two.")
     if not recipe.algorithm.takes_agent:

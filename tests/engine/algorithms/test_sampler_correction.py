@@ -12,6 +12,7 @@ from rlctl.config.algorithms.ppo import PpoSettings
 from rlctl.config.algorithms.sdpo import SdpoSettings
 from rlctl.config.algorithms.selfplay import SelfPlaySettings
 from rlctl.config.load import recipe_file
+from rlctl.config.schema.sampling import Sampling
 from rlctl.engine.losses.distillation import DistillLoss, SdpoLoss
 from rlctl.engine.losses.policy import PolicyLoss
 from rlctl.run.edits import recipe_with
@@ -23,13 +24,15 @@ from tests.support.recipes import SHORT, write_recipe
 from tests.support.reference import GRADIENT_IN_CHECKPOINT, distance
 
 LOSSES = {
-    "grpo": lambda **keys: PolicyLoss(GrpoSettings(**keys), 1.0),
-    "gspo": lambda **keys: PolicyLoss(GrpoSettings(loss="gspo", **keys), 1.0),
-    "cispo": lambda **keys: PolicyLoss(GrpoSettings(loss="cispo", **keys), 1.0),
-    "ppo": lambda **keys: PolicyLoss(PpoSettings(type="ppo", **keys), 1.0),
-    "selfplay": lambda **keys: PolicyLoss(SelfPlaySettings(type="selfplay", **keys), 1.0),
-    "distill": lambda **keys: DistillLoss(DistillSettings(type="distill", divergence="k1", **keys), 1.0),
-    "sdpo": lambda **keys: SdpoLoss(SdpoSettings(type="sdpo", **keys), 1.0),
+    "grpo": lambda **keys: PolicyLoss(GrpoSettings(**keys), Sampling()),
+    "gspo": lambda **keys: PolicyLoss(GrpoSettings(loss="gspo", **keys), Sampling()),
+    "cispo": lambda **keys: PolicyLoss(GrpoSettings(loss="cispo", **keys), Sampling()),
+    "ppo": lambda **keys: PolicyLoss(PpoSettings(type="ppo", **keys), Sampling()),
+    "selfplay": lambda **keys: PolicyLoss(SelfPlaySettings(type="selfplay", **keys), Sampling()),
+    "distill": lambda **keys: DistillLoss(
+        DistillSettings(type="distill", divergence="k1", **keys), Sampling()
+    ),
+    "sdpo": lambda **keys: SdpoLoss(SdpoSettings(type="sdpo", **keys), Sampling()),
 }
 
 

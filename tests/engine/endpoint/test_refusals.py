@@ -28,7 +28,7 @@ def calling(function):
 REFUSED = {
     CHAT: [
         ("top_k", {"top_k": 5}),
-        ("top_p", {"top_p": 0.9}),
+        ("top_p", {"top_p": 1.5}),
         ("frequency_penalty", {"frequency_penalty": 0.1}),
         ("presence_penalty", {"presence_penalty": -1}),
         ("logit_bias", {"logit_bias": {"5": 1}}),
@@ -69,7 +69,7 @@ REFUSED = {
     ],
     RESPONSES: [
         ("messages", {"messages": HELLO}),
-        ("top_p", {"top_p": 0.9}),
+        ("top_p", {"top_p": 1.5}),
         ("background", {"background": True}),
         ("conversation", {"conversation": "conv_1"}),
         ("truncation", {"truncation": "auto"}),

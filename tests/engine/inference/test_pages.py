@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from rlctl.config.schema.sampling import Sampling
 from rlctl.engine.common.trajectory import Key, Request
 from rlctl.engine.inference.native.page_allocator import PageAllocator, PoolKind, size_pools
 from rlctl.engine.inference.native.scheduler import Scheduler
@@ -15,7 +16,7 @@ FULL, WINDOW, STATE = PoolKind(), PoolKind(window=100), PoolKind(is_state=True)
 
 def group_of(prompt_len, samples, max_tokens, first_id=0):
     keys = (Key(1, "train", 1, prompt=first_id, sample=sample) for sample in range(samples))
-    requests = (Request(key, [first_id] * prompt_len, max_tokens, 1.0) for key in keys)
+    requests = (Request(key, [first_id] * prompt_len, max_tokens, Sampling()) for key in keys)
     return dict(enumerate(requests, first_id))
 
 

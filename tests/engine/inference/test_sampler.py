@@ -10,14 +10,16 @@ import numpy as np
 import pytest
 import torch
 
+from rlctl.config.schema.sampling import Sampling
 from rlctl.engine import devices
 from rlctl.engine.common.trajectory import Key, Request
 from rlctl.engine.inference.native import sampler as sampler_module
-from rlctl.engine.inference.native.decode_graphs import DecodeGraphs
+from rlctl.engine.inference.native.decode_graphs import DecodeGraphs, StepKind
 from rlctl.engine.inference.native.model_runner import ModelRunner
 from rlctl.engine.inference.native.page_allocator import PageAllocator, PoolKind
 from rlctl.engine.inference.native.scheduler import Scheduler
 from rlctl.engine.kernels import matmul, vocabulary
+from rlctl.engine.kernels.vocabulary import RowSampling
 from rlctl.engine.models.language_model import LanguageModel
 from rlctl.engine.rollout.dispatch import Dispatcher
 from tests.support.local import ACCELERATORS, LocalGroup, loaded_worker, sample_all, stage
@@ -52,8 +54,8 @@ def test_greedy_completions_and_logprobs_match_transformers(architecture, model_
     for request, completion in zip(greedy + warm, completions, strict=True):
         pair = [(request.prompt, completion.tokens)]
         with torch.no_grad():
-            expected = distributions(plain, pair, request.temperature or 1)
-        if not request.temperature:
+            expected = distributions(plain, pair, request.sampling.temperature or 1)
+        if not request.sampling.temperature:
             assert completion.tokens == expected.argmax(1).tolist()
         np.testing.assert_allclose(completion.logprobs, chosen(expected, pair), atol=1e-4)
         np.testing.assert_allclose(completion.entropy, -(expected.exp() * expected).sum(1), atol=1e-4)
@@ -228,7 +230,7 @@ def test_every_part_of_the_key_changes_the_completion(folder_of):
     changes = {"seed": 2, "purpose": "evaluate", "step": 2, "round": 1, "prompt": 1, "sample": 1, "turn": 1}
     keys = [first, first, *(first._replace(**{name: value}) for name, value in changes.items())]
     completions = sample_all(
-        loaded_worker(folder_of("qwen3")), [Request(key, [5, 6], 20, 1.0) for key in keys]
+        loaded_worker(folder_of("qwen3")), [Request(key, [5, 6], 20, Sampling()) for key in keys]
     )
     assert completions[0].tokens == completions[1].tokens
     assert len({tuple(completion.tokens) for completion in completions}) == len(keys) - 1
@@ -237,7 +239,11 @@ def test_every_part_of_the_key_changes_the_completion(folder_of):
 def test_tokens_are_drawn_with_their_probabilities():
     logits = torch.tensor([0.5, 0.0, 0.3, 0.2]).log().expand(20_000, 4)
     uniforms = torch.from_numpy(Key(1, "train", 1).uniforms(20_000))
-    counts = Counter(vocabulary.sample(logits, torch.ones(20_000), uniforms).tokens.tolist())
+    counts = Counter(
+        vocabulary.sample(
+            logits, RowSampling.of([Sampling()] * 20_000, logits.device), uniforms
+        ).tokens.tolist()
+    )
     assert {token: count / 20_000 for token, count in counts.items()} == pytest.approx(
         {0: 0.5, 2: 0.3, 3: 0.2}, abs=0.01
     )
@@ -245,9 +251,9 @@ def test_tokens_are_drawn_with_their_probabilities():
 
 def test_sampler_and_trainer_apply_the_temperature_alike():
     logits = torch.tensor([[2.0, 0.0]])
-    choice = vocabulary.sample(logits, torch.tensor([0.5]), torch.tensor([0.1]))
+    choice = vocabulary.sample(logits, RowSampling.of([Sampling(0.5)], logits.device), torch.tensor([0.1]))
     assert (choice.tokens.item(), round(choice.logprobs.item(), 4)) == (0, -0.0181)
-    assert vocabulary.score(logits, choice.tokens, 0.5)[0] == choice.logprobs
+    assert vocabulary.score(logits, choice.tokens, Sampling(0.5))[0] == choice.logprobs
 
 
 @pytest.mark.parametrize("is_async", [False, True])
@@ -282,6 +288,6 @@ def test_preempted_completions_are_recomputed_within_the_token_budget():
 def test_a_thinning_batch_takes_the_smallest_graph_that_is_no_slower_than_a_larger(monkeypatch):
     times = {16: 9.0, 32: 1.0, 48: 4.0, 64: 2.0, 96: 3.0}
     monkeypatch.setattr(devices.Device, "best_seconds", lambda self, step: step())
-    graphs = DecodeGraphs(devices.Device())
-    graphs.capture(lambda rows, width: times[rows], width=1, batch_size=90)
-    assert [graphs.smallest(size, 1)[0] for size in (90, 65, 64, 40, 32, 1)] == [96, 96, 64, 64, 32, 32]
+    graphs, kind = DecodeGraphs(devices.Device()), StepKind(width=1, truncates=False)
+    graphs.capture(lambda rows, kind: times[rows], kind, batch_size=90)
+    assert [graphs.smallest(size, kind)[0] for size in (90, 65, 64, 40, 32, 1)] == [96, 96, 64, 64, 32, 32]

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from rlctl.config.schema.sampling import Sampling
 from rlctl.engine.kernels import triton_vocabulary
 from rlctl.engine.kernels.triton_divergence import ScoresAndDivergence
 from rlctl.engine.losses.divergences import Comparison, Jsd
@@ -61,7 +62,7 @@ def test_a_token_that_neither_model_can_choose_adds_nothing(alpha, is_fused, mon
     logits.requires_grad_()
     tokens = torch.tensor([24, 63], device=DEVICE)
     teacher = TeacherOutputs([], Comparison(Jsd(alpha)), 64)
-    divergence = teacher.score(logits, tokens, 1.0, teacher_logits, overwrite=False)[2]
+    divergence = teacher.score(logits, tokens, Sampling(), teacher_logits, overwrite=False)[2]
     expected = Jsd(alpha)(*(side[:, 24:].double().log_softmax(1) for side in (logits, teacher_logits)))
     gradients = (torch.autograd.grad(values.sum(), logits)[0] for values in (divergence, expected))
     assert error(divergence, expected) < 1e-5

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from rlctl.config.algorithms.grpo import GrpoSettings
+from rlctl.config.schema.sampling import Sampling
 from rlctl.config.schema.train import Train
 from rlctl.engine.algorithms.evaluation import pass_at
 from rlctl.engine.algorithms.schedule import learning_rate
@@ -26,7 +27,7 @@ def loss_and_gradient(ratios, advantage, sequence=None, arrays=(), **settings):
         "weight": torch.ones(len(ratios)),
         "sequence": torch.tensor(sequence or range(len(ratios))),
     } | {name: torch.tensor(values) for name, values in dict(arrays).items()}
-    terms = PolicyLoss(GrpoSettings(**settings), 1.0)(logprobs, torch.full((len(ratios),), 3.0), given)
+    terms = PolicyLoss(GrpoSettings(**settings), Sampling())(logprobs, torch.full((len(ratios),), 3.0), given)
     terms["loss"].backward()
     return pytest.approx(terms["loss"].item(), abs=1e-5), pytest.approx(logprobs.grad.tolist(), abs=1e-5)
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from rlctl.config.algorithms.sdpo import SdpoSettings
+from rlctl.config.schema.sampling import Sampling
 from rlctl.engine.losses.advantages import gae
 from rlctl.engine.losses.distillation import SdpoLoss
 from rlctl.engine.losses.divergences import Jsd, TopKl
@@ -74,7 +75,7 @@ def test_self_distillation_weighs_by_a_capped_ratio_that_has_no_gradient():
         "weight": torch.full((2,), 0.5),
         "divergence": divergence,
     }
-    (loss := SdpoLoss(SdpoSettings(type="sdpo"), 1.0)(logprobs, None, arrays)["loss"]).backward()
+    (loss := SdpoLoss(SdpoSettings(type="sdpo"), Sampling())(logprobs, None, arrays)["loss"]).backward()
     assert (loss.item(), divergence.grad.tolist(), logprobs.grad) == (10.25, [0.25, 1], None)
 
 

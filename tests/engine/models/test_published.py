@@ -13,6 +13,7 @@ import transformers
 from safetensors.torch import save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
+from rlctl.config.schema.sampling import Sampling
 from rlctl.engine.common.trajectory import Key, Request
 from rlctl.engine.inference.servers.config import server_config
 from rlctl.engine.inference.servers.vllm import Vllm
@@ -100,7 +101,7 @@ def test_a_published_model_has_the_log_probabilities_that_transformers_gives_it(
     folder = published(family)
     worker = local.loaded_worker(local.stage(write_recipe(tmp_path, folder)))
     prompt = TOKENS[0].tolist()
-    (completion,) = local.sample_all(worker, [Request(Key(1, "train", 1), prompt, 12, 1.0)])
+    (completion,) = local.sample_all(worker, [Request(Key(1, "train", 1), prompt, 12, Sampling())])
     with torch.no_grad():
         expected = load(folder)(input_ids=torch.tensor([prompt + completion.tokens])).logits[0]
     expected = expected[len(prompt) - 1 : -1].log_softmax(1)[range(len(completion.tokens)), completion.tokens]

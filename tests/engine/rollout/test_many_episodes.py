@@ -5,6 +5,7 @@ from contextlib import closing
 
 import psutil
 
+from rlctl.config.schema.sampling import Sampling
 from rlctl.config.schema.tool import EnvironmentTool
 from rlctl.engine.common.trajectory import Key, Request
 from rlctl.engine.rollout.dispatch import Dispatcher
@@ -43,7 +44,7 @@ async def test_the_worker_gets_next_turns_before_the_driver_has_handled_all_that
     async def play(episode):
         for turn in range(2):
             key = Key(1, "train", 1, sample=episode, turn=turn)
-            assert await dispatcher.sample(Request(key, [1], 1, 1.0)) == key
+            assert await dispatcher.sample(Request(key, [1], 1, Sampling())) == key
 
     await asyncio.gather(*map(play, range(200)))
     first, second, *_ = worker.batch_sizes

@@ -9,6 +9,7 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 
 from rlctl.config.algorithms.grpo import GrpoSettings
+from rlctl.config.schema.sampling import Sampling
 from rlctl.engine.common.trajectory import Key, Trajectory
 from rlctl.engine.losses.policy import PolicyLoss
 from rlctl.engine.trainer import adamw, offload
@@ -113,7 +114,9 @@ def test_activations_leave_and_weights_stay(recomputes, model, tmp_path, monkeyp
     folder = local.stage(write_recipe(tmp_path, model), "train.offload=activations")
     worker = local.loaded_worker(folder, gradient_checkpointing=recomputes)
     worker.train(
-        [EPISODE.with_arrays(advantage=1, weight=1)], PolicyLoss(GrpoSettings(correction="none"), 1.0), 1e-2
+        [EPISODE.with_arrays(advantage=1, weight=1)],
+        PolicyLoss(GrpoSettings(correction="none"), Sampling()),
+        1e-2,
     )
     assert sizes.count(3 * 48) >= 3  # the input of each layer and of the last norm, for three tokens
     assert (3 * 100 in sizes) != recomputes  # the MLP's
@@ -144,7 +147,7 @@ def test_yielding_to_a_server_empties_the_device_and_changes_nothing(accelerator
             if releases:
                 worker.release_device()
             in_use.append(torch.cuda.memory_allocated())
-        results.append((update.grad_norm, worker.score(calls[0][0], "teacher.0", 1.0)[0].tolist()))
+        results.append((update.grad_norm, worker.score(calls[0][0], "teacher.0", Sampling())[0].tolist()))
     assert results[0] == results[1]
     if accelerator == "gpu":
         assert in_use[-2] - in_use[-1] > 2 * 2 * 3 * width * 48  # the teacher's MLPs

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from rlctl.config.algorithms.grpo import GrpoSettings
+from rlctl.config.schema.sampling import Sampling
 from rlctl.config.schema.train import Train
 from rlctl.engine import devices
 from rlctl.engine.common.trajectory import Key, Request, Trajectory
@@ -168,7 +169,7 @@ def test_the_end_token_is_trained_on_though_it_is_the_pad_token_and_tool_output_
     expected, _, _ = reference.logprobs_and_entropy(
         load_plain(model_of(architecture)), [([5, 6], [7, EOS, 8, 9, EOS]), ([5, 6], [EOS])]
     )
-    actual = worker.score(episodes, "policy", 1.0)
+    actual = worker.score(episodes, "policy", Sampling())
     np.testing.assert_allclose(actual[0], expected[0, [0, 1, 4]].detach(), atol=1e-5)
     np.testing.assert_allclose(actual[1], expected[1, :1].detach(), atol=1e-5)
 
@@ -179,11 +180,14 @@ def test_after_an_update_the_sampler_equals_a_fresh_one_on_the_new_weights(
     architecture, dtype, model_of, tmp_path
 ):
     folder = local.stage(write_recipe(tmp_path, model_of(architecture)), f"model.dtype={dtype}")
-    worker, batch = local.loaded_worker(folder), [Request(Key(1, "train", 1), list(range(2, 72)), 8, 1.0)]
+    worker, batch = (
+        local.loaded_worker(folder),
+        [Request(Key(1, "train", 1), list(range(2, 72)), 8, Sampling())],
+    )
     (before,) = local.sample_all(worker, batch)
     worker.train(
         [trajectory([5, 6], ("model", [7, 8]), advantage=1, weight=1)],
-        PolicyLoss(GrpoSettings(correction="none"), 1.0),
+        PolicyLoss(GrpoSettings(correction="none"), Sampling()),
         1e-2,
     )
     (tmp_path / "saved").mkdir()
@@ -215,7 +219,7 @@ def test_small_updates_add_up_under_bfloat16_compute_only_in_float32_masters(mas
         [trajectory([1], ("model", [2]), advantage=-1, weight=1)],
     )
     for _ in range(100):
-        trainer.train(batch, PolicyLoss(GrpoSettings(correction="none"), 1.0), 1e-5)
+        trainer.train(batch, PolicyLoss(GrpoSettings(correction="none"), Sampling()), 1e-5)
     assert weights.masters["weight"].item() == pytest.approx(expected, abs=2e-5)
     assert weights.trained.hf["weight"].dtype == torch.bfloat16
 
@@ -223,10 +227,10 @@ def test_small_updates_add_up_under_bfloat16_compute_only_in_float32_masters(mas
 def test_a_gradient_that_is_not_finite_never_reaches_the_weights(model, tmp_path):
     worker = local.loaded_worker(local.stage(write_recipe(tmp_path, model)))
     episode = [trajectory([5, 6], ("model", [7, 8]), advantage=math.inf, weight=1)]
-    (before,) = worker.score(episode, "policy", 1.0)
-    update = worker.train(episode, PolicyLoss(GrpoSettings(correction="none"), 1.0), 1e-2)
+    (before,) = worker.score(episode, "policy", Sampling())
+    update = worker.train(episode, PolicyLoss(GrpoSettings(correction="none"), Sampling()), 1e-2)
     assert not math.isfinite(update.grad_norm)
-    assert worker.score(episode, "policy", 1.0)[0].tolist() == before.tolist()
+    assert worker.score(episode, "policy", Sampling())[0].tolist() == before.tolist()
 
 
 @pytest.mark.parametrize("accelerator", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])

@@ -37,6 +37,7 @@ class VerifiedStep(NamedTuple):
     sampled: Tensor
     kept: Tensor
     """How many of the sampled tokens each row kept."""
+    truncates: bool
 
 
 class Drafter:

@@ -47,12 +47,13 @@ class Eagle3Drafter(Drafter):
             return
         last_kept = (step.kept - 1).clamp(min=0) + torch.arange(0, rows * width, width, device=hidden.device)
         hidden, ahead = hidden[last_kept], step.rows.inputs(rows, width - 1)
+        sampling = step.rows.sampling(rows, 1, truncates=step.truncates)
         drafts: list[Tensor] = []
         for index in range(width - 1):
             if drafts:
                 positions = ahead.positions[:, index - 1, None].contiguous()
                 hidden = self._model(hidden, drafts[-1], positions.flatten(), step.layouts.backend(positions))
             uniforms = ahead.uniforms[:, index].contiguous()
-            drawn = sample(self._model.logits(hidden), step.rows.temperatures[:rows], uniforms).tokens
+            drawn = sample(self._model.logits(hidden), sampling, uniforms).tokens
             drafts.append(drawn + self._model.d2t[drawn])
         step.rows.set_drafts(torch.stack(drafts, 1))

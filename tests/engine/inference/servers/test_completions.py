@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from rlctl.config.schema.sampling import Sampling
 from rlctl.engine.common.trajectory import Key, Request, Trajectory
 from rlctl.engine.losses.divergences import TopKl
 from rlctl.engine.rollout.weight_sync import WeightSync
@@ -65,9 +66,9 @@ def sync_weights(folder, replica, plain, label, transfer):
 
 def assert_samples_as(plain, replica, stop_tokens):
     replica.wake()
-    requests = [Request(Key(1, "train", 1, sample=n), PROMPT, LIMIT, 0.7) for n in range(5)]
+    requests = [Request(Key(1, "train", 1, sample=n), PROMPT, LIMIT, Sampling(0.7)) for n in range(5)]
     completions = local.sample_all(replica, requests)
-    (greedy,) = local.sample_all(replica, [Request(Key(1, "evaluate", 1), PROMPT, LIMIT, 0.0)])
+    (greedy,) = local.sample_all(replica, [Request(Key(1, "evaluate", 1), PROMPT, LIMIT, Sampling(0.0))])
     assert len({tuple(completion.tokens) for completion in completions}) == 5
     for completion in (*completions, greedy):
         expected = reference.distributions(
@@ -129,7 +130,7 @@ def test_a_teacher_scores_the_models_own_tokens_and_gives_its_top_k(server, mode
     sampled = expected[range(8), [5, 6, 7, 11] * 2]
 
     with servers.replica_of(local.stage(recipe), "teacher.0", record_to) as replica:
-        scores = replica.score(episodes, "teacher.0", 1.0)
+        scores = replica.score(episodes, "teacher.0", Sampling())
         logits = replica.lm_head("teacher.0").logits(
             replica.hidden_states(episodes, "teacher.0"), expected.shape[1]
         )

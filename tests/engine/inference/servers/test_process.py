@@ -17,6 +17,7 @@ import pytest
 import torch
 
 from rlctl.config.recipe import Recipe
+from rlctl.config.schema.sampling import Sampling
 from rlctl.engine.common.faults import Fault
 from rlctl.engine.common.trajectory import Key, Request
 from rlctl.engine.inference.servers import sglang
@@ -33,7 +34,7 @@ from tests.support.cli import is_gone, until
 from tests.support.recipes import write_recipe
 from tests.support.refusals import assert_names, refused
 
-REQUEST = Request(Key(1, "train", 1), PROMPT, LIMIT, 0.7)
+REQUEST = Request(Key(1, "train", 1), PROMPT, LIMIT, Sampling(0.7))
 
 
 @pytest.fixture
@@ -141,7 +142,7 @@ def test_a_server_that_crashes_is_lost_with_the_first_thing_that_it_said_since_i
 
 def test_a_refused_request_is_an_error_and_no_lost_server(folder_for):
     with servers.replica_of(folder_for("vllm")) as replica, refused("vllm", 400, kind=RlctlError) as caught:
-        local.sample_all(replica, [dataclasses.replace(REQUEST, temperature=0.123)])
+        local.sample_all(replica, [dataclasses.replace(REQUEST, sampling=Sampling(0.123))])
     assert not isinstance(caught.value, Fault)
 
 

@@ -9,6 +9,7 @@ import pytest
 import transformers
 
 from rlctl.config.recipe import Recipe
+from rlctl.config.schema.sampling import Sampling
 from rlctl.engine.chat.renderer import Renderer
 from rlctl.engine.common.trajectory import Completion, Key, Request, Trajectory, pack, unpack
 from rlctl.engine.data.prompts import Prompt
@@ -23,7 +24,7 @@ from tests.support.dialogues import Family, chatml
 from tests.support.models import make_tokenizer
 
 RECIPE = Recipe.model_validate({"model": {"path": "model"}, "agent": {"path": "agent.py"}})
-TEMPLATE = Request(Key(1, "train", 1), [], 0, 1.0)
+TEMPLATE = Request(Key(1, "train", 1), [], 0, Sampling())
 PLAIN = Family("{% for m in messages %}<s>{{ m.role }}:{{ m.content }}</s>{% endfor %}<s>assistant:")
 
 
