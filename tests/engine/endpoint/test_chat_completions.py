@@ -24,6 +24,7 @@ async def test_the_backend_gets_every_honoured_field(client, backend):
         max_tokens=9,
         max_completion_tokens=5,
         temperature=1,
+        top_p=0.9,
         seed=-4,
     )
     assert backend.requests == [
@@ -42,6 +43,7 @@ async def test_the_backend_gets_every_honoured_field(client, backend):
             n=2,
             max_tokens=5,
             temperature=1.0,
+            top_p=0.9,
             seed=-4,
         )
     ]

@@ -114,7 +114,7 @@ async def test_a_field_that_cannot_be_honoured_gets_a_400_that_names_it(http, ba
 )
 async def test_nulls_neutral_values_and_fields_without_effect_pass(http, backend, path, params, neutral):
     nulls = dict.fromkeys(params.__annotations__)
-    harmless = {"top_p": 1.0, "presence_penalty": 0, "user": "ann", "metadata": {"a": "b"}, "store": False}
+    harmless = {"presence_penalty": 0, "user": "ann", "metadata": {"a": "b"}, "store": False}
     await http.post(path, json=nulls | harmless | neutral | BASE[path])
     assert backend.requests == [ChatRequest([ChatMessage("user", "Hello")])]
 

@@ -32,6 +32,7 @@ async def test_the_backend_gets_every_honoured_field(client, backend):
         parallel_tool_calls=False,
         max_output_tokens=5,
         temperature=0.5,
+        top_p=0.9,
     )
     assert backend.requests == [
         ChatRequest(
@@ -50,6 +51,7 @@ async def test_the_backend_gets_every_honoured_field(client, backend):
             parallel_tool_calls=False,
             max_tokens=5,
             temperature=0.5,
+            top_p=0.9,
         )
     ]
 
