@@ -26,6 +26,12 @@ def compute_score(data_source, solution_str, ground_truth, extra_info):
 _NO_CHECKPOINT = 'checkpoint.save = "off"'
 # A gap is a result to report, so it must not stop the run before the timed step.
 _EXACT = 'rollout.true_on_policy = true\nguard = [{ name = "true_on_policy", action = "warn" }]'
+_ALL_CONTROLS = """
+    rollout.top_k = 20
+    rollout.top_p = 0.95
+    rollout.min_p = 0.05
+    rollout.stop = ["</answer>", "\\n\\nQuestion 1"]
+"""
 
 
 def path_with_hooks() -> str:
@@ -117,6 +123,8 @@ _HYBRID = Workload(models.QWEN3_5_0_8B)
 WORKLOADS = {
     "reference": Workload(steps=5, settings=f"{_EXACT}\ncheckpoint.every_steps = 4"),
     "inexact": Workload(settings=f"rollout.true_on_policy = false\n{_NO_CHECKPOINT}"),
+    "top-p": Workload(settings=f"{_EXACT}\n{_NO_CHECKPOINT}\nrollout.top_p = 0.95"),
+    "truncated": Workload(settings=f"{_EXACT}\n{_NO_CHECKPOINT}\n{_ALL_CONTROLS}"),
     "log-normal": Workload(completion_tokens=4096, log_normal=True),
     "long": Workload(
         models.qwen3(hidden=2048),
