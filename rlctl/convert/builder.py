@@ -74,7 +74,7 @@ class RecipeBuilder:
         if refused := self._flags.refused:
             lines = (f"\n  {one_line(name, 200)}: {one_line(why, 400)}" for name, why in refused.items())
             raise BadInput(
-                f"convert {self._flags.tool.lower()}",
+                self._flags.place,
                 f"no recipe is equivalent, because of{''.join(lines)}",
                 "Change these flags, or leave out those that you can do without.",
             )

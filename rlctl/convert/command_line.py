@@ -16,7 +16,7 @@ _SCRIPT_ARGUMENTS = ("$@", "${@}", "$*")
 
 def split_command(arguments: Sequence[str], flags: Flags) -> list[str]:
     """Return the words of a command line, which may have been pasted as one argument."""
-    place = f"convert {flags.tool.lower()}"
+    place = flags.place
     if len(arguments) > MAX_ARGUMENTS or sum(map(len, arguments)) > _MAX_CHARACTERS:
         raise BadInput(place, f"the limit is {MAX_ARGUMENTS:,} arguments and 256 KiB", "Give only the flags.")
     try:

@@ -26,8 +26,9 @@ class Flags:
     refusing a bad value, so that one conversion reports every bad flag.
     """
 
-    def __init__(self, tool: str) -> None:
+    def __init__(self, tool: str, command: str = "") -> None:
         self.tool = tool
+        self.place = f"convert {command or tool.lower()}"
         self.given: dict[str, Flag] = {}
         self.read: set[str] = set()
         self.refused: dict[str, str] = {}

@@ -44,8 +44,8 @@ class Arguments(Flags):
     `defaults` has the tool's defaults where they differ from those of transformers.
     """
 
-    def __init__(self, tool: str, defaults: Mapping[str, Any]) -> None:
-        super().__init__(tool)
+    def __init__(self, tool: str, defaults: Mapping[str, Any], command: str = "") -> None:
+        super().__init__(tool, command)
         self.defaults = {**_TRANSFORMERS_DEFAULTS, **defaults}
         self.environment: dict[str, str] = {}
         """The variables that the command or its file sets."""
@@ -108,8 +108,8 @@ def _flag(value: Any) -> Flag:
     return Flag(value, str(value) if type(value) in (int, float) else None)
 
 
-def read_yaml(path: str) -> dict[str, Any]:
-    """Return the keys of a YAML or JSON file."""
+def read_text(path: str) -> str:
+    """Return the text of a file that the trainer's command names."""
     file = Path(os.path.expanduser(path))  # noqa: PTH111 (it never raises)
     try:
         if not file.is_file():
@@ -118,9 +118,16 @@ def read_yaml(path: str) -> dict[str, Any]:
             )
         if file.stat().st_size > _MAX_FILE_BYTES:
             raise BadInput(path, "the limit is 256 KiB", "Give the file with the trainer's settings.")
-        table = yaml.safe_load(utf8.decode(file.read_bytes(), path))
+        return utf8.decode(file.read_bytes(), path)
     except OSError as error:
         raise BadInput(path, f"it cannot be read: {error.strerror}", "Check the path.") from None
+
+
+def read_yaml(path: str) -> dict[str, Any]:
+    """Return the keys of a YAML or JSON file."""
+    text = read_text(path)
+    try:
+        table = yaml.safe_load(text)
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         # The library's own message quotes the line, which may hold a secret.
         mark = getattr(error, "problem_mark", None)

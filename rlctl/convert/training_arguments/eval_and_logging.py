@@ -44,7 +44,8 @@ def _evaluation(flags: Arguments, recipe: RecipeBuilder) -> None:
     if not evaluates(flags) or not recipe.get("data.eval"):
         flags.skip(common.NO_EVALUATION, "--eval_strategy", "--eval_steps", "--eval_on_start")
         return
-    flag = "--eval_steps" if flags.number("--eval_steps", 0.0) else "--logging_steps"
+    has_interval = flags.number("--eval_steps", flags.defaults.get("--eval_steps"))
+    flag = "--eval_steps" if has_interval else "--logging_steps"
     _set_interval(flags, recipe, "eval.every_steps", "--eval_strategy", flag)
     flags.skip(common.ALWAYS_EVALUATES_FIRST, "--eval_on_start")
 
