@@ -37,4 +37,5 @@ def reward_input(prompt: Prompt, trajectory: Trajectory) -> RewardInput:
         messages=prompt.messages,
         last_turn=max((observation.end for observation in trajectory.observations), default=0),
         earned=trajectory.earned,
+        origin=prompt.origin,
     )

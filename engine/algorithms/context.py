@@ -10,7 +10,7 @@ from rlctl.engine.common.trajectory import Floats, Request, Trajectory
 from rlctl.engine.data.prompts import Prompt
 from rlctl.engine.losses.base import Loss, Update
 from rlctl.engine.sandbox.results import RunProgram
-from rlctl.rewards.types import Score
+from rlctl.rewards.types import RewardInput, Score
 from rlctl.run.events import Round
 
 
@@ -45,6 +45,16 @@ class TrainingContext(Protocol):
 
     async def reward(self, prompt: Prompt, trajectory: Trajectory) -> Score:
         """Score one completion with the recipe's rewards."""
+
+    @property
+    def scores_groups(self) -> bool:
+        """Whether a reward takes all completions of a prompt in one call, which needs `reward_group`."""
+
+    async def reward_group(self, group: Sequence[Rollout]) -> list[Score]:
+        """Score the completions of one prompt together."""
+
+    def reward_input(self, prompt: Prompt, trajectory: Trajectory) -> RewardInput:
+        """Return all that the rewards are told of a completion."""
 
     async def logprobs(
         self, model: str, trajectories: Sequence[Trajectory], sampling: Sampling

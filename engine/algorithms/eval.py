@@ -14,7 +14,7 @@ from rlctl.engine.algorithms.base import Algorithm
 from rlctl.engine.algorithms.context import Groups, Rollout, Runtime
 from rlctl.engine.algorithms.evaluation import generate_eval_groups, summarize_evaluation
 from rlctl.engine.algorithms.reward_errors import without_error_text
-from rlctl.engine.algorithms.rollouts import flatten
+from rlctl.engine.algorithms.rollouts import flatten, score_where
 from rlctl.engine.algorithms.step import Step, StepOutput
 from rlctl.engine.common.concurrency import gather_or_cancel
 from rlctl.engine.common.trajectory import pack, unpack
@@ -66,12 +66,12 @@ class EvaluationOnly(Algorithm[EvalSettings]):
         """Load or generate the batch at `first`. A stored batch keeps its size if an OOM lowers `count`."""
         path = self._store / f"{first}.msgpack"
         stored = _read(path)  # not in a thread, so that requests reach the sampler in the order of the rows
-        outdated = [
-            rollout
-            for rollout in flatten(stored.groups)
-            if rollout.score.error or stored.code_version != self._code_version
-        ]
         groups = stored.groups
+
+        def is_outdated(rollout: Rollout) -> bool:
+            return bool(rollout.score.error) or stored.code_version != self._code_version
+
+        outdated = any(map(is_outdated, flatten(groups)))
         for prompt, group in zip(prompts[first : first + len(groups)], groups, strict=True):
             for rollout in group:
                 rollout.prompt = replace(prompt, tokens=rollout.prompt.tokens)
@@ -79,11 +79,7 @@ class EvaluationOnly(Algorithm[EvalSettings]):
             batch = prompts[first : first + (len(groups) or count)]
             groups = await generate_eval_groups(self.context, recipe, batch, 0, first)
         elif outdated:
-            scores = await gather_or_cancel(
-                self.context.reward(rollout.prompt, rollout.trajectory) for rollout in outdated
-            )
-            for rollout, score in zip(outdated, scores, strict=True):
-                rollout.score = score
+            await score_where(self.context, groups, is_outdated)
         else:
             return groups
         await asyncio.to_thread(_write, path, self._code_version, groups)

@@ -102,6 +102,8 @@ def _with_errors_at_the_floor(groups: Groups) -> Groups:
             lowest_parts[name] = min(value, lowest_parts.get(name, 0.0))
 
     def floored(rollout: Rollout) -> Rollout:
+        if rollout.score.unscored:
+            return replace(rollout, score=replace(rollout.score, reward=lowest_reward))
         if not rollout.score.error:
             return rollout
         return replace(rollout, score=replace(rollout.score, reward=lowest_reward, parts=lowest_parts))
@@ -111,7 +113,7 @@ def _with_errors_at_the_floor(groups: Groups) -> Groups:
 
 def _vote(rollout: Rollout, recipe: Recipe) -> Vote:
     score = rollout.score
-    if score.error:
+    if score.error or recipe.reward_names[0] not in score.parts:
         return "", False
     passed = score.parts[recipe.reward_names[0]] >= recipe.eval.pass_score
     if passed and recipe.reward[0].accepts_equivalent_answers:

@@ -114,7 +114,10 @@ class PolicyGradient(Algorithm[Settings]):
             set_advantages(rollouts, self.plugin_advantage(grouped))
         else:
             set_advantages(rollouts, advantages(estimator, grouped))
-        return rollouts, metrics
+        # As in TRL, a completion to which no reward applies still counts for the loss's other terms.
+        unscored = [rollout for rollout in flatten(groups) if rollout.score.unscored]
+        set_advantages(unscored, [torch.zeros((), dtype=torch.float64)] * len(unscored))
+        return [rollout for rollout in flatten(groups) if not rollout.score.error], metrics
 
     def has_learning_signal(self, step: Step[Settings], output: StepOutput, *, rewards_differ: bool) -> bool:
         if self.surrogate and output.metrics.get("grad_norm", 0) != 0:  # a plug-in may need no advantage

@@ -1,7 +1,7 @@
 """Generates groups of scored completions, and computes their metrics."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from statistics import fmean, pstdev
 
 import numpy as np
@@ -14,6 +14,7 @@ from rlctl.engine.algorithms.step import StepOutput
 from rlctl.engine.common.concurrency import gather_or_cancel
 from rlctl.engine.common.trajectory import Key, Request
 from rlctl.engine.data.prompts import Prompt
+from rlctl.rewards.types import Score
 
 
 def rollout_request(recipe: Recipe, key: Key, prompt: Prompt, sampling: Sampling) -> Request:
@@ -31,13 +32,26 @@ async def generate_groups(
     samples: int,
     sampling: Sampling,
 ) -> Groups:
-    """Generate a group for each prompt, numbered from `key.prompt`. A completion is scored as it ends."""
+    """Generate a group for each prompt, numbered from `key.prompt`.
+
+    A completion is scored as it ends, or if a reward takes whole groups, as its group ends.
+    """
 
     async def roll_out(prompt: Prompt, key: Key) -> Rollout:
         request = rollout_request(recipe, key, prompt, sampling)
         prompt, trajectory = await context.generate_episode(prompt, request)
-        return Rollout(prompt, trajectory, await context.reward(prompt, trajectory))
+        score = Score(None) if context.scores_groups else await context.reward(prompt, trajectory)
+        return Rollout(prompt, trajectory, score)
 
+    async def roll_out_group(prompt: Prompt, key: Key) -> list[Rollout]:
+        keys = [key._replace(sample=sample) for sample in range(samples)]
+        group = await gather_or_cancel(roll_out(prompt, key) for key in keys)
+        await score_where(context, [group], lambda rollout: True)
+        return group
+
+    if context.scores_groups:
+        numbered = enumerate(prompts, key.prompt)
+        return await gather_or_cancel(roll_out_group(row, key._replace(prompt=at)) for at, row in numbered)
     rollouts = await gather_or_cancel(
         roll_out(prompt, key._replace(prompt=index, sample=sample))
         for index, prompt in enumerate(prompts, key.prompt)
@@ -46,8 +60,24 @@ async def generate_groups(
     return [rollouts[start : start + samples] for start in range(0, len(rollouts), samples)]
 
 
+async def score_where(context: TrainingContext, groups: Groups, is_due: Callable[[Rollout], bool]) -> None:
+    """Score the completions that are due. A reward that takes whole groups gets their groups again."""
+
+    async def score(rollout: Rollout) -> None:
+        rollout.score = await context.reward(rollout.prompt, rollout.trajectory)
+
+    async def score_group(group: list[Rollout]) -> None:
+        for rollout, result in zip(group, await context.reward_group(group), strict=True):
+            rollout.score = result
+
+    if context.scores_groups:
+        await gather_or_cancel(score_group(group) for group in groups if any(map(is_due, group)))
+    else:
+        await gather_or_cancel(map(score, filter(is_due, flatten(groups))))
+
+
 def require_a_score(rollouts: Sequence[Rollout], step: int) -> None:
-    if not without_errors(rollouts):
+    if all(rollout.score.error for rollout in rollouts):
         raise RewardErrors().add(rollouts).failure(step, "in a batch")
 
 
@@ -56,8 +86,8 @@ def flatten(groups: Groups) -> list[Rollout]:
 
 
 def without_errors(rollouts: Sequence[Rollout]) -> list[Rollout]:
-    """Leave out the completions whose reward failed."""
-    return [rollout for rollout in rollouts if not rollout.score.error]
+    """Leave out the completions whose reward failed, and those to which no reward applies."""
+    return [rollout for rollout in rollouts if not (rollout.score.error or rollout.score.unscored)]
 
 
 def rewards_vary(group: Sequence[Rollout]) -> bool:
@@ -74,7 +104,7 @@ class RolloutStats:
         self._reward_parts: defaultdict[str, list[float]] = defaultdict(list)
         self._lengths: list[int] = []
         self._episode_counts = Counter[str]()
-        self._truncated = self._timeouts = self._tokens = 0
+        self._truncated = self._timeouts = self._unscored = self._tokens = 0
         self._entropy = 0.0
 
     def add(self, groups: Groups) -> "RolloutStats":
@@ -88,6 +118,8 @@ class RolloutStats:
                 self._reward_parts[name].append(value)
             if score.timed_out:
                 self._timeouts += 1
+            if score.unscored:
+                self._unscored += 1
             if trajectory.finish == "length":
                 self._truncated += 1
             self._lengths.append(trajectory.response_length)
@@ -98,12 +130,14 @@ class RolloutStats:
 
     @property
     def metrics(self) -> dict[str, float]:
-        """The reward metrics leave out the completions whose reward failed."""
+        """The reward metrics leave out the completions that have no reward."""
         metrics: dict[str, float] = {}
         if self._rewards:
             metrics |= {"reward/mean": fmean(self._rewards), "reward/std": pstdev(self._rewards)}
         if self._rewards or self.errors.errors:
             metrics |= {"reward/errors": self.errors.errors, "reward/timeouts": self._timeouts}
+        if self._unscored:
+            metrics["reward/unscored"] = self._unscored
         if self._rewards:
             metrics["zero_variance_fraction"] = fmean(self._zero_variance)
         metrics |= {f"reward/parts/{name}": fmean(values) for name, values in self._reward_parts.items()}

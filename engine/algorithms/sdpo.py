@@ -75,7 +75,7 @@ def _succeeded(step: Step[SdpoSettings], rollout: Rollout) -> bool:
         return False
     if step.settings.success_score is None:
         mark = strict_pass_mark(step.recipe)
-        return mark.is_met(score.parts[mark.reward])
+        return mark.reward in score.parts and mark.is_met(score.parts[mark.reward])
     return score.reward >= step.settings.success_score
 
 

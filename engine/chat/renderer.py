@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from datetime import datetime
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -110,6 +111,15 @@ class Renderer:
 
     def decode(self, tokens: list[int], *, special: bool) -> str:
         return self._codec.decode(tokens, special=special)
+
+    def parse_response(self, prompt: list[int], tokens: list[int]) -> dict[str, Any]:
+        """Decode a completion into a message as TRL does: by the tokenizer's response template, if any."""
+        if getattr(self._tokenizer, "response_template", None):
+            with suppress(ValueError, TypeError):  # a malformed tool call stays text
+                if message := self._tokenizer.parse_response(tokens, prefix=prompt):
+                    content = (message.get("content") or "").removesuffix(self._tokenizer.eos_token or "")
+                    return {"role": "assistant", **message, "content": content}
+        return {"role": "assistant", "content": self.decode(tokens, special=False)}
 
     @cached_property
     def _added_tokens(self) -> dict[str, int]:

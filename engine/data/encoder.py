@@ -1,5 +1,6 @@
 """Tokenizes rows through the chat template, and drops the rows that a run cannot use."""
 
+from dataclasses import replace
 from typing import Any
 
 from rlctl.config.recipe import Recipe
@@ -78,7 +79,8 @@ class RowEncoder:
         if len(parsed.completions) == 2 and sequences[0] == sequences[1]:
             raise DropRow("with the same completion chosen and rejected")
         messages = self._adapter.adapt(parsed.messages)
-        return Prompt(number, tokens, parsed.truth, messages, parsed.tools, parsed.columns, episodes, entry)
+        truth, tools, columns = parsed.truth, parsed.tools, parsed.columns
+        return Prompt(number, tokens, truth, messages, tools, columns, episodes, entry, origin=parsed.origin)
 
     def _episodes(self, parsed: ParsedRow) -> list[Episode]:
         adapter, tools = self._adapter, parsed.tools
@@ -116,4 +118,5 @@ class AgentRowEncoder(RowEncoder):
         messages, truth, fields = parsed.messages, parsed.truth, parsed.fields or {}
         if self._held_out and self._held_out.includes_task(messages, truth, fields):
             raise DropRow(HELD_OUT_TASK)
-        return Prompt(number, tokens, truth, messages, columns=parsed.columns, entry=entry, fields=fields)
+        prompt = Prompt(number, tokens, truth, messages, columns=parsed.columns, entry=entry, fields=fields)
+        return replace(prompt, origin=parsed.origin)

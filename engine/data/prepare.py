@@ -12,6 +12,7 @@ from rlctl.engine.data import columns, held_out, progress_bar, supervised
 from rlctl.engine.data.detection import ColumnDetector
 from rlctl.engine.data.drops import HELD_OUT, HELD_OUT_TASK, DropRow, Drops
 from rlctl.engine.data.encoder import AgentRowEncoder, RowEncoder
+from rlctl.engine.data.origins import add_column_names
 from rlctl.engine.data.prompts import Prompt, batched
 from rlctl.engine.data.readers import reader
 from rlctl.engine.data.row_parser import ParsedRow, RowParser
@@ -43,6 +44,8 @@ class Split:
         self._absent_columns: dict[str, set[str]] = {}
         """For each named evaluation set, the columns of `eval.group_by` that none of its files has."""
         self._usable_files: set[int] = set()
+        self.column_names: dict[str, None] = {}
+        """The columns that the rows have between them, in order, if a reward may read them."""
         self.sources = resolve.expand(self._key, entries)
         self.keys: list[columns.Keys] = []
         self.notes = self._detector.notes
@@ -85,22 +88,21 @@ class Split:
             elif lacking:
                 self.notes.append(f"eval.group_by: there is no column {column!r} in {', '.join(lacking)}")
 
-    def first_reward_input(self) -> RewardInput | None:
-        """Return the first usable row, with an empty response, for a trial of the rewards."""
-        parsed = self._first_usable_row()
-        return RewardInput("", parsed.truth, messages=parsed.messages) if parsed else None
+    def reward_inputs(self) -> Iterator[RewardInput]:
+        """Yield the usable rows, each with an empty response, for a trial of the rewards."""
+        for parsed in self._parsed_rows():
+            yield RewardInput("", parsed.truth, messages=parsed.messages, origin=parsed.origin)
 
     def first_row(self) -> dict[str, Any]:
         """Return the same row as an agent is given it. With no agent or no such row, the result is empty."""
-        parsed = self._first_usable_row()
+        parsed = next(self._parsed_rows(), None)
         return parsed.fields if parsed and parsed.fields else {}
 
-    def _first_usable_row(self) -> ParsedRow | None:
+    def _parsed_rows(self) -> Iterator[ParsedRow]:
         for parse in self._parsers():
             for row in reader.read(parse.source, self._column_names):
                 with suppress(DropRow):
-                    return parse(row)
-        return None
+                    yield parse(row)
 
     def prompts(self, renderer: Renderer, schemas: list[Any], limit: int | None) -> Iterator[Prompt]:
         """Yield every prompt, or a sample of `limit`. A row that lists no tools is shown `schemas`."""
@@ -177,6 +179,7 @@ class Split:
 
     def _count(self, prompt: Prompt) -> None:
         self.kept_by_entry[prompt.entry] += 1
+        add_column_names(self.column_names, prompt.origin.fields)
         if self.name == "eval" or not self._recipe.algorithm.is_supervised:  # the model may sample from it
             self.longest = max(self.longest, len(prompt.tokens))
         self.largest_id = max(self.largest_id, max(prompt.tokens, default=0))

@@ -15,14 +15,14 @@ import pyarrow
 
 from rlctl.engine.common.trajectory import Messages, Trajectory
 from rlctl.engine.data.sampling_order import DataMix, uniform
-from rlctl.rewards.types import Truth
+from rlctl.rewards.types import Origin, Truth
 from rlctl.run.events import Segment
 
 _TEXT = pyarrow.large_string()
 _SCHEMA = pyarrow.schema(
     {"row": pyarrow.int64(), "entry": pyarrow.int32(), "tokens": pyarrow.large_list(pyarrow.int32())}
     | {"truth": _TEXT, "chat": _TEXT, "columns": _TEXT, "episodes": pyarrow.large_binary(), "fields": _TEXT}
-    | {"eval_set": _TEXT},
+    | {"eval_set": _TEXT, "origin": _TEXT},
     metadata={"rlctl_format": "1"},
 )
 _BATCH_ROWS = 1024
@@ -59,6 +59,7 @@ class Prompt:
     """Whether the row is empty, for lack of a data file, so that the task comes from the seed alone."""
     eval_set: str = ""
     """The name of the row's evaluation set, if `data.eval` is a table."""
+    origin: Origin = field(default_factory=Origin)
 
 
 def batched(items: Iterator[_Item], size: int) -> Iterator[list[_Item]]:
@@ -77,6 +78,7 @@ def _to_record(prompt: Prompt) -> dict[str, Any]:
         "episodes": msgspec.msgpack.encode(prompt.episodes),
         "fields": _JSON.encode(prompt.fields),
         "eval_set": prompt.eval_set,
+        "origin": _JSON.encode(prompt.origin),
     }
 
 
@@ -113,7 +115,8 @@ class Prompts:
         fields = json.loads(record.get("fields", "{}"))  # the files of 0.1.0 lack this column
         row, tokens, entry = record["row"], record["tokens"], record["entry"]
         prompt = Prompt(row, tokens, truth, messages, tools, columns, episodes, entry, fields, self.is_seeded)
-        return replace(prompt, eval_set=record["eval_set"]) if record.get("eval_set") else prompt
+        origin = Origin(*json.loads(record.get("origin", "[]")))
+        return replace(prompt, eval_set=record.get("eval_set", ""), origin=origin)
 
     def __iter__(self) -> Iterator[Prompt]:
         return (self[index] for index in range(len(self)))

@@ -9,7 +9,16 @@ from typing import Any, NamedTuple
 from rlctl.config.recipe import Recipe
 from rlctl.engine.chat.messages import PREFILL
 from rlctl.engine.common.trajectory import Messages
-from rlctl.engine.data import agent_rows, chats, columns, conversations, media, multiple_choice, templated
+from rlctl.engine.data import (
+    agent_rows,
+    chats,
+    columns,
+    conversations,
+    media,
+    multiple_choice,
+    origins,
+    templated,
+)
 from rlctl.engine.data.detection import ColumnDetector
 from rlctl.engine.data.drops import DropRow
 from rlctl.engine.data.multiple_choice import AnswerKind, Choices
@@ -18,7 +27,7 @@ from rlctl.engine.data.readers.rows import DataSource, Row
 from rlctl.engine.sandbox import suites
 from rlctl.engine.sandbox.statements import BadTests
 from rlctl.errors import BadInput
-from rlctl.rewards.types import Truth, answer_text
+from rlctl.rewards.types import Origin, Truth, answer_text
 
 
 class ParsedRow(NamedTuple):
@@ -32,6 +41,7 @@ class ParsedRow(NamedTuple):
     columns: dict[str, str]
     fields: dict[str, Any] | None = None
     """For an agent, the whole row."""
+    origin: Origin = Origin()
 
 
 @dataclass
@@ -78,7 +88,8 @@ class RowParser:
         if not completions and prompt[-1].get(PREFILL):
             _require_no_answer(row, keys.prompt, prompt[-1]["content"], truth.ground_truth)
         messages = columns.with_system(prompt, self.recipe.data.system)
-        return ParsedRow(messages, prompt, completions, columns.tools_of(row), truth, self._stored(row))
+        tools, origin = columns.tools_of(row), self._origin(row, messages)
+        return ParsedRow(messages, prompt, completions, tools, truth, self._stored(row), origin=origin)
 
     def _for_agent(self, row: Row) -> ParsedRow:
         """Parse a row and leave it unchanged. A column such as `query` need not be a prompt for an agent."""
@@ -91,7 +102,13 @@ class RowParser:
             if self.recipe.data.prompt_key or any(reward.needs_prompt for reward in self.recipe.reward):
                 raise
             prompt = []
-        return ParsedRow(prompt, prompt, [], None, self._truth(row), self._stored(row), fields)
+        origin = self._origin(row, prompt)
+        return ParsedRow(prompt, prompt, [], None, self._truth(row), self._stored(row), fields, origin)
+
+    def _origin(self, row: Row, messages: Messages) -> Origin:
+        if not any(reward.runs_user_code for reward in self.recipe.reward):
+            return Origin()
+        return Origin((), row.fields, origins.is_text(row, self.keys.prompt, messages))
 
     def _stored(self, row: Row) -> dict[str, str]:
         return {key: columns.text_of(row, key, setting) for key, setting in self.stored_columns.items()}

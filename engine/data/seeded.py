@@ -30,8 +30,8 @@ class SeededSplit(Split):
     def kept(self) -> int:
         return (self._recipe.eval.max_prompts or 0) if self.name == "eval" else 0
 
-    def first_reward_input(self) -> RewardInput:
-        return RewardInput("", self._truth, messages=self._messages)
+    def reward_inputs(self) -> Iterator[RewardInput]:
+        yield RewardInput("", self._truth, messages=self._messages)
 
     def first_row(self) -> dict[str, Any]:
         return {}

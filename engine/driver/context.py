@@ -7,12 +7,13 @@ from itertools import islice, pairwise
 import numpy as np
 
 from rlctl.config.schema.sampling import Sampling
-from rlctl.engine.algorithms.chat_text import ChatText, reward_input
+from rlctl.engine.algorithms.chat_text import ChatText
 from rlctl.engine.algorithms.context import Rollout
 from rlctl.engine.common.concurrency import gather_or_cancel
 from rlctl.engine.common.trajectory import Completion, Floats, Request, Sample, Trajectory
 from rlctl.engine.data.prompts import Prompt
 from rlctl.engine.driver.progress import ProgressReporter
+from rlctl.engine.driver.reward_inputs import RewardInputs
 from rlctl.engine.losses.base import Loss, Update, total_expert_load
 from rlctl.engine.profiling.step_timer import StepTimer
 from rlctl.engine.rewards.pool import RewardPool
@@ -23,7 +24,7 @@ from rlctl.engine.sandbox.results import ProgramResult
 from rlctl.engine.workers.interface import Worker
 from rlctl.engine.workers.run_workers import RunWorkers
 from rlctl.engine.workers.train_worker import TrainWorker
-from rlctl.rewards.types import Score
+from rlctl.rewards.types import RewardInput, Score
 from rlctl.run.events import Segment
 
 
@@ -35,6 +36,7 @@ class DriverContext:
         workers: RunWorkers,
         router: RolloutRouter,
         rewards: RewardPool,
+        reward_inputs: RewardInputs,
         chat: ChatText,
         episodes: Callable[[Sample], EpisodeRunner | AgentRunner | None],
         progress: ProgressReporter,
@@ -43,6 +45,8 @@ class DriverContext:
         self._workers = workers
         self._router = router
         self._rewards = rewards
+        self._reward_inputs = reward_inputs
+        self.scores_groups = rewards.scores_groups
         self._chat = chat
         self._episodes = episodes(self._generate_turn)
         self._progress = progress
@@ -87,9 +91,24 @@ class DriverContext:
         score = Score(None, error=trajectory.error)
         if not trajectory.error:
             with self._timer.phase("reward"):
-                score = await self._rewards.score(reward_input(prompt, trajectory))
+                score = await self._rewards.score(self.reward_input(prompt, trajectory))
         self._progress.report_scored(Rollout(prompt, trajectory, score))
         return score
+
+    async def reward_group(self, group: Sequence[Rollout]) -> list[Score]:
+        played = [rollout for rollout in group if not rollout.trajectory.error]
+        with self._timer.phase("reward"):
+            samples = [self.reward_input(rollout.prompt, rollout.trajectory) for rollout in played]
+            computed = iter(await self._rewards.score_group(samples) if samples else [])
+        scores = []
+        for rollout in group:
+            error = rollout.trajectory.error
+            scores.append(Score(None, error=error) if error else next(computed))
+            self._progress.report_scored(Rollout(rollout.prompt, rollout.trajectory, scores[-1]))
+        return scores
+
+    def reward_input(self, prompt: Prompt, trajectory: Trajectory) -> RewardInput:
+        return self._reward_inputs(prompt, trajectory)
 
     async def logprobs(
         self, model: str, trajectories: Sequence[Trajectory], sampling: Sampling

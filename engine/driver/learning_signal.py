@@ -83,7 +83,9 @@ class LearningSignal:
 
     def _diagnosis(self, recipe: Recipe) -> tuple[str, str]:
         reason = "The completions of each prompt all got the same reward"
-        if not self._rewards_differ:
+        if self.lowest_reward is None and recipe.reward:
+            reason = "Every reward returned None for every completion"
+        elif not self._rewards_differ:
             reason = f"Every completion got the reward {number(self.lowest_reward)}"
         elif recipe.plugin.path:
             reason = "The rewards differ, so look at the plug-in's advantages"

@@ -31,6 +31,7 @@ from rlctl.engine.driver.learning_signal import LearningSignal
 from rlctl.engine.driver.live_edits import LiveEdits
 from rlctl.engine.driver.progress import Paused, ProgressReporter
 from rlctl.engine.driver.recorder import Recorder
+from rlctl.engine.driver.reward_inputs import RewardInputs
 from rlctl.engine.models import files, memory_estimate
 from rlctl.engine.models.memory_estimate import MemorySettings
 from rlctl.engine.profiling.step_timer import StepTimer
@@ -98,8 +99,10 @@ class TrainingLoop:
         self._router = RolloutRouter(workers, self._recipe, plan, scratch, self._timer)
         self._chat = ChatText(renderer)
         self._progress = ProgressReporter(recorder, self._timer, self._chat.decode)
+        inputs = RewardInputs(plan, renderer, tools.schemas, needs_trl_form=rewards.scores_groups)
+        self._reward_inputs = inputs
         context = DriverContext(
-            workers, self._router, rewards, self._chat, episodes, self._progress, self._timer
+            workers, self._router, rewards, inputs, self._chat, episodes, self._progress, self._timer
         )
         weights = DriverWeights(workers, self._router)
         self._runtime = Runtime(context, weights, self._chat, self._progress, context.run_program)
@@ -278,6 +281,7 @@ class TrainingLoop:
         if settings != self._memory:
             self._memory = settings
             await self._workers.set_memory_settings(settings)
+        self._reward_inputs.begin(step, self._recipe, self._algorithm.state["prompts_drawn"])
         async with self._progress.reporting(step, eval=False):
             try:
                 if step <= self._recipe.sft_warmup_steps:
@@ -314,6 +318,7 @@ class TrainingLoop:
         if not self._held_out:
             return {}
         start = time.perf_counter()
+        self._reward_inputs.begin(self._step, self._recipe, self._algorithm.state["prompts_drawn"])
         async with self._progress.reporting(self._step, eval=True):
             output = await self._algorithm.evaluate(self._step_with(self._recipe), self._held_out)
         self._record_samples(output, eval=True)

@@ -118,6 +118,7 @@ class Recorder:
             eval_set=rollout.prompt.eval_set,
             observations=rollout.trajectory.observations,
             calls=rollout.trajectory.agent.calls if rollout.trajectory.agent else [],
+            logged={name: text[:_MAX_FEEDBACK] for name, text in rollout.score.logged.items()},
         )
 
     @contextmanager

@@ -21,11 +21,10 @@ from rlctl.engine.jobs.inputs import open_splits, prepare, share_inputs
 from rlctl.engine.jobs.memory_plan import check_memory, memory_needed
 from rlctl.engine.jobs.servers import check_servers
 from rlctl.engine.jobs.speculation import check_speculation
-from rlctl.engine.jobs.trial import rewarded_split, try_code, try_on_stored_row
+from rlctl.engine.jobs.trial import Trial, rewarded_splits, try_code, try_on_stored_row
 from rlctl.engine.models import files, memory_estimate
 from rlctl.engine.models.model_info import adapter_size, check_tensors
 from rlctl.errors import BadInput
-from rlctl.rewards.types import Score
 from rlctl.run.folder import RunFolder
 from rlctl.run.plan import Inputs, ModelShape, Plan, SourceRun
 from rlctl.system.files import require_writable, sync, write_atomically
@@ -73,8 +72,9 @@ def check(
         trial = try_on_stored_row(recipe, folder, folder.code)
     else:
         splits = open_splits(recipe)
-        rewarded = splits[rewarded_split(recipe)]
-        trial = try_code(recipe, folder.code, rewarded.first_reward_input(), rewarded.first_row())
+        rewarded = [splits[name] for name in rewarded_splits(recipe)]
+        rows = (sample for split in rewarded for sample in split.reward_inputs())
+        trial = try_code(recipe, folder.code, rows, rewarded[0].first_row())
         inputs = prepare(recipe, folder, splits, trial.schemas, source, notes)
     if recipe.plugin.step:  # it may make longer prompts than the data has, also in a fork that adds it
         inputs = msgspec.structs.replace(inputs, longest_prompt_tokens=recipe.data.max_prompt_tokens)
@@ -133,7 +133,7 @@ def check(
         draft_model=check_speculation(recipe, model, notes, weights=weights),
         recipe_table=recipe.model_dump(mode="json"),
     )
-    notes += _notes(recipe, plan, trial.score, shutil.disk_usage(folder.root).free)
+    notes += _notes(recipe, plan, trial, shutil.disk_usage(folder.root).free)
     notes[:] = dict.fromkeys(notes)  # in place, since the plan holds this list
     if weights:
         for path in folder.root.rglob("*"):
@@ -170,16 +170,18 @@ def _disk_bytes(recipe: Recipe, shape: ModelShape, steps: int) -> int:
     return min(count, steps) * memory_estimate.checkpoint_bytes(shape, recipe, full=settings.save == "full")
 
 
-def _notes(recipe: Recipe, plan: Plan, trial: Score, free: int) -> Iterator[str]:
+def _notes(recipe: Recipe, plan: Plan, trial: Trial, free: int) -> Iterator[str]:
     for entry in plan.dropped:
         key = entry.split if "." in entry.split else f"data.{entry.split}"
         yield f"{key}: {entry.count} dropped, {entry.reason}: {'; '.join(entry.places)}"
     for name, reward in zip(recipe.reward_names, recipe.reward, strict=True):
-        if reward.accepts_equivalent_answers and not trial.parts.get(name, 1):
+        if reward.accepts_equivalent_answers and not trial.score.parts.get(name, 1):
             yield f"reward {name!r} scores the first row's own answer 0: is data.answer_key right?"
-    has_python = any(reward.runs_user_code for reward in recipe.reward)
+    if trial.score.unscored:
+        yield "every reward returns None for the first row, so nothing is learned from that row"
     has_columns = plan.prompt_key or (recipe.has_agent and not recipe.has_seeded_tasks)
-    if has_python and has_columns and not plan.answer_key and not recipe.algorithm.is_supervised:
+    lacks_answer = has_columns and not plan.answer_key
+    if trial.reads_ground_truth and lacks_answer and not recipe.algorithm.is_supervised:
         yield "no answer column was found, so a reward's ground_truth is None: data.answer_key names one"
     if recipe.has_agent and not plan.prompt_key and any(reward.needs_prompt for reward in recipe.reward):
         yield "no prompt column was found, so a judge or a reward model gets none: data.prompt_key names one"

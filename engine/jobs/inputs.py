@@ -156,6 +156,7 @@ def prepare(
         rendered_at=now,
         tools=[schema["function"]["name"] for schema in schemas],
         tool_format=render.tool_template.format.name,
+        column_names=list(splits["train"].column_names | splits["eval"].column_names),
     )
 
 

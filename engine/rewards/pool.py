@@ -3,7 +3,7 @@
 import asyncio
 import math
 import os
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Self
@@ -18,7 +18,7 @@ from rlctl.rewards.base import FunctionReward, RewardSettings
 from rlctl.rewards.code import CodeReward
 from rlctl.rewards.judge import JudgeClient, JudgeReward
 from rlctl.rewards.model import ModelReward
-from rlctl.rewards.types import RewardInput, RewardOutput, Score
+from rlctl.rewards.types import Origin, RewardInput, RewardOutput, Score, Signature
 from rlctl.text.redaction import Redactor, redactor_of, undeclared_secrets
 
 RewardModels = Callable[[str, RewardInput], Awaitable[RewardOutput]]
@@ -50,6 +50,8 @@ class RewardPool:
                 self._processes[place] = ProcessPool(recipe, place, reward, code, output)
             elif isinstance(reward, JudgeReward):
                 self._judges[place] = ThreadPoolExecutor(reward.concurrency, "judge"), JudgeClient(reward)
+        self.signatures = dict.fromkeys(self._rewards, Signature())
+        """The parameters of each of the user's functions, once the pool has been entered."""
         self.sandbox = SandboxService(recipe.sandbox)
         """The run's sandbox, which tools and self-play use too."""
 
@@ -62,6 +64,7 @@ class RewardPool:
         except BaseException:
             await self.__aexit__()
             raise
+        self.signatures |= {place: processes.signature for place, processes in self._processes.items()}
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -72,36 +75,60 @@ class RewardPool:
             judge.closed.set()
             threads.shutdown(wait=False, cancel_futures=True)
 
+    @property
+    def scores_groups(self) -> bool:
+        """Whether a reward is in TRL's signature, and so needs `score_group` and `RewardInput.trl`."""
+        return any(signature.is_trl for signature in self.signatures.values())
+
     async def score(self, sample: RewardInput) -> Score:
         outputs = [await self._compute(place, sample) for place in self._rewards]
         return weighted_sum(self._recipe, outputs, self._redact)
 
-    async def try_on(self, sample: RewardInput) -> Score:
-        """Score the first row for `rlctl check`, and refuse a reward that fails on it."""
-        outputs = [await self._compute(place, sample) for place in self._rewards]
-        for place, output in zip(self._rewards, outputs, strict=True):
-            if output.error:
-                cause = f"it failed on the first row, given {sample.response!r:.80}: {output.error}"
+    async def score_group(self, samples: Sequence[RewardInput]) -> list[Score]:
+        """Score the completions of one prompt. A function in TRL's signature gets them all in one call."""
+        by_reward = await gather_or_cancel(self._compute_group(place, samples) for place in self._rewards)
+        return [weighted_sum(self._recipe, outputs, self._redact) for outputs in zip(*by_reward, strict=True)]
+
+    async def try_on(self, sample: RewardInput, group_size: int = 1) -> Score:
+        """Score a row for `rlctl check`, and refuse a reward that fails on it.
+
+        A function in TRL's signature may compare a group's completions, so it gets `group_size` copies.
+        """
+        outputs = []
+        for place in self._rewards:
+            group = [sample] * (group_size if self.signatures[place].is_trl else 1)
+            results = await self._compute_group(place, group)
+            if error := next((output.error for output in results if output.error), None):
+                cause = f"it failed on the first row, given {sample.response!r:.80}: {error}"
                 if place in self._processes:
                     raise self._processes[place].refusal(cause)
                 raise BadInput(place, cause, "Fix its settings.")
+            outputs.append(results[0])
         return weighted_sum(self._recipe, outputs, self._redact)
+
+    async def _compute_group(self, place: str, samples: Sequence[RewardInput]) -> list[RewardOutput]:
+        if not self.signatures[place].is_trl:
+            return await gather_or_cancel(self._compute(place, sample) for sample in samples)
+        async with self._process_slots:
+            outputs = await self._processes[place].score(samples)
+        return [
+            truncation_output(self._recipe, self._rewards[place], sample) or output
+            for sample, output in zip(samples, outputs, strict=True)
+        ]
 
     async def _compute(self, place: str, sample: RewardInput) -> RewardOutput:
         reward = self._rewards[place]
         if output := truncation_output(self._recipe, reward, sample):
             return output
         if place in self._processes:
-            if not reward.needs_prompt:
-                sample = sample._replace(messages=())
             async with self._process_slots:
-                return await self._processes[place].score(sample)
+                return (await self._processes[place].score([sample]))[0]
         if place in self._judges:
             threads, judge = self._judges[place]
             return await asyncio.get_running_loop().run_in_executor(threads, judge, sample)
         if isinstance(reward, ModelReward):
             assert self._models
-            return await self._models(place, sample)
+            return await self._models(place, sample._replace(origin=Origin(), trl=None))
         if isinstance(reward, CodeReward):
             return await self.sandbox.call(score_code, reward, sample)
         return reward.build(self._recipe.rollout.max_response_tokens)(sample)
@@ -114,7 +141,7 @@ def truncation_output(recipe: Recipe, reward: RewardSettings, sample: RewardInpu
     return None
 
 
-def weighted_sum(recipe: Recipe, outputs: list[RewardOutput], redact: Redactor) -> Score:
+def weighted_sum(recipe: Recipe, outputs: Sequence[RewardOutput], redact: Redactor) -> Score:
     """Combine the rewards' outputs for one completion.
 
     The run's secrets are redacted here, because a score also goes into teacher prompts and the sample cache.
@@ -122,18 +149,25 @@ def weighted_sum(recipe: Recipe, outputs: list[RewardOutput], redact: Redactor) 
     if not outputs:
         return Score(None)
     parts: dict[str, float] = {}
+    logged: dict[str, str] = {}
+    terms = []
     timed_out = any(output.timed_out for output in outputs)
-    for name, output in zip(recipe.reward_names, outputs, strict=True):
+    for name, reward, output in zip(recipe.reward_names, recipe.reward, outputs, strict=True):
         if output.error:
             return Score(None, {}, f"reward {name!r}: {redact(output.error)}", timed_out)
-        parts[name] = output.value
+        if output.value is not None:
+            parts[name] = output.value
+            terms.append(reward.weight * output.value)
         parts |= {f"{name}/{redact(key)}": value for key, value in output.extras.items()}
-    total = sum(reward.weight * output.value for reward, output in zip(recipe.reward, outputs, strict=True))
+        logged |= {f"{name}/{redact(key)}": redact(text) for key, text in output.logged.items()}
+    if not terms:
+        return Score(None, parts, logged=logged, unscored=True)
+    total = sum(terms)
     if not math.isfinite(total):
         return Score(None, {}, f"the weighted sum of the rewards is {total}, and not finite", timed_out)
     feedback = "\n\n".join(redact(output.feedback) for output in outputs if output.feedback)
     answer = outputs[0].answer
-    return Score(total, parts, None, timed_out, feedback or None, answer and redact(answer))
+    return Score(total, parts, None, timed_out, feedback or None, answer and redact(answer), logged)
 
 
 def redactor_for(recipe: Recipe) -> Redactor:

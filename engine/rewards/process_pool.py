@@ -4,7 +4,9 @@ import asyncio
 import contextlib
 import json
 import signal
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -14,7 +16,7 @@ from rlctl.errors import BadInput
 from rlctl.rewards import deadline
 from rlctl.rewards.base import FunctionReward
 from rlctl.rewards.python import PythonReward
-from rlctl.rewards.types import RewardInput, RewardOutput, failure
+from rlctl.rewards.types import Origin, RewardInput, RewardOutput, Signature, Truth, failure
 from rlctl.run.code import copy_of
 from rlctl.system.environment import python
 
@@ -38,6 +40,8 @@ class ProcessPool:
         self._hang_minutes = recipe.recovery.hang_minutes if output else None
         self._idle: list[_Process] = []
         self._alive: set[_Process] = set()
+        self.signature = Signature()
+        """The parameters of the user's function, once a process has loaded it."""
 
     async def start(self) -> None:
         """Start the first process, so that a reward that cannot be loaded is refused now."""
@@ -47,21 +51,25 @@ class ProcessPool:
         for process in list(self._alive):
             await self._kill(process)
 
-    async def score(self, sample: RewardInput) -> RewardOutput:
-        """Score a completion in an idle or a new process. If the process dies, another one tries again."""
+    async def score(self, samples: Sequence[RewardInput]) -> list[RewardOutput]:
+        """Score a batch in an idle or a new process. If the process dies, another one tries again."""
         reward = self._reward
+        request = [self._only_what_is_read(sample) for sample in samples]
         statuses: list[int] = []
         while _should_retry(statuses):
             process = self._idle.pop() if self._idle and not statuses else await self._load()
             try:
-                output = await _request(process, sample, reward.timeout_seconds)
+                outputs = await _request(process, request, reward.timeout_seconds * len(samples))
             except TimeoutError:
                 await self._kill(process)
                 if reward.runs_user_code:
                     cause = f"no answer within timeout_seconds ({reward.timeout_seconds:g})"
-                    return RewardOutput(0.0, error=cause, timed_out=True)
+                    if len(samples) > 1:
+                        cause += f" for each of {len(samples)} completions"
+                    return [RewardOutput(0.0, error=cause, timed_out=True)] * len(samples)
                 # A built-in reward hangs only on an absurd answer, which must not beat a wrong answer.
-                return RewardOutput(reward.worst_value(self._max_response_tokens), timed_out=True)
+                worst = reward.worst_value(self._max_response_tokens)
+                return [RewardOutput(worst, timed_out=True)] * len(samples)
             except ConnectionError:
                 statuses.append(await self._kill(process))
             except asyncio.CancelledError:
@@ -69,22 +77,33 @@ class ProcessPool:
                 raise
             else:
                 self._idle.append(process)
-                return output
-        return failure(
-            f"its process died {len(statuses)} times on this completion, with exit status {statuses[-1]}"
-        )
+                return [RewardOutput(*output) for output in outputs]
+        cause = f"its process died {len(statuses)} times on this completion, with exit status {statuses[-1]}"
+        return [failure(cause)] * len(samples)
+
+    def _only_what_is_read(self, sample: RewardInput) -> RewardInput:
+        if self.signature.is_trl:
+            return sample._replace(truth=Truth(None, None, None))
+        sample = sample._replace(origin=Origin(is_text=sample.origin.is_text), trl=None)
+        reads_prompt = self._reward.needs_prompt or self.signature.takes_prompt
+        return sample if reads_prompt else sample._replace(messages=())
 
     def refusal(self, cause: str) -> BadInput:
         """Return the error for a reward that does not work. It names the user's file, not the run's copy."""
         original, copy = self._original, self._reward
         if not isinstance(original, PythonReward) or not isinstance(copy, PythonReward):
             return BadInput(self._place, cause, "Fix its settings.")
+        call = f"{original.function}(data_source, solution_str, ground_truth, extra_info) by keyword."
+        if self.signature.is_trl:
+            call = (
+                f"{original.function}(prompts, completions, ...) by keyword, with a list for each column. "
+                "A completion is text if the row's prompt is text, and otherwise a list of messages."
+            )
         return BadInput(
             f"{self._place} ({original.path})",
             cause.replace(str(Path(copy.path).parent), str(Path(original.path).parent)),
             "Fix the file, or install what it imports. A run has a copy of it and of the Python files and "
-            "packages beside it, and calls "
-            f"{original.function}(data_source, solution_str, ground_truth, extra_info) by keyword.",
+            f"packages beside it, and calls {call}",
         )
 
     async def _load(self) -> _Process:
@@ -98,7 +117,7 @@ class ProcessPool:
             process = await start(command, self._cwd, self._output, {}, stdin=pipe, stdout=pipe, limit=2**26)
             self._alive.add(process)
             try:
-                error = (await _request(process, setup, LOADING_SECONDS)).error
+                error, parameters = await _request(process, setup, LOADING_SECONDS)
             except TimeoutError:
                 error = f"it took over {LOADING_SECONDS:g} s"
             except ConnectionError:
@@ -106,6 +125,7 @@ class ProcessPool:
                 error = f"its process died, with exit status {statuses[-1]}"
                 continue
             if not error:
+                self.signature = Signature(parameters)
                 return process
             break
         raise self.refusal(f"it cannot be loaded: {error}")
@@ -125,7 +145,7 @@ def _should_retry(statuses: list[int]) -> bool:
     return len(statuses) < (4 if statuses[-1:] == [-signal.SIGKILL] else 2)
 
 
-async def _request(process: _Process, message: object, seconds: float) -> RewardOutput:
+async def _request(process: _Process, message: object, seconds: float) -> Any:
     """Send a message and read the response. Raises TimeoutError, or ConnectionError if the process died."""
     assert process.stdin and process.stdout
     extensions = {deadline.SUSPEND.encode(): LOADING_SECONDS, deadline.RESTART.encode(): seconds}
@@ -138,4 +158,4 @@ async def _request(process: _Process, message: object, seconds: float) -> Reward
             line = await process.stdout.readline()
     if not line.endswith(b"\n"):
         raise ConnectionError
-    return RewardOutput(*json.loads(line))
+    return json.loads(line)

@@ -39,9 +39,13 @@ def grade(
             parts = one_line(row["error"], 200)
         else:
             parts = " ".join(f"{name}={number(value)}" for name, value in row["rewards"].items())
+            parts += " (no reward applies)" if row["reward"] is None else ""
             parts += " (timed out)" if row["timed_out"] else ""
-        table.append((row["row"], number(row["reward"]), parts))
+        table.append((row["row"], number(row["reward"]), parts.strip()))
     print_table(("row", "reward", "parts"), table)
     rewards = [row["reward"] for row in rows if row["reward"] is not None]
     mean = number(fmean(rewards) if rewards else None)
-    echo_err(f"mean reward: {mean}, rows: {len(rows)}, errors: {len(rows) - len(rewards)}")
+    errors = sum(1 for row in rows if row["error"])
+    unscored = len(rows) - len(rewards) - errors
+    summary = f"mean reward: {mean}, rows: {len(rows)}, errors: {errors}"
+    echo_err(f"{summary}, unscored: {unscored}" if unscored else summary)

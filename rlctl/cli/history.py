@@ -180,6 +180,10 @@ def _print_samples_csv(samples: list[events.Sample]) -> None:
         [getattr(sample, name) for name in _SAMPLE_COLUMNS] + [sample.rewards.get(name) for name in parts]
         for sample in samples
     ]
+    for name in dict.fromkeys(name for sample in samples for name in sample.logged):
+        header.append(f"logged/{name}")
+        for row, sample in zip(rows, samples, strict=True):
+            row.append(sample.logged.get(name))
     if any(sample.calls for sample in samples):
         header.append("calls")
         for row, sample in zip(rows, samples, strict=True):
@@ -202,7 +206,7 @@ def _print_samples(samples: list[events.Sample]) -> None:
             _print_calls(sample.calls, group_prompt)
         else:
             print_fields([("response", sample.response or "(empty)")])
-        print_fields([("feedback", sample.feedback), ("error", sample.error)])
+        print_fields([("feedback", sample.feedback), ("error", sample.error), *sample.logged.items()])
 
 
 def _print_calls(calls: list[events.AgentCall], group_prompt: str) -> None:

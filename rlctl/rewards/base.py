@@ -79,4 +79,5 @@ class FunctionReward(RewardSettings):
     """A reward that is built and called in a reward process, under a deadline. Most types derive from it."""
 
     timeout_seconds: Seconds = 10.0
-    """The deadline for scoring one completion. The reward process is killed when the deadline passes."""
+    """The deadline for scoring one completion. A function in TRL's signature gets this time for each
+    completion of its batch. The reward process is killed when the deadline passes."""

@@ -8,7 +8,7 @@ from rlctl.rewards.types import RewardFunction
 
 
 class PythonReward(FunctionReward):
-    """Your own function, which is called with the same arguments as in verl."""
+    """Your own function, in the signature of verl or of TRL."""
 
     type: Literal["python"]
     path: FilePath
@@ -24,6 +24,6 @@ class PythonReward(FunctionReward):
     max_value = None
 
     def build(self, max_response_tokens: int) -> RewardFunction:
-        from rlctl.rewards import user_function
+        from rlctl.rewards.user_function import UserFunction
 
-        return user_function.load(self.model_dump())
+        return UserFunction(self.model_dump())

@@ -18,6 +18,42 @@ class Truth(NamedTuple):
     extra_info: Any
 
 
+class Origin(NamedTuple):
+    """Where a row comes from, and how its file has it."""
+
+    sources: Sequence[str] = ()
+    """The names by which a reward's `sources` can select the row. Metrics use the first."""
+    fields: Mapping[str, Any] = {}
+    """Every column under its own name, if the recipe has a Python reward."""
+    is_text: bool = False
+    """Whether the prompt is a text rather than a conversation."""
+
+
+class TrlForm(NamedTuple):
+    """What a function in TRL's signature gets for a completion, beside its row."""
+
+    completion: str | list[dict[str, Any]]
+    completion_ids: list[int] | None
+    column_names: Sequence[str]
+    """The columns of all rows. A column that this row lacks is passed as None."""
+    trainer_state: Mapping[str, Any]
+
+
+class Signature(NamedTuple):
+    """The names of the parameters of a user's function, which decide how the function is called."""
+
+    parameters: Sequence[str] = ()
+
+    @property
+    def is_trl(self) -> bool:
+        has_batch = "completions" in self.parameters or "completion_ids" in self.parameters
+        return has_batch and "solution_str" not in self.parameters
+
+    @property
+    def takes_prompt(self) -> bool:
+        return self.is_trl or "prompt" in self.parameters
+
+
 class RewardInput(NamedTuple):
     """One completion to score, with its row."""
 
@@ -32,6 +68,20 @@ class RewardInput(NamedTuple):
     """The offset in `response` at which the model's last turn begins."""
     earned: float = 0.0
     """The reward that the episode's environment and tools gave."""
+    origin: Origin = Origin()
+    trl: TrlForm | None = None
+
+    @classmethod
+    def from_json(cls, values: list[Any]) -> "RewardInput":
+        sample = cls(*values)
+        trl = TrlForm(*sample.trl) if sample.trl else None
+        return sample._replace(truth=Truth(*sample.truth), origin=Origin(*sample.origin), trl=trl)
+
+    @property
+    def prompt(self) -> str | list[dict[str, Any]]:
+        """The prompt in the row's own form: a text, or messages."""
+        is_text = self.origin.is_text and len(self.messages) == 1
+        return self.messages[0]["content"] if is_text else list(self.messages)
 
     @property
     def reference(self) -> str:
@@ -42,7 +92,8 @@ class RewardInput(NamedTuple):
 class RewardOutput(NamedTuple):
     """One reward's result for one completion."""
 
-    value: float
+    value: float | None
+    """None means that the reward does not apply to the completion."""
     extras: Mapping[str, float] = {}
     """Other numbers to log, as `reward/parts/NAME/KEY`."""
     error: str | None = None
@@ -50,6 +101,8 @@ class RewardOutput(NamedTuple):
     feedback: str | None = None
     answer: str | None = None
     """The completion's vote in a majority vote. An empty answer abstains, and None votes the whole text."""
+    logged: Mapping[str, str] = {}
+    """Texts to store with the sample, from `log_extra`."""
 
 
 RewardFunction = Callable[[RewardInput], RewardOutput]
@@ -57,7 +110,10 @@ RewardFunction = Callable[[RewardInput], RewardOutput]
 
 @dataclass(frozen=True)
 class Score:
-    """The weighted sum of all rewards for one completion. After an error, `reward` is None rather than 0."""
+    """The weighted sum of the rewards that apply to one completion.
+
+    After an error, or if no reward applies, `reward` is None rather than 0.
+    """
 
     reward: float | None
     parts: dict[str, float] = field(default_factory=dict)
@@ -65,7 +121,10 @@ class Score:
     timed_out: bool = False
     feedback: str | None = None
     answer: str | None = None
-    """The first reward's `answer`."""
+    """The `answer` of the reward that decides whether the completion passes."""
+    logged: dict[str, str] = field(default_factory=dict)
+    unscored: bool = False
+    """Whether the recipe has rewards, and none of them applies."""
 
     def plus(self, name: str, value: float) -> "Score":
         if self.reward is None:

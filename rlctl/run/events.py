@@ -115,6 +115,8 @@ class Sample(Struct, frozen=True, kw_only=True):
     """An agent's calls, in the order in which it made them."""
     eval_set: str = ""
     """The name of the row's evaluation set, if `data.eval` is a table."""
+    logged: dict[str, str] = {}
+    """The texts that the rewards passed to `log_extra`, as `REWARD/COLUMN`."""
 
 
 class _Event(Struct, frozen=True, tag_field="kind", tag=str.lower):

@@ -154,6 +154,8 @@ class Inputs(msgspec.Struct, frozen=True, kw_only=True):
     """The names of the tools that the model can call."""
     tool_format: str = "hermes"
     """The syntax of the model's tool calls, by its name in `engine/chat/tool_formats`."""
+    column_names: list[str] = []
+    """The columns that the rows have between them, if the recipe has a Python reward."""
 
 
 class Plan(Inputs, frozen=True, kw_only=True, dict=True):

@@ -8,7 +8,7 @@ from unittest import mock
 
 from rlctl.engine.rewards.process_pool import ProcessPool
 from rlctl.rewards import user_function
-from rlctl.rewards.types import RewardInput, RewardOutput, Truth
+from rlctl.rewards.types import RewardInput, RewardOutput
 
 _sources = set()
 _start_in_a_process, _score_in_a_process = ProcessPool.start, ProcessPool.score
@@ -39,13 +39,15 @@ async def _start(pool):
         user_function, "load_callable", lambda path, name: runpy.run_path(str(path))[name]
     ):
         pool.pure_function = pool._reward.build(pool._max_response_tokens)
+    pool.signature = user_function.signature_of(pool.pure_function)
 
 
-async def _score(pool, sample):
+async def _score(pool, samples):
     if not hasattr(pool, "pure_function"):
-        return await _score_in_a_process(pool, sample)
-    response, truth, *rest = _through_json(sample)
-    return RewardOutput(*_through_json(pool.pure_function(RewardInput(response, Truth(*truth), *rest))))
+        return await _score_in_a_process(pool, samples)
+    samples = [RewardInput.from_json(values) for values in _through_json(samples)]
+    outputs = user_function.score_batch(pool.pure_function, samples)
+    return [RewardOutput(*values) for values in _through_json(outputs)]
 
 
 def in_this_process():

@@ -36,6 +36,9 @@ def paragraphs(
         completion = list(_completion(sample, opening, token_colors.of_turns(reading, color_mode, shades)))
     if sample.feedback:
         completion += _turn("feedback", "yellow", sanitize(sample.feedback), [])
+    if sample.logged:
+        lines = "\n".join(f"{name}: {text}" for name, text in sample.logged.items())
+        completion += _turn("logged", "yellow", sanitize(lines), [])
     if sample.error:
         title = "error" if sample.calls or sample.finish == "error" else "reward error"
         completion += _turn(title, "red", sanitize(sample.error), [])

@@ -138,7 +138,7 @@ def _candidate(step: Step[RftSettings], mark: PassMark | None, rollout: Rollout)
         trajectory.text,
         outcome=sum(terms) if terms else None,
         process=parts.get(process_reward or ""),
-        failed=bool(rollout.score.error),
+        failed=bool(rollout.score.error) or rollout.score.unscored,
         sampled=trajectory.finish != "data",
         truncated=trajectory.finish in TRUNCATED_FINISHES,
         deciding=parts.get(mark.reward) if mark else None,

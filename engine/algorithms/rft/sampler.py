@@ -5,10 +5,9 @@ from collections.abc import AsyncGenerator, Sequence
 from dataclasses import replace
 
 from rlctl.config.recipe import Recipe
-from rlctl.engine.algorithms.chat_text import reward_input
 from rlctl.engine.algorithms.context import Groups, Rollout, Runtime
 from rlctl.engine.algorithms.rft.sample_cache import SampleCache
-from rlctl.engine.algorithms.rollouts import flatten, require_a_score, rollout_request
+from rlctl.engine.algorithms.rollouts import flatten, require_a_score, rollout_request, score_where
 from rlctl.engine.algorithms.supervised import trajectory_from_data
 from rlctl.engine.common.concurrency import gather_or_cancel
 from rlctl.engine.common.trajectory import Key
@@ -45,7 +44,7 @@ class CachedSampler:
                 if with_originals:
                     for group in groups:
                         group.append(self._original(group))
-                await self._score(flatten(groups))
+                await self._score(groups)
                 yield groups
         finally:
             next_batch.cancel()
@@ -83,18 +82,14 @@ class CachedSampler:
         size = settings.samples_per_prompt
         return [rollouts[start : start + size] for start in range(0, len(rollouts), size)]
 
-    async def _score(self, rollouts: list[Rollout]) -> None:
-        inputs = [reward_input(rollout.prompt, rollout.trajectory) for rollout in rollouts]
+    async def _score(self, groups: Groups) -> None:
+        context, rollouts = self._runtime.context, flatten(groups)
+        inputs = [context.reward_input(rollout.prompt, rollout.trajectory) for rollout in rollouts]
         cached = await asyncio.to_thread(self._cache.read_scores, inputs)
-
-        async def score(index: int, rollout: Rollout) -> Score:
-            if cached and not cached[index].error:
-                rollout.score = cached[index]
-            else:
-                rollout.score = await self._runtime.context.reward(rollout.prompt, rollout.trajectory)
-            return rollout.score
-
-        scores = await gather_or_cancel(score(index, rollout) for index, rollout in enumerate(rollouts))
+        for rollout, score in zip(rollouts, cached, strict=False):
+            rollout.score = score
+        await score_where(context, groups, lambda rollout: not cached or bool(rollout.score.error))
         require_a_score(rollouts, self._step)
+        scores = [rollout.score for rollout in rollouts]
         if scores != cached:
             await asyncio.to_thread(self._cache.write_scores, inputs, scores)

@@ -13,8 +13,8 @@ EPISODE_COUNTS = (
 )
 
 _ROLLOUT = (
-    *("reward/std", "reward/errors", "reward/timeouts", "reward/parts/*", "entropy"),
-    *("response_tokens/mean", "response_tokens/max", "truncated_fraction"),
+    *("reward/std", "reward/errors", "reward/timeouts", "reward/unscored", "reward/parts/*"),
+    *("entropy", "response_tokens/mean", "response_tokens/max", "truncated_fraction"),
     *EPISODE_COUNTS,
     *("episode/sequences", "episode/refused_calls"),
 )

@@ -1,0 +1,23 @@
+"""The fields of transformers' `TrainerState` that a reward function in TRL's signature can read."""
+
+import math
+from typing import Any
+
+from rlctl.config.recipe import Recipe
+
+
+def trainer_state(
+    recipe: Recipe, steps_done: int = 0, steps: int = 0, epochs_done: float = 0.0, epochs: float = 1.0
+) -> dict[str, Any]:
+    """Describe a run's progress. Like TRL, it counts optimizer steps. The defaults are for outside a run."""
+    updates = recipe.train.updates_per_step
+    return {
+        "global_step": steps_done * updates,
+        "max_steps": (steps or recipe.steps or 1) * updates,
+        "epoch": epochs_done,
+        "num_train_epochs": max(1, math.ceil(epochs)),
+        "logging_steps": updates,
+        "eval_steps": recipe.eval.every_steps * updates,
+        "is_local_process_zero": True,
+        "is_world_process_zero": True,
+    }
