@@ -37,6 +37,7 @@ nav:
           - guides/recipes.md
           - guides/data.md
           - guides/rewards.md
+          - guides/sampling.md
           - guides/tools.md
           - guides/agents.md
           - guides/sandbox.md

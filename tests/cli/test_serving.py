@@ -73,6 +73,7 @@ def test_a_checkpoint_is_served_under_a_private_key_across_a_restart(rlctl, fini
     with serving(rlctl, finished.id, env={"RLCTL_API_KEY": key}) as (process, run, client):
         assert client.api_key == key
         assert answer(client, temperature=0, max_tokens=64) == expected
+        assert answer(client, top_p=1e-6, max_tokens=64) == expected
         stream = client.chat.completions.create(
             model="any", messages=QUESTION, temperature=0, max_tokens=64, stream=True
         )

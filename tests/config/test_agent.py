@@ -31,6 +31,7 @@ def load(folder, *overrides, **tables):
         ({"algorithm": {"type": "sdpo"}}, "agent", ["sdpo", "grpo", "ppo", "rft", "distill", "eval"]),
         ({"algorithm": {"type": "rft", "method": "dpo"}}, "algorithm.method", ["agent"]),
         ({"plugin": {"path": "a.py", "step": "step"}}, "plugin.step", ["agent"]),
+        ({"rollout": {"stop": "END"}}, "rollout.stop", ["agent"]),
     ],
 )
 def test_a_recipe_that_could_not_run_its_agent_is_refused(tables, place, named, tmp_path):

@@ -33,6 +33,7 @@ def load(tmp_path):
         (f"{VLLM} rollout.memory_share=1", "rollout.memory_share", 1),
         (f"{VLLM} rollout.speculation=eagle3", "rollout.draft_model", "eagle3"),
         (f"{VLLM} rollout.temperature=0.005", "rollout.temperature", 0.01),
+        (f"{VLLM} rollout.speculation=ngram eval.min_p=0.1", "eval.min_p", "rollout.speculation"),
         (
             f"{SGLANG} rollout.speculation=eagle3 rollout.draft_model=a/c rollout.weight_transfer=storage",
             "rollout.weight_transfer",

@@ -27,11 +27,11 @@ def as_bits(completions):
     ]
 
 
-def spanning_strings(completions):
-    """From each completion, a string of two tokens that comes after its first five."""
+def spanning_strings(completions, start=5):
+    """From each completion, a string of two tokens from position `start` on."""
     decode, strings = make_tokenizer().decode, []
     for tokens in (completion.tokens for completion in completions):
-        pairs = (decode(tokens[start : start + 2]) for start in range(5, len(tokens) - 2))
+        pairs = (decode(tokens[at : at + 2]) for at in range(start, len(tokens) - 2))
         strings.append(next(pair for pair in pairs if pair.isascii()))
     return tuple(strings)
 

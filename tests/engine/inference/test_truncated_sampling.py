@@ -2,8 +2,10 @@
 
 import pytest
 import torch
+import transformers
 
 from rlctl.engine import devices
+from rlctl.engine.jobs import export
 from tests.support import local, reference
 from tests.support.local import ACCELERATORS, loaded_worker, sample_all
 from tests.support.models import load_plain, make_model
@@ -92,3 +94,15 @@ def test_evaluation_has_its_own_settings_and_takes_the_rest_from_rollout(tmp_pat
     assert result.metrics[1]["response_tokens/max"] == 4
     with refused("eval.max_response_tokens", 600, 512):
         local.stage(recipe, "eval.max_response_tokens=600")
+
+
+def test_a_run_resumes_bit_for_bit_and_its_export_samples_as_it_did(model, tmp_path):
+    rollout = SETTINGS | {"stop": list("aeiou")}
+    recipe = write_recipe(tmp_path, model, rollout=rollout, train={"steps": 2}, checkpoint={"every_steps": 1})
+    folder = local.stage(recipe)
+    unbroken = local.attempt(local.copy_of(folder))
+    assert local.attempt(folder, pause_after=1).state == "paused"
+    assert reference.distance(local.attempt(folder).tensors(2), unbroken.tensors(2)) == 0
+    export.run(str(folder.root), 2, str(tmp_path / "export"), None, {})
+    config = transformers.GenerationConfig.from_pretrained(tmp_path / "export")
+    assert {key: getattr(config, key) for key in SETTINGS} == SETTINGS

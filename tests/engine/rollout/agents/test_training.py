@@ -149,12 +149,15 @@ def test_an_evaluation_on_the_transformers_fallback_resumes_with_its_stored_epis
     }
     tables["rollout"] = dict.fromkeys(("prompts_per_step", "samples_per_prompt"))
     tables["rollout"]["max_batch_size"] = 3
+    tables["eval"] = {"max_response_tokens": 3}
     folder = local.stage(agent_recipe(tmp_path, model_of("gpt2"), BRANCHING, **tables))
     unbroken = local.attempt(local.copy_of(folder))
     assert local.attempt(folder, pause_after=1).state == "paused"
     assert local.attempt(folder).samples(0, eval=True) == unbroken.samples(0, eval=True)
     rewards = [sample.reward for sample in unbroken.samples(0, eval=True)]
     assert unbroken.metrics[0]["eval/reward"] == fmean(rewards) and len(rewards) == 6
+    segments = [segment for sample in unbroken.samples(0, eval=True) for segment in sample.segments]
+    assert max(len(segment.tokens) for segment in segments if segment.role == "model") == 3
 
 
 def test_a_run_whose_agents_all_crash_fails_with_the_agents_error(model, tmp_path):
