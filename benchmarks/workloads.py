@@ -57,6 +57,7 @@ class Workload:
     profiled_tokens: int = 0
     """If this is not 0, one more step is traced, whose completions have at most so many tokens."""
     lora_rank: int = 0
+    quantization: str = "none"
     beside_trl: bool = False
     settings: str = f"{_EXACT}\n{_NO_CHECKPOINT}"
 
@@ -96,6 +97,7 @@ class Workload:
         (folder / "reward.py").write_text(REWARD)
         recipe = f"""
             model.path = "model"
+            model.quantization = "{self.quantization}"
             data.train = "rows.jsonl"
             rollout.prompts_per_step = {self.prompts}
             rollout.samples_per_prompt = {self.samples}

@@ -43,10 +43,11 @@ def find_source(history: CheckpointHistory, which: str, *, later: bool) -> Sourc
         raise BadInput(place, "the run has no checkpoint", f"To wait for it, add --after {parent.id}.")
     else:
         history.choose_stored(stored, place, which)
-    if plan.source and plan.recipe.lora.rank:
-        cause = "its checkpoints hold an adapter for yet another run's weights"
+    if plan.checkpoints_need_start:
+        cause = "its checkpoints hold an adapter for the weights of yet another run or adapter"
         raise BadInput(place, cause, "Merge the two with `rlctl export`, and give that folder.")
-    return SourceRun(parent.id, parent.dir, which, plan.recipe.lora.model_dump(), plan.model.is_native)
+    kind = plan.checkpoint_kind
+    return SourceRun(parent.id, parent.dir, which, kind.lora, kind.is_native, kind.quantization)
 
 
 def register_dependency(child: RunFolder, source: SourceRun) -> None:

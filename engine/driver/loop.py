@@ -121,7 +121,7 @@ class TrainingLoop:
     async def prepare(self, workers_started: Awaitable[object], loss: str = "") -> None:
         """Load the models, and the newest intact checkpoint if there is one. `loss` is as in `Rewind`."""
         folder = self._folder
-        start = folder.start if self._plan.source else None
+        start = folder.start if self._plan.start_kind else None
         for name, model in {"model": self._plan.model, **self._plan.scorers}.items():
             files.require_unchanged(model, name)
         if start and not await asyncio.to_thread(checkpoints.verify, start):

@@ -15,7 +15,7 @@ from rlctl.config.keys import path_marker
 from rlctl.config.recipe import Recipe
 from rlctl.config.validate.rules import check_recipe
 from rlctl.engine.data import prompts
-from rlctl.engine.jobs import scorers
+from rlctl.engine.jobs import scorers, starting_model
 from rlctl.engine.jobs.fit import check_fit
 from rlctl.engine.jobs.inputs import open_splits, prepare, share_inputs
 from rlctl.engine.jobs.memory_plan import check_memory, memory_needed
@@ -78,6 +78,7 @@ def check(
         inputs = prepare(recipe, folder, splits, trial.schemas, source, notes)
     if recipe.plugin.step:  # it may make longer prompts than the data has, also in a fork that adds it
         inputs = msgspec.structs.replace(inputs, longest_prompt_tokens=recipe.data.max_prompt_tokens)
+    recipe, inputs = starting_model.resolve(recipe, inputs, notes)
     adapter = adapter_size(inputs.model, recipe.lora) if recipe.lora.rank else 0
     model = msgspec.structs.replace(
         inputs.model, shape=msgspec.structs.replace(inputs.model.shape, adapter=adapter)
@@ -97,7 +98,7 @@ def check(
         scorer_models = scorers.examine(recipe, inputs, folder, tokenizer, weights=True)
     if not origin and not source:
         if weights and model.revision:
-            model = files.fetch_weights(recipe.model.path, model)
+            model = files.fetch_weights(inputs.base_model or recipe.model.path, model)
         if weights or not model.revision:
             check_tensors(model)
 
@@ -153,6 +154,8 @@ def _versions(recipe: Recipe) -> dict[str, str]:
     names = ["torch", "transformers", "ray", "math-verify"]
     if recipe.lora.rank:
         names.append("peft")
+    if recipe.model.is_quantized:
+        names.append("bitsandbytes")
     libraries = {name: version(name) for name in names}
     return {"rlctl": rlctl.__version__, "python": platform.python_version(), **libraries}
 

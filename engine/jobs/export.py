@@ -63,19 +63,22 @@ def run(
 def _overlays(source: RunFolder, plan: Plan, step: int, adapter: bool) -> list[Overlay]:
     """Verify and return the checkpoints that make up the export. The starting model, step 0, needs none."""
     lora = plan.recipe.lora
-    checkpoint = Overlay(CheckpointFolder(source.checkpoints).path(step), lora, plan.model.is_native)
+    checkpoint = Overlay.of(CheckpointFolder(source.checkpoints).path(step), plan.checkpoint_kind)
     if adapter and not lora.rank:
         raise BadInput("--adapter", "the run trains all weights, and has no adapter", "Leave it out.")
     if adapter and step == 0 and not checkpoint.folder.exists():
         cause = "step 0 is the untrained starting model, and the run saved no adapter for it"
         raise BadInput("--adapter", cause, "Leave it out, or name another step.")
-    start = starting_overlays(plan, source.start if plan.source else None)
+    if adapter and plan.adapter and plan.checkpoints_need_start:
+        cause = "the run's adapter is for a model with another adapter merged, and no folder has that model"
+        raise BadInput("--adapter", cause, "Leave it out.")
+    start = starting_overlays(plan, source.start)
     if adapter:
         overlays = [checkpoint]
     elif step == 0:
         overlays = start
     else:
-        overlays = [*start, checkpoint] if lora.rank else [checkpoint]
+        overlays = [*start, checkpoint] if plan.checkpoints_need_start else [checkpoint]
     for overlay in overlays:
         if not verify(overlay.folder, WEIGHTS):
             raise RlctlError(
@@ -117,8 +120,14 @@ def _write_adapter(plan: Plan, checkpoint: Overlay, dtype: torch.dtype, folder: 
     prefixes = decoder_prefixes(model, original)
     adapter = Adapter(model, checkpoint.lora, is_native=checkpoint.is_native)
     factors = {name: factor.to(dtype) for name, factor in adapter.read(checkpoint.folder).items()}
-    revision = None if plan.source else plan.model.revision
-    adapter.save(factors, folder, plan.recipe.model.path, revision, prefixes)
+    adapter.save(factors, folder, *_base_model(plan), prefixes)
+
+
+def _base_model(plan: Plan) -> tuple[str, str | None]:
+    """Return the name and the hub revision of the model that the run's checkpoints apply to."""
+    if plan.start_kind and not plan.continues_adapter:
+        return plan.recipe.model.path, None
+    return plan.base_model or plan.recipe.model.path, plan.model.revision
 
 
 def _summary(plan: Plan, step: int) -> str:
@@ -126,6 +135,8 @@ def _summary(plan: Plan, step: int) -> str:
     base = f"`{plan.recipe.model.path}` (revision `{revision}`)"
     if plan.source:
         base = f"The weights of run `{plan.source.run}`, which descend from revision `{revision}`"
+    elif plan.adapter:
+        base = f"The adapter `{plan.recipe.model.path}` for `{plan.base_model}` (revision `{revision}`)"
     if step == 0:
         return f"{base}. This is step 0, the untrained starting model: no step of this run is in its weights."
     prompts = "tasks made from seeds" if plan.recipe.has_seeded_tasks else f"{plan.rows} prompts"
@@ -150,6 +161,20 @@ def _dequantisation(adapter: bool) -> str:
     return f"{text} These weights are not quantised."
 
 
+def _qlora(plan: Plan, adapter: bool) -> str:
+    model = plan.recipe.model
+    text = f"The adapter was trained over weights that bitsandbytes had quantised to {model.quantization}."
+    if not adapter:
+        return f"{text} It is merged into their dequantised values, and these weights are not quantised."
+    if quantization.stored_scheme(Path(plan.model.folder)):
+        return text
+    settings = "load_in_8bit=True"
+    if model.quantization == "nf4":
+        settings = f'load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype="{model.dtype}"'
+    arguments = f'dtype="{model.dtype}", quantization_config=BitsAndBytesConfig({settings})'
+    return f"{text} For the same weights, load the base model with `{arguments}`."
+
+
 def _results_table(results: dict[str, dict[str, float]]) -> str:
     lines = [f"| Metric | {' | '.join(results)} |", "|---" * (1 + len(results)) + "|"]
     for name in sorted({name for column in results.values() for name in column}):
@@ -168,12 +193,15 @@ def _card(
     has_template: bool,
 ) -> str:
     header = ["---", f"library_name: {'peft' if adapter else 'transformers'}"]
-    if plan.model.revision and not plan.source:
-        header.append(f"base_model: {json.dumps(plan.recipe.model.path)}")
+    base, revision = _base_model(plan)
+    if revision:
+        header.append(f"base_model: {json.dumps(base)}")
     header += [f"tags: [rlctl, {plan.recipe.algorithm.type}]", "---", f"# {plan.name}"]
     blocks = ["\n".join(header), _summary(plan, step), _prompting(plan, has_template)]
     if quantization.is_mxfp4(Path(plan.model.folder)):
         blocks.append(_dequantisation(adapter))
+    if plan.quantization and (step or adapter):
+        blocks.append(_qlora(plan, adapter))
     blocks += ["## Results", _results_table(results)]
 
     sections: dict[str, object] = {"Data (SHA-256)": plan.data_sha256, "Recipe": shareable(plan.recipe_table)}

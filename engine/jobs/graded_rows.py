@@ -13,7 +13,7 @@ from rlctl.engine.data import columns, origins
 from rlctl.engine.data.readers import reader
 from rlctl.engine.data.readers.rows import DataSource, Row
 from rlctl.engine.data.sources import resolve
-from rlctl.engine.models import files
+from rlctl.engine.models import files, starting_files
 from rlctl.engine.rewards.trainer_state import trainer_state
 from rlctl.engine.rewards.trl_form import with_response_in_trl_form
 from rlctl.errors import BadInput, describe
@@ -117,7 +117,7 @@ def _tokenizer_if_needed(recipe: Recipe, signatures: Sequence[Signature]) -> Any
     may_count = recipe.model.path.startswith("/") and any(signature.is_trl for signature in signatures)
     if not (counters or may_count):
         return None
-    return files.load_tokenizer(files.locate(recipe.model)[0], recipe.model.trust_remote_code)
+    return files.load_tokenizer(starting_files.locate(recipe.model).tokenizer, recipe.model.trust_remote_code)
 
 
 def read_groups(recipe: Recipe, file: str, signatures: Sequence[Signature]) -> list[list[RewardInput]]:

@@ -24,12 +24,12 @@ from rlctl.engine.data.readers.rows import DataSource
 from rlctl.engine.data.seeded import SeededSplit
 from rlctl.engine.data.selfplay.prompts import proposer_prompt, solver_prompt
 from rlctl.engine.data.sources import resolve
-from rlctl.engine.models import files
+from rlctl.engine.models import files, starting_files
 from rlctl.engine.models.chat_template import trained_tokenizer
 from rlctl.engine.models.model_info import inspected_again, read_model_info
 from rlctl.errors import BadInput, describe
 from rlctl.run import tasks
-from rlctl.run.checkpoints import link_or_copy
+from rlctl.run.checkpoints import link_checkpoint, link_or_copy
 from rlctl.run.folder import RunFolder
 from rlctl.run.plan import DroppedRows, Inputs, Plan, SourceRun, Span
 
@@ -62,7 +62,10 @@ def share_inputs(origin: RunFolder, folder: RunFolder) -> Plan:
         if path.exists():
             link_or_copy(path, folder.root / path.name)
     shutil.copytree(origin.tokenizer, folder.tokenizer, copy_function=link_or_copy)
-    return Plan.read(origin.plan)
+    plan = Plan.read(origin.plan)
+    if plan.adapter:
+        link_checkpoint(origin.start, folder.start)
+    return plan
 
 
 def prepare(
@@ -83,13 +86,21 @@ def prepare(
             raise BadInput("model.trust_remote_code", cause, "Set it to true here too.")
         tokenizer = trained_tokenizer(parent.tokenizer, parent_plan, trusted)
     else:
-        model_folder, revision = files.locate(recipe.model)
-        tokenizer = files.load_tokenizer(model_folder, trusted)
+        start = starting_files.locate(recipe.model)
+        tokenizer = files.load_tokenizer(start.tokenizer, trusted)
     adopt_template(tokenizer, recipe.data)
+    adapter, base_model = None, ""
     if source:
         model = inspected_again(parent_plan.model)
+        base_model = parent_plan.base_model or parent_plan.recipe.model.path
     else:
-        model = read_model_info(model_folder, revision, tokenizer, trusted)
+        model = read_model_info(start.folder, start.revision, tokenizer, trusted)
+        if start.adapter:
+            from rlctl.engine.models.peft_adapter import import_adapter  # it brings in torch
+
+            adapter, base_model = import_adapter(start.adapter, model, folder.start, "model.base"), start.name
+            if files.read_json(start.adapter / starting_files.ADAPTER_CONFIG).get("lora_dropout"):
+                notes.append("model.path: the adapter's lora_dropout has no effect, since dropout is off")
     now = datetime.now().isoformat(timespec="seconds")
     render = Renderer(tokenizer, recipe, model.stop_tokens, now)
     if recipe.plays_episodes:
@@ -152,6 +163,8 @@ def prepare(
         longest_prompt_tokens=longest_prompt,
         model=model,
         source=source,
+        adapter=adapter,
+        base_model=base_model,
         data_sha256={file.name: reader.sha256(file) for file in data_files},
         rendered_at=now,
         tools=[schema["function"]["name"] for schema in schemas],

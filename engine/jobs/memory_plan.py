@@ -11,10 +11,11 @@ import msgspec
 
 from rlctl.config.recipe import Recipe
 from rlctl.config.schema.engine import Engine
+from rlctl.engine.jobs.starting_model import why_not_quantised
 from rlctl.engine.models import memory_estimate
 from rlctl.engine.models.model_info import adapter_size
 from rlctl.errors import BadInput
-from rlctl.run.plan import ModelInfo
+from rlctl.run.plan import ModelInfo, ModelShape
 from rlctl.system import machine
 from rlctl.text.display import size
 
@@ -66,6 +67,8 @@ def memory_needed(
     for name, pool in recipe.pools.items():
         pool_model = scorers.get(name, model)
         weights = pool_model.shape.parameters * memory_estimate.value_bytes(recipe)
+        if name == "policy":
+            weights = memory_estimate.policy_bytes(shape, recipe)
         kv_cache = memory_estimate.cache_bytes(pool_model.shape, recipe, sequence)
         devices = pool.devices_per_worker if isinstance(pool, Engine) else 1
         needs[_table(name)] = (weights + kv_cache) // devices
@@ -130,7 +133,7 @@ def check_memory(
                 "resources",
                 f"the run does not fit ({need.memory} memory: {size(need.needed)} needed {need.purpose}, "
                 f"{size(need.available)} available)",
-                _advice(recipe, name, needs_of),
+                _advice(recipe, shape, name, needs_of),
             )
     checkpoint = memory_estimate.checkpoint_bytes(shape, recipe, full=True) // recipe.resources.nodes
     peak = (needs.get("host") or needs["all"]).needed + checkpoint
@@ -142,12 +145,14 @@ def check_memory(
     return []
 
 
-def _advice(recipe: Recipe, name: str, needs_of: Callable[[Recipe], dict[str, Need]]) -> str:
+def _advice(
+    recipe: Recipe, shape: ModelShape, name: str, needs_of: Callable[[Recipe], dict[str, Need]]
+) -> str:
     """List the changes that are enough alone, and those that reduce the shortage and worsen no other."""
     before = needs_of(recipe)
     enough: dict[str, str] = {}
     partial: dict[str, str] = {}
-    for key, value, remark in _changes(recipe):
+    for key, value, remark in _changes(recipe, shape):
         after = needs_of(_with_value(recipe, key, value))
         short = after[name].short if name in after else 0
         worsens_another = any(
@@ -171,7 +176,7 @@ def _advice(recipe: Recipe, name: str, needs_of: Callable[[Recipe], dict[str, Ne
     return " ".join(sentences)
 
 
-def _changes(recipe: Recipe) -> Iterator[Change]:
+def _changes(recipe: Recipe, shape: ModelShape) -> Iterator[Change]:
     """Yield the changes that may save memory. The values of one key go from mild to strong."""
     train = recipe.train
     trainers = recipe.resources.devices_per_node
@@ -181,7 +186,8 @@ def _changes(recipe: Recipe) -> Iterator[Change]:
         elif not recipe.lora.targets:
             yield Change("lora.targets", _ATTENTION_TARGETS)
         for added in _OFFLOADS:
-            yield Change("train.offload", list(dict.fromkeys([*train.offload, *added])))
+            if "parameters" not in added or not recipe.model.is_quantized:
+                yield Change("train.offload", list(dict.fromkeys([*train.offload, *added])))
         for dropped in train.offload:
             yield Change("train.offload", [part for part in train.offload if part != dropped])
         if recipe.model.dtype == "bfloat16" and train.lr >= _LOWEST_BFLOAT16_LR:
@@ -193,6 +199,8 @@ def _changes(recipe: Recipe) -> Iterator[Change]:
         for factor in (2, 4, 8):
             yield Change("resources.nodes", recipe.resources.nodes * factor)
     yield Change("model.dtype", "bfloat16")
+    if not why_not_quantised(recipe, shape):
+        yield Change("model.quantization", "nf4")
     rollout = {"rollout": recipe.rollout} if recipe.generates else {}
     for name, pool in (rollout | recipe.scorers).items():
         if not pool.devices_per_node:

@@ -114,7 +114,9 @@ def _require_something_to_learn(recipe: Recipe, inputs: Inputs, teachers: list[M
         on_disk = any(Path(policy.folder).glob("model*.safetensors"))
         return teacher.folder == policy.folder or (on_disk and teacher.fingerprint == policy.fingerprint)
 
-    learns_only_from_teachers = teachers and not recipe.algorithm.needs_reward(recipe) and not inputs.source
+    learns_only_from_teachers = (
+        teachers and not recipe.algorithm.needs_reward(recipe) and not inputs.start_kind
+    )
     if learns_only_from_teachers and recipe.rollout.temperature == 1 and all(map(is_the_policy, teachers)):
         raise BadInput(
             "teacher.0.path",

@@ -14,7 +14,8 @@ from rlctl.engine.jobs.fit import check_device
 from rlctl.engine.jobs.memory_plan import check_memory, memory_needed
 from rlctl.engine.jobs.servers import check_servers
 from rlctl.engine.jobs.speculation import check_speculation
-from rlctl.engine.models import files, memory_estimate
+from rlctl.engine.jobs.starting_model import resolve_quantization
+from rlctl.engine.models import files, memory_estimate, starting_files
 from rlctl.engine.models.model_info import check_tensors, inspected_again, read_model_info
 from rlctl.errors import BadInput
 from rlctl.run.folder import RunFolder
@@ -54,7 +55,13 @@ def run(
         tokenizer = files.load_tokenizer(RunFolder(Path(parent)).tokenizer, model.trusted)
         adopt_template(tokenizer, settings.data)
     else:
-        model, tokenizer = _open_model(settings, Path(adapter) if adapter else None)
+        start = starting_files.locate(settings.model)
+        if adapter:
+            start = start._replace(adapter=Path(adapter))
+        tokenizer = files.load_tokenizer(start.tokenizer, settings.model.trust_remote_code)
+        adopt_template(tokenizer, settings.data)
+        model = read_model_info(start.folder, start.revision, tokenizer, settings.model.trust_remote_code)
+    resolve_quantization(settings, model, endpoint.checkpoints[-1] if endpoint.checkpoints else None)
     now = datetime.now().isoformat(timespec="seconds")
     # Only a run with tools has stored the format that it was trained in.
     tool_format = trained.tool_format if trained and trained.recipe.plays_episodes else ""
@@ -71,12 +78,13 @@ def run(
     if here:
         check_memory(settings, model, {}, context)
     if not trained:
-        model = files.fetch_weights(settings.model.path, model) if model.revision else model
+        model = files.fetch_weights(start.name, model) if model.revision else model
         check_tensors(model)
-    if adapter:
+    if not trained and start.adapter:
         from rlctl.engine.models.peft_adapter import import_adapter  # it brings in torch
 
-        checkpoint = import_adapter(Path(adapter), model, target.served_checkpoint(0))
+        base_key = "model.path" if adapter else "model.base"
+        checkpoint = import_adapter(start.adapter, model, target.served_checkpoint(0), base_key)
         endpoint = msgspec.structs.replace(endpoint, checkpoints=[checkpoint])
     tokenizer.save_pretrained(target.tokenizer)
     memory = memory_needed(settings, model, {}, context)
@@ -114,16 +122,6 @@ def run(
     return plan
 
 
-def _open_model(recipe: Recipe, adapter: Path | None) -> tuple[ModelInfo, Any]:
-    """Return a model's info and tokenizer. An adapter's own tokenizer has the template that it learned."""
-    trusted = recipe.model.trust_remote_code
-    folder, revision = files.locate(recipe.model)
-    has_tokenizer = adapter and (adapter / "tokenizer_config.json").exists()
-    tokenizer = files.load_tokenizer(adapter if adapter and has_tokenizer else folder, trusted)
-    adopt_template(tokenizer, recipe.data)
-    return read_model_info(folder, revision, tokenizer, trusted), tokenizer
-
-
 def _context_tokens(recipe: Recipe, model: ModelInfo, here: bool, notes: list[str]) -> int:
     """Return the model's own context length, halved until one such sequence can be prefilled and cached."""
     shape, accelerator, rollout = model.shape, recipe.resources.accelerator, recipe.rollout
@@ -132,7 +130,7 @@ def _context_tokens(recipe: Recipe, model: ModelInfo, here: bool, notes: list[st
         device //= recipe.workers_per_node
     if rollout.is_server:
         device = int(device * rollout.resolved_memory_share * rollout.tensor_parallel)
-    spare = _SPARE_FRACTION[accelerator] * (device - shape.parameters * memory_estimate.value_bytes(recipe))
+    spare = _SPARE_FRACTION[accelerator] * (device - memory_estimate.policy_bytes(shape, recipe))
 
     def fits(tokens: int) -> bool:
         if not device:

@@ -4,6 +4,7 @@ The output comes from the merged weights, as in the sampler. The gradient comes 
 gradient of a weight's size is ever allocated.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -27,18 +28,20 @@ class _LoraMatmul(torch.autograd.Function):
         rows: Tensor,
         merged: tuple[list[Tensor], list[Tensor], bool],
         scales: list[float | None],
+        dequantise: Callable[[], list[Tensor]] | None,
         *parameters: Tensor,
     ) -> Tensor:
-        ctx.save_for_backward(rows, *parameters)
-        ctx.scales = scales
+        ctx.save_for_backward(rows if parameters else None, *parameters)
+        ctx.scales, ctx.dequantise = scales, dequantise
         return matmul(rows, *merged)
 
     @staticmethod
     @split_k()
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
         rows, *parameters = ctx.saved_tensors
-        weights = parameters[: len(ctx.scales)]
-        factors = iter(parameters[len(ctx.scales) :])
+        saved_weights = 0 if ctx.dequantise else len(ctx.scales)
+        weights = ctx.dequantise() if ctx.dequantise else parameters[:saved_weights]
+        factors = iter(parameters[saved_weights:])
         grad_rows = grad_out @ concat(weights) if ctx.needs_input_grad[0] else None
         grad_factors: list[Tensor] = []
         sizes = [len(weight) for weight in weights]
@@ -49,7 +52,7 @@ class _LoraMatmul(torch.autograd.Function):
                 grad_factors += [grad_low_rank.T @ rows, grad_part.T @ (rows @ lora_a.T).mul_(scale)]
                 if grad_rows is not None:
                     grad_rows.addmm_(grad_low_rank, lora_a)
-        return grad_rows, None, None, *[None] * len(weights), *grad_factors
+        return grad_rows, None, None, None, *[None] * saved_weights, *grad_factors
 
 
 def lora_matmul(
@@ -57,10 +60,14 @@ def lora_matmul(
     tiled: bool,
     merged: list[Tensor],
     biases: list[Tensor],
-    weights: list[Tensor],
+    weights: list[Tensor] | Callable[[], list[Tensor]],
     updates: list[LoraFactors | None],
 ) -> Tensor:
-    """Multiply by `merged`, the weights plus their updates. The backward pass does not keep `merged`."""
+    """Multiply by `merged`, the weights plus their updates. The backward pass does not keep `merged`.
+
+    Quantised `weights` are given as a function that dequantises them, which the backward pass calls.
+    """
     factors = [factor for update in updates if update for factor in (update.lora_a, update.lora_b)]
     scales = [update.scale if update else None for update in updates]
-    return _LoraMatmul.apply(rows, (merged, biases, tiled), scales, *weights, *factors)  # type: ignore[no-untyped-call, no-any-return]
+    dequantise, saved = (weights, []) if callable(weights) else (None, weights)
+    return _LoraMatmul.apply(rows, (merged, biases, tiled), scales, dequantise, *saved, *factors)  # type: ignore[no-untyped-call, no-any-return]

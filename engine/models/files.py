@@ -29,17 +29,27 @@ CLASS_VARIABLES = ("TRANSFORMERS_", "USE_")
 
 def locate(model: Model | Teacher | ModelReward) -> tuple[Path, str | None]:
     """Return the model's folder and revision. A Hub model is downloaded, except for its weights."""
+    folder, revision = find(model)
+    require_model(folder, revision)
+    return folder, revision
+
+
+def find(model: Model | Teacher | ModelReward) -> tuple[Path, str | None]:
+    """Do as `locate` does, whatever the folder holds."""
     if model.path.startswith("run:"):
         raise BadInput("model.path", "a run cannot be named here", "Export it, and give the folder.")
     local = model.path.startswith("/")
     trusted = not isinstance(model, ModelReward) and model.trust_remote_code
     folder = Path(model.path) if local else download(model.path, model.revision, [], code=trusted)
+    return folder, None if local else folder.name
+
+
+def require_model(folder: Path, revision: str | None) -> None:
     if not (folder / "config.json").is_file():
         cause = "has no config.json" if folder.is_dir() else "is not a folder"
         raise BadInput("model.path", f"{folder} {cause}", "Give a folder that `save_pretrained` wrote.")
-    if local:
+    if not revision:
         stored_shapes(folder)
-    return folder, None if local else folder.name
 
 
 def fetch_weights(name: str, model: ModelInfo) -> ModelInfo:

@@ -1,6 +1,6 @@
 """A transformers model as the trainer and the sampler use it: hidden states first, then logits in chunks."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -29,6 +29,7 @@ from rlctl.engine.models.layers.decoder_layer import DecoderLayer
 from rlctl.engine.models.lora import Adapter, LoraProjection, base_name
 from rlctl.engine.models.meta_model import with_meta_parameters
 from rlctl.engine.models.prefix_tree import PrefixTree, PrefixTreeBackend
+from rlctl.engine.models.quantised_layers import QuantisedProjection, replace_layers
 from rlctl.engine.models.teacher_outputs import LmHead, LogitScaling, TeacherOutputs
 from rlctl.errors import RlctlError
 from rlctl.run.plan import ModelInfo
@@ -63,11 +64,20 @@ class LanguageModel(nn.Module):
     """
 
     def __init__(
-        self, info: ModelInfo, device: Device, dtype: str, *, exact: bool, lora: Lora | None = None
+        self,
+        info: ModelInfo,
+        device: Device,
+        dtype: str,
+        *,
+        exact: bool,
+        lora: Lora | None = None,
+        quantised: Collection[str] = (),
     ) -> None:
         super().__init__()
         self.hf = with_meta_parameters(info)
         self.adapter = Adapter(self.hf, lora, is_native=info.is_native) if lora and lora.rank else None
+        self.quantised = replace_layers(self.hf, quantised, getattr(torch, dtype)) if quantised else {}
+        """The quantised layers, by the names of their weights, which are not among the parameters."""
         self.hf.generation_config = GenerationConfig()  # the model's top-k or penalties would be off-policy
         self.shape = info.shape
         self.is_native = info.is_native
@@ -89,7 +99,10 @@ class LanguageModel(nn.Module):
         architecture = ARCHITECTURES[self.hf.config.model_type]
         config, decoder = self.hf.config.get_text_config(), self.hf.get_decoder()
         norms = NormSettings(config.rms_norm_eps, architecture.norm_offset)
-        builder = PartBuilder(self.kernels, norms, LoraProjection if self.adapter else Projection)
+        projection_class = LoraProjection if self.adapter else Projection
+        builder = PartBuilder(
+            self.kernels, norms, QuantisedProjection if self.quantised else projection_class
+        )
         self.layer_specs = architecture.layer_specs(config)
         mixers = (spec.mixer for spec in self.layer_specs)
         self._ropes = {mixer.rope for mixer in mixers if isinstance(mixer, Attention) and mixer.rope}

@@ -43,7 +43,7 @@ def _merged_weight(layer: Any) -> Tensor:
     return torch.baddbmm(weight, left, right, alpha=scale)
 
 
-def _moe_parameters(model: nn.Module) -> list[str]:
+def moe_parameters(model: nn.Module) -> list[str]:
     """Name the weights of the experts and the routers, which transformers does not keep in linear layers."""
     names = []
     for path, module in model.named_modules():
@@ -63,17 +63,17 @@ def _ends_with(name: str, ending: str) -> bool:
     return f".{name}".endswith(f".{ending}")
 
 
-def _peft_targets(moe_parameters: list[str], targets: list[str]) -> dict[str, Any]:
+def _peft_targets(moe_names: list[str], targets: list[str]) -> dict[str, Any]:
     """Return peft's settings for the targets. By itself, peft finds the experts of a few families only."""
     if not targets:
-        endings = {".".join(name.split(".")[-2:]) for name in moe_parameters}
+        endings = {".".join(name.split(".")[-2:]) for name in moe_names}
         return {"target_modules": "all-linear", "target_parameters": sorted(endings) or None}
     modules, endings = [], set()
     for target in targets:
         matching = {
             ending
             for ending in _parameter_endings(target)
-            if any(_ends_with(name, ending) for name in moe_parameters)
+            if any(_ends_with(name, ending) for name in moe_names)
         }
         endings |= matching
         if f"{target}.weight" not in matching:  # peft refuses a router as a module
@@ -113,18 +113,24 @@ class Adapter:
             for name, module in model.named_modules()
             if isinstance(module, nn.Linear | Conv1D) and module not in embeddings
         }
-        moe_parameters = _moe_parameters(model) if is_native else []
-        linear_names |= {name.removesuffix(".weight").rpartition(".")[2] for name in moe_parameters}
+        moe_names = moe_parameters(model) if is_native else []
+        linear_names |= {name.removesuffix(".weight").rpartition(".")[2] for name in moe_names}
         fix = f"Leave it out to adapt them all, or choose among: {', '.join(sorted(linear_names))}."
         config = peft.LoraConfig(
             task_type="CAUSAL_LM",
             r=settings.rank,
-            lora_alpha=settings.alpha,
-            **_peft_targets(moe_parameters, settings.targets),
+            lora_alpha=int(settings.alpha) if settings.alpha % 1 == 0 else settings.alpha,  # type: ignore[arg-type]
+            use_rslora=settings.rslora,
+            rank_pattern=dict(settings.rank_pattern),
+            alpha_pattern=dict(settings.alpha_pattern),
+            **_peft_targets(moe_names, settings.targets),
         )
         try:
             with warnings.catch_warnings(action="ignore"):  # peft warns of settings that it corrects itself
                 self._peft = peft.get_peft_model(model, config, low_cpu_mem_usage=True)
+        except re.error as error:
+            cause = f"the pattern {error.pattern!r:.200} is not a regular expression ({error.msg})"
+            raise BadInput("lora", cause, "Fix it in lora.rank_pattern or lora.alpha_pattern.") from None
         except ValueError as error:
             raise BadInput("lora.targets", f"peft refuses them ({describe(error)[:200]})", fix) from None
 
@@ -229,7 +235,7 @@ class Adapter:
             save_file(saved | renamed, path, metadata={"format": "pt"})
 
 
-def _active_factors(layer: Any) -> LoraFactors | None:
+def active_factors(layer: Any) -> LoraFactors | None:
     if getattr(layer, "disable_adapters", True):
         return None
     name = _ADAPTER_NAME
@@ -241,7 +247,7 @@ class LoraProjection(Projection):
 
     def __call__(self, rows: Tensor) -> Tensor:
         layers: tuple[Any, ...] = self._layers
-        updates = [_active_factors(layer) for layer in layers]
+        updates = [active_factors(layer) for layer in layers]
         if not any(updates):
             return super().__call__(rows)
         with torch.no_grad():

@@ -23,6 +23,9 @@ _SMALLEST_BUCKET_MIB = 32  # a larger tensor goes alone, so a smaller bucket wou
 MAX_CORRECTIONS_FRACTION = 1 / 8
 """The device memory for undoing the merge of a weight's LoRA update, as a fraction of the weight's own."""
 _USABLE_FRACTION = 0.7  # the rest is for logits, the allocator and the error of these estimates
+_QUANTISED_BYTES = {"nf4": 1 / 2 + 4 / 64, "int8": 1.0}  # NF4 has a float32 scale for each 64 weights
+_QLORA_DEVICE_BYTES = 16 * 2**30
+"""A quantised run leaves a larger device's other memory free, unless its weights take half of this much."""
 _MATMUL_CACHE_FRACTION = 0.15  # this comes out of that rest
 
 
@@ -37,6 +40,23 @@ class MemorySettings(msgspec.Struct, frozen=True):
 
 def value_bytes(recipe: Recipe) -> int:
     return 2 if recipe.model.dtype == "bfloat16" else 4
+
+
+def _unquantised_bytes(shape: ModelShape, recipe: Recipe) -> int:
+    return (shape.parameters - (shape.quantisable if recipe.model.is_quantized else 0)) * value_bytes(recipe)
+
+
+def _quantised_bytes(shape: ModelShape, recipe: Recipe) -> int:
+    """Return the bytes of a device's one copy of the quantised weights, and of a dequantised projection."""
+    if not recipe.model.is_quantized:
+        return 0
+    largest_projection = 2 * shape.intermediate * shape.hidden * value_bytes(recipe)
+    return int(shape.quantisable * _QUANTISED_BYTES[recipe.model.quantization]) + largest_projection
+
+
+def policy_bytes(shape: ModelShape, recipe: Recipe) -> int:
+    """Return the bytes of a policy that only samples."""
+    return _unquantised_bytes(shape, recipe) + _quantised_bytes(shape, recipe)
 
 
 def weight_copies(recipe: Recipe) -> list[str]:
@@ -65,6 +85,11 @@ def holds_reference(recipe: Recipe) -> bool:
 def is_sharded(recipe: Recipe) -> bool:
     """Return whether FSDP holds the weights. It also does on one rank, to fetch offloaded layers in turn."""
     return recipe.algorithm.trains and (recipe.resources.ranks > 1 or "parameters" in recipe.train.offload)
+
+
+def _merges_in_place(recipe: Recipe) -> bool:
+    shares_a_module = recipe.is_colocated and not is_sharded(recipe)
+    return bool(recipe.lora.rank) and shares_a_module and not recipe.model.is_quantized
 
 
 def _trained_models(recipe: Recipe) -> int:
@@ -99,7 +124,7 @@ def resident_memory(shape: ModelShape, recipe: Recipe, scorers: Mapping[str, Mod
     ranks, sharded = recipe.resources.ranks, is_sharded(recipe)
     value, master = value_bytes(recipe), _master_bytes(recipe)
     models, trained = _trained_models(recipe), _trained_parameters(shape, recipe)
-    model_bytes = shape.parameters * value
+    model_bytes = _unquantised_bytes(shape, recipe)
 
     # The ranks shard these.
     frozen = models * model_bytes if recipe.lora.rank else 0
@@ -129,7 +154,7 @@ def resident_memory(shape: ModelShape, recipe: Recipe, scorers: Mapping[str, Mod
     experts = _expert_weights(shape) * value if models else 0
 
     # Offloading moves some of all that to the host.
-    device = compute_copies + reward_models
+    device = compute_copies + reward_models + _quantised_bytes(shape, recipe)
     host = warmup_reference
     offloads_parameters = "parameters" in recipe.train.offload
     if offloads_parameters:
@@ -140,7 +165,7 @@ def resident_memory(shape: ModelShape, recipe: Recipe, scorers: Mapping[str, Mod
         host += moments
     else:
         device += moments
-    if recipe.lora.rank and recipe.is_colocated and not sharded:
+    if _merges_in_place(recipe):
         host += model_bytes  # the base weights, once the merged update is too large to subtract
     parked = inference_models if offloads_parameters and recipe.rollout.is_server else 0
     return ResidentMemory(
@@ -202,7 +227,7 @@ def offloaded_bytes(shape: ModelShape, recipe: Recipe, checkpointing: bool) -> i
 
 def merging_bytes(shape: ModelShape, recipe: Recipe) -> int:
     """Return the most device memory that merging a LoRA adapter for sampling, and undoing that, can take."""
-    if not (recipe.lora.rank and recipe.is_colocated) or is_sharded(recipe):
+    if not _merges_in_place(recipe):
         return 0
     corrections = int(MAX_CORRECTIONS_FRACTION * shape.parameters)
     return (corrections + shape.adapter + 2 * _expert_weights(shape)) * value_bytes(recipe)
@@ -236,6 +261,9 @@ def choose_memory_settings(plan: Plan, recipe: Recipe, device_bytes: int) -> Mem
     resident = resident_memory(shape, recipe, plan.scorers)
     if resources.accelerator == "cpu":
         device_bytes = device_bytes // recipe.workers_per_node - resident.host
+    if recipe.model.is_quantized:
+        sequence = plan.longest_sequence * activation_bytes(shape, recipe, True)
+        device_bytes = min(device_bytes, max(_QLORA_DEVICE_BYTES, 2 * (resident.device + sequence)))
     budget = max(0, int(_USABLE_FRACTION * (device_bytes - resident.device)))
     longest = plan.longest_sequence
 

@@ -29,8 +29,10 @@ class _SkipMetaInit(TorchFunctionMode):
 
 
 def _build(folder: Path, trusted: bool, auto_class: Any) -> Any:
-    if auto_class or not quantization.is_mxfp4(folder):  # transformers itself loads a reward model
+    if auto_class:  # transformers itself loads a reward model
         quantization.require_unquantised(folder)
+    else:
+        quantization.require_readable(folder)
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=trusted)
         vars(config).pop(quantization.CONFIG_KEY, None)  # the module holds dequantised weights

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from rlctl.config.schema.lora import Lora
-from rlctl.engine.models import files, library_internals
+from rlctl.engine.models import files, library_internals, quantization
 from rlctl.engine.models.architectures.registry import ARCHITECTURES
 from rlctl.run.plan import ModelInfo, ModelShape
 from rlctl.system import probe_cache
@@ -92,6 +92,8 @@ def _inspect(folder: Path, trusted: bool, kind: Any) -> Any:
         head_dim=getattr(text, "head_dim", None) or text.hidden_size // heads,
         vocabulary=text.vocab_size,
         in_use=max(0, _count_parameters(model) - sum(layer_sizes)) + sum(layer_sizes[-2:]),
+        quantisable=quantization.count_quantisable(model, folder),
+        has_experts=any(hasattr(module, "is_transposed") for module in model.modules()),
     )
     obstacle = _why_not_native(model)
     path_reason = obstacle

@@ -1,4 +1,4 @@
-"""Reads a LoRA adapter in peft's format, and stores it as a checkpoint that a worker merges as it loads."""
+"""Reads a LoRA adapter in peft's format, and stores it as a checkpoint with a `[lora]` table."""
 
 from pathlib import Path
 from typing import Any
@@ -11,44 +11,55 @@ from transformers.pytorch_utils import Conv1D
 from rlctl.config.schema.lora import Lora
 from rlctl.engine.models import shards
 from rlctl.engine.models.files import read_json
-from rlctl.engine.models.lora import Adapter
+from rlctl.engine.models.lora import Adapter, moe_parameters
 from rlctl.engine.models.meta_model import decoder_prefixes, meta_model
+from rlctl.engine.models.starting_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from rlctl.errors import BadInput, describe
 from rlctl.run import checkpoints
-from rlctl.run.plan import ModelInfo, ServedCheckpoint
+from rlctl.run.plan import CheckpointKind, ModelInfo
 
-_VARIANTS = ("use_dora", "rank_pattern", "alpha_pattern", "layer_replication", "alora_invocation_tokens")
+_VARIANTS = (
+    *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "layer_replication", "alora_invocation_tokens"),
+    *("trainable_token_indices", "modules_to_save", "arrow_config", "kasa_config", "monteclora_config"),
+)
 _PLAIN_INITIALIZATIONS = (True, False, "gaussian", "eva", "orthogonal")
 """The others, such as PiSSA, change the base model's weights too."""
-_FIX = "Merge it into its base model with peft's `merge_and_unload`, and serve that model."
+_FIX = "Merge it into its base model with peft's `merge_and_unload`, and use that model."
 
 
-def import_adapter(folder: Path, base: ModelInfo, target: Path) -> ServedCheckpoint:
-    """Write the adapter as the checkpoint `target`. An adapter that would be merged wrongly is refused."""
-    config = read_json(folder / "adapter_config.json")
+def import_adapter(folder: Path, base: ModelInfo, target: Path, base_key: str) -> CheckpointKind:
+    """Write the adapter as the checkpoint `target`. An adapter that would compute otherwise is refused.
+
+    `base_key` is the key with which the user can name another base model.
+    """
+    config = read_json(folder / ADAPTER_CONFIG)
     _require_plain_lora(folder, config)
     model = meta_model(Path(base.folder), base.trusted)
     stored = _read_factors(folder, decoder_prefixes(model, Path(base.folder)))
-    linear = {path for path, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D)}
-    parameters = [name.removesuffix(".weight") for name in config.get("target_parameters") or ()]
-    layers = {name.partition(".lora_")[0] for name in stored} & linear
     try:
-        rank, alpha = int(config["r"]), float(config["lora_alpha"])
-        lora = Lora(rank=rank, alpha=max(1, round(alpha)), targets=[*sorted(layers), *parameters])
+        parameters = [name.removesuffix(".weight") for name in config.get("target_parameters") or ()]
+        lora = Lora(
+            rank=config["r"],
+            alpha=config["lora_alpha"],
+            targets=[*_linear_targets(model, stored), *sorted(parameters)],
+            rslora=bool(config.get("use_rslora")),
+            rank_pattern=config.get("rank_pattern") or {},
+            alpha_pattern=config.get("alpha_pattern") or {},
+        )
+        is_native = base.is_native or bool(parameters)
         with torch.device("meta"):  # peft would otherwise allocate each factor for a moment
-            adapter = Adapter(model, lora, is_native=bool(parameters))
-    except (KeyError, TypeError, ValueError, BadInput) as error:
+            adapter = Adapter(model, lora, is_native=is_native)
+    except (AttributeError, KeyError, TypeError, ValueError, BadInput) as error:
         cause = error.cause if isinstance(error, BadInput) else describe(error)
         raise BadInput(str(folder), f"the adapter cannot be applied ({cause:.300})", _FIX) from None
-    correction = alpha / lora.alpha * (rank**0.5 if config.get("use_rslora") else 1)
 
     factors = {}
     for name, expected in adapter.parameters().items():
         factor = stored.pop(name.replace(".default.", "."), None)
         if factor is None or factor.shape != expected.shape:
             cause = f"it has no tensor of shape {list(expected.shape)} for {name}"
-            raise BadInput(str(folder), cause, "Name the adapter's base model with --set model.path=MODEL.")
-        factors[name] = factor.float() * (correction if ".lora_B." in name else 1)
+            raise BadInput(str(folder), cause, f"Name the adapter's base model with --set {base_key}=MODEL.")
+        factors[name] = factor.float()
     if stored:
         raise BadInput(str(folder), f"{min(stored)!r:.200} is no LoRA factor of a layer of this model", _FIX)
     partial = target.with_name("partial")
@@ -57,7 +68,21 @@ def import_adapter(folder: Path, base: ModelInfo, target: Path) -> ServedCheckpo
     checkpoints.publish(
         partial, target, checkpoints.Manifest(0, {}, None, {file: shards.write(partial / file, factors)})
     )
-    return ServedCheckpoint(lora.model_dump(), is_native=bool(parameters))
+    return CheckpointKind(lora.model_dump(), is_native)
+
+
+def _linear_targets(model: nn.Module, stored: dict[str, Tensor]) -> list[str]:
+    """Name the linear layers that have factors, whichever list or regular expression chose them.
+
+    The end of a name stands for its layers if all of them are adapted, and if it could not mean an expert.
+    """
+    linear = {path for path, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D)}
+    adapted = {name.partition(".lora_")[0] for name in stored} & linear
+    ambiguous = {path.rpartition(".")[2] for path in linear - adapted}
+    if moe_parameters(model):
+        ambiguous |= {path.rpartition(".")[2] for path in adapted if ".self_attn." not in path}
+    endings = {path: path.rpartition(".")[2] for path in adapted}
+    return sorted({path if ending in ambiguous else ending for path, ending in endings.items()})
 
 
 def _require_plain_lora(folder: Path, config: dict[str, Any]) -> None:
@@ -68,12 +93,12 @@ def _require_plain_lora(folder: Path, config: dict[str, Any]) -> None:
         variants.append("init_lora_weights")
     if variants:
         setting = f"{variants[0]} = {config.get(variants[0])!r:.80}"
-        raise BadInput(str(folder), f"only plain LoRA is served, and this adapter has {setting}", _FIX)
+        raise BadInput(str(folder), f"rlctl takes only plain LoRA, and this adapter has {setting}", _FIX)
 
 
 def _read_factors(folder: Path, prefixes: tuple[str, str] | None) -> dict[str, Tensor]:
     """Return the tensors by their names in the text model. `prefixes` come from `decoder_prefixes`."""
-    path = folder / "adapter_model.safetensors"
+    path = folder / ADAPTER_WEIGHTS
     try:
         stored = load_file(path)
     except Exception as error:

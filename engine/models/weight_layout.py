@@ -8,6 +8,7 @@ import copy
 import re
 from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -16,8 +17,9 @@ import torch
 from torch import Tensor
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.pytorch_utils import Conv1D
 
-from rlctl.engine.models import library_internals
+from rlctl.engine.models import library_internals, quantization
 from rlctl.engine.models.meta_model import meta_model
 from rlctl.engine.models.stored_tensors import StoredTensors
 from rlctl.errors import BadInput, RlctlError, describe
@@ -50,7 +52,27 @@ class WeightLayout:
         """The name of each tensor. A tied weight goes by the first of its names, as in `named_parameters`."""
         self.parameters = {name: parameter.shape for name, parameter in self._model.named_parameters()}
         self._groups = self._find_groups()
+        if self.transposed & self.bnb_weights.keys():
+            cause = "bitsandbytes has stored this architecture's weights transposed"
+            raise BadInput("model.path", cause, "Use the unquantised model, with model.quantization.")
         self._check()
+
+    @cached_property
+    def transposed(self) -> set[str]:
+        """The linear weights that are [in, out]."""
+        return {f"{path}.weight" for path, layer in self._model.named_modules() if isinstance(layer, Conv1D)}
+
+    @cached_property
+    def bnb_weights(self) -> dict[str, str]:
+        """The stored name of each parameter that is stored in a format of bitsandbytes."""
+        keys = {group.first: next(iter(group.patterns)) for group in self._groups if not group.converter}
+        return {name: key for name, key in keys.items() if key in self.tensors.bnb_parts}
+
+    @cached_property
+    def quantisable(self) -> set[str]:
+        """The weights that a run can keep quantised. Files that are quantised have made that choice."""
+        linear = set(quantization.linear_weights(self._model))
+        return linear & self.bnb_weights.keys() if self.tensors.bnb_parts else linear
 
     @property
     def unused(self) -> list[str]:

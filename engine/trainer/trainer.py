@@ -4,7 +4,8 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, wait
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from rlctl.engine.common.trajectory import Floats, Key, Trajectory
 from rlctl.engine.devices import Device
 from rlctl.engine.losses import load_balancing
 from rlctl.engine.losses.base import BALANCING_LOSS, Loss, Update
+from rlctl.engine.models import shards
 from rlctl.engine.models.batches import MicroBatch, collate, per_trajectory, split_by_tokens
 from rlctl.engine.models.language_model import LanguageModel, TokenScores
 from rlctl.engine.models.shards import Shard, local_shard
@@ -55,6 +57,21 @@ class Trainer:
             if is_real:
                 logprobs.append(scores.logprobs)
         return per_trajectory(logprobs, trajectories)
+
+    @contextmanager
+    def using_adapter(self, checkpoint: Path) -> Iterator[None]:
+        """Give the policy the LoRA factors of a checkpoint for a while."""
+        wait(self.readers)
+        adapter = self._weights.trained.adapter
+        assert adapter
+        factors = adapter.parameters()
+        current = [(rows, rows.clone()) for rows in shards.local_rows(factors).values()]
+        try:
+            shards.read(checkpoint, WEIGHTS, factors)
+            yield
+        finally:
+            for rows, values in current:
+                rows.copy_(values)
 
     def train(
         self,

@@ -36,6 +36,7 @@ class Weights(ABC):
         load(model)
         self.masters = {name: weight for name, weight in model.hf.named_parameters() if weight.requires_grad}
         self._base: dict[str, Tensor] = dict(model.base_parameters())
+        self._parameters: dict[str, Tensor] = dict(model.hf.named_parameters())
 
     @abstractmethod
     def _place(self, model: LanguageModel) -> LanguageModel: ...
@@ -69,6 +70,19 @@ class Weights(ABC):
                 weight = adapter.merged(name, weight, lambda factor: self._gather(values[factor]))
             yield name, weight
 
+    def sampler_parameters(self, values: NamedShards, *, everything: bool) -> Iterator[tuple[str, Tensor]]:
+        """Yield the parameters of a model that is not trained, as `merged_parameters` does.
+
+        A quantised model has an adapter, whose factors are not merged. Parameters that training never changes
+        are left out, unless `everything` is true.
+        """
+        adapter = self.trained.adapter
+        if not self.trained.quantised:
+            yield from self.merged_parameters(values, adapter.targets if adapter and not everything else None)
+            return
+        for name in self._parameters if everything else values:
+            yield name, self._gather(values[name] if name in values else self._parameters[name])
+
     def _base_weight(self, name: str) -> Tensor:
         """Return a weight of the base model, with no adapter merged."""
         return self._base[name]
@@ -77,14 +91,9 @@ class Weights(ABC):
         return shards.all_gather(tensor, self._placement.device, self._placement.dtype)
 
     def fill(self, model: LanguageModel, values: NamedShards, *, everything: bool = False) -> None:
-        """Set the weights of a model without an adapter, as if the master weights were `values`.
-
-        With LoRA, only the adapted weights are set, unless `everything` is true.
-        """
-        parameters, adapter = model.base_parameters(), self.trained.adapter
-        for name, weight in self.merged_parameters(
-            values, adapter.targets if adapter and not everything else None
-        ):
+        """Set the weights of a model that is not trained, as if the master weights were `values`."""
+        parameters = dict(model.hf.named_parameters())
+        for name, weight in self.sampler_parameters(values, everything=everything):
             shards.put(parameters[name], weight)
 
 
@@ -124,9 +133,16 @@ class UnshardedWeights(Weights):
 
     @torch.no_grad()
     def sampling(self, active: bool) -> None:
-        """Merge the adapter in place, where CUDA graphs expect the weights, or undo that."""
+        """Merge the adapter in place, where CUDA graphs expect the weights, or undo that.
+
+        A quantised model merges in each matmul instead.
+        """
         adapter = self.trained.adapter
-        if not adapter or len(self._undo) == (len(adapter.targets) if active else 0):
+        if (
+            not adapter
+            or self.trained.quantised
+            or len(self._undo) == (len(adapter.targets) if active else 0)
+        ):
             return
         for name in adapter.targets:
             if active and name not in self._undo:
@@ -215,7 +231,7 @@ class ShardedWeights(Weights):
     def for_sampler(self, build_model: Callable[[], LanguageModel]) -> LanguageModel:
         self._sampler_model = self._placement.frozen(build_model())
         self.fill(self._sampler_model, self.masters, everything=True)
-        buffers = dict(self._sampler_model.hf.named_buffers())
+        buffers = self._sampler_model.base_buffers()
         for name, buffer in self.trained.base_buffers().items():
             buffers[name].copy_(buffer)
         return self._sampler_model

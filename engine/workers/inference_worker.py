@@ -2,7 +2,8 @@
 
 import hashlib
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -88,13 +89,17 @@ class InferenceWorker(RolloutWorker, NativeWorker):
         info = self._loader.model_info(model)
         config = Path(info.folder, "config.json").read_bytes()
         digest = hashlib.sha256(config + repr(info.stop_tokens).encode())
+        tensors: Iterable[torch.Tensor]
         if model == "policy":
             digest.update(self._recipe.rollout.engine.encode())
-            parameters = self._policy.parameters()
+            tensors = (parameter for _, parameter in self._policy.parameters())
+            if weights := self._loader.quantised_weights.values():
+                digest.update(self._recipe.lora.model_dump_json().encode())  # the factors are not merged
+                tensors = chain(tensors, *((weight.codes, weight.absmax) for weight in weights))
         else:
-            parameters = self._models.loaded[model].named_parameters()
-        for _, parameter in parameters:
-            data = parameter.detach().cpu().reshape(-1).view(torch.uint8).numpy().data
+            tensors = self._models.loaded[model].parameters()
+        for tensor in tensors:
+            data = tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().data
             digest.update(zlib.crc32(data).to_bytes(4))
             note_progress()
         return digest.hexdigest()

@@ -20,7 +20,7 @@ from rlctl.run import code, edits
 from rlctl.run.checkpoints import CheckpointFolder
 from rlctl.run.code import Code
 from rlctl.run.folder import RunFolder
-from rlctl.run.plan import Plan, ServedCheckpoint
+from rlctl.run.plan import CheckpointKind, Plan
 from rlctl.system.environment import Environment
 
 _BATCH_SIZE = 64
@@ -44,7 +44,7 @@ class ServedModel:
     adapter: Path | None = None
     parent: RunFolder | None = None
     """The run that trained the model. The remaining fields come from that run."""
-    checkpoints: list[tuple[Path, ServedCheckpoint]] = field(default_factory=list)
+    checkpoints: list[tuple[Path, CheckpointKind]] = field(default_factory=list)
     code: Code = field(default_factory=dict)
     secrets: dict[str, str] = field(default_factory=dict)
 
@@ -59,7 +59,7 @@ class ServedModel:
                 raise BadInput(
                     f"--set {key}", "serving does not read this key", f"Use: {', '.join(_SETTABLE)}."
                 )
-            if self.parent and key.startswith("model") and key != "model.dtype":
+            if self.parent and key.startswith("model") and key not in ("model.dtype", "model.quantization"):
                 raise BadInput(
                     f"--set {key}", "a run's checkpoint belongs to the run's model", "Leave it out."
                 )
@@ -125,12 +125,11 @@ def _checkpoint(client: Client, run: RunDetail, which: str) -> ServedModel:
     stored = CheckpointFolder(parent.checkpoints)
     history = CheckpointHistory.read(run, client.ask, client.ask)
     step = history.choose(stored, f"{run.id}@{which}".rstrip("@"), which)
-    lora = plan.recipe.lora
     checkpoints = []
-    if plan.source and (lora.rank or step == 0):
-        checkpoints.append((parent.start, ServedCheckpoint(plan.source.lora, plan.source.is_native)))
+    if plan.start_kind and (plan.checkpoints_need_start or step == 0):
+        checkpoints.append((parent.start, plan.start_kind))
     if step > 0:
-        checkpoints.append((stored.path(step), ServedCheckpoint(lora.model_dump(), plan.model.is_native)))
+        checkpoints.append((stored.path(step), plan.checkpoint_kind))
 
     trained = edits.recipe_table_with(plan, edits.AppliedEdits.read(parent.applied_edits).until(step))
     recipe = Recipe.model_validate(trained).model_dump(mode="json", exclude_none=True)

@@ -99,6 +99,7 @@ class RunStager:
             note = 'resources.accelerator: no present node has a GPU or an NPU, so "auto" means the CPU'
             notes = [*notes, note]
         table = placed.model_dump(mode="json")
+        table["lora"] = placed.lora.model_dump(exclude_unset=True)  # a starting adapter gives the other keys
         environment.write(folder.environment)
         if not folder.code.exists():
             code.unpack(self.user_code, table, folder.code)
@@ -131,7 +132,8 @@ class RunStager:
             if "secrets" in recipe.env.model_fields_set:
                 unset = [name for name in recipe.env.secrets if name not in shell]
                 notes += [f"env.secrets: {name} is not set" for name in unset]
-            settings = (fixed_settings(recipe), recipe.env, [reward.type for reward in recipe.reward])
+            reward_types = [reward.type for reward in recipe.reward]
+            settings = (fixed_settings(recipe), recipe.lora.model_fields_set, recipe.env, reward_types)
             origin = folders[inputs.index(settings)] if settings in inputs else None
             inputs.append(settings)
             plans.append(self.stage(folder, recipe, environment, notes, origin))

@@ -36,7 +36,7 @@ class RunFolder:
     library = _Entry("library")
     """A copy of each version of rlctl that an attempt has run."""
     start = _Entry("start")
-    """The run's starting weights, if they come from another run."""
+    """The run's starting weights, if they come from another run or from a peft adapter."""
     metric_names = _Entry("metric-names.json")
     """The name of each metric that the run has recorded, with its first step."""
     lock = _Entry("driver.lock")

@@ -55,6 +55,9 @@ class ModelShape(msgspec.Struct, frozen=True):
     """The parameters of the run's LoRA adapter."""
     layer_shapes: tuple[LayerShape, ...] = ()
     """The model's kinds of layer, if it has a native architecture."""
+    quantisable: int = 0
+    """The parameters that `model.quantization` applies to."""
+    has_experts: bool = False
 
 
 class ModelInfo(msgspec.Struct, frozen=True):
@@ -74,6 +77,14 @@ class ModelInfo(msgspec.Struct, frozen=True):
     """Whether the model's remote code may run."""
 
 
+class Quantization(msgspec.Struct, frozen=True):
+    """How a run holds its frozen weights."""
+
+    scheme: str
+    dtype: str
+    """The compute dtype, from which the weights are quantised."""
+
+
 class SourceRun(msgspec.Struct, frozen=True):
     """The run whose weights another run starts from."""
 
@@ -85,14 +96,16 @@ class SourceRun(msgspec.Struct, frozen=True):
     """The source run's `[lora]` table. With a rank, its checkpoints hold only an adapter."""
     is_native: bool = False
     """Whether the source run used the native kernels."""
+    quantization: Quantization | None = None
 
 
-class ServedCheckpoint(msgspec.Struct, frozen=True):
-    """A checkpoint that a served model has on top of its starting model's weights."""
+class CheckpointKind(msgspec.Struct, frozen=True):
+    """Says how a checkpoint applies to the weights below it."""
 
     lora: dict[str, Any]
     """The `[lora]` table that it was trained with. With a rank, the checkpoint holds only an adapter."""
     is_native: bool
+    quantization: Quantization | None = None
 
 
 class Serving(msgspec.Struct, frozen=True):
@@ -101,7 +114,7 @@ class Serving(msgspec.Struct, frozen=True):
     model: str
     """The name by which clients ask for the model."""
     port: int
-    checkpoints: list[ServedCheckpoint]
+    checkpoints: list[CheckpointKind]
     """They are applied in order, and `RunFolder.served_checkpoint` has their files."""
 
 
@@ -146,6 +159,12 @@ class Inputs(msgspec.Struct, frozen=True, kw_only=True):
     """The greatest length of a prompt together with its row's completion."""
     model: ModelInfo
     source: SourceRun | None
+    adapter: CheckpointKind | None = None
+    """If `model.path` is a peft adapter, the checkpoint that `RunFolder.start` holds."""
+    base_model: str = ""
+    """If the run starts from an adapter or a run, the `model.path` of the model below that."""
+    continues_adapter: bool = False
+    """Whether the starting adapter is trained further. If not, it is merged into the model."""
     data_sha256: dict[str, str]
     """The hash of each data file. A file from the hub is named with its commit."""
     rendered_at: str = ""
@@ -156,6 +175,12 @@ class Inputs(msgspec.Struct, frozen=True, kw_only=True):
     """The syntax of the model's tool calls, by its name in `engine/chat/tool_formats`."""
     column_names: list[str] = []
     """The columns that the rows have between them, if the recipe has a Python reward."""
+
+    @property
+    def start_kind(self) -> CheckpointKind | None:
+        """The checkpoint in `RunFolder.start`, if the run starts from an adapter or from another run."""
+        source = self.source
+        return CheckpointKind(source.lora, source.is_native, source.quantization) if source else self.adapter
 
 
 class Plan(Inputs, frozen=True, kw_only=True, dict=True):
@@ -211,7 +236,21 @@ class Plan(Inputs, frozen=True, kw_only=True, dict=True):
     @property
     def starts_from_checkpoint(self) -> bool:
         """Whether the run's starting weights differ from those in its model's folder."""
-        return bool(self.source or (self.serving and self.serving.checkpoints))
+        return bool(self.start_kind or (self.serving and self.serving.checkpoints))
+
+    @property
+    def quantization(self) -> Quantization | None:
+        model = self.recipe.model
+        return Quantization(model.quantization, model.dtype) if model.is_quantized else None
+
+    @property
+    def checkpoint_kind(self) -> CheckpointKind:
+        return CheckpointKind(self.recipe.lora.model_dump(), self.model.is_native, self.quantization)
+
+    @property
+    def checkpoints_need_start(self) -> bool:
+        """Whether the run's checkpoints hold an adapter for weights that are not in its model's folder."""
+        return bool(self.start_kind and self.recipe.lora.rank and not self.continues_adapter)
 
     @property
     def longest_sequence(self) -> int:

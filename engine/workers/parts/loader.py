@@ -10,11 +10,13 @@ from rlctl.config.schema.lora import Lora
 from rlctl.engine import devices
 from rlctl.engine.kernels import matmul
 from rlctl.engine.models import exactness, shards
+from rlctl.engine.models.bnb import QuantisedWeight
 from rlctl.engine.models.language_model import LanguageModel
 from rlctl.engine.models.tiling import sizes_to_tile
-from rlctl.engine.models.weight_source import WeightSource, starting_overlays
+from rlctl.engine.models.weight_source import Overlay, WeightSource, split_off_adapter, starting_overlays
 from rlctl.engine.trainer import offload
 from rlctl.engine.trainer.placement import Placement
+from rlctl.run.checkpoints import WEIGHTS
 from rlctl.run.plan import ModelInfo, Plan
 
 M = TypeVar("M", bound=LanguageModel)
@@ -68,18 +70,44 @@ class ModelLoader:
         return self.plan.scorers.get(name, self.plan.model)
 
     @cached_property
+    def _overlays(self) -> tuple[list[Overlay], Overlay | None]:
+        return split_off_adapter(self.plan, starting_overlays(self.plan, self.start))
+
+    @cached_property
     def starting_weights(self) -> WeightSource:
-        return WeightSource(self.plan.model, starting_overlays(self.plan, self.start))
+        """The weights of the starting model, without `starting_adapter`."""
+        return WeightSource(self.plan.model, self._overlays[0])
+
+    @property
+    def starting_adapter(self) -> Overlay | None:
+        return self._overlays[1]
+
+    @cached_property
+    def quantised_weights(self) -> dict[str, QuantisedWeight]:
+        """The weights that stay quantised. All of the device's copies of the policy share them."""
+        quantization = self.plan.quantization
+        return self.starting_weights.quantised(quantization, self.device.torch) if quantization else {}
 
     def meta_model(self, kind: type[M], lora: Lora | None = None) -> M:
-        """Build a model of the policy's architecture on the meta device."""
-        dtype = self.recipe.model.dtype
-        return kind(self.plan.model, self.device, dtype, exact=not self.why_inexact, lora=lora)
+        """Build a model of the policy's architecture on the meta device.
+
+        An adapter cannot be merged into quantised weights, so each quantised model has an adapter of its own.
+        """
+        dtype, weights = self.recipe.model.dtype, self.quantised_weights
+        if weights:
+            lora = self.starting_adapter.lora if self.starting_adapter else self.recipe.lora
+        exact = not self.why_inexact
+        model = kind(self.plan.model, self.device, dtype, exact=exact, lora=lora, quantised=weights)
+        for name, layer in model.quantised.items():
+            layer.quantised = weights[name]
+        return model
 
     def load_starting_weights(self, model: LanguageModel) -> None:
         self.starting_weights.fill(model.base_parameters(), model.base_buffers())
         for parameter, values in model.initial_values(self.recipe.seed):
             shards.put(parameter, values)
+        if model.adapter and self.starting_adapter:
+            shards.read(self.starting_adapter.folder, WEIGHTS, model.adapter.parameters())
 
     @torch.no_grad()
     def probe(self, model: LanguageModel, *, samples: bool = True) -> set[matmul.MatmulSize]:

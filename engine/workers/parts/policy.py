@@ -47,7 +47,7 @@ class FrozenPolicy(Policy):
         """A frozen policy has no training to configure."""
 
     def set_sampling(self, sampling: bool) -> None:
-        """A frozen policy has no adapter."""
+        """A frozen policy has no adapter to merge."""
 
     def parameters(self) -> Iterator[tuple[str, Tensor]]:
         loader = self._loader

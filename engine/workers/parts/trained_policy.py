@@ -55,6 +55,8 @@ class TrainedPolicy(Policy):
         for name in copies:
             follower = models.get(name, trainer.models.get(name))
             trainer.keep_copy(name, follower, on_host=memory_estimate.has_warmup_reference(recipe))
+        if loader.starting_adapter:  # the models that have no adapter were loaded without it
+            trainer.publish()
         if recipe.algorithm.models.critic:
             critic = self._apply_probes(loader.meta_model(Critic, recipe.lora))
             critic.add_value_head()
@@ -110,6 +112,9 @@ class TrainedPolicy(Policy):
         if recipe.lora.rank:
             trained = loader.plan.model.shape.adapter
             lines.append(f"LoRA of rank {recipe.lora.rank}: {trained:,} parameters are trained")
+        if recipe.model.is_quantized:
+            count = sum(weight.shape.numel() for weight in loader.quantised_weights.values())
+            lines.append(f"{count:,} frozen parameters are held in {recipe.model.quantization}")
         if recipe.train.offload:
             lines.append(f"kept in host memory: {', '.join(recipe.train.offload)}")
         if self._tiled:
@@ -123,7 +128,7 @@ class TrainedPolicy(Policy):
         return LoadReport(lines, exact=not why_inexact)
 
     def parameters(self) -> Iterator[tuple[str, Tensor]]:
-        return self._weights.merged_parameters(self._weights.masters)
+        return self._weights.sampler_parameters(self._weights.masters, everything=True)
 
     def configure(self, settings: MemorySettings) -> None:
         for trainer in self.trainers.values():
@@ -135,15 +140,27 @@ class TrainedPolicy(Policy):
     def set_sampling(self, sampling: bool) -> None:
         self._weights.sampling(sampling)
 
+<<<<<<< HEAD
     def score(self, trajectories: Sequence[Trajectory], model: str, sampling: Sampling) -> list[Floats]:
         """Run the policy, the critic or the reference. With LoRA, the policy without its adapter can stand
         in for the reference."""
+=======
+    def score(self, trajectories: Sequence[Trajectory], model: str, temperature: float) -> list[Floats]:
+        """Run the policy, the critic or the reference. With LoRA, the policy can stand in for the
+        reference, with its adapter as it was at the start."""
+>>>>>>> c0faa26 (Train with QLoRA, and go on from a peft adapter or a LoRA run)
         if model in self.trainers:
             return self.trainers[model].score("policy", trajectories, sampling)
         trainer, adapter = self.trainers["policy"], self._weights.trained.adapter
         if model not in trainer.models:
             if adapter and not memory_estimate.has_warmup_reference(self._recipe):
+<<<<<<< HEAD
                 with adapter.off():
                     return trainer.score("policy", trajectories, sampling)
+=======
+                start = self._loader.starting_adapter
+                with trainer.using_adapter(start.folder) if start else adapter.off():
+                    return trainer.score("policy", trajectories, temperature)
+>>>>>>> c0faa26 (Train with QLoRA, and go on from a peft adapter or a LoRA run)
             self._load_reference()  # a live edit has turned the KL term on
         return trainer.score(model, trajectories, sampling)

@@ -44,11 +44,13 @@ def _unused_training_keys(recipe: Recipe) -> Iterator[UnusedKeys]:
     if not recipe.priming.data:
         yield UnusedKeys("priming", _ALL, "priming.data is empty")
     if not recipe.lora.rank:
-        yield UnusedKeys("lora", "alpha targets", "lora.rank is 0")
+        yield UnusedKeys("lora", "alpha targets rslora rank_pattern alpha_pattern", "lora.rank is 0")
     if not any(teacher.key for teacher in recipe.teacher):
         yield UnusedKeys("data", "teacher_key", "no teacher has a key")
     if recipe.model.path.startswith(("/", "run:")):
         yield UnusedKeys("model", "revision", "model.path is no hub name")
+    if recipe.model.path.startswith("run:"):
+        yield UnusedKeys("model", "base", "model.path is a run")
     if recipe.checkpoint.save == "off":
         keys = "every_steps every_minutes keep_best keep_every_steps"
         yield UnusedKeys("checkpoint", keys, 'checkpoint.save is "off"')

@@ -4,7 +4,6 @@ import peft
 import pytest
 import torch
 
-from rlctl.config.schema.lora import Lora
 from rlctl.engine.models.files import load_tokenizer
 from rlctl.engine.models.model_info import read_model_info
 from rlctl.engine.models.peft_adapter import import_adapter
@@ -29,8 +28,8 @@ def save_adapter(model, folder, **settings):
 
 def imported(adapter, model):
     info = read_model_info(model, None, load_tokenizer(model))
-    stored = import_adapter(adapter, info, adapter / "start" / "0")
-    overlay = Overlay(adapter / "start" / "0", Lora(**stored.lora), stored.is_native)
+    stored = import_adapter(adapter, info, adapter / "start" / "0", "model.base")
+    overlay = Overlay.of(adapter / "start" / "0", stored)
     return dict(WeightSource(info, [overlay]).parameters())
 
 
@@ -49,7 +48,8 @@ def test_an_adapter_is_merged_as_peft_merges_it(architecture, settings, model_of
 
 
 @pytest.mark.parametrize(
-    ("settings", "named"), [({"use_dora": True}, "use_dora"), ({"modules_to_save": ["norm"]}, "norm")]
+    ("settings", "named"),
+    [({"use_dora": True}, "use_dora"), ({"modules_to_save": ["norm"]}, "modules_to_save")],
 )
 def test_an_adapter_that_is_more_than_lora_is_refused(settings, named, model, tmp_path):
     save_adapter(model, tmp_path, **settings)

@@ -48,6 +48,7 @@ def assert_alike(two, one):
         ("gpt_oss", ["lora.rank=2", "rollout.true_on_policy=true"]),
         ("gpt_oss", ["train.gradient_checkpointing=true", "rollout.true_on_policy=true"]),
         ("gemma3", ["rollout.true_on_policy=true"]),
+        ("qwen3", ["lora.rank=2", "model.quantization=nf4", "rollout.true_on_policy=true"]),
         ("olmo3", ["algorithm.type=ppo", "rollout.true_on_policy=true"]),
         ("mixtral", ["lora.rank=3", ALL, "train.gradient_checkpointing=true"]),
         ("gpt2", ["lora.rank=3", "algorithm.type=ppo"]),

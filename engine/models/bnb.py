@@ -1,0 +1,107 @@
+"""Weights in bitsandbytes' formats: quantising them, dequantising them, and reading them from files."""
+
+import json
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+_BLOCK_SIZE = 64  # transformers gives no choice
+_STATE_4BIT = ".quant_state.bitsandbytes__"
+_INT8_MAX = 127
+
+Read = Callable[[str], Tensor]
+
+
+def _functional() -> Any:
+    import bitsandbytes.functional
+
+    return bitsandbytes.functional
+
+
+class QuantisedWeight(NamedTuple):
+    """The weight of a linear layer."""
+
+    scheme: str
+    """`nf4`, `fp4` or `int8`."""
+    codes: Tensor
+    absmax: Tensor
+    """The largest magnitude in each block, or for `int8` in each row, in float32."""
+    shape: torch.Size
+    dtype: torch.dtype
+    """The dtype of the weight that was quantised."""
+    block_size: int = _BLOCK_SIZE
+
+    def to(self, device: torch.device) -> Self:
+        """Copy the weight, so that it no longer depends on a memory-mapped file."""
+        codes, absmax = (tensor.to(device, copy=True) for tensor in (self.codes, self.absmax))
+        return self._replace(codes=codes, absmax=absmax)
+
+    def dequantise(self, dtype: torch.dtype | None = None) -> Tensor:
+        return self.dequantise_into(self.codes.new_empty(self.shape, dtype=dtype or self.dtype))
+
+    def dequantise_into(self, out: Tensor) -> Tensor:
+        if self.scheme == "int8":  # the library's function would write the matrix twice in float32
+            return torch.mul(self.codes, (self.absmax / _INT8_MAX)[:, None], out=out)
+        library = _functional()
+        state = library.QuantState(
+            self.absmax, self.shape, blocksize=self.block_size, quant_type=self.scheme, dtype=out.dtype
+        )
+        if not out.is_cuda:  # only the CUDA kernel takes `out`
+            return out.copy_(library.dequantize_4bit(self.codes, state))
+        library.dequantize_4bit(self.codes, state, out=out)
+        return out
+
+
+def quantise(weight: Tensor, scheme: str) -> QuantisedWeight:
+    """Quantise a weight on its device, as transformers does, without double quantisation."""
+    if scheme == "int8":
+        codes, absmax, _ = _functional().int8_vectorwise_quant(weight.contiguous().half())
+    else:
+        codes, state = _functional().quantize_4bit(
+            weight.contiguous(), blocksize=_BLOCK_SIZE, quant_type=scheme
+        )
+        absmax = state.absmax
+    return QuantisedWeight(scheme, codes, absmax, weight.shape, weight.dtype)
+
+
+def stored_parts(names: Collection[str]) -> dict[str, list[str]]:
+    """Find the quantised weights among a model's tensors. Return the other tensors that belong to each.
+
+    The first of those is the JSON state of a 4-bit weight, or the scales of an 8-bit weight.
+    """
+    parts = {}
+    for name in names:
+        if _STATE_4BIT in name:
+            weight = name.partition(_STATE_4BIT)[0]
+            suffixes = [".absmax", ".quant_map", ".nested_absmax", ".nested_quant_map"]
+        elif name.endswith(".SCB"):
+            weight, suffixes = name.removesuffix("SCB") + "weight", ["_format"]
+        else:
+            continue
+        parts[weight] = [name, *(weight + suffix for suffix in suffixes if weight + suffix in names)]
+    return parts
+
+
+def stored_form(name: str, parts: list[str], read: Read) -> tuple[list[int], torch.dtype]:
+    """Return the shape and the dtype that a stored weight has once it is dequantised."""
+    if _STATE_4BIT not in parts[0]:
+        return list(read(name).shape), torch.float32
+    state = json.loads(bytes(read(parts[0]).tolist()))
+    return state["shape"], getattr(torch, state["dtype"])
+
+
+def read_stored(name: str, parts: list[str], read: Read) -> QuantisedWeight:
+    """Read a weight without changing a value. Double quantisation is undone, which saves work in each use."""
+    codes = read(name)
+    if _STATE_4BIT not in parts[0]:
+        return QuantisedWeight("int8", codes, read(parts[0]).float(), codes.shape, torch.float32)
+    library = _functional()
+    state = library.QuantState.from_dict({part: read(part) for part in parts}, codes.device)
+    absmax = state.absmax
+    if state.nested:
+        absmax = library.dequantize_blockwise(absmax, state.state2) + state.offset
+    return QuantisedWeight(
+        state.quant_type, codes.view(torch.uint8), absmax.float(), state.shape, state.dtype, state.blocksize
+    )
