@@ -33,7 +33,7 @@ class _ThinkingTagger:
     def _model_markers(self) -> tuple[str, list[thinking.Style]]:
         """The text with which the chat template opens a think block, and the model's thinking markers."""
         model = self._recipe.model
-        tokenizer = files.load_tokenizer(files.locate(model)[0], model.trust_remote_code)
+        tokenizer = files.load_tokenizer(starting_files.locate(model).tokenizer, model.trust_remote_code)
         adopt_template(tokenizer, self._recipe.data)
         renderer = Renderer(tokenizer, self._recipe, [], "")
         try:

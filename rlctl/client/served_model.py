@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from rlctl.config.schema.sampling import Sampling
 from rlctl.client.checkpoint_history import CheckpointHistory
 from rlctl.client.connection import Client
 from rlctl.config.load import recipe_file
 from rlctl.config.recipe import Recipe
+from rlctl.config.schema.sampling import Sampling
 from rlctl.config.validate.engine_rules import check_engines
 from rlctl.config.validate.rules import check_tools
 from rlctl.errors import BadInput, describe

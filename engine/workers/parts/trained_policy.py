@@ -140,27 +140,16 @@ class TrainedPolicy(Policy):
     def set_sampling(self, sampling: bool) -> None:
         self._weights.sampling(sampling)
 
-<<<<<<< HEAD
     def score(self, trajectories: Sequence[Trajectory], model: str, sampling: Sampling) -> list[Floats]:
-        """Run the policy, the critic or the reference. With LoRA, the policy without its adapter can stand
-        in for the reference."""
-=======
-    def score(self, trajectories: Sequence[Trajectory], model: str, temperature: float) -> list[Floats]:
         """Run the policy, the critic or the reference. With LoRA, the policy can stand in for the
         reference, with its adapter as it was at the start."""
->>>>>>> c0faa26 (Train with QLoRA, and go on from a peft adapter or a LoRA run)
         if model in self.trainers:
             return self.trainers[model].score("policy", trajectories, sampling)
         trainer, adapter = self.trainers["policy"], self._weights.trained.adapter
         if model not in trainer.models:
             if adapter and not memory_estimate.has_warmup_reference(self._recipe):
-<<<<<<< HEAD
-                with adapter.off():
-                    return trainer.score("policy", trajectories, sampling)
-=======
                 start = self._loader.starting_adapter
                 with trainer.using_adapter(start.folder) if start else adapter.off():
-                    return trainer.score("policy", trajectories, temperature)
->>>>>>> c0faa26 (Train with QLoRA, and go on from a peft adapter or a LoRA run)
+                    return trainer.score("policy", trajectories, sampling)
             self._load_reference()  # a live edit has turned the KL term on
         return trainer.score(model, trajectories, sampling)
