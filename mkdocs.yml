@@ -44,6 +44,7 @@ nav:
           - guides/evaluation.md
       - Migrating:
           - Overview: guides/migrating.md
+          - guides/from-trl.md
           - guides/from-verl.md
           - guides/from-miles.md
       - Algorithms:

@@ -21,6 +21,7 @@ from rlctl.engine.algorithms.updates import add_logprobs, update_policy
 from rlctl.engine.losses.advantages import advantages
 from rlctl.engine.losses.base import Loss
 from rlctl.engine.losses.policy import PolicyLoss, kl
+from rlctl.run.events import TRUNCATED_FINISHES
 from rlctl.run.folder import RunFolder
 
 Settings = TypeVar("Settings", bound=PolicyGradientSettings)
@@ -78,6 +79,7 @@ class PolicyGradient(Algorithm[Settings]):
             aggregation=step.settings.aggregation,
             needs_reference=step.settings.has_kl_loss,
             has_gradient=has_gradient,
+            is_masked=partial(_is_masked, step.settings),
         )
 
     async def token_rewards(
@@ -94,6 +96,8 @@ class PolicyGradient(Algorithm[Settings]):
             for rollout in rollouts:
                 arrays = rollout.trajectory.arrays
                 log_ratio = torch.tensor(arrays["sampler_logprob"] - arrays["reference_logprob"]).double()
+                if _is_masked(settings, rollout):
+                    log_ratio.zero_()
                 divergences.append(kl(settings.kl_estimator, log_ratio))
             rewards = [-settings.kl_coef * divergence for divergence in divergences]
             metrics["kl"] = torch.cat(divergences).mean().item()
@@ -113,7 +117,7 @@ class PolicyGradient(Algorithm[Settings]):
         if self.plugin_advantage:
             set_advantages(rollouts, self.plugin_advantage(grouped))
         else:
-            set_advantages(rollouts, advantages(estimator, grouped))
+            set_advantages(rollouts, advantages(estimator, grouped, step.settings.advantage_epsilon))
         # As in TRL, a completion to which no reward applies still counts for the loss's other terms.
         unscored = [rollout for rollout in flatten(groups) if rollout.score.unscored]
         set_advantages(unscored, [torch.zeros((), dtype=torch.float64)] * len(unscored))
@@ -122,7 +126,8 @@ class PolicyGradient(Algorithm[Settings]):
     def has_learning_signal(self, step: Step[Settings], output: StepOutput, *, rewards_differ: bool) -> bool:
         if self.surrogate and output.metrics.get("grad_norm", 0) != 0:  # a plug-in may need no advantage
             return True
-        if not any(rollout.advantage for rollout in flatten(output.groups)):
+        unmasked = (rollout for rollout in flatten(output.groups) if not _is_masked(step.settings, rollout))
+        if not any(rollout.advantage for rollout in unmasked):
             return False
         if step.recipe.plugin.gives_advantages:
             return True
@@ -130,3 +135,7 @@ class PolicyGradient(Algorithm[Settings]):
         if step.settings.has_group_baseline:
             return output.metrics["zero_variance_fraction"] < 1
         return rewards_differ
+
+
+def _is_masked(settings: PolicyGradientSettings, rollout: Rollout) -> bool:
+    return settings.masks_truncated and rollout.trajectory.finish in TRUNCATED_FINISHES

@@ -29,16 +29,19 @@ async def update_policy(
     aggregation: Aggregation = "token_mean",
     needs_reference: bool = False,
     has_gradient: Callable[[Rollout], bool] = lambda rollout: True,
+    is_masked: Callable[[Rollout], bool] = lambda rollout: False,
 ) -> dict[str, float]:
     """Take an optimizer step on each mini-batch, in each epoch, and return the metrics.
 
-    A completion without a gradient skips the forward pass, but still counts in the loss's denominator.
+    A completion without a gradient skips the forward pass, but still counts in the loss's denominator. A
+    masked completion counts there as having no tokens.
     """
     if not rollouts:
         return summarize_updates([Update(0.0, {}, [])]) | {"lr": learning_rates[0]}
     sampling = step.recipe.rollout.scored_sampling
     batches = [
-        list(filter(has_gradient, batch)) for batch in mini_batches(step.recipe, rollouts, aggregation)
+        [rollout for rollout in batch if has_gradient(rollout) and not is_masked(rollout)]
+        for batch in mini_batches(step.recipe, rollouts, aggregation, is_masked)
     ]
     if needs_reference:
         for batch in batches:
@@ -75,7 +78,12 @@ def trajectories_of(rollouts: Sequence[Rollout]) -> list[Trajectory]:
     return [rollout.trajectory for rollout in rollouts]
 
 
-def mini_batches(recipe: Recipe, rollouts: list[Rollout], aggregation: Aggregation) -> list[list[Rollout]]:
+def mini_batches(
+    recipe: Recipe,
+    rollouts: list[Rollout],
+    aggregation: Aggregation,
+    is_masked: Callable[[Rollout], bool] = lambda rollout: False,
+) -> list[list[Rollout]]:
     """Split completions into contiguous mini-batches, and give each token its `weight` in the loss."""
     count = min(recipe.train.updates_per_step, len(rollouts))
     edges = {len(rollouts)}
@@ -86,7 +94,7 @@ def mini_batches(recipe: Recipe, rollouts: list[Rollout], aggregation: Aggregati
         edges.add(edge)
     batches = [rollouts[start:end] for start, end in pairwise(sorted(edges))]
     for batch in batches:
-        lengths = [rollout.trajectory.sampled_count for rollout in batch]
+        lengths = [0 if is_masked(rollout) else rollout.trajectory.sampled_count for rollout in batch]
         weights = token_weights(aggregation, lengths, recipe.rollout.max_response_tokens)
         for rollout, weight in zip(batch, weights, strict=True):
             rollout.add_arrays(weight=weight)

@@ -6,6 +6,7 @@ import zlib
 from dataclasses import dataclass, replace
 from typing import Any
 
+from rlctl.config.algorithms.grpo import GrpoSettings
 from rlctl.config.recipe import Recipe
 from rlctl.engine.algorithms.base import Algorithm
 from rlctl.engine.algorithms.rollouts import flatten
@@ -87,6 +88,8 @@ class LearningSignal:
             reason = "Every reward returned None for every completion"
         elif not self._rewards_differ:
             reason = f"Every completion got the reward {number(self.lowest_reward)}"
+        elif isinstance(recipe.algorithm, GrpoSettings) and recipe.algorithm.mask_truncated:
+            reason = "The rewards differ, but algorithm.mask_truncated leaves out truncated completions"
         elif recipe.plugin.path:
             reason = "The rewards differ, so look at the plug-in's advantages"
         if self.truncated > self.samples / 2:

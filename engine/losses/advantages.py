@@ -6,18 +6,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rlctl.config.algorithms.policy_gradient import Aggregation, Estimator
+from rlctl.config.algorithms.policy_gradient import STD_EPSILON, Aggregation, Estimator
 
 
-def advantages(estimator: Estimator, groups: list[list[Tensor]]) -> list[Tensor]:
+def advantages(
+    estimator: Estimator, groups: list[list[Tensor]], epsilon: float = STD_EPSILON
+) -> list[Tensor]:
     """Map each completion's token rewards to its advantage, which is a scalar or has a value per token."""
     if estimator == "reinforce++":
         return whitened([rewards.flip(0).cumsum(0).flip(0) for group in groups for rewards in group])
-    totals = (torch.stack([rewards.sum() for rewards in group]) for group in groups)
-    return [advantage for rewards in totals for advantage in _within_group(estimator, rewards)]
+    totals = [torch.stack([rewards.sum() for rewards in group]) for group in groups]
+    batch = torch.cat(totals)
+    return [
+        advantage for rewards in totals for advantage in _within_group(estimator, rewards, batch, epsilon)
+    ]
 
 
-def _within_group(estimator: Estimator, rewards: Tensor) -> Tensor:
+def _within_group(estimator: Estimator, rewards: Tensor, batch: Tensor, epsilon: float) -> Tensor:
     if estimator == "reinforce":
         return rewards
     if _all_equal(rewards):  # exactly 0, which subtracting a rounded mean is not
@@ -27,7 +32,8 @@ def _within_group(estimator: Estimator, rewards: Tensor) -> Tensor:
         return centered
     if estimator == "rloo":
         return centered * len(rewards) / (len(rewards) - 1)
-    return centered / (rewards.std() + 1e-6)
+    spread = batch if estimator == "grpo_batch_std" else rewards
+    return centered / (spread.std() + epsilon)
 
 
 def gae(rewards: Tensor, values: Tensor, gamma: float, lam: float) -> Tensor:
@@ -54,12 +60,13 @@ def token_weights(aggregation: Aggregation, lengths: list[int], max_tokens: int)
     """Return the weight of each completion's tokens in a mini-batch's loss.
 
     The weights are fixed before the mini-batch is split, so its loss is a sum over ranks and micro-batches.
+    A masked completion has the length 0, and counts only where the denominator counts completions.
     """
     count = len(lengths)
     if aggregation == "sequence_mean":
-        return [1 / (length * count) for length in lengths]
+        return [1 / (length * count) if length else 0.0 for length in lengths]
     denominators = {"token_mean": sum(lengths), "sequence_sum": count, "constant": count * max_tokens}
-    return [1 / denominators[aggregation] for _ in lengths]
+    return [1 / denominators[aggregation] if length else 0.0 for length in lengths]
 
 
 def overlong_penalty(length: int, limit: int, buffer: int) -> float:

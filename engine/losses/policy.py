@@ -53,6 +53,8 @@ class PolicyLoss:
             sums["correction_weight"] = correction.sum()
         if settings.has_kl_loss:
             divergence = kl(settings.kl_estimator, logprobs - arrays["reference_logprob"])
+            if settings.kl_estimator == "k3_unbiased":
+                divergence = divergence * bounded(logprobs - old).exp()
             losses = losses + settings.kl_coef * divergence
             sums["kl"] = divergence.sum()
         if settings.entropy_coef:
@@ -69,7 +71,8 @@ def kl(estimator: KlEstimator, log_ratio: Tensor) -> Tensor:
     if estimator == "k2":
         return log_ratio.square() / 2
     reverse = bounded(-log_ratio)
-    return (reverse.expm1() - reverse).clamp(-10, 10)
+    k3 = reverse.expm1() - reverse
+    return k3 if estimator == "k3_unbiased" else k3.clamp(-10, 10)
 
 
 def _surrogate(
@@ -81,6 +84,8 @@ def _surrogate(
         # The value is the completion's mean; the gradient flows through each token's own log-probability.
         mean = per_sequence(log_ratio.detach(), sequence) / per_sequence(torch.ones_like(old), sequence)
         log_ratio = mean + (logprobs - logprobs.detach())
+    elif settings.loss == "sequence_clip":
+        log_ratio = per_sequence(log_ratio, sequence)
     ratio = bounded(log_ratio).exp()
     clipped_ratio = ratio.clamp(1 - settings.clip_low, 1 + settings.clip_high)
     if settings.loss == "cispo":

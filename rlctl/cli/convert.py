@@ -34,6 +34,14 @@ def miles(*args: Argument) -> None:
     _report(recipe.convert(args))
 
 
+@convert.command
+def trl(*args: Argument) -> None:
+    """Print the recipe for TRL's grpo, rloo, sft or dpo command. Unused flags are listed on stderr."""
+    from rlctl.convert.trl import recipe
+
+    _report(recipe.convert(args))
+
+
 def _report(conversion: "Conversion") -> None:
     """Print the recipe and the notes. Flags are named without their values, which may be secrets."""
     echo(conversion.toml)

@@ -10,6 +10,7 @@ from rlctl.convert.flags import Flags
 
 UNLIMITED = 1_000_000
 """Stands in for a limit or an interval that the other trainer lacks and a recipe requires."""
+USER_CODE_TIMEOUT_SECONDS = 600.0
 MAX_RESAMPLE_ROUNDS = 1000
 ONLY_TUNES_SPEED = "it tunes speed or memory, which rlctl does by itself"
 FSDP_ONLY = "rlctl shards the model over all trainers, with FSDP2"

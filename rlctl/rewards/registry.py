@@ -16,6 +16,7 @@ from rlctl.rewards.math import MathReward
 from rlctl.rewards.model import ClassifierReward, ProcessReward
 from rlctl.rewards.python import PythonReward
 from rlctl.rewards.regex import RegexReward
+from rlctl.rewards.trl_builtin import TrlReward
 
 Reward = Annotated[
     MathReward
@@ -23,6 +24,7 @@ Reward = Annotated[
     | RegexReward
     | LengthReward
     | PythonReward
+    | TrlReward
     | CodeReward
     | EnvironmentReward
     | AgentReward

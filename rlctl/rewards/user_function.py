@@ -15,9 +15,9 @@ from rlctl.system.user_code import Awaiter, accepted, load_callable
 
 
 class UserFunction:
-    def __init__(self, settings: Mapping[str, Any]) -> None:
-        """Import the function that the keys of a `PythonReward` name."""
-        self._function = load_callable(Path(settings["path"]), settings["function"])
+    def __init__(self, settings: Mapping[str, Any], function: Callable[..., Any] | None = None) -> None:
+        """Import the function that the keys of a `PythonReward` name, unless a `function` is given."""
+        self._function = function or load_callable(Path(settings["path"]), settings["function"])
         self._kwargs = settings["kwargs"]
         self._resolve = Awaiter([self._function, type(self._function).__call__])
         self.signature = Signature(_parameter_names(self._function))

@@ -1,5 +1,6 @@
 """The settings and rules of GRPO and its variants."""
 
+from collections.abc import Iterator
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -8,13 +9,14 @@ from rlctl.config.algorithms.base import REWARDED_TEMPLATE
 from rlctl.config.algorithms.policy_gradient import (
     GROUP_ESTIMATORS,
     REPLACED_BY_PLUGIN_STEP,
+    STD_EPSILON,
     Estimator,
     PolicyGradientSettings,
     require_groups,
 )
 from rlctl.config.schema.base_recipe import BaseRecipe
 from rlctl.errors import BadInput
-from rlctl.fields import Whole
+from rlctl.fields import Positive, UnusedKeys, Whole
 
 
 class GrpoSettings(PolicyGradientSettings):
@@ -23,6 +25,10 @@ class GrpoSettings(PolicyGradientSettings):
     type: Literal["grpo"] = "grpo"
     estimator: Estimator = "grpo"
     """The advantage estimator."""
+    std_epsilon: Positive = STD_EPSILON
+    """What `grpo` and `grpo_batch_std` add to the standard deviation before they divide by it."""
+    mask_truncated: bool = False
+    """Whether a truncated completion is left out of the loss. Its reward still counts in its group."""
     resample_rounds: Annotated[int, Field(ge=0, le=1000)] = 0
     """DAPO's dynamic sampling: drop groups of equal reward, and replace them in up to this many rounds."""
     overlong_buffer_tokens: Whole = 0
@@ -35,6 +41,19 @@ class GrpoSettings(PolicyGradientSettings):
     @property
     def has_group_baseline(self) -> bool:
         return self.estimator in GROUP_ESTIMATORS
+
+    @property
+    def advantage_epsilon(self) -> float:
+        return self.std_epsilon
+
+    @property
+    def masks_truncated(self) -> bool:
+        return self.mask_truncated
+
+    def unused_keys(self, recipe: BaseRecipe) -> Iterator[UnusedKeys]:
+        yield from super().unused_keys(recipe)
+        if self.estimator not in ("grpo", "grpo_batch_std") or recipe.plugin.gives_advantages:
+            yield UnusedKeys("algorithm", "std_epsilon", "no advantage is divided by a standard deviation")
 
     def check(self, recipe: BaseRecipe) -> None:
         super().check(recipe)

@@ -15,13 +15,14 @@ from rlctl.config.schema.base_recipe import BaseRecipe
 from rlctl.errors import BadInput
 from rlctl.fields import NonNegative, Positive, UnusedKeys
 
-Estimator = Literal["grpo", "dr_grpo", "rloo", "reinforce", "reinforce++"]
+Estimator = Literal["grpo", "grpo_batch_std", "dr_grpo", "rloo", "reinforce", "reinforce++"]
 
 Aggregation = Literal["token_mean", "sequence_mean", "sequence_sum", "constant"]
 
-KlEstimator = Literal["k1", "abs", "k2", "k3"]
+KlEstimator = Literal["k1", "abs", "k2", "k3", "k3_unbiased"]
 
-GROUP_ESTIMATORS = ("grpo", "dr_grpo", "rloo")
+GROUP_ESTIMATORS = ("grpo", "grpo_batch_std", "dr_grpo", "rloo")
+STD_EPSILON = 1e-6
 ONE_UPDATE = "with one update per step the ratio is always 1"
 REPLACED_BY_PLUGIN_STEP = "plugin.step does its own sampling, and sets the advantages"
 
@@ -29,8 +30,9 @@ REPLACED_BY_PLUGIN_STEP = "plugin.step does its own sampling, and sets the advan
 class PolicyGradientSettings(AlgorithmSettings):
     """The keys of the policy loss."""
 
-    loss: Literal["clip", "gspo", "cispo"] = "clip"
-    """The surrogate loss: PPO's clipped objective, GSPO or CISPO."""
+    loss: Literal["clip", "sequence_clip", "gspo", "cispo"] = "clip"
+    """The surrogate loss: PPO's clipped objective for each token or for the whole completion, GSPO or
+    CISPO."""
     clip_low: Annotated[float, Field(ge=0, le=1)] = 0.2
     """The importance ratio is clipped below at `1 - clip_low`. With `gspo` the default is 0.0003."""
     clip_high: NonNegative = 0.2
@@ -38,7 +40,7 @@ class PolicyGradientSettings(AlgorithmSettings):
     dual_clip: Annotated[float, Field(gt=1)] | None = None
     """Dual-clip PPO: the cap on the importance ratio where the advantage is negative."""
     aggregation: Aggregation = "token_mean"
-    """How token losses are aggregated. The default is `sequence_mean` with `gspo`, and
+    """How token losses are aggregated. The default is `sequence_mean` with `gspo` and `sequence_clip`, and
     `constant` with `dr_grpo`."""
     kl_coef: NonNegative = 0.0
     """The coefficient of the KL divergence from the reference model, which is the starting model."""
@@ -79,6 +81,8 @@ class PolicyGradientSettings(AlgorithmSettings):
             given = {"kl_estimator": "k1"} | given
         if given.get("loss") == "gspo":
             return {"clip_low": 3e-4, "clip_high": 4e-4, "aggregation": "sequence_mean"} | given
+        if given.get("loss") == "sequence_clip":
+            return {"aggregation": "sequence_mean"} | given
         return {"aggregation": "constant"} | given if given.get("estimator") == "dr_grpo" else given
 
     @property
@@ -98,6 +102,14 @@ class PolicyGradientSettings(AlgorithmSettings):
     def has_group_baseline(self) -> bool:
         """Whether advantages compare the completions of a group."""
         return True
+
+    @property
+    def advantage_epsilon(self) -> float:
+        return STD_EPSILON
+
+    @property
+    def masks_truncated(self) -> bool:
+        return False
 
     @property
     def uses_policy_loss(self) -> bool:

@@ -7,7 +7,6 @@ from rlctl.convert import common
 from rlctl.convert.builder import RecipeBuilder
 from rlctl.convert.flags import Flags
 
-USER_CODE_TIMEOUT_SECONDS = 600.0
 _FILES = "data.train_files"
 _MAX_LENGTH = "reward*.reward_kwargs.max_resp_len"
 _OVERLONG_GROUPS = (
@@ -48,7 +47,7 @@ def _custom_function(flags: Flags, recipe: RecipeBuilder, group: str, path: str)
     recipe.copy("reward.0.function", flags.text, f"{group}.name", "compute_score")
     kwargs, names = flags.table(f"{group}.reward_kwargs")
     recipe.set("reward.0.kwargs", kwargs or None, *names)
-    recipe.set("reward.0.timeout_seconds", USER_CODE_TIMEOUT_SECONDS, why="verl has no timeout")
+    recipe.set("reward.0.timeout_seconds", common.USER_CODE_TIMEOUT_SECONDS, why="verl has no timeout")
 
 
 def _built_in_scorer(flags: Flags, recipe: RecipeBuilder) -> None:

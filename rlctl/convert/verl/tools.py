@@ -8,9 +8,9 @@ from typing import Any
 import yaml
 
 from rlctl.convert.builder import RecipeBuilder
+from rlctl.convert.common import USER_CODE_TIMEOUT_SECONDS
 from rlctl.convert.flags import Flags
 from rlctl.convert.verl.prefixes import ROLLOUT
-from rlctl.convert.verl.rewards import USER_CODE_TIMEOUT_SECONDS
 from rlctl.errors import BadInput
 from rlctl.text import utf8
 
