@@ -16,6 +16,7 @@ class ColumnDetector:
         is_rewarded = not self._is_train or not is_supervised
         self.needs_answer = is_rewarded and any(reward.needs_answer for reward in recipe.reward)
         self.needs_tests = is_rewarded and any(reward.needs_tests for reward in recipe.reward)
+        self.needs_gym_problem = is_rewarded and any(reward.needs_gym_problem for reward in recipe.reward)
         self.needs_options = any(reward.needs_options for reward in recipe.reward)
         self._completions = recipe.algorithm.completions_per_row if self._is_train or is_supervised else 0
         self.notes: list[str] = []

@@ -3,27 +3,17 @@
 import re
 from dataclasses import dataclass, field
 from functools import cached_property
-from string import ascii_uppercase
 from typing import Any, NamedTuple
 
 from rlctl.config.recipe import Recipe
 from rlctl.engine.chat.messages import PREFILL
 from rlctl.engine.common.trajectory import Messages
-from rlctl.engine.data import (
-    agent_rows,
-    chats,
-    columns,
-    conversations,
-    media,
-    multiple_choice,
-    origins,
-    templated,
-)
+from rlctl.engine.data import agent_rows, chats, columns, conversations, media, origins
+from rlctl.engine.data.choice_rows import ChoiceRows, Question
 from rlctl.engine.data.detection import ColumnDetector
 from rlctl.engine.data.drops import DropRow
-from rlctl.engine.data.multiple_choice import AnswerKind, Choices
-from rlctl.engine.data.readers import reader
 from rlctl.engine.data.readers.rows import DataSource, Row
+from rlctl.engine.data.sources import gym
 from rlctl.engine.sandbox import suites
 from rlctl.engine.sandbox.statements import BadTests
 from rlctl.errors import BadInput
@@ -71,14 +61,11 @@ class RowParser:
             prompt = chats.with_context(
                 row, prompt, keys.used, is_answered=bool(keys.answer or keys.completions)
             )
-        truth = self._truth(row)
+        question, truth = self._with_options(row, prompt, self._truth(row))
+        prompt = question.messages
+        if question.name and keys.completions == [keys.answer]:
+            completions = [completions[0] | {"content": question.name}]
         if extends_prompt:
-            if choices := self._choices(row, truth.ground_truth):
-                prompt, name = self._with_choices(row, prompt, choices, truth.ground_truth)
-                if name and self.detector.needs_answer:
-                    truth = truth._replace(ground_truth=name)
-                if name and keys.completions == [keys.answer]:
-                    completions = [completions[0] | {"content": name}]
             for column in chats.omitted_columns(row, prompt, keys.used):
                 note = f"the column {column!r} is not shown to the model: the prompt is {keys.prompt!r}"
                 self.source.add_note(note)
@@ -103,7 +90,8 @@ class RowParser:
                 raise
             prompt = []
         origin = self._origin(row, prompt)
-        return ParsedRow(prompt, prompt, [], None, self._truth(row), self._stored(row), fields, origin)
+        _, truth = self._with_options(row, prompt, self._truth(row))
+        return ParsedRow(prompt, prompt, [], None, truth, self._stored(row), fields, origin)
 
     def _origin(self, row: Row, messages: Messages) -> Origin:
         if not any(reward.runs_user_code for reward in self.recipe.reward):
@@ -118,6 +106,8 @@ class RowParser:
         truth = columns.truth_of(
             row, keys.answer, (keys.prompt,), needs_text=self.detector.needs_answer, tests=tests
         )
+        if self.detector.needs_gym_problem:
+            gym.require_problem(row.place, truth)
         if tests:
             try:
                 suites.read(truth.ground_truth, truth.extra_info)
@@ -125,72 +115,24 @@ class RowParser:
                 raise DropRow(f"with tests in a column {keys.answer!r} that {error}") from None
         return truth
 
-    def _choices(self, row: Row, answer: Any) -> Choices | None:
-        template, is_multiple_choice = self.recipe.data.prompt_template, self.detector.needs_options
-        shown = (
-            templated.options_in(row, template, is_multiple_choice=is_multiple_choice) if template else None
-        )
-        return shown or multiple_choice.find(row, answer, self.keys.used)
-
-    def _with_choices(
-        self, row: Row, messages: Messages, choices: Choices, answer: Any
-    ) -> tuple[Messages, str | None]:
-        """Return the prompt with its options, and the right option's name if a reward or loss needs it."""
-        prompt = "\n".join(message["content"] for message in messages)
-        names = choices.names_in(prompt)
-        matches = choices.match(answer)
-        if names is None and self.recipe.data.prompt_template:
-            self.source.add_note(f"{templated.KEY} does not show the options in {choices.column!r}")
-            names = choices.texts
-        if names is None:
-            if list(matches) == ["text"] and choices.are_mentioned_in(prompt):
-                return messages, None  # as in "Answer yes or no", which asks for the text
-            messages = chats.wrap_last_user_message(messages, "", f"\n\n{choices.lines}")
-            names = list(ascii_uppercase)
-        if not self.detector.needs_answer and self.keys.completions != [self.keys.answer]:
-            return messages, None
-        text = answer_text(answer)
-        if not choices.labels:
-            if text.isdigit() and not re.search(rf"\b{text}\b", choices.lines):
-                cause = f"its answer is {text}, and column {choices.column!r} is one text with no such option"
-                raise BadInput(row.place, cause, 'Write the options as ["first", "second"].')
-            return messages, None
-        kind = next((kind for kind in (*self._answer_kinds, "label", "text") if kind in matches), None)
-        if kind is None:
-            are_letters = set(re.split(r"[\s,]*", text)) - {""} <= set(choices.labels)
-            if are_letters or not (self.detector.needs_answer or text.isdigit()):
-                return messages, None  # several right options, or a worked solution to learn
-            cause = (
-                f"its answer {text!r:.60} is none of the {len(choices.texts)} options in {choices.column!r}"
-            )
-            fix = "Give the option's letter, its text, or in every row its index. Or rename that column."
-            raise BadInput(row.place, cause, fix)
-        index = matches[kind]
-        if kind == "text" and choices.texts.count(choices.texts[index]) > 1:
-            raise DropRow("with an answer that is the text of two options")
-        if kind == "label" and names == choices.letters_in(prompt) and choices.labels[index] in names:
-            return messages, choices.labels[index]  # a letter is the question's, whatever the column's order
-        conflicts = [other for other in self._answer_kinds if matches.get(other, index) != index]
-        if conflicts and kind != "label":
-            cause = f"{text!r:.60} may be an option's {kind} or its {conflicts[0]}, as may every answer"
-            raise BadInput(row.place, cause, "Give each answer as its option's letter.")
-        return messages, names[index]
-
     @cached_property
-    def _answer_kinds(self) -> list[AnswerKind]:
-        """The ways to read an answer that fit the whole file. The scan stops when only one is left.
+    def _choice_rows(self) -> ChoiceRows:
+        return ChoiceRows(self.source, self.keys, self.recipe)
 
-        One row does not tell whether 2 is an option's text, the second option or the third.
-        """
-        kinds: list[AnswerKind] = []
-        for row in reader.read(self.source, columns.known_names(self.recipe.data)):
-            answer = row.label(self.keys.answer or "")
-            if choices := self._choices(row, answer):
-                matches = choices.match(answer)
-                kinds = [kind for kind in kinds or matches if kind in matches] or kinds
-            if len(kinds) == 1:
-                break
-        return kinds
+    def _with_options(self, row: Row, prompt: Messages, truth: Truth) -> tuple[Question, Truth]:
+        """Add a multiple-choice row's options to its prompt, and name its answer as the prompt does."""
+        is_compared = self.detector.needs_answer
+        if is_compared and self.detector.needs_options:
+            question, truth = self._choice_rows.for_choice_reward(row, prompt, truth)
+        elif self.recipe.makes_own_tasks:
+            question = Question(prompt)
+        else:
+            question = self._choice_rows.question(row, prompt, truth.ground_truth, is_compared=is_compared)
+        if self.recipe.makes_own_tasks:  # an environment or an agent gets the row as it is
+            return Question(prompt), truth
+        return question, truth._replace(
+            ground_truth=question.name
+        ) if question.name and is_compared else truth
 
     def _require_same_template_kwargs(self, row: Row) -> None:
         kwargs = row.parse_nested("chat_template_kwargs", row.get("chat_template_kwargs"), "{")

@@ -10,11 +10,13 @@ from rlctl.engine.common.concurrency import gather_or_cancel
 from rlctl.engine.jobs.graded_rows import read_groups
 from rlctl.engine.jobs.scorers import errors_at
 from rlctl.engine.rewards.code import score_code
+from rlctl.engine.rewards.gym import open_gym_sandbox, score_gym
 from rlctl.engine.rewards.pool import RewardPool, redactor_for, truncation_output, weighted_sum
 from rlctl.engine.sandbox.service import SandboxService
 from rlctl.errors import BadInput
 from rlctl.rewards.base import RewardSettings
 from rlctl.rewards.code import CodeReward
+from rlctl.rewards.gym import GymReward
 from rlctl.rewards.model import ModelReward
 from rlctl.rewards.python import PythonReward
 from rlctl.rewards.types import RewardFunction, RewardInput, RewardOutput, Score
@@ -53,6 +55,8 @@ def _build(recipe: Recipe, place: str, reward: RewardSettings) -> RewardFunction
         sandbox = SandboxService(recipe.sandbox)
         sandbox.require()
         return partial(score_code, sandbox.blocking, reward)
+    if isinstance(reward, GymReward):
+        return partial(score_gym, open_gym_sandbox(recipe).blocking, reward)
     if isinstance(reward, ModelReward):
         from rlctl.engine.rewards.models import load_on_cpu
 

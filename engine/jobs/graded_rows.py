@@ -9,7 +9,10 @@ from typing import Any
 from rlctl.config.load.recipe_file import NOT_GIVEN
 from rlctl.config.recipe import Recipe
 from rlctl.engine.chat.renderer import Renderer, adopt_template
-from rlctl.engine.data import columns, origins
+from rlctl.engine.common.trajectory import Messages
+from rlctl.engine.data import columns, origins, templated
+from rlctl.engine.data.choice_rows import ChoiceRows
+from rlctl.engine.data.drops import DropRow
 from rlctl.engine.data.readers import reader
 from rlctl.engine.data.readers.rows import DataSource, Row
 from rlctl.engine.data.sources import resolve
@@ -17,9 +20,9 @@ from rlctl.engine.models import files, starting_files
 from rlctl.engine.rewards.trainer_state import trainer_state
 from rlctl.engine.rewards.trl_form import with_response_in_trl_form
 from rlctl.errors import BadInput, describe
-from rlctl.rewards.types import Origin, RewardInput, Signature
+from rlctl.rewards.types import Origin, RewardInput, Signature, Truth
 from rlctl.run.events import TRUNCATED_FINISHES
-from rlctl.text import thinking
+from rlctl.text import prompt_template, thinking
 from rlctl.text.display import plain
 
 
@@ -70,6 +73,14 @@ class _RowReader:
         self._needs_prompt |= any(signature.takes_prompt for signature in signatures)
         self._tokenizer = _tokenizer_if_needed(recipe, signatures)
         self._state = trainer_state(recipe)
+        self._choice_rows: dict[str, ChoiceRows] = {}
+
+    @staticmethod
+    def _with_options(row: Row, rows: ChoiceRows, messages: Messages, truth: Truth) -> Truth:
+        try:
+            return rows.for_choice_reward(row, messages, truth)[1]
+        except DropRow as reason:
+            raise BadInput(row.place, f"it is a row {reason}", "Give the option's letter.") from None
 
     def __call__(self, row: Row, source: DataSource) -> RewardInput:
         recipe = self._recipe
@@ -79,6 +90,11 @@ class _RowReader:
         needs_tests = any(reward.needs_tests for reward in recipe.reward)
         prompt_candidates = (*filter(None, [recipe.data.prompt_key]), *columns.PROMPT_KEYS)
         prompt_keys = columns.detect(row, "", None, prompt_candidates, required=False)[:1]
+        needs_options = any(reward.needs_options for reward in recipe.reward)
+        template, prompted = recipe.data.prompt_template, row
+        if template and all(map(row.has, prompt_template.columns_of(template))):
+            prompted = templated.with_prompt(row, template, is_multiple_choice=needs_options)
+            prompt_keys = [templated.COLUMN]
         usual_keys = columns.answer_keys("".join(prompt_keys), tests=needs_tests)
         candidates = (*filter(None, [recipe.data.answer_key]), *usual_keys)
         keys = columns.detect(row, "data.answer_key", None, candidates, required=needs_answer or needs_tests)
@@ -93,7 +109,13 @@ class _RowReader:
             tokens = len(ids) + (1 if finished else 0)
             if finished and self._tokenizer.eos_token_id is not None:
                 ids.append(self._tokenizer.eos_token_id)
-        messages = columns.messages_of(row, prompt_keys[0]) if prompt_keys and self._needs_prompt else []
+        reads_prompt = prompt_keys and (self._needs_prompt or needs_options)
+        messages = columns.messages_of(prompted, prompt_keys[0]) if reads_prompt else []
+        if needs_options:
+            if source.name not in self._choice_rows:
+                used = columns.Keys("".join(prompt_keys), answer_key, [])
+                self._choice_rows[source.name] = ChoiceRows(source, used, recipe)
+            truth = self._with_options(row, self._choice_rows[source.name], messages, truth)
         if self._needs_trl_form and not messages:
             source.add_note("a row with no prompt column counts as a row whose prompt is an empty text")
             messages = [{"role": "user", "content": ""}]

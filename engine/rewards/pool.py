@@ -11,11 +11,13 @@ from typing import Self
 from rlctl.config.recipe import Recipe
 from rlctl.engine.common.concurrency import gather_or_cancel
 from rlctl.engine.rewards.code import score_code
+from rlctl.engine.rewards.gym import open_gym_sandbox, score_gym
 from rlctl.engine.rewards.process_pool import ProcessPool
 from rlctl.engine.sandbox.service import SandboxService
 from rlctl.errors import BadInput
 from rlctl.rewards.base import FunctionReward, RewardSettings
 from rlctl.rewards.code import CodeReward
+from rlctl.rewards.gym import GymReward
 from rlctl.rewards.judge import JudgeClient, JudgeReward
 from rlctl.rewards.model import ModelReward
 from rlctl.rewards.types import Origin, RewardInput, RewardOutput, Score, Signature
@@ -54,6 +56,8 @@ class RewardPool:
         """The parameters of each of the user's functions, once the pool has been entered."""
         self.sandbox = SandboxService(recipe.sandbox)
         """The run's sandbox, which tools and self-play use too."""
+        has_gym = any(isinstance(reward, GymReward) for reward in recipe.reward)
+        self._gym_sandbox = open_gym_sandbox(recipe) if has_gym else None
 
     async def __aenter__(self) -> Self:
         """Load every reward once, so that a reward that cannot be loaded is refused now."""
@@ -71,6 +75,8 @@ class RewardPool:
         for processes in self._processes.values():
             await processes.close()
         self.sandbox.close()
+        if self._gym_sandbox:
+            self._gym_sandbox.close()
         for threads, judge in self._judges.values():
             judge.closed.set()
             threads.shutdown(wait=False, cancel_futures=True)
@@ -131,6 +137,9 @@ class RewardPool:
             return await self._models(place, sample._replace(origin=Origin(), trl=None))
         if isinstance(reward, CodeReward):
             return await self.sandbox.call(score_code, reward, sample)
+        if isinstance(reward, GymReward):
+            assert self._gym_sandbox
+            return await self._gym_sandbox.call(score_gym, reward, sample)
         return reward.build(self._recipe.rollout.max_response_tokens)(sample)
 
 

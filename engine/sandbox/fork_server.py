@@ -10,6 +10,7 @@ import fcntl
 import gc
 import json
 import os
+import pkgutil
 import resource
 import select
 import shutil
@@ -157,6 +158,9 @@ def _remove(scratch: str) -> None:
 def main() -> None:
     connection = socket.socket(fileno=int(sys.argv[1]))
     try:
+        if preload := json.loads(sys.argv[3]):
+            function, argument = preload
+            pkgutil.resolve_name(function)(argument)
         server = ForkServer(connection, json.loads(sys.argv[2]))
     except Exception as error:
         connection.send(json.dumps({"error": describe(error)}).encode())

@@ -8,7 +8,7 @@ import socket
 import subprocess
 import sys
 from collections.abc import Iterator
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from rlctl.config.schema.tool import Sandbox
 from rlctl.engine.sandbox import verdicts
@@ -22,14 +22,23 @@ _GRACE_SECONDS = 60.0
 _LIMITS = {"isolation", "timeout_seconds", "memory_mib", "max_processes", "max_output_mib"}
 
 
+class Preload(NamedTuple):
+    """A call that each fork server makes before its first program. Programs inherit what the call loaded."""
+
+    function: str
+    """The function, as `module:name`."""
+    argument: Any
+    """A JSON value, which every program can read."""
+
+
 class _ForkServerClient:
-    def __init__(self, settings: Sandbox) -> None:
+    def __init__(self, settings: Sandbox, preload: Preload | None) -> None:
         self._connection, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._connection.settimeout(settings.timeout_seconds + _GRACE_SECONDS)
         limits, path = settings.model_dump_json(include=_LIMITS), os.pathsep.join(filter(None, sys.path))
         with theirs:
             self._process = subprocess.Popen(
-                python("rlctl.engine.sandbox.fork_server", str(theirs.fileno()), limits),
+                python("rlctl.engine.sandbox.fork_server", str(theirs.fileno()), limits, json.dumps(preload)),
                 stdin=(empty := _memory_file("")),  # like a program's streams, these can seek
                 stdout=empty,
                 stderr=empty,
@@ -70,8 +79,9 @@ def _memory_file(text: str) -> IO[bytes]:
 class LocalSandbox:
     """Runs programs on this machine. It is thread-safe."""
 
-    def __init__(self, settings: Sandbox) -> None:
+    def __init__(self, settings: Sandbox, preload: Preload | None = None) -> None:
         self._settings, self._closed = settings, False
+        self._preload = preload
         self._idle: list[_ForkServerClient] = []
         self._alive: set[_ForkServerClient] = set()
         self.name = ""
@@ -141,7 +151,7 @@ class LocalSandbox:
         try:
             server, is_new = self._idle.pop(), False
         except IndexError:
-            self._alive.add(server := _ForkServerClient(self._settings))
+            self._alive.add(server := _ForkServerClient(self._settings, self._preload))
             is_new = True
         try:
             if is_new:

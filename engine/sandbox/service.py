@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from rlctl.config.schema.tool import Sandbox
-from rlctl.engine.sandbox.local import LocalSandbox
+from rlctl.engine.sandbox.local import LocalSandbox, Preload
 from rlctl.engine.sandbox.remote import RemoteSandbox
 from rlctl.engine.sandbox.results import ProgramResult, SandboxDown
 from rlctl.errors import BadInput
@@ -20,9 +20,12 @@ _REMOTE_CONCURRENCY = 32
 class SandboxService:
     """The async interface to a sandbox. It starts nothing until it is used. Its calls raise SandboxDown."""
 
-    def __init__(self, settings: Sandbox) -> None:
+    def __init__(self, settings: Sandbox, preload: Preload | None = None) -> None:
+        """A remote sandbox ignores `preload`."""
         self._settings = settings
-        self.blocking: BlockingSandbox = (RemoteSandbox if settings.url else LocalSandbox)(settings)
+        self.blocking: BlockingSandbox = (
+            RemoteSandbox(settings) if settings.url else LocalSandbox(settings, preload)
+        )
         default = _REMOTE_CONCURRENCY if settings.url else machine.count_cpus()
         self._threads = ThreadPoolExecutor(settings.concurrency or default, "sandbox")
 

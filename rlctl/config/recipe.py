@@ -28,10 +28,8 @@ class Recipe(BaseRecipe):
 
     @property
     def needs_sandbox(self) -> bool:
-        has_code = any(reward.needs_tests for reward in self.reward) or any(
-            tool.type == "code" for tool in self.tool
-        )
-        return has_code or self.algorithm.needs_sandbox
+        has_code = any(reward.needs_tests or reward.needs_gym_problem for reward in self.reward)
+        return has_code or any(tool.type == "code" for tool in self.tool) or self.algorithm.needs_sandbox
 
     @property
     def has_seeded_tasks(self) -> bool:

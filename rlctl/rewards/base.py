@@ -28,6 +28,8 @@ class RewardSettings(Table):
     """Every row must have tests, which run in the sandbox."""
     needs_options: ClassVar[bool] = False
     """Every row must be a multiple-choice question. The reward gets its options in `extra_info`."""
+    needs_gym_problem: ClassVar[bool] = False
+    """Every row must be from reasoning-gym, whose scorers run in the sandbox."""
     needs_prompt: ClassVar[bool] = False
     """The reward reads `RewardInput.messages`, which may otherwise be empty."""
     needs_token_count: ClassVar[bool] = False

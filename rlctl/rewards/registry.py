@@ -7,9 +7,11 @@ from typing import Annotated
 
 from pydantic import Field
 
+from rlctl.rewards.choice import ChoiceReward
 from rlctl.rewards.code import CodeReward
 from rlctl.rewards.episode import AgentReward, EnvironmentReward
 from rlctl.rewards.exact import ExactReward
+from rlctl.rewards.gym import GymReward
 from rlctl.rewards.judge import JudgeReward
 from rlctl.rewards.length import LengthReward
 from rlctl.rewards.math import MathReward
@@ -21,11 +23,13 @@ from rlctl.rewards.trl_builtin import TrlReward
 Reward = Annotated[
     MathReward
     | ExactReward
+    | ChoiceReward
     | RegexReward
     | LengthReward
     | PythonReward
     | TrlReward
     | CodeReward
+    | GymReward
     | EnvironmentReward
     | AgentReward
     | ClassifierReward

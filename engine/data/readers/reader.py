@@ -21,7 +21,8 @@ def format_of(name: str) -> str | None:
 def read(source: DataSource, names: Collection[str]) -> Iterator[Row]:
     """Yield the rows. `names` are the expected columns, which tell a table's header from a title."""
     if (path := source.path) is None:
-        for number, fields in enumerate(BUILTIN[source.name](), 1):
+        rows = map(json.loads, source.generated) if source.generated else BUILTIN[source.name]()
+        for number, fields in enumerate(rows, 1):
             yield Row(f"{source.name}, row {number}", fields)
         return
     try:
@@ -49,6 +50,9 @@ def read(source: DataSource, names: Collection[str]) -> Iterator[Row]:
 
 
 def sha256(source: DataSource) -> str:
+    if source.generated:  # without the metadata, in which one task records today's date
+        problems = [(row.get("question"), row.get("answer")) for row in read(source, ())]
+        return hashlib.sha256(json.dumps(problems).encode()).hexdigest()
     if source.path is None:
         return hashlib.sha256(json.dumps(BUILTIN[source.name]()).encode()).hexdigest()
     with source.path.open("rb") as file:

@@ -1,6 +1,7 @@
 """A data source, and a row, whose columns are looked up regardless of case, spaces and underscores."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
@@ -14,7 +15,7 @@ MISSING = object()
 
 @dataclass
 class DataSource:
-    """One file, or one built-in dataset."""
+    """One file, or one generated dataset."""
 
     name: str
     """What messages and the run's plan call the source."""
@@ -25,6 +26,8 @@ class DataSource:
     notes: list[str] = field(default_factory=list)
     """What the user should know about how the source was read."""
     fraction_read: float = 0.0
+    generated: Sequence[bytes] = ()
+    """For a task of reasoning-gym, the JSON of each row."""
 
     def add_note(self, text: str) -> None:
         if (note := f"{self.name}: {text}") not in self.notes:

@@ -1,14 +1,15 @@
-"""Expands a recipe's entries into data sources: paths, globs, folders, sheets, built-in and hub datasets."""
+"""Expands a recipe's entries into data sources: paths, globs, folders, sheets, generated and hub datasets."""
 
 import glob
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from rlctl.engine.data.builtin import BUILTIN
 from rlctl.engine.data.readers import limits
 from rlctl.engine.data.readers.rows import DataSource
-from rlctl.engine.data.sources import hub, layouts
+from rlctl.engine.data.sources import gym, hub, layouts
 from rlctl.errors import BadInput, explaining_files
 
 _SHEET = re.compile(r"(.*\.xlsx)#([^/]+)", re.IGNORECASE)
@@ -23,9 +24,10 @@ _NAME_THE_FILES = "Name the files that you mean, or give a glob of them."
 def expand(key: str, entries: Sequence[str]) -> list[DataSource]:
     """Return the sources that the entries of a recipe key name, in order."""
     sources = []
+    generated = gym.generate(key, entries)
     with explaining_files():
         for index, entry in enumerate(entries):
-            for source in _expand_entry(key, entry):
+            for source in [replace(generated[entry])] if entry in generated else _expand_entry(key, entry):
                 if source.path:
                     limits.check_file(source.name, source.path)
                 source.entry = index

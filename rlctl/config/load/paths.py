@@ -12,8 +12,8 @@ from rlctl.errors import BadInput
 from rlctl.fields import PathKind
 from rlctl.text.urls import LOCAL_PATH_FIX, require_local, url_scheme
 
-_PREFIX = re.compile(r"^(builtin|hf|run):")
-_SUPPORTED_PREFIXES = {"data": ("builtin", "hf"), "model": ("run",)}
+_PREFIX = re.compile(r"^(builtin|hf|reasoning-gym|run):")
+_SUPPORTED_PREFIXES = {"data": ("builtin", "hf", "reasoning-gym"), "model": ("run",)}
 _RELATIVE_GLOB = re.compile(r"^(?![/~]).*[*?\[]")
 _FIXES = {
     "data": f"{LOCAL_PATH_FIX} For a data set on the Hugging Face hub, write hf:ORG/NAME.",

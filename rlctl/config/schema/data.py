@@ -37,8 +37,9 @@ EvalData = Annotated[
 class Data(Table):
     train: DataPaths = []
     """The training data: a file (JSONL, JSON, Parquet, CSV, TSV or xlsx), a glob, a folder,
-    `hf:ORG/NAME[/CONFIG][:SPLIT][@REVISION]`, `builtin:NAME`, or a list of these. The algorithms `eval` and
-    `selfplay` need no training data, nor does an environment or an agent that makes its tasks from seeds."""
+    `hf:ORG/NAME[/CONFIG][:SPLIT][@REVISION]`, `reasoning-gym:NAME[?KEY=VALUE&...]`, `builtin:NAME`, or a
+    list of these. The algorithms `eval` and `selfplay` need no training data, nor does an environment or an
+    agent that makes its tasks from seeds."""
     weights: list[Positive] = []
     """A sampling weight for each item of `train`, which sets the item's share of the rows drawn, whatever its
     size. By default, every row is drawn equally often."""
