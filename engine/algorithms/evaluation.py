@@ -13,6 +13,7 @@ from rlctl.engine.algorithms.rollouts import RolloutStats, flatten, generate_gro
 from rlctl.engine.algorithms.step import StepOutput
 from rlctl.engine.common.trajectory import Key
 from rlctl.engine.data.prompts import Prompt
+from rlctl.rewards.sources import covers, first_reward
 
 _Item = TypeVar("_Item")
 
@@ -43,7 +44,7 @@ async def generate_eval_groups(
 
 def summarize_evaluation(groups: Groups, recipe: Recipe) -> StepOutput:
     """Compute an evaluation's metrics. A completion whose reward failed never makes a score look better."""
-    floored = _with_errors_at_the_floor(groups)
+    floored = _with_errors_at_the_floor(groups, recipe)
     stats = RolloutStats().add(floored)
     metrics = eval_metrics("", _metrics(floored, stats, recipe))
     for name, subset in by_eval_set(floored, lambda group: group[0].prompt).items():
@@ -86,10 +87,11 @@ def _metrics(groups: Groups, stats: RolloutStats, recipe: Recipe) -> dict[str, f
     return metrics
 
 
-def _with_errors_at_the_floor(groups: Groups) -> Groups:
+def _with_errors_at_the_floor(groups: Groups, recipe: Recipe) -> Groups:
     """Give each error the lower of 0 and this evaluation's lowest reward, and the same for each reward part.
 
-    If no completion has a reward, there is no floor: 0 could be the best value that the reward has.
+    A completion to which no reward applies gets that reward too. If no completion has a reward, there is no
+    floor: 0 could be the best value that the reward has.
     """
     scores = [rollout.score for rollout in flatten(groups)]
     rewards = [score.reward for score in scores if score.reward is not None]
@@ -106,17 +108,22 @@ def _with_errors_at_the_floor(groups: Groups) -> Groups:
             return replace(rollout, score=replace(rollout.score, reward=lowest_reward))
         if not rollout.score.error:
             return rollout
-        return replace(rollout, score=replace(rollout.score, reward=lowest_reward, parts=lowest_parts))
+        rewards = zip(recipe.reward_names, recipe.reward, strict=True)
+        names = {name for name, reward in rewards if covers(reward, rollout.prompt.origin.sources)}
+        parts = {part: value for part, value in lowest_parts.items() if part.partition("/")[0] in names}
+        return replace(rollout, score=replace(rollout.score, reward=lowest_reward, parts=parts))
 
     return [[floored(rollout) for rollout in group] for group in groups]
 
 
 def _vote(rollout: Rollout, recipe: Recipe) -> Vote:
     score = rollout.score
-    if score.error or recipe.reward_names[0] not in score.parts:
+    first = first_reward(recipe.reward, rollout.prompt.origin.sources)
+    value = score.parts.get(recipe.reward_names[first])
+    if score.error or value is None:
         return "", False
-    passed = score.parts[recipe.reward_names[0]] >= recipe.eval.pass_score
-    if passed and recipe.reward[0].accepts_equivalent_answers:
+    passed = value >= recipe.eval.pass_score
+    if passed and recipe.reward[first].accepts_equivalent_answers:
         return " ", True
     return rollout.trajectory.final_text.strip() if score.answer is None else score.answer, passed
 

@@ -102,6 +102,7 @@ class RolloutStats:
         self._zero_variance: list[bool] = []
         self._rewards: list[float] = []
         self._reward_parts: defaultdict[str, list[float]] = defaultdict(list)
+        self._source_rewards: defaultdict[str, list[float]] = defaultdict(list)
         self._lengths: list[int] = []
         self._episode_counts = Counter[str]()
         self._truncated = self._timeouts = self._unscored = self._tokens = 0
@@ -114,6 +115,8 @@ class RolloutStats:
             score, trajectory = rollout.score, rollout.trajectory
             if score.reward is not None:
                 self._rewards.append(score.reward)
+                if source := rollout.prompt.origin.logged_as:
+                    self._source_rewards[source].append(score.reward)
             for name, value in score.parts.items():
                 self._reward_parts[name].append(value)
             if score.timed_out:
@@ -141,6 +144,7 @@ class RolloutStats:
         if self._rewards:
             metrics["zero_variance_fraction"] = fmean(self._zero_variance)
         metrics |= {f"reward/parts/{name}": fmean(values) for name, values in self._reward_parts.items()}
+        metrics |= {f"reward/sources/{name}": fmean(values) for name, values in self._source_rewards.items()}
         metrics |= {
             "entropy": self._entropy / max(self._tokens, 1),
             "response_tokens/mean": fmean(self._lengths),

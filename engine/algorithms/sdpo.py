@@ -74,7 +74,7 @@ def _succeeded(step: Step[SdpoSettings], rollout: Rollout) -> bool:
     if score.reward is None or rollout.trajectory.finish in TRUNCATED_FINISHES:
         return False
     if step.settings.success_score is None:
-        mark = strict_pass_mark(step.recipe)
+        mark = strict_pass_mark(step.recipe, sources=rollout.prompt.origin.sources)
         return mark.reward in score.parts and mark.is_met(score.parts[mark.reward])
     return score.reward >= step.settings.success_score
 

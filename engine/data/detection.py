@@ -1,25 +1,42 @@
 """Detects which columns of a file a run reads, from the recipe and the file's first row."""
 
 from collections.abc import Sequence
+from itertools import compress
 
 from rlctl.config.recipe import Recipe
 from rlctl.engine.data import chats, columns, templated
 from rlctl.engine.data.columns import Keys
 from rlctl.engine.data.readers.rows import Row
+from rlctl.rewards.base import RewardSettings
+from rlctl.rewards.sources import covers
 
 
 class ColumnDetector:
-    def __init__(self, split: str, recipe: Recipe) -> None:
+    def __init__(self, split: str, recipe: Recipe, rewards: Sequence[RewardSettings] | None = None) -> None:
+        """`rewards` are those that score the rows, by default all of the recipe's."""
+        rewards = recipe.reward if rewards is None else rewards
+        self._split = split
         self._recipe = recipe
         self._is_train = split == "train"
         is_supervised = recipe.algorithm.is_supervised
         is_rewarded = not self._is_train or not is_supervised
-        self.needs_answer = is_rewarded and any(reward.needs_answer for reward in recipe.reward)
-        self.needs_tests = is_rewarded and any(reward.needs_tests for reward in recipe.reward)
-        self.needs_gym_problem = is_rewarded and any(reward.needs_gym_problem for reward in recipe.reward)
-        self.needs_options = any(reward.needs_options for reward in recipe.reward)
+        self.needs_answer = is_rewarded and any(reward.needs_answer for reward in rewards)
+        self.needs_tests = is_rewarded and any(reward.needs_tests for reward in rewards)
+        self.needs_gym_problem = is_rewarded and any(reward.needs_gym_problem for reward in rewards)
+        self.needs_options = any(reward.needs_options for reward in rewards)
         self._completions = recipe.algorithm.completions_per_row if self._is_train or is_supervised else 0
         self.notes: list[str] = []
+        self._by_rewards = {(True,) * len(recipe.reward): self}
+
+    def for_sources(self, sources: Sequence[str]) -> "ColumnDetector":
+        """Return the detector for a row, which needs an answer or tests only if its own rewards do."""
+        rewards = self._recipe.reward
+        covering = tuple(covers(reward, sources) for reward in rewards)
+        if covering not in self._by_rewards:
+            detector = ColumnDetector(self._split, self._recipe, list(compress(rewards, covering)))
+            detector.notes = self.notes
+            self._by_rewards[covering] = detector
+        return self._by_rewards[covering]
 
     def keys(self, row: Row, train_keys: Sequence[Keys]) -> Keys:
         """Detect the columns. In evaluation, the answer is also the completion only if it is in training."""

@@ -8,17 +8,16 @@ from typing import Any
 
 from rlctl.config.recipe import Recipe
 from rlctl.engine.chat.renderer import Renderer
-from rlctl.engine.data import columns, held_out, progress_bar, supervised
+from rlctl.engine.data import columns, held_out, origins, progress_bar, supervised
 from rlctl.engine.data.detection import ColumnDetector
 from rlctl.engine.data.drops import HELD_OUT, HELD_OUT_TASK, DropRow, Drops
 from rlctl.engine.data.encoder import AgentRowEncoder, RowEncoder
-from rlctl.engine.data.origins import add_column_names
 from rlctl.engine.data.prompts import Prompt, batched
 from rlctl.engine.data.readers import reader
 from rlctl.engine.data.row_parser import ParsedRow, RowParser
 from rlctl.engine.data.sources import resolve
 from rlctl.errors import BadInput
-from rlctl.rewards.types import RewardInput
+from rlctl.rewards.types import Origin, RewardInput
 
 _BATCH_ROWS = 128
 
@@ -43,6 +42,9 @@ class Split:
         self._set_by_entry = [set_name for set_name, members in sets.items() for _ in members]
         self._absent_columns: dict[str, set[str]] = {}
         """For each named evaluation set, the columns of `eval.group_by` that none of its files has."""
+        self._items = origins.items_of(entries, self._set_by_entry)
+        self._logged_sources: set[str] = set()
+        self._train_keys: Sequence[columns.Keys] = ()
         self._usable_files: set[int] = set()
         self.column_names: dict[str, None] = {}
         """The columns that the rows have between them, in order, if a reward may read them."""
@@ -72,11 +74,13 @@ class Split:
 
     def check_first_rows(self, train_keys: Sequence[columns.Keys] = ()) -> None:
         """Detect each file's columns. This is quick, so it comes before a model is downloaded."""
+        self._train_keys = train_keys
         for source in self.sources:
             row = next(reader.read(source, self._column_names), None)
             if row is None:
                 raise BadInput(source.name, "it has no rows", f"Give {self._key} a file with rows.")
-            self.keys.append(self._detector.keys(row, train_keys))
+            detector = self._detector.for_sources(self._items[source.entry].origin_of(row).sources)
+            self.keys.append(detector.keys(row, train_keys))
             if name := self._set_by_entry[source.entry]:
                 absent = self._absent_columns.get(name, self._recipe.eval.group_by)
                 self._absent_columns[name] = {column for column in absent if not row.has(column)}
@@ -88,21 +92,22 @@ class Split:
             elif lacking:
                 self.notes.append(f"eval.group_by: there is no column {column!r} in {', '.join(lacking)}")
 
-    def reward_inputs(self) -> Iterator[RewardInput]:
-        """Yield the usable rows, each with an empty response, for a trial of the rewards."""
-        for parsed in self._parsed_rows():
-            yield RewardInput("", parsed.truth, messages=parsed.messages, origin=parsed.origin)
+    def trial_rows(self) -> Iterator[origins.PlacedRow]:
+        """Yield the usable rows, for a trial of the rewards."""
+        for place, parsed in self._parsed_rows():
+            sample = RewardInput("", parsed.truth, messages=parsed.messages, origin=parsed.origin)
+            yield origins.PlacedRow(place, sample)
 
     def first_row(self) -> dict[str, Any]:
         """Return the same row as an agent is given it. With no agent or no such row, the result is empty."""
-        parsed = next(self._parsed_rows(), None)
+        _, parsed = next(self._parsed_rows(), ("", None))
         return parsed.fields if parsed and parsed.fields else {}
 
-    def _parsed_rows(self) -> Iterator[ParsedRow]:
+    def _parsed_rows(self) -> Iterator[tuple[str, ParsedRow]]:
         for parse in self._parsers():
             for row in reader.read(parse.source, self._column_names):
                 with suppress(DropRow):
-                    yield parse(row)
+                    yield row.place, parse(row)
 
     def prompts(self, renderer: Renderer, schemas: list[Any], limit: int | None) -> Iterator[Prompt]:
         """Yield every prompt, or a sample of `limit`. A row that lists no tools is shown `schemas`."""
@@ -113,14 +118,27 @@ class Split:
             if self.name == "eval":
                 self.held_out.add(parsed.row_messages, parsed.truth, parsed.fields)
             self._count(prompt)
-            name = self._set_by_entry[prompt.entry]
-            yield replace(prompt, eval_set=name) if name else prompt
+            yield replace(
+                prompt, eval_set=self._set_by_entry[prompt.entry], origin=self._bounded(prompt.origin)
+            )
         if self.sources and not self.kept:
             raise self._all_dropped()
         for index, source in enumerate(self.sources):
             if self.name == "eval" and index not in self._usable_files:
                 cause = f"every row of {source.name} was dropped, so it would never be evaluated"
                 raise BadInput(self._key, cause, "Check it alone to see why, or leave it out.")
+
+    def _bounded(self, origin: Origin) -> Origin:
+        """Limit the number of sources that have a metric of their own."""
+        if len(self._logged_sources) < origins.MAX_LOGGED_SOURCES and origin.logged_as:
+            self._logged_sources.add(origin.logged_as)
+        if not origin.logged_as or origin.logged_as in self._logged_sources:
+            return origin
+        rest = f"the reward of those after the first {origins.MAX_LOGGED_SOURCES}"
+        note = f"{self._key}: it has many sources, so {rest} is logged as {origins.OTHER_SOURCES!r}"
+        if self._recipe.reward and note not in self.notes:
+            self.notes.append(note)
+        return origin._replace(logged_as=origins.OTHER_SOURCES)
 
     def _sample(self, encoder: RowEncoder, limit: int) -> set[int]:
         """Choose `limit` rows of each set: some of each file, or with too many files, of each entry."""
@@ -175,11 +193,12 @@ class Split:
                 for column, key in self._stored_columns.items()
                 if column not in absent or key != "eval.group_by"
             }
-            yield RowParser(source, keys, self._recipe, self._detector, stored)
+            item = self._items[source.entry]
+            yield RowParser(source, keys, self._recipe, self._detector, stored, item, self._train_keys)
 
     def _count(self, prompt: Prompt) -> None:
         self.kept_by_entry[prompt.entry] += 1
-        add_column_names(self.column_names, prompt.origin.fields)
+        origins.add_column_names(self.column_names, prompt.origin.fields)
         if self.name == "eval" or not self._recipe.algorithm.is_supervised:  # the model may sample from it
             self.longest = max(self.longest, len(prompt.tokens))
         self.largest_id = max(self.largest_id, max(prompt.tokens, default=0))

@@ -1,7 +1,8 @@
 """Parses a row into its full prompt, its completions, its tools, and the ground truth for rewards."""
 
 import re
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -44,11 +45,31 @@ class RowParser:
     detector: ColumnDetector
     stored_columns: dict[str, str]
     """The columns that the run stores, each with the recipe key that asks for it."""
+    item: origins.Item
+    train_keys: Sequence[columns.Keys]
     _noted_columns: set[str] = field(default_factory=set)
+    _by_detector: dict[ColumnDetector, "RowParser"] = field(default_factory=dict)
 
     def __call__(self, row: Row) -> ParsedRow:
-        if self.recipe.has_agent:
-            return self._for_agent(row)
+        origin = self.item.origin_of(row)
+        parser = self._for_sources(row, origin.sources)
+        parsed = parser._for_agent(row) if self.recipe.has_agent else parser._parse(row)
+        if any(reward.runs_user_code for reward in self.recipe.reward):
+            is_text = not chats.holds_messages(row, parser.keys.prompt)
+            origin = origin._replace(fields=row.fields, is_text=is_text)
+        return parsed._replace(origin=origin)
+
+    def _for_sources(self, row: Row, sources: Sequence[str]) -> "RowParser":
+        """Rows with other rewards may have their ground truth in another column, even in the same file."""
+        if not any(reward.sources for reward in self.recipe.reward):
+            return self
+        detector = self.detector.for_sources(sources)
+        if detector not in self._by_detector:
+            keys = detector.keys(row, self.train_keys)
+            self._by_detector[detector] = replace(self, detector=detector, keys=keys)
+        return self._by_detector[detector]
+
+    def _parse(self, row: Row) -> ParsedRow:
         keys = self.keys
         prompted = self.detector.with_prompt(row)
         full = conversations.read(prompted, keys) if keys.completions else []
@@ -75,8 +96,7 @@ class RowParser:
         if not completions and prompt[-1].get(PREFILL):
             _require_no_answer(row, keys.prompt, prompt[-1]["content"], truth.ground_truth)
         messages = columns.with_system(prompt, self.recipe.data.system)
-        tools, origin = columns.tools_of(row), self._origin(row, messages)
-        return ParsedRow(messages, prompt, completions, tools, truth, self._stored(row), origin=origin)
+        return ParsedRow(messages, prompt, completions, columns.tools_of(row), truth, self._stored(row))
 
     def _for_agent(self, row: Row) -> ParsedRow:
         """Parse a row and leave it unchanged. A column such as `query` need not be a prompt for an agent."""
@@ -89,14 +109,8 @@ class RowParser:
             if self.recipe.data.prompt_key or any(reward.needs_prompt for reward in self.recipe.reward):
                 raise
             prompt = []
-        origin = self._origin(row, prompt)
         _, truth = self._with_options(row, prompt, self._truth(row))
-        return ParsedRow(prompt, prompt, [], None, truth, self._stored(row), fields, origin)
-
-    def _origin(self, row: Row, messages: Messages) -> Origin:
-        if not any(reward.runs_user_code for reward in self.recipe.reward):
-            return Origin()
-        return Origin((), row.fields, origins.is_text(row, self.keys.prompt, messages))
+        return ParsedRow(prompt, prompt, [], None, truth, self._stored(row), fields)
 
     def _stored(self, row: Row) -> dict[str, str]:
         return {key: columns.text_of(row, key, setting) for key, setting in self.stored_columns.items()}

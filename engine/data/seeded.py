@@ -8,6 +8,7 @@ from rlctl.engine.chat.adapter import MessageAdapter
 from rlctl.engine.chat.renderer import Renderer
 from rlctl.engine.data.columns import Keys
 from rlctl.engine.data.drops import DropRow, template_errors
+from rlctl.engine.data.origins import PlacedRow
 from rlctl.engine.data.prepare import Split
 from rlctl.engine.data.prompts import Prompt
 from rlctl.errors import BadInput
@@ -30,8 +31,8 @@ class SeededSplit(Split):
     def kept(self) -> int:
         return (self._recipe.eval.max_prompts or 0) if self.name == "eval" else 0
 
-    def reward_inputs(self) -> Iterator[RewardInput]:
-        yield RewardInput("", self._truth, messages=self._messages)
+    def trial_rows(self) -> Iterator[PlacedRow]:
+        yield PlacedRow("a task from a seed", RewardInput("", self._truth, messages=self._messages))
 
     def first_row(self) -> dict[str, Any]:
         return {}

@@ -19,9 +19,10 @@ from rlctl.engine.jobs import scorers, starting_model
 from rlctl.engine.jobs.fit import check_fit
 from rlctl.engine.jobs.inputs import open_splits, prepare, share_inputs
 from rlctl.engine.jobs.memory_plan import check_memory, memory_needed
+from rlctl.engine.jobs.reward_trial import rewarded_splits
 from rlctl.engine.jobs.servers import check_servers
 from rlctl.engine.jobs.speculation import check_speculation
-from rlctl.engine.jobs.trial import Trial, rewarded_splits, try_code, try_on_stored_row
+from rlctl.engine.jobs.trial import Trial, try_code, try_on_stored_row
 from rlctl.engine.models import files, memory_estimate
 from rlctl.engine.models.model_info import adapter_size, check_tensors
 from rlctl.errors import BadInput
@@ -73,7 +74,7 @@ def check(
     else:
         splits = open_splits(recipe)
         rewarded = [splits[name] for name in rewarded_splits(recipe)]
-        rows = (sample for split in rewarded for sample in split.reward_inputs())
+        rows = (row for split in rewarded for row in split.trial_rows())
         trial = try_code(recipe, folder.code, rows, rewarded[0].first_row())
         inputs = prepare(recipe, folder, splits, trial.schemas, source, notes)
     if recipe.plugin.step:  # it may make longer prompts than the data has, also in a fork that adds it
@@ -180,6 +181,7 @@ def _notes(recipe: Recipe, plan: Plan, trial: Trial, free: int) -> Iterator[str]
     for name, reward in zip(recipe.reward_names, recipe.reward, strict=True):
         if reward.accepts_equivalent_answers and not trial.score.parts.get(name, 1):
             yield f"reward {name!r} scores the first row's own answer 0: is data.answer_key right?"
+    yield from trial.notes
     if trial.score.unscored:
         yield "every reward returns None for the first row, so nothing is learned from that row"
     has_columns = plan.prompt_key or (recipe.has_agent and not recipe.has_seeded_tasks)

@@ -11,7 +11,7 @@ from rlctl.engine.jobs.graded_rows import read_groups
 from rlctl.engine.jobs.scorers import errors_at
 from rlctl.engine.rewards.code import score_code
 from rlctl.engine.rewards.gym import open_gym_sandbox, score_gym
-from rlctl.engine.rewards.pool import RewardPool, redactor_for, truncation_output, weighted_sum
+from rlctl.engine.rewards.pool import RewardPool, fixed_output, redactor_for, weighted_sums
 from rlctl.engine.sandbox.service import SandboxService
 from rlctl.errors import BadInput
 from rlctl.rewards.base import RewardSettings
@@ -19,6 +19,7 @@ from rlctl.rewards.code import CodeReward
 from rlctl.rewards.gym import GymReward
 from rlctl.rewards.model import ModelReward
 from rlctl.rewards.python import PythonReward
+from rlctl.rewards.sources import covers
 from rlctl.rewards.types import RewardFunction, RewardInput, RewardOutput, Score
 from rlctl.rewards.user_function import score_batch, signature_of
 
@@ -91,14 +92,14 @@ def _score_inline(recipe: Recipe, file: str) -> list[Score]:
             _outputs(recipe, reward, function, group)
             for reward, function in zip(recipe.reward, functions, strict=True)
         ]
-        scores += [weighted_sum(recipe, outputs, redact) for outputs in zip(*by_reward, strict=True)]
+        scores += weighted_sums(recipe, group, by_reward, redact)
     return scores
 
 
 def _outputs(
     recipe: Recipe, reward: RewardSettings, function: RewardFunction, group: list[RewardInput]
 ) -> list[RewardOutput]:
-    if not signature_of(function).is_trl:
-        return [truncation_output(recipe, reward, sample) or function(sample) for sample in group]
+    if not (signature_of(function).is_trl and covers(reward, group[0].origin.sources)):
+        return [fixed_output(recipe, reward, sample) or function(sample) for sample in group]
     outputs = zip(group, score_batch(function, group), strict=True)
-    return [truncation_output(recipe, reward, sample) or output for sample, output in outputs]
+    return [fixed_output(recipe, reward, sample) or output for sample, output in outputs]

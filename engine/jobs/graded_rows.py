@@ -10,7 +10,7 @@ from rlctl.config.load.recipe_file import NOT_GIVEN
 from rlctl.config.recipe import Recipe
 from rlctl.engine.chat.renderer import Renderer, adopt_template
 from rlctl.engine.common.trajectory import Messages
-from rlctl.engine.data import columns, origins, templated
+from rlctl.engine.data import chats, columns, origins, templated
 from rlctl.engine.data.choice_rows import ChoiceRows
 from rlctl.engine.data.drops import DropRow
 from rlctl.engine.data.readers import reader
@@ -20,7 +20,8 @@ from rlctl.engine.models import files, starting_files
 from rlctl.engine.rewards.trainer_state import trainer_state
 from rlctl.engine.rewards.trl_form import with_response_in_trl_form
 from rlctl.errors import BadInput, describe
-from rlctl.rewards.types import Origin, RewardInput, Signature, Truth
+from rlctl.rewards.sources import covers
+from rlctl.rewards.types import RewardInput, Signature, Truth
 from rlctl.run.events import TRUNCATED_FINISHES
 from rlctl.text import prompt_template, thinking
 from rlctl.text.display import plain
@@ -86,11 +87,15 @@ class _RowReader:
         recipe = self._recipe
         if not isinstance(response := row.get("response"), str):
             raise BadInput(row.place, "it has no text in a column 'response'", "Add the completion to score.")
-        needs_answer = any(reward.needs_answer for reward in recipe.reward)
-        needs_tests = any(reward.needs_tests for reward in recipe.reward)
+        origin = origins.Item().origin_of(row)
+        rewards = [reward for reward in recipe.reward if covers(reward, origin.sources)]
+        if not rewards:
+            source.add_note("no reward covers some rows: give each row a data_source that `sources` names")
+        needs_answer = any(reward.needs_answer for reward in rewards)
+        needs_tests = any(reward.needs_tests for reward in rewards)
         prompt_candidates = (*filter(None, [recipe.data.prompt_key]), *columns.PROMPT_KEYS)
         prompt_keys = columns.detect(row, "", None, prompt_candidates, required=False)[:1]
-        needs_options = any(reward.needs_options for reward in recipe.reward)
+        needs_options = any(reward.needs_options for reward in rewards)
         template, prompted = recipe.data.prompt_template, row
         if template and all(map(row.has, prompt_template.columns_of(template))):
             prompted = templated.with_prompt(row, template, is_multiple_choice=needs_options)
@@ -120,7 +125,7 @@ class _RowReader:
             source.add_note("a row with no prompt column counts as a row whose prompt is an empty text")
             messages = [{"role": "user", "content": ""}]
         messages = columns.with_system(messages, recipe.data.system)
-        origin = Origin((), {}, origins.is_text(row, "".join(prompt_keys), messages))
+        origin = origin._replace(is_text=not chats.holds_messages(row, "".join(prompt_keys)))
         text = self._tagger.tagged(response, finished)
         sample = RewardInput(text, truth, tokens, finished, messages, origin=origin)
         if not self._needs_trl_form:
@@ -153,7 +158,10 @@ def read_groups(recipe: Recipe, file: str, signatures: Sequence[Signature]) -> l
     for source in sources:
         for note in source.notes:
             print(plain(f"note: {note}"), file=sys.stderr)
-    names = origins.column_names(sample.origin for sample in samples)
+    known: dict[str, None] = {}
+    for sample in samples:
+        origins.add_column_names(known, sample.origin.fields)
+    names = list(known)
     for index, sample in enumerate(samples):
         if sample.trl:
             samples[index] = sample._replace(trl=sample.trl._replace(column_names=names))

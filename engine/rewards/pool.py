@@ -20,6 +20,7 @@ from rlctl.rewards.code import CodeReward
 from rlctl.rewards.gym import GymReward
 from rlctl.rewards.judge import JudgeClient, JudgeReward
 from rlctl.rewards.model import ModelReward
+from rlctl.rewards.sources import covers, first_reward
 from rlctl.rewards.types import Origin, RewardInput, RewardOutput, Score, Signature
 from rlctl.text.redaction import Redactor, redactor_of, undeclared_secrets
 
@@ -88,14 +89,14 @@ class RewardPool:
 
     async def score(self, sample: RewardInput) -> Score:
         outputs = [await self._compute(place, sample) for place in self._rewards]
-        return weighted_sum(self._recipe, outputs, self._redact)
+        return weighted_sum(self._recipe, sample, outputs, self._redact)
 
     async def score_group(self, samples: Sequence[RewardInput]) -> list[Score]:
         """Score the completions of one prompt. A function in TRL's signature gets them all in one call."""
         by_reward = await gather_or_cancel(self._compute_group(place, samples) for place in self._rewards)
-        return [weighted_sum(self._recipe, outputs, self._redact) for outputs in zip(*by_reward, strict=True)]
+        return weighted_sums(self._recipe, samples, by_reward, self._redact)
 
-    async def try_on(self, sample: RewardInput, group_size: int = 1) -> Score:
+    async def try_on(self, sample: RewardInput, group_size: int = 1, row: str = "the first row") -> Score:
         """Score a row for `rlctl check`, and refuse a reward that fails on it.
 
         A function in TRL's signature may compare a group's completions, so it gets `group_size` copies.
@@ -105,26 +106,27 @@ class RewardPool:
             group = [sample] * (group_size if self.signatures[place].is_trl else 1)
             results = await self._compute_group(place, group)
             if error := next((output.error for output in results if output.error), None):
-                cause = f"it failed on the first row, given {sample.response!r:.80}: {error}"
+                cause = f"it failed on {row}, given {sample.response!r:.80}: {error}"
                 if place in self._processes:
                     raise self._processes[place].refusal(cause)
                 raise BadInput(place, cause, "Fix its settings.")
             outputs.append(results[0])
-        return weighted_sum(self._recipe, outputs, self._redact)
+        return weighted_sum(self._recipe, sample, outputs, self._redact)
 
     async def _compute_group(self, place: str, samples: Sequence[RewardInput]) -> list[RewardOutput]:
-        if not self.signatures[place].is_trl:
+        reward = self._rewards[place]
+        if not (self.signatures[place].is_trl and covers(reward, samples[0].origin.sources)):
             return await gather_or_cancel(self._compute(place, sample) for sample in samples)
         async with self._process_slots:
             outputs = await self._processes[place].score(samples)
         return [
-            truncation_output(self._recipe, self._rewards[place], sample) or output
+            fixed_output(self._recipe, reward, sample) or output
             for sample, output in zip(samples, outputs, strict=True)
         ]
 
     async def _compute(self, place: str, sample: RewardInput) -> RewardOutput:
         reward = self._rewards[place]
-        if output := truncation_output(self._recipe, reward, sample):
+        if output := fixed_output(self._recipe, reward, sample):
             return output
         if place in self._processes:
             async with self._process_slots:
@@ -143,14 +145,28 @@ class RewardPool:
         return reward.build(self._recipe.rollout.max_response_tokens)(sample)
 
 
-def truncation_output(recipe: Recipe, reward: RewardSettings, sample: RewardInput) -> RewardOutput | None:
-    """Return the reward's worst value if `finished_only` applies to this completion, and otherwise None."""
+def fixed_output(recipe: Recipe, reward: RewardSettings, sample: RewardInput) -> RewardOutput | None:
+    """Return the output that `sources` or `finished_only` gives a completion, whatever it says, if any."""
+    if not covers(reward, sample.origin.sources):
+        return RewardOutput(None)
     if reward.finished_only and not sample.finished:
         return RewardOutput(reward.worst_value(recipe.rollout.max_response_tokens))
     return None
 
 
-def weighted_sum(recipe: Recipe, outputs: Sequence[RewardOutput], redact: Redactor) -> Score:
+def weighted_sums(
+    recipe: Recipe, samples: Sequence[RewardInput], by_reward: Sequence[list[RewardOutput]], redact: Redactor
+) -> list[Score]:
+    """Combine the outputs that each reward gave for a group."""
+    return [
+        weighted_sum(recipe, sample, [outputs[index] for outputs in by_reward], redact)
+        for index, sample in enumerate(samples)
+    ]
+
+
+def weighted_sum(
+    recipe: Recipe, sample: RewardInput, outputs: Sequence[RewardOutput], redact: Redactor
+) -> Score:
     """Combine the rewards' outputs for one completion.
 
     The run's secrets are redacted here, because a score also goes into teacher prompts and the sample cache.
@@ -175,7 +191,7 @@ def weighted_sum(recipe: Recipe, outputs: Sequence[RewardOutput], redact: Redact
     if not math.isfinite(total):
         return Score(None, {}, f"the weighted sum of the rewards is {total}, and not finite", timed_out)
     feedback = "\n\n".join(redact(output.feedback) for output in outputs if output.feedback)
-    answer = outputs[0].answer
+    answer = outputs[first_reward(recipe.reward, sample.origin.sources)].answer
     return Score(total, parts, None, timed_out, feedback or None, answer and redact(answer), logged)
 
 

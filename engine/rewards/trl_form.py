@@ -27,7 +27,7 @@ def with_trl_form(
         sample = sample._replace(messages=prompt)
     elif "episode/turns" in trajectory.counts:
         completion = _episode_messages(trajectory, renderer, tools)
-    elif sample.origin.is_text:
+    elif sample.has_text_prompt:
         completion = renderer.decode(tokens, special=False)
     else:
         completion = [renderer.parse_response(trajectory.prompt, tokens)]
@@ -43,7 +43,7 @@ def with_response_in_trl_form(
     state: Mapping[str, Any],
 ) -> RewardInput:
     """Like `with_trl_form`, for a completion that is given as text."""
-    completion = response if sample.origin.is_text else [{"role": "assistant", "content": response}]
+    completion = response if sample.has_text_prompt else [{"role": "assistant", "content": response}]
     return sample._replace(trl=TrlForm(completion, tokens, column_names, state))
 
 

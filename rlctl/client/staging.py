@@ -134,8 +134,8 @@ class RunStager:
             if "secrets" in recipe.env.model_fields_set:
                 unset = [name for name in recipe.env.secrets if name not in shell]
                 notes += [f"env.secrets: {name} is not set" for name in unset]
-            reward_types = [reward.type for reward in recipe.reward]
-            settings = (fixed_settings(recipe), recipe.lora.model_fields_set, recipe.env, reward_types)
+            rewards = [(reward.type, reward.sources) for reward in recipe.reward]
+            settings = (fixed_settings(recipe), recipe.lora.model_fields_set, recipe.env, rewards)
             origin = folders[inputs.index(settings)] if settings in inputs else None
             inputs.append(settings)
             plans.append(self.stage(folder, recipe, environment, notes, origin))

@@ -2,7 +2,7 @@
 
 from typing import ClassVar, Literal
 
-from rlctl.fields import Name, Seconds, Table
+from rlctl.fields import Name, Seconds, Table, TextList
 from rlctl.rewards.types import RewardFunction
 
 Scale = Literal["pass_fail", "probability", "relative"]
@@ -21,6 +21,9 @@ class RewardSettings(Table):
     """The reward's weight in the sum of rewards."""
     finished_only: bool = False
     """Give a truncated completion this reward's worst value, usually 0, whatever the completion says."""
+    sources: TextList = []
+    """Limits the reward to the rows with one of these values of `data_source`, or from one of these items of
+    `data.train` or `data.eval`, or from one of these named evaluation sets. The default is every row."""
 
     needs_answer: ClassVar[bool] = False
     """Every row must have a reference answer."""

@@ -22,11 +22,13 @@ class Origin(NamedTuple):
     """Where a row comes from, and how its file has it."""
 
     sources: Sequence[str] = ()
-    """The names by which a reward's `sources` can select the row. Metrics use the first."""
+    """The names by which a reward's `sources` can select the row."""
+    logged_as: str = ""
+    """The row's source in the metric `reward/sources/NAME`. If it is empty, there is no such metric."""
     fields: Mapping[str, Any] = {}
     """Every column under its own name, if the recipe has a Python reward."""
     is_text: bool = False
-    """Whether the prompt is a text rather than a conversation."""
+    """Whether the prompt's column holds a text rather than messages."""
 
 
 class TrlForm(NamedTuple):
@@ -78,10 +80,14 @@ class RewardInput(NamedTuple):
         return sample._replace(truth=Truth(*sample.truth), origin=Origin(*sample.origin), trl=trl)
 
     @property
+    def has_text_prompt(self) -> bool:
+        """A text that has been given a system message or a history is a conversation."""
+        return self.origin.is_text and len(self.messages) == 1
+
+    @property
     def prompt(self) -> str | list[dict[str, Any]]:
         """The prompt in the row's own form: a text, or messages."""
-        is_text = self.origin.is_text and len(self.messages) == 1
-        return self.messages[0]["content"] if is_text else list(self.messages)
+        return self.messages[0]["content"] if self.has_text_prompt else list(self.messages)
 
     @property
     def reference(self) -> str:

@@ -23,6 +23,7 @@ from rlctl.engine.algorithms.step import Step, StepFailed, StepOutput
 from rlctl.engine.algorithms.success import PassMark, pass_mark
 from rlctl.engine.algorithms.supervised import train_on_examples, trajectory_from_data
 from rlctl.engine.data.prompts import Prompt
+from rlctl.rewards.sources import covers
 from rlctl.rewards.types import Score
 from rlctl.run.events import MAX_SAMPLES_SHOWN, TRUNCATED_FINISHES, Round
 from rlctl.run.folder import RunFolder
@@ -91,7 +92,7 @@ class Rft(Algorithm[RftSettings]):
         recipe, settings = step.recipe, step.settings
         cache = SampleCache(Path(settings.cache or self.folder.rounds / "cache"), self.folder, recipe)
         sampler = CachedSampler(self.runtime, recipe, cache, number, step.number)
-        selector = Selector(settings, number, pass_mark(recipe, settings.process_reward_name(recipe)))
+        selector = Selector(settings, number)
         prompts = self.next_prompts(recipe, settings.prompts_per_round or len(self.prompts))
         stats = RolloutStats()
         recorded: Groups = []
@@ -119,6 +120,8 @@ class Rft(Algorithm[RftSettings]):
 
     def _select(self, step: Step[RftSettings], selector: Selector, group: list[Rollout]) -> list[str]:
         """Mark each completion with its verdict. With `mix`, also append the row's own completion."""
+        process_reward = step.settings.process_reward_name(step.recipe)
+        selector.mark = pass_mark(step.recipe, process_reward, group[0].prompt.origin.sources)
         verdicts = selector([_candidate(step, selector.mark, rollout) for rollout in group])
         for rollout, verdict in zip(group, verdicts, strict=True):
             rollout.selection = verdict
@@ -133,7 +136,11 @@ def _candidate(step: Step[RftSettings], mark: PassMark | None, rollout: Rollout)
     parts, trajectory = rollout.score.parts, rollout.trajectory
     process_reward = step.settings.process_reward_name(step.recipe)
     rewards = zip(step.recipe.reward_names, step.recipe.reward, strict=True)
-    terms = [reward.weight * parts.get(name, 0.0) for name, reward in rewards if name != process_reward]
+    terms = [
+        reward.weight * parts.get(name, 0.0)
+        for name, reward in rewards
+        if name != process_reward and covers(reward, rollout.prompt.origin.sources)
+    ]
     return Candidate(
         trajectory.text,
         outcome=sum(terms) if terms else None,

@@ -17,6 +17,7 @@ from rlctl.config.recipe import Recipe
 from rlctl.engine.algorithms.reward_errors import without_error_text
 from rlctl.engine.common.trajectory import Request, Trajectory, pack, unpack
 from rlctl.engine.data.prompts import Prompt
+from rlctl.rewards.sources import covers
 from rlctl.rewards.types import RewardInput, Score
 from rlctl.run.events import Segment
 from rlctl.run.folder import RunFolder
@@ -51,6 +52,7 @@ class SampleCache:
     def __init__(self, root: Path, run: RunFolder, recipe: Recipe) -> None:
         plan = Plan.read(run.plan)
         self._root = root
+        self._rewards = recipe.reward
         self._reward_key = [
             plan.versions["rlctl"],  # the code of the built-in rewards
             [reward.model_dump(mode="json", exclude=_LOCATION_KEYS) for reward in recipe.reward],
@@ -102,11 +104,22 @@ class SampleCache:
         return self._path("replies", requests)
 
     def read_scores(self, inputs: Sequence[RewardInput]) -> list[Score]:
-        return list(self._read(self._path("scores", [self._reward_key, inputs]), list[Score]))
+        return list(self._read(self._scores_path(inputs), list[Score]))
 
     def write_scores(self, inputs: Sequence[RewardInput], scores: Sequence[Score]) -> None:
         stored = [without_error_text(score) for score in scores]
-        self._write(self._path("scores", [self._reward_key, inputs]), stored)
+        self._write(self._scores_path(inputs), stored)
+
+    def _scores_path(self, inputs: Sequence[RewardInput]) -> Path:
+        """A row's sources name its file. Only the rewards that they select count, so the data may move."""
+        keys = [
+            [
+                sample._replace(origin=sample.origin._replace(sources=(), logged_as="")),
+                [covers(reward, sample.origin.sources) for reward in self._rewards],
+            ]
+            for sample in inputs
+        ]
+        return self._path("scores", [self._reward_key, keys])
 
     def _path(self, kind: str, key: object) -> Path:
         return self._root / f"{kind}-{_hash(json.dumps([_FORMAT, key], default=vars).encode()).hex()[:32]}"

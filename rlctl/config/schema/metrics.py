@@ -14,7 +14,7 @@ EPISODE_COUNTS = (
 
 _ROLLOUT = (
     *("reward/std", "reward/errors", "reward/timeouts", "reward/unscored", "reward/parts/*"),
-    *("entropy", "response_tokens/mean", "response_tokens/max", "truncated_fraction"),
+    *("reward/sources/*", "entropy", "response_tokens/mean", "response_tokens/max", "truncated_fraction"),
     *EPISODE_COUNTS,
     *("episode/sequences", "episode/refused_calls"),
 )
