@@ -5,6 +5,7 @@ Each test runs on the real server, and on what that was recorded to say. RECORD_
 
 import asyncio
 import os
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -21,6 +22,7 @@ from rlctl.run.plan import Plan
 from tests.support import local, reference, servers
 from tests.support.models import load_plain
 from tests.support.recipes import write_recipe
+from tests.support.sampling import spanning_strings, until_stop
 
 # Longer than a block of vLLM's prefix cache, and so repetitive that n-gram drafting finds tokens.
 PROMPT = [0, *[10, 20, 30, 40, 50] * 30]
@@ -138,3 +140,32 @@ def test_a_teacher_scores_the_models_own_tokens_and_gives_its_top_k(server, mode
     found, own = logits.log_softmax(1), expected.flip(1)
     assert found[range(8), [5, 6, 7, 11] * 2].tolist() == pytest.approx(sampled.tolist(), abs=1e-4)
     torch.testing.assert_close(TopKl(4, -10)(own, found), TopKl(4, -10)(own, expected), atol=1e-4, rtol=0)
+
+
+def test_truncation_and_stop_strings_reach_the_server(server, tmp_path):
+    """The log-probabilities are those that the trainer scores under: truncated, unless SGLang gave them."""
+    keys, record_to = server.of("controls")
+    model = servers.stable_model(tmp_path / "model", "qwen3", stops=0)
+    folder = local.stage(write_recipe(tmp_path, model, rows=ROWS, rollout=keys | {"max_response_tokens": 48}))
+    plain, rollout = load_plain(model), Plan.read(folder.plan).recipe.rollout
+    with servers.replica_of(folder, record_to=record_to) as replica:
+        replica.wake()
+        for settings in ({"top_k": 3}, {"top_p": 0.2}, {"min_p": 0.5}):
+            truncating = rollout.model_copy(update={"temperature": 0.7, **settings})
+            request = Request(Key(1, "train", 1), PROMPT, LIMIT, truncating.sampling)
+            (completion,) = local.sample_all(replica, [request])
+            pair = [(PROMPT, completion.tokens)]
+            logits = reference.distributions(plain, pair)
+            assert reference.chosen(reference.truncated(logits, *truncating.sampling), pair).isfinite().all()
+            expected = reference.chosen(reference.truncated(logits, *truncating.scored_sampling), pair)
+            assert completion.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
+
+        batch = [Request(Key(1, "train", n), PROMPT, 48, Sampling(), stop=("absent",)) for n in range(4)]
+        request, whole = max(
+            zip(batch, local.sample_all(replica, batch), strict=True), key=lambda pair: len(pair[1].tokens)
+        )
+        assert (len(whole.tokens), whole.finish) == (48, "length")
+        stops = spanning_strings([whole], start=31)  # the first chunk has 32 tokens
+        (stopped,) = local.sample_all(replica, [replace(request, stop=stops)])
+        assert (stopped.tokens, stopped.finish) == (until_stop(whole, stops)[0], "stop")
+        assert 32 < len(stopped.tokens) < 48
