@@ -12,10 +12,10 @@ from rlctl.engine.data.turns import ROLES
 from rlctl.errors import BadInput
 
 SHAREGPT, ALPACA = "conversations", "instruction"
-_SYSTEM_KEYS = ("system", "system_prompt")
+SYSTEM_KEYS = ("system", "system_prompt")
 _INPUT_OR_OUTPUT_KEYS = ("paragraph", "article", "story")
 _CONTEXT_KEYS = ("context", "passage", *_INPUT_OR_OUTPUT_KEYS)
-_PROMPT_PART_KEYS = {normalize_name(key) for key in (*_SYSTEM_KEYS, *_CONTEXT_KEYS, "input")}
+_PROMPT_PART_KEYS = {normalize_name(key) for key in (*SYSTEM_KEYS, *_CONTEXT_KEYS, "input")}
 _JSON_START = re.compile(r"""\s*(?P<list>\[\s*)?\{\s*["']""")
 _ROLE_FIELD = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join(ROLES)})["']""", re.IGNORECASE)
 _CONTENT_FIELD = re.compile(r"""["'](content|value)["']\s*:""")
@@ -55,7 +55,7 @@ def with_alpaca_columns(row: Row, key: str, messages: Messages) -> Messages:
 
 def system_of(row: Row, key: str) -> str | None:
     """Return the row's system prompt, unless the prompt is plain text that already includes it."""
-    texts = (_text(row, column) for column in _SYSTEM_KEYS if normalize_name(column) != normalize_name(key))
+    texts = (_text(row, column) for column in SYSTEM_KEYS if normalize_name(column) != normalize_name(key))
     system = next(filter(None, texts), None)
     prompt = row.get(key)
     is_text = isinstance(prompt, str) and not _JSON_START.match(prompt)

@@ -57,7 +57,7 @@ class ColumnDetector:
         if self._recipe.reward and completions == [answer] and is_only_an_answer:
             completions = []
         if template:
-            templated.require_hidden(template, [answer, *completions])
+            templated.require_hidden(template, [answer if self._recipe.reward else None, *completions])
         return Keys(prompt, answer or None, completions)
 
     def with_prompt(self, row: Row) -> Row:

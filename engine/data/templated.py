@@ -53,7 +53,10 @@ def with_prompt(row: Row, template: str, *, is_multiple_choice: bool) -> Row:
     last = chats.last_user_index(messages)
     content = "".join(values[part] if isinstance(part, Placeholder) else part for part in parts)
     messages[last] = messages[last] | {"content": content}
-    return row._replace(fields=row.fields | {COLUMN: messages})
+    # A system column that the template shows must not become a system message as well.
+    shown = {normalize_name(name) for name in names} & set(map(normalize_name, chats.SYSTEM_KEYS))
+    fields = {name: value for name, value in row.fields.items() if normalize_name(name) not in shown}
+    return row._replace(fields=fields | {COLUMN: messages})
 
 
 def options_in(row: Row, template: str, *, is_multiple_choice: bool) -> Choices | None:

@@ -80,6 +80,10 @@ def generate(key: str, entries: Sequence[str]) -> dict[str, DataSource]:
         if len(rows) < request.size:
             raise _failure(key, entry, process)
         sources[entry] = DataSource(f"{entry} (evaluation)" if key == "data.eval" else entry, generated=rows)
+        if request.task == "game_of_life_halting":
+            sources[entry].add_note(
+                "the scorer of reasoning-gym 0.1.25 gives any answer 1: use the reward exact"
+            )
     return sources
 
 

@@ -1,5 +1,6 @@
 """Notes on the values of a recipe that have no effect, or a surprising effect."""
 
+import re
 from collections.abc import Iterator
 
 from rlctl.config.algorithms.policy_gradient import PolicyGradientSettings
@@ -32,6 +33,8 @@ def recipe_notes(recipe: Recipe) -> list[str]:
         given = [f"{name}.{key}" for key in candidates if key in table.model_fields_set]
         if given:
             notes.append(f"{', '.join(given)}: no effect, since {reason}")
+    if re.search(r"\\n(?![a-z])", recipe.data.prompt_template or ""):
+        notes.append("data.prompt_template: \\n is a line break only between TOML's double quotes")
     return [*notes, *recipe.algorithm.notes(recipe), *_reward_and_guard_notes(recipe), *_weight_notes(recipe)]
 
 

@@ -3,6 +3,7 @@
 import pytest
 
 from rlctl.config.load import recipe_file
+from rlctl.config.validate.notes import recipe_notes
 from tests.support.recipes import write_recipe, write_rows
 from tests.support.refusals import refused
 from tests.support.rows import assert_refused, checked, csv_text, write
@@ -78,6 +79,17 @@ def test_a_conversation_keeps_its_earlier_messages(tmp_path):
     row = {"prompt": [{"role": "system", "content": "S"}, {"role": "user", "content": "U"}], "answer": "1"}
     result = checked(write_rows(tmp_path / "rows.jsonl", [row]), prompt_template="{prompt} Be brief.")
     assert result.read == [("<s>[system]S[user]U Be brief.[assistant]", "1")]
+
+
+def test_a_system_column_is_shown_once(tmp_path):
+    rows = write_rows(tmp_path / "rows.jsonl", [{"system": "S", "q": "U", "answer": "1"}])
+    assert checked(rows, prompt_template="{q}").read == [("<s>[system]S[user]U[assistant]", "1")]
+    assert checked(rows, prompt_template="{system} {q}").read == [(prompt("S U"), "1")]
+
+
+def test_a_backslash_and_n_from_the_shell_gets_a_note(tmp_path):
+    recipe = recipe_file.load(str(write_recipe(tmp_path, "/model")), [r"data.prompt_template={a}\n{b}"])
+    assert [note.partition(":")[0] for note in recipe_notes(recipe)] == ["data.prompt_template"]
 
 
 def test_sft_trains_on_the_completion_after_the_template(tmp_path):

@@ -1,5 +1,6 @@
 """reasoning-gym's tasks as data, and its scorers as a reward."""
 
+import asyncio
 import json
 import sys
 from datetime import date
@@ -10,48 +11,62 @@ import pytest
 from rlctl.config.recipe import Recipe
 from rlctl.engine.data import columns
 from rlctl.engine.data.readers import reader
-from rlctl.engine.data.sources import resolve
-from rlctl.engine.rewards.gym import open_gym_sandbox, score_gym
+from rlctl.engine.data.sources import gym, resolve
+from rlctl.engine.rewards.gym import open_gym_sandbox
+from rlctl.engine.rewards.pool import RewardPool
 from rlctl.engine.sandbox import gym_scorer
-from rlctl.rewards.gym import GymReward
 from rlctl.rewards.types import RewardInput, Truth
-from tests.support import local
-from tests.support.recipes import SHORT, write_recipe
+from tests.support.recipes import write_rows
 from tests.support.refusals import refused
+from tests.support.rows import assert_refused
 
 SETTINGS = {
     "spiral_matrix": "&min_n=3&max_n=3",
-    "chain_sum": "",
+    "ransom_note": "",  # it iterates over a set
     "rearc": "",  # its scorer compares tuples
     "graph_color": "",  # it has no answer, and integers as keys
     "list_functions": "",  # it uses the global `random`
     "time_intervals": "&min_date=2001-01-01&max_date=2001-12-31",
 }
-ENTRIES = [f"reasoning-gym:{task}?size=4&seed=7{settings}" for task, settings in SETTINGS.items()]
+
+
+def entry_of(task):
+    return f"reasoning-gym:{task}?size=4&seed=7{SETTINGS[task]}"
+
+
+ENTRIES = list(map(entry_of, SETTINGS))
 
 
 @pytest.fixture(scope="module")
 def rows():
-    sources = resolve.expand("data.train", [*ENTRIES, "reasoning-gym:list_functions?seed=7&size=4"])
-    return dict(zip([*SETTINGS, "again"], (list(reader.read(source, ())) for source in sources), strict=True))
+    sources = resolve.expand("data.train", ENTRIES)
+    return {task: list(reader.read(source, ())) for task, source in zip(SETTINGS, sources, strict=True)}
 
 
 @pytest.fixture(scope="module")
-def score(rows):
-    table = {"model": {"path": "/none"}, "data": {"train": ENTRIES}, "sandbox": {"timeout_seconds": 60}}
-    with pytest.MonkeyPatch.context() as patch:
+def scores(rows):
+    """Returns each reward's value for a completion of a task's first row, or of the row `truth`."""
+    variants = {"default": {}, "strict": {"all_or_nothing": True}, "lenient": {"substring_credit": True}}
+    rewards = [{"type": "reasoning-gym", "name": name, **settings} for name, settings in variants.items()]
+    table = {"model": {"path": "/none"}, "data": {"train": ENTRIES}, "reward": rewards}
+    recipe = Recipe.model_validate(table | {"sandbox": {"timeout_seconds": 60, "concurrency": 1}})
+    with pytest.MonkeyPatch.context() as patch, asyncio.Runner() as runner:
         patch.setenv("GYM_SECRET", "hunter2")
-        sandbox = open_gym_sandbox(Recipe.model_validate(table))
-        sandbox.require()
+        pool = runner.run(RewardPool(recipe).__aenter__())
 
-    def score(task, completion, truth=None, **settings):
-        truth = truth or columns.truth_of(rows[task][0], "answer", (), needs_text=False, tests=False)
-        sample = RewardInput(completion, Truth(*json.loads(json.dumps(truth))))
-        output = score_gym(sandbox.blocking, GymReward(type="reasoning-gym", **settings), sample)
-        return output.error or output.value
+        def scores(task, completion, truth=None):
+            truth = truth or columns.truth_of(rows[task][0], "answer", (), needs_text=False, tests=False)
+            return runner.run(
+                pool.score(RewardInput(completion, Truth(*json.loads(json.dumps(truth)))))
+            ).parts
 
-    yield score
-    sandbox.close()
+        yield scores
+        runner.run(pool.__aexit__())
+
+
+@pytest.fixture(scope="module")
+def score(scores):
+    return lambda *arguments: scores(*arguments)["default"]
 
 
 def test_training_rows_are_the_librarys_for_the_same_seed_and_settings(rows):
@@ -64,8 +79,11 @@ def test_training_rows_are_the_librarys_for_the_same_seed_and_settings(rows):
         assert [(row.get("question"), row.get("answer")) for row in rows[task]] == expected
 
 
-def test_a_task_that_uses_the_global_generator_repeats_its_rows(rows):
-    assert [row.fields for row in rows["list_functions"]] == [row.fields for row in rows["again"]]
+def test_rows_depend_neither_on_the_global_generator_nor_on_the_hash_seed(rows, monkeypatch):
+    monkeypatch.setenv("PYTHONHASHSEED", "2")
+    tasks = ["ransom_note", "list_functions"]
+    for task, source in zip(tasks, resolve.expand("data.train", list(map(entry_of, tasks))), strict=True):
+        assert list(reader.read(source, ())) == rows[task]
 
 
 def test_values_that_json_lacks_reach_the_scorer_unchanged():
@@ -95,11 +113,11 @@ def test_the_answer_is_the_last_tag_or_box_after_the_thinking(rows, score):
 
 
 @pytest.mark.landlock
-def test_a_tasks_own_partial_credit_counts_and_containing_the_answer_does_not(rows, score):
+def test_a_tasks_own_partial_credit_counts_and_containing_the_answer_does_not(rows, scores):
     as_list = str(rows["spiral_matrix"][0].get("answer").split())
-    assert (score("spiral_matrix", as_list), score("spiral_matrix", as_list, all_or_nothing=True)) == (0.1, 0)
+    assert scores("spiral_matrix", as_list) == {"default": 0.1, "strict": 0, "lenient": 0.1}
     twice = rows["list_functions"][0].get("answer") * 2
-    assert (score("list_functions", twice), score("list_functions", twice, substring_credit=True)) == (0, 0.5)
+    assert scores("list_functions", twice) == {"default": 0, "strict": 0, "lenient": 0.5}
 
 
 @pytest.mark.landlock
@@ -121,23 +139,21 @@ def test_an_evaluated_answer_reaches_no_file_no_secret_and_no_other_score(rows, 
     assert (score("spiral_matrix", right), score("spiral_matrix", "1 2")) == (1, 0)
 
 
-@pytest.mark.landlock
-def test_a_run_evaluates_on_other_seeds_than_it_trains_on(model, tmp_path):
-    task = "reasoning-gym:chain_sum?size=3&min_digits=4"
-    data, reward = {"train": task, "eval": {"sums": task}}, [{"type": "reasoning-gym"}, {"type": "length"}]
-    result = local.run(write_recipe(tmp_path, model, data=data, reward=reward, rollout=SHORT), may_fail=True)
-    trained, evaluated = ({sample.prompt for sample in result.samples(*which)} for which in ((1,), (0, True)))
-    assert (len(trained), len(evaluated), trained & evaluated) == (3, 3, set())
-    assert (
-        result.metrics[0]["eval/sums/reward/parts/reasoning-gym"] == result.metrics[1]["reward/errors"] == 0
-    )
+def test_no_training_row_has_the_seed_of_an_evaluation_row():
+    highest = gym.parse("data.train", f"reasoning-gym:gcd?size=100000&seed={2**30 - 100_000}")
+    assert highest.seed + highest.size <= gym.parse("data.eval", "reasoning-gym:gcd").seed
+
+
+def test_a_row_from_elsewhere_is_refused(tmp_path):
+    rows = write_rows(tmp_path / "rows.jsonl", [{"question": "1 + 1?", "answer": "2"}])
+    assert_refused(rows, "line 1", "reasoning-gym", "sources", reward="reasoning-gym")
 
 
 @pytest.mark.parametrize(
     ("entry", "named"),
     [
         ("chain_sum?size=100001", "100,000"),
-        ("chain_sum?seed=-1", "seed"),
+        (f"chain_sum?seed={2**30 - 99_999}", "seed"),
         ("chain_sum?min_terms", "KEY=VALUE"),
         ("chain_sum?min_term=2", "min_terms"),
     ],
