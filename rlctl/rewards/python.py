@@ -14,7 +14,8 @@ class PythonReward(FunctionReward):
     path: FilePath
     """The Python file."""
     function: Text = "compute_score"
-    """The function's name."""
+    """The function's name. If `path` is a package's `__init__.py`, it may be a dotted path from the package's
+    name, such as `my_lib.rewards.correct`."""
     kwargs: dict[str, Any] = {}
     """Extra keyword arguments for the function."""
 

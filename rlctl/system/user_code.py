@@ -38,6 +38,10 @@ def load(path: Path) -> ModuleType:
     make_importable(path.parent)
     # The file keeps its name only if that is free, so that a math.py does not replace the library.
     module_name = path.stem if path.stem not in sys.modules else "rlctl_user_code"
+    return _execute(path, module_name)
+
+
+def _execute(path: Path, module_name: str) -> ModuleType:
     spec = importlib.util.spec_from_file_location(module_name, path)
     if spec is None or spec.loader is None:
         raise ImportError(f"{path.name} is not a Python file")
@@ -58,7 +62,14 @@ def get_callable(module: ModuleType, name: str, kind: str = "function") -> Any:
 
 
 def load_callable(path: Path, name: str, kind: str = "function") -> Any:
-    """Import a file, and return its function or class of this name."""
+    """Import a file, and return its function or class of this name.
+
+    If the file is a package's `__init__.py`, the name may be a dotted path that starts with the package.
+    """
+    module_name, _, member = name.rpartition(".")
+    if module_name and path.name == "__init__.py":
+        _execute(path, module_name.partition(".")[0])
+        return get_callable(importlib.import_module(module_name), member, kind)
     return get_callable(load(path), name, kind)
 
 

@@ -31,10 +31,14 @@ def folder(tmp_path_factory):
     return path
 
 
+def written(folder, name, command):
+    with contextlib.chdir(folder):
+        (folder / f"{name}.toml").write_text(launches.converted("trl", *command.split()).text)
+    return folder / f"{name}.toml"
+
+
 def run_converted(folder, name):
     """Run a case's recipe with the random numbers that give TRL's tokens. Also return each update."""
-    with contextlib.chdir(folder):
-        (folder / f"{name}.toml").write_text(launches.converted("trl", *CASES[name].split()).text)
     updates, step = [], AdamW.step
 
     def uniforms(key, count):
@@ -46,7 +50,7 @@ def run_converted(folder, name):
         step(optimizer, lr, scale)
 
     with mock.patch.object(Key, "uniforms", uniforms), mock.patch.object(AdamW, "step", observed_step):
-        return local.run(folder / f"{name}.toml"), updates
+        return local.run(written(folder, name, CASES[name])), updates
 
 
 def sample_differences(samples, recorded):
@@ -100,6 +104,16 @@ def test_the_recording_has_the_hard_cases(name):
     assert all(values == rewards[GROUP] for values in rewards[GROUP : 2 * GROUP])
     assert any(len(tokens) == 10 and tokens[-1] != EOS for step in steps for tokens in step["tokens"])
     assert any(update["clipped"] > 0.05 for update in updates)
+
+
+def test_a_reward_in_a_package_can_import_its_package_as_under_trl(folder):
+    (folder / "my_lib").mkdir()
+    (folder / "my_lib/__init__.py").write_text("SCORE = 3")
+    (folder / "my_lib/types.py").write_text("from my_lib import SCORE")
+    source = "from .types import SCORE\ndef three(completions): return [SCORE] * len(completions)"
+    (folder / "my_lib/rewards.py").write_text(source)
+    flags = "--reward_funcs my_lib.rewards.three think_format_reward"
+    assert local.plan_of(written(folder, "package", f"{CASES['grpo']} {flags}")).trial_reward == 2 * 3
 
 
 @pytest.mark.parametrize("name", RECORDED["built_in"])

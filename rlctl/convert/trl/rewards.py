@@ -25,7 +25,7 @@ def convert(flags: Arguments, recipe: RecipeBuilder) -> None:
         table = f"reward.{index}"
         for key, value in keys.items():
             recipe.set(f"{table}.{key}", value, flag)
-        if name := keys.get("function", "")[:56]:
+        if name := keys.get("function", "").rpartition(".")[2][:56]:
             recipe.set(f"{table}.name", f"{name}_{index}" if name in names else name, flag)
             names.add(name)
         if index < len(weights):
@@ -43,11 +43,11 @@ def _function(flags: Arguments, recipe: RecipeBuilder, name: str) -> dict[str, A
     if is_trls or not all(part.isidentifier() for part in name.split(".")):
         known = ", ".join(get_args(TrlFunction))
         flags.refuse(_FUNCTIONS, f"{name} is not a dotted path to your own function, nor one of {known}")
-        return {"type": "exact"}
-    stem = module.replace(".", "/")
-    files = [path for path in (f"{stem}/__init__.py", f"{stem}.py") if os.path.isfile(path)]  # noqa: PTH113
-    if not files:
-        recipe.differs(
-            f"there is no {stem}.py here. If {module} is installed, give the reward its file's path."
-        )
-    return {"type": "python", "path": files[0] if files else f"{stem}.py", "function": function}
+        return {}
+    package = f"{module.partition('.')[0]}/__init__.py"
+    if os.path.isfile(package):  # noqa: PTH113 (it never raises)
+        return {"type": "python", "path": package, "function": name}
+    path = f"{module.replace('.', '/')}.py"
+    if not os.path.isfile(path):  # noqa: PTH113
+        recipe.differs(f"there is no {path} here. If {module} is installed, give the reward its file's path.")
+    return {"type": "python", "path": path, "function": function}
