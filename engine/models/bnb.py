@@ -1,7 +1,9 @@
 """Weights in bitsandbytes' formats: quantising them, dequantising them, and reading them from files."""
 
 import json
+import math
 from collections.abc import Callable, Collection
+from functools import cache
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -9,7 +11,7 @@ from torch import Tensor
 
 _BLOCK_SIZE = 64  # transformers gives no choice
 _STATE_4BIT = ".quant_state.bitsandbytes__"
-_INT8_MAX = 127
+_MAX_BLOCK_SIZE = 4096
 
 Read = Callable[[str], Tensor]
 
@@ -27,7 +29,7 @@ class QuantisedWeight(NamedTuple):
     """`nf4`, `fp4` or `int8`."""
     codes: Tensor
     absmax: Tensor
-    """The largest magnitude in each block, or for `int8` in each row, in float32."""
+    """The largest magnitude in each block, in float32. For `int8`, each block has its row's."""
     shape: torch.Size
     dtype: torch.dtype
     """The dtype of the weight that was quantised."""
@@ -42,8 +44,8 @@ class QuantisedWeight(NamedTuple):
         return self.dequantise_into(self.codes.new_empty(self.shape, dtype=dtype or self.dtype))
 
     def dequantise_into(self, out: Tensor) -> Tensor:
-        if self.scheme == "int8":  # the library's function would write the matrix twice in float32
-            return torch.mul(self.codes, (self.absmax / _INT8_MAX)[:, None], out=out)
+        if self.scheme == "int8":
+            return self._dequantise_int8(out)
         library = _functional()
         state = library.QuantState(
             self.absmax, self.shape, blocksize=self.block_size, quant_type=self.scheme, dtype=out.dtype
@@ -53,17 +55,39 @@ class QuantisedWeight(NamedTuple):
         library.dequantize_4bit(self.codes, state, out=out)
         return out
 
+    def _dequantise_int8(self, out: Tensor) -> Tensor:
+        """The library's function for rows writes the matrix twice in float32, so a GPU takes it in blocks."""
+        library = _functional()
+        if not out.is_cuda or self.block_size % _BLOCK_SIZE:
+            blocks = library.int8_vectorwise_dequant(self.codes.view(-1, self.block_size), self.absmax)
+            return out.copy_(blocks.view(self.shape))
+        values = _int8_values(out.device)
+        state = library.QuantState(self.absmax, code=values, blocksize=self.block_size, dtype=out.dtype)
+        library.dequantize_blockwise(self.codes.view(torch.uint8), state, out=out)
+        return out
+
+
+@cache
+def _int8_values(device: torch.device) -> Tensor:
+    """Return the value that each byte stands for, as a fraction of its block's largest magnitude."""
+    return torch.arange(256, dtype=torch.uint8, device=device).view(torch.int8) / 127
+
+
+def _int8_weight(codes: Tensor, row_absmax: Tensor, dtype: torch.dtype) -> QuantisedWeight:
+    width = codes.shape[1]
+    block_size = width if width % _BLOCK_SIZE else math.gcd(width, _MAX_BLOCK_SIZE)
+    absmax = row_absmax.float().repeat_interleave(width // block_size)
+    return QuantisedWeight("int8", codes, absmax, codes.shape, dtype, block_size)
+
 
 def quantise(weight: Tensor, scheme: str) -> QuantisedWeight:
     """Quantise a weight on its device, as transformers does, without double quantisation."""
+    library, weight = _functional(), weight.contiguous()
     if scheme == "int8":
-        codes, absmax, _ = _functional().int8_vectorwise_quant(weight.contiguous().half())
-    else:
-        codes, state = _functional().quantize_4bit(
-            weight.contiguous(), blocksize=_BLOCK_SIZE, quant_type=scheme
-        )
-        absmax = state.absmax
-    return QuantisedWeight(scheme, codes, absmax, weight.shape, weight.dtype)
+        codes, row_absmax, _ = library.int8_vectorwise_quant(weight.half())
+        return _int8_weight(codes, row_absmax, weight.dtype)
+    codes, state = library.quantize_4bit(weight, blocksize=_BLOCK_SIZE, quant_type=scheme)
+    return QuantisedWeight(scheme, codes, state.absmax, weight.shape, weight.dtype)
 
 
 def stored_parts(names: Collection[str]) -> dict[str, list[str]]:
@@ -96,7 +120,7 @@ def read_stored(name: str, parts: list[str], read: Read) -> QuantisedWeight:
     """Read a weight without changing a value. Double quantisation is undone, which saves work in each use."""
     codes = read(name)
     if _STATE_4BIT not in parts[0]:
-        return QuantisedWeight("int8", codes, read(parts[0]).float(), codes.shape, torch.float32)
+        return _int8_weight(codes, read(parts[0]), torch.float32)
     library = _functional()
     state = library.QuantState.from_dict({part: read(part) for part in parts}, codes.device)
     absmax = state.absmax

@@ -1,12 +1,13 @@
 """Linear layers whose frozen weights stay quantised, and are dequantised for one matmul at a time."""
 
 from collections.abc import Collection
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from rlctl.engine.kernels.low_rank import lora_matmul
+from rlctl.engine.kernels.low_rank import qlora_matmul
 from rlctl.engine.kernels.matmul import Projection
 from rlctl.engine.models.bnb import QuantisedWeight
 from rlctl.engine.models.lora import active_factors, base_name
@@ -35,11 +36,9 @@ class QuantisedLinear(nn.Module):
         return weight.T if self.is_conv1d else weight
 
     def forward(self, x: Tensor) -> Tensor:
-        def dequantise() -> list[Tensor]:
-            return [self.quantised.dequantise(x.dtype)]
-
         biases: list[Tensor] = [] if self.bias is None else [self.bias]
-        out = lora_matmul(x.reshape(-1, self.in_features), False, dequantise(), biases, dequantise, [None])
+        rows = x.reshape(-1, self.in_features)
+        out = qlora_matmul(rows, False, lambda: [self.quantised.dequantise(self._dtype)], biases, [None])
         return out.view(*x.shape[:-1], self.out_features)
 
 
@@ -59,22 +58,14 @@ def replace_layers(
 class QuantisedProjection(Projection):
     """A projection whose layers may be quantised, and may be peft's.
 
-    Each call dequantises the weights and merges the adapter into them, in sampling as in training. So the
-    matmul is the batch-invariant one of any other projection.
+    The adapter is never merged, so sampling and training make the same call.
     """
 
     def __call__(self, rows: Tensor) -> Tensor:
         updates = [active_factors(layer) for layer in self._layers]
-        dtype, device = rows.dtype, rows.device
-        merged = self._dequantise(dtype, device)
-        with torch.no_grad():
-            for weight, update in zip(merged, updates, strict=True):
-                if update:
-                    weight.addmm_(update.lora_b, update.lora_a, alpha=update.scale)
         biases: list[Tensor] = [layer.bias for layer in self._layers] if self.size[2] else []
-        return lora_matmul(
-            rows, self._is_tiled(), merged, biases, lambda: self._dequantise(dtype, device), updates
-        )
+        dequantise = partial(self._dequantise, rows.dtype, rows.device)
+        return qlora_matmul(rows, self._is_tiled(), dequantise, biases, updates)
 
     @torch.no_grad()
     def _dequantise(self, dtype: torch.dtype, device: torch.device) -> list[Tensor]:

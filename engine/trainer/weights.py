@@ -135,7 +135,7 @@ class UnshardedWeights(Weights):
     def sampling(self, active: bool) -> None:
         """Merge the adapter in place, where CUDA graphs expect the weights, or undo that.
 
-        A quantised model merges in each matmul instead.
+        An adapter over quantised weights is never merged.
         """
         adapter = self.trained.adapter
         if (

@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 
+from rlctl.config.schema.sampling import Sampling
 from rlctl.engine.common.trajectory import Key, Trajectory
 from rlctl.engine.jobs import export
 from rlctl.engine.models import bnb
@@ -154,7 +155,7 @@ def test_the_backward_pass_keeps_no_dequantised_weight(model, tmp_path):
     trajectory = Trajectory(Key(0, "train", 0), [Segment("prompt", [5, 6]), Segment("model", [7])], "length")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(bnb.QuantisedWeight, "dequantise_into", recorded)
-        scores = policy(collate([trajectory], torch.device("cpu"), packed=True), 1.0)
+        scores = policy(collate([trajectory], torch.device("cpu"), packed=True), Sampling())
     assert scores.logprobs.requires_grad
     assert [storage.expired() for storage in dequantised] == [True] * 14
 
