@@ -36,6 +36,8 @@ def preload() -> None:
     gc.disable()
     for name in MODULES:
         importlib.import_module(name)
+    if mappings := sys.modules.get("transformers.conversion_mapping"):
+        mappings.get_checkpoint_conversion_mapping("llama")  # the first call builds all mappings, in 0.2 s
     gc.freeze()
     gc.enable()
     atexit.register(gc.unfreeze)  # or Triton's bindings report every frozen object as a leak

@@ -93,20 +93,35 @@ def test_a_completion_does_not_depend_on_its_batch_mates(architecture, accelerat
     assert as_bits(sample_all(loaded_worker(folder, batch_size=5), batch)) == together
 
 
+@pytest.fixture(scope="module")
+def long_completions(tmp_path_factory):
+    """A run folder, requests that outgrow their spare pages, and their completions from an ample cache."""
+
+    @functools.cache
+    def sample(architecture, accelerator):
+        path = tmp_path_factory.mktemp("long")
+        tables = {"rollout": {"max_response_tokens": 150}, "resources": {"accelerator": accelerator}}
+        folder = stage(write_recipe(path, make_model(path / "model", architecture, stops=0), **tables))
+        batch = requests([8, 16], max_tokens=20) + requests([62], 4, max_tokens=72)
+        batch += requests([113], 3, max_tokens=84) + requests([64], 2, max_tokens=1)
+        if accelerator == "gpu":
+            batch += requests([3, 62, 100], 4, max_tokens=150)
+        completions = as_bits(sample_all(loaded_worker(folder), batch))
+        assert {finish for *_, finish in completions[:9]} == {"stop", "length"}
+        return folder, batch, completions
+
+    return sample
+
+
 @pytest.mark.parametrize(
     ("accelerator", "decode_steps"), [("cpu", 1), ("cpu", 8), pytest.param("gpu", 8, marks=pytest.mark.gpu)]
 )
 @pytest.mark.parametrize("architecture", ["qwen3", "qwen3_5", "gpt_oss"])
 def test_when_the_cache_is_full_completions_wait_or_are_recomputed_and_come_out_the_same(
-    architecture, accelerator, decode_steps, tmp_path, monkeypatch
+    architecture, accelerator, decode_steps, long_completions, monkeypatch
 ):
     """With 8 decode steps a launch, the CPU stands in for a device that runs ahead of the host."""
-    tables = {"rollout": {"max_response_tokens": 150}, "resources": {"accelerator": accelerator}}
-    folder = stage(write_recipe(tmp_path, make_model(tmp_path / "model", architecture, stops=0), **tables))
-    batch = requests([2, 61, 100], 4, max_tokens=150) + requests([64], 2, max_tokens=1)
-    unconstrained = as_bits(sample_all(loaded_worker(folder), batch))
-    assert {finish for *_, finish in unconstrained[:12]} == {"stop", "length"}
-
+    folder, batch, unconstrained = long_completions(architecture, accelerator)
     prefill, redone = ModelRunner.prefill, []
 
     def counting(self, groups):
