@@ -21,6 +21,8 @@ from rlctl.run.code import copy_of
 from rlctl.system.environment import python
 
 _Process = asyncio.subprocess.Process
+# A batch of one still has the fixed costs of a call: TRL's `accuracy_reward` starts a process of its own.
+_SMALLEST_TIMED_BATCH = 8
 
 
 class ProcessPool:
@@ -55,17 +57,17 @@ class ProcessPool:
         """Score a batch in an idle or a new process. If the process dies, another one tries again."""
         reward = self._reward
         request = [self._only_what_is_read(sample) for sample in samples]
+        timeouts = max(len(samples), _SMALLEST_TIMED_BATCH) if self.signature.is_trl else 1
         statuses: list[int] = []
         while _should_retry(statuses):
             process = self._idle.pop() if self._idle and not statuses else await self._load()
             try:
-                outputs = await _request(process, request, reward.timeout_seconds * len(samples))
+                outputs = await _request(process, request, reward.timeout_seconds * timeouts)
             except TimeoutError:
                 await self._kill(process)
                 if reward.runs_user_code:
-                    cause = f"no answer within timeout_seconds ({reward.timeout_seconds:g})"
-                    if len(samples) > 1:
-                        cause += f" for each of {len(samples)} completions"
+                    times = f"{timeouts} times " if timeouts > 1 else ""
+                    cause = f"no answer within {times}timeout_seconds ({reward.timeout_seconds:g})"
                     return [RewardOutput(0.0, error=cause, timed_out=True)] * len(samples)
                 # A built-in reward hangs only on an absurd answer, which must not beat a wrong answer.
                 worst = reward.worst_value(self._max_response_tokens)
@@ -93,7 +95,10 @@ class ProcessPool:
         original, copy = self._original, self._reward
         if not isinstance(original, PythonReward) or not isinstance(copy, PythonReward):
             return BadInput(self._place, cause, "Fix its settings.")
-        call = f"{original.function}(data_source, solution_str, ground_truth, extra_info) by keyword."
+        call = (
+            f"{original.function}(data_source, solution_str, ground_truth, extra_info) by keyword, "
+            "or as TRL does if the function has a parameter `completions`."
+        )
         if self.signature.is_trl:
             call = (
                 f"{original.function}(prompts, completions, ...) by keyword, with a list for each column. "

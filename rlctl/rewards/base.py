@@ -85,4 +85,4 @@ class FunctionReward(RewardSettings):
 
     timeout_seconds: Seconds = 10.0
     """The deadline for scoring one completion. A function in TRL's signature gets this time for each
-    completion of its batch. The reward process is killed when the deadline passes."""
+    completion of its batch, and for at least 8. The reward process is killed when the deadline passes."""

@@ -1,6 +1,7 @@
 """Reward functions in TRL's signature."""
 
 import json
+import shutil
 import statistics
 
 import pytest
@@ -12,6 +13,7 @@ from tests.support import local, plays
 from tests.support.agents import agent_recipe
 from tests.support.pure_rewards import pure
 from tests.support.recipes import write_recipe, write_rows
+from tests.support.reference import distance
 from tests.support.refusals import assert_names, refused
 
 # It shows each completion the arguments of its call, and ranks the completions by their place in the call.
@@ -44,12 +46,17 @@ def graded(folder, code, rows, *overrides, debug=False, **reward):
 
 
 @pytest.fixture(scope="module")
-def echoed(model, tmp_path_factory):
+def staged(model, tmp_path_factory):
     rows = [{"prompt": "Add", "Solution ": 4, "tags": ["a"]}, {"prompt": CHAT, "level": 0.5}]
     tables = {"data": {"shuffle": False, "eval": "rows.jsonl"}, "train": {"steps": 2, "updates_per_step": 2}}
     rollout = {"prompts_per_step": 2, "samples_per_prompt": 3}
     folder = tmp_path_factory.mktemp("echoed")
-    return local.run(write_recipe(folder, model, ECHO, rows, rollout=rollout, **tables))
+    return local.stage(write_recipe(folder, model, ECHO, rows, rollout=rollout, **tables))
+
+
+@pytest.fixture(scope="module")
+def echoed(staged):
+    return local.attempt(local.copy_of(staged))
 
 
 def test_a_call_has_one_whole_group_in_order_and_decoded_as_trl_does(echoed, model):
@@ -87,8 +94,32 @@ def test_trainer_state_counts_the_optimizer_steps_that_are_done(echoed):
     assert {(state["max_steps"], state["num_train_epochs"]) for state in states} == {(4, 2)}
 
 
+def test_a_resumed_run_makes_the_same_calls(staged, echoed):
+    folder = local.copy_of(staged)
+    assert local.attempt(folder, pause_after=1).state == "paused"
+    resumed = local.attempt(folder)
+    assert (resumed.samples(2), resumed.samples(2, eval=True)) == (
+        echoed.samples(2),
+        echoed.samples(2, eval=True),
+    )
+    assert distance(resumed.tensors(2), echoed.tensors(2)) == 0
+
+
 def test_log_metric_gives_a_metric_with_the_mean(echoed):
     assert echoed.metrics[1]["reward/parts/python/calls"] == 1.5
+
+
+def test_a_tokenizers_response_template_splits_off_the_reasoning(model, tmp_path, monkeypatch):
+    plays.script(monkeypatch, lambda request: "<think>Hm.</think>Yes.")
+    tokenizer = AutoTokenizer.from_pretrained(shutil.copytree(model, tmp_path / "model"))
+    reasoning = {"open": "<think>", "close": "</think>", "content": "text"}
+    fields = {"reasoning_content": reasoning, "content": {"close": tokenizer.eos_token, "content": "text"}}
+    tokenizer.response_template = {"start_anchor": "assistant\n", "fields": fields}
+    tokenizer.save_pretrained(tmp_path / "model")
+    rollout = {"prompts_per_step": 1, "max_response_tokens": 30}
+    result = local.run(write_recipe(tmp_path, tmp_path / "model", ECHO, [{"prompt": CHAT}], rollout=rollout))
+    message = {"role": "assistant", "reasoning_content": "Hm.", "content": "Yes."}
+    assert call_of(result.samples(1)[0])["completions"][0] == [message]
 
 
 def test_a_tool_episode_is_given_as_messages(model, tmp_path, monkeypatch):
@@ -209,6 +240,12 @@ def test_grade_groups_consecutive_rows_of_a_prompt_and_reports_bad_results(tmp_p
     for score, cause in zip(scores[2:], causes, strict=False):
         assert_names(score["error"], cause)
     assert scores[-1]["error"] is None
+
+
+def test_a_batch_that_hangs_gives_each_of_its_completions_an_error(tmp_path):
+    code = "import signal\ndef compute_score(completions): signal.pause()"
+    scores = graded(tmp_path, code, [{"prompt": "Go", "response": "a"}] * 2, timeout_seconds=0.01)
+    assert [(score["reward"], score["timed_out"]) for score in scores] == [(None, True)] * 2
 
 
 def test_check_refuses_a_function_that_names_a_column_that_no_row_has(model, tmp_path):
