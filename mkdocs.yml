@@ -47,6 +47,7 @@ nav:
           - guides/from-trl.md
           - guides/from-verl.md
           - guides/from-miles.md
+          - guides/from-swift.md
       - Algorithms:
           - guides/grpo.md
           - guides/rft.md

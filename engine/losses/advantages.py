@@ -16,7 +16,8 @@ def advantages(
     if estimator == "reinforce++":
         return whitened([rewards.flip(0).cumsum(0).flip(0) for group in groups for rewards in group])
     totals = [torch.stack([rewards.sum() for rewards in group]) for group in groups]
-    batch = torch.cat(totals)
+    is_centered = estimator == "reinforce++_baseline"
+    batch = torch.cat([rewards - rewards.mean() if is_centered else rewards for rewards in totals])
     return [
         advantage for rewards in totals for advantage in _within_group(estimator, rewards, batch, epsilon)
     ]
@@ -32,7 +33,7 @@ def _within_group(estimator: Estimator, rewards: Tensor, batch: Tensor, epsilon:
         return centered
     if estimator == "rloo":
         return centered * len(rewards) / (len(rewards) - 1)
-    spread = batch if estimator == "grpo_batch_std" else rewards
+    spread = rewards if estimator == "grpo" else batch
     return centered / (spread.std() + epsilon)
 
 

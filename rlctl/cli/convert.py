@@ -42,6 +42,14 @@ def trl(*args: Argument) -> None:
     _report(recipe.convert(args))
 
 
+@convert.command
+def swift(*args: Argument) -> None:
+    """Print the recipe for ms-swift's rlhf or sft command, or a script. Unused flags are listed on stderr."""
+    from rlctl.convert.swift import recipe
+
+    _report(recipe.convert(args))
+
+
 def _report(conversion: "Conversion") -> None:
     """Print the recipe and the notes. Flags are named without their values, which may be secrets."""
     echo(conversion.toml)

@@ -18,6 +18,7 @@ from rlctl.rewards.math import MathReward
 from rlctl.rewards.model import ClassifierReward, ProcessReward
 from rlctl.rewards.python import PythonReward
 from rlctl.rewards.regex import RegexReward
+from rlctl.rewards.swift_builtin import SwiftReward
 from rlctl.rewards.trl_builtin import TrlReward
 
 Reward = Annotated[
@@ -28,6 +29,7 @@ Reward = Annotated[
     | LengthReward
     | PythonReward
     | TrlReward
+    | SwiftReward
     | CodeReward
     | GymReward
     | EnvironmentReward

@@ -246,7 +246,8 @@ def test_the_keys_in_the_manuals_page_exist():
     known = {f"{name}.{key}" for name in tables for table in tables[name] for key in table.model_fields}
     known |= {f"teacher.{key}" for key in recipe_file.load("agent-distill").teacher[0].model_dump()}
     page = "".join(
-        prose(ROOT / f"docs/guides/{name}.md") for name in ("migrating", "from-verl", "from-miles")
+        prose(ROOT / f"docs/guides/{name}.md")
+        for name in ("migrating", "from-verl", "from-miles", "from-swift")
     )
     # A table's second column is the recipe's. The first is the other trainer's, and has look-alikes.
     ours = re.sub(r"(?m)^\|[^|]*", "", page)

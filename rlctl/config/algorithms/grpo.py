@@ -10,6 +10,7 @@ from rlctl.config.algorithms.policy_gradient import (
     GROUP_ESTIMATORS,
     REPLACED_BY_PLUGIN_STEP,
     STD_EPSILON,
+    STD_ESTIMATORS,
     Estimator,
     PolicyGradientSettings,
     require_groups,
@@ -26,7 +27,7 @@ class GrpoSettings(PolicyGradientSettings):
     estimator: Estimator = "grpo"
     """The advantage estimator."""
     std_epsilon: Positive = STD_EPSILON
-    """What `grpo` and `grpo_batch_std` add to the standard deviation before they divide by it."""
+    """What an estimator that compares a group adds to the standard deviation before it divides by it."""
     mask_truncated: bool = False
     """Whether a truncated completion is left out of the loss. Its reward still counts in its group."""
     resample_rounds: Annotated[int, Field(ge=0, le=1000)] = 0
@@ -52,7 +53,7 @@ class GrpoSettings(PolicyGradientSettings):
 
     def unused_keys(self, recipe: BaseRecipe) -> Iterator[UnusedKeys]:
         yield from super().unused_keys(recipe)
-        if self.estimator not in ("grpo", "grpo_batch_std") or recipe.plugin.gives_advantages:
+        if self.estimator not in STD_ESTIMATORS or recipe.plugin.gives_advantages:
             yield UnusedKeys("algorithm", "std_epsilon", "no advantage is divided by a standard deviation")
 
     def check(self, recipe: BaseRecipe) -> None:

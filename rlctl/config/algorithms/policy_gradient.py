@@ -15,13 +15,16 @@ from rlctl.config.schema.base_recipe import BaseRecipe
 from rlctl.errors import BadInput
 from rlctl.fields import NonNegative, Positive, UnusedKeys
 
-Estimator = Literal["grpo", "grpo_batch_std", "dr_grpo", "rloo", "reinforce", "reinforce++"]
+Estimator = Literal[
+    "grpo", "grpo_batch_std", "dr_grpo", "rloo", "reinforce", "reinforce++", "reinforce++_baseline"
+]
 
 Aggregation = Literal["token_mean", "sequence_mean", "sequence_sum", "constant"]
 
 KlEstimator = Literal["k1", "abs", "k2", "k3", "k3_unbiased"]
 
-GROUP_ESTIMATORS = ("grpo", "grpo_batch_std", "dr_grpo", "rloo")
+STD_ESTIMATORS = ("grpo", "grpo_batch_std", "reinforce++_baseline")
+GROUP_ESTIMATORS = (*STD_ESTIMATORS, "dr_grpo", "rloo")
 STD_EPSILON = 1e-6
 ONE_UPDATE = "with one update per step the ratio is always 1"
 REPLACED_BY_PLUGIN_STEP = "plugin.step does its own sampling, and sets the advantages"

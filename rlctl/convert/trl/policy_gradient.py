@@ -36,7 +36,7 @@ def _grpo(flags: Arguments, recipe: RecipeBuilder) -> None:
         recipe.differs(
             "the loss is a mean over an update's tokens, whereas bnpo takes one in each micro-batch."
         )
-    _clipping(flags, recipe)
+    set_clipping(flags, recipe)
     if beta := flags.number("--beta", 0.0):
         recipe.set("algorithm.kl_coef", beta, "--beta")
         estimator = "k3_unbiased" if flags.boolean("--use_bias_correction_kl", True) else "k3"
@@ -64,13 +64,13 @@ def _estimator(flags: Arguments, recipe: RecipeBuilder) -> None:
 def _rloo(flags: Arguments, recipe: RecipeBuilder) -> None:
     recipe.set("algorithm.estimator", "rloo", why="trl rloo")
     recipe.set("algorithm.loss", "sequence_clip", why="trl rloo")
-    _clipping(flags, recipe)
+    set_clipping(flags, recipe)
     if beta := flags.number("--beta", 0.05):
         recipe.set("algorithm.kl_coef", beta, "--beta")
         recipe.set("algorithm.kl_in", "reward", why="trl rloo")
 
 
-def _clipping(flags: Arguments, recipe: RecipeBuilder) -> None:
+def set_clipping(flags: Arguments, recipe: RecipeBuilder) -> None:
     is_cispo = recipe.get("algorithm.loss") == "cispo"
     low = flags.number("--epsilon", 0.2)
     high = flags.number("--epsilon_high", 5.0 if is_cispo else low)

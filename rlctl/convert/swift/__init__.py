@@ -1,0 +1,1 @@
+"""Converts the arguments of ms-swift's training commands to a recipe."""
