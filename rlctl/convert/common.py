@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterable, Mapping
 
+from rlctl.config.schema.metrics import RESERVED_SET_NAMES
 from rlctl.config.validate.engine_rules import is_managed_argument
 from rlctl.convert.builder import RecipeBuilder
 from rlctl.convert.flags import Flags
@@ -79,6 +80,20 @@ def set_eval_truncation(
             value = max(value, 0)
         if value != in_training:
             recipe.set(f"eval.{key}", value, flag)
+
+
+def eval_sets(names: Iterable[str], files: Iterable[str]) -> dict[str, str]:
+    """Return a table for `data.eval`. A name that a set cannot have, or that is taken, gets a number."""
+    sets: dict[str, str] = {}
+    for given, file in zip(names, files, strict=False):
+        stem = re.sub(r"[^\w.+-]+", "-", given, flags=re.ASCII).strip(".+-")[:56] or "set"
+        name = stem
+        number = 1
+        while name in sets or name in RESERVED_SET_NAMES:
+            number += 1
+            name = f"{stem}-{number}"
+        sets[name] = file
+    return sets
 
 
 def set_device_pool(recipe: RecipeBuilder, table: str, devices: int, *sources: str) -> None:

@@ -116,9 +116,9 @@ def converted(more):
         ),
         ("--rm-type dapo --reward-key score", {"reward.0.type": "math", "reward.0.weight": 2}),
         (
-            f"{EVAL} math math.jsonl --n-samples-per-eval-prompt 16",
+            f"{EVAL} reward math.jsonl aime more.jsonl --n-samples-per-eval-prompt 16",
             {
-                "data.eval": ["aime.jsonl", "math.jsonl"],
+                "data.eval": {"aime": "aime.jsonl", "reward-2": "math.jsonl", "aime-2": "more.jsonl"},
                 "eval.samples_per_prompt": 16,
                 "eval.temperature": None,
             },

@@ -184,6 +184,14 @@ def test_verls_defaults_are_kept_where_no_flag_is_given():
         ),
         (f"{TURNS}.tool_config_path=/absent/tools.yaml", {"tool.0.type": "verl"}),
         (f"{TOOLS} {TURNS}.enable=False", {"tool.0.type": None}),
+        (
+            "data.val_files=[gsm8k/test.parquet,math/test.parquet]",
+            {"data.eval": {"gsm8k": "gsm8k/test.parquet", "math": "math/test.parquet"}},
+        ),
+        (
+            "data.val_files=[a.parquet,b.parquet] data.val_max_samples=9",
+            {"data.eval": ["a.parquet", "b.parquet"], "eval.max_prompts": 9},
+        ),
         ("trainer.val_before_train=False", {"data.eval": None}),
         (
             "+data.apply_chat_template_kwargs.enable_thinking=False data.seed=5",
@@ -319,10 +327,13 @@ def test_a_clip_ratio_that_verl_ignores_is_pointed_out():
     ("sources", "wanted"),
     [
         (["openai/gsm8k"], {"reward.0.type": "regex", "reward.0.match_answer": True}),
-        (["openai/gsm8k", "lighteval/MATH"], {"reward.0.type": "math", "reward.0.weight": None}),
+        (
+            ["openai/gsm8k", "lighteval/MATH"],
+            {"reward.0.type": "math", "reward.0.weight": None, "reward.1.sources": ["openai/gsm8k"]},
+        ),
         (["math_dapo", "aime24"], {"reward.0.type": "math", "reward.0.weight": 2}),
         (["taco", "apps"], {"reward.0.type": "code", "sandbox.url": "http://127.0.0.1:1/run_code"}),
-        (["taco", "openai/gsm8k"], None),
+        (["taco", "openai/gsm8k"], {"reward.1.type": "code", "reward.1.sources": ["taco"]}),
         (["searchR1_nq"], None),
     ],
 )
@@ -340,6 +351,26 @@ def test_dapos_signed_reward_is_refused_where_a_constant_does_not_cancel(tmp_pat
     rows = write_parquet(tmp_path / "rows.parquet", [{"data_source": "math_dapo"}])
     reasons = launches.refused("verl", *GRPO, f"data.train_files={rows}", *flags.split())
     assert_names(reasons["algorithm.adv_estimator"], "DAPO", -1)
+
+
+def test_dapos_signed_reward_beside_another_needs_a_groups_baseline(tmp_path):
+    rows = write_parquet(tmp_path / "rows.parquet", [{"data_source": "math_dapo"}, {"data_source": "taco"}])
+    assert converted(f"data.train_files={rows}").keys["reward.0.weight"] == 2
+    assert list(launches.refused("verl", *GRPO, f"data.train_files={rows}", GAE)) == [
+        "algorithm.adv_estimator"
+    ]
+
+
+def test_each_data_source_is_graded_by_its_own_scorer_in_training_and_evaluation(tmp_path):
+    train = write_parquet(tmp_path / "train.parquet", [{"data_source": "openai/gsm8k"}])
+    held = write_parquet(tmp_path / "held.parquet", [{"data_source": "aime24"}])
+    rows = [
+        {"data_source": source, "response": r"\boxed{18}", "answer": "18"}
+        for source in ("openai/gsm8k", "aime24")
+    ]
+    recipe = tomllib.loads(converted(f"data.train_files={train}", f"data.val_files={held}").text)
+    graded = grade.run(recipe, str(write_rows(tmp_path / "completions.jsonl", rows)), True)
+    assert [row["reward"] for row in graded] == [0, 1]
 
 
 def test_it_notes_when_the_epochs_would_end_verl_before_its_steps():

@@ -21,9 +21,8 @@ def _evaluation(flags: Flags, recipe: RecipeBuilder) -> None:
         return
     if len(names_and_files) > 1 and len(names_and_files) % 2:
         flags.refuse("--eval-prompt-data", "it takes pairs of a name and a file")
-    recipe.set("data.eval", names_and_files[1::2] or names_and_files, "--eval-prompt-data")
-    if len(names_and_files) > 2:
-        recipe.differs("the evaluation files share one score. The recipe's eval.group_by breaks it down.")
+    sets = common.eval_sets(names_and_files[::2], names_and_files[1::2])
+    recipe.set("data.eval", sets or names_and_files, "--eval-prompt-data")
     recipe.copy("eval.every_steps", flags.count, "--eval-interval")
     recipe.copy("eval.samples_per_prompt", flags.count, "--n-samples-per-eval-prompt", 1)
     recipe.copy("eval.temperature", flags.number, "--eval-temperature")

@@ -85,6 +85,6 @@ def _sampling(flags: Flags, recipe: RecipeBuilder) -> None:
     flags.require("--rollout-max-response-len", "Miles has no limit by default, and rlctl needs one")
     recipe.copy("rollout.max_response_tokens", flags.count, "--rollout-max-response-len", 1)
     recipe.copy("rollout.temperature", flags.number, "--rollout-temperature", 1.0)
-    scoring = "Older versions of Miles always use the full distribution."
+    scoring = "Miles does one or the other, depending on its version."
     common.set_truncation(flags, recipe, "--rollout-top-p", "--rollout-top-k", scoring)
     recipe.set("rollout.stop", flags.texts("--rollout-stop") or None, "--rollout-stop")

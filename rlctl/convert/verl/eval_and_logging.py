@@ -1,5 +1,8 @@
 """Converts verl's evaluation, checkpoint and logging flags to `[eval]`, `[checkpoint]` and `[tracking]`."""
 
+from pathlib import PurePosixPath
+
+from rlctl.config.schema.data import MAX_EVAL_SETS
 from rlctl.convert import common
 from rlctl.convert.builder import RecipeBuilder
 from rlctl.convert.flags import Flags
@@ -22,15 +25,27 @@ def _evaluation(flags: Flags, recipe: RecipeBuilder) -> None:
         flags.skip(common.NO_EVALUATION, *unused)
         return
     flags.skip(common.ALWAYS_EVALUATES_FIRST, "trainer.val_before_train")
-    recipe.set("data.eval", files, "data.val_files")
+    is_subset = flags.integer("data.val_max_samples", -1) > 0
+    # verl's subset is of all files together, whereas eval.max_prompts would limit each named set.
+    are_named = 1 < len(files) <= MAX_EVAL_SETS and not is_subset
+    recipe.set("data.eval", _named_sets(files) if are_named else files, "data.val_files")
     recipe.set("eval.every_steps", every if every > 0 else common.UNLIMITED, "trainer.test_freq")
     recipe.copy("eval.samples_per_prompt", flags.count, f"{group}.n", 1)
     recipe.copy("eval.temperature", flags.number, f"{group}.temperature", 0.0)
     flags.skip("verl 0.9.1 reads only val_kwargs.temperature", f"{group}.do_sample")
     common.set_eval_truncation(flags, recipe, f"{group}.top_p", f"{group}.top_k", inherits=False)
-    if flags.integer("data.val_max_samples", -1) > 0:
+    if is_subset:
         recipe.copy("eval.max_prompts", flags.integer, "data.val_max_samples")
         recipe.differs("evaluation uses a fixed subset of the rows, which is not the subset that verl uses.")
+
+
+def _named_sets(files: list[str]) -> dict[str, str]:
+    """Make each file a set, named after the file, or after its folder if two files have the same name."""
+    paths = [PurePosixPath(file) for file in files]
+    names = [path.stem for path in paths]
+    if len(set(names)) < len(names):
+        names = [path.parent.name for path in paths]
+    return common.eval_sets(names, files)
 
 
 def _checkpoints(flags: Flags, recipe: RecipeBuilder) -> None:

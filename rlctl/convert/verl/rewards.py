@@ -1,4 +1,4 @@
-"""Converts verl's custom reward function, or the scorer that `data_source` selects, to `[[reward]]`."""
+"""Converts verl's custom reward function, or the scorers that `data_source` selects, to `[[reward]]`."""
 
 import os
 from pathlib import Path
@@ -8,6 +8,7 @@ from rlctl.convert.builder import RecipeBuilder
 from rlctl.convert.flags import Flags
 
 _FILES = "data.train_files"
+_ESTIMATOR = "algorithm.adv_estimator"
 _MAX_LENGTH = "reward*.reward_kwargs.max_resp_len"
 _OVERLONG_GROUPS = (
     "reward_model.reward_kwargs.overlong_buffer_cfg",
@@ -15,11 +16,12 @@ _OVERLONG_GROUPS = (
     "reward_model.overlong_buffer",
 )
 # The data sources of each of verl's built-in scorers. Names that start with "aime" are DAPO's too.
+# The math scorers come first, because `common.set_math_reward` sets the first reward.
 _SCORERS = {
-    "gsm8k": "openai/gsm8k",
+    "dapo": "math_dapo math math_dapo_reasoning",
     "math": "lighteval/MATH DigitalLearningGmbH/MATH-lighteval HuggingFaceH4/MATH-500 numina_aops_forum "
     "numina_synthetic_math numina_amc_aime numina_synthetic_amc numina_cn_k12 numina_olympiads",
-    "dapo": "math_dapo math math_dapo_reasoning",
+    "gsm8k": "openai/gsm8k",
     "code": "codecontests apps codeforces taco",
 }
 
@@ -33,7 +35,7 @@ def convert(flags: Flags, recipe: RecipeBuilder) -> None:
     if path := flags.text(f"{group}.path", None):
         _custom_function(flags, recipe, group, path)
     elif needs_reward and f"{group}.path" not in flags.refused:
-        _built_in_scorer(flags, recipe)
+        _built_in_scorers(flags, recipe)
     flags.skip("no reward file is named", f"{group}.*", "custom_reward_function.*")
     flags.skip("only verl's built-in code reward reads it", "*sandbox_fusion.*")
     _reward_manager(flags, recipe)
@@ -50,33 +52,62 @@ def _custom_function(flags: Flags, recipe: RecipeBuilder, group: str, path: str)
     recipe.set("reward.0.timeout_seconds", common.USER_CODE_TIMEOUT_SECONDS, why="verl has no timeout")
 
 
-def _built_in_scorer(flags: Flags, recipe: RecipeBuilder) -> None:
-    sources = _data_sources(recipe.get("data.train"))
-    scorers = {_scorer(source) for source in sources}
-    if not sources:
+def _built_in_scorers(flags: Flags, recipe: RecipeBuilder) -> None:
+    """Add a reward for each of verl's scorers that the data needs, limited to that scorer's data sources."""
+    training = _data_sources(recipe.get("data.train"))
+    if not training:
         common.set_math_reward(recipe, _FILES)
         recipe.differs("`math` is assumed: verl picks a reward by data_source, which could not be read here.")
-    elif scorers == {"gsm8k"}:
-        recipe.set("reward.0.type", "regex", why="verl's reward for openai/gsm8k")
-        recipe.set("reward.0.pattern", r"#### (-?[0-9.,]+)")
-        recipe.set("reward.0.match_answer", True)
+        return
+    if unknown := sorted(source for source in training if not _scorer(source)):
+        cause = f"no rlctl reward matches verl's for the data_source {', '.join(unknown[:5])}"
+        flags.refuse(_FILES, f"{cause}. Give reward.custom_reward_function.path")
+        return
+    evaluation = _data_sources(flags.texts("data.val_files")) if recipe.get("data.eval") else set()
+    groups = _sources_by_scorer(recipe, training, evaluation)
+    for index, (scorer, sources) in enumerate(groups.items()):
+        _add_reward(flags, recipe, f"reward.{index}", scorer)
+        if len(groups) > 1:
+            recipe.set(f"reward.{index}.name", scorer, why="verl's scorer")
+            recipe.set(f"reward.{index}.sources", sources, why="the data_source values that verl gives it")
+    common.require_baseline(flags, recipe, _ESTIMATOR)
+    has_group_baseline = recipe.get("algorithm.estimator") in ("grpo", "dr_grpo", "rloo")
+    if "dapo" in groups and {_scorer(source) for source in training} != {"dapo"} and not has_group_baseline:
+        flags.refuse(_ESTIMATOR, "beside other rewards, only a group's baseline makes DAPO's -1 equal to 0")
+
+
+def _sources_by_scorer(
+    recipe: RecipeBuilder, training: set[str], evaluation: set[str]
+) -> dict[str, list[str]]:
+    """Group the data sources by their scorer, in the order of `_SCORERS`."""
+    scorers = {source: _scorer(source) for source in sorted(training | evaluation)}
+    trained = [scorer for scorer in _SCORERS if scorer in {scorers[source] for source in training}]
+    if None in scorers.values():
+        recipe.differs("evaluation uses a training reward where verl picks one that rlctl lacks.")
+    for source in evaluation:
+        if scorers[source] is None:
+            scorers[source] = trained[0]
+        elif scorers[source] == "dapo" and "dapo" not in trained:  # its weight matters only in training
+            scorers[source] = "math"
+    groups = {scorer: [source for source in scorers if scorers[source] == scorer] for scorer in _SCORERS}
+    return {scorer: sources for scorer, sources in groups.items() if sources}
+
+
+def _add_reward(flags: Flags, recipe: RecipeBuilder, table: str, scorer: str) -> None:
+    if scorer == "gsm8k":
+        recipe.set(f"{table}.type", "regex", why="verl's reward for openai/gsm8k")
+        recipe.set(f"{table}.pattern", r"#### (-?[0-9.,]+)")
+        recipe.set(f"{table}.match_answer", True)
         recipe.differs("`#### 1,000` is wrong for the answer 1000, whereas verl drops the comma.")
-    elif scorers <= {"gsm8k", "math"} or scorers == {"dapo"}:
-        common.set_math_reward(recipe, _FILES, signed=scorers == {"dapo"})
-        common.require_baseline(flags, recipe, "algorithm.adv_estimator")
-    elif scorers == {"code"}:
-        recipe.set("reward.0.type", "code", why="verl's reward for this data_source")
+    elif scorer == "code":
+        recipe.set(f"{table}.type", "code", why="verl's reward for this data_source")
         recipe.differs("the reward is the pass rate of all tests, whereas verl may run only the first ten.")
         url = flags.first_given(*(f"{group}sandbox_fusion.url" for group in ("", "reward_model.", "reward.")))
         recipe.copy("sandbox.url", flags.text, url)
+    elif table == "reward.0":
+        common.set_math_reward(recipe, _FILES, signed=scorer == "dapo")
     else:
-        cause = f"no single rlctl reward matches verl's for the data_source {', '.join(sorted(sources)[:5])}"
-        flags.refuse(_FILES, f"{cause}. Give reward.custom_reward_function.path")
-    if (
-        sources
-        and not {_scorer(source) for source in _data_sources(recipe.get("data.eval") or [])} <= scorers
-    ):
-        recipe.differs("evaluation uses the training reward, whereas verl picks another for its data_source.")
+        recipe.set(f"{table}.type", "math", _FILES)
 
 
 def _scorer(source: str) -> str | None:
