@@ -57,8 +57,8 @@ def set_truncation(flags: Flags, recipe: RecipeBuilder, top_p: str, top_k: str, 
         recipe.copy("rollout.top_k", flags.integer, top_k)
     if recipe.get("rollout.top_p") or recipe.get("rollout.top_k"):
         recipe.differs(
-            "with the native sampler, the trainer scores each token under the truncated distribution, and "
-            f"with a server under the full distribution. {their_scoring}"
+            "with the native sampler or vLLM, the trainer scores each token under the truncated "
+            f"distribution, and with SGLang under the full distribution. {their_scoring}"
         )
 
 

@@ -92,6 +92,10 @@ def converted(more):
             "--kl-loss-coef 0.1 --use-kl-loss",
             {"algorithm.kl_coef": 0.1, "algorithm.kl_estimator": "k1", "algorithm.kl_in": "loss"},
         ),
+        (
+            "--kl-loss-coef 0.1 --use-kl-loss --kl-loss-type k3 --use-unbiased-kl",
+            {"algorithm.kl_estimator": "k3_unbiased"},
+        ),
         ("--use-tis --tis-clip 3", {"algorithm.correction": "truncate", "algorithm.correction_high": 3}),
         (
             "--global-batch-size 16 --lr-warmup-iters 40",
@@ -176,6 +180,7 @@ def test_a_flag_or_its_default_becomes_the_key_that_means_the_same(flags, wanted
         ),
         *(f"{EVAL} --eval-input-key other", f"{PPO} --critic-load /critic"),
         "--use-kl-loss --kl-loss-coef 0.1 --ref-update-interval 5",
+        "--use-kl-loss --kl-loss-coef 0.1 --use-unbiased-kl",
         "--sglang-preferred-sampling-params {}",
     ],
 )

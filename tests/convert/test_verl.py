@@ -171,12 +171,13 @@ def test_verls_defaults_are_kept_where_no_flag_is_given():
             f"{ROLLOUT}.top_p=0.9 {ROLLOUT}.top_k=20 {ROLLOUT}.val_kwargs.temperature=1",
             {"rollout.top_p": 0.9, "rollout.top_k": 20, "eval.top_p": 1, "eval.top_k": 0},
         ),
+        (f"{ACTOR}.use_kl_loss=True {ACTOR}.kl_loss_type=k3+", {"algorithm.kl_estimator": "k2"}),
         (f"{GAE} {ACTOR}.ppo_epochs=2", {"train.epochs_per_step": 2}),
         (f"{ACTOR}.optim.lr_warmup_steps_ratio=0.1", {"train.warmup_ratio": 0.1, "train.warmup_steps": None}),
         (f"+{ACTOR}.fsdp_config.mixed_precision.param_dtype=fp32", {"model.dtype": "float32"}),
         (
             f"{MODEL}.lora_adapter_path=/adapter {MODEL}.lora_rank=8",
-            {"model.path": "/adapter", "lora.rank": None},
+            {"model.path": "/adapter", "model.base": "org/model", "lora.rank": None},
         ),
         (
             f"{ROLLOUT}.name=trtllm trainer.nnodes=2 {ROLLOUT}.tensor_model_parallel_size=16",
@@ -261,7 +262,7 @@ def test_a_flag_becomes_the_key_that_means_the_same(flags, wanted):
         f"{ROLLOUT}.name=vllm {ROLLOUT}.engine_kwargs.vllm.override_generation_config.min_p=0.1",
         f"{ROLLOUT}.name=sglang {ROLLOUT}.engine_kwargs.sglang.dtype=half",
         f"{ACTOR}.use_kl_loss=True algorithm.use_kl_in_reward=True",
-        f"{ACTOR}.use_kl_loss=True {ACTOR}.kl_loss_type=k3+",
+        f"{ACTOR}.use_kl_loss=True {ACTOR}.kl_loss_type=full",
         "algorithm.use_kl_in_reward=True algorithm.kl_ctrl.type=adaptive",
         "algorithm.adv_estimator=reinforce_plus_plus algorithm.gamma=0.99",
         f"{GAE} critic.model.path=org/other",
@@ -309,10 +310,11 @@ def test_flags_that_leave_the_update_as_it_is_are_not_needed():
     [
         (f"{ROLLOUT}.top_k=20", ["native", "truncated distribution", "verl"]),
         ("data.filter_overlong_prompts=False", ["dropped", 512]),
+        (f"{MODEL}.lora_adapter_path=/adapter", ["KL", "adapter"]),
     ],
 )
-def test_sampling_and_prompts_that_verl_treats_differently_are_noted(flags, named):
-    start = [*GRPO, "data.filter_overlong_prompts=True"]
+def test_what_verl_does_differently_is_noted(flags, named):
+    start = [*GRPO, "data.filter_overlong_prompts=True", f"{ACTOR}.use_kl_loss=True"]
     (note,) = set(converted(flags, start=start).differences) - set(converted(start=start).differences)
     assert_names(note, *named)
 

@@ -101,12 +101,24 @@ def _kl(flags: Flags, recipe: RecipeBuilder, estimator: str) -> None:
     recipe.set("algorithm.kl_coef", loss_coef or reward_coef, *sources)
     recipe.copy_choice("algorithm.kl_estimator", "--kl-loss-type", "k1", _KL_ESTIMATORS)
     recipe.set("algorithm.kl_in", "loss" if loss_coef else "reward", sources[-1])
-    if flags.text("--kl-loss-type", "") == "k3":
+    if loss_coef and flags.boolean("--use-unbiased-kl", False):
+        _unbiased_kl(flags, recipe)
+    elif flags.text("--kl-loss-type", "") == "k3":
         recipe.differs("k3 is clamped to 10, as Miles's low_var_kl is.")
-    flags.allow_only("--use-unbiased-kl", False, "rlctl does not weight the KL term by the ratio")
+    flags.allow_only(
+        "--use-unbiased-kl", bool(loss_coef), "rlctl weights only a KL term in the loss by the ratio"
+    )
     flags.allow_only("--ref-update-interval", None, "rlctl's reference stays the starting model")
     if unmapped.is_fsdp(flags):
         flags.allow_only("--ref-load", recipe.get("model.path"), "rlctl's reference is the starting model")
+
+
+def _unbiased_kl(flags: Flags, recipe: RecipeBuilder) -> None:
+    if recipe.get("algorithm.kl_estimator") != "k3":
+        flags.refuse("--use-unbiased-kl", "rlctl weights only k3 by the ratio")
+    recipe.set("algorithm.kl_estimator", "k3_unbiased", "--kl-loss-type", "--use-unbiased-kl")
+    if flags.text("--kl-loss-type", "") == "low_var_kl":
+        recipe.differs("the KL term is not clamped to 10, whereas Miles's low_var_kl is.")
 
 
 def _dynamic_sampling(flags: Flags, recipe: RecipeBuilder) -> None:

@@ -129,8 +129,16 @@ def _kl(flags: Flags, recipe: RecipeBuilder) -> None:
         if recipe.get("algorithm.kl_coef"):
             flags.refuse(switch, common.ONE_KL_TERM)
         recipe.copy("algorithm.kl_coef", flags.number, coef, 0.001)
-        recipe.copy_choice("algorithm.kl_estimator", kind, default, KL_ESTIMATORS)
+        # A "+" keeps an estimator's value, and gives it the gradient of k2.
+        straight_through = {
+            f"{name}+": "k2" if place == "loss" else own for name, own in KL_ESTIMATORS.items()
+        }
+        recipe.copy_choice("algorithm.kl_estimator", kind, default, KL_ESTIMATORS | straight_through)
         recipe.set("algorithm.kl_in", place, switch)
+        if recipe.get("model.base"):
+            recipe.differs(
+                "the KL term's reference includes the starting adapter, whereas verl's is the base model."
+            )
     if recipe.get("algorithm.kl_in") == "reward":
         flags.allow_only("algorithm.kl_ctrl.type", "fixed", "rlctl's KL coefficient is fixed")
     for name in ("type", "horizon", "target_kl"):

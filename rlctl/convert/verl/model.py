@@ -67,7 +67,8 @@ def _peft_lora(flags: Flags, recipe: RecipeBuilder) -> None:
 
 def _starting_adapter(flags: Flags, recipe: RecipeBuilder) -> None:
     recipe.copy("model.path", flags.text, _ADAPTER)
-    flags.skip("the adapter's configuration gives it", f"{MODEL}.path", *_PEFT_FLAGS)
+    recipe.copy("model.base", flags.text, f"{MODEL}.path")
+    flags.skip("the adapter's configuration gives it", *_PEFT_FLAGS)
 
 
 def _megatron_lora(flags: Flags, recipe: RecipeBuilder) -> None:

@@ -23,11 +23,9 @@ _SCHEDULES: dict[Backend, tuple[tuple[str, ...], str]] = {
 
 def convert(flags: Flags, recipe: RecipeBuilder) -> None:
     backend = chosen_backend(flags)
+    adamw = {"megatron": "adam", "veomni": "adamw"}.get(backend, "AdamW")
     for flag in flags.matching("*.optim.optimizer") + flags.matching("*.optim.name"):
-        # Megatron's "adam" decouples the weight decay.
-        flags.allow_only(
-            flag, {"megatron": "adam", "veomni": "adamw"}.get(backend, "AdamW"), "rlctl has only AdamW"
-        )
+        flags.allow_only(flag, adamw, f"rlctl has only AdamW, which this backend calls {adamw}")
     recipe.copy("train.lr", flags.number, f"{OPTIM}.lr", 1e-6)
     _adam(flags, recipe, backend)
     clip = flags.first_given(f"{OPTIM}.grad_clip", f"{OPTIM}.clip_grad", f"{ACTOR}.grad_clip")
