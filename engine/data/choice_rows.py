@@ -1,6 +1,7 @@
 """Shows a multiple-choice row's options in its prompt, and finds which option the row's answer names."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from string import ascii_uppercase
@@ -14,6 +15,7 @@ from rlctl.engine.data.multiple_choice import AnswerKind, Choices
 from rlctl.engine.data.readers import reader
 from rlctl.engine.data.readers.rows import DataSource, Row
 from rlctl.errors import BadInput
+from rlctl.rewards.base import RewardSettings
 from rlctl.rewards.choice import OPTIONS_KEY, ChoiceReward
 from rlctl.rewards.chosen_option import Options
 from rlctl.rewards.types import Truth, answer_text
@@ -36,6 +38,8 @@ class ChoiceRows:
     source: DataSource
     keys: columns.Keys
     recipe: Recipe
+    rewards: Sequence[RewardSettings]
+    """The rewards that score the rows."""
 
     def question(self, row: Row, messages: Messages, answer: Any, *, is_compared: bool) -> Question:
         """Read any row. With `is_compared`, a reward compares the completion with the answer."""
@@ -69,7 +73,7 @@ class ChoiceRows:
 
     @cached_property
     def _reward(self) -> ChoiceReward | None:
-        return next((reward for reward in self.recipe.reward if isinstance(reward, ChoiceReward)), None)
+        return next((reward for reward in self.rewards if isinstance(reward, ChoiceReward)), None)
 
     def _in_columns(self, row: Row, answer: Any) -> Choices | None:
         template = self.recipe.data.prompt_template

@@ -15,6 +15,7 @@ class ColumnDetector:
     def __init__(self, split: str, recipe: Recipe, rewards: Sequence[RewardSettings] | None = None) -> None:
         """`rewards` are those that score the rows, by default all of the recipe's."""
         rewards = recipe.reward if rewards is None else rewards
+        self.rewards = rewards
         self._split = split
         self._recipe = recipe
         self._is_train = split == "train"

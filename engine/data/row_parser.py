@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from rlctl.config.recipe import Recipe
 from rlctl.engine.chat.messages import PREFILL
 from rlctl.engine.common.trajectory import Messages
-from rlctl.engine.data import agent_rows, chats, columns, conversations, media, origins
+from rlctl.engine.data import agent_rows, chats, columns, conversations, media, origins, templated
 from rlctl.engine.data.choice_rows import ChoiceRows, Question
 from rlctl.engine.data.detection import ColumnDetector
 from rlctl.engine.data.drops import DropRow
@@ -55,7 +55,7 @@ class RowParser:
         parser = self._for_sources(row, origin.sources)
         parsed = parser._for_agent(row) if self.recipe.has_agent else parser._parse(row)
         if any(reward.runs_user_code for reward in self.recipe.reward):
-            is_text = not chats.holds_messages(row, parser.keys.prompt)
+            is_text = not templated.holds_messages(row, parser.keys.prompt, self.recipe.data.prompt_template)
             origin = origin._replace(fields=row.fields, is_text=is_text)
         return parsed._replace(origin=origin)
 
@@ -131,7 +131,7 @@ class RowParser:
 
     @cached_property
     def _choice_rows(self) -> ChoiceRows:
-        return ChoiceRows(self.source, self.keys, self.recipe)
+        return ChoiceRows(self.source, self.keys, self.recipe, self.detector.rewards)
 
     def _with_options(self, row: Row, prompt: Messages, truth: Truth) -> tuple[Question, Truth]:
         """Add a multiple-choice row's options to its prompt, and name its answer as the prompt does."""
@@ -144,9 +144,9 @@ class RowParser:
             question = self._choice_rows.question(row, prompt, truth.ground_truth, is_compared=is_compared)
         if self.recipe.makes_own_tasks:  # an environment or an agent gets the row as it is
             return Question(prompt), truth
-        return question, truth._replace(
-            ground_truth=question.name
-        ) if question.name and is_compared else truth
+        if question.name and is_compared:
+            truth = truth._replace(ground_truth=question.name)
+        return question, truth
 
     def _require_same_template_kwargs(self, row: Row) -> None:
         kwargs = row.parse_nested("chat_template_kwargs", row.get("chat_template_kwargs"), "{")

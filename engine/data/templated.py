@@ -40,8 +40,8 @@ def with_prompt(row: Row, template: str, *, is_multiple_choice: bool) -> Row:
         texts[chat] = messages[chats.last_user_index(messages)]["content"]
 
     def text_of(part: Placeholder) -> str:
-        if part.index is not None:
-            return _item(row, part.column, part.index, options)
+        if part.item is not None:
+            return _item(row, part.column, part.item, options)
         return (
             texts[part.column] if part.column in texts else _as_text(row, part.column, row.get(part.column))
         )
@@ -77,6 +77,13 @@ def require_hidden(template: str, hidden: Collection[str | None]) -> None:
             raise BadInput(
                 KEY, cause, f"Remove it, or name another column as the answer. {_DOUBLE_THE_BRACES}"
             )
+
+
+def holds_messages(row: Row, key: str, template: str | None) -> bool:
+    """Whether a row's prompt is a conversation, in the column `key` or in a column of the template."""
+    if key == COLUMN and template:
+        return any(_is_conversation(row, name) for name in prompt_template.columns_of(template))
+    return chats.holds_messages(row, key)
 
 
 def _is_conversation(row: Row, name: str) -> bool:

@@ -10,7 +10,7 @@ from rlctl.config.load.recipe_file import NOT_GIVEN
 from rlctl.config.recipe import Recipe
 from rlctl.engine.chat.renderer import Renderer, adopt_template
 from rlctl.engine.common.trajectory import Messages
-from rlctl.engine.data import chats, columns, origins, templated
+from rlctl.engine.data import columns, origins, templated
 from rlctl.engine.data.choice_rows import ChoiceRows
 from rlctl.engine.data.drops import DropRow
 from rlctl.engine.data.readers import reader
@@ -74,7 +74,7 @@ class _RowReader:
         self._needs_prompt |= any(signature.takes_prompt for signature in signatures)
         self._tokenizer = _tokenizer_if_needed(recipe, signatures)
         self._state = trainer_state(recipe)
-        self._choice_rows: dict[str, ChoiceRows] = {}
+        self._choice_rows: dict[tuple[str, ...], ChoiceRows] = {}
 
     @staticmethod
     def _with_options(row: Row, rows: ChoiceRows, messages: Messages, truth: Truth) -> Truth:
@@ -117,15 +117,16 @@ class _RowReader:
         reads_prompt = prompt_keys and (self._needs_prompt or needs_options)
         messages = columns.messages_of(prompted, prompt_keys[0]) if reads_prompt else []
         if needs_options:
-            if source.name not in self._choice_rows:
+            part = (source.name, *origin.sources)
+            if part not in self._choice_rows:
                 used = columns.Keys("".join(prompt_keys), answer_key, [])
-                self._choice_rows[source.name] = ChoiceRows(source, used, recipe)
-            truth = self._with_options(row, self._choice_rows[source.name], messages, truth)
+                self._choice_rows[part] = ChoiceRows(source, used, recipe, rewards)
+            truth = self._with_options(row, self._choice_rows[part], messages, truth)
         if self._needs_trl_form and not messages:
             source.add_note("a row with no prompt column counts as a row whose prompt is an empty text")
             messages = [{"role": "user", "content": ""}]
         messages = columns.with_system(messages, recipe.data.system)
-        origin = origin._replace(is_text=not chats.holds_messages(row, "".join(prompt_keys)))
+        origin = origin._replace(is_text=not templated.holds_messages(row, "".join(prompt_keys), template))
         text = self._tagger.tagged(response, finished)
         sample = RewardInput(text, truth, tokens, finished, messages, origin=origin)
         if not self._needs_trl_form:

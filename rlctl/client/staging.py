@@ -52,7 +52,7 @@ def new_folders(runs: Path, ids: Sequence[str]) -> Iterator[list[RunFolder]]:
 def fixed_settings(recipe: "Recipe") -> dict[str, Any]:
     """Return the settings on which a run's stored prompts, its model and its checkpoints depend."""
     algorithm = recipe.algorithm
-    formats = [reward.answer_format for reward in recipe.reward if reward.type == "choice"]
+    formats = [(reward.answer_format, reward.sources) for reward in recipe.reward if reward.type == "choice"]
     return {
         **({"reward.answer_format": formats} if formats else {}),
         **{f"algorithm.{key}": getattr(algorithm, key) for key in ("type", *algorithm.fixed_keys)},

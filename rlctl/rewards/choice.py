@@ -24,7 +24,7 @@ class ChoiceReward(FunctionReward):
     def build(self, max_response_tokens: int) -> RewardFunction:
         def score(sample: RewardInput) -> RewardOutput:
             options = Options(**sample.truth.extra_info[OPTIONS_KEY])
-            chosen = chosen_option(without_thinking(sample), options)
+            chosen = chosen_option(without_thinking(sample), options, finished=sample.finished)
             return RewardOutput(float(chosen == options.right), answer="" if chosen is None else str(chosen))
 
         return score

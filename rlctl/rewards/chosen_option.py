@@ -41,8 +41,11 @@ class Options(NamedTuple):
     """The number that stands for the first option, if the prompt does not number them."""
 
 
-def chosen_option(completion: str, options: Options) -> int | None:
-    """Return the index of the chosen option, or None if the completion chooses none, or several."""
+def chosen_option(completion: str, options: Options, *, finished: bool = True) -> int | None:
+    """Return the index of the chosen option, or None if the completion chooses none, or several.
+
+    The sentence in which a truncated completion happens to stop is no answer.
+    """
     text = completion
     for find in (final_answer.tagged, final_answer.boxed):
         for marked in reversed(list(find(text))):
@@ -57,10 +60,9 @@ def chosen_option(completion: str, options: Options) -> int | None:
         return None if re.search(r"(?i)(?:\bnot|n't) (?:\w+ ){0,3}$", before) else _only_option(claim)
     if not statements:
         return None
-    is_first = _BARE.fullmatch(statements[0]) or re.match(
-        rf"\W?{_MENTION}\W* (?:because|since)\b", statements[0]
-    )
-    return _only_option(statements[0] if is_first else statements[-1])
+    if _BARE.fullmatch(statements[0]) or re.match(rf"\W?{_MENTION}\W* (?:because|since)\b", statements[0]):
+        return _only_option(statements[0])
+    return _only_option(statements[-1]) if finished else None
 
 
 def _plain(text: str) -> str:

@@ -16,7 +16,7 @@ _TOKEN = re.compile(
 
 class Placeholder(NamedTuple):
     column: str
-    index: int | None = None
+    item: int | None = None
     """The item of a list, counted from 0, as in `{choices[0]}`."""
 
 

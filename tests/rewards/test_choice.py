@@ -54,6 +54,15 @@ def test_a_number_is_a_result_and_no_index_if_the_options_are_numbers():
     assert {text: chosen_option(text, options) for text in expected} == expected
 
 
+def test_the_sentence_in_which_a_truncated_completion_stops_is_no_answer():
+    texts = ["B", "Answer: B. It", "First consider Paris"]
+    assert [chosen_option(text, Options(LETTERS, CITIES, 0), finished=False) for text in texts] == [
+        1,
+        1,
+        None,
+    ]
+
+
 def asked(answer, choices=CITIES[:3], question="Which?"):
     return {"question": question, "choices": choices, "answer": answer}
 
@@ -112,6 +121,16 @@ def test_grade_reads_an_ambiguous_index_as_answer_format_says(tmp_path):
     assert (rewards(answer_format="index from 0"), rewards(answer_format="index from 1")) == ([0, 1], [1, 0])
     with refused("line 1", "answer_format"):
         rewards()
+
+
+def test_each_source_has_the_answer_format_of_its_own_reward(tmp_path):
+    rows = [asked(1) | {"response": "Paris", "data_source": source} for source in "01"]
+    rewards = [
+        {"type": "choice", "name": n, "sources": [n], "answer_format": f"index from {n}"} for n in "01"
+    ]
+    recipe = {"model": {"path": "/none"}, "reward": rewards}
+    graded = grade.run(recipe, str(write_rows(tmp_path / "rows.jsonl", rows)), debug=True)
+    assert [row["reward"] for row in graded] == [1, 0]
 
 
 def test_check_scores_a_templates_options_under_any_column_name(model, tmp_path):

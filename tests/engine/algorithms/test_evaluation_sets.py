@@ -16,13 +16,15 @@ from tests.support.refusals import refused
 SETS = {"small": "small.jsonl", "large": ["large.jsonl"]}
 
 
-def recipe_with_sets(folder, model, data=None, **tables):
-    small = [{"question": f"S{n}", "answer": "a b c d e f"} for n in range(2)]
-    large = [{"problem": f"L{n}", "answer": str(n), "level": n % 2} for n in range(9)]
-    write_rows(folder / "small.jsonl", small)
-    write_rows(folder / "large.jsonl", large)
-    rows = [{"question": question, "answer": "1"} for question in ("T1", "T2", "T3", "S1", "L8")]
-    return write_recipe(folder, model, rows=rows, data={"eval": SETS} | (data or {}), **tables)
+def row(question, answer, **columns):
+    return {"question": question, "answer": answer, "response": answer, "rejected": "no", **columns}
+
+
+def recipe_with_sets(folder, model, trained=("T1", "T2", "T3"), **tables):
+    write_rows(folder / "small.jsonl", [row(f"S{n}", "a b c d e f") for n in range(2)])
+    write_rows(folder / "large.jsonl", [row(f"L{n}", str(n), level=n % 2) for n in range(9)])
+    rows = [row(question, "1") for question in trained]
+    return write_recipe(folder, model, rows=rows, data={"eval": SETS}, **tables)
 
 
 @pytest.fixture(scope="module")
@@ -30,6 +32,7 @@ def trained(model, tmp_path_factory):
     recipe = recipe_with_sets(
         tmp_path_factory.mktemp("sets"),
         model,
+        trained=("T1", "T2", "T3", "S1", "L8"),
         rollout=SHORT,
         eval={"samples_per_prompt": 2, "max_prompts": 4, "pass_score": 0.5, "group_by": "level"},
         checkpoint={"best_metric": "eval/small/reward"},
@@ -76,14 +79,22 @@ def test_each_set_follows_the_whole_evaluation_among_the_main_metrics(trained):
     assert shown == ["eval/reward", "eval/large/reward", "eval/small/reward", "loss"]
 
 
-def test_sft_has_a_loss_for_each_set_and_the_loss_of_a_list_for_all(model, tmp_path):
-    tables = {"algorithm": {"type": "sft"}, "rollout": None, "reward": None, "train": {"batch_size": 2}}
-    recipe = recipe_with_sets(tmp_path, model, **tables)
-    named = local.run(recipe).metrics[0]
-    for name, files in {"eval/small/loss": ["small"], "eval/loss": ["small", "large"]}.items():
+@pytest.mark.parametrize(
+    ("algorithm", "metric"), [("sft", "loss"), ("dpo", "loss"), ("distill", "divergence")]
+)
+def test_a_loss_is_for_each_set_and_for_all_what_it_is_for_a_list(
+    model, model_of, tmp_path, algorithm, metric
+):
+    tables = {"rollout": None, "train": {"batch_size": 2}}
+    if algorithm == "distill":
+        tables = {"rollout": SHORT, "teacher": [{"path": str(model_of("llama"))}]}
+    recipe = recipe_with_sets(tmp_path, model, algorithm={"type": algorithm}, reward=None, **tables)
+    named = local.run(recipe).metrics[1]
+    for name, files in {"eval/small": ["small"], "eval": ["small", "large"]}.items():
         entries = [str(tmp_path / f"{file}.jsonl") for file in files]
-        listed = local.attempt(local.stage(recipe, f"data.eval={entries}")).metrics[0]
-        assert named[name] == pytest.approx(listed["eval/loss"], rel=1e-5)
+        listed = local.attempt(local.stage(recipe, f"data.eval={entries}")).metrics[1]
+        assert named[f"{name}/{metric}"] == pytest.approx(listed[f"eval/{metric}"], rel=1e-5)
+    assert named[f"eval/small/{metric}"] != pytest.approx(named[f"eval/{metric}"], rel=1e-4)
 
 
 def test_sets_are_inherited_added_and_removed_with_paths_from_where_they_were_written(tmp_path, monkeypatch):
