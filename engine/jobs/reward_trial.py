@@ -89,15 +89,16 @@ def _check_sources(recipe: Recipe, rows: Sequence[PlacedRow]) -> list[str]:
     for index, reward in enumerate(recipe.reward):
         for name in reward.sources:
             if not any(is_named(name, row.sample.origin.sources) for row in rows):
-                place, cause = f"reward.{index}.sources", f"no row is from {name!r:.200}"
+                place, cause = f"reward.{index}.sources", f"no usable row is from {name!r:.200}"
                 if rewarded_splits(recipe) != ["eval"]:
                     raise BadInput(place, cause, _suggestion(name, rows))
                 notes.append(f"{place}: {cause}")
     for row in rows:
         if recipe.reward and not any(covers(reward, row.sample.origin.sources) for reward in recipe.reward):
-            names = _short_names([row])
-            fix = f"Add {names[0]!r:.200} to a reward's sources, or add a reward that has no sources."
-            raise BadInput(row.place, "no reward covers this row", fix if names else "Remove reward.sources.")
+            fix = "Add a reward that has no sources."
+            if names := _short_names([row]):
+                fix = f"Add {names[0]!r:.200} to a reward's sources, or add a reward that has no sources."
+            raise BadInput(row.place, "no reward covers this row", fix)
     return notes
 
 

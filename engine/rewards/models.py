@@ -74,7 +74,9 @@ def load(reward: ModelReward, model: ModelInfo, device: torch.device, dtype: tor
             output = forward(sample)
         except _Unreadable as error:
             return failure(str(error))
-        return output if math.isfinite(output.value) else failure(f"the model gave {output.value}")
+        if output.value is None or not math.isfinite(output.value):
+            return failure(f"the model gave {output.value}")
+        return output
 
     return score
 
