@@ -12,16 +12,18 @@ _LONGEST_TOKENS = 1280
 _BUFFER_TOKENS = 256
 
 
-def accuracy_reward(completions: list[Completion], solution: list[Any]) -> list[float | None]:
+def accuracy_reward(completions: list[Completion], solution: list[Any] | None = None) -> list[float | None]:
     """1 if math-verify finds the solution in LaTeX, and None if it cannot parse the solution."""
-    return list(map(_verify, map(_text, completions), solution))
+    return list(map(_verify, map(_text, completions), _required(solution)))
 
 
-def reasoning_accuracy_reward(completions: list[Completion], solution: list[Any]) -> list[float | None]:
+def reasoning_accuracy_reward(
+    completions: list[Completion], solution: list[Any] | None = None
+) -> list[float | None]:
     """Like `accuracy_reward`, for what follows the thinking. Thinking that never ends gets 0."""
     return [
         _verify(text.rpartition(CLOSE)[2], expected) if CLOSE in text else 0.0
-        for text, expected in zip(map(_text, completions), solution, strict=True)
+        for text, expected in zip(map(_text, completions), _required(solution), strict=True)
     ]
 
 
@@ -35,6 +37,12 @@ def get_soft_overlong_punishment(completion_ids: list[list[int]]) -> list[float]
     """DAPO's penalty, which falls from 0 to -1 over the last tokens before the limit."""
     excesses = (len(tokens) - (_LONGEST_TOKENS - _BUFFER_TOKENS) for tokens in completion_ids)
     return [max(-1.0, min(0.0, -excess / _BUFFER_TOKENS)) for excess in excesses]
+
+
+def _required(solution: list[Any] | None) -> list[Any]:
+    if solution is None:
+        raise ValueError("the rows have no column `solution`. Rename the column with the answers")
+    return solution
 
 
 def _text(completion: Completion) -> str:

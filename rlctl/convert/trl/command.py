@@ -22,7 +22,7 @@ def read(arguments: Sequence[str]) -> tuple[str, Arguments]:
     words = split_command(arguments, flags)
     start, command = _find_command(words)
     flags.defaults["--learning_rate"] = _LEARNING_RATES[command]
-    launcher_options = []
+    launcher_options: list[str] = []
     for word in words[:start]:
         if not launcher_options and (assignment := _ASSIGNMENT.fullmatch(word)):
             flags.environment[assignment[1]] = assignment[2]

@@ -93,7 +93,7 @@ def _sources_of_entry(entry: dict[str, Any]) -> list[str]:
             raise _Unsupported(f"{path} needs data_files or data_dir")
         return _local_split(str(root), split)
     chosen = (files if isinstance(files, dict) else {"train": files}).get(split)
-    names = chosen if isinstance(chosen, list) else [chosen]
+    names: list[Any] = chosen if isinstance(chosen, list) else [chosen]
     if not all(isinstance(name, str) for name in names):
         raise _Unsupported(f"data_files has no files for the split {split!r}, and rlctl reads whole splits")
     return [name if "://" in name else str(root / name) for name in names]

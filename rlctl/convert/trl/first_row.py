@@ -10,6 +10,7 @@ from typing import Any
 from rlctl.convert.builder import RecipeBuilder
 
 _SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv")
+_METADATA = ("config.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json")
 _MAX_CHARACTERS = 2**24
 
 
@@ -19,7 +20,7 @@ def data_files(folder: Path) -> list[Path]:
     return [
         file
         for file in found
-        if file.name.removesuffix(".gz").endswith(_SUFFIXES) and not file.name.startswith("dataset_")
+        if file.name.removesuffix(".gz").endswith(_SUFFIXES) and file.name not in _METADATA
     ]
 
 

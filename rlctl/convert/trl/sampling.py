@@ -89,8 +89,8 @@ def _sampling(flags: Arguments, recipe: RecipeBuilder) -> None:
         if value != off:
             recipe.set(f"rollout.{key}", value, f"--{key}")
     for name, value in flags.mapping(_KWARGS).items():
-        if key := _GENERATION_KWARGS.get(name):
-            recipe.set(f"rollout.{key}", value, _KWARGS)
+        if name in _GENERATION_KWARGS:
+            recipe.set(f"rollout.{_GENERATION_KWARGS[name]}", value, _KWARGS)
         else:
             flags.refuse(_KWARGS, f"rlctl has no equivalent of {name}")
     is_truncated = any(

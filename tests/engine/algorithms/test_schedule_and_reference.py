@@ -58,6 +58,15 @@ def test_a_change_after_step_3_of_5_stretches_what_is_left(before, after, steps,
     assert rates == pytest.approx(expected)
 
 
+def test_a_warm_up_ratio_is_a_share_of_the_length_that_the_run_began_with():
+    settings = Train(lr=1.0, warmup_ratio=0.25, schedule_unit="update")
+    decay, rates = Decay("constant", 7), []
+    for update in range(1, 6):
+        decay = decay.continued(settings, update, 7 if update == 1 else 100)
+        rates.append(decay.learning_rate(settings, update))
+    assert rates == [0, 0.5, 1, 1, 1]
+
+
 @pytest.mark.parametrize("schedule", ["linear", "cosine"])
 def test_no_change_of_length_raises_the_rate_after_the_warm_up(schedule):
     settings, random = Train(lr=1.0, warmup_steps=3, schedule=schedule), np.random.default_rng(1)
