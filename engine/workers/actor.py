@@ -25,6 +25,7 @@ from rlctl.system import ray_logs
 from rlctl.system.environment import Environment
 from rlctl.system.processes import CLUSTER_TAG, START_MINUTES
 from rlctl.system.resources import VISIBLE, Node
+from rlctl.system.warm import libraries
 
 _KEPT_FROM_RAY = ("RAY_", "RLCTL_", *VISIBLE.values(), "SPT_NOENV")
 
@@ -80,6 +81,8 @@ class WorkerActor:
             ray_logs.prune(Path(os.environ["RAY_TMPDIR"]))
         plan = Plan.read(self._folder.plan)
         self._set_environment(multi_node=plan.demand.nodes > 1)
+        if "torch" not in sys.modules:  # this process was not forked from a fork server
+            libraries.preload()
 
         from transformers.utils.logging import disable_progress_bar
 
