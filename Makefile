@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
-# A process for each core. A file's tests stay together, since they share fixtures.
-PYTEST := $(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=loadfile --no-loadscope-reorder
+PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
+# pip would compile on one core. Some packages have files that are not meant to compile.
+COMPILE := $(BIN)/python -m compileall -qq -j0 -x '/site-packages/.*/tests/' .venv/lib 2> /dev/null || true
+# tests/support/schedule.py chooses the number of processes, and the order of the files.
+PYTEST := $(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=loadgroup --no-loadscope-reorder
 
 .PHONY: install quickstart test test-fast test-servers lint docs
 
@@ -39,10 +41,12 @@ docs: .venv/installed-dev
 	@echo "Installing into .venv, which takes some minutes."
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(PIP) --editable .
+	@$(COMPILE)
 	@touch $@
 
 .venv/installed-dev: .venv/installed .venv/openenv/installed
 	$(PIP) --editable '.[dev]'
+	@$(COMPILE)
 	@touch $@
 
 # The tests' OpenEnv server needs an older mcp than rlctl does, so it has a folder of its own.

@@ -2,6 +2,7 @@ import atexit
 import functools
 import gc
 import os
+import shutil
 import signal
 import sys
 import tempfile
@@ -19,6 +20,7 @@ os.environ["XDG_CACHE_HOME"] = (_cache := tempfile.TemporaryDirectory(prefix="ca
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 os.environ.setdefault("GOMP_SPINCOUNT", "1000")
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # numpy's threads would spin on the cores of the other tests
 # With this variable, each of the thousands of processes that the tests start would compile rlctl anew.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
@@ -32,6 +34,7 @@ if not torch.cuda.is_available():
 from rlctl.config.schema.guard import BUILT_IN
 from rlctl.system.environment import WARM
 from tests.support.cli import Cli, running_daemon
+from tests.support.installs import install
 from tests.support.models import make_model
 from tests.support.recipes import write_recipe
 
@@ -41,7 +44,7 @@ os.fsync = os.fstat  # no test cuts the power, and a descriptor is still checked
 # A shell's background job ignores Ctrl-C, and so would the commands that tests start.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
-pytest_plugins = ["tests.support.markers"]
+pytest_plugins = ["tests.support.markers", "tests.support.schedule"]
 
 
 @pytest.hookimpl(wrapper=True)
@@ -103,6 +106,22 @@ def cold_rlctl(own_rlctl):
     """A home of its own with no fork server, for tests that would fork little or nothing from it."""
     own_rlctl.environment[WARM] = "0"
     return own_rlctl
+
+
+@pytest.fixture
+def restarted_rlctl(rlctl):
+    """The shared home, for a test that replaces its daemon. Ray and the fork servers outlive a daemon."""
+    yield rlctl
+    rlctl("daemon", "stop")
+    rlctl("daemon", "start")
+
+
+@pytest.fixture
+def installed(tmp_path_factory):
+    """A copy of rlctl that a test can change. All copies have one path, and so share a fork server."""
+    folder = tmp_path_factory.getbasetemp() / "installed"
+    shutil.rmtree(folder, ignore_errors=True)
+    return install(folder)
 
 
 @pytest.fixture(autouse=True)

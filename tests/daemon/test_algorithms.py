@@ -8,10 +8,12 @@ from pathlib import Path
 import pytest
 
 from rlctl.config.schema.guard import Guard
+from rlctl.engine.devices import Device
 from tests.support import local
 from tests.support.algorithms import ROWS, recipe_of
 from tests.support.cli import GATED_REWARD, Gate, pid_of
-from tests.support.models import make_classifier, make_model
+from tests.support.installs import append
+from tests.support.models import make_classifier
 from tests.support.recipes import write_recipe
 from tests.support.reference import distance
 from tests.support.refusals import assert_names
@@ -24,15 +26,15 @@ def weights(rlctl, run):
 
 
 @pytest.mark.parametrize("name", ["rft-dpo", "distill", "sdpo", "ppo"])
-def test_two_ranks_train_as_one_does(name, rlctl, model, model_of, tmp_path):
-    recipe, changes = recipe_of(name, tmp_path, model_of, train={"eps": 1e-3, "micro_batch_tokens": 80}), []
-    if name == "distill":
-        # So wide that a micro-batch has several chunks of logits, and that after one step, rounding
-        # would decide between tokens.
-        wide = make_model(tmp_path / "wide", vocab_size=2**19, hidden_size=8)
-        changes = [f"model.path={wide}", "train.steps=1", "data.eval=[]"]
-    run = rlctl.queue(recipe, *changes, "resources.devices_per_node=2")
-    alone = local.run(recipe, *changes)
+def test_two_ranks_train_as_one_does(name, rlctl, installed, model_of, tmp_path, monkeypatch):
+    recipe = recipe_of(name, tmp_path, model_of, train={"eps": 1e-3, "micro_batch_tokens": 80})
+    if name == "distill":  # a micro-batch then has several chunks of logits, of 16 rows each
+        append(installed / "rlctl/engine/devices/base.py", "Device.logits_per_chunk = 1\n")
+        monkeypatch.setattr(Device, "logits_per_chunk", 1)
+        run = rlctl.submit(recipe, "resources.devices_per_node=2", cwd=installed)
+    else:
+        run = rlctl.queue(recipe, "resources.devices_per_node=2")
+    alone = local.run(recipe)
     rlctl("wait", run)
     steps = rlctl.json("metrics", run)
     assert [step.get("grad_norm", 0) for step in steps] == [

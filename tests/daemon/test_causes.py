@@ -7,7 +7,7 @@ import psutil
 
 import rlctl as package
 from tests.support.cli import GATED_REWARD, Gate, pid_of
-from tests.support.installs import append, install
+from tests.support.installs import append
 from tests.support.recipes import write_recipe
 from tests.support.refusals import assert_names
 
@@ -23,8 +23,8 @@ def write(path, tensors, write=write):
 """
 
 
-def test_out_of_memory_is_retried_smaller_and_a_hang_is_dumped_and_retried(rlctl, model, tmp_path):
-    gate, installed = Gate(tmp_path / "gate"), install(tmp_path / "installed")
+def test_out_of_memory_is_retried_smaller_and_a_hang_is_dumped_and_retried(rlctl, installed, model, tmp_path):
+    gate = Gate(tmp_path / "gate")
     append(installed / "rlctl/engine/trainer/trainer.py", SHORT_OF_MEMORY)
     tables = {
         "train": {"steps": 2, "micro_batch_tokens": 300},
@@ -46,8 +46,8 @@ def test_out_of_memory_is_retried_smaller_and_a_hang_is_dumped_and_retried(rlctl
     assert_names(edits, "step 1", "train.micro_batch_tokens", 150, "rlctl")
 
 
-def test_an_upgrade_reaches_a_run_only_with_its_next_attempt(own_rlctl, model, tmp_path):
-    rlctl, gate, installed = own_rlctl, Gate(tmp_path / "gate"), install(tmp_path / "installed")
+def test_an_upgrade_reaches_a_run_only_with_its_next_attempt(restarted_rlctl, installed, model, tmp_path):
+    rlctl, gate = restarted_rlctl, Gate(tmp_path / "gate")
     tables = {"train": {"steps": 3}, "recovery": {"backoff_seconds": 3600}}
     run = rlctl.submit(
         write_recipe(tmp_path, model, GATED_REWARD, reward=gate.reward, **tables), cwd=installed
@@ -87,8 +87,7 @@ def test_a_second_fault_in_a_row_waits_and_says_so(rlctl, model, tmp_path):
     assert rlctl.json("cancel", run)["state"] == "cancelled"
 
 
-def test_storage_that_fails_for_a_moment_costs_one_attempt(rlctl, model, tmp_path):
-    installed = install(tmp_path / "installed")
+def test_storage_that_fails_for_a_moment_costs_one_attempt(rlctl, installed, model, tmp_path):
     append(installed / "rlctl/engine/models/shards.py", STALE_ONCE)
     run = rlctl.submit(write_recipe(tmp_path, model), cwd=installed)
     first, _ = rlctl.json("wait", run)["attempts"]

@@ -49,9 +49,42 @@ def nodes_of(head, loads=False):
     return head.ask(protocol.ListNodes(loads))
 
 
+def assert_two_nodes_with_samplers_train_one_model_and_one_node_goes_on(head, hosts, runs, model, folder):
+    folder.mkdir()
+    gate = Gate(folder / "gate")
+    train = GRADIENT_IN_CHECKPOINT | {"steps": 3, "eps": 1e-3}
+    tables = {
+        "train": train,
+        "checkpoint": {"every_steps": 1, "keep": 3},
+        "rollout": {"true_on_policy": True},
+    }
+    recipe = write_recipe(folder, model, GATED_REWARD, reward=gate.reward, **tables)
+    run = head.submit(recipe, "resources.nodes=2", "rollout.devices_per_node=1")
+    gate.allow(1)
+    gate.wait_until_held_at(2)
+    _, *workers = head.reach(run, state="running")["workers"]
+    places = [(worker["role"], worker["node"]) for worker in workers]
+    assert places == [(role, host.name) for role in ("trainer", "sampler") for host in hosts]
+    head.ask(protocol.Steer(run, "pause"))
+    until((runs / run / "attempts" / "1" / "pause").exists)
+    gate.allow(9)
+    head.reach(run, state="paused", step=2)
+    fork = head("fork", run, "--set=resources.nodes=1").stdout.strip()
+    assert [len(attempt["nodes"]) for attempt in head.reach(fork, state="succeeded")["attempts"]] == [1]
+    gaps = [step["logprob_gap/max"] for step in head.ask(protocol.GetMetrics(fork))]
+
+    alone = local.run(recipe)
+    assert gaps == [0, 0, 0]
+    for step, run_folder, ranks in ((1, runs / run, 2), (2, runs / run, 2), (3, runs / fork, 1)):
+        assert len([*run_folder.glob(f"checkpoints/*{step}/weights-*")]) == ranks
+        gradient = local.read_checkpoint(run_folder, step, "exp_avg")  # with these betas, the first moment
+        assert distance(gradient, alone.tensors(step, "exp_avg")) < 1e-3
+
+
 @pytest.mark.daemon
 @pytest.mark.namespaces
 def test_a_run_on_two_nodes_loses_one_and_ends_on_its_replacement_as_an_unbroken_one(rlctl, model, tmp_path):
+    """The nodes that are left then train another run, with samplers of their own."""
     gate, shared = Gate(tmp_path / "gate"), tmp_path / "shared"
     tables = {"train": {"steps": 6}, "checkpoint": {"every_steps": 2}, "algorithm": {"kl_coef": 0.1}}
     recipe = write_recipe(tmp_path, model, GATED_REWARD, reward=gate.reward, **tables)
@@ -59,10 +92,10 @@ def test_a_run_on_two_nodes_loses_one_and_ends_on_its_replacement_as_an_unbroken
     with Network() as network:
         first, second, third = (network.host(name) for name in "abc")
         head = command_line(first, tmp_path / "a")
-        head("daemon", "start", "--cpus=1", f"--head={first.address}", f"--runs={shared}", env=IMPATIENT)
+        head("daemon", "start", "--cpus=2", f"--head={first.address}", f"--runs={shared}", env=IMPATIENT)
         head.refuses("submit", recipe, "--set=resources.nodes=2", at="resources", naming=["nodes", 2, 1])
         waiting = ["--set=resources.nodes=2", "--set=resources.accelerator=auto", "--wait-for-nodes"]
-        submitted = head("submit", recipe, *waiting)
+        submitted = head("submit", recipe, "--set=resources.cpus=1", *waiting)
         assert_names(submitted.stderr, "resources.accelerator", "CPU")
         run = submitted.stdout.strip()
         assert_names(head.reach(run, state="queued")["reason"], "join", 2, 1)
@@ -70,7 +103,7 @@ def test_a_run_on_two_nodes_loses_one_and_ends_on_its_replacement_as_an_unbroken
         def join(host):
             cli = command_line(host, tmp_path / host.name)
             token = f"--token-file={head.home.ray / 'token'}"
-            joined = cli.start("join", first.address, "--cpus=1", token)
+            joined = cli.start("join", first.address, "--cpus=2", token)
             assert_names(joined.stderr.readline(), first.address, host.name, host.address)
             return cli, joined
 
@@ -100,6 +133,10 @@ def test_a_run_on_two_nodes_loses_one_and_ends_on_its_replacement_as_an_unbroken
         assert head.show(run)["attempts"][-1]["nodes"] == [first.name, third.name]
         metrics = head.ask(protocol.GetMetrics(run))
 
+        assert_two_nodes_with_samplers_train_one_model_and_one_node_goes_on(
+            head, (first, third), shared, model, tmp_path / "samplers"
+        )
+
         for cli, joined in (lost, replacement):
             psutil.Process(joined.pid).children()[0].send_signal(signal.SIGTERM)
             assert joined.wait(60) == 0
@@ -111,48 +148,6 @@ def test_a_run_on_two_nodes_loses_one_and_ends_on_its_replacement_as_an_unbroken
     folder = Path(rlctl.json("wait", unbroken)["dir"])
     assert without_timings(metrics) == without_timings(rlctl.json("metrics", unbroken))
     assert distance(local.read_checkpoint(shared / run, 6), local.read_checkpoint(folder, 6)) == 0
-
-
-@pytest.mark.daemon
-@pytest.mark.namespaces
-def test_two_nodes_train_one_model_with_samplers_of_their_own_and_one_node_goes_on_from_there(
-    model, tmp_path
-):
-    gate, runs = Gate(tmp_path / "gate"), tmp_path / "runs"
-    train = GRADIENT_IN_CHECKPOINT | {"steps": 3, "eps": 1e-3}
-    tables = {
-        "train": train,
-        "checkpoint": {"every_steps": 1, "keep": 3},
-        "rollout": {"true_on_policy": True},
-    }
-    recipe = write_recipe(tmp_path, model, GATED_REWARD, reward=gate.reward, **tables)
-    with Network() as network:
-        first, second = network.host("a"), network.host("b")
-        head, other = command_line(first, tmp_path / "a"), command_line(second, tmp_path / "b")
-        head("daemon", "start", "--cpus=2", f"--head={first.address}", f"--runs={runs}")
-        other.start("join", first.address, "--cpus=2", f"--token-file={head.home.ray / 'token'}")
-        until(lambda: len(nodes_of(head)) == 2)
-        run = head.submit(recipe, "resources.nodes=2", "rollout.devices_per_node=1")
-        gate.allow(1)
-        gate.wait_until_held_at(2)
-        _, *workers = head.reach(run, state="running")["workers"]
-        places = [(worker["role"], worker["node"]) for worker in workers]
-        assert places == [(role, host.name) for role in ("trainer", "sampler") for host in (first, second)]
-        head.ask(protocol.Steer(run, "pause"))
-        until((runs / run / "attempts" / "1" / "pause").exists)
-        gate.allow(9)
-        head.reach(run, state="paused", step=2)
-        fork = head("fork", run, "--set=resources.nodes=1").stdout.strip()
-        assert [len(attempt["nodes"]) for attempt in head.reach(fork, state="succeeded")["attempts"]] == [1]
-        gaps = [step["logprob_gap/max"] for step in head.ask(protocol.GetMetrics(fork))]
-        head.close()
-
-    alone = local.run(recipe)
-    assert gaps == [0, 0, 0]
-    for step, folder, ranks in ((1, runs / run, 2), (2, runs / run, 2), (3, runs / fork, 1)):
-        assert len([*folder.glob(f"checkpoints/*{step}/weights-*")]) == ranks
-        gradient = local.read_checkpoint(folder, step, "exp_avg")  # with these betas, the first moment
-        assert distance(gradient, alone.tensors(step, "exp_avg")) < 1e-3
 
 
 @pytest.mark.daemon

@@ -4,21 +4,16 @@ from pathlib import Path
 
 from rlctl.run.folder import RunFolder
 from tests.support.cli import GATED_REWARD, Gate, until
-from tests.support.installs import append, install
+from tests.support.installs import append
 from tests.support.recipes import write_recipe
 from tests.support.refusals import assert_names
 from tests.support.tracked import warnings
 
 FAILING_JOURNAL = """
-    from rlctl.run import journal
-    from rlctl.daemon.scheduling import attempt
-
-    def read(folder, offset=0, read=journal.read):
-        if (folder.parents[2] / "outage").exists():
-            raise OSError(116, "Stale file handle")
-        return read(folder, offset)
-
-    journal.read, attempt._OUTAGE_SECONDS = read, 3
+def read(folder, offset=0, read=read):
+    if (folder.parents[2] / "outage").exists():
+        raise OSError(116, "Stale file handle")
+    return read(folder, offset)
 """
 STUCK_ON_RANK_1 = """
 def write(path, tensors, write=write):
@@ -28,10 +23,12 @@ def write(path, tensors, write=write):
 """
 
 
-def test_steps_that_the_daemon_could_not_read_are_taken_in_later(own_rlctl, model, tmp_path):
-    rlctl, gate = own_rlctl, Gate(tmp_path / "gate")
-    rlctl.patch_daemon(FAILING_JOURNAL)
-    rlctl("daemon", "start")
+def test_steps_that_the_daemon_could_not_read_are_taken_in_later(restarted_rlctl, installed, model, tmp_path):
+    rlctl, gate = restarted_rlctl, Gate(tmp_path / "gate")
+    append(installed / "rlctl/run/journal.py", FAILING_JOURNAL)
+    append(installed / "rlctl/daemon/scheduling/attempt.py", "_OUTAGE_SECONDS = 3\n")
+    rlctl("daemon", "stop")
+    rlctl("daemon", "start", cwd=installed)  # only the daemon uses this copy
     tables = {"train": {"steps": 3}, "checkpoint": {"every_steps": 1}, "recovery": {"backoff_seconds": 3600}}
     run = rlctl.queue(write_recipe(tmp_path, model, GATED_REWARD, reward=gate.reward, **tables))
     folder = Path(rlctl.reach(run, state="running")["dir"])
@@ -49,8 +46,7 @@ def test_steps_that_the_daemon_could_not_read_are_taken_in_later(own_rlctl, mode
     assert [step["step"] for step in rlctl.json("metrics", run)] == [1, 2, 3]
 
 
-def test_one_rank_that_cannot_write_its_checkpoint_is_a_hang(rlctl, model, tmp_path):
-    installed = install(tmp_path / "installed")
+def test_one_rank_that_cannot_write_its_checkpoint_is_a_hang(rlctl, installed, model, tmp_path):
     append(installed / "rlctl/engine/models/shards.py", STUCK_ON_RANK_1)
     tables = {"resources": {"devices_per_node": 2}, "recovery": {"hang_minutes": 0.1, "retries": 0}}
     run = rlctl.submit(write_recipe(tmp_path, model, **tables), cwd=installed)

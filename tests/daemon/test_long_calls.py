@@ -1,6 +1,6 @@
 """Calls that take longer than `recovery.hang_minutes`, and are no hang."""
 
-from tests.support.installs import append, install
+from tests.support.installs import append
 from tests.support.recipes import write_recipe
 
 # Each micro-batch takes 0.6 s. In step 2, the second never ends.
@@ -11,8 +11,7 @@ def collate(*arguments, collate=collate, calls=__import__("itertools").count(1),
 """
 
 
-def test_a_long_update_is_no_hang_until_it_stops_making_progress(rlctl, model, tmp_path):
-    installed = install(tmp_path / "installed")
+def test_a_long_update_is_no_hang_until_it_stops_making_progress(rlctl, installed, model, tmp_path):
     append(installed / "rlctl/engine/trainer/trainer.py", SLOW_THEN_STUCK)
     append(
         installed / "rlctl/engine/trainer/trainer.py",

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 import sys
 import threading
 from pathlib import Path
@@ -49,12 +50,13 @@ def ascend(cold_rlctl, tmp_path):
     return on_ascend(cold_rlctl, tmp_path)
 
 
-def test_each_trainer_gets_its_own_of_the_chosen_npus_and_the_toolkits_variables(ascend, model, tmp_path):
+def test_each_trainer_gets_its_own_of_the_chosen_npus_and_the_runs_variables(ascend, model, tmp_path):
     ascend("daemon", "start", "--cpus=2", "--devices=3,1")
     assert_names(ascend("daemon", "status").stdout.partition("NPUs")[2], "2 of 2")
     train = {"deterministic": True}
     resources = {"accelerator": "auto", "devices_per_node": 2}
-    recipe = write_recipe(tmp_path, model, TELLING_REWARD, train=train, resources=resources)
+    env = {"set": {"OMP_DISPLAY_ENV": "VERBOSE"}}  # OpenMP then reports its settings as torch loads it
+    recipe = write_recipe(tmp_path, model, TELLING_REWARD, train=train, resources=resources, env=env)
     shell = {
         "PYTHONPATH": os.pathsep.join([ascend.environment["PYTHONPATH"], str(npus.STAND_IN)]),
         "ASCEND_TEST_NOTES": str(notes := tmp_path / "notes"),
@@ -80,6 +82,8 @@ def test_each_trainer_gets_its_own_of_the_chosen_npus_and_the_toolkits_variables
         )
     logs = ascend("logs", run).stdout
     assert "the reward sees ['']" in logs and "2 x Ascend910B3" in logs
+    printed = Path(ascend.show(run)["dir"], "attempts/1/trainer-0.out").read_text()
+    assert set(re.findall(r"GOMP_SPINCOUNT = '(\d+)'", printed)) == {"1000"}
 
 
 def test_a_split_server_sees_the_npus_of_the_trainers_that_it_borrows_or_its_own(ascend, model, tmp_path):

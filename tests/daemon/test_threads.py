@@ -3,13 +3,11 @@
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import psutil
 import pytest
 
 from rlctl.system.environment import Environment
-from tests.support.recipes import write_recipe
 
 
 def spin_counts(printed):
@@ -29,12 +27,3 @@ def test_a_runs_threads_soon_stop_spinning_unless_the_shell_says_otherwise(shell
     variables = Environment.capture({"OMP_DISPLAY_ENV": "VERBOSE"}, ()).with_secrets()
     load = [sys.executable, "-c", f"import ctypes; ctypes.CDLL({library!r})"]
     assert spin_counts(subprocess.run(load, env=variables, capture_output=True, text=True).stderr) == {spins}
-
-
-def test_a_worker_loads_torch_with_the_runs_variables(rlctl, model, tmp_path):
-    """The library reports as it is loaded, which a forked worker does not do again."""
-    run = rlctl.queue(
-        write_recipe(tmp_path, model, env={"set": {"OMP_DISPLAY_ENV": "VERBOSE", "RLCTL_WARM": "0"}})
-    )
-    folder = Path(rlctl.json("wait", run)["dir"])
-    assert spin_counts((folder / "attempts/1/trainer-0.out").read_text()) == {"1000"}

@@ -5,7 +5,6 @@ import re
 import pytest
 
 from tests.docs.pages import DOCS, ROOT, code_blocks, prose
-from tests.support.installs import install
 from tests.support.models import make_model
 from tests.support.recipes import write_recipe
 
@@ -42,19 +41,21 @@ def ping() -> str:
 '''
 
 
-def extended_copy(folder):
-    package = install(folder) / "rlctl"
+def extend(package):
     for block in code_blocks(DOCS / "extending.md"):
         (package / block.file_name.removeprefix("rlctl/")).write_text(block.text)
     for name, (imported, entry, following) in REGISTRATIONS.items():
         source = (package / name).read_text().replace(following, f"{entry} {following}")
         (package / name).write_text(f"from rlctl.{imported}\n{source}")
-    return folder
 
 
-@pytest.mark.daemon
-def test_a_run_uses_the_new_algorithm_reward_architecture_and_tool_call_format(own_rlctl, tmp_path):
-    copy = extended_copy(tmp_path / "copy")
+def test_a_run_uses_the_new_algorithm_reward_architecture_and_tool_call_format(
+    restarted_rlctl, installed, tmp_path
+):
+    rlctl = restarted_rlctl
+    extend(installed / "rlctl")
+    rlctl("daemon", "stop")
+    rlctl("daemon", "start", cwd=installed)
     recipe = write_recipe(
         tmp_path,
         make_model(tmp_path / "model", "ministral", TEMPLATE),
@@ -65,17 +66,18 @@ def test_a_run_uses_the_new_algorithm_reward_architecture_and_tool_call_format(o
         tool=[{"type": "python", "path": "reward.py", "function": "ping"}],
         rollout={"true_on_policy": True, "samples_per_prompt": 16, "max_response_tokens": 2},
     )
-    plan = own_rlctl.json("check", recipe, cwd=copy)
+    plan = rlctl.json("check", recipe, cwd=installed)
     assert (plan["tool_format"], plan["model"]["tuned"]) == ("tagged", True)
 
-    run = own_rlctl.submit(recipe, cwd=copy)
-    assert own_rlctl.json("wait", run)["state"] == "succeeded"
-    (metrics,) = own_rlctl.json("metrics", run)
+    run = rlctl.submit(recipe, cwd=installed)
+    assert rlctl.json("wait", run)["state"] == "succeeded"
+    (metrics,) = rlctl.json("metrics", run)
     assert metrics["logprob_gap/max"] == 0 and metrics["grad_norm"] > 0
-    samples = own_rlctl.json("samples", run, "--step=1", "--limit=48")
+    samples = rlctl.json("samples", run, "--step=1", "--limit=48")
     assert {sample["reward"] for sample in samples} == {0, 1}
     assert all(sample["reward"] == (ANSWER in sample["response"]) for sample in samples)
     assert sum(sample["advantage"] == 1 for sample in samples) == 3 * 2
+    rlctl("rm", run)  # the next daemon does not know this recipe
 
 
 @pytest.mark.parametrize("page", ["architecture.md", "extending.md", "contributing.md"])

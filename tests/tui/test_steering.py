@@ -73,11 +73,12 @@ async def test_a_run_is_submitted_edited_paused_resumed_forked_and_cancelled(own
     ]
 
 
-async def test_completions_show_as_they_end_and_a_daemons_absence_leaves_no_gap(own_rlctl, model, tmp_path):
-    rlctl, gate, aside = own_rlctl, Gate(tmp_path / "gate"), asyncio.to_thread
+async def test_completions_show_as_they_end_and_a_daemons_absence_leaves_no_gap(
+    restarted_rlctl, model, tmp_path
+):
+    rlctl, gate, aside = restarted_rlctl, Gate(tmp_path / "gate"), asyncio.to_thread
     halting = GATED_REWARD.replace("next(calls) // 12 + 1", "(next(calls) + 7) // 12")  # after 5 of each 12
     recipe = write_recipe(tmp_path, model, halting, reward=gate.reward, train={"steps": 4})
-    rlctl("daemon", "start")
     gate.allow(1)
     run = await aside(rlctl.queue, recipe)
     async with opened(rlctl.home, run) as ui:
