@@ -10,7 +10,7 @@ from rlctl.errors import BadInput
 MAX_ARGUMENTS = 2000
 _MAX_CHARACTERS = 2**18
 _PYTHON = re.compile(r"(.*/)?python[\d.]*")
-_STOP_FLAG = re.compile(r"--rollout-stop(=|$)")
+_STOP_FLAG = re.compile(r"--(rollout-stop|stop_words)(=|$)")
 _SCRIPT_ARGUMENTS = ("$@", "${@}", "$*")
 
 
@@ -59,7 +59,7 @@ def _split(line: str) -> list[str]:
 def _without_line_ends(words: Sequence[str]) -> list[str]:
     """Drop what a backslash at the end of a pasted line leaves, which is white space or the backslash.
 
-    The values of Miles's `--rollout-stop` keep their white space, because it is part of a stop string.
+    The values of `--rollout-stop` and `--stop_words` keep their white space, which is part of a stop string.
     """
     kept = []
     is_stop_string = False

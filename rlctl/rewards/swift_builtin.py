@@ -114,13 +114,12 @@ def _first_tagged(text: str) -> str | None:
 def _is_correct(completion: str, solution: str) -> bool:
     """Compare the first `<answer>` of each text. A completion without one needs its answer in LaTeX."""
     with deadline.suspended():
-        from latex2sympy2_extended import NormalizationConfig
-        from math_verify import LatexExtractionConfig, parse, verify
+        from math_verify import LatexExtractionConfig, LatexNormalizationConfig, parse, verify
 
     label, answer = _first_tagged(solution), _first_tagged(completion)
     expected = parse(solution if label is None else label, extraction_mode="first_match")
     if answer is None:
-        normalization = NormalizationConfig(boxed="none", units=True)
+        normalization = LatexNormalizationConfig(boxed="none", units=True)
         latex = LatexExtractionConfig(
             try_extract_without_anchor=False, boxed_match_priority=0, normalization_config=normalization
         )

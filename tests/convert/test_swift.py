@@ -95,6 +95,7 @@ def test_what_only_running_the_script_would_tell_is_refused(script, culprit):
         (f"\nswift {SFT} --system 'open", "train.sh, line 2", "quote"),
         (f"swift {SFT}\nswift {DPO}", "train.sh", 2),
         (f"megatron {SFT}", "train.sh", 0),
+        pytest.param("true;" * 2001, "train.sh", 2000, id="many commands"),
         ("A=aa\n" + "A=$A$A\n" * 40, "train.sh", "256 KiB"),
     ],
 )
@@ -116,6 +117,13 @@ def test_the_processes_come_from_the_environment_the_command_torchrun_or_the_fil
     assert unexported.keys["train.batch_size"] == 3
     monkeypatch.setenv("NPROC_PER_NODE", "5")
     assert_keys("sft sft.json", {"train.batch_size": 30})
+
+
+def test_a_sourced_file_is_not_read_and_the_recipe_says_so():
+    Path("env.sh").write_text("export NPROC_PER_NODE=2")
+    result = launches.converted("swift", f". env.sh && swift {DPO}")
+    assert result.keys["resources.devices_per_node"] == 1
+    assert_names(result.differences[0], "source")
 
 
 def test_flags_override_a_file_except_that_of_version_3():
@@ -146,6 +154,7 @@ def test_flags_override_a_file_except_that_of_version_3():
         (GRPO, {"rollout.prompts_per_step": 1, "rollout.temperature": 0.9, "rollout.top_k": None}),
         (GRPO, {"algorithm.kl_coef": 0.04, "algorithm.kl_in": "loss", "rollout.max_response_tokens": 512}),
         (GRPO, {"algorithm.aggregation": "sequence_mean", "algorithm.correction": "none"}),
+        (f"{GRPO} --stop_words ' Q:' '\n'", {"rollout.stop": [" Q:", "\n"]}),
         (f"{GRPO} --train_type lora", {"rollout.top_p": 0.9, "rollout.top_k": 50}),
         (
             f"{GRPO} --gradient_accumulation_steps 2 --steps_per_generation 6 "
@@ -237,5 +246,5 @@ def test_flags_for_speed_logging_or_another_algorithm_are_listed_without_their_v
 
 
 def test_an_orm_class_is_refused_even_under_a_built_in_name():
-    Path("plugin.py").write_text("raise SystemExit\nclass Mine: ...\norms['format'] = Mine\n")
+    Path("plugin.py").write_text("raise SystemExit\ndef format(completions): ...\norms['format'] = Mine\n")
     assert_names(reasons(f"{GRPO} --external_plugins plugin.py")["--reward_funcs"], "format", "solution_str")

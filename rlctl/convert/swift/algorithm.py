@@ -22,7 +22,7 @@ _AGGREGATIONS = {
     "dr_grpo": "constant",
 }
 _STD_EPSILON = 1e-4
-_GRPO_FIXED = (
+_GRPO_FIXED: tuple[tuple[str, object, str], ...] = (
     ("--top_entropy_quantile", 1, "rlctl trains on every token"),
     ("--off_policy_sequence_mask_delta", None, "rlctl has no such mask"),
     ("--advantage_reweight", None, 'rlctl has no RLSD. See the algorithm "sdpo"'),

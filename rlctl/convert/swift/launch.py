@@ -27,6 +27,7 @@ class Launch:
     processes_per_node: int
     server: Arguments | None
     """The flags of the script's `swift rollout`."""
+    has_source_or_cd: bool
 
     @property
     def processes(self) -> int:
@@ -61,7 +62,8 @@ def read(arguments: Sequence[str], flags: Arguments) -> Launch:
             server = Arguments(flags.tool, {})
             _add_flags(command, server)
     kind = _kind(_subcommand(trainer)[0], flags)
-    return Launch(kind, _count(flags, "NNODES"), _count(flags, "NPROC_PER_NODE"), server)
+    has_source_or_cd = any(command.words[0] in ("source", ".", "cd") for command in commands)
+    return Launch(kind, _count(flags, "NNODES"), _count(flags, "NPROC_PER_NODE"), server, has_source_or_cd)
 
 
 def _commands(arguments: Sequence[str], flags: Arguments) -> tuple[str, list[Command]]:

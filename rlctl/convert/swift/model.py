@@ -3,12 +3,13 @@
 from rlctl.convert import common
 from rlctl.convert.builder import RecipeBuilder
 from rlctl.convert.swift import hubs
+from rlctl.convert.swift.unmapped import ALL_WEIGHTS
 from rlctl.convert.training_arguments.arguments import Arguments
 
 _DTYPES = {"bfloat16": "bfloat16", "float16": "bfloat16", "float32": "float32"}
 _NEW_ADAPTER = ("--lora_rank", "--lora_alpha", "--target_modules", "--use_rslora")
 _ALL_TARGETS = "rlctl adapts linear layers by the ends of their names. Give --target_modules"
-_PLAIN_LORA = (
+_PLAIN_LORA: tuple[tuple[str, object, str], ...] = (
     ("--target_regex", None, _ALL_TARGETS),
     ("--target_parameters", None, _ALL_TARGETS),
     ("--modules_to_save", [], "rlctl trains only the adapter"),
@@ -16,11 +17,10 @@ _PLAIN_LORA = (
     ("--lorap_lr_ratio", None, "rlctl has one learning rate"),
     ("--use_dora", False, "rlctl has no DoRA"),
 )
-_ALL_WEIGHTS = "rlctl trains all weights of the text model, or an adapter"
-_NOTHING_FROZEN = (
-    ("--freeze_parameters", [], _ALL_WEIGHTS),
-    ("--freeze_parameters_regex", None, _ALL_WEIGHTS),
-    ("--freeze_parameters_ratio", 0, _ALL_WEIGHTS),
+_NOTHING_FROZEN: tuple[tuple[str, object, str], ...] = (
+    ("--freeze_parameters", [], ALL_WEIGHTS),
+    ("--freeze_parameters_regex", None, ALL_WEIGHTS),
+    ("--freeze_parameters_ratio", 0, ALL_WEIGHTS),
 )
 
 

@@ -17,13 +17,15 @@ from rlctl.convert.swift import (
 from rlctl.convert.training_arguments import eval_and_logging, training
 from rlctl.convert.training_arguments.arguments import Arguments
 
-_DEFAULTS = {"--lr_scheduler_type": "cosine", "--weight_decay": 0.1, "--adam_beta2": 0.95, "--bf16": True}
+_DEFAULTS = {"--lr_scheduler_type": "cosine", "--weight_decay": 0.1, "--adam_beta2": 0.95}
 
 
 def convert(arguments: Sequence[str]) -> Conversion:
     flags = Arguments("ms-swift", _DEFAULTS, command="swift")
     started = launch.read(arguments, flags)
     recipe = RecipeBuilder(flags)
+    if started.has_source_or_cd:
+        recipe.differs("`source` and `cd` are not followed. Check the paths and the number of processes.")
     # The order matters, because a step reads the keys that earlier steps have set.
     model.convert(flags, recipe)
     _dependent_defaults(flags)
@@ -38,6 +40,7 @@ def convert(arguments: Sequence[str]) -> Conversion:
 
 def _dependent_defaults(flags: Arguments) -> None:
     flags.defaults["--learning_rate"] = 1e-4 if model.uses_lora(flags) else 1e-5
+    flags.defaults["--bf16"] = flags.value("--torch_dtype") != "float32"
     # ms-swift evaluates whenever it saves.
     saving = str(flags.value("--save_strategy"))  # YAML reads a bare `no` as false
     flags.defaults["--eval_strategy"] = {"no": "no", "False": "no", "epoch": "epoch"}.get(saving, "steps")

@@ -4,11 +4,12 @@ from rlctl.convert import common
 from rlctl.convert.builder import RecipeBuilder
 from rlctl.convert.flags import Flag
 from rlctl.convert.swift.launch import Launch, visible_devices
+from rlctl.convert.swift.unmapped import CUSTOM_CODE
 from rlctl.convert.training_arguments.arguments import Arguments
 
 _OFFLOADED = {"zero2_offload": ["optimizer"], "zero3_offload": ["parameters", "optimizer"]}
 _DEEPSPEED_PRESETS = ("zero0", "zero1", "zero2", "zero3", *_OFFLOADED)
-_MULTI_TURN = "rlctl cannot run code that was written for ms-swift. See the recipe's [[tool]] and [agent]"
+_MULTI_TURN = f"{CUSTOM_CODE}. See the recipe's [[tool]] and [agent]"
 # These may be among the trainer's flags or the server's.
 _FIXED = (
     ("--multi_turn_scheduler", None, _MULTI_TURN),

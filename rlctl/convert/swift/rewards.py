@@ -8,6 +8,7 @@ from rlctl.convert import common
 from rlctl.convert.builder import RecipeBuilder
 from rlctl.convert.swift import hubs
 from rlctl.convert.swift.launch import Launch
+from rlctl.convert.swift.unmapped import CUSTOM_CODE
 from rlctl.convert.training_arguments.arguments import Arguments, read_text
 from rlctl.errors import BadInput
 from rlctl.rewards.swift_builtin import OPTIONS, SwiftFunction
@@ -19,7 +20,7 @@ _BUILT_IN = get_args(SwiftFunction)
 
 def convert(flags: Arguments, recipe: RecipeBuilder, launch: Launch) -> None:
     if launch.kind != "grpo":
-        flags.allow_only(_PLUGINS, [], "rlctl cannot run code that was written for ms-swift")
+        flags.allow_only(_PLUGINS, [], CUSTOM_CODE)
         return
     functions, models = flags.texts(_FUNCTIONS), flags.texts(_MODELS)
     if not (functions or models or flags.value("--teacher_model")):
@@ -89,7 +90,7 @@ def _reward_model(flags: Arguments, recipe: RecipeBuilder, table: str, name: str
 
 
 def _read_plugins(flags: Arguments) -> tuple[dict[str, str], set[str]]:
-    """Return the file of each function in the plugins, and the names in their `orms[NAME] = ...`.
+    """Return the file of each reward function of the plugins, and the names in their `orms[NAME] = ...`.
 
     The files are parsed, and never imported.
     """
@@ -104,12 +105,17 @@ def _read_plugins(flags: Arguments) -> tuple[dict[str, str], set[str]]:
         except (SyntaxError, ValueError, RecursionError, MemoryError):
             flags.refuse(_PLUGINS, f"{path} is not valid Python")
         else:
-            functions = (
-                node for node in tree.body if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)
-            )
-            files |= {function.name: path for function in functions}
+            files |= {name: path for name in map(_reward_name, tree.body) if name}
             for node in ast.walk(tree):
                 match node:
                     case ast.Subscript(ast.Name("orms"), ast.Constant(str(name)), ast.Store()):
                         classes.add(name)
     return files, classes
+
+
+def _reward_name(node: ast.stmt) -> str | None:
+    """Return a function's name if it takes `solution_str`. With `completions`, it might not get text."""
+    if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+        return None
+    parameters = [*node.args.args, *node.args.kwonlyargs]
+    return node.name if any(parameter.arg == "solution_str" for parameter in parameters) else None

@@ -7,18 +7,25 @@ in. A value that only running the script would tell is left as `${NAME}`, which 
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import islice, takewhile
 
 from rlctl.errors import BadInput
 
 MAX_CHARACTERS = 2**18
-ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\+?)=(.*)", re.DOTALL)
-_SUBSTITUTION = r"\$\((?:[^()]|\((?:[^()]|\([^()]*+\))*+\))*+\)|`[^`]*+`|\$\{[^}]*+\}|\$(?![({])(?:\w+|[@*])?"
+_MAX_STATEMENTS = 2000
+ASSIGNMENT = re.compile(r"([A-Za-z_][A-Za-z0-9_]*)(\+?)=(.*)", re.DOTALL)
+_SUBSTITUTION = (
+    r"\$\((?:[^()]|\((?:[^()]|\([^()]*+\))*+\))*+\)|`[^`]*+`|\$\{[^}]*+\}|\$(?![({])(?:(?a:\w+)|[@*])?"
+)
 _PIECE = rf"""'[^']*+'|"(?:[^"\\$`]|\\.|{_SUBSTITUTION})*+"|\\.|{_SUBSTITUTION}|[^ \t\n'"\\`$;&|()<>]++"""
 _TOKEN = re.compile(
     rf"(?:[ \t]|\\\n|\\\Z)++|#[^\n]*|(?:\d?>>?|&>>?|<(?!<))&?[ \t]*(?:{_PIECE})*+"
     rf"|(?P<end>&&|\|\||[\n;&|()])|(?P<word>(?:{_PIECE})++)",
     re.DOTALL,
+)
+_CONVERTED_VARIABLE = re.compile(
+    r"(NPROC_PER_NODE|NNODES|USE_HF|(CUDA|ASCEND_RT)_VISIBLE_DEVICES"
+    r"|WANDB_(PROJECT|ENTITY|MODE|BASE_URL))(=|$)"
 )
 _UNKNOWN = "${...}"
 _BLOCKS = {"if": "fi", "case": "esac", "for": "done", "while": "done", "until": "done", "{": "}", "(": ")"}
@@ -33,8 +40,11 @@ class Command:
 
 def commands(text: str, name: str, environment: Mapping[str, str]) -> list[Command]:
     """Return a script's commands. `name` is the script's name in errors."""
+    statements = list(islice(_statements(text.replace("\r\n", "\n"), name), _MAX_STATEMENTS + 1))
+    if len(statements) > _MAX_STATEMENTS:
+        raise BadInput(name, f"the limit is {_MAX_STATEMENTS:,} commands", "Give only ms-swift's command.")
     shell = _Shell(name, environment)
-    found = [shell.read(*statement) for statement in _statements(text.replace("\r\n", "\n"), name)]
+    found = [shell.read(*statement) for statement in statements]
     return [command for command in found if command]
 
 
@@ -68,7 +78,7 @@ class _Shell:
     def __init__(self, name: str, environment: Mapping[str, str]) -> None:
         self._name = name
         self._variables = dict(environment)
-        self._exported = set(environment)
+        self._exported = set(filter(_CONVERTED_VARIABLE.match, environment))
         self._open_blocks: list[str] = []
         """The word that closes each block."""
         self._expanded_characters = 0
@@ -79,9 +89,10 @@ class _Shell:
         is_export = words[:1] == ["export"]
         if is_export:
             words = words[1:]
-            self._exported.update(word.partition("=")[0] for word in words)
+            self._exported.update(word.partition("=")[0] for word in words if _CONVERTED_VARIABLE.match(word))
         if words[:1] == ["unset"]:
-            self._variables = {name: value for name, value in self._variables.items() if name not in words}
+            for name in words[1:]:
+                self._variables.pop(name, None)
         matches = map(ASSIGNMENT.fullmatch, words)
         assignments = [match for match in (matches if is_export else takewhile(bool, matches)) if match]
         if is_export or len(assignments) == len(words):

@@ -6,8 +6,8 @@ from rlctl.convert.swift.launch import Launch
 from rlctl.convert.training_arguments import unmapped
 from rlctl.convert.training_arguments.arguments import Arguments
 
-_CUSTOM_CODE = "rlctl cannot run code that was written for ms-swift"
-_ALL_WEIGHTS = "rlctl trains all weights of the text model, or an adapter"
+CUSTOM_CODE = "rlctl cannot run code that was written for ms-swift"
+ALL_WEIGHTS = "rlctl trains all weights of the text model, or an adapter"
 _ORIGINAL_ROWS = "rlctl reads the rows themselves. Give their files in --dataset"
 _UNCHANGED_MODEL = "rlctl loads the model as it is. Save a changed copy, and give its folder"
 
@@ -19,10 +19,10 @@ _FIXED: tuple[tuple[str, object, str], ...] = (
     ("--rope_scaling", None, _UNCHANGED_MODEL),
     ("--init_strategy", None, _UNCHANGED_MODEL),
     ("--load_args", False, "rlctl does not read a checkpoint's args.json. Give its settings as flags"),
-    ("--freeze_llm", False, _ALL_WEIGHTS),
-    ("--trainable_parameters", [], _ALL_WEIGHTS),
-    ("--trainable_parameters_regex", None, _ALL_WEIGHTS),
-    ("--lisa_activated_layers", 0, _ALL_WEIGHTS),
+    ("--freeze_llm", False, ALL_WEIGHTS),
+    ("--trainable_parameters", [], ALL_WEIGHTS),
+    ("--trainable_parameters_regex", None, ALL_WEIGHTS),
+    ("--lisa_activated_layers", 0, ALL_WEIGHTS),
     ("--lora_modules", [], "give the layers in --target_modules"),
     ("--optimizer", "default", "rlctl's only optimizer is AdamW"),
     ("--use_galore", False, "rlctl's only optimizer is AdamW"),
@@ -34,8 +34,8 @@ _FIXED: tuple[tuple[str, object, str], ...] = (
     ),
     ("--cached_*dataset", [], _ORIGINAL_ROWS),
     ("--custom_dataset_info", [], _ORIGINAL_ROWS),
-    ("--custom_register_path", [], _CUSTOM_CODE),
-    ("--callbacks", [], _CUSTOM_CODE),
+    ("--custom_register_path", [], CUSTOM_CODE),
+    ("--callbacks", [], CUSTOM_CODE),
     ("--response_prefix", None, "end each prompt with an assistant message, which rlctl takes as a prefill"),
     ("--enable_dft_loss", False, "rlctl's SFT has only the cross-entropy"),
     ("--router_aux_loss_coef", 0, "rlctl's loss differs. Leave it out, and see train.load_balancing_coef"),
