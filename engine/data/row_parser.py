@@ -72,6 +72,7 @@ class RowParser:
     def _parse(self, row: Row) -> ParsedRow:
         keys = self.keys
         prompted = self.detector.with_prompt(row)
+        templated.note_empty_columns(row, self.recipe.data.prompt_template or "", self.source)
         full = conversations.read(prompted, keys) if keys.completions else []
         prompt = full[0][:-1] if full else columns.messages_of(prompted, keys.prompt)
         completions = [conversation[-1] for conversation in full]

@@ -7,9 +7,9 @@ from typing import Any
 
 from rlctl.engine.common.trajectory import Messages
 from rlctl.engine.data import chats, columns, multiple_choice
-from rlctl.engine.data.cells import parse_structure
+from rlctl.engine.data.cells import is_blank, parse_structure
 from rlctl.engine.data.multiple_choice import Choices
-from rlctl.engine.data.readers.rows import MISSING, Row, normalize_name
+from rlctl.engine.data.readers.rows import MISSING, DataSource, Row, normalize_name
 from rlctl.errors import BadInput
 from rlctl.text import prompt_template
 from rlctl.text.prompt_template import Placeholder
@@ -77,6 +77,15 @@ def require_hidden(template: str, hidden: Collection[str | None]) -> None:
             raise BadInput(
                 KEY, cause, f"Remove it, or name another column as the answer. {_DOUBLE_THE_BRACES}"
             )
+
+
+def note_empty_columns(row: Row, template: str, source: DataSource) -> None:
+    """An empty column may be optional, as Alpaca's `input` is, or may be a question that was lost."""
+    for name in prompt_template.columns_of(template):
+        value = row.get(name)
+        is_empty = not value.strip() if isinstance(value, str) else is_blank(value)
+        if is_empty:
+            source.add_note(f"the column {name!r}, which {KEY} shows, is empty in some rows")
 
 
 def holds_messages(row: Row, key: str, template: str | None) -> bool:

@@ -28,7 +28,8 @@ _RETRACTION = re.compile(rf"(?i){_MENTION}\W*(?:{_DENIED}|can(?:not|'t) be)\b")
 _NOT_A_WORD = (
     rf"(?! (?!(?:{_HEDGE}|and|is|because|since|as|which)\b)[a-z])(?!['\N{{RIGHT SINGLE QUOTATION MARK}}]\w)"
 )
-_BEFORE, _AFTER = r"(?<![\w-])(?<!\d[.,/])", r"(?!\w|[.,/]\d)"
+# An option's text is no mention inside a longer word, number or formula.
+_BEFORE, _AFTER = r"(?<![\w{^+-])(?<!\d[.,/])", r"(?![\w^+]|[.,/]\d|\\[a-z])"
 
 
 class Options(NamedTuple):

@@ -51,6 +51,7 @@ def test_a_completion_chooses_one_option_or_none(expected, completions):
 def test_a_number_is_a_result_and_no_index_if_the_options_are_numbers():
     options = Options(LETTERS, ["4", "2", "-2", "1/2"], 0)
     expected = {"4": 0, "2": 1, "-2": 2, "1/2": 3, "1": None, "3": None, "2.5": None, "12": None}
+    expected |= dict.fromkeys([r"\boxed{2\sqrt{3}}", r"\frac{2}{3}", "x^2"])
     assert {text: chosen_option(text, options) for text in expected} == expected
 
 

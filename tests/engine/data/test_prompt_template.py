@@ -81,6 +81,11 @@ def test_a_conversation_keeps_its_earlier_messages(tmp_path):
     assert result.read == [("<s>[system]S[user]U Be brief.[assistant]", "1")]
 
 
+def test_an_empty_column_gets_a_note(tmp_path):
+    (note,) = checked(write_rows(tmp_path / "rows.jsonl", [ROW]), prompt_template="{q}{none}").notes
+    assert "'none'" in note
+
+
 def test_a_system_column_is_shown_once(tmp_path):
     rows = write_rows(tmp_path / "rows.jsonl", [{"system": "S", "q": "U", "answer": "1"}])
     assert checked(rows, prompt_template="{q}").read == [("<s>[system]S[user]U[assistant]", "1")]
