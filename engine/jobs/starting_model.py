@@ -1,4 +1,4 @@
-"""Decides what a run does with its starting model: whether an adapter trains on, and what stays quantised."""
+"""Decides about a run's starting model: whether its adapter is merged, and what stays quantised."""
 
 from pathlib import Path
 
@@ -20,23 +20,22 @@ def resolve(recipe: Recipe, inputs: Inputs, notes: list[str]) -> tuple[Recipe, I
         recipe.lora, recipe.model.quantization = inputs.recipe.lora, inputs.recipe.model.quantization
     elif start and start.lora.get("rank") and recipe.algorithm.trains:
         adapter = Lora.model_validate(start.lora)
-        if obstacle := _why_not_continued(recipe.lora, adapter, start, inputs.model):
+        if obstacle := _why_not_continued(recipe.lora, adapter, start, inputs):
             trained = "a new adapter is trained" if recipe.lora.rank else "all weights are trained"
             notes.append(f"model.path: its adapter is merged and {trained}, since {obstacle}")
         else:
             recipe.lora = adapter
             inputs = msgspec.structs.replace(inputs, continues_adapter=True)
-            notes[:] = [note for note in notes if not note.startswith("lora")]  # that the table has no effect
-            notes.append(
-                f"model.path: its adapter of rank {adapter.rank} trains on, over {inputs.base_model}"
-            )
+    if inputs.continues_adapter:
+        notes[:] = [note for note in notes if not note.startswith("lora")]  # that the table has no effect
+        notes.append(f"model.path: its adapter is trained further, over {inputs.base_model}")
     if start and recipe.algorithm.trains and not recipe.lora.rank and recipe.model.quantization == "auto":
         recipe.model.quantization = "none"  # all weights are trained, from their dequantised values
     resolve_quantization(recipe, inputs.model, start)
     return recipe, inputs
 
 
-def _why_not_continued(given: Lora, adapter: Lora, start: CheckpointKind, model: ModelInfo) -> str:
+def _why_not_continued(given: Lora, adapter: Lora, start: CheckpointKind, inputs: Inputs) -> str:
     """Return why the starting adapter cannot be the run's adapter, or "" if it can."""
     for key in sorted(given.model_fields_set):
         ours, theirs = getattr(given, key), getattr(adapter, key)
@@ -46,9 +45,16 @@ def _why_not_continued(given: Lora, adapter: Lora, start: CheckpointKind, model:
                 fix = "Remove the key to train that adapter further, or set lora.rank for a new adapter."
                 raise BadInput(f"lora.{key}", cause, fix)
             return cause
-    if start.is_native != model.is_native and model.shape.has_experts:
-        return "the native kernels and the transformers fallback adapt a model's experts differently"
-    return ""
+    if start.is_native == inputs.model.is_native or not inputs.model.shape.has_experts:
+        return ""
+    if inputs.source:
+        return (
+            "that run adapted the experts on the transformers fallback, and this run has the native kernels"
+        )
+    cause = "the adapter is on experts, and on the transformers fallback it cannot be trained further"
+    if "rank" not in given.model_fields_set:
+        raise BadInput("model.path", cause, "Set lora.rank, to merge it and train a new adapter.")
+    return cause
 
 
 def resolve_quantization(recipe: Recipe, model: ModelInfo, start: CheckpointKind | None) -> None:

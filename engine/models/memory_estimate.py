@@ -25,7 +25,7 @@ MAX_CORRECTIONS_FRACTION = 1 / 8
 _USABLE_FRACTION = 0.7  # the rest is for logits, the allocator and the error of these estimates
 _QUANTISED_BYTES = {"nf4": 1 / 2 + 4 / 64, "int8": 1.0}  # NF4 has a float32 scale for each 64 weights
 _QLORA_DEVICE_BYTES = 16 * 2**30
-"""A quantised run leaves a larger device's other memory free, unless its weights take half of this much."""
+"""A quantised run is meant to be small, so it plans for no larger a device, unless its model needs that."""
 _MATMUL_CACHE_FRACTION = 0.15  # this comes out of that rest
 
 
@@ -263,11 +263,13 @@ def choose_memory_settings(plan: Plan, recipe: Recipe, device_bytes: int) -> Mem
         device_bytes = device_bytes // recipe.workers_per_node - resident.host
     if recipe.model.is_quantized:
         sequence = plan.longest_sequence * activation_bytes(shape, recipe, True)
-        device_bytes = min(device_bytes, max(_QLORA_DEVICE_BYTES, 2 * (resident.device + sequence)))
+        device_bytes = min(device_bytes, max(_QLORA_DEVICE_BYTES, (resident.device + sequence) * 3 // 2))
     budget = max(0, int(_USABLE_FRACTION * (device_bytes - resident.device)))
     longest = plan.longest_sequence
 
     checkpointing = train.gradient_checkpointing
+    if checkpointing == "auto" and recipe.model.is_quantized:
+        checkpointing = True  # each pass dequantises every weight, so a few large micro-batches are faster
     if checkpointing == "auto":
         unit = 2 * longest if recipe.algorithm.trains_on_pairs else longest
         needed = unit if train.micro_batch_tokens == "auto" else max(unit, train.micro_batch_tokens)

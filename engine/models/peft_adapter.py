@@ -35,7 +35,8 @@ def import_adapter(folder: Path, base: ModelInfo, target: Path, base_key: str) -
     config = read_json(folder / ADAPTER_CONFIG)
     _require_plain_lora(folder, config)
     model = meta_model(Path(base.folder), base.trusted)
-    stored = _read_factors(folder, decoder_prefixes(model, Path(base.folder)))
+    prefixes = decoder_prefixes(model, Path(base.folder))
+    stored = _read_factors(folder, prefixes)
     try:
         parameters = [name.removesuffix(".weight") for name in config.get("target_parameters") or ()]
         lora = Lora(
@@ -43,8 +44,8 @@ def import_adapter(folder: Path, base: ModelInfo, target: Path, base_key: str) -
             alpha=config["lora_alpha"],
             targets=[*_linear_targets(model, stored), *sorted(parameters)],
             rslora=bool(config.get("use_rslora")),
-            rank_pattern=config.get("rank_pattern") or {},
-            alpha_pattern=config.get("alpha_pattern") or {},
+            rank_pattern=_in_text_model(config.get("rank_pattern") or {}, prefixes),
+            alpha_pattern=_in_text_model(config.get("alpha_pattern") or {}, prefixes),
         )
         is_native = base.is_native or bool(parameters)
         with torch.device("meta"):  # peft would otherwise allocate each factor for a moment
@@ -83,6 +84,16 @@ def _linear_targets(model: nn.Module, stored: dict[str, Tensor]) -> list[str]:
         ambiguous |= {path.rpartition(".")[2] for path in adapted if ".self_attn." not in path}
     endings = {path: path.rpartition(".")[2] for path in adapted}
     return sorted({path if ending in ambiguous else ending for path, ending in endings.items()})
+
+
+def _in_text_model(patterns: dict[str, Any], prefixes: tuple[str, str] | None) -> dict[str, Any]:
+    """Make patterns for a multimodal model's layers match the same layers of its text model."""
+    if not prefixes:
+        return patterns
+    patterns = {pattern.removeprefix(prefixes[1]): value for pattern, value in patterns.items()}
+    if any("language_model" in pattern for pattern in patterns):
+        raise ValueError("a rank or alpha pattern names the multimodal model's language_model")
+    return patterns
 
 
 def _require_plain_lora(folder: Path, config: dict[str, Any]) -> None:

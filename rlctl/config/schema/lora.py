@@ -11,7 +11,7 @@ class Lora(Table):
     rank: Annotated[int, Field(ge=0, le=4096)] = 0
     """The rank of a LoRA adapter, which is trained while the model stays frozen. With 0, all weights are
     trained. If `model.path` is an adapter, the defaults of this table are that adapter's."""
-    alpha: Annotated[float, Field(gt=0)] = 32
+    alpha: Annotated[float, Field(gt=0)] = 32.0
     """LoRA's alpha. The adapter's output is scaled by `alpha / rank`."""
     targets: TextList = []
     """The layers to adapt, by the ends of their names, such as `["q_proj", "v_proj"]`. The default is every

@@ -51,7 +51,7 @@ class Train(Table):
     memory use, not the gradient."""
     gradient_checkpointing: Auto | bool = "auto"
     """Whether activations are recomputed in the backward pass. `auto` recomputes them when they would not
-    fit."""
+    fit, and under QLoRA."""
     offload: Offload = []
     """What is offloaded to host memory: any of `parameters` (with their gradients), `optimizer` and
     `activations`. Offloading costs time, and does not change the gradient."""

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from rlctl.engine.models.memory_estimate import activation_bytes, matmul_cache_rows
+from rlctl.engine.models.memory_estimate import activation_bytes, choose_memory_settings, matmul_cache_rows
 from rlctl.system import machine
 from rlctl.text.display import size
 from tests.support import local
@@ -136,3 +136,13 @@ def test_a_sampler_with_devices_of_its_own_needs_the_whole_model_there(plan_on):
     cause, enough, partial = advice(plan_on, 40, 1000, *apart, config=MOE)
     assert_names(cause, "rollout", size(40 * GB))
     assert (enough, partial) == ({}, {})
+
+
+def test_qlora_is_advised_for_a_small_card_and_plans_for_such_a_card_on_any_other(plan_on):
+    assert advice(plan_on, 16, 64, "lora.rank=16")[1]["model.quantization"] == '"nf4"'
+    nf4, int8 = (plan_on(16, 64, "lora.rank=16", f"model.quantization={one}") for one in ("nf4", "int8"))
+    linear = 36 * 4096 * (2 * 4096 + 2 * 1024 + 3 * 12288)
+    assert int8.memory_bytes - nf4.memory_bytes == linear * (8 - 4.5) / 8
+    small, large = (choose_memory_settings(nf4, nf4.recipe, gib * 2**30) for gib in (16, 80))
+    assert small == large
+    assert small.gradient_checkpointing

@@ -182,7 +182,7 @@ def test_mxfp4_blocks_without_their_scales_are_refused(published, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("family", "method"), [("qwen3_5", "fp8"), ("qwen3_moe", "mxfp4"), ("gpt_oss", "bitsandbytes")]
+    ("family", "method"), [("qwen3_5", "fp8"), ("qwen3_moe", "mxfp4"), ("gpt_oss", "awq")]
 )
 def test_any_other_quantisation_is_refused_by_name(family, method, published, tmp_path):
     folder = shutil.copytree(published(family), tmp_path / "model")

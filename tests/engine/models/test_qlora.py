@@ -197,13 +197,6 @@ def test_stored_weights_can_be_dequantised_for_full_fine_tuning(scheme, stored, 
     torch.testing.assert_close(found, dict(load_quantised(stored(scheme)).dequantize().named_parameters()))
 
 
-def test_the_estimate_counts_the_bits_of_each_scheme(model, tmp_path):
-    recipe = qlora(tmp_path, model)
-    nf4, int8 = (local.plan_of(recipe, f"model.quantization={one}").memory_bytes for one in ("nf4", "int8"))
-    linear = 2 * 48 * (192 + 64 + 64 + 192 + 3 * 100)
-    assert int8 - nf4 == linear * (8 - 4.5) / 8
-
-
 @pytest.mark.parametrize(
     ("source", "overrides", "place", "named"),
     [

@@ -153,6 +153,12 @@ def test_keys_without_a_rank_must_be_the_adapters(adapter, tmp_path):
         local.stage(write_recipe(tmp_path, adapter, lora={"alpha": 16}))
 
 
+def test_on_the_fallback_an_adapter_on_experts_needs_a_rank_for_a_new_adapter(model_of, tmp_path):
+    recipe = write_recipe(tmp_path, save_adapter(model_of("mixtral"), tmp_path / "adapter"))
+    with refused("model.path", "experts", "lora.rank"):
+        local.stage(recipe)
+
+
 def test_the_adapters_chat_template_is_used_and_its_dropout_gets_a_note(model, tmp_path):
     adapter = save_adapter(model, tmp_path / "adapter", lora_dropout=0.05)
     make_tokenizer(TEMPLATE.replace("[assistant]", "[tuned]")).save_pretrained(adapter)
