@@ -29,7 +29,6 @@ CASES = {
     "nf4": (replace(_LORA, quantization="nf4"), None),
     "nf4-limited": (replace(_LORA, quantization="nf4"), _CARD_BYTES),
     "int8-limited": (replace(_LORA, quantization="int8"), _CARD_BYTES),
-    "int8": (replace(_LORA, quantization="int8"), None),
 }
 
 

@@ -39,7 +39,9 @@ def _why_not_continued(given: Lora, adapter: Lora, start: CheckpointKind, inputs
     """Return why the starting adapter cannot be the run's adapter, or "" if it can."""
     for key in sorted(given.model_fields_set):
         ours, theirs = getattr(given, key), getattr(adapter, key)
-        if (ours and set(ours) != set(theirs)) if key == "targets" else ours != theirs:
+        if key == "targets":  # an empty list asks for no particular layers
+            ours, theirs = sorted(ours or theirs), sorted(theirs)
+        if ours != theirs:
             cause = f"lora.{key} is {ours}, and the adapter's is {theirs}"
             if "rank" not in given.model_fields_set:
                 fix = "Remove the key to train that adapter further, or set lora.rank for a new adapter."
@@ -48,9 +50,7 @@ def _why_not_continued(given: Lora, adapter: Lora, start: CheckpointKind, inputs
     if start.is_native == inputs.model.is_native or not inputs.model.shape.has_experts:
         return ""
     if inputs.source:
-        return (
-            "that run adapted the experts on the transformers fallback, and this run has the native kernels"
-        )
+        return "the native kernels adapt experts otherwise than the transformers fallback of that run"
     cause = "the adapter is on experts, and on the transformers fallback it cannot be trained further"
     if "rank" not in given.model_fields_set:
         raise BadInput("model.path", cause, "Set lora.rank, to merge it and train a new adapter.")

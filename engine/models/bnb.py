@@ -109,11 +109,22 @@ def stored_parts(names: Collection[str]) -> dict[str, list[str]]:
 
 
 def stored_form(name: str, parts: list[str], read: Read) -> tuple[list[int], torch.dtype]:
-    """Return the shape and the dtype that a stored weight has once it is dequantised."""
-    if _STATE_4BIT not in parts[0]:
-        return list(read(name).shape), torch.float32
-    state = json.loads(bytes(read(parts[0]).tolist()))
-    return state["shape"], getattr(torch, state["dtype"])
+    """Return the shape and the dtype that a stored weight has once it is dequantised.
+
+    The library's kernels check no size, so parts that do not fit together raise `ValueError` here.
+    """
+    codes = read(name)
+    if _STATE_4BIT in parts[0]:
+        state = json.loads(bytes(read(parts[0]).tolist()))
+        shape, dtype, count = state["shape"], getattr(torch, state["dtype"]), math.prod(state["shape"])
+        sizes = codes.nbytes, read(f"{name}.absmax").numel()
+        expected = math.ceil(count / 2), math.ceil(count / state["blocksize"])
+    else:
+        shape, dtype = list(codes.shape), torch.float32
+        sizes, expected = (codes.nbytes, read(parts[0]).numel()), (codes.numel(), len(codes))
+    if sizes != expected:
+        raise ValueError(f"the codes and scales of {name} do not fit its shape, {shape}")
+    return shape, dtype
 
 
 def read_stored(name: str, parts: list[str], read: Read) -> QuantisedWeight:

@@ -1,5 +1,6 @@
 """Finds the files that `model.path` names: a model, or a peft adapter together with its base model."""
 
+import os
 from pathlib import Path
 from typing import NamedTuple
 
@@ -59,11 +60,11 @@ def _named_base(adapter: Path) -> tuple[str, str | None]:
     """
     config = files.read_json(adapter / ADAPTER_CONFIG)
     name, revision = config.get("base_model_name_or_path"), config.get("revision")
-    if not name or not isinstance(name, str) or "\0" in name:
+    if not name or not isinstance(name, str) or not name.isprintable():
         raise BadInput("model.path", f"{adapter / ADAPTER_CONFIG} names no base model", _BASE_FIX)
     for candidate in (start / name for start in adapter.parents):
-        if (candidate / "config.json").is_file():
+        if os.path.isfile(candidate / "config.json"):  # noqa: PTH113 (it never raises)
             return str(candidate.resolve()), None
-    if name.startswith((".", "~")) or name.count("/") > 1:  # a folder, so the hub is not asked
-        return str((adapter.parent / name).resolve()), None
+    if name.startswith(".") or name.count("/") > 1:  # a folder, so the hub is not asked
+        return os.path.normpath(adapter.parent / name), None
     return name, revision if isinstance(revision, str) else None

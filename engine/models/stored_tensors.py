@@ -32,7 +32,7 @@ class StoredTensors:
         try:
             with files.tensor_reader(self._stored_paths) as read:
                 return {name: bnb.stored_form(name, parts, read) for name, parts in self.bnb_parts.items()}
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
+        except (ArithmeticError, AttributeError, KeyError, TypeError, ValueError) as error:
             cause = f"the quantised weights in {self._folder} are damaged ({describe(error):.200})"
             raise BadInput("model.path", cause, "Copy or download them again.") from None
 

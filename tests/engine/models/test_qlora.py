@@ -2,11 +2,13 @@
 
 import functools
 import importlib.util
+import shutil
 
 import peft
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from rlctl.config.schema.sampling import Sampling
 from rlctl.engine.common.trajectory import Key, Trajectory
@@ -212,6 +214,14 @@ def test_what_cannot_stay_quantised_is_refused(source, overrides, place, named, 
     model = (model_of if source.startswith("qwen") else stored)(source)
     with refused(place, named):
         local.stage(qlora(tmp_path, model), *overrides)
+
+
+def test_stored_scales_of_the_wrong_size_are_refused(stored, tmp_path):
+    folder = shutil.copytree(stored("nf4"), tmp_path / "model")
+    tensors, name = load_file(stored("nf4") / "model.safetensors"), "model.layers.0.mlp.down_proj.weight"
+    save_file(tensors | {f"{name}.absmax": tensors[f"{name}.absmax"][1:]}, folder / "model.safetensors")
+    with refused("model.path", name):
+        local.stage(qlora(tmp_path, folder))
 
 
 def test_without_bitsandbytes_the_extra_is_named(model, tmp_path, monkeypatch):
