@@ -5,6 +5,7 @@ import json
 import shutil
 import site
 import subprocess
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -12,7 +13,7 @@ import psutil
 
 from rlctl.errors import RlctlError
 from rlctl.system import processes, ray_logs
-from rlctl.system.environment import SYSTEM, inherited, python
+from rlctl.system.environment import SYSTEM, inherited
 from rlctl.system.files import private_file
 from rlctl.system.paths import Home
 from rlctl.system.processes import CLUSTER_TAG
@@ -22,6 +23,8 @@ from rlctl.system.warm.servers import FOLDER_VARIABLE
 NAME_LABEL = "rlctl-name"
 RAY_SETTINGS = "RAY_[a-z]*"
 """Ray's own settings, such as RAY_health_check_timeout_ms, which are passed on from the shell."""
+_RAY_COMMAND = "import sys; sys.modules['grpc'] = None; from ray.scripts.scripts import main; main()"
+"""The command `ray`. If it could import grpc, it would start a Ray Client server, and no flag stops that."""
 
 
 def privacy_variables(host: str, token_file: Path | None) -> dict[str, str]:
@@ -104,7 +107,7 @@ class RayNode:
             **dict.fromkeys(("min-worker-port", "max-worker-port", "dashboard-agent-listen-port"), 0),
             **more,
         }
-        command = python("ray.scripts.scripts", "start", "--disable-usage-stats")
+        command = [sys.executable, "-P", "-c", _RAY_COMMAND, "start", "--disable-usage-stats"]
         if self._head:
             command += ["--head", "--no-monitor", "--include-dashboard=false"]
         command += [f"--{name}={value}" for name, value in options.items()]

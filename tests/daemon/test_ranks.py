@@ -86,6 +86,7 @@ def test_no_process_of_ray_or_of_a_run_reaches_beyond_this_machine(rlctl, finish
     ):
         assert watched in notes
     assert [line for line in notes.splitlines() if line.startswith("BLOCKED")] == []
+    assert "ray.util.client.server" not in notes  # it would listen on a port that rlctl has no use for
 
 
 def test_the_watchdog_notices_an_outside_address(tmp_path):
