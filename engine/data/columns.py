@@ -15,6 +15,7 @@ from rlctl.rewards.types import Truth
 from rlctl.text import prompt_template
 
 PROMPT_KEYS = ("messages", "prompt", "question", "problem", "query", chats.SHAREGPT, chats.ALPACA)
+MBPP_PROMPT = "text"
 ANSWER_KEYS = ("reward_model.ground_truth", "label", "answer", "ground_truth", "solution", "answer_key")
 TEST_KEYS = (*ANSWER_KEYS[:1], "test_list", "test_cases", "tests", "test", *ANSWER_KEYS[1:4])
 RESPONSE_KEYS = ("response", "completion", "output", "solution", "answer")

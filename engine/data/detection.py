@@ -46,7 +46,8 @@ class ColumnDetector:
         if template := self._recipe.data.prompt_template:
             row, prompt = self.with_prompt(row), templated.COLUMN
         else:
-            prompt = self._detect(row, "prompt_key", columns.PROMPT_KEYS, required=needs_prompt)
+            usual = (*columns.PROMPT_KEYS, columns.MBPP_PROMPT) if self.needs_tests else columns.PROMPT_KEYS
+            prompt = self._detect(row, "prompt_key", usual, required=needs_prompt)
         if not prompt and has_implicit_prompt:
             prompt = "chosen"
         candidates = columns.answer_keys(prompt, tests=self.needs_tests)

@@ -27,12 +27,12 @@ def with_prompt(row: Row, template: str, *, is_multiple_choice: bool) -> Row:
     A column that holds a conversation stands for its last user message, which the template replaces.
     """
     names = prompt_template.columns_of(template)
+    options = options_in(row, template, is_multiple_choice=is_multiple_choice)
     for name in names:
-        if row.get(name, MISSING) is MISSING:
+        if row.get(name, MISSING) is MISSING and not (options and options.column == name):
             cause = f"it has no column {name!r:.80}, which {KEY} names"
             fix = f"The columns are: {', '.join(row.fields)}. {_DOUBLE_THE_BRACES}"
             raise BadInput(row.place, cause, fix)
-    options = options_in(row, template, is_multiple_choice=is_multiple_choice)
     messages: Messages = [{"role": "user", "content": ""}]
     texts = {options.column: options.lines} if options else {}
     if chat := next((name for name in names if _is_conversation(row, name)), None):
@@ -66,6 +66,9 @@ def options_in(row: Row, template: str, *, is_multiple_choice: bool) -> Choices 
     if is_multiple_choice and not named:
         lists = [name for name in names if _structure(row, name) and not _is_conversation(row, name)]
         named = [] if multiple_choice.find(row, None, ()) else lists[-1:]
+    if named and row.get(named[0], MISSING) is MISSING:  # as in MMLU's files, with a column for each option
+        found = multiple_choice.find(row, None, ())
+        return found._replace(column=named[0]) if found else None
     return multiple_choice.from_cell(row, named[0]) if named and row.get(named[0]) else None
 
 
@@ -82,7 +85,9 @@ def require_hidden(template: str, hidden: Collection[str | None]) -> None:
 def note_empty_columns(row: Row, template: str, source: DataSource) -> None:
     """An empty column may be optional, as Alpaca's `input` is, or may be a question that was lost."""
     for name in prompt_template.columns_of(template):
-        value = row.get(name)
+        value = row.get(name, MISSING)
+        if value is MISSING:  # options that are in other columns
+            continue
         is_empty = not value.strip() if isinstance(value, str) else is_blank(value)
         if is_empty:
             source.add_note(f"the column {name!r}, which {KEY} shows, is empty in some rows")

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.support.recipes import write_rows
 from tests.support.rows import assert_refused, checked, csv_text, jsonl_text, parquet_bytes, write
 
 SAID = [("system", "Be brief."), ("user", "Hi"), ("assistant", "It's me"), ("user", "Add:\n2 3")]
@@ -126,3 +127,9 @@ def test_a_row_that_the_tokenizer_rejects_is_dropped_alone(tmp_path):
     rows = [{"prompt": "q", "answer": "1", "tools": [{"name": name}]} for name in ("a", "\ud83d", "c")]
     result = checked(write(tmp_path / "a.json", json.dumps(rows)))
     assert ([prompt.row for prompt in result.prompts], result.dropped[0].count) == ([1, 3], 1)
+
+
+def test_the_code_reward_finds_the_task_of_an_mbpp_row(tmp_path):
+    row = {"text": "Add one.", "code": "def f(x): return x + 1", "test_list": ["assert f(1) == 2"]}
+    [(prompt, _)] = checked(write_rows(tmp_path / "mbpp.jsonl", [row]), reward="code").read
+    assert prompt == "<s>[user]Add one.[assistant]"

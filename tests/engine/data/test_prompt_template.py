@@ -121,3 +121,10 @@ def test_a_template_that_does_not_fit_the_rows_is_refused(tmp_path, template, pl
 def test_a_template_in_another_syntax_is_refused(tmp_path, template):
     with refused("data.prompt_template", "braces"):
         recipe_file.load(str(write_recipe(tmp_path, "/model", data={"prompt_template": template})))
+
+
+def test_choices_stands_for_the_options_of_a_file_with_a_column_for_each(tmp_path):
+    rows = write(tmp_path / "mmlu.csv", "Question,A,B,C,Answer\nFrance?,Rome,Paris,Oslo,B\n")
+    result = checked(rows, prompt_template="{question}\n{choices}\nLetter:")
+    assert result.read == [(prompt("France?\nA. Rome\nB. Paris\nC. Oslo\nLetter:"), "B")]
+    assert not result.notes
