@@ -91,6 +91,8 @@ class _RowReader:
         rewards = [reward for reward in recipe.reward if covers(reward, origin.sources)]
         if not rewards:
             source.add_note("no reward covers some rows: give each row a data_source that `sources` names")
+        elif len(rewards) < len(recipe.reward) and not row.label("data_source"):
+            source.add_note("rewards with `sources` are left out for the rows that have no data_source")
         needs_answer = any(reward.needs_answer for reward in rewards)
         needs_tests = any(reward.needs_tests for reward in rewards)
         prompt_candidates = (*filter(None, [recipe.data.prompt_key]), *columns.PROMPT_KEYS)
@@ -123,7 +125,10 @@ class _RowReader:
                 self._choice_rows[part] = ChoiceRows(source, used, recipe, rewards)
             truth = self._with_options(row, self._choice_rows[part], messages, truth)
         if self._needs_trl_form and not messages:
-            source.add_note("a row with no prompt column counts as a row whose prompt is an empty text")
+            source.add_note(
+                "a row with no prompt column counts as a row whose prompt is an empty text. "
+                "For a function that reads completion[0]['content'], add a prompt that is a list of messages"
+            )
             messages = [{"role": "user", "content": ""}]
         messages = columns.with_system(messages, recipe.data.system)
         origin = origin._replace(is_text=not templated.holds_messages(row, "".join(prompt_keys), template))

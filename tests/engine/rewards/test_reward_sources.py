@@ -103,3 +103,11 @@ def test_grade_reads_an_answer_or_tests_as_each_rows_reward_needs(tmp_path):
     recipe = recipe_file.load(str(path), for_grading=True).model_dump(mode="json")
     scores = grade.run(recipe, str(write_rows(tmp_path / "graded.jsonl", rows)), False)
     assert [score["rewards"] for score in scores] == [{"exact": 1}, {"code": 1, "code/passed": 1}, {}]
+
+
+def test_grade_says_which_rewards_a_row_without_a_data_source_misses(tmp_path, capsys):
+    path = mixed_recipe(tmp_path, "org/model", [EXACT, {"type": "regex", "pattern": "7"}])
+    recipe = recipe_file.load(str(path), for_grading=True).model_dump(mode="json")
+    rows = write_rows(tmp_path / "graded.jsonl", [{"answer": "7", "response": "7"}])
+    assert [score["rewards"] for score in grade.run(recipe, str(rows), False)] == [{"regex": 1}]
+    assert "`sources` are left out" in capsys.readouterr().err
