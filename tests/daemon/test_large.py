@@ -26,7 +26,9 @@ def test_an_adapter_goes_from_two_ranks_to_one_to_peft_and_into_another_run(rlct
 
     rlctl("export", run, tmp_path / "adapter", "--adapter")
     merged = peft.PeftModel.from_pretrained(load_plain(model), tmp_path / "adapter").merge_and_unload()
-    rlctl("wait", child := rlctl.submit(recipe, f"model.path=run:{run}", "train.lr=0.0", "train.steps=1"))
+    assert "trained further" in rlctl("check", recipe, f"--set=model.path=run:{run}").stdout
+    new_adapter = f"model.path=run:{run}", "lora.rank=2", "train.lr=0.0", "train.steps=1"
+    rlctl("wait", child := rlctl.submit(recipe, *new_adapter))
     rlctl("export", child, tmp_path / "merged")
     assert distance(load_plain(tmp_path / "merged").state_dict(), merged.state_dict()) < 1e-6
     rlctl.refuses("submit", recipe, f"--set=model.path=run:{child}", at="model.path", naming=["rlctl export"])

@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import msgspec
 import pytest
 import torch
 import transformers
@@ -13,7 +14,7 @@ from rlctl.engine.models.language_model import LanguageModel
 from rlctl.engine.workers.roles import open_worker
 from rlctl.errors import RlctlError
 from rlctl.run.checkpoints import CheckpointFolder
-from rlctl.run.plan import Plan
+from rlctl.run.plan import Plan, SourceRun
 from tests.support import local, reference
 from tests.support.local import ACCELERATORS
 from tests.support.models import ARCHITECTURES, load_plain, make_model
@@ -104,6 +105,7 @@ def test_an_evaluation_on_a_server_holds_no_model_and_can_still_give_its_weights
     tables = {"algorithm": {"type": "eval"}, "data": {"train": None, "eval": "rows.jsonl"}, "train": None}
     rollout = {"engine": "vllm", "prompts_per_step": None, "samples_per_prompt": None}
     plan = local.plan_of(write_recipe(tmp_path, model, rollout=rollout, **tables))
+    plan = msgspec.structs.replace(plan, source=SourceRun("trained", str(trained.folder.root), "1"))
     monkeypatch.delattr(LanguageModel, "__init__")
     worker = open_worker(plan, "trainer", 0, None, {})
     worker.load_models(worker.tune(), CheckpointFolder(trained.folder.checkpoints).path(1))
