@@ -64,7 +64,8 @@ class Algorithm(Generic[Settings]):
         """Record the run's length and schedule before a step, so that an edit causes no jump in the rate."""
         train = step.recipe.train
         steps = (step.recipe.steps - step.recipe.sft_warmup_steps) * train.schedule_units_per_step
-        decay = Decay(*self.state.get("decay", (train.schedule, steps)))
+        first = Decay(train.schedule, steps, units_per_step=train.schedule_units_per_step)
+        decay = Decay(*self.state.get("decay", first))
         self.state["decay"] = list(decay.continued(train, _place_in_schedule(step), steps))
 
     def learning_rates(self, step: Step[Settings]) -> list[float]:

@@ -20,6 +20,8 @@ class Decay(NamedTuple):
     """How far along the curve that step was, from 0 to 1."""
     first_steps: int = 0
     """The length before any change, of which `train.warmup_ratio` is a share; 0 if nothing has changed."""
+    units_per_step: int = 1
+    """How many of these steps one step of the run is. A fork may change that."""
 
     def warmup_steps(self, settings: Train) -> int:
         return settings.warmup_steps or math.ceil(settings.warmup_ratio * (self.first_steps or self.steps))
@@ -38,11 +40,13 @@ class Decay(NamedTuple):
 
     def continued(self, settings: Train, step: int, steps: int) -> "Decay":
         """Return the decay from `step` on. A new length or schedule continues from the previous rate."""
-        if (settings.schedule, steps) == (self.schedule, self.steps):
+        units = settings.schedule_units_per_step
+        if (settings.schedule, steps, units) == (self.schedule, self.steps, self.units_per_step):
             return self
-        factor = self.factor(step - 1, self.warmup_steps(settings))
+        factor = self.factor((step - 1) * self.units_per_step // units, self.warmup_steps(settings))
         progress = math.acos(2 * factor - 1) / math.pi if settings.schedule == "cosine" else 1 - factor
-        return Decay(settings.schedule, steps, step - 1, progress, self.first_steps or self.steps)
+        first_steps = (self.first_steps or self.steps) * units // self.units_per_step
+        return Decay(settings.schedule, steps, step - 1, progress, first_steps, units)
 
     def learning_rate(self, settings: Train, step: int) -> float:
         """The first step after the warm-up has the peak rate. Only a warm-up in updates starts at 0."""

@@ -3,12 +3,16 @@
 import itertools
 import json
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from rlctl.config.recipe import Recipe
 from rlctl.config.schema.train import Train
+from rlctl.engine.algorithms.base import Algorithm
 from rlctl.engine.algorithms.schedule import Decay
+from rlctl.engine.algorithms.step import Step
 from rlctl.run.checkpoints import CheckpointFolder
 from rlctl.run.edits import RequestedEdits
 from rlctl.run.events import Edit
@@ -65,6 +69,27 @@ def test_a_warm_up_ratio_is_a_share_of_the_length_that_the_run_began_with():
         decay = decay.continued(settings, update, 7 if update == 1 else 100)
         rates.append(decay.learning_rate(settings, update))
     assert rates == [0, 0.5, 1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "expected"),
+    [
+        ({}, {"epochs_per_step": 2}, [0.6, 0.45, 0.3, 0.15]),
+        ({"epochs_per_step": 2}, {}, [5 / 12, 5 / 24]),
+        ({"schedule_unit": "step", "epochs_per_step": 2}, {"epochs_per_step": 2}, [0.6, 0.45, 0.3, 0.15]),
+    ],
+)
+def test_a_fork_with_other_updates_per_step_goes_on_from_the_last_rate(before, after, expected):
+    def step(number, keys):
+        train = Train(**{"lr": 1.0, "steps": 4, "schedule": "linear", "schedule_unit": "update"} | keys)
+        return Step(number, Recipe.model_construct(train=train), None)
+
+    algorithm, rates = SimpleNamespace(state={}), []
+    for current in (step(1, before), step(2, before), step(3, after), step(4, after)):
+        Algorithm.update_schedule(algorithm, current)
+        rates += Algorithm.learning_rates(algorithm, current)
+    # The last rate before the fork is 3/4 after two updates of four, and 5/8 after four of eight.
+    assert rates[-len(expected) :] == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("schedule", ["linear", "cosine"])

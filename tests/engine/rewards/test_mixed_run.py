@@ -1,0 +1,145 @@
+"""One run with named sets, a template, `sources`, truncated sampling and a reward in TRL's signature."""
+
+import csv
+import io
+import json
+
+import pytest
+
+from rlctl.cli import history
+from rlctl.config.load import recipe_file
+from rlctl.engine.jobs.check import check
+from rlctl.run import code
+from rlctl.run.edits import RequestedEdits
+from rlctl.run.events import Edit
+from rlctl.run.folder import RunFolder
+from rlctl.run.plan import Plan
+from tests.support import local
+from tests.support.pure_rewards import pure
+from tests.support.recipes import write_recipe, write_rows
+from tests.support.reference import distance
+from tests.support.refusals import refused
+
+RANKS = pure("""
+    import json, zlib
+
+    def compute_score(prompts, completions, trainer_state, log_extra, **columns):
+        log_extra("state", [json.dumps(vars(trainer_state))] * len(completions))
+        log_extra("note", [f"=1+1 \\x1b[31m{prompt}" for prompt in prompts])
+        hashes = [zlib.crc32(text.encode()) + trainer_state.global_step for text in completions]
+        return [None, *(sorted(hashes).index(value) for value in hashes[1:])]
+""")
+PYTHON = {"type": "python", "path": "reward.py"}
+SMALL = {"prompts_per_step": 2, "samples_per_prompt": 3, "max_response_tokens": 6}
+
+
+def state_of(sample):
+    return json.loads(sample.logged["python/state"])
+
+
+@pytest.fixture(scope="module")
+def staged(model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("mixed")
+    for name in ("quiz", "exam"):
+        rows = [{"topic": f"{name} {n}", "choices": ["x", "y"], "answer": "B"} for n in range(2)]
+        write_rows(folder / f"{name}.jsonl", rows)
+    write_rows(folder / "odes.jsonl", [{"topic": "Rain"}])
+    (folder / "recipes").mkdir()
+    sets = {"exam": "../exam.jsonl", "odes": "../odes.jsonl"}
+    data = {"train": ["rows.jsonl", "../quiz.jsonl"], "eval": sets, "prompt_template": "On {topic}:"}
+    rewards = [
+        {"type": "exact", "sources": ["../quiz.jsonl", "exam"]},
+        PYTHON | {"sources": ["rows", "odes"]},
+    ]
+    train = {"steps": 3, "epochs_per_step": 2, "updates_per_step": 2, "schedule_unit": "update"}
+    recipe = write_recipe(
+        folder / "recipes",
+        model,
+        RANKS,
+        [{"topic": "Sun"}, {"topic": "Snow"}],
+        data=data,
+        reward=rewards,
+        rollout=SMALL | {"prompts_per_step": 4, "top_p": 0.9, "stop": "e"},
+        train=train | {"warmup_ratio": 0.25, "schedule": "linear"},
+        eval={"samples_per_prompt": 2, "max_response_tokens": 70},
+        checkpoint={"every_steps": 1, "best_metric": "eval/odes/reward"},
+    )
+    return local.stage(recipe)
+
+
+@pytest.fixture(scope="module")
+def unbroken(staged):
+    return local.attempt(local.copy_of(staged))
+
+
+def test_a_killed_run_resumes_bit_for_bit(staged, unbroken):
+    folder = local.copy_of(staged)
+    local.crash(folder, after=2)
+    resumed = local.attempt(folder)
+    assert resumed.state == "succeeded" and 1 not in resumed.metrics
+    for step, is_eval in ((2, False), (3, False), (3, True)):
+        assert resumed.samples(step, is_eval) == unbroken.samples(step, is_eval) != []
+    assert distance(resumed.tensors(3), unbroken.tensors(3)) == 0
+    assert unbroken.metrics[3]["grad_norm"] > 0 and unbroken.metrics[3]["logprob_gap/max"] == 0
+
+
+def test_trainer_state_counts_the_updates_of_every_epoch(unbroken):
+    state = state_of(next(sample for sample in unbroken.samples(2) if sample.logged))
+    assert (state["global_step"], state["max_steps"]) == (4, 12)
+
+
+def test_samples_shows_logged_texts_as_text(unbroken, capsysbinary):
+    samples = [sample for sample in unbroken.samples(0, eval=True) if sample.eval_set == "odes"]
+    history._print_samples(samples)
+    assert rb"=1+1 \x1b[31mOn Rain:" in capsysbinary.readouterr().out
+    history._print_samples_csv(samples)
+    row = next(csv.DictReader(io.StringIO(capsysbinary.readouterr().out.decode("utf-8-sig"))))
+    assert row["logged/python/note"].startswith("'=1+1") and row["eval_set"] == "odes"
+
+
+def test_a_batch_that_was_begun_before_an_edit_has_the_trainer_state_of_that_time(model, tmp_path):
+    rollout = SMALL | {"max_staleness_steps": 2, "devices_per_node": 1}
+    recipe = write_recipe(tmp_path, model, RANKS, rollout=rollout, train={"steps": 3})
+    folder = local.stage(recipe)
+    RequestedEdits(edits=[Edit(2, {"train.steps": 4}, "test", 1)]).write(folder.requested_edits)
+    result = local.attempt(folder)
+    lengths = [{state_of(sample)["max_steps"] for sample in result.samples(step)} for step in (1, 2, 3, 4)]
+    assert lengths == [{3}, {3}, {3}, {4}]
+
+
+def fork_with(parent, source, reward):
+    """Check a fork of step 0, which reads its parent's stored prompts."""
+    home, plan = parent.root.parent, Plan.read(parent.plan)
+    (home / "added.py").write_text(source)
+    table = plan.recipe_table
+    recipe = recipe_file.validate(table, "fork", recipe_file.change(table, [f"reward=[{reward}]"], home))
+    fork = RunFolder(home / "fork")
+    fork.root.mkdir()
+    code.unpack(code.collect([recipe.model_dump()]), recipe.model_dump(), fork.code)
+    check(recipe, plan.demand, fork, [], origin=parent)
+    return fork
+
+
+ADDED = '{type = "python", path = "added.py"}'
+
+
+def test_a_fork_adds_a_function_in_trls_signature_if_its_parent_stored_the_columns(model, tmp_path):
+    source = pure("def compute_score(completions, answer): return [int(answer[0]), 9, 9]")
+    parent = local.stage(write_recipe(tmp_path / "a", model, rollout=SMALL, data={"shuffle": False}))
+    result = local.attempt(fork_with(parent, source, ADDED))
+    assert [sample.reward for sample in result.samples(1)] == [0, 9, 9, 1, 9, 9]
+    parent = local.stage(write_recipe(tmp_path / "b", model, reward=[{"type": "exact"}]))
+    with refused("reward", "did not store", "run:RUN"):
+        fork_with(parent, source, ADDED)
+
+
+def test_a_function_that_a_fork_adds_gets_a_text_prompt_as_text(model, tmp_path):
+    parent = local.stage(write_recipe(tmp_path, model, reward=[{"type": "exact"}]))
+    fork = fork_with(parent, pure("def compute_score(prompt, **_): return float(prompt == '0')"), ADDED)
+    assert Plan.read(fork.plan).trial_reward == 1
+
+
+def test_a_fork_cannot_check_the_answers_of_rows_that_have_none(model, tmp_path):
+    parent = local.stage(write_recipe(tmp_path, model, rows=[{"question": "Rhyme."}]))
+    with refused("row 1", "no answer", "'exact'"):
+        fork_with(parent, "", '{type = "exact"}')
