@@ -150,7 +150,7 @@ def fixed_output(recipe: Recipe, reward: RewardSettings, sample: RewardInput) ->
     if not covers(reward, sample.origin.sources):
         return RewardOutput(None)
     if reward.finished_only and not sample.finished:
-        return RewardOutput(reward.worst_value(recipe.rollout.max_response_tokens))
+        return RewardOutput(reward.worst_value(recipe.rollout.max_response_tokens, sample.tokens))
     return None
 
 

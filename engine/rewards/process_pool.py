@@ -70,8 +70,8 @@ class ProcessPool:
                     cause = f"no answer within {times}timeout_seconds ({reward.timeout_seconds:g})"
                     return [RewardOutput(0.0, error=cause, timed_out=True)] * len(samples)
                 # A built-in reward hangs only on an absurd answer, which must not beat a wrong answer.
-                worst = reward.worst_value(self._max_response_tokens)
-                return [RewardOutput(worst, timed_out=True)] * len(samples)
+                worst = [reward.worst_value(self._max_response_tokens, sample.tokens) for sample in samples]
+                return [RewardOutput(value, timed_out=True) for value in worst]
             except ConnectionError:
                 statuses.append(await self._kill(process))
             except asyncio.CancelledError:

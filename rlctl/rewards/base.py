@@ -65,8 +65,11 @@ class RewardSettings(Table):
         """The environment variables that the reward needs. They are forwarded to the run, and redacted."""
         return []
 
-    def worst_value(self, max_response_tokens: int) -> float:
-        """Return the value that adds least to the weighted sum, or 0 if the reward's range is not known."""
+    def worst_value(self, max_response_tokens: int, tokens: int) -> float:
+        """Return the value that adds least to the weighted sum, or 0 if the reward's range is not known.
+
+        `tokens` is the completion's length, which in an evaluation may exceed `max_response_tokens`.
+        """
         if self.weight < 0 and self.max_value is not None:
             return self.max_value
         return 0.0

@@ -5,6 +5,7 @@ words and full stops, as in "None of the above" or "St. Louis", play no part in 
 """
 
 import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from rlctl.rewards import final_answer
@@ -12,6 +13,7 @@ from rlctl.rewards import final_answer
 _FIRST_MENTION = 0xE000  # a private-use character
 _MENTION = r"[\ue000-\ue01f]"
 _MARKER = "\ue020"
+_TAIL = 200  # a search for a pattern at the end of a whole text would take quadratic time
 _LATEX = re.compile(r"\\(?:text\w*|math(?:rm|bf|sf|it)|operatorname)\s*\{([^{}]*)\}")
 _MARKUP = re.compile(r"\*\*|[$`\"\ue000-\ue020]|\\[()\[\]]")
 _SAYS_ANSWER = re.compile(
@@ -20,7 +22,7 @@ _SAYS_ANSWER = re.compile(
 _HEDGE = r"(?:or|and/or|maybe|perhaps|possibly|alternatively|otherwise|(?:it )?(?:could|might|may) also be)\b"
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+|\s*\n\s*")
 _GOES_ON = re.compile(rf"(?i)\W*(?:but )?{_HEDGE}")
-_BARE = re.compile(rf"(?:[^\w\ue000-\ue01f]*{_MENTION})+\W*")
+_BARE = re.compile(rf"[^\w\ue000-\ue01f]*{_MENTION}\W*")  # `\W` matches further mentions
 _REASON = re.compile(r"(?i)\b(?:because|since|as|which|whereas|while|not|rather than|instead of)\b|n't\b")
 _DENIED = r"(?:is|was)(?: wrong| incorrect|(?: not|n't) (?:it|right|correct|the (?:\w+ )?(?:answer|option)))"
 _RETRACTION = re.compile(rf"(?i){_MENTION}\W*(?:{_DENIED}|can(?:not|'t) be)\b")
@@ -49,8 +51,7 @@ def chosen_option(completion: str, options: Options, *, finished: bool = True) -
     """
     text = completion
     for find in (final_answer.tagged, final_answer.boxed):
-        for marked in reversed(list(find(text))):
-            text = f"{text[: marked.start]}<choice>{marked.text.strip()}</choice>{text[marked.end :]}"
+        text = _with_choice_tags(text, find(text))
     statements = _statements(_with_mentions(_plain(text), options))
     boxes = [statement for statement in statements if "<choice>" in statement]
     stated = [statement for statement in statements if re.search(_MENTION, statement.partition(_MARKER)[2])]
@@ -64,6 +65,14 @@ def chosen_option(completion: str, options: Options, *, finished: bool = True) -
     if _BARE.fullmatch(statements[0]) or re.match(rf"\W?{_MENTION}\W* (?:because|since)\b", statements[0]):
         return _only_option(statements[0])
     return _only_option(statements[-1]) if finished else None
+
+
+def _with_choice_tags(text: str, answers: Iterable[final_answer.Marked]) -> str:
+    pieces, end = [], 0
+    for marked in answers:
+        pieces += [text[end : marked.start], f"<choice>{marked.text.strip()}</choice>"]
+        end = marked.end
+    return "".join([*pieces, text[end:]])
 
 
 def _plain(text: str) -> str:
@@ -129,7 +138,7 @@ def _statements(text: str) -> list[str]:
     for sentence in filter(None, _SENTENCE_END.split(text)):
         last = statements[-1][-1] if statements else ""
         is_listed = _BARE.fullmatch(sentence.replace("<choice>", "").replace("</choice>", "")) and re.search(
-            rf"{_MENTION}(?:\W|choice>)*$", last
+            rf"{_MENTION}(?:\W|choice>)*$", last[-_TAIL:]
         )
         if last and (is_listed or _GOES_ON.match(sentence) or re.search(r"(?:\bor|\band|,)$", last)):
             statements[-1].append(sentence)
@@ -143,7 +152,7 @@ def _around_boxes(statement: str) -> str:
     before, _, rest = statement.partition("<choice>")
     if re.search(r"(?i)(?:\bnot|n't)(?: be)? ?$", before):
         return ""
-    offered = re.search(rf"(?i){_MENTION}\W*(?:{_HEDGE}\W*)+$", before)
+    offered = re.search(rf"(?i){_MENTION}\W*(?:{_HEDGE}\W*)+$", before[-_TAIL:])
     boxes = re.findall(r"<choice>(.*?)(?:</choice>|$)", f"<choice>{rest}")
     after = rest.rpartition("</choice>")[2]
     others = re.match(rf"(?i)(?:[^\w\ue000-\ue01f]*(?:{_HEDGE}|and\b))*\W*?{_MENTION}", after)

@@ -17,10 +17,11 @@ class LengthReward(FunctionReward):
     needs_token_count = True
     scale = "relative"
 
-    def worst_value(self, max_response_tokens: int) -> float:
+    def worst_value(self, max_response_tokens: int, tokens: int) -> float:
         if self.weight < 0:
             return 0.0
-        return -max(self.target_tokens, max_response_tokens - self.target_tokens) / max_response_tokens
+        longest = max(max_response_tokens, tokens)
+        return -max(self.target_tokens, longest - self.target_tokens) / max_response_tokens
 
     def build(self, max_response_tokens: int) -> RewardFunction:
         return lambda sample: RewardOutput(-abs(sample.tokens - self.target_tokens) / max_response_tokens)

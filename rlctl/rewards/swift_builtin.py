@@ -26,9 +26,10 @@ OPTIONS: dict[str, dict[str, float | None]] = {
 }
 """Each function's options with their defaults. A missing length is the completion's length limit."""
 _COUNTS = ("cosine_max_len", "repetition_n_grams", "soft_max_length", "soft_cache_length")
+# The atomic groups keep the time linear on a completion that repeats its tags.
 _FORMATS = {
-    "format": r"(?s)<think>.*?</think>\s*<answer>.*</answer>",
-    "react_format": r"(?s)<think>.*?</think>\s*Action:.*?Action Input:.*",
+    "format": r"(?s)<think>(?>.*?</think>\s*<answer>).*</answer>",
+    "react_format": r"(?s)<think>(?>.*?</think>\s*Action:).*?Action Input:.*",
 }
 
 
@@ -75,10 +76,25 @@ class SwiftReward(FunctionReward):
             )
         return self
 
+    def worst_value(self, max_response_tokens: int, tokens: int) -> float:
+        options = self._with_defaults(max_response_tokens)
+        if self.function == "cosine":
+            extremes = [value for name, value in options.items() if "_value_" in name]
+        elif self.function == "repetition":
+            extremes = [0.0, options["repetition_max_penalty"]]
+        elif self.function == "soft_overlong":
+            extremes = [0.0, _overlong_penalty(options, max(max_response_tokens, tokens))]
+        else:
+            extremes = [0.0, 1.0]
+        return max(extremes) if self.weight < 0 else min(extremes)
+
     def build(self, max_response_tokens: int) -> RewardFunction:
+        return partial(_score, self.function, self._with_defaults(max_response_tokens))
+
+    def _with_defaults(self, max_response_tokens: int) -> dict[str, float]:
         defaults = OPTIONS.get(self.function, {})
         options = {name: max_response_tokens if value is None else value for name, value in defaults.items()}
-        return partial(_score, self.function, options | self.options)
+        return options | self.options
 
 
 def _score(function: SwiftFunction, options: dict[str, float], sample: RewardInput) -> RewardOutput:
@@ -88,8 +104,7 @@ def _score(function: SwiftFunction, options: dict[str, float], sample: RewardInp
         share = _repeated_share(sample.response, int(options["repetition_n_grams"]))
         return RewardOutput(share * options["repetition_max_penalty"])
     if function == "soft_overlong":
-        tokens_left = options["soft_max_length"] - sample.tokens
-        return RewardOutput(min(0.0, tokens_left / options["soft_cache_length"] - 1))
+        return RewardOutput(_overlong_penalty(options, sample.tokens))
     is_correct = _is_correct(sample.response, sample.reference)
     if function == "accuracy":
         return RewardOutput(float(is_correct))
@@ -97,6 +112,10 @@ def _score(function: SwiftFunction, options: dict[str, float], sample: RewardInp
     shortest, longest = (options[f"cosine_{end}_len_value_{verdict}"] for end in ("min", "max"))
     progress = (1 - math.cos(math.pi * sample.tokens / options["cosine_max_len"])) / 2
     return RewardOutput(shortest + (longest - shortest) * progress)
+
+
+def _overlong_penalty(options: dict[str, float], tokens: int) -> float:
+    return min(0.0, (options["soft_max_length"] - tokens) / options["soft_cache_length"] - 1)
 
 
 def _repeated_share(text: str, size: int) -> float:

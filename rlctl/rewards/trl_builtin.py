@@ -3,7 +3,7 @@
 from typing import Literal
 
 from rlctl.fields import Seconds
-from rlctl.rewards.base import FunctionReward
+from rlctl.rewards.base import FunctionReward, Scale
 from rlctl.rewards.types import RewardFunction
 
 TrlFunction = Literal[
@@ -21,7 +21,18 @@ class TrlReward(FunctionReward):
     """The deadline for scoring one completion. The reward process is killed when the deadline passes."""
 
     runs_user_code = True  # so that it gets the row's columns, as a function of the user's does
-    may_check_answer = True
+
+    @property
+    def may_check_answer(self) -> bool:  # type: ignore[override]
+        return self.function in ("accuracy_reward", "reasoning_accuracy_reward")
+
+    @property
+    def scale(self) -> Scale:  # type: ignore[override]
+        return "relative" if self.function == "get_soft_overlong_punishment" else "pass_fail"
+
+    def worst_value(self, max_response_tokens: int, tokens: int) -> float:
+        value = super().worst_value(max_response_tokens, tokens)
+        return value - 1 if self.scale == "relative" else value  # the penalty is from -1 to 0
 
     def build(self, max_response_tokens: int) -> RewardFunction:
         from rlctl.rewards import trl_functions
