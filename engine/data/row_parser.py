@@ -55,9 +55,11 @@ class RowParser:
         parser = self._for_sources(row, origin.sources)
         parsed = parser._for_agent(row) if self.recipe.has_agent else parser._parse(row)
         if any(reward.runs_user_code for reward in self.recipe.reward):
-            is_text = not templated.holds_messages(row, parser.keys.prompt, self.recipe.data.prompt_template)
-            origin = origin._replace(fields=row.fields, is_text=is_text)
-        return parsed._replace(origin=origin)
+            origin = origin._replace(fields=row.fields)
+        # Without a Python reward too, since a fork may add a function that reads the prompt.
+        template = self.recipe.data.prompt_template
+        is_text = bool(parsed.messages) and not templated.holds_messages(row, parser.keys.prompt, template)
+        return parsed._replace(origin=origin._replace(is_text=is_text))
 
     def _for_sources(self, row: Row, sources: Sequence[str]) -> "RowParser":
         """Rows with other rewards may have their ground truth in another column, even in the same file."""

@@ -97,6 +97,7 @@ class Recorder:
 
     def _text_sample(self, rollout: "Rollout", prompt: str, step: int, eval: bool) -> events.Sample:
         """Build a sample without its tokens and per-token arrays."""
+        logged = rollout.score.logged.items()
         return events.Sample(
             step=step,
             eval=eval,
@@ -118,7 +119,7 @@ class Recorder:
             eval_set=rollout.prompt.eval_set,
             observations=rollout.trajectory.observations,
             calls=rollout.trajectory.agent.calls if rollout.trajectory.agent else [],
-            logged={name: text[:_MAX_FEEDBACK] for name, text in rollout.score.logged.items()},
+            logged={self._clean(name): self._clean(text)[:_MAX_FEEDBACK] for name, text in logged},
         )
 
     @contextmanager

@@ -20,6 +20,9 @@ class RewardInputs:
         self._renderer = renderer
         self._tools = tools
         self._needs_trl_form = needs_trl_form
+        self._batch_recipes: dict[int, Recipe] = {}
+        """The recipe at the time when each step's batch was begun. A prefetched batch may be scored before or
+        after a later edit."""
         self.begin(0, plan.recipe, 0)
 
     def begin(self, step: int, recipe: Recipe, rows_drawn: int) -> None:
@@ -27,6 +30,9 @@ class RewardInputs:
         self._step = step
         self._recipe = recipe
         self._rows_drawn = rows_drawn
+        if step:
+            begun = range(step, step + recipe.rollout.max_staleness_steps + 1)
+            self._batch_recipes = {number: self._batch_recipes.get(number, recipe) for number in begun}
 
     def __call__(self, prompt: Prompt, trajectory: Trajectory) -> RewardInput:
         sample = reward_input(prompt, trajectory)
@@ -38,6 +44,8 @@ class RewardInputs:
     def _state_for(self, key: Key) -> dict[str, Any]:
         """The key decides the step, since a prefetched batch is scored during an earlier step."""
         recipe, rows = self._recipe, self._plan.rows
+        if key.purpose != "evaluate":
+            recipe = self._batch_recipes.get(key.step, recipe)
         steps = recipe.steps or self._plan.steps
         # The keys of `rft` have no step.
         done = self._step if key.purpose == "evaluate" else (key.step or self._step) - 1

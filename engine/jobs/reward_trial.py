@@ -60,6 +60,8 @@ async def try_rewards(
         notes.append("a system message or a history joins each text prompt, so `completions` holds messages")
     group_size = (recipe.eval if rewarded_splits(recipe) == ["eval"] else recipe.rollout).samples_per_prompt
     scores = []
+    for row in by_sources.values():
+        _require_an_answer(recipe, row)
     for row in tried:
         sample = with_own_answer(row.sample)
         if pool.scores_groups:
@@ -67,6 +69,15 @@ async def try_rewards(
         scores.append(await pool.try_on(sample, group_size, "the first row" if row is first else row.place))
     parts = {name: value for score in reversed(scores) for name, value in score.parts.items()}
     return replace(scores[0], parts=parts), notes
+
+
+def _require_an_answer(recipe: Recipe, row: PlacedRow) -> None:
+    """A fork may add a reward that the stored rows were not checked for."""
+    for name, reward in zip(recipe.reward_names, recipe.reward, strict=True):
+        is_needed = reward.needs_answer and covers(reward, row.sample.origin.sources)
+        if is_needed and row.sample.truth.ground_truth is None:
+            fix = "Limit that reward with its `sources`, or submit a new run with data.answer_key."
+            raise BadInput(row.place, f"it has no answer for the reward {name!r} to check", fix)
 
 
 def _in_trl_form(recipe: Recipe, sample: RewardInput, column_names: list[str]) -> RewardInput:

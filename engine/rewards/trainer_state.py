@@ -10,7 +10,7 @@ def trainer_state(
     recipe: Recipe, steps_done: int = 0, steps: int = 0, epochs_done: float = 0.0, epochs: float = 1.0
 ) -> dict[str, Any]:
     """Describe a run's progress. Like TRL, it counts optimizer steps. The defaults are for outside a run."""
-    updates = recipe.train.updates_per_step
+    updates = recipe.train.total_updates_per_step
     return {
         "global_step": steps_done * updates,
         "max_steps": (steps or recipe.steps or 1) * updates,

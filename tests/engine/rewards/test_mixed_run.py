@@ -3,15 +3,21 @@
 import csv
 import io
 import json
+from types import SimpleNamespace
 
 import pytest
 
 from rlctl.cli import history
 from rlctl.config.load import recipe_file
+from rlctl.engine.algorithms.context import Rollout
+from rlctl.engine.common.trajectory import Key, Trajectory
+from rlctl.engine.data.prompts import Prompts
+from rlctl.engine.driver.recorder import Recorder
+from rlctl.engine.driver.reward_inputs import RewardInputs
 from rlctl.engine.jobs.check import check
-from rlctl.run import code
-from rlctl.run.edits import RequestedEdits
-from rlctl.run.events import Edit
+from rlctl.rewards.types import Score
+from rlctl.run import code, journal
+from rlctl.run.events import Segment
 from rlctl.run.folder import RunFolder
 from rlctl.run.plan import Plan
 from tests.support import local
@@ -97,14 +103,37 @@ def test_samples_shows_logged_texts_as_text(unbroken, capsysbinary):
     assert row["logged/python/note"].startswith("'=1+1") and row["eval_set"] == "odes"
 
 
-def test_a_batch_that_was_begun_before_an_edit_has_the_trainer_state_of_that_time(model, tmp_path):
-    rollout = SMALL | {"max_staleness_steps": 2, "devices_per_node": 1}
-    recipe = write_recipe(tmp_path, model, RANKS, rollout=rollout, train={"steps": 3})
-    folder = local.stage(recipe)
-    RequestedEdits(edits=[Edit(2, {"train.steps": 4}, "test", 1)]).write(folder.requested_edits)
-    result = local.attempt(folder)
-    lengths = [{state_of(sample)["max_steps"] for sample in result.samples(step)} for step in (1, 2, 3, 4)]
-    assert lengths == [{3}, {3}, {3}, {4}]
+def test_an_edit_does_not_reach_a_prefetched_batch_however_late_it_is_scored(staged):
+    plan = Plan.read(staged.plan)
+    renderer = SimpleNamespace(decode=lambda tokens, special: "")
+    inputs, prompt = (
+        RewardInputs(plan, renderer, [], needs_trl_form=True),
+        Prompts(staged.prompts("train"))[0],
+    )
+
+    def begin(step, length):
+        recipe = plan.recipe.model_copy(deep=True)
+        recipe.rollout.max_staleness_steps, recipe.train.steps = 2, length
+        inputs.begin(step, recipe, 0)
+
+    def max_steps(step):
+        trajectory = Trajectory(Key(0, "train", step), [Segment("prompt", [1])], "stop", {}, "")
+        return inputs(prompt, trajectory).trl.trainer_state["max_steps"]
+
+    begin(1, 10)
+    begin(2, 20)
+    assert [max_steps(step) for step in (2, 3, 4)] == [40, 40, 80]
+
+
+def test_a_secret_in_a_logged_text_is_redacted(staged, tmp_path):
+    written = journal.Journal(tmp_path / "journal")
+    recorder = Recorder(written, lambda text: text.replace("hunter2", "***"), tmp_path / "names")
+    trajectory = Trajectory(Key(0, "train", 1), [Segment("prompt", [1])], "stop", {}, "")
+    rollout = Rollout(Prompts(staged.prompts("train"))[0], trajectory, Score(1.0, logged={"a": "hunter2"}))
+    recorder.samples(1, [[rollout]], lambda tokens, special: "", eval=False)
+    recorder.sync()
+    written.close()
+    assert [entry.event.samples[0].logged for entry in journal.read(tmp_path / "journal")] == [{"a": "***"}]
 
 
 def fork_with(parent, source, reward):
