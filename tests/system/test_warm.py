@@ -93,6 +93,11 @@ def is_warm(facts):
     return facts["server"] != facts["pid"]
 
 
+def has_handler(process, number):
+    mask = Path(f"/proc/{process.pid}/status").read_text().partition("SigCgt:")[2].split()[0]
+    return bool(int(mask, 16) & 1 << (number - 1))
+
+
 @pytest.fixture
 def machine():
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # a socket's path must be short
@@ -187,6 +192,7 @@ def test_the_proxy_ends_as_the_process_does(machine, ending, status):
 def test_a_signal_to_the_proxy_reaches_the_process(machine):
     process = machine.start("signal.signal(signal.SIGTERM, lambda *_: sys.exit(7)); tell(); time.sleep(600)")
     assert is_warm(told(process))
+    until(lambda: has_handler(process, signal.SIGTERM))  # the child may print before its proxy is ready
     process.terminate()
     assert process.wait() == 7
 
