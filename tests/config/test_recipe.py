@@ -26,6 +26,8 @@ def load(tmp_path):
         ("[rollout]\nlr = 1e-5", "rollout.lr", ["train.lr"]),
         ("[train]\nlrr = 1e-5", "train.lrr", ["train.lr"]),
         ("[train]\nlearning_rate = 1e-5", "train.learning_rate", ["train.lr"]),
+        ("[lora]\nr = 8", "lora.r", ["lora.rank"]),
+        ("[algorithm]\nbeta = 0.04", "algorithm.beta", ["algorithm.kl_coef"]),
         ("[train]\nstep = 3", "train.step", ["train.steps"]),
         ("[trian]\nlr = 1e-5", "trian", ["train"]),
         ("[train]\nseed = 3", "train.seed", ["seed", "top"]),

@@ -57,6 +57,8 @@ def _expand_entry(key: str, entry: str) -> list[DataSource]:
         fix = "Check the path. It starts at the recipe's folder, or at the current one with --set."
         if Path(pattern).is_dir():
             cause, fix = f"the folder {entry} has no data files", "Give JSON, Parquet, CSV, TSV or xlsx."
+        elif not Path(pattern).suffix and not Path(pattern).parent.exists():
+            fix += " A dataset on the Hub is written hf:ORG/NAME."
         raise BadInput(key, cause, fix)
     return list(sources.values())
 

@@ -25,6 +25,14 @@ _OTHER_NAMES = {
     "max_tokens": "rollout.max_response_tokens",
     "max_completion_length": "rollout.max_response_tokens",
     "stop_strings": "rollout.stop",
+    "num_train_epochs": "train.epochs",
+    "lr_scheduler_type": "train.schedule",
+    "save_steps": "checkpoint.every_steps",
+    "eval_steps": "eval.every_steps",
+    "max_prompt_length": "data.max_prompt_tokens",
+    "r": "lora.rank",
+    "load_in_4bit": 'model.quantization = "nf4"',
+    "load_in_8bit": 'model.quantization = "int8"',
 }
 _NUMBER_OR_BOOL = re.compile(r"[-+]?\d[\d.e+-]*|true|false")
 
@@ -72,6 +80,8 @@ def _explain_unknown_key(parts: list[str], table: type[Table]) -> tuple[str, str
     *parents, name = parts
     is_in_list = parts[0] in TABLE_LISTS
     owners = [algorithm for algorithm, settings in ALGORITHM_TYPES.items() if name in settings.model_fields]
+    if parts == ["algorithm", "beta"] and "kl_coef" in table.model_fields:  # TRL's name
+        return "this algorithm has no such key", "Did you mean algorithm.kl_coef, the KL term's weight?"
     if parents == ["algorithm"] and owners:
         return "this algorithm has no such key", f"Remove it. It belongs to {', '.join(owners)}."
     if get_close_matches(name, ["extends"], cutoff=0.8):

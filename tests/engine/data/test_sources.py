@@ -166,3 +166,7 @@ def test_seed_tasks_come_in_any_format(model, tmp_path):
         "abduction": ["2"],
         "induction": ["2", "3"],
     }
+
+
+def test_a_hub_name_without_its_prefix_gets_a_hint(tmp_path):
+    assert "hf:ORG/NAME" in assert_refused(tmp_path / "openai/gsm8k", "data.train").fix
