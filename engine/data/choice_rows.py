@@ -157,12 +157,19 @@ class ChoiceRows:
 
     @cached_property
     def _answer_kinds(self) -> list[AnswerKind]:
+        """The ways to read this file's answers, the likeliest first."""
+        given = self._reward.answer_format if self._reward else "auto"
+        if given == "auto":
+            return self._fitting_kinds()
+        # An index may be meant for another file than this one, which like ARC has labels such as B and 2.
+        fitting = self._fitting_kinds() if given.startswith("index") else []
+        return ["label", given] if "label" in fitting and given not in fitting else [given]
+
+    def _fitting_kinds(self) -> list[AnswerKind]:
         """The ways to read an answer that fit the whole file. The scan stops when only one is left.
 
         One row does not tell whether 2 is an option's text, the second option or the third.
         """
-        if self._reward and self._reward.answer_format != "auto":
-            return [self._reward.answer_format]
         find = self._anywhere if self._reward else self._in_columns
         kinds: list[AnswerKind] = []
         for row in reader.read(self.source, columns.known_names(self.recipe.data)):

@@ -124,6 +124,17 @@ def test_grade_reads_an_ambiguous_index_as_answer_format_says(tmp_path):
         rewards()
 
 
+def test_an_index_format_that_another_file_needs_leaves_arcs_numeric_labels_alone(tmp_path):
+    texts = ["Rome", "Paris", "Oslo"]
+    rows = [
+        asked(labels[1], {"text": texts, "label": list(labels)}) | {"response": "Paris"}
+        for labels in ("123", "ABC")
+    ]
+    recipe = {"model": {"path": "/none"}, "reward": [{"type": "choice", "answer_format": "index from 0"}]}
+    graded = grade.run(recipe, str(write_rows(tmp_path / "arc.jsonl", rows)), debug=True)
+    assert [row["reward"] for row in graded] == [1, 1]
+
+
 def test_each_source_has_the_answer_format_of_its_own_reward(tmp_path):
     rows = [asked(1) | {"response": "Paris", "data_source": source} for source in "01"]
     rewards = [
