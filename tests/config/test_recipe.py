@@ -39,6 +39,7 @@ def load(tmp_path):
         ("[train]\nsteps = 2\nepochs = 1", "train.epochs", ["train.steps"]),
         ("[train]\nupdates_per_step = 257", "train.updates_per_step", [256]),
         ("[rollout]\ntop_p = 95", "rollout.top_p", [1, 95]),
+        ("[rollout]\ntop_k = 1", "rollout.top_k", ["gradient", "eval.temperature"]),
         ("[rollout]\nstop = ['']", "rollout.stop", [1]),
         ("[rollout]\ntemperature = 0", "rollout.temperature", [0.001, 0]),
         ("[rollout]\nsamples_per_prompt = 1", "rollout.samples_per_prompt", ["reinforce++"]),

@@ -131,6 +131,13 @@ class PolicyGradientSettings(AlgorithmSettings):
                 "completions from older weights would be trained on as if they were on-policy",
                 "Remove the key, or set rollout.max_staleness_steps to 0.",
             )
+        rollout = recipe.rollout
+        if self.uses_policy_loss and (rollout.top_k == 1 or rollout.min_p == 1):
+            raise BadInput(
+                "rollout.top_k" if rollout.top_k == 1 else "rollout.min_p",
+                "only the likeliest token would be sampled, so the policy gradient would be 0",
+                "Remove the key. For greedy evaluation, set eval.temperature = 0.",
+            )
         if recipe.plugin.step and self.has_kl_penalty:
             raise BadInput("algorithm.kl_in", REPLACED_BY_PLUGIN_STEP, 'Set it to "loss".')
 
