@@ -25,7 +25,7 @@ from rlctl.system import ray_logs
 from rlctl.system.environment import Environment
 from rlctl.system.processes import CLUSTER_TAG, START_MINUTES
 from rlctl.system.resources import VISIBLE, Node
-from rlctl.system.warm import libraries
+from rlctl.system.warm.libraries import without_collector
 
 _KEPT_FROM_RAY = ("RAY_", "RLCTL_", *VISIBLE.values(), "SPT_NOENV")
 
@@ -81,12 +81,11 @@ class WorkerActor:
             ray_logs.prune(Path(os.environ["RAY_TMPDIR"]))
         plan = Plan.read(self._folder.plan)
         self._set_environment(multi_node=plan.demand.nodes > 1)
-        if "torch" not in sys.modules:  # this process was not forked from a fork server
-            libraries.preload()
 
-        from transformers.utils.logging import disable_progress_bar
+        with without_collector():
+            from transformers.utils.logging import disable_progress_bar
 
-        from rlctl.engine.workers.roles import open_role
+            from rlctl.engine.workers.roles import open_role
 
         disable_progress_bar()
         remote = {

@@ -7,7 +7,7 @@ import importlib
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 # Ray is missing because it reads its variables at import, and each worker has other values.
@@ -28,19 +28,27 @@ _HARMLESS_DEVICES = ("/dev/null", "/dev/random", "/dev/urandom")
 _INSTALLATIONS = (".dist-info", ".egg-info", ".egg-link", ".pth")
 
 
-def preload() -> None:
-    """Import the libraries without the garbage collector.
+@contextlib.contextmanager
+def without_collector() -> Iterator[None]:
+    """Import libraries without the garbage collector, and leave their objects out of later collections.
 
     The collector would take a quarter of the time, and would later copy these pages in every child.
     """
     gc.disable()
-    for name in MODULES:
-        importlib.import_module(name)
-    if mappings := sys.modules.get("transformers.conversion_mapping"):
-        mappings.get_checkpoint_conversion_mapping("llama")  # the first call builds all mappings, in 0.2 s
-    gc.freeze()
-    gc.enable()
-    atexit.register(gc.unfreeze)  # or Triton's bindings report every frozen object as a leak
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+        atexit.register(gc.unfreeze)  # or Triton's bindings report every frozen object as a leak
+
+
+def preload() -> None:
+    with without_collector():
+        for name in MODULES:
+            importlib.import_module(name)
+        if mappings := sys.modules.get("transformers.conversion_mapping"):
+            mappings.get_checkpoint_conversion_mapping("llama")  # the first call builds them all, in 0.2 s
 
 
 def obstacle() -> str:
