@@ -11,6 +11,7 @@ from typing import Any
 from rlctl.config.load import recipe_file
 from rlctl.config.recipe import Recipe
 from rlctl.convert.flags import MAX_DEPTH, Flags
+from rlctl.convert.secrets import find_secret
 from rlctl.errors import BadInput
 from rlctl.text.display import one_line
 
@@ -42,6 +43,11 @@ class RecipeBuilder:
         """Set a key such as `reward.0.path`, unless the value is None. `sources` are the flags behind it."""
         if fault := _unwritable(value):
             self._flags.refuse(sources[0], f"it contains {fault}, which a recipe cannot hold")
+        elif secret := find_secret(value):
+            holders = (name for name in sources if find_secret(self._flags.value(name), name))
+            culprit = next(holders, sources[0] if sources else key)
+            fix = "Have your code read it from a variable, and name that in the recipe's env.secrets"
+            self._flags.refuse(culprit, f"it contains {secret}, and a recipe is stored with the run. {fix}")
         elif value is not None:
             given = tuple(name for name in dict.fromkeys(sources) if name in self._flags.given)
             self._settings[key] = _Setting(value, given, why)

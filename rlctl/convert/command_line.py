@@ -11,6 +11,7 @@ MAX_ARGUMENTS = 2000
 _MAX_CHARACTERS = 2**18
 _PYTHON = re.compile(r"(.*/)?python[\d.]*")
 _STOP_FLAG = re.compile(r"--(rollout-stop|stop_words)(=|$)")
+_QUOTED_OR_COMMENT = re.compile(r"""('[^']*+'?|"(?:\\.|[^"\\])*+"?|\\.)|(?<!\S)#[^\n]*""", re.DOTALL)
 _SCRIPT_ARGUMENTS = ("$@", "${@}", "$*")
 
 
@@ -33,10 +34,28 @@ def split_command(arguments: Sequence[str], flags: Flags) -> list[str]:
             f"In a copy of your script, put `rlctl {place}` in front of the command that starts the trainer."
         )
         raise BadInput(place, "it takes the trainer's arguments, and neither reads nor runs a script", fix)
+    return without_script_arguments(words, flags)
+
+
+def without_script_arguments(words: Sequence[str], flags: Flags) -> list[str]:
     for word in set(words).intersection(_SCRIPT_ARGUMENTS):
         flags.given[word] = Flag(None)
         flags.skip("it stands for a script's own arguments. If it was given any, add them", word)
     return [word for word in words if word not in _SCRIPT_ARGUMENTS]
+
+
+def split_options(words: Sequence[str], flags: Flags) -> list[tuple[str, list[str]]]:
+    """Return each option with its values. As in argparse, an option takes the words up to the next option."""
+    options: list[tuple[str, list[str]]] = []
+    for word in words:
+        name, equals, value = word.partition("=")
+        if word.startswith("--"):
+            options.append((name, [value] if equals else []))
+        elif options and not word.endswith("[@]}"):
+            options[-1][1].append(word)
+        else:
+            flags.refuse(name, "this is not a flag. If it is a variable, write out its value")
+    return options
 
 
 def trainer_arguments(arguments: Sequence[str], flags: Flags, program: str) -> list[str]:
@@ -53,7 +72,9 @@ def trainer_arguments(arguments: Sequence[str], flags: Flags, program: str) -> l
 
 
 def _split(line: str) -> list[str]:
-    return shlex.split(re.sub(r"(?<=\s)\\\r?\n", "", line), comments=True)
+    """Split a line as the shell does. `shlex` would also start a comment at a `#` inside a word."""
+    line = _QUOTED_OR_COMMENT.sub(lambda match: match[1] or "", re.sub(r"(?<=\s)\\\r?\n", "", line))
+    return shlex.split(line)
 
 
 def _without_line_ends(words: Sequence[str]) -> list[str]:

@@ -1,4 +1,4 @@
-"""Conversion rules and reasons that verl and Miles share."""
+"""Conversion rules and reasons that several converters share."""
 
 import math
 import re
@@ -7,7 +7,8 @@ from collections.abc import Iterable, Mapping
 from rlctl.config.schema.metrics import RESERVED_SET_NAMES
 from rlctl.config.validate.engine_rules import is_managed_argument
 from rlctl.convert.builder import RecipeBuilder
-from rlctl.convert.flags import Flags
+from rlctl.convert.flags import Flags, is_unexpanded
+from rlctl.convert.secrets import is_secret_key
 
 UNLIMITED = 1_000_000
 """Stands in for a limit or an interval that the other trainer lacks and a recipe requires."""
@@ -30,6 +31,9 @@ _SAMPLING_ARGUMENTS = (
 
 
 def set_run_name(flags: Flags, recipe: RecipeBuilder, flag: str) -> None:
+    if flag in flags.given and is_unexpanded(flags.given[flag].value):
+        flags.skip("only the shell knows its value, so rlctl names the run", flag)
+        return
     name = re.sub(r"[^\w.+-]+", "-", flags.text(flag, ""), flags=re.ASCII).strip(".+-")[:64]
     recipe.set("name", name or None, flag)
 
@@ -55,7 +59,12 @@ def set_truncation(flags: Flags, recipe: RecipeBuilder, top_p: str, top_k: str, 
         recipe.copy("rollout.top_p", flags.number, top_p)
     if flags.integer(top_k, -1) > 0:
         recipe.copy("rollout.top_k", flags.integer, top_k)
-    if recipe.get("rollout.top_p") or recipe.get("rollout.top_k"):
+    note_truncation(recipe, their_scoring)
+
+
+def note_truncation(recipe: RecipeBuilder, their_scoring: str) -> None:
+    is_top_p = recipe.get("rollout.top_p") not in (None, 1)
+    if is_top_p or recipe.get("rollout.top_k") or recipe.get("rollout.min_p"):
         recipe.differs(
             "with the native sampler or vLLM, the trainer scores each token under the truncated "
             f"distribution, and with SGLang under the full distribution. {their_scoring}"
@@ -105,7 +114,10 @@ def set_device_pool(recipe: RecipeBuilder, table: str, devices: int, *sources: s
 
 
 def drop_managed_argument(flags: Flags, argument: str, *sources: str) -> bool:
-    """Skip or refuse an inference server's argument if rlctl sets it, and return whether rlctl does."""
+    """Skip or refuse a server's argument that is rlctl's own or secret, and return whether it is."""
+    if is_secret_key(argument):
+        flags.skip("a recipe holds no secret. rlctl forwards HF_TOKEN from the shell that submits", *sources)
+        return True
     if not is_managed_argument(argument):
         return False
     flags.skip("rlctl sets it itself", *sources)

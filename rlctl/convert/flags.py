@@ -58,7 +58,7 @@ class Flags:
     def value(self, name: str) -> Any:
         self.read.add(name)
         value = self.given[name].value if name in self.given else None
-        if any(_VARIABLE.search(text) for text in _texts_in(value)):
+        if is_unexpanded(value):
             self.refuse(name, "it contains an unexpanded variable. Write out its value")
             return None
         return value
@@ -136,6 +136,11 @@ class Flags:
         elif value is not None:
             self.refuse(name, f"it takes {wanted}")
         return default
+
+
+def is_unexpanded(value: Any) -> bool:
+    """Whether a value still has a shell's variable in it."""
+    return any(_VARIABLE.search(text) for text in _texts_in(value))
 
 
 def _texts_in(value: Any) -> Iterator[str]:

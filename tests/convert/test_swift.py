@@ -182,6 +182,15 @@ def test_flags_override_a_file_except_that_of_version_3():
             f"{GRPO} --use_vllm true --vllm_mode server --async_generate true",
             {"rollout.engine": "vllm", "rollout.devices_per_node": 1, "rollout.max_staleness_steps": 1},
         ),
+        (f"{GRPO} --use_vllm true --vllm_server_host host", {"rollout.devices_per_node": 1}),
+        (
+            f"""{GRPO} --use_vllm true --vllm_engine_kwargs '{{"max_model_len": 9000, "block_size": 32}}'""",
+            {"rollout.engine_args": {"block_size": 32}},
+        ),
+        (
+            f"{GRPO} --gradient_accumulation_steps 4 --steps_per_generation 2",
+            {"rollout.prompts_per_step": 4, "train.updates_per_step": None},
+        ),
         (
             f"{GRPO} --use_vllm true --rollout_importance_sampling_mode token_mask",
             {"algorithm.correction": "mask", "algorithm.correction_low": 0, "algorithm.correction_high": 2},

@@ -19,6 +19,7 @@ CHAT = [{"role": "user", "content": "Hi"}]
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     return tmp_path
 
 
@@ -68,6 +69,7 @@ def test_batch_sizes_count_completions_and_max_steps_counts_updates(flags, promp
         ("accelerate launch --config_file cluster.yaml trl/scripts/sft.py", 2, 3),
         ("accelerate launch --config_file=cluster.yaml --num_processes 4 -m trl.scripts.sft", 2, 2),
         ("torchrun --nnodes 3 --nproc-per-node 2 --master_port 29500 sft.py", 3, 2),
+        ("deepspeed --num_nodes 2 --num_gpus 4 sft.py", 2, 4),
         ("python -m trl.scripts.sft", None, 1),
     ],
 )
@@ -77,18 +79,24 @@ def test_the_launcher_gives_the_number_of_processes(start, nodes, devices, folde
     assert_keys(f"{start} {BASE}", expected | {"train.batch_size": 8 * (nodes or 1) * devices})
 
 
+def test_processes_that_share_a_row_count_once_in_the_batch(folder):
+    (folder / "cp.yaml").write_text("num_processes: 8\nparallelism_config: {parallelism_config_cp_size: 4}")
+    assert_keys(f"{SFT} --config_file cp.yaml", {"resources.devices_per_node": 8, "train.batch_size": 16})
+
+
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [
         ("--use_peft", {"lora.rank": 16, "lora.alpha": 32, "lora.targets": ["q_proj", "v_proj"]}),
         (
             "--use_peft --use_rslora --lora_target_modules all-linear",
-            {"lora.alpha": 128, "lora.targets": None},
+            {"lora.alpha": 32, "lora.rslora": True, "lora.targets": None},
         ),
         (
             "--use_peft --load_in_4bit --dtype bfloat16",
             {"model.quantization": "nf4", "train.master_dtype": None},
         ),
+        ('--generation_kwargs {"do_sample":true,"top_k":-1}', {"rollout.top_k": 0}),
         ("--dtype bfloat16", {"model.dtype": "bfloat16", "train.master_dtype": "bfloat16"}),
         ("--bf16 no --no_shuffle_dataset", {"model.dtype": "float32", "data.shuffle": False}),
         ("--warmup-steps=0.1", {"train.warmup_ratio": 0.1, "train.schedule_unit": "update"}),

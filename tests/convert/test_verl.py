@@ -430,3 +430,16 @@ def test_verls_sandbox_tool_becomes_the_interpreter_and_others_stay(tmp_path, en
     (tmp_path / "tools.yaml").write_text(f"tools:\n  - {entry}")
     keys = converted(*TOOLS.split(), f"{TURNS}.tool_config_path={tmp_path / 'tools.yaml'}").keys
     assert among(keys, wanted) == wanted
+
+
+@pytest.mark.parametrize(
+    ("group", "path"), [("reward.reward_model", "model_path"), ("reward_model", "model.path")]
+)
+def test_a_reward_model_replaces_the_scorers_and_the_overlong_penalty(group, path):
+    flags = under(group, f"enable=True {path}=org/judge rollout.name=vllm n_gpus_per_node=1")
+    overlong = "reward.reward_manager.name=dapo", *under(OVERLONG, "enable=True len=9")
+    wanted = {"reward.0.type": "classifier", "reward.0.path": "org/judge", "reward.1.type": None}
+    wanted |= {"algorithm.overlong_buffer_tokens": None}
+    assert among(converted(*flags, *overlong).keys, wanted) == wanted
+    with_function = launches.refused("verl", *GRPO, *flags, "custom_reward_function.path=r.py")
+    assert list(with_function) == [f"{group}.enable"]

@@ -110,3 +110,10 @@ def test_what_would_change_the_result_is_refused_by_name(flags):
 
 def test_veomnis_critic_is_refused_for_its_default_cosine_schedule():
     assert list(launches.refused("verl", *GRPO, VEOMNI, GAE)) == ["critic.optim.lr_scheduler_type"]
+
+
+def test_a_sparse_attentions_indexer_is_refused_only_with_a_loss():
+    group = f"+{ACTOR}.megatron.override_transformer_config"
+    flags = under(group, "dsa_indexer_use_sparse_loss=True dsa_indexer_loss_coeff=0.0")
+    assert converted(*flags).keys == converted().keys
+    assert len(launches.refused("verl", *GRPO, *flags, f"{group}.dsa_indexer_loss_coeff=0.1")) == 1

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from rlctl.convert import common
 from rlctl.convert.builder import Conversion, RecipeBuilder
-from rlctl.convert.command_line import number_or_text, trainer_arguments
+from rlctl.convert.command_line import number_or_text, split_options, trainer_arguments
 from rlctl.convert.flags import Flag, Flags
 from rlctl.convert.miles import algorithm, eval_and_logging, resources, training, unmapped
 
@@ -26,17 +26,8 @@ def convert(arguments: Sequence[str]) -> Conversion:
 
 
 def _read_options(words: Sequence[str], flags: Flags) -> None:
-    """Parse options as argparse does: a flag takes the words up to the next flag, and its last use wins."""
-    options: list[tuple[str, list[str]]] = []
-    for word in words:
-        if word.startswith("--"):
-            name, equals, value = word.partition("=")
-            options.append((name, [value] if equals else []))
-        elif options and not word.endswith("[@]}"):
-            options[-1][1].append(word)
-        else:
-            flags.refuse(word, "this is not a flag. If it is a variable, write out its value")
-    for name, values in options:
+    """Add the options to `flags`. An option's last use wins."""
+    for name, values in split_options(words, flags):
         if name.removeprefix("--no-") in _NEGATABLE and not values:
             flags.given[name.replace("no-", "", 1)] = Flag(False)
         elif len(values) == 1:

@@ -4,8 +4,8 @@ from rlctl.convert import common
 from rlctl.convert.builder import RecipeBuilder
 from rlctl.convert.swift import distillation, model
 from rlctl.convert.swift.launch import Launch
+from rlctl.convert.training_arguments import adapters, losses
 from rlctl.convert.training_arguments.arguments import Arguments
-from rlctl.convert.trl.policy_gradient import set_clipping
 
 _ESTIMATOR, _SCALE = "--advantage_estimator", "--scale_rewards"
 # For each estimator, rlctl's name for it under each --scale_rewards. ms-swift's default comes first.
@@ -14,14 +14,6 @@ _ESTIMATORS = {
     "rloo": {"none": "rloo"},
     "reinforce_plus_plus": {"batch": "reinforce++_baseline", "group": "grpo", "none": "dr_grpo"},
 }
-_AGGREGATIONS = {
-    "grpo": "sequence_mean",
-    "bnpo": "token_mean",
-    "dapo": "token_mean",
-    "cispo": "token_mean",
-    "dr_grpo": "constant",
-}
-_STD_EPSILON = 1e-4
 _GRPO_FIXED: tuple[tuple[str, object, str], ...] = (
     ("--top_entropy_quantile", 1, "rlctl trains on every token"),
     ("--off_policy_sequence_mask_delta", None, "rlctl has no such mask"),
@@ -32,7 +24,6 @@ _GRPO_FIXED: tuple[tuple[str, object, str], ...] = (
 _DPO_FIXED = (
     ("--label_smoothing", 0, "rlctl's DPO has no label smoothing"),
     ("--rpo_alpha", 0, "rlctl's DPO has no SFT term"),
-    ("--ld_alpha", 1, "rlctl's DPO weights all tokens alike"),
 )
 
 
@@ -54,17 +45,11 @@ def convert(flags: Arguments, recipe: RecipeBuilder, launch: Launch) -> None:
         common.check_unmapped(flags, _GRPO_FIXED, {})
         distillation.teacher_advantage(flags, recipe)
     has_dropout = launch.kind in ("sft", "grpo")  # the other trainers turn it off
-    if has_dropout and model.uses_lora(flags) and (dropout := flags.number("--lora_dropout", 0.05)):
-        recipe.differs(f"there is no dropout, whereas ms-swift's adapter has {dropout}.")
-    flags.skip("rlctl trains with no dropout", "--lora_dropout")
+    adapters.note_dropout(flags, recipe, is_applied=has_dropout and model.uses_lora(flags))
 
 
 def _dpo(flags: Arguments, recipe: RecipeBuilder) -> None:
-    recipe.copy("algorithm.beta", flags.number, "--beta", 0.1)
-    if flags.texts("--loss_type") not in ([], ["sigmoid"]):
-        flags.refuse("--loss_type", "rlctl's DPO has only the sigmoid loss")
-    if flags.numbers("--loss_weights") not in ([], [1]):
-        flags.refuse("--loss_weights", "rlctl's DPO has one loss, of weight 1")
+    losses.set_dpo_loss(flags, recipe)
     common.check_unmapped(flags, _DPO_FIXED, {})
     _reference(flags)
 
@@ -84,7 +69,7 @@ def _advantages(flags: Arguments, recipe: RecipeBuilder) -> None:
     estimator = flags.choice(_SCALE, next(iter(scalings)), scalings)
     recipe.set("algorithm.estimator", estimator, _ESTIMATOR, _SCALE)
     if estimator not in ("dr_grpo", "rloo"):
-        recipe.set("algorithm.std_epsilon", _STD_EPSILON)
+        recipe.set("algorithm.std_epsilon", losses.STD_EPSILON)
     if flags.boolean("--overlong_filter", False):
         recipe.set("algorithm.mask_truncated", True, "--overlong_filter")
     # ms-swift samples once more than it looks at.
@@ -98,20 +83,13 @@ def _advantages(flags: Arguments, recipe: RecipeBuilder) -> None:
 
 
 def _policy_loss(flags: Arguments, recipe: RecipeBuilder) -> None:
-    recipe.copy_choice("algorithm.aggregation", "--loss_type", "grpo", _AGGREGATIONS)
+    recipe.copy_choice("algorithm.aggregation", "--loss_type", "grpo", losses.AGGREGATIONS)
     loss_type = flags.text("--loss_type", "grpo")
-    if loss_type == "bnpo":
-        recipe.differs("the loss is a mean over an update's tokens, and not over each micro-batch's.")
-    elif loss_type in ("dapo", "cispo") and recipe.get("train.updates_per_step") > 1:
+    if loss_type in ("dapo", "cispo") and recipe.get("train.updates_per_step"):
         recipe.differs("the loss is divided by an update's tokens, and not by the whole step's.")
-    level = "--importance_sampling_level"
-    loss = flags.choice(level, "token", {"token": "clip", "sequence": "gspo", "sequence_token": "gspo"})
     if loss_type == "cispo":
         flags.require("--epsilon_high", "for cispo it caps the ratio itself, and the default is below 1")
-        if loss != "clip":
-            flags.refuse(level, "rlctl's cispo has a ratio for each token")
-    recipe.set("algorithm.loss", "cispo" if loss_type == "cispo" else loss, "--loss_type", level)
-    set_clipping(flags, recipe)  # ms-swift's trainer extends TRL's
+    losses.set_policy_loss(flags, recipe, loss_type)
 
 
 def _kl(flags: Arguments, recipe: RecipeBuilder) -> None:

@@ -4,6 +4,7 @@ from rlctl.convert import common
 from rlctl.convert.builder import RecipeBuilder
 from rlctl.convert.swift import hubs
 from rlctl.convert.training_arguments.arguments import Arguments
+from rlctl.convert.training_arguments.losses import MICRO_BATCH_MEAN
 
 _TEACHER = "--teacher_model"
 _NO_LIMIT = 1e30
@@ -28,7 +29,7 @@ def gkd(flags: Arguments, recipe: RecipeBuilder) -> None:
     is_single = flags.count("--per_device_train_batch_size", 1) == 1
     recipe.set("algorithm.aggregation", "sequence_mean" if is_single else "token_mean")
     if not is_single:
-        recipe.differs("the loss is a mean over an update's tokens, and not over each micro-batch's.")
+        recipe.differs(MICRO_BATCH_MEAN)
     if flags.value("--teacher_model_server") is None:
         flags.require(_TEACHER, 'it is required. For self-distillation, see the algorithm "sdpo"')
     _teacher(flags, recipe)

@@ -1,15 +1,12 @@
 """Reads the command that starts ms-swift: its flags, its file, and how many processes it starts."""
 
-import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rlctl.convert.command_line import MAX_ARGUMENTS, split_command
-from rlctl.convert.flags import Flag
-from rlctl.convert.swift import script
-from rlctl.convert.swift.script import Command
-from rlctl.convert.training_arguments.arguments import Arguments, read_text, read_yaml
+from rlctl.convert.shell import Command
+from rlctl.convert.training_arguments import commands
+from rlctl.convert.training_arguments.arguments import Arguments, read_yaml
 from rlctl.errors import BadInput
 
 _PLACE = "convert swift"
@@ -27,7 +24,6 @@ class Launch:
     processes_per_node: int
     server: Arguments | None
     """The flags of the script's `swift rollout`."""
-    has_source_or_cd: bool
 
     @property
     def processes(self) -> int:
@@ -40,41 +36,24 @@ class Launch:
 
 def read(arguments: Sequence[str], flags: Arguments) -> Launch:
     """Fill `flags` from a command's words, from a script's text, or from a script's file."""
-    name, commands = _commands(arguments, flags)
-    trainers = [command for command in commands if _subcommand(command)[0] in _TRAINERS]
-    if not trainers and commands and commands[0].words[0].startswith("--"):
-        trainers = commands[:1]
-    if not trainers and len(commands) == 1 and commands[0].words[0].endswith(_CONFIG_SUFFIXES):
-        trainers = commands
+    script = commands.read_script(arguments, flags)
+    trainers = script.find(lambda command: _subcommand(command)[0] in _TRAINERS)
+    if not trainers and script.commands:  # the flags or the file alone
+        first = script.commands[0].words[0]
+        is_file = len(script.commands) == 1 and first.endswith(_CONFIG_SUFFIXES)
+        trainers = script.commands[:1] if is_file or first.startswith("--") else []
     if len(trainers) != 1:
         cause = f"it has {len(trainers)} commands that are `swift rlhf` or `swift sft`"
-        raise BadInput(name, cause, "Give one of them. ms-swift's other commands are not converted.")
+        raise BadInput(script.name, cause, "Give one of them. ms-swift's other commands are not converted.")
     (trainer,) = trainers
-    for command in commands[commands.index(trainer) + 1 :][:1]:
-        if command.words[0].startswith("--"):
-            cause = "the shell ends the command before these flags, so ms-swift never gets them"
-            fix = "End the command's lines with a backslash, and put no comment between them."
-            raise BadInput(f"{name}, line {command.line}", cause, fix)
+    script.require_whole(trainer, flags.tool)
     _add_flags(trainer, flags)
     server = None
-    for command in commands:
-        if _subcommand(command)[0] == "rollout":
-            server = Arguments(flags.tool, {})
-            _add_flags(command, server)
+    for command in script.find(lambda command: _subcommand(command)[0] == "rollout"):
+        server = Arguments(flags.tool, {}, command="swift")
+        _add_flags(command, server)
     kind = _kind(_subcommand(trainer)[0], flags)
-    has_source_or_cd = any(command.words[0] in ("source", ".", "cd") for command in commands)
-    return Launch(kind, _count(flags, "NNODES"), _count(flags, "NPROC_PER_NODE"), server, has_source_or_cd)
-
-
-def _commands(arguments: Sequence[str], flags: Arguments) -> tuple[str, list[Command]]:
-    """Return the input's name in errors, and its commands."""
-    if len(arguments) != 1 or len(arguments[0]) > script.MAX_CHARACTERS:
-        words = split_command(arguments, flags)
-        return _PLACE, [Command(words, dict(os.environ))] if words else []
-    name, text = _PLACE, arguments[0]
-    if "\n" not in text and text.endswith((".sh", ".bash", ".slurm", ".sbatch")):
-        name, text = text, read_text(text)
-    return name, script.commands(text, name, os.environ)
+    return Launch(kind, _count(flags, "NNODES"), _count(flags, "NPROC_PER_NODE"), server)
 
 
 def _subcommand(command: Command) -> tuple[str, int]:
@@ -82,8 +61,6 @@ def _subcommand(command: Command) -> tuple[str, int]:
     words = command.words
     if words[0] in _TRAINERS:
         return words[0], 1
-    if words[0] in ("echo", "printf"):
-        return "", 0
     for index, word in enumerate(words):
         if word.rpartition("/")[2] == "swift" and words[index + 1 : index + 2] in (
             ["rlhf"],
@@ -98,16 +75,8 @@ def _subcommand(command: Command) -> tuple[str, int]:
 
 def _add_flags(command: Command, flags: Arguments) -> None:
     start = _subcommand(command)[1]
-    flags.environment = command.environment | _launcher_variables(command.words[:start], flags)
-    words = [word for word in command.words[start:] if word not in ("$@", "${@}", "$*")]
-    if len(words) > MAX_ARGUMENTS:
-        raise BadInput(_PLACE, f"the limit is {MAX_ARGUMENTS:,} arguments", "Give only the flags.")
-    if len(words) < len(command.words) - start:
-        flags.given["$@"] = Flag(None)
-        flags.skip("it stands for a script's own arguments. If it was given any, add them", "$@")
-    for before, word in zip(["", *words], words, strict=False):
-        if word.startswith("${") and word.endswith("}") and not before.startswith("--"):
-            flags.refuse(word, "it may hold further flags. Write out its value")
+    _add_launcher_options(commands.add_variables(command, start, flags), flags)
+    words = commands.trainer_words(command, start, flags)
     path = words.pop(0) if words and words[0].endswith(_CONFIG_SUFFIXES) else None
     flags.add_options(words)
     flags.skip("its keys are converted as flags", "--config")
@@ -123,16 +92,14 @@ def _add_flags(command: Command, flags: Arguments) -> None:
         flags.add_defaults(table)
 
 
-def _launcher_variables(words: Sequence[str], flags: Arguments) -> dict[str, str]:
-    """Return the variables that the words in front of ms-swift set, with torchrun's options as ms-swift's."""
-    variables = {match[1]: match[3] for word in words if (match := script.ASSIGNMENT.fullmatch(word))}
+def _add_launcher_options(words: Sequence[str], flags: Arguments) -> None:
+    """Turn torchrun's options into ms-swift's variables."""
     for word, following in zip(words, [*words[1:], ""], strict=False):
         option, _, value = word.partition("=")
         if name := _LAUNCHER_OPTIONS.get(f"--{option[2:].replace('-', '_')}"):
-            variables[name] = value or following
+            flags.environment[name] = value or following
         elif word in ("accelerate", "deepspeed"):
             flags.refuse(word, "the batch size depends on its processes. Give NPROC_PER_NODE and `swift`")
-    return variables
 
 
 def _count(flags: Arguments, variable: str) -> int:
@@ -151,10 +118,3 @@ def _kind(subcommand: str, flags: Arguments) -> str:
         flags.allow_only("--rlhf_type", None, "`swift sft` has no such flag. Use `swift rlhf`")
         return "sft"
     return flags.choice("--rlhf_type", "dpo", {kind: kind for kind in ("grpo", "dpo", "gkd")})
-
-
-def visible_devices(flags: Arguments) -> int:
-    """Return the number of devices that the command's variables list, or 0."""
-    variables = flags.environment
-    listed = variables.get("CUDA_VISIBLE_DEVICES") or variables.get("ASCEND_RT_VISIBLE_DEVICES", "")
-    return len(listed.split(",")) if re.fullmatch(r"\w[\w,-]*", listed) else 0

@@ -4,10 +4,11 @@ from rlctl.convert import common
 from rlctl.convert.builder import RecipeBuilder
 from rlctl.convert.swift import hubs
 from rlctl.convert.swift.unmapped import ALL_WEIGHTS
+from rlctl.convert.training_arguments import adapters
 from rlctl.convert.training_arguments.arguments import Arguments
 
 _DTYPES = {"bfloat16": "bfloat16", "float16": "bfloat16", "float32": "float32"}
-_NEW_ADAPTER = ("--lora_rank", "--lora_alpha", "--target_modules", "--use_rslora")
+_NEW_ADAPTER = ("--lora_rank", "--lora_alpha", "--target_modules", "--use_rslora", "--use_dora")
 _ALL_TARGETS = "rlctl adapts linear layers by the ends of their names. Give --target_modules"
 _PLAIN_LORA: tuple[tuple[str, object, str], ...] = (
     ("--target_regex", None, _ALL_TARGETS),
@@ -15,7 +16,6 @@ _PLAIN_LORA: tuple[tuple[str, object, str], ...] = (
     ("--modules_to_save", [], "rlctl trains only the adapter"),
     ("--lora_bias", "none", "rlctl trains only the adapter"),
     ("--lorap_lr_ratio", None, "rlctl has one learning rate"),
-    ("--use_dora", False, "rlctl has no DoRA"),
 )
 _NOTHING_FROZEN: tuple[tuple[str, object, str], ...] = (
     ("--freeze_parameters", [], ALL_WEIGHTS),
@@ -38,24 +38,26 @@ def _tuner_flag(flags: Arguments) -> str:
 
 
 def convert(flags: Arguments, recipe: RecipeBuilder) -> None:
-    adapters = flags.texts("--adapters")
-    if len(adapters) > 1 or (adapters and not uses_lora(flags)):
+    starts = flags.texts("--adapters")
+    if len(starts) > 1 or (starts and not uses_lora(flags)):
         flags.refuse("--adapters", "rlctl trains one adapter further. Merge the others into the model")
-    if adapters:
-        hubs.set_model(flags, recipe, "model.path", "--adapters", adapters[0])
+    if starts:
+        hubs.set_model(flags, recipe, "model.path", "--adapters", starts[0])
         hubs.set_model(flags, recipe, "model.base", "--model", flags.text("--model", None))
         flags.allow_only("--model_revision", None, "with an adapter, give the base model's folder instead")
     else:
         flags.require("--model")
         hubs.set_model(flags, recipe, "model.path", "--model", flags.text("--model", None))
         hubs.set_revision(flags, recipe, "model.revision", "--model_revision")
+    if flags.value("--max_model_len") is not None:
+        recipe.differs("if the model has RoPE scaling, its factor is kept, and not set from --max_model_len.")
     if flags.value("--torch_dtype") is not None:
         recipe.copy_choice("model.dtype", "--torch_dtype", "bfloat16", _DTYPES)
     if flags.text("--torch_dtype", "") == "float16":
         recipe.differs("rlctl computes in bfloat16 in place of float16.")
     _quantization(flags, recipe)
     if uses_lora(flags):
-        _lora(flags, recipe, is_new=not adapters)
+        _lora(flags, recipe, is_new=not starts)
     else:
         common.check_unmapped(flags, _NOTHING_FROZEN, {})
         lora_flags = (name for name, _, _ in _PLAIN_LORA)
@@ -67,9 +69,7 @@ def _lora(flags: Arguments, recipe: RecipeBuilder, *, is_new: bool) -> None:
     if not is_new:
         flags.skip("the adapter has its own shape", *_NEW_ADAPTER, *(name for name, _, _ in _PLAIN_LORA))
         return
-    recipe.set("lora.rank", flags.count("--lora_rank", 8), _tuner_flag(flags), "--lora_rank")
-    recipe.copy("lora.alpha", flags.number, "--lora_alpha", 32)
-    recipe.copy("lora.rslora", flags.boolean, "--use_rslora")
+    adapters.set_lora(flags, recipe, _tuner_flag(flags), "--lora_rank", 8)
     targets = flags.texts("--target_modules")
     if targets in ([], ["all-linear"]):
         flags.skip("rlctl adapts every linear layer by default", "--target_modules")
@@ -89,7 +89,7 @@ def _quantization(flags: Arguments, recipe: RecipeBuilder) -> None:
     flags.allow_only("--quant_method", "bnb", "rlctl quantizes only with bitsandbytes")
     flags.require("--quant_bits")
     quantization = flags.choice("--quant_bits", "4", {"4": "nf4", "8": "int8"})
-    recipe.set("model.quantization", quantization, "--quant_method", "--quant_bits")
-    if quantization == "nf4":
-        flags.allow_only("--bnb_4bit_quant_type", "nf4", "rlctl's only 4-bit type is nf4")
-    flags.skip("rlctl chooses how the quantized weights are stored and multiplied", "--bnb_4bit_*")
+    is_double = flags.boolean("--bnb_4bit_use_double_quant", True)
+    adapters.set_quantization(
+        flags, recipe, quantization, "--quant_method", "--quant_bits", is_double=is_double
+    )

@@ -14,7 +14,7 @@ from rlctl.convert.swift import (
     rewards,
     unmapped,
 )
-from rlctl.convert.training_arguments import eval_and_logging, training
+from rlctl.convert.training_arguments import eval_and_logging, training, variables
 from rlctl.convert.training_arguments.arguments import Arguments
 
 _DEFAULTS = {"--lr_scheduler_type": "cosine", "--weight_decay": 0.1, "--adam_beta2": 0.95}
@@ -24,8 +24,7 @@ def convert(arguments: Sequence[str]) -> Conversion:
     flags = Arguments("ms-swift", _DEFAULTS, command="swift")
     started = launch.read(arguments, flags)
     recipe = RecipeBuilder(flags)
-    if started.has_source_or_cd:
-        recipe.differs("`source` and `cd` are not followed. Check the paths and the number of processes.")
+    variables.convert(flags, recipe)
     # The order matters, because a step reads the keys that earlier steps have set.
     model.convert(flags, recipe)
     _dependent_defaults(flags)

@@ -3,8 +3,9 @@
 from rlctl.convert import common
 from rlctl.convert.builder import RecipeBuilder
 from rlctl.convert.flags import Flag
-from rlctl.convert.swift.launch import Launch, visible_devices
+from rlctl.convert.swift.launch import Launch
 from rlctl.convert.swift.unmapped import CUSTOM_CODE
+from rlctl.convert.training_arguments import generation
 from rlctl.convert.training_arguments.arguments import Arguments
 
 _OFFLOADED = {"zero2_offload": ["optimizer"], "zero3_offload": ["parameters", "optimizer"]}
@@ -31,20 +32,22 @@ def convert(flags: Arguments, recipe: RecipeBuilder, launch: Launch) -> None:
         common.check_unmapped(flags, _FIXED, {})
     if not uses_vllm:
         flags.skip("vLLM is not used", "--use_vllm", "--vllm_*", "--async_generate")
-    elif flags.choice("--vllm_mode", "colocate", {"colocate": False, "server": True}):
+    elif flags.choice("--vllm_mode", _default_mode(flags), {"colocate": False, "server": True}):
         _server(flags, recipe, launch.server)
     else:
         flags.allow_only("--async_generate", False, "it needs --vllm_mode server")
         _vllm(flags, recipe, flags)
-    is_truncated = recipe.get("rollout.top_p") not in (None, 1) or recipe.get("rollout.top_k")
-    if (is_truncated or recipe.get("rollout.min_p")) and not recipe.get("rollout.engine"):
-        recipe.differs("a token is trained under the truncated distribution that it was sampled from.")
+
+
+def _default_mode(flags: Arguments) -> str:
+    """Return the mode of ms-swift 3, in which a server's address is enough. Version 4 has no default."""
+    return "server" if {"--vllm_server_host", "--vllm_server_base_url"} & flags.given.keys() else "colocate"
 
 
 def _devices(flags: Arguments, recipe: RecipeBuilder, launch: Launch, *, uses_vllm: bool) -> None:
     if launch.nodes > 1:
         recipe.set("resources.nodes", launch.nodes, why="NNODES")
-    visible = visible_devices(flags)
+    visible = flags.visible_devices()
     if visible > launch.processes_per_node and not visible % launch.processes_per_node and not uses_vllm:
         why = "ms-swift spreads the model over all visible devices"
         recipe.set("resources.devices_per_node", visible, why=why)
@@ -85,6 +88,7 @@ def _tensor_parallel_flag(flags: Arguments) -> str:
 
 def _vllm(flags: Arguments, recipe: RecipeBuilder, engine: Arguments) -> None:
     """Convert vLLM's settings. `engine` is the trainer's flags, or the server's."""
+    generation.note_context_limit(engine, recipe, "--vllm_max_model_len")
     if recipe.get("model.quantization"):
         flags.skip("only the native sampler has the trainer's quantized weights", "--use_vllm", "--vllm_*")
         return
@@ -99,6 +103,10 @@ def _vllm(flags: Arguments, recipe: RecipeBuilder, engine: Arguments) -> None:
     if engine.boolean("--vllm_enable_expert_parallel", False):
         size = recipe.get("rollout.tensor_parallel")
         recipe.set("rollout.expert_parallel", size, "--vllm_enable_expert_parallel", why=why)
-    recipe.set(
-        "rollout.engine_args", engine.mapping("--vllm_engine_kwargs") or None, "--vllm_engine_kwargs", why=why
-    )
+    flag = "--vllm_engine_kwargs"
+    arguments = {
+        name: value
+        for name, value in engine.mapping(flag).items()
+        if not common.drop_managed_argument(engine, name, flag)
+    }
+    recipe.set("rollout.engine_args", arguments or None, flag, why=why)

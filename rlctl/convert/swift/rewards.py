@@ -2,7 +2,7 @@
 
 import ast
 import warnings
-from typing import Any, get_args
+from typing import get_args
 
 from rlctl.convert import common
 from rlctl.convert.builder import RecipeBuilder
@@ -10,10 +10,11 @@ from rlctl.convert.swift import hubs
 from rlctl.convert.swift.launch import Launch
 from rlctl.convert.swift.unmapped import CUSTOM_CODE
 from rlctl.convert.training_arguments.arguments import Arguments, read_text
+from rlctl.convert.training_arguments.rewards import set_reward, set_weights
 from rlctl.errors import BadInput
 from rlctl.rewards.swift_builtin import OPTIONS, SwiftFunction
 
-_FUNCTIONS, _MODELS, _WEIGHTS = "--reward_funcs", "--reward_model", "--reward_weights"
+_FUNCTIONS, _MODELS = "--reward_funcs", "--reward_model"
 _PLUGINS = "--external_plugins"
 _BUILT_IN = get_args(SwiftFunction)
 
@@ -25,25 +26,17 @@ def convert(flags: Arguments, recipe: RecipeBuilder, launch: Launch) -> None:
     functions, models = flags.texts(_FUNCTIONS), flags.texts(_MODELS)
     if not (functions or models or flags.value("--teacher_model")):
         flags.refuse(_FUNCTIONS, "it is required")
-    weights = flags.numbers(_WEIGHTS)
-    if weights and len(weights) != len(functions) + len(models):
-        flags.refuse(_WEIGHTS, "it needs a weight for each reward function, and then for each reward model")
-        weights = []
     files, classes = _read_plugins(flags)
     missing = [name for name in functions if name not in files and (name in classes or name not in _BUILT_IN)]
     for index, name in enumerate([*functions, *models]):
-        table = f"reward.{index}"
         if index >= len(functions):
-            _reward_model(flags, recipe, table, name)
+            _reward_model(flags, recipe, index, name)
         elif name in files:
             keys = {"type": "python", "name": name, "path": files[name], "function": name}
-            _set_keys(recipe, table, keys, _FUNCTIONS, _PLUGINS)
-            recipe.set(
-                f"{table}.timeout_seconds", common.USER_CODE_TIMEOUT_SECONDS, why="ms-swift has no limit"
-            )
+            set_reward(flags, recipe, index, keys, _FUNCTIONS, _PLUGINS)
         else:
-            _built_in(flags, recipe, table, name)
-        recipe.set(f"{table}.weight", weights[index] if weights else None, _WEIGHTS)
+            _built_in(flags, recipe, index, name)
+    set_weights(flags, recipe, len(functions) + len(models))
     if missing:
         flags.refuse(
             _FUNCTIONS,
@@ -56,27 +49,20 @@ def convert(flags: Arguments, recipe: RecipeBuilder, launch: Launch) -> None:
     flags.skip("no reward function is defined in it", _PLUGINS)
 
 
-def _set_keys(recipe: RecipeBuilder, table: str, keys: dict[str, Any], *sources: str) -> None:
-    for key, value in keys.items():
-        recipe.set(f"{table}.{key}", value, *sources)
-
-
-def _built_in(flags: Arguments, recipe: RecipeBuilder, table: str, name: str) -> None:
-    _set_keys(recipe, table, {"type": "swift", "name": name, "function": name}, _FUNCTIONS)
+def _built_in(flags: Arguments, recipe: RecipeBuilder, index: int, name: str) -> None:
+    set_reward(flags, recipe, index, {"type": "swift", "name": name, "function": name}, _FUNCTIONS)
     names = [f"--{option}" for option in OPTIONS.get(name, ())]
     options = {flag[2:]: flags.value(flag) for flag in names if flags.number(flag, None) is not None}
-    recipe.set(f"{table}.options", options or None, *names)
+    recipe.set(f"reward.{index}.options", options or None, *names)
     if name == "soft_overlong":
         flags.require("--soft_cache_length", "soft_overlong needs it")
     if name in ("accuracy", "cosine") and not recipe.get("data.answer_key"):
         recipe.set("data.answer_key", "solution", why=f"the column that {name} reads")
 
 
-def _reward_model(flags: Arguments, recipe: RecipeBuilder, table: str, name: str) -> None:
-    _set_keys(
-        recipe, table, {"type": "classifier", "name": f"model-{table.removeprefix('reward.')}"}, _MODELS
-    )
-    hubs.set_model(flags, recipe, f"{table}.path", _MODELS, name)
+def _reward_model(flags: Arguments, recipe: RecipeBuilder, index: int, name: str) -> None:
+    set_reward(flags, recipe, index, {"type": "classifier", "name": f"model-{index}"}, _MODELS)
+    hubs.set_model(flags, recipe, f"reward.{index}.path", _MODELS, name)
     if set(flags.texts("--reward_model_plugin")) - {"default"}:
         flags.refuse("--reward_model_plugin", "rlctl takes a classifier's logit. See the reward `judge`")
     common.check_unmapped(

@@ -55,7 +55,7 @@ _UNNEEDED = {
         --device_map --max_memory --max_model_len --sleep_level --move_model_batches --offload_model
         --offload_optimizer --offload_teacher_model --gc_collect_after_offload --enable_flattened_weight_sync
         --ds3_gather_for_generation --vllm_* --num_infer_workers --tensor_parallel_size --mini_batch_size
-        --use_lmdeploy --lmdeploy_* --sortish_sampler --is_binary_loss_scale""",
+        --use_lmdeploy --lmdeploy_* --is_binary_loss_scale""",
     "rlctl has its own kernels": """
         --attn_impl --experts_impl --tuner_backend --use_swift_lora --enable_npu_model_patch --lora_dtype""",
     common.FSDP_ONLY: """

@@ -3,13 +3,14 @@
 import itertools
 import json
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from rlctl.convert.command_line import MAX_ARGUMENTS, number_or_text
+from rlctl.convert.command_line import MAX_ARGUMENTS, number_or_text, split_options
 from rlctl.convert.flags import MAX_DEPTH, Flag, Flags, T
 from rlctl.errors import BadInput
 from rlctl.text import utf8
@@ -48,20 +49,16 @@ class Arguments(Flags):
         super().__init__(tool, command)
         self.defaults = {**_TRANSFORMERS_DEFAULTS, **defaults}
         self.environment: dict[str, str] = {}
-        """The variables that the command or its file sets."""
+        """The variables that the command or its file sets, and those inherited that concern the launch."""
+        self.exported: frozenset[str] = frozenset()
+        """The names of the variables that the script exports."""
+        self.has_unread_commands = False
+        """Whether the script has a command, such as `source`, that may change variables or paths."""
 
     def add_options(self, words: Sequence[str]) -> None:
-        """Parse options: a flag takes the words up to the next flag, and its last use wins."""
-        options: list[tuple[str, list[str]]] = []
-        for word in words:
-            if word.startswith("--"):
-                name, equals, value = word.partition("=")
-                options.append((f"--{name[2:].replace('-', '_')}", [value] if equals else []))
-            elif options and not word.endswith("[@]}"):
-                options[-1][1].append(word)
-            else:
-                self.refuse(word, "this is not a flag. If it is a variable, write out its value")
-        for name, values in options:
+        """Add options, in which `-` and `_` are alike. An option's last use wins."""
+        for typed, values in split_options(words, self):
+            name = f"--{typed[2:].replace('-', '_')}"
             if name.startswith("--no_") and not values:
                 self.given[name.replace("no_", "", 1)] = Flag(False)
             else:
@@ -71,6 +68,11 @@ class Arguments(Flags):
         """Add the keys of a file. An option on the command line takes precedence."""
         for key, value in table.items():
             self.given.setdefault(f"--{key}", _flag(value))
+
+    def visible_devices(self) -> int:
+        """Return the number of devices that the command's variables list, or 0."""
+        names = "CUDA_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES"
+        return next(filter(None, (count_devices(self.environment.get(name, "")) for name in names)), 0)
 
     def boolean(self, name: str, default: T) -> bool | T:
         value = self.value(name)
@@ -99,6 +101,11 @@ class Arguments(Flags):
             super().allow_only(name, allowed, why)
         elif self.boolean(name, allowed) != allowed:
             self.refuse(name, why)
+
+
+def count_devices(listed: str) -> int:
+    """Count the devices in a list such as `0,1`, or return 0 if the text is no such list."""
+    return len(listed.split(",")) if listed != "all" and re.fullmatch(r"\w[\w-]*(,[\w-]+)*", listed) else 0
 
 
 def _flag(value: Any) -> Flag:

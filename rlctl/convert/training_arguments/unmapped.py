@@ -4,6 +4,7 @@ from rlctl.convert import common
 from rlctl.convert.builder import RecipeBuilder
 from rlctl.convert.training_arguments.arguments import Arguments
 
+DEEPSPEED_FILE = "DeepSpeed's file is not read. If it has an optimizer or a schedule, set them in [train]."
 _FIXED = (
     ("--optim_args", "", "rlctl's AdamW takes only its betas, its epsilon and a weight decay"),
     ("--label_smoothing_factor", 0, "rlctl has no label smoothing"),
@@ -22,7 +23,7 @@ _UNNEEDED = {
         --eval_use_gather_object --batch_eval_metrics --bf16_full_eval --fp16_full_eval
         --dataloader_num_workers --dataloader_pin_memory --dataloader_persistent_workers
         --dataloader_prefetch_factor --dataloader_multiprocessing_context --dataloader_in_order
-        --length_column_name --group_by_length""",
+        --length_column_name""",
     common.FSDP_ONLY: "--ddp_* --fsdp --fsdp_config --deepspeed --parallelism_config --local_rank",
     common.RUN_KEEPS_LOGS: """
         --logging_* --log_on_each_node --log_level* --disable_tqdm --include_num_input_tokens_seen --project
@@ -53,8 +54,12 @@ def convert(flags: Arguments, recipe: RecipeBuilder) -> None:
     strategy = "--train_sampling_strategy"
     if flags.text(strategy, "") == "sequential":
         recipe.set("data.shuffle", False, strategy)
-    flags.skip("rlctl shuffles the rows, and packs its micro-batches without padding", strategy)
-    if flags.value("--deepspeed"):
-        recipe.differs(
-            "DeepSpeed's file is not read. If it has an optimizer or a schedule, set them in [train]."
-        )
+    by_length = flags.boolean("--group_by_length", False) or flags.boolean("--sortish_sampler", False)
+    if by_length or flags.text(strategy, "") == "group_by_length":
+        recipe.differs("a batch has random rows, and not rows of similar length.")
+    why = "rlctl shuffles the rows, and packs its micro-batches without padding"
+    flags.skip(why, strategy, "--group_by_length", "--sortish_sampler")
+    if not flags.boolean("--average_tokens_across_devices", True):
+        recipe.differs("the loss is a mean over the tokens of all devices, and not over each device's.")
+    if flags.value("--deepspeed") or flags.value("--deepspeed_config_file"):
+        recipe.differs(DEEPSPEED_FILE)

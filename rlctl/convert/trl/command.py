@@ -4,52 +4,53 @@ import re
 from collections.abc import Sequence
 from pathlib import PurePosixPath
 
-from rlctl.convert.command_line import split_command
+from rlctl.convert.training_arguments import commands
 from rlctl.convert.training_arguments.arguments import Arguments, read_yaml
 from rlctl.errors import BadInput
 
 _LEARNING_RATES = {"grpo": 1e-6, "rloo": 1e-6, "sft": 2e-5, "dpo": 1e-6}
-_ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.ASCII | re.DOTALL)
 _LAUNCHER = re.compile(
-    r"(.*/)?(env|uv|run|trl|accelerate|launch|torchrun|deepspeed|python[\d.]*)|-[um]|accelerate\.commands\.launch"
-    r"|torch\.distributed\.run|--module"
+    r"(.*/)?(env|exec|nohup|time|uv|run|trl|accelerate|launch|torchrun|deepspeed|python[\d.]*)|-[um]|--module"
+    r"|accelerate\.commands\.launch|torch\.distributed\.run"
 )
 
 
 def read(arguments: Sequence[str]) -> tuple[str, Arguments]:
     """Return the command's name, such as `grpo`, and its flags."""
     flags = Arguments("TRL", {"--bf16": True, "--logging_steps": 10})
-    words = split_command(arguments, flags)
-    start, command = _find_command(words)
-    flags.defaults["--learning_rate"] = _LEARNING_RATES[command]
-    launcher_options: list[str] = []
-    for word in words[:start]:
-        if not launcher_options and (assignment := _ASSIGNMENT.fullmatch(word)):
-            flags.environment[assignment[1]] = assignment[2]
-        elif not _LAUNCHER.fullmatch(word):
-            launcher_options.append(word)
-    flags.add_options(launcher_options)
-    flags.add_options(words[start + 1 :])
+    script = commands.read_script(arguments, flags)
+    trainers = script.find(lambda command: bool(_subcommand(command.words)[0]))
+    if len(trainers) != 1:
+        cause = f"it has {len(trainers)} commands that are TRL's {', '.join(_LEARNING_RATES)}"
+        fix = (
+            "Give one, as in `rlctl convert trl grpo --config config.yaml`. Python is not read: "
+            "if your script takes the same flags as one of these commands, write that command in its place."
+        )
+        raise BadInput(script.name, cause, fix)
+    (trainer,) = trainers
+    script.require_whole(trainer, flags.tool)
+    name, start = _subcommand(trainer.words)
+    flags.defaults["--learning_rate"] = _LEARNING_RATES[name]
+    launcher = commands.add_variables(trainer, start - 1, flags)
+    flags.add_options([word for word in launcher if not _LAUNCHER.fullmatch(word)])
+    flags.add_options(commands.trainer_words(trainer, start, flags))
     if path := flags.text("--config", None):
         _read_config(flags, path)
-    return command, flags
+    return name, flags
 
 
-def _find_command(words: Sequence[str]) -> tuple[int, str]:
-    """Find `grpo` as in `trl grpo`, `-m trl.scripts.grpo` or `trl/scripts/grpo.py`."""
-    place, names = "convert trl", ", ".join(_LEARNING_RATES)
+def _subcommand(words: Sequence[str]) -> tuple[str, int]:
+    """Find `grpo` in `trl grpo`, `-m trl.scripts.grpo` or `grpo.py`, and its first argument's position."""
     for index, word in enumerate(words):
         if word.endswith(".py") and "=" not in word:
-            if PurePosixPath(word).stem in _LEARNING_RATES:
-                return index, PurePosixPath(word).stem
-            fix = "If it takes the same flags as one of them, write that command in its place."
-            raise BadInput(place, f"only TRL's commands are known ({names}), and no script is read", fix)
+            is_run = index == 0 or any(map(_LAUNCHER.fullmatch, words[:index]))
+            name = PurePosixPath(word).stem
+            return (name, index + 1) if is_run and name in _LEARNING_RATES else ("", 0)
         is_in_place = index == 0 or PurePosixPath(words[index - 1]).name == "trl"
         name = word.removeprefix("trl.scripts.")
         if name in _LEARNING_RATES and (is_in_place or name != word):
-            return index, name
-    fix = "Name it first, as in `rlctl convert trl grpo --config config.yaml`."
-    raise BadInput(place, f"the command must be one of {names}", fix)
+            return name, index + 1
+    return "", 0
 
 
 def _read_config(flags: Arguments, path: str) -> None:

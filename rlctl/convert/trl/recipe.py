@@ -1,11 +1,10 @@
 """Converts a TRL command to a recipe: the order of the steps, and the model's keys."""
 
-import math
 import re
 from collections.abc import Sequence
 
 from rlctl.convert.builder import Conversion, RecipeBuilder
-from rlctl.convert.training_arguments import eval_and_logging, training
+from rlctl.convert.training_arguments import adapters, eval_and_logging, training, variables
 from rlctl.convert.training_arguments.arguments import Arguments
 from rlctl.convert.trl import command, data, launch, policy_gradient, rewards, sampling, supervised, unmapped
 
@@ -17,15 +16,16 @@ def convert(arguments: Sequence[str]) -> Conversion:
     name, flags = command.read(arguments)
     recipe = RecipeBuilder(flags)
     # The order matters, because a step reads the keys that earlier steps have set.
-    has_master_weights = launch.convert(flags, recipe)
-    _lora(flags, recipe)
-    _model(flags, recipe, has_master_weights=has_master_weights)
+    started = launch.convert(flags, recipe)
+    variables.convert(flags, recipe)
+    _lora(flags, recipe, name)
+    _model(flags, recipe, has_master_weights=started.has_master_weights)
     _quantization(flags, recipe)
     data.convert(flags, recipe)
     if name in ("sft", "dpo"):
-        supervised.convert(flags, recipe, name)
+        supervised.convert(flags, recipe, name, started.data_parallel)
     else:
-        sampling.convert(flags, recipe, name)
+        sampling.convert(flags, recipe, name, started.data_parallel)
         policy_gradient.convert(flags, recipe, name)
         rewards.convert(flags, recipe)
     for module in (training, eval_and_logging, unmapped):
@@ -61,20 +61,11 @@ def _model(flags: Arguments, recipe: RecipeBuilder, *, has_master_weights: bool)
         recipe.differs("the experts' load is balanced within each completion, and not within a micro-batch.")
 
 
-def _lora(flags: Arguments, recipe: RecipeBuilder) -> None:
+def _lora(flags: Arguments, recipe: RecipeBuilder, command: str) -> None:
     if not flags.boolean("--use_peft", False):
         flags.skip("there is no --use_peft", "--lora_*", "--use_rslora", "--use_dora")
         return
-    rank = flags.count("--lora_r", 16)
-    recipe.set("lora.rank", rank, "--use_peft", "--lora_r")
-    alpha = flags.count("--lora_alpha", 32)
-    if flags.boolean("--use_rslora", False):
-        scaled = alpha * math.sqrt(rank)
-        recipe.set("lora.alpha", round(scaled), "--lora_alpha", "--use_rslora", why="times the rank's root")
-        if not scaled.is_integer():
-            recipe.differs(f"lora.alpha is rounded from {scaled:.2f}.")
-    else:
-        recipe.set("lora.alpha", alpha, "--lora_alpha")
+    adapters.set_lora(flags, recipe, "--use_peft", "--lora_r", 16)
     targets = flags.texts(_TARGETS)
     parameters = flags.texts("--lora_target_parameters")
     if not targets and not parameters:
@@ -85,19 +76,23 @@ def _lora(flags: Arguments, recipe: RecipeBuilder) -> None:
         recipe.set("lora.targets", targets + parameters, _TARGETS, "--lora_target_parameters")
     else:
         flags.refuse(_TARGETS, "rlctl takes the layers' names, and no regular expression")
-    if dropout := flags.number("--lora_dropout", 0.05):
-        recipe.differs(f"rlctl has no dropout, whereas TRL's lora_dropout is {dropout}.")
-    flags.skip("rlctl has no dropout", "--lora_dropout")
-    flags.allow_only("--use_dora", False, "rlctl has no DoRA")
+    if parameters and flags.value(_TARGETS) is None:
+        recipe.differs("for some architectures, PEFT also adapts q_proj and v_proj. See lora.targets.")
+    adapters.note_dropout(flags, recipe, is_applied=not flags.boolean("--disable_dropout", command == "dpo"))
     flags.allow_only("--lora_task_type", "CAUSAL_LM", "rlctl trains causal language models")
     flags.allow_only("--lora_modules_to_save", [], "under LoRA, rlctl trains only the adapter")
 
 
 def _quantization(flags: Arguments, recipe: RecipeBuilder) -> None:
+    nested = "--use_bnb_nested_quant"
     if flags.boolean("--load_in_4bit", False):
-        recipe.set("model.quantization", "nf4", "--load_in_4bit", "--bnb_4bit_quant_type")
-        flags.allow_only("--bnb_4bit_quant_type", "nf4", "rlctl's 4-bit type is nf4")
         flags.allow_only("--load_in_8bit", False, "--load_in_4bit is set too")
+        is_double = flags.boolean(nested, False)
+        adapters.set_quantization(flags, recipe, "nf4", "--load_in_4bit", is_double=is_double)
     elif flags.boolean("--load_in_8bit", False):
-        recipe.set("model.quantization", "int8", "--load_in_8bit")
-    flags.skip("it only concerns how 4-bit weights are stored", "--bnb_4bit_*", "--use_bnb_nested_quant")
+        adapters.set_quantization(flags, recipe, "int8", "--load_in_8bit", is_double=False)
+    flags.skip("it only concerns how 4-bit weights are stored", "--bnb_4bit_*", nested)
+    if recipe.get("model.quantization") and flags.boolean("--bf16", not flags.boolean("--fp16", False)):
+        recipe.differs(
+            "the adapter's master weights are float32, whereas TRL's QLoRA keeps them in bfloat16."
+        )

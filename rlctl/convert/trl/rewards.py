@@ -3,12 +3,12 @@
 import os
 from typing import Any, get_args
 
-from rlctl.convert import common
 from rlctl.convert.builder import RecipeBuilder
 from rlctl.convert.training_arguments.arguments import Arguments
+from rlctl.convert.training_arguments.rewards import set_reward, set_weights
 from rlctl.rewards.trl_builtin import TrlFunction
 
-_MODEL, _FUNCTIONS, _WEIGHTS = "--reward_model_name_or_path", "--reward_funcs", "--reward_weights"
+_MODEL, _FUNCTIONS = "--reward_model_name_or_path", "--reward_funcs"
 
 
 def convert(flags: Arguments, recipe: RecipeBuilder) -> None:
@@ -17,21 +17,13 @@ def convert(flags: Arguments, recipe: RecipeBuilder) -> None:
     rewards += [(_function(flags, recipe, name), _FUNCTIONS) for name in flags.texts(_FUNCTIONS)]
     if not rewards:
         flags.refuse(_FUNCTIONS, f"it, or {_MODEL}, is required")
-    weights = flags.numbers(_WEIGHTS)
-    if weights and len(weights) != len(rewards):
-        flags.refuse(_WEIGHTS, f"there are {len(weights)} weights for {len(rewards)} rewards")
     names: set[str] = set()
     for index, (keys, flag) in enumerate(rewards):
-        table = f"reward.{index}"
-        for key, value in keys.items():
-            recipe.set(f"{table}.{key}", value, flag)
         if name := keys.get("function", "").rpartition(".")[2][:56]:
-            recipe.set(f"{table}.name", f"{name}_{index}" if name in names else name, flag)
+            keys["name"] = f"{name}_{index}" if name in names else name
             names.add(name)
-        if index < len(weights):
-            recipe.set(f"{table}.weight", weights[index], _WEIGHTS)
-        if keys.get("type") == "python":
-            recipe.set(f"{table}.timeout_seconds", common.USER_CODE_TIMEOUT_SECONDS, why="TRL has no timeout")
+        set_reward(flags, recipe, index, keys, flag)
+    set_weights(flags, recipe, len(rewards))
 
 
 def _function(flags: Arguments, recipe: RecipeBuilder, name: str) -> dict[str, Any]:

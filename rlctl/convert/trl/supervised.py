@@ -4,18 +4,18 @@ from typing import Any
 
 from rlctl.convert import common
 from rlctl.convert.builder import RecipeBuilder
+from rlctl.convert.training_arguments import losses
 from rlctl.convert.training_arguments.arguments import Arguments
 from rlctl.convert.trl.first_row import first_row, set_chat_template
-from rlctl.convert.trl.launch import count_processes
 
 _ASSISTANT_ONLY, _COMPLETION_ONLY = "--assistant_only_loss", "--completion_only_loss"
 _ONLY_COMPLETIONS = "rlctl trains only on completions"
 
 
-def convert(flags: Arguments, recipe: RecipeBuilder, command: str) -> None:
+def convert(flags: Arguments, recipe: RecipeBuilder, command: str, processes: int) -> None:
     recipe.set("algorithm.type", command, why=f"trl {command}")
     sizes = "--per_device_train_batch_size", "--gradient_accumulation_steps"
-    batch_size = flags.count(sizes[0], 8) * flags.count(sizes[1], 1) * count_processes(recipe)
+    batch_size = flags.count(sizes[0], 8) * flags.count(sizes[1], 1) * processes
     recipe.set("train.batch_size", batch_size, *sizes)
     _length_limit(flags, recipe)
     if flags.boolean("--activation_offloading", False):
@@ -75,12 +75,7 @@ def _check_trained_tokens(flags: Arguments, recipe: RecipeBuilder, row: dict[str
 
 def _dpo(flags: Arguments, recipe: RecipeBuilder, row: dict[str, Any] | None) -> None:
     set_chat_template(recipe, row, "chosen")
-    recipe.copy("algorithm.beta", flags.number, "--beta", 0.1)
-    if flags.texts("--loss_type") not in ([], ["sigmoid"]):
-        flags.refuse("--loss_type", "rlctl's DPO has only the sigmoid loss")
-    if flags.numbers("--loss_weights") not in ([], [1.0]):
-        flags.refuse("--loss_weights", "rlctl's DPO has one loss, with the weight 1")
-    flags.allow_only("--ld_alpha", 1, "rlctl's DPO weights all tokens equally")
+    losses.set_dpo_loss(flags, recipe)
     flags.allow_only("--use_weighting", False, "rlctl's DPO weights all pairs equally")
     flags.allow_only("--f_divergence_type", "reverse_kl", "rlctl's DPO has only the reverse KL divergence")
     others = "--label_smoothing", "--discopop_tau", "--f_alpha_divergence_coef"

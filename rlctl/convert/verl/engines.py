@@ -27,6 +27,7 @@ _FIXED: tuple[tuple[str, object, str], ...] = (
     (f"{_TRANSFORMER}.moe_expert_capacity_factor", None, "rlctl's experts drop no tokens"),
     (f"{_TRANSFORMER}.*_dropout", 0, "rlctl trains with no dropout"),
     (f"{_TRANSFORMER}.fp[48]", None, "rlctl computes in bfloat16 or float32"),
+    (f"{_TRANSFORMER}.dsa_indexer_loss_coeff", 0, "rlctl has no loss for a sparse attention's indexer"),
     (f"{_TRANSFORMER}.mtp_num_layers", 0, _NO_MTP),
     ("*.veomni.qat_implementation", "none", "rlctl has no quantization-aware training"),
     ("*.veomni.load_checkpoint_path", None, "rlctl cannot read VeOmni's checkpoints"),
@@ -43,6 +44,7 @@ _UNNEEDED = {
             "*.use_megatron_fsdp *.override_ddp_config* *.veomni.*_parallel_size *.veomni.enable_full_shard",
             "*.veomni.basic_modules *.torchtitan.*_parallel_*",
             _under(_TRANSFORMER, "*pipeline* *_parallel_size *_parallel_algo sequence_parallel cp_comm_type"),
+            _under(_TRANSFORMER, "cp_partition_mode sequence_packing_scheduler max_seqlen_per_dp_cp_rank"),
         )
     ),
     "rlctl has its own kernels": " ".join(
@@ -74,6 +76,7 @@ _UNNEEDED = {
     "the optimizer is AdamW": "*.optim.muon_* *.optim.use_layer_wise_*",
     "verl's weight decay is constant": "*.optim.weight_decay_incr_style",
     "the schedule is not WSD": "*.optim.lr_wsd_*",
+    "the indexer has no loss": f"{_TRANSFORMER}.dsa_indexer_use_sparse_loss",
     "routing is not replayed": "*.router_replay.* *.enable_rollout_routing_replay",
     "multi-token prediction is not trained, and as a draft it changes only the speed": "*.model.mtp.*",
 }

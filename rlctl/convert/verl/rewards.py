@@ -1,4 +1,4 @@
-"""Converts verl's custom reward function, or the scorers that `data_source` selects, to `[[reward]]`."""
+"""Converts verl's reward function, its reward model, or the scorers of `data_source` to `[[reward]]`."""
 
 import os
 from pathlib import Path
@@ -32,13 +32,32 @@ def convert(flags: Flags, recipe: RecipeBuilder) -> None:
         flags.skip("the older custom_reward_function takes precedence", f"{group}.*")
         group = "custom_reward_function"
     needs_reward = recipe.get("algorithm.task_rewards") is not False or recipe.get("data.eval")
-    if path := flags.text(f"{group}.path", None):
+    path = flags.text(f"{group}.path", None)
+    switch = flags.first_given("reward_model.enable", "reward.reward_model.enable")
+    has_model = flags.boolean(switch, False)
+    if has_model and path:
+        flags.refuse(switch, "rlctl starts no server for your function to call. See the reward `judge`")
+    if path:
         _custom_function(flags, recipe, group, path)
+    elif has_model:
+        _reward_model(flags, recipe, switch)
     elif needs_reward and f"{group}.path" not in flags.refused:
         _built_in_scorers(flags, recipe)
     flags.skip("no reward file is named", f"{group}.*", "custom_reward_function.*")
     flags.skip("only verl's built-in code reward reads it", "*sandbox_fusion.*")
-    _reward_manager(flags, recipe)
+    _reward_manager(flags, recipe, is_used=bool(path) or not has_model)
+
+
+def _reward_model(flags: Flags, recipe: RecipeBuilder, switch: str) -> None:
+    """Convert a sequence classifier, whose logit verl takes in place of its built-in scorers."""
+    flag = flags.first_given("reward_model.model.path", "reward.reward_model.model_path")
+    if flags.value(flag) is None:
+        flags.refuse(switch, "it needs reward.reward_model.model_path")
+    recipe.set("reward.0.type", "classifier", switch)
+    recipe.copy("reward.0.path", flags.text, flag)
+    groups = "reward.reward_model.*", "reward_model.model.*", "reward_model.rollout.*"
+    pool = "reward_model.enable_resource_pool", "reward_model.n_gpus_per_node", "reward_model.nnodes"
+    flags.skip("the train workers run the reward model. See the reward's devices_per_node", *groups, *pool)
 
 
 def _custom_function(flags: Flags, recipe: RecipeBuilder, group: str, path: str) -> None:
@@ -132,14 +151,14 @@ def _data_sources(files: list[str]) -> set[str]:
     return sources
 
 
-def _reward_manager(flags: Flags, recipe: RecipeBuilder) -> None:
+def _reward_manager(flags: Flags, recipe: RecipeBuilder, *, is_used: bool) -> None:
     """Convert the reward manager, of which only DAPO's overlong penalty has an effect."""
     aliases = "reward_model.reward_manager", "reward.reward_manager.name"
     manager = flags.first_given(*aliases)
     is_dapo = flags.choice(manager, "naive", {"naive": False, "prime": False, "dapo": True})
     flags.skip("rlctl calls the reward once for each completion", *aliases)
     switch = flags.first_given(*(f"{group}.enable" for group in _OVERLONG_GROUPS))
-    if not (is_dapo and flags.boolean(switch, False)):
+    if not (is_used and is_dapo and flags.boolean(switch, False)):
         flags.skip("there is no overlong penalty", *(f"{group}.*" for group in _OVERLONG_GROUPS), _MAX_LENGTH)
         return
     group = switch.removesuffix(".enable")

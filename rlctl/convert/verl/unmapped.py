@@ -41,7 +41,6 @@ _FIXED: tuple[tuple[str, object, str], ...] = (
     (f"{_CORRECTION}.rollout_rs", None, "rlctl weights or masks tokens with rollout_is only"),
     (f"{_CORRECTION}.bypass_mode", False, "rlctl always recomputes the old log-probs in the trainer"),
     (f"{_CORRECTION}.rollout_is_batch_normalize", False, "rlctl does not normalize the importance weights"),
-    ("*reward_model.enable", False, 'leave it out, and give the recipe a [[reward]] of type "classifier"'),
     ("trainer.val_only", False, 'leave it out, and see the algorithm "eval"'),
     ("*.model.external_lib", None, _CUSTOM_CODE),
     ("*.custom_async_server.path", None, _CUSTOM_CODE),

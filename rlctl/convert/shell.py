@@ -2,13 +2,15 @@
 
 `shlex` cannot do this: it takes the `#` of `rows.jsonl#500` for a comment, and forgets which quotes a `$` was
 in. A value that only running the script would tell is left as `${NAME}`, which `Flags` refuses.
+So is a secret's value.
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice, takewhile
 
+from rlctl.convert.secrets import is_secret_key, is_secret_variable
 from rlctl.errors import BadInput
 
 MAX_CHARACTERS = 2**18
@@ -23,10 +25,14 @@ _TOKEN = re.compile(
     rf"|(?P<end>&&|\|\||[\n;&|()])|(?P<word>(?:{_PIECE})++)",
     re.DOTALL,
 )
-_CONVERTED_VARIABLE = re.compile(
-    r"(NPROC_PER_NODE|NNODES|USE_HF|(CUDA|ASCEND_RT)_VISIBLE_DEVICES"
-    r"|WANDB_(PROJECT|ENTITY|MODE|BASE_URL))(=|$)"
+LAUNCH_VARIABLE = re.compile(
+    r"NPROC_PER_NODE|NNODES|USE_HF|(CUDA|ASCEND_RT)_VISIBLE_DEVICES|WANDB_(PROJECT|ENTITY|MODE|BASE_URL)"
 )
+"""The variables that a converter reads, also where the trainer's command only inherits them."""
+_DECLARATIONS = ("export", "declare", "typeset", "readonly", "local")
+_EXPORT_OPTION = re.compile(r"-[a-wyzA-Z]*+x[a-zA-Z]*+")
+_DEFAULT_ASSIGNMENT = re.compile(r'"?\$\{\w+:=[^{}]*\}"?')
+_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _UNKNOWN = "${...}"
 _BLOCKS = {"if": "fi", "case": "esac", "for": "done", "while": "done", "until": "done", "{": "}", "(": ")"}
 
@@ -35,14 +41,21 @@ _BLOCKS = {"if": "fi", "case": "esac", "for": "done", "while": "done", "until": 
 class Command:
     words: list[str]
     environment: dict[str, str]
+    """The command's own variables, and the exported variables that concern the launch."""
     line: int = 1
+    exported: Iterable[str] = ()
+    """The names of all variables that the script exports."""
+
+
+def launch_variables(environment: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in environment.items() if LAUNCH_VARIABLE.fullmatch(name)}
 
 
 def commands(text: str, name: str, environment: Mapping[str, str]) -> list[Command]:
     """Return a script's commands. `name` is the script's name in errors."""
     statements = list(islice(_statements(text.replace("\r\n", "\n"), name), _MAX_STATEMENTS + 1))
     if len(statements) > _MAX_STATEMENTS:
-        raise BadInput(name, f"the limit is {_MAX_STATEMENTS:,} commands", "Give only ms-swift's command.")
+        raise BadInput(name, f"the limit is {_MAX_STATEMENTS:,} commands", "Give only the trainer's command.")
     shell = _Shell(name, environment)
     found = [shell.read(*statement) for statement in statements]
     return [command for command in found if command]
@@ -57,14 +70,14 @@ def _statements(text: str, name: str) -> Iterator[tuple[list[str], int, bool]]:
     while position < len(text):
         token = _TOKEN.match(text, position)
         if not token:
-            fix = "Close the quote. Or put `rlctl convert` in front of `swift`, and run the script."
+            fix = "Close the quote. Or put `rlctl convert` in front of the trainer, and run the script."
             raise BadInput(f"{name}, line {line}", "a quote is not closed, or a here-document begins", fix)
         if token["word"]:
             first_line = first_line if words else line
             words.append(token["word"])
         elif end := token["end"]:
-            if words:
-                yield words, first_line, is_conditional
+            if words:  # an array's value is not followed, like a conditional value
+                yield words, first_line, is_conditional or (end == "(" and words[-1].endswith("="))
             if end in ("(", ")"):
                 yield [end], line, False
             is_conditional = end in ("&&", "||") or (is_conditional and not words)
@@ -77,8 +90,13 @@ def _statements(text: str, name: str) -> Iterator[tuple[list[str], int, bool]]:
 class _Shell:
     def __init__(self, name: str, environment: Mapping[str, str]) -> None:
         self._name = name
-        self._variables = dict(environment)
-        self._exported = set(filter(_CONVERTED_VARIABLE.match, environment))
+        self._variables = {
+            name: f"${{{name}}}" if is_secret_variable(name, value) else value
+            for name, value in environment.items()
+        }
+        self._exported_for_launch = set(launch_variables(environment))
+        self._exported: set[str] = set()
+        self._exports_all = False
         self._open_blocks: list[str] = []
         """The word that closes each block."""
         self._expanded_characters = 0
@@ -86,24 +104,52 @@ class _Shell:
     def read(self, words: list[str], line: int, is_conditional: bool) -> Command | None:
         """Apply a statement's assignments, and return its command if it has one."""
         words = self._without_keywords(words)
-        is_export = words[:1] == ["export"]
-        if is_export:
-            words = words[1:]
-            self._exported.update(word.partition("=")[0] for word in words if _CONVERTED_VARIABLE.match(word))
-        if words[:1] == ["unset"]:
-            for name in words[1:]:
-                self._variables.pop(name, None)
+        is_certain = not (is_conditional or self._open_blocks)
+        is_declaration = bool(words) and words[0] in _DECLARATIONS
         matches = map(ASSIGNMENT.fullmatch, words)
-        assignments = [match for match in (matches if is_export else takewhile(bool, matches)) if match]
-        if is_export or len(assignments) == len(words):
+        assignments = [match for match in (matches if is_declaration else takewhile(bool, matches)) if match]
+        if is_declaration or len(assignments) == len(words):
             for match in assignments:
-                is_known = not (is_conditional or self._open_blocks or match[2])
-                self._variables[match[1]] = self._value(match[3]) if is_known else f"${{{match[1]}}}"
+                self._assign(match[1], self._value(match[3]) if is_certain and not match[2] else None)
+            if is_declaration and (words[0] == "export" or any(map(_EXPORT_OPTION.fullmatch, words))):
+                for name in filter(None, map(_NAME.match, words[1:])):
+                    self._export(name[0])
             return None
-        environment = {name: self._variables[name] for name in self._exported & self._variables.keys()}
+        exported = sorted(self._exported_for_launch & self._variables.keys())
+        environment = {name: self._variables[name] for name in exported}
         environment |= {match[1]: self._value(match[3]) for match in assignments}
         fields = [field for word in words[len(assignments) :] for field in self._fields(word)]
-        return Command(fields, environment, line) if fields else None
+        self._follow_builtin(words[len(assignments) :], is_certain=is_certain)
+        return Command(fields, environment, line, self._exported) if fields else None
+
+    def _assign(self, name: str, value: str | None) -> None:
+        """Set a variable. None stands for a value that only running the script would tell."""
+        self._variables[name] = f"${{{name}}}" if value is None or is_secret_key(name) else value
+        if self._exports_all:
+            self._export(name)
+
+    def _export(self, name: str) -> None:
+        self._exported.add(name)
+        if LAUNCH_VARIABLE.fullmatch(name):
+            self._exported_for_launch.add(name)
+
+    def _follow_builtin(self, words: list[str], *, is_certain: bool) -> None:
+        """Apply what a command other than an assignment does to the variables."""
+        command, *arguments = words
+        names = list(filter(_NAME.fullmatch, arguments))
+        if command == "set" and (re.search(r"(^| )[-+]\w*a", " ".join(arguments)) or "allexport" in names):
+            self._exports_all = arguments[0].startswith("-")
+        elif command == "unset" and is_certain:
+            for name in names:
+                self._variables.pop(name, None)
+        elif command in ("unset", "read", "mapfile", "readarray") or words[:2] == ["printf", "-v"]:
+            for name in names:
+                self._assign(name, None)
+        for word in words:
+            is_known = is_certain and bool(_DEFAULT_ASSIGNMENT.fullmatch(word))
+            for name in re.findall(r"\$\{(\w+):?=", word):
+                if not self._variables.get(name):
+                    self._assign(name, self._value(word) if is_known else None)
 
     def _without_keywords(self, words: list[str]) -> list[str]:
         for index, word in enumerate(words):
@@ -146,7 +192,7 @@ class _Shell:
             return self._multiply(arithmetic[1] or arithmetic[2] or "")
         variable = re.fullmatch(r"\$(\w+)|\$\{(\w+)(?::[-=]([^$`]*))?\}", piece)
         if not variable:
-            return _UNKNOWN
+            return piece if re.fullmatch(r"\$\{\w+\[@\]\}", piece) else _UNKNOWN
         name, default = variable[1] or variable[2], variable[3]
         value = self._variables.get(name, f"${{{name}}}")
         if default is not None and not self._variables.get(name):
