@@ -33,9 +33,24 @@ def recipe_notes(recipe: Recipe) -> list[str]:
         given = [f"{name}.{key}" for key in candidates if key in table.model_fields_set]
         if given:
             notes.append(f"{', '.join(given)}: no effect, since {reason}")
-    if re.search(r"\\n(?![a-z])", recipe.data.prompt_template or ""):
-        notes.append("data.prompt_template: \\n is a line break only between TOML's double quotes")
+    notes += _backslash_notes(recipe)
     return [*notes, *recipe.algorithm.notes(recipe), *_reward_and_guard_notes(recipe), *_weight_notes(recipe)]
+
+
+def _backslash_notes(recipe: Recipe) -> Iterator[str]:
+    texts = {
+        "data.system": recipe.data.system or "",
+        "data.prompt_template": recipe.data.prompt_template or "",
+        "rollout.stop": " ".join(recipe.rollout.stop),
+    }
+    for key, text in texts.items():
+        if re.search(r"\\n(?![a-z])", text):
+            yield f"{key}: \\n is a line break only between TOML's double quotes"
+        if re.search("[\b\f]", text):
+            yield (
+                f"{key}: between TOML's double quotes, \\b and \\f are control characters. "
+                "Double the backslash of \\boxed or \\frac"
+            )
 
 
 def _unused_training_keys(recipe: Recipe) -> Iterator[UnusedKeys]:

@@ -97,6 +97,12 @@ def test_a_backslash_and_n_from_the_shell_gets_a_note(tmp_path):
     assert [note.partition(":")[0] for note in recipe_notes(recipe)] == ["data.prompt_template"]
 
 
+@pytest.mark.parametrize("setting", [r'data.system="Use \boxed{}."', r"rollout.stop=['\n\n']"])
+def test_a_backslash_between_the_wrong_quotes_gets_a_note(tmp_path, setting):
+    recipe = recipe_file.load(str(write_recipe(tmp_path, "/model")), [setting])
+    assert [note.partition(":")[0] for note in recipe_notes(recipe)] == [setting.partition("=")[0]]
+
+
 def test_sft_trains_on_the_completion_after_the_template(tmp_path):
     rows = write_rows(tmp_path / "rows.jsonl", [{"en": "cat", "fr": "chat"}])
     result = checked(rows, "sft", prompt_template="In French: {en}", response_key="fr")
