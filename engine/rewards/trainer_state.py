@@ -11,9 +11,14 @@ def trainer_state(
 ) -> dict[str, Any]:
     """Describe a run's progress. Like TRL, it counts optimizer steps. The defaults are for outside a run."""
     updates = recipe.train.total_updates_per_step
+
+    def updates_in(count: int) -> int:
+        warmup = min(count, recipe.sft_warmup_steps)  # each of these steps is one update
+        return warmup + (count - warmup) * updates
+
     return {
-        "global_step": steps_done * updates,
-        "max_steps": (steps or recipe.steps or 1) * updates,
+        "global_step": updates_in(steps_done),
+        "max_steps": updates_in(steps or recipe.steps or 1),
         "epoch": epochs_done,
         "num_train_epochs": max(1, math.ceil(epochs)),
         "logging_steps": updates,

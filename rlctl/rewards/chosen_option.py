@@ -16,9 +16,8 @@ _MARKER = "\ue020"
 _TAIL = 200  # a search for a pattern at the end of a whole text would take quadratic time
 _LATEX = re.compile(r"\\(?:text\w*|math(?:rm|bf|sf|it)|operatorname)\s*\{([^{}]*)\}")
 _MARKUP = re.compile(r"\*\*|[$`\"\ue000-\ue020]|\\[()\[\]]")
-_SAYS_ANSWER = re.compile(
-    r"(?i)####(?= *\W?\w\W*$)|\b(?:answer|(?:correct|right|best) (?:option|choice)) ?(?:is\b:?|[:=])"
-)
+_ANNOUNCEMENT = r"(?i:\b(?:answer|(?:correct|right|best) (?:option|choice)) ?(?:is\b:?|[:=]))"
+_SAYS_ANSWER = re.compile(rf"####(?= *\W?\w\W*$)|{_ANNOUNCEMENT}")
 _HEDGE = r"(?:or|and/or|maybe|perhaps|possibly|alternatively|otherwise|(?:it )?(?:could|might|may) also be)\b"
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+|\s*\n\s*")
 _GOES_ON = re.compile(rf"(?i)\W*(?:but )?{_HEDGE}")
@@ -80,10 +79,17 @@ def _plain(text: str) -> str:
 
 
 def _with_mentions(text: str, options: Options) -> str:
-    """Replace the mentions of options, and the words that announce an answer."""
+    """Replace the mentions of options, and the words that announce an answer.
+
+    An announcement or a tag mentions no option, even if an option is a word such as "is".
+    """
     patterns = _patterns(options)
-    pattern = "|".join(f"({pattern})" for pattern, _ in patterns)
-    text = re.sub(pattern, lambda match: chr(_FIRST_MENTION + patterns[(match.lastindex or 1) - 1][1]), text)
+    pattern = "|".join([_ANNOUNCEMENT, "</?choice>", *(f"({pattern})" for pattern, _ in patterns)])
+
+    def replacement(match: re.Match[str]) -> str:
+        return chr(_FIRST_MENTION + patterns[match.lastindex - 1][1]) if match.lastindex else match[0]
+
+    text = re.sub(pattern, replacement, text)
     return re.sub(rf"{_MARKER}\s*", _MARKER, _SAYS_ANSWER.sub(_MARKER, text))
 
 

@@ -55,6 +55,12 @@ def test_a_number_is_a_result_and_no_index_if_the_options_are_numbers():
     assert {text: chosen_option(text, options) for text in expected} == expected
 
 
+def test_an_option_that_is_a_common_word_does_not_hide_the_answer():
+    options = Options(LETTERS, ["the", "is", "answer", "choice"], 0)
+    expected = {"The answer is D.": 3, "Answer: B": 1, r"\boxed{A}": 0, "<answer>choice</answer>": 3}
+    assert {text: chosen_option(text, options) for text in expected} == expected
+
+
 def test_the_sentence_in_which_a_truncated_completion_stops_is_no_answer():
     texts = ["B", "Answer: B. It", "First consider Paris"]
     assert [chosen_option(text, Options(LETTERS, CITIES, 0), finished=False) for text in texts] == [

@@ -9,12 +9,14 @@ import pytest
 
 from rlctl.cli import history
 from rlctl.config.load import recipe_file
+from rlctl.config.schema.sft_warmup import SftWarmup
 from rlctl.engine.algorithms.context import Rollout
 from rlctl.engine.common.trajectory import Key, Trajectory
 from rlctl.engine.data.prompts import Prompts
 from rlctl.engine.driver.recorder import Recorder
 from rlctl.engine.driver.reward_inputs import RewardInputs
 from rlctl.engine.jobs.check import check
+from rlctl.engine.rewards.trainer_state import trainer_state
 from rlctl.rewards.types import Score
 from rlctl.run import code, journal
 from rlctl.run.events import Segment
@@ -92,6 +94,12 @@ def test_a_killed_run_resumes_bit_for_bit(staged, unbroken):
 def test_trainer_state_counts_the_updates_of_every_epoch(unbroken):
     state = state_of(next(sample for sample in unbroken.samples(2) if sample.logged))
     assert (state["global_step"], state["max_steps"]) == (4, 12)
+
+
+def test_trainer_state_counts_one_update_for_each_step_of_the_sft_warm_up(staged):
+    recipe = Plan.read(staged.plan).recipe.model_copy(update={"priming": SftWarmup(data="a.jsonl", steps=5)})
+    state = trainer_state(recipe, steps_done=6, steps=8)
+    assert (state["global_step"], state["max_steps"]) == (5 + 4, 5 + 3 * 4)
 
 
 def test_samples_shows_logged_texts_as_text(unbroken, capsysbinary):
