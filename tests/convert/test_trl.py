@@ -61,6 +61,11 @@ def test_batch_sizes_count_completions_and_max_steps_counts_updates(flags, promp
     assert_keys(f"{GRPO} --max_steps 12 {flags}", expected | {"train.epochs_per_step": epochs})
 
 
+def test_a_batch_that_unsloth_would_enlarge_is_refused_with_unsloths_size():
+    command = f"{GRPO} --per_device_train_batch_size 1 --num_generations 6"
+    assert "--per_device_train_batch_size 6" in launches.refused("trl", *command.split())["--num_generations"]
+
+
 @pytest.mark.parametrize(
     ("start", "nodes", "devices"),
     [

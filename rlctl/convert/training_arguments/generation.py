@@ -25,7 +25,10 @@ def set_batch_sizes(
     if is_known and generated % group:
         culprit = _GROUP if flags.value(_GROUP) else (*given, PER_DEVICE)[0]
         why = f"{generated} completions are no whole number of groups of {group}"
-        flags.refuse(culprit, f"{why}, in {flags.tool} either. {_PROCESSES}")
+        fix = _PROCESSES
+        if flags.tool == "TRL" and not given:
+            fix += f", or set {PER_DEVICE} {group}, as Unsloth does by itself"
+        flags.refuse(culprit, f"{why}, in {flags.tool} either. {fix}")
     if generated % per_update and (per_update % generated or iterations > 1):
         why = f"updates of {per_update} completions do not line up with batches of {generated}"
         flags.refuse(given[0], why)
