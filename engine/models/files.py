@@ -47,7 +47,10 @@ def find(model: Model | Teacher | ModelReward) -> tuple[Path, str | None]:
 def require_model(folder: Path, revision: str | None) -> None:
     if not (folder / "config.json").is_file():
         cause = "has no config.json" if folder.is_dir() else "is not a folder"
-        raise BadInput("model.path", f"{folder} {cause}", "Give a folder that `save_pretrained` wrote.")
+        fix = "Give a folder that `save_pretrained` wrote."
+        if names := [path.name for path in folder.glob("checkpoint-*")]:  # a Trainer's `output_dir`
+            fix = f"Name one of its checkpoints, such as {max(names, key=lambda name: (len(name), name))}."
+        raise BadInput("model.path", f"{folder} {cause}", fix)
     if not revision:
         stored_shapes(folder)
 

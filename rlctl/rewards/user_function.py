@@ -31,7 +31,12 @@ class UserFunction:
         return parse_result(self._resolve(result))
 
     def call_as_trl(self, arguments: dict[str, Any]) -> Any:
-        return self._resolve(self._function(**accepted(self._function, arguments) | self._kwargs))
+        keywords = accepted(self._function, arguments) | self._kwargs
+        try:
+            inspect.signature(self._function).bind(**keywords)
+        except TypeError as error:
+            raise TypeError(f"{error}. The arguments on offer are: {', '.join(arguments):.500}") from None
+        return self._resolve(self._function(**keywords))
 
 
 def signature_of(function: RewardFunction) -> Signature:

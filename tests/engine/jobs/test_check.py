@@ -215,6 +215,12 @@ def test_a_model_that_does_not_match_its_weights_or_fit_the_machine_is_refused(
     assert_refused(write_recipe(tmp_path, config.parent), place, *values)
 
 
+def test_the_output_folder_of_another_trainer_is_refused_with_its_newest_checkpoint(tmp_path):
+    for step in (500, 1000):
+        (tmp_path / "outputs" / f"checkpoint-{step}").mkdir(parents=True)
+    assert_refused(write_recipe(tmp_path, tmp_path / "outputs"), "model.path", "checkpoint-1000")
+
+
 def test_a_broken_generation_config_is_refused(model, tmp_path):
     (shutil.copytree(model, tmp_path / "model") / "generation_config.json").write_text("{")
     assert_refused(write_recipe(tmp_path, tmp_path / "model"), "generation_config.json")

@@ -250,7 +250,7 @@ def test_a_batch_that_hangs_gives_each_of_its_completions_an_error(tmp_path):
 
 def test_check_refuses_a_function_that_names_a_column_that_no_row_has(model, tmp_path):
     recipe = write_recipe(tmp_path, model, "def compute_score(completions, solution, **kwargs): ...")
-    with refused("reward.0", "solution", "a list for each column"):
+    with refused("reward.0", "solution", "question, answer", "a list for each column"):
         local.stage(recipe)
 
 
