@@ -115,7 +115,8 @@ class Server:
                 await publisher.send(str(self._service.queries.newest_seq()).encode())
             await asyncio.sleep(_PUBLISH_SECONDS)
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(new_event.wait(), protocol.HEARTBEAT_SECONDS - _PUBLISH_SECONDS)
+                async with asyncio.timeout(protocol.HEARTBEAT_SECONDS - _PUBLISH_SECONDS):
+                    await new_event.wait()
 
     async def _receive_requests(self, socket: zmq.asyncio.Socket) -> None:
         slots = asyncio.Semaphore(_MAX_CONCURRENT)

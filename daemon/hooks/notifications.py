@@ -90,7 +90,8 @@ async def _call_hook(folder: RunFolder, hook: str, fields: dict[str, object]) ->
             process_group=0,
         )
         try:
-            await asyncio.wait_for(child.communicate(json.dumps(fields).encode() + b"\n"), _TIMEOUT_SECONDS)
+            async with asyncio.timeout(_TIMEOUT_SECONDS):
+                await child.communicate(json.dumps(fields).encode() + b"\n")
         except TimeoutError:
             return f"it did not finish within {_TIMEOUT_SECONDS:g} s"
         finally:

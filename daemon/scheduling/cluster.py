@@ -186,7 +186,8 @@ class Cluster:
                     if monitor_log.stat().st_size > _MONITOR_LOG_BYTES:
                         os.truncate(monitor_log, 0)
                 try:
-                    line = await asyncio.wait_for(monitor.stdout.readline(), 1)
+                    async with asyncio.timeout(1):
+                        line = await monitor.stdout.readline()
                 except TimeoutError:
                     silent_seconds += 1
                     continue

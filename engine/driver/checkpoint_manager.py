@@ -140,7 +140,8 @@ class CheckpointManager:
     async def salvage(self, seconds: float) -> None:
         """Give a failing attempt some time to publish the checkpoint being written, which is still good."""
         with contextlib.suppress(Exception):
-            await asyncio.wait_for(self.wait_published(), seconds)
+            async with asyncio.timeout(seconds):
+                await self.wait_published()
 
     async def prune(self, settings: Checkpoint, final_step: int | None = None) -> None:
         manifests = self.folder.manifests()

@@ -7,6 +7,7 @@ import zlib
 import pytest
 
 from benchmarks.stage import Stage
+from rlctl.daemon.api.server import Server
 from rlctl.daemon.api.service import Service
 from rlctl.daemon.files import folders
 from rlctl.daemon.store.access import Caller
@@ -80,3 +81,18 @@ def test_no_run_is_queued_after_a_run_that_is_being_removed(stage, monkeypatch):
         return service.queries.runs()
 
     assert asyncio.run(scenario()) == []
+
+
+@pytest.mark.parametrize("loop_iterations", range(4))
+async def test_the_publisher_stops_when_an_event_comes_just_before_the_stop(loop_iterations, stage):
+    service = serve(stage)
+    server = Server(service)
+    publishing = asyncio.create_task(server._publish())
+    await asyncio.sleep(0.1)
+    service.store.new_event.set()
+    for _ in range(loop_iterations):
+        await asyncio.sleep(0)
+    publishing.cancel()
+    await asyncio.wait([publishing], timeout=5)
+    server._context.destroy(linger=0)
+    assert publishing.cancelled()

@@ -60,4 +60,5 @@ class Admission:
 
 async def _wait_until_started(first_call: asyncio.Event) -> None:
     with contextlib.suppress(TimeoutError):
-        await asyncio.wait_for(first_call.wait(), _STARTING_SECONDS)
+        async with asyncio.timeout(_STARTING_SECONDS):
+            await first_call.wait()

@@ -45,7 +45,8 @@ class SessionQueue:
                     if not self._open_sessions and time.monotonic() - progressed > seconds:
                         raise ServerFailure(f"no session within {seconds:g} s: {error}") from None
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._session_ended.wait(), _POLL_SECONDS)
+                    async with asyncio.timeout(_POLL_SECONDS):
+                        await self._session_ended.wait()
 
     async def _try_session(self, kind: str, data: dict[str, Any]) -> _Opened:
         server = self._server
