@@ -66,6 +66,7 @@ def fixed_settings(recipe: "Recipe") -> dict[str, Any]:
         "lora": recipe.lora.model_dump(),
         "data": recipe.data.model_dump(),
         "eval.max_prompts": recipe.eval.max_prompts,
+        "checkpoint.best_metric": recipe.checkpoint.best_metric,  # a checkpoint has its score
     }
 
 

@@ -40,7 +40,10 @@ class _ForToml(GenerateJsonSchema):
     def function_before_schema(self, schema: core_schema.BeforeValidatorFunctionSchema) -> JsonSchemaValue:
         """Allow a lone value for a list, since a list's before-validator wraps such a value."""
         result = super().function_before_schema(schema)
-        return {"anyOf": [result["items"], result]} if result.get("type") == "array" else result
+        forms = result.get("anyOf", [result])
+        items = [form["items"] for form in forms if form.get("type") == "array"]
+        lone = [item for item in items if item not in forms]
+        return {"anyOf": [*lone, *forms]} if lone else result
 
     def dict_schema(self, schema: core_schema.DictSchema) -> JsonSchemaValue:
         result = super().dict_schema(schema)

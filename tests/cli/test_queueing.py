@@ -131,6 +131,11 @@ def test_a_fork_goes_on_as_its_parent_did_and_can_be_pruned_and_removed_alone(rl
         ([finished.id], "train.steps", [20, "train.steps=40"]),
         ([f"{finished.id}@15", "--set=data.system=other"], "--set data", [f"run:{finished.id}@15"]),
         (
+            [f"{finished.id}@15", "--set=checkpoint.best_metric=eval/pass@1"],
+            "--set checkpoint.best_metric",
+            [],
+        ),
+        (
             [f"{finished.id}@15", "--set=rollout.max_response_tokens=999999"],
             "rollout.max_response_tokens",
             [999999],

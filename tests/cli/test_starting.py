@@ -123,6 +123,8 @@ def test_a_shipped_recipe_is_printed_whole_and_is_valid(name, command, editor, t
         (SMALLEST + "algorithm.kl_coef = 1", True),
         (SMALLEST + "data.weights = [2]", True),
         (SMALLEST + "data.weights = 2", False),
+        (SMALLEST + 'data.eval = { a = "a.jsonl", b = ["b.jsonl"] }\nrollout.stop = "END"', True),
+        (SMALLEST + "data.eval = { a = 1 }", False),
         (SMALLEST + 'algorithm = { type = "rft", outcome_threshold = 0.5 }', True),
         (SMALLEST + 'guard = [{ name = "entropy-collapse", action = "off" }]', True),
         (SMALLEST + 'env.set.NCCL_DEBUG = "WARN"', True),

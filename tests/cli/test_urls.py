@@ -20,7 +20,8 @@ OTHER_ARGUMENTS = """RUN RUNS MORE NAME NAMES NODE HEAD ARGS VALUES
     --set --sweep --after --devices --head --ray --listen --name --address ALGORITHM"""
 OTHER_KEYS = """name revision .*_key key system .*kwargs engine_args solution_template feedback_template
     process_reward advantage loss step pattern function label separator marker .*url model .*_secret prompt
-    options targets group_by class_name metric webhook wandb_.* set secrets tools"""
+    options targets group_by class_name metric webhook wandb_.* set secrets tools stop sources
+    best_metric"""
 COPIED_PROGRAMS = ("agent.command", "tool.command")  # looked up in the run's copy, at the check
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import signal
 from pathlib import Path
 
@@ -44,7 +45,7 @@ def test_two_ranks_train_as_one_does(name, rlctl, installed, model_of, tmp_path,
     names = {name for step in steps for name in step} - {"step", "time/checkpoint"}
     page = (Path(__file__).parents[2] / "docs/reference/metrics.md").read_text()
     general = {
-        name.removeprefix("eval/") for name in names if "reward/parts/" not in name and "@" not in name
+        name.removeprefix("eval/") for name in names if not re.search("reward/(parts|sources)/|@", name)
     }
     assert [name for name in general - {"reward"} if f"`{name}`" not in page] == []
     assert {Guard(metric=name, above=0.0).metric for name in names} == names
