@@ -33,10 +33,12 @@ class UserFunction:
     def call_as_trl(self, arguments: dict[str, Any]) -> Any:
         keywords = accepted(self._function, arguments) | self._kwargs
         try:
-            inspect.signature(self._function).bind(**keywords)
+            result = self._function(**keywords)
         except TypeError as error:
+            if error.__traceback__ and error.__traceback__.tb_next:  # raised in the function's own code
+                raise
             raise TypeError(f"{error}. The arguments on offer are: {', '.join(arguments):.500}") from None
-        return self._resolve(self._function(**keywords))
+        return self._resolve(result)
 
 
 def signature_of(function: RewardFunction) -> Signature:

@@ -254,6 +254,20 @@ def test_check_refuses_a_function_that_names_a_column_that_no_row_has(model, tmp
         local.stage(recipe)
 
 
+def test_a_decorator_can_supply_an_argument_that_no_row_has(tmp_path):
+    code = """
+        import functools
+
+        def with_bonus(function):
+            return functools.wraps(function)(lambda **kwargs: function(bonus=0.25, **kwargs))
+
+        @with_bonus
+        def compute_score(completions, bonus, **kwargs):
+            return [bonus] * len(completions)
+    """
+    assert [score["reward"] for score in graded(tmp_path, code, [{"response": "a"}])] == [0.25]
+
+
 def test_a_function_in_verls_signature_can_ask_for_the_prompt(tmp_path):
     code = """
         def compute_score(data_source, solution_str, ground_truth, extra_info, prompt):
