@@ -70,8 +70,8 @@ class ConversationRenderer:
             text = self._template.after_turn(later)
         if not all(entry["content"].strip() in text for entry in later if entry["content"]):
             return None
-        if calls and stop_token is not None:
-            return self._renderer.encode_after_stop(text, stop_token)
+        if calls:
+            return self._renderer.encode_after_calls(text, stop_token)
         return self._renderer.encode_after_answer(text, stop_token)
 
     def call_opening(self, names: Sequence[str], open_block: str) -> list[int]:

@@ -247,7 +247,10 @@ class Renderer:
     ) -> list[int]:
         """Like `between_turns`, but for the results of the calls in a turn that ended with `stop_token`."""
         escaped = [self.escape_special_tokens(result) for result in results]
-        text = self.tool_template.after_calls(calls, escaped, turn)
+        return self.encode_after_calls(self.tool_template.after_calls(calls, escaped, turn), stop_token)
+
+    def encode_after_calls(self, text: str, stop_token: int | None) -> list[int]:
+        """Tokenize what follows a turn with calls. A turn with no stop token gets the template's end."""
         if stop_token is None:
             return self.encode_after_answer(text, None)
         return self.encode_after_stop(text, stop_token)

@@ -1,6 +1,5 @@
 """Tokenizes rows through the chat template, and drops the rows that a run cannot use."""
 
-from dataclasses import replace
 from typing import Any
 
 from rlctl.config.recipe import Recipe
@@ -118,5 +117,13 @@ class AgentRowEncoder(RowEncoder):
         messages, truth, fields = parsed.messages, parsed.truth, parsed.fields or {}
         if self._held_out and self._held_out.includes_task(messages, truth, fields):
             raise DropRow(HELD_OUT_TASK)
-        prompt = Prompt(number, tokens, truth, messages, columns=parsed.columns, entry=entry, fields=fields)
-        return replace(prompt, origin=parsed.origin)
+        return Prompt(
+            number,
+            tokens,
+            truth,
+            messages,
+            columns=parsed.columns,
+            entry=entry,
+            fields=fields,
+            origin=parsed.origin,
+        )

@@ -114,9 +114,11 @@ class Prompts:
         episodes = msgspec.msgpack.decode(record["episodes"], type=list[Episode])
         fields = json.loads(record.get("fields", "{}"))  # the files of 0.1.0 lack this column
         row, tokens, entry = record["row"], record["tokens"], record["entry"]
-        prompt = Prompt(row, tokens, truth, messages, tools, columns, episodes, entry, fields, self.is_seeded)
-        origin = Origin(*json.loads(record.get("origin", "[]")))
-        return replace(prompt, eval_set=record.get("eval_set", ""), origin=origin)
+        return Prompt(
+            *(row, tokens, truth, messages, tools, columns, episodes, entry, fields, self.is_seeded),
+            eval_set=record.get("eval_set", ""),
+            origin=Origin(*json.loads(record.get("origin", "[]"))),
+        )
 
     def __iter__(self) -> Iterator[Prompt]:
         return (self[index] for index in range(len(self)))
@@ -126,9 +128,8 @@ class Prompts:
         groups = self._table.group_by("columns").aggregate([("row", "min")]).sort_by("row_min")
         first_rows: dict[str, int] = {}
         for group in groups.to_pylist():
-            if (
-                value := json.loads(group["columns"]).get(column)
-            ) is not None:  # an evaluation set may lack it
+            value = json.loads(group["columns"]).get(column)  # an evaluation set may lack the column
+            if value is not None:
                 first_rows.setdefault(value, group["row_min"])
         return first_rows
 

@@ -38,7 +38,7 @@ def why_no_speculation(model: ModelInfo, recipe: Recipe) -> str:
     accelerator = recipe.resources.accelerator
     if not model.is_native:
         return f"this model takes the transformers fallback: {model.path_reason}"
-    if any(layer.recurrent_state for layer in model.shape.layer_shapes):
+    if model.shape.is_recurrent:
         return "a rejected draft cannot be taken out of Gated DeltaNet's recurrent state"
     if accelerator != "cpu" and not runs_triton(accelerator, recipe.model.dtype, model.shape.head_dim):
         return "this run has torch's kernels, which are batch-invariant only on a CPU"

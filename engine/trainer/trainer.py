@@ -138,8 +138,7 @@ class Trainer:
 
     def _cut(self, trajectories: Sequence[Trajectory]) -> list[list[Trajectory]]:
         model = self._weights.trained
-        is_recurrent = any(layer.recurrent_state for layer in model.shape.layer_shapes)
-        shortest = _CHUNK_TOKENS if is_recurrent else 0
+        shortest = _CHUNK_TOKENS if model.shape.is_recurrent else 0
         return split_by_tokens(
             trajectories, self.token_budget, packed=model.is_native, min_completion_tokens=shortest
         )

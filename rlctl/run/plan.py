@@ -59,6 +59,11 @@ class ModelShape(msgspec.Struct, frozen=True):
     """The parameters that `model.quantization` applies to."""
     has_experts: bool = False
 
+    @property
+    def is_recurrent(self) -> bool:
+        """Whether a layer keeps a recurrent state, as Gated DeltaNet does."""
+        return any(layer.recurrent_state for layer in self.layer_shapes)
+
 
 class ModelInfo(msgspec.Struct, frozen=True):
     folder: str

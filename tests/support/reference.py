@@ -47,6 +47,19 @@ def first_step(
     return loss.item(), {name: parameter.grad for name, parameter in model.named_parameters()}
 
 
+def adapter_step(model, samples):
+    """The gradients of a peft model's on-policy GRPO step with a KL term of 0.5, and the KL divergence."""
+    logprobs, _, mask = logprobs_and_entropy(model, pairs_of(samples))
+    with model.disable_adapter(), torch.no_grad():
+        start, _, _ = logprobs_and_entropy(model, pairs_of(samples))
+    kl = (start - logprobs).exp() - (start - logprobs) - 1
+    losses = -torch.tensor([sample.advantage for sample in samples])[:, None] * logprobs + 0.5 * kl
+    aggregate(losses, mask, "token_mean", 1).backward()
+    parameters = model.base_model.model.named_parameters()
+    trained = {name: tensor.grad for name, tensor in parameters if tensor.requires_grad}
+    return trained, ((kl * mask).sum() / mask.sum()).item()
+
+
 def distance(found, expected):
     """The relative error of a set of named tensors."""
     assert found.keys() == expected.keys()

@@ -40,7 +40,7 @@ class NativeSampler:
         self._device, self._settings = device, settings
         self._max_sequences, self._memory_fraction = max_sequences, memory_fraction
         self._stop_tokens, self._stop_strings = frozenset(info.stop_tokens), StopStrings(info)
-        self._is_recurrent = any(layer.recurrent_state for layer in info.shape.layer_shapes)
+        self._is_recurrent = info.shape.is_recurrent
         self._max_pages = pages_for(longest_sequence)
         self._cache = PagedKVCache(model, drafter.cached_layers)
         self._runner = ModelRunner(

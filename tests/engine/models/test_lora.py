@@ -47,17 +47,7 @@ def in_peft(model, adapter):
 def second_step(model, result, folder):
     """The gradient and the KL divergence that peft gives. In the first step, half the gradient is 0."""
     plain = in_peft(model, exported(result, 1, folder, adapter=True))
-    samples = result.samples(2)
-    logprobs, _, mask = reference.logprobs_and_entropy(plain, reference.pairs_of(samples))
-    with plain.disable_adapter(), torch.no_grad():
-        start, _, _ = reference.logprobs_and_entropy(plain, reference.pairs_of(samples))
-    kl = (start - logprobs).exp() - (start - logprobs) - 1
-    losses = -torch.tensor([sample.advantage for sample in samples])[:, None] * logprobs + 0.5 * kl
-    reference.aggregate(losses, mask, "token_mean", 1).backward()
-    trained = {
-        name: tensor for name, tensor in plain.base_model.model.named_parameters() if tensor.requires_grad
-    }
-    return {name: tensor.grad for name, tensor in trained.items()}, ((kl * mask).sum() / mask.sum()).item()
+    return reference.adapter_step(plain, result.samples(2))
 
 
 def two_steps(folder, model, lora=LORA, train=None, **tables):

@@ -98,21 +98,14 @@ def test_a_step_and_its_exports_are_pefts_over_the_weights_that_transformers_qua
     ).eval()
 
     samples = result.samples(2)
-    logprobs, _, mask = reference.logprobs_and_entropy(theirs, reference.pairs_of(samples))
-    with theirs.disable_adapter(), torch.no_grad():
-        start, _, _ = reference.logprobs_and_entropy(theirs, reference.pairs_of(samples))
-    kl = (start - logprobs).exp() - (start - logprobs) - 1
-    losses = -torch.tensor([sample.advantage for sample in samples])[:, None] * logprobs + 0.5 * kl
-    reference.aggregate(losses, mask, "token_mean", 1).backward()
-    gradients = {
-        name: one.grad for name, one in theirs.base_model.model.named_parameters() if one.requires_grad
-    }
+    gradients, kl = reference.adapter_step(theirs, samples)
     assert distance(result.tensors(2, "exp_avg"), gradients) < 1e-4
-    assert result.metrics[2]["kl"] == pytest.approx(((kl * mask).sum() / mask.sum()).item(), rel=1e-3)
+    assert result.metrics[2]["kl"] == pytest.approx(kl, rel=1e-3)
     assert result.metrics[2]["logprob_gap/max"] <= (1e-4 if architecture == "gpt2" else 0)
 
     merged = load_plain(exported(result, 1, tmp_path / "merged"))
     found, _, _ = reference.logprobs_and_entropy(merged, reference.pairs_of(samples))
+    logprobs, _, _ = reference.logprobs_and_entropy(theirs, reference.pairs_of(samples))
     torch.testing.assert_close(found, logprobs, atol=1e-4, rtol=0)
 
 
