@@ -35,6 +35,8 @@ class MemorySettings(msgspec.Struct, frozen=True):
     batch_size: int
     bucket_mib: int | None = None
     """The value of `rollout.bucket_mib`, if an edit has lowered it."""
+    hybrid_sharding: bool = False
+    """What `train.sharding` resolves to."""
     format: int = 1
 
 
@@ -283,7 +285,7 @@ def choose_memory_settings(plan: Plan, recipe: Recipe, device_bytes: int) -> Mem
     # transformers' KV cache is not paged, and is copied as it grows.
     if not (plan.model.is_native or recipe.rollout.is_server):
         batch = max(1, min(batch, budget // (2 * cache_bytes(shape, recipe, longest))))
-    return MemorySettings(tokens, checkpointing, batch)
+    return MemorySettings(tokens, checkpointing, batch, hybrid_sharding=train.sharding == "hybrid")
 
 
 def matmul_cache_rows(plan: Plan, sizes: Sequence[tuple[int, int]], device_bytes: int) -> int:
@@ -315,6 +317,7 @@ def apply_edits(settings: MemorySettings, values: Mapping[str, Any], plan: Plan)
         values.get("train.gradient_checkpointing", settings.gradient_checkpointing),
         min(values.get("rollout.max_batch_size", settings.batch_size), max_completions(plan)),
         values.get("rollout.bucket_mib"),
+        settings.hybrid_sharding,
     )
 
 

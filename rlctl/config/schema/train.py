@@ -52,6 +52,13 @@ class Train(Table):
     gradient_checkpointing: Auto | bool = "auto"
     """Whether activations are recomputed in the backward pass. `auto` recomputes them when they would not
     fit, and under QLoRA."""
+    sharding: Literal["auto", "full", "hybrid"] = "auto"
+    """How FSDP2 shards the weights on several nodes: `full` over all ranks, or `hybrid` within each node,
+    with a replica on every node. `auto` is `hybrid` if the model fits a node."""
+    context_parallel: Count = 1
+    """The number of ranks that share each micro-batch, by Ulysses sequence parallelism."""
+    expert_parallel: Count = 1
+    """For an MoE model, the number of ranks that each layer's experts are spread over."""
     offload: Offload = []
     """What is offloaded to host memory: any of `parameters` (with their gradients), `optimizer` and
     `activations`. Offloading costs time, and does not change the gradient."""
