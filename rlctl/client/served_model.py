@@ -26,7 +26,8 @@ from rlctl.system.environment import Environment
 _BATCH_SIZE = 64
 _ROLLOUT_KEYS = (
     "temperature top_k top_p min_p max_batch_size speculation draft_model draft_tokens deterministic engine "
-    "python tensor_parallel expert_parallel memory_share engine_args weight_transfer bucket_mib"
+    "python tensor_parallel expert_parallel pipeline_parallel memory_share engine_args weight_transfer "
+    "bucket_mib"
 )
 _SETTABLE = (
     *("model", "data.system", "data.chat_template", "data.template_kwargs", "tool", "episode", "sandbox"),

@@ -21,7 +21,11 @@ class Engine(Table):
     tensor_parallel: Count = 1
     """The tensor-parallel size of each server replica. A replica stays within one node."""
     expert_parallel: Count = 1
-    """For an MoE model, the number of a replica's devices that the experts are spread over."""
+    """For an MoE model, the number of a replica's devices that the experts are spread over. A native replica
+    has this many devices, each with a copy of the other weights."""
+    pipeline_parallel: Count = 1
+    """For the native engine, the number of devices that a replica's layers are split over, with their KV
+    cache. A replica stays within one node."""
     memory_share: Annotated[float, Field(gt=0, lt=1)] | None = None
     """The fraction of a device's memory that the server takes, like vLLM's `gpu_memory_utilization`. The
     default is 0.85 on dedicated devices, and 0.5 when colocated."""
@@ -37,6 +41,11 @@ class Engine(Table):
     def devices_per_worker(self) -> int:
         """The number of devices that one worker takes."""
         return self.tensor_parallel if self.is_server else 1
+
+    @property
+    def ranks_per_replica(self) -> int:
+        """The number of workers that hold one copy of the model between them. A server is one worker."""
+        return 1 if self.is_server else self.pipeline_parallel * self.expert_parallel
 
     @property
     def resolved_memory_share(self) -> float:
