@@ -3,8 +3,6 @@
 from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
 
-import numpy as np
-
 from rlctl.engine.common.trajectory import Completion, Request, Sample
 
 
@@ -21,17 +19,5 @@ async def sample_in_chunks(
         size = min(whole.max_tokens - len(tokens), chunk_tokens(len(tokens)))
         position = whole.position + len(tokens)
         chunk = await sample(replace(whole, prompt=whole.prompt + tokens, max_tokens=size, position=position))
-        done = _joined(done, chunk) if done else chunk
+        done = done.followed_by(chunk) if done else chunk
         yield done
-
-
-def _joined(first: Completion, second: Completion) -> Completion:
-    """The weight version stays that of the first chunk, which is the oldest."""
-    return replace(
-        first,
-        tokens=first.tokens + second.tokens,
-        logprobs=np.concatenate([first.logprobs, second.logprobs]),
-        entropy=np.concatenate([first.entropy, second.entropy]),
-        finish=second.finish,
-        prefilled=first.prefilled + second.prefilled,
-    )

@@ -12,9 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlctl.config.schema.sampling import Sampling
-from rlctl.run.events import AgentCall, Observation, Segment
+from rlctl.run.events import AgentCall, Observation, Segment, VersionChange
 
 T = TypeVar("T")
+Finish = Literal["stop", "length", "interrupted"]
 Floats = NDArray[np.float32]
 Messages = list[dict[str, Any]]
 
@@ -64,6 +65,18 @@ class Request:
     """How many of the prompt's last tokens were sampled with this key, if a completion comes in chunks."""
     stop: tuple[str, ...] = ()
     """The completion ends with the token that completes one of these strings."""
+    resumed: list[int] = field(default_factory=list)
+    """The tokens that the completion had when a weight sync interrupted it. They count towards `max_tokens`,
+    and the sampler returns only the tokens after them."""
+
+    @property
+    def continuation(self) -> "Request":
+        """The same request, with the resumed tokens moved to the prompt."""
+        count = len(self.resumed)
+        limit, position = self.max_tokens - count, self.position + count
+        return replace(
+            self, prompt=self.prompt + self.resumed, max_tokens=limit, position=position, resumed=[]
+        )
 
     @property
     def uniforms(self) -> Floats:
@@ -76,6 +89,9 @@ class DraftCounts(NamedTuple):
     drafted: int = 0
     accepted: int = 0
 
+    def plus(self, other: "DraftCounts") -> "DraftCounts":
+        return DraftCounts(self.drafted + other.drafted, self.accepted + other.accepted)
+
 
 @dataclass(frozen=True)
 class Completion:
@@ -83,18 +99,50 @@ class Completion:
     """The generated tokens, with the stop token if there was one."""
     logprobs: Floats
     entropy: Floats
-    finish: Literal["stop", "length"]
+    finish: Finish
+    """Only `SamplerPool` sees an interrupted completion, which it then resumes."""
     prefilled: int = 0
     """The tokens prefilled for it. A prompt that a group shares counts for only one of the completions."""
     version: int | None = None
-    """The weight version that generated it, as the number of steps trained. The driver fills this in."""
+    """The first token's weight version, as the number of steps trained. The driver fills this in."""
     drafts: DraftCounts = field(default_factory=DraftCounts)
     """The native sampler's drafts for it. A server counts its drafts for all completions together."""
+    version_changes: list[VersionChange] = field(default_factory=list)
+
+    @staticmethod
+    def not_begun() -> "Completion":
+        """Return a completion that was interrupted before its first token."""
+        return Completion([], np.zeros(0, np.float32), np.zeros(0, np.float32), "interrupted")
+
+    @property
+    def segment(self) -> Segment:
+        return Segment("model", self.tokens, self.version, self.version_changes)
 
     def stopped_at(self, length: int) -> "Completion":
         """Return the completion as it is if it stops after so many tokens."""
         logprobs, entropy = self.logprobs[:length], self.entropy[:length]
-        return replace(self, tokens=self.tokens[:length], logprobs=logprobs, entropy=entropy, finish="stop")
+        changes = [change for change in self.version_changes if change.start < length]
+        cut = replace(self, tokens=self.tokens[:length], logprobs=logprobs, entropy=entropy, finish="stop")
+        return replace(cut, version_changes=changes)
+
+    def followed_by(self, rest: "Completion") -> "Completion":
+        """Join two parts of a completion. Each token keeps its weight version."""
+        version = self.version if self.tokens else rest.version
+        changes = [*self.version_changes]
+        latest = changes[-1].version if changes else version
+        if rest.tokens and rest.version is not None and rest.version != latest:
+            changes.append(VersionChange(len(self.tokens), rest.version))
+        changes += [VersionChange(len(self.tokens) + at.start, at.version) for at in rest.version_changes]
+        return Completion(
+            self.tokens + rest.tokens,
+            np.concatenate([self.logprobs, rest.logprobs]),
+            np.concatenate([self.entropy, rest.entropy]),
+            rest.finish,
+            self.prefilled + rest.prefilled,
+            version,
+            self.drafts.plus(rest.drafts),
+            changes,
+        )
 
 
 Sample = Callable[[Request], Awaitable[Completion]]
@@ -192,6 +240,17 @@ class Trajectory:
     @property
     def oldest_version(self) -> int:
         return min((part.version for part in self.segments if part.version is not None), default=0)
+
+    @property
+    def versions(self) -> NDArray[np.int64]:
+        """The weight version of each of the model's tokens, which the policy must have sampled."""
+        versions = [np.zeros(0, np.int64)]
+        for segment in self.segments:
+            if segment.role == "model":
+                versions.append(np.full(len(segment.tokens), segment.version, np.int64))
+                for change in segment.version_changes:
+                    versions[-1][change.start :] = change.version
+        return np.concatenate(versions)
 
     @property
     def response_length(self) -> int:

@@ -66,10 +66,7 @@ class DriverContext:
         self._progress.counts_of(request.key).requested += 1
         completion = await self._generate_turn(request)
         arrays = {"sampler_logprob": completion.logprobs, "entropy": completion.entropy}
-        segments = [
-            Segment("prompt", request.prompt),
-            Segment("model", completion.tokens, completion.version),
-        ]
+        segments = [Segment("prompt", request.prompt), completion.segment]
         text = self._chat.completion_text(request.prompt, completion.tokens)
         return Trajectory(request.key, segments, completion.finish, arrays, text)
 
@@ -129,6 +126,8 @@ class DriverContext:
         sequences, counts = _sequences_of(trajectories)
         with self._timer.phase("score" if lr is None else "train"):
             async with self._router.trainers_turn(updates_weights=True):
+                if model == "policy" and lr is not None:
+                    self._router.mark_changing()
                 trainers = self._workers.trainers
                 shares = await gather_or_cancel(
                     trainers.call(rank, TrainWorker.train, share, loss, lr, model)

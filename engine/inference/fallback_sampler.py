@@ -77,6 +77,11 @@ class FallbackSampler:
         for id in ids:
             self._waiting.pop(id, None)
 
+    def interrupt(self) -> dict[int, Completion]:
+        """End every completion where it is."""
+        waiting, self._waiting = self._waiting, {}
+        return {id: Completion.not_begun() for id in waiting}
+
     def release(self) -> None:
         self._waiting.clear()
 

@@ -19,6 +19,7 @@ class _RankQueue:
     unsent: dict[int, Request] = field(default_factory=dict)
     cancelled: list[int] = field(default_factory=list)
     ended: list[Key] = field(default_factory=list)
+    interrupts: bool = False
     futures: dict[int, asyncio.Future[Completion]] = field(default_factory=dict)
     poller: asyncio.Task[None] | None = None
 
@@ -37,6 +38,15 @@ class Dispatcher:
     def end_episode(self, episode: Key) -> None:
         """Let the sampler free an episode's KV cache. The sampler is told with its next call."""
         self._queues[self.rank(episode)].ended.append(episode)
+
+    async def interrupt(self, rank: int) -> None:
+        """Have a worker end its completions where they are, and wait until it is idle. The caller must hold
+        new requests back meanwhile."""
+        queue = self._queues[rank]
+        if queue.poller and not queue.poller.done():
+            queue.interrupts = True
+            await asyncio.wait([queue.poller])
+            queue.interrupts = False
 
     async def sample(self, request: Request) -> Completion:
         rank = self.rank(request.key)
@@ -62,7 +72,7 @@ class Dispatcher:
                 unsent, cancelled, ended = queue.unsent, queue.cancelled, queue.ended
                 queue.unsent, queue.cancelled, queue.ended = {}, [], []
                 finished = await self._workers.call(
-                    rank, Worker.sample, unsent, cancelled, self._model, ended
+                    rank, Worker.sample, unsent, cancelled, self._model, ended, queue.interrupts
                 )
                 is_delivering = bool(self._undelivered)
                 for id, completion in finished.items():

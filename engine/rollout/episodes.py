@@ -121,7 +121,7 @@ class EpisodeRunner:
         )
         completion = await self._sample(request)
         episode.completions.append(completion)
-        episode.append(Segment("model", completion.tokens, completion.version))
+        episode.append(completion.segment)
         episode.text += self._renderer.continuation_text(episode.opened, completion.tokens)
         if completion.finish == "length":
             return "length"

@@ -45,15 +45,10 @@ class RolloutRouter:
 
     async def sample(self, request: Request) -> Completion:
         completion = await self._samplers[request.model].sample(request)
-        self._count_drafts(completion.drafts)
+        self._drafts = self._drafts.plus(completion.drafts)
         if request.model == "policy" and not self._policy_pool:
             return replace(completion, version=self._version)
         return completion
-
-    def _count_drafts(self, counts: DraftCounts) -> None:
-        self._drafts = DraftCounts(
-            self._drafts.drafted + counts.drafted, self._drafts.accepted + counts.accepted
-        )
 
     def end_episode(self, episode: Request) -> None:
         self._samplers[episode.model].end_episode(episode.key)
@@ -64,6 +59,11 @@ class RolloutRouter:
             self._version = version
         if self._policy_pool:
             self._policy_pool.mark_stale(self._version)
+
+    def mark_changing(self) -> None:
+        """Note that the trainers' weights are about to be between two versions, until `mark_stale`."""
+        if self._policy_pool:
+            self._policy_pool.mark_changing()
 
     async def sync_weights(self) -> None:
         if self._policy_pool:
@@ -80,7 +80,7 @@ class RolloutRouter:
         if self._servers_draft and self._policy_pool:
             await self._policy_pool.release_trainers_devices()  # a server found dead now is restarted at once
             for counts in await self._workers.pools["policy"].call_all(ServerWorker.take_draft_counts):
-                self._count_drafts(counts)
+                self._drafts = self._drafts.plus(counts)
         drafted, accepted = self._drafts
         self._drafts = DraftCounts()
         return {"speculation/acceptance": accepted / drafted} if drafted else {}

@@ -46,12 +46,20 @@ class SamplerPool:
         self._in_flight = [0] * pool.size
         self._rank_became_idle = asyncio.Event()
         self._weights_lock = asyncio.Lock()
+        self._trainers_have_version = asyncio.Event()
+        """Clear from a step's first update to the step's end, while the weights have no version number."""
+        self._trainers_have_version.set()
         self._syncing: asyncio.Task[None] | None = None
 
     def mark_stale(self, version: int) -> None:
         """Note that the trainers have new weights, which all requests from now on must use."""
         self._version = version
         self._stale = set(self._ranks)
+        self._trainers_have_version.set()
+
+    def mark_changing(self) -> None:
+        """Hold weight syncs back until `mark_stale`. Call this in a `trainers_turn` that updates weights."""
+        self._trainers_have_version.clear()
 
     async def sample(self, request: Request) -> Completion:
         rank = self._dispatcher.rank(request.key)
@@ -79,9 +87,9 @@ class SamplerPool:
 
     async def _sync_until_ready(self) -> None:
         while not self._is_ready:
+            await self._trainers_have_version.wait()
             ranks = sorted(self._ranks if self._asleep else self._stale | self._pool.replaced)
             await self._drain(ranks)
-            self._pool.replaced.difference_update(ranks)
             try:
                 with self._timing():
                     await self._sync_and_wake(ranks)
@@ -96,6 +104,9 @@ class SamplerPool:
 
     async def _sync_and_wake(self, ranks: Sequence[int]) -> None:
         async with self._weights_lock:
+            if not self._trainers_have_version.is_set():  # an update got the lock first
+                return
+            self._pool.replaced.difference_update(ranks)
             self._stale.difference_update(ranks)
             self._sync_count += 1
             version = self._version

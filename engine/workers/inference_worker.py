@@ -75,10 +75,11 @@ class InferenceWorker(RolloutWorker, NativeWorker):
         cancelled: list[int],
         model: str = "policy",
         ended: Sequence[Key] = (),
+        interrupt: bool = False,
     ) -> dict[int, Completion]:
         is_interactive = self._recipe.plays_episodes or self._plan.serving
         seconds = _EPISODE_SLICE_SECONDS if is_interactive else _SAMPLING_SLICE_SECONDS
-        return self.generator.generate(model, requests, cancelled, ended, seconds)
+        return self.generator.generate(model, requests, cancelled, ended, seconds, interrupt)
 
     def score(self, trajectories: Sequence[Trajectory], model: str, sampling: Sampling) -> list[Floats]:
         return self.teachers.logprobs(trajectories, model, sampling.temperature)

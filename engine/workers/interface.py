@@ -47,9 +47,13 @@ class Worker(Protocol):
         cancelled: list[int],
         model: str = "policy",
         ended: Sequence[Key] = (),
+        interrupt: bool = False,
     ) -> dict[int, Completion]:
         """Add and cancel requests by id, generate for a fraction of a second, and return the completions
-        that finished. `ended` names the episodes whose KV cache is no longer needed."""
+        that finished. `ended` names the episodes whose KV cache is no longer needed.
+
+        With `interrupt`, every completion ends where it is, and the worker is left idle.
+        """
 
     @Rpc("scoring", stateless=True)
     def score(self, trajectories: Sequence[Trajectory], model: str, sampling: Sampling) -> list[Floats]:

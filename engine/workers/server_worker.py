@@ -86,6 +86,7 @@ class ServerWorker(RolloutWorker, Teacher):
         cancelled: list[int],
         model: str = "policy",
         ended: Sequence[Key] = (),
+        interrupt: bool = False,
     ) -> dict[int, Completion]:
         self._waiting |= requests
         for id in cancelled:

@@ -86,12 +86,13 @@ class TrainWorker(NativeWorker):
         cancelled: list[int],
         model: str = "policy",
         ended: Sequence[Key] = (),
+        interrupt: bool = False,
     ) -> dict[int, Completion]:
         if requests and model == "policy":
             self.inference.generator.release_idle(keep=model)  # merging an adapter needs memory
             with phase("copying weights"):
                 self._policy.set_sampling(True)
-        return self.inference.sample(requests, cancelled, model, ended)
+        return self.inference.sample(requests, cancelled, model, ended, interrupt)
 
     def score(self, trajectories: Sequence[Trajectory], model: str, sampling: Sampling) -> list[Floats]:
         if model in self._plan.scorers:

@@ -41,13 +41,21 @@ class Worker(Struct, frozen=True):
     """Its GPUs or NPUs, as `CUDA_VISIBLE_DEVICES` or `ASCEND_RT_VISIBLE_DEVICES` lists them on its node."""
 
 
+class VersionChange(Struct, frozen=True):
+    """From the token with index `start` on, a completion was sampled from this weight version."""
+
+    start: int
+    version: int
+
+
 class Segment(Struct, frozen=True):
     """A span of tokens that have the same origin."""
 
     role: Literal["prompt", "model", "tool"]
     tokens: list[int]
     version: int | None = None
-    """For the model's tokens, the weight version: the number of steps that had been trained."""
+    """For the model's tokens, the first token's weight version: the number of steps that had been trained."""
+    version_changes: list[VersionChange] = []
 
 
 class Observation(Struct, frozen=True):

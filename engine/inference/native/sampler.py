@@ -4,11 +4,10 @@ from collections import deque
 from collections.abc import Iterable, Mapping
 from statistics import fmean
 
-import numpy as np
 import torch
 from torch.profiler import record_function
 
-from rlctl.engine.common.trajectory import Completion, DraftCounts, Key, Request
+from rlctl.engine.common.trajectory import Completion, Key, Request
 from rlctl.engine.devices import Device
 from rlctl.engine.inference.native.kv_cache import PagedKVCache
 from rlctl.engine.inference.native.model_runner import ModelRunner, PendingTokens
@@ -77,6 +76,12 @@ class NativeSampler:
             self._scheduler.remove(ids)
             self._scheduler.evict(episodes)
 
+    def interrupt(self) -> dict[int, Completion]:
+        """End every completion where it is, and free the KV cache. An unread launch's tokens are dropped."""
+        seqs = self._scheduler.unfinished if self._scheduler else []
+        self.release()
+        return {seq.id: seq.completion("interrupted") for seq in seqs}
+
     def release(self) -> None:
         self._scheduler = self._unread = None
         self._cache.release()
@@ -132,14 +137,7 @@ class NativeSampler:
             seq.accepted += accepted
             stopped = string_end or seq.tokens[-1] in self._stop_tokens
             if stopped or len(seq.tokens) == seq.request.max_tokens:
-                finished[seq.id] = Completion(
-                    seq.tokens,
-                    np.array(seq.logprobs, np.float32),
-                    np.array(seq.entropy, np.float32),
-                    "stop" if stopped else "length",
-                    seq.prefilled,
-                    drafts=DraftCounts(seq.drafted, seq.accepted),
-                )
+                finished[seq.id] = seq.completion("stop" if stopped else "length")
                 self._lengths.append(len(seq.request.prompt) + len(seq.tokens))
                 # A recurrent state cannot be taken back to the stop string.
                 if seq.request.may_continue and not (string_end and self._is_recurrent):

@@ -35,6 +35,11 @@ class Scheduler:
     def running(self) -> Collection[Sequence]:
         return self._running.values()
 
+    @property
+    def unfinished(self) -> list[Sequence]:
+        """Every sequence, in the order of arrival."""
+        return [seq for _, seq in sorted((self._running | self._cache_hits | self._waiting).items())]
+
     def __len__(self) -> int:
         return len(self._waiting) + len(self._running) + len(self._cache_hits)
 
@@ -44,7 +49,9 @@ class Scheduler:
     def add(self, requests: Mapping[int, Request]) -> None:
         for id, request in requests.items():
             seq = Sequence(id, request, request.uniforms)
-            if previous := self._take_longest_prefix(request):
+            if request.resumed:  # like a preempted sequence, it is recomputed and shares its group's prompt
+                seq.tokens, seq.launched = [*request.resumed], len(request.resumed)
+            elif previous := self._take_longest_prefix(request):
                 seq.pages, previous.pages = previous.pages, []
                 seq.cached, seq.prefix = previous.last_read_position, previous.prefix
             queue = self._cache_hits if seq.cached else self._waiting

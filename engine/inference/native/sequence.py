@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-from rlctl.engine.common.trajectory import Floats, Request
+import numpy as np
+
+from rlctl.engine.common.trajectory import Completion, DraftCounts, Finish, Floats, Request
 
 
 class Launch(NamedTuple):
@@ -57,6 +59,17 @@ class Sequence:
     @property
     def max_length(self) -> int:
         return len(self.request.prompt) + self.request.max_tokens
+
+    def completion(self, finish: Finish) -> Completion:
+        """Return the tokens that the host has read, without those that the request came with."""
+        return Completion(
+            self.tokens[len(self.request.resumed) :],
+            np.array(self.logprobs, np.float32),
+            np.array(self.entropy, np.float32),
+            finish,
+            self.prefilled,
+            drafts=DraftCounts(self.drafted, self.accepted),
+        )
 
     def cached_after(self, launch: Launch) -> int:
         """Return the most tokens that the KV cache can hold of this sequence after one more launch.

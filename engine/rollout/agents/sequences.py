@@ -91,7 +91,7 @@ def as_trajectory(
                 transcript.append(added[turn])
                 segments.append(Segment("tool", turn.tokens_after(turn.parent)))
             transcript.append(generation.text)
-            segments.append(Segment("model", completion.tokens, completion.version))
+            segments.append(completion.segment)
     completions = [turn.generation.completion for sequence in sequences for turn in sequence]
     empty = np.zeros(0, np.float32)
     arrays = {

@@ -66,6 +66,7 @@ class Generator:
         cancelled: list[int],
         ended: Sequence[Key],
         seconds: float,
+        interrupt: bool = False,
     ) -> dict[int, Completion]:
         """Run a model's sampler for about `seconds`. The other arguments are those of `Worker.sample`."""
         deadline = time.monotonic() + seconds
@@ -75,7 +76,7 @@ class Generator:
         sampler.cancel((), ended)
         sampler.add(requests)
         sampler.cancel(cancelled)
-        completions: dict[int, Completion] = {}
+        completions = sampler.interrupt() if interrupt else {}
         while sampler.busy and time.monotonic() < deadline:
             completions |= sampler.step()
         return completions
