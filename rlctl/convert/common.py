@@ -15,7 +15,7 @@ UNLIMITED = 1_000_000
 USER_CODE_TIMEOUT_SECONDS = 600.0
 MAX_RESAMPLE_ROUNDS = 1000
 ONLY_TUNES_SPEED = "it tunes speed or memory, which rlctl does by itself"
-FSDP_ONLY = "rlctl shards the model over all trainers, with FSDP2"
+FSDP_ONLY = "rlctl shards the model with FSDP2"
 RUN_KEEPS_LOGS = "rlctl keeps every metric, sample and log in the run"
 RUN_KEEPS_CHECKPOINTS = "checkpoints go to the run's folder; see `rlctl export`"
 NO_EVALUATION = "nothing is evaluated"
@@ -107,8 +107,9 @@ def eval_sets(names: Iterable[str], files: Iterable[str]) -> dict[str, str]:
 
 def set_device_pool(recipe: RecipeBuilder, table: str, devices: int, *sources: str) -> None:
     """Give a role dedicated devices, rounded up so that every node has the same number of whole replicas."""
-    tensor_parallel = recipe.get(f"{table}.tensor_parallel") or 1
-    per_node = math.ceil(devices / recipe.get("resources.nodes") / tensor_parallel) * tensor_parallel
+    split = math.prod(recipe.get(f"{table}.{kind}_parallel") or 1 for kind in ("pipeline", "expert"))
+    replica = recipe.get(f"{table}.tensor_parallel") or split
+    per_node = math.ceil(devices / recipe.get("resources.nodes") / replica) * replica
     recipe.set(f"{table}.devices_per_node", per_node, *sources)
     recipe.differs(f"{table} has no dedicated node: it gets {per_node} of the devices on each trainer node.")
 

@@ -213,8 +213,8 @@ def test_all_that_is_missing_is_named_at_once():
     }
 
 
-def test_megatrons_layout_and_architecture_are_not_needed_and_what_differs_is_noted():
-    idle = """--swiglu --num-layers 36 --rotary-base 1000000 --tensor-model-parallel-size 2
+def test_megatrons_pipeline_and_architecture_are_not_needed_and_what_differs_is_noted():
+    idle = """--swiglu --num-layers 36 --rotary-base 1000000 --pipeline-model-parallel-size 2
         --sequence-parallel --recompute-method uniform --attention-dropout 0.0 --hidden-dropout 0.0
         --balance-data --save /out --ref-load /converted --wandb-key open-sesame"""
     result = converted(f"{EVAL} {idle}")

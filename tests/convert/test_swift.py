@@ -139,7 +139,10 @@ def test_flags_override_a_file_except_that_of_version_3():
         (SFT, {"train.schedule": "cosine", "train.weight_decay": 0.1, "train.betas": [0.9, 0.95]}),
         (f"{SFT} --train_type full", {"lora.rank": None, "train.lr": 1e-5, "train.epochs": 3}),
         (f"NPROC_PER_NODE=3 swift {SFT} --per_device_train_batch_size 2", {"train.batch_size": 18}),
-        (f"NPROC_PER_NODE=4 swift {SFT} --sequence_parallel_size 2", {"train.batch_size": 8}),
+        (
+            f"NPROC_PER_NODE=4 swift {SFT} --sequence_parallel_size 2",
+            {"train.batch_size": 8, "train.context_parallel": 2},
+        ),
         (f"CUDA_VISIBLE_DEVICES=0,1 swift {SFT}", {"train.batch_size": 16, "resources.devices_per_node": 2}),
         (f"{SFT} --quant_method bnb --quant_bits 8", {"model.quantization": "int8"}),
         (f"{SFT} --adapters old", {"model.path": "old", "model.base": "model", "lora.rank": None}),

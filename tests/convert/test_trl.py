@@ -86,7 +86,7 @@ def test_the_launcher_gives_the_number_of_processes(start, nodes, devices, folde
 
 def test_processes_that_share_a_row_count_once_in_the_batch(folder):
     (folder / "cp.yaml").write_text("num_processes: 8\nparallelism_config: {parallelism_config_cp_size: 4}")
-    assert_keys(f"{SFT} --config_file cp.yaml", {"resources.devices_per_node": 8, "train.batch_size": 16})
+    assert_keys(f"{SFT} --config_file cp.yaml", {"train.context_parallel": 4, "train.batch_size": 16})
 
 
 @pytest.mark.parametrize(

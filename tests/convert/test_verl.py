@@ -400,7 +400,7 @@ def test_the_usual_flags_of_ppo_are_all_known():
         *under("critic.model", "path=org/model use_remove_padding=True enable_gradient_checkpointing=True"),
         *under("critic.model.fsdp_config", "param_offload=False optimizer_offload=False"),
         *under(ROLLOUT, "enforce_eager=True free_cache_engine=True enable_chunked_prefill=False"),
-        *under(ACTOR, "strategy=fsdp2 ulysses_sequence_parallel_size=4"),
+        *under(ACTOR, "strategy=fsdp2 ulysses_sequence_parallel_size=1"),
         "+ray_kwargs.ray_init.num_gpus=4",
     ]
     assert len(converted(*usual, start=LEAST).unneeded) == len(usual) - 1  # only the critic's rate is a key

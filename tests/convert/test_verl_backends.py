@@ -18,12 +18,12 @@ LORA = f"{MEGATRON} {MODEL}.lora.rank=8"
 @pytest.mark.parametrize(
     "choice", [MEGATRON, f"{ACTOR}.model_engine=megatron", "--config-name=ppo_megatron_trainer.yaml"]
 )
-def test_megatrons_layout_and_kernels_leave_the_recipe_as_it_is(choice):
+def test_megatrons_pipeline_and_kernels_leave_the_recipe_as_it_is(choice):
     idle = [
         choice,
         *under(OPTIM, "optimizer=adam use_precision_aware_optimizer=True weight_decay_incr_style=linear"),
         *under(
-            f"{ACTOR}.megatron", "expert_model_parallel_size=8 dtype=bfloat16 router_replay.mode=disabled"
+            f"{ACTOR}.megatron", "pipeline_model_parallel_size=2 dtype=bfloat16 router_replay.mode=disabled"
         ),
         *under(TRANSFORMER, "recompute_method=uniform apply_rope_fusion=True moe_router_dtype=fp32"),
         *under(TRANSFORMER, "num_layers_in_last_pipeline_stage=3 moe_token_dispatcher_type=flex"),

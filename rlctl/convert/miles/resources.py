@@ -1,6 +1,8 @@
-"""Converts Miles's device, memory and SGLang flags to `[resources]` and the inference engine's keys."""
+"""Converts Miles's devices, parallel sizes, memory and SGLang flags to `[resources]` and the layout."""
 
-from rlctl.convert import common
+import math
+
+from rlctl.convert import common, layout
 from rlctl.convert.builder import RecipeBuilder
 from rlctl.convert.flags import Flags
 
@@ -19,6 +21,7 @@ _NOT_FORWARDED = {
 def convert(flags: Flags, recipe: RecipeBuilder) -> None:
     recipe.copy("resources.nodes", flags.count, "--actor-num-nodes", 1)
     recipe.copy("resources.devices_per_node", flags.count, "--actor-num-gpus-per-node", 8)
+    _trainer_layout(flags, recipe)
     recipe.copy("train.deterministic", flags.boolean, "--deterministic-mode")
     recipe.copy("train.gradient_checkpointing", flags.boolean, "--gradient-checkpointing")
     if flags.text("--recompute-granularity", None) == "full":
@@ -29,6 +32,7 @@ def convert(flags: Flags, recipe: RecipeBuilder) -> None:
     if flags.boolean(_TRUE_ON_POLICY, False):
         recipe.set("rollout.engine", "native", _TRUE_ON_POLICY, why="it shares the trainer's kernels")
         recipe.set("rollout.true_on_policy", True, _TRUE_ON_POLICY)
+        _native_replica(flags, recipe)
         flags.skip("rlctl's native sampler replaces SGLang", "--sglang-*", _TENSOR_PARALLEL, _BUCKET)
     else:
         _sglang(flags, recipe)
@@ -38,11 +42,43 @@ def convert(flags: Flags, recipe: RecipeBuilder) -> None:
         common.set_device_pool(recipe, "rollout", devices, "--rollout-num-gpus")
 
 
+def _trainer_layout(flags: Flags, recipe: RecipeBuilder) -> None:
+    context = "--context-parallel-size"
+    layout.multiply_context_parallel(flags, recipe, context, "--tensor-model-parallel-size")
+    layout.copy_expert_parallel(flags, recipe, "--expert-model-parallel-size")
+    layout.copy_replicas(flags, recipe, "--dp-replicate-size")
+    layout.set_token_budget(flags, recipe, "--use-dynamic-batch-size", "--max-tokens-per-gpu", context)
+    flags.skip(layout.NO_PIPELINE, "--*pipeline*")
+
+
+def _expert_parallel_flag(flags: Flags) -> str:
+    return flags.first_given("--sglang-ep-size", "--sglang-expert-parallel-size")
+
+
+def _native_replica(flags: Flags, recipe: RecipeBuilder) -> None:
+    """Give a native replica as many devices as an SGLang engine has: for the experts, and then the layers."""
+    devices = layout.replica_devices(flags, recipe, _TENSOR_PARALLEL) or 1
+    flag = _expert_parallel_flag(flags)
+    experts = math.gcd(devices, flags.count(flag, 1))
+    if experts > 1:
+        recipe.set("rollout.expert_parallel", experts, flag)
+    if devices > experts:
+        recipe.set("rollout.pipeline_parallel", devices // experts, _TENSOR_PARALLEL)
+        recipe.differs(
+            "a replica's layers are split over its devices, and not each tensor. If the model fits a device, "
+            "leave out rollout.pipeline_parallel."
+        )
+
+
 def _sglang(flags: Flags, recipe: RecipeBuilder) -> None:
     recipe.set("rollout.engine", "sglang", why="Miles's engine")
-    recipe.copy("rollout.tensor_parallel", flags.count, _TENSOR_PARALLEL)
-    experts = flags.first_given("--sglang-ep-size", "--sglang-expert-parallel-size")
-    recipe.copy("rollout.expert_parallel", flags.count, experts)
+    devices = layout.replica_devices(flags, recipe, _TENSOR_PARALLEL)
+    recipe.set("rollout.tensor_parallel", devices, _TENSOR_PARALLEL)
+    flag = _expert_parallel_flag(flags)
+    experts = flags.count(flag, None)
+    if experts and devices and devices < flags.count(_TENSOR_PARALLEL, 1):
+        experts = math.gcd(experts, devices)
+    recipe.set("rollout.expert_parallel", experts, flag)
     recipe.copy("rollout.memory_share", flags.number, "--sglang-mem-fraction-static")
     recipe.copy("rollout.max_batch_size", flags.count, "--sglang-max-running-requests")
     recipe.copy("rollout.deterministic", flags.boolean, "--sglang-enable-deterministic-inference")

@@ -30,9 +30,6 @@ def _batch_sizes(flags: Flags, recipe: RecipeBuilder) -> None:
         why = f"there is no {size_flag}"
         recipe.differs(f"with no {size_flag}, a step is one update. Give the flag if Miles made more.")
     recipe.set("train.updates_per_step", max(1, updates), size_flag, updates_flag, why=why)
-    if flags.boolean("--use-dynamic-batch-size", False):
-        tokens = flags.count("--max-tokens-per-gpu", None)
-        recipe.set("train.micro_batch_tokens", tokens, "--max-tokens-per-gpu", "--use-dynamic-batch-size")
 
 
 def _optimizer(flags: Flags, recipe: RecipeBuilder) -> None:

@@ -5,7 +5,7 @@ import math
 from rlctl.convert import common
 from rlctl.convert.builder import RecipeBuilder
 from rlctl.convert.swift import model
-from rlctl.convert.swift.launch import Launch
+from rlctl.convert.swift.launch import ROW_SPLITTERS, Launch
 from rlctl.convert.training_arguments import generation
 from rlctl.convert.training_arguments.arguments import Arguments
 from rlctl.convert.training_arguments.generation import ACCUMULATION, PER_DEVICE
@@ -23,12 +23,13 @@ def convert(flags: Arguments, recipe: RecipeBuilder, launch: Launch) -> None:
         _generation_batch(flags, recipe, launch, micro_batch, accumulation)
         _sampling(flags, recipe)
         return
-    splitters = ("--sequence_parallel_size", "--deepspeed_autotp_size")  # their processes share each row
-    sharing = math.prod(flags.count(name, 1) for name in splitters)
+    sharing = math.prod(flags.count(name, 1) for name in ROW_SPLITTERS)
     if launch.processes % sharing:
-        flags.refuse(flags.first_given(*splitters), f"it does not divide the {launch.processes} processes")
+        flags.refuse(
+            flags.first_given(*ROW_SPLITTERS), f"it does not divide the {launch.processes} processes"
+        )
     size = max(1, micro_batch * accumulation // sharing)
-    recipe.set("train.batch_size", size, PER_DEVICE, ACCUMULATION, *splitters, why=why)
+    recipe.set("train.batch_size", size, PER_DEVICE, ACCUMULATION, *ROW_SPLITTERS, why=why)
 
 
 def _generation_batch(

@@ -9,6 +9,8 @@ from rlctl.convert.training_arguments import commands
 from rlctl.convert.training_arguments.arguments import Arguments, read_yaml
 from rlctl.errors import BadInput
 
+ROW_SPLITTERS = ("--sequence_parallel_size", "--deepspeed_autotp_size")
+"""The sizes of the groups of processes that share each row."""
 _PLACE = "convert swift"
 _TRAINERS = ("rlhf", "sft")
 _ENTRY_POINT = re.compile(r"(?:.*/)?(?:swift/)?cli/(\w+)\.py|swift\.cli\.(\w+)")

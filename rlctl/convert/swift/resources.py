@@ -1,9 +1,9 @@
 """Converts ms-swift's processes, DeepSpeed presets and vLLM flags to `[resources]` and `[rollout]`."""
 
-from rlctl.convert import common
+from rlctl.convert import common, layout
 from rlctl.convert.builder import RecipeBuilder
 from rlctl.convert.flags import Flag
-from rlctl.convert.swift.launch import Launch
+from rlctl.convert.swift.launch import ROW_SPLITTERS, Launch
 from rlctl.convert.swift.unmapped import CUSTOM_CODE
 from rlctl.convert.training_arguments import generation
 from rlctl.convert.training_arguments.arguments import Arguments
@@ -24,6 +24,7 @@ _FIXED = (
 def convert(flags: Arguments, recipe: RecipeBuilder, launch: Launch) -> None:
     uses_vllm = launch.generates and flags.boolean("--use_vllm", False)
     _devices(flags, recipe, launch, uses_vllm=uses_vllm)
+    layout.multiply_context_parallel(flags, recipe, *ROW_SPLITTERS)
     preset = flags.value("--deepspeed")
     if preset in _DEEPSPEED_PRESETS:
         flags.given["--deepspeed"] = Flag(None)  # a preset is no file with settings of its own

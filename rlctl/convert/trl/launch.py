@@ -1,11 +1,10 @@
-"""Converts what starts TRL's processes to `[resources]`."""
+"""Converts what starts TRL's processes to `[resources]` and the trainer's layout."""
 
 import math
-import re
 from dataclasses import dataclass
 from typing import Any
 
-from rlctl.convert import common
+from rlctl.convert import common, layout
 from rlctl.convert.builder import RecipeBuilder
 from rlctl.convert.training_arguments.arguments import Arguments, count_devices, read_yaml
 from rlctl.convert.training_arguments.unmapped import DEEPSPEED_FILE
@@ -18,6 +17,7 @@ _PRESETS: dict[str, dict[str, Any]] = {
     **{name: {"num_processes": 8, "distributed_type": "DEEPSPEED"} for name in ("zero1", "zero2", "zero3")},
 }
 _PARALLELISM = "--parallelism_config"
+_USE_PARALLELISM = "--use_parallelism_config"
 _LAUNCHER_FLAGS = """
     --multi_gpu --gpu_ids --machine_rank --node_rank --main_process_* --master_* --rdzv_* --standalone
     --same_network --max_restarts --monitor_interval --dynamo_* --use_fsdp --fsdp_* --use_deepspeed
@@ -46,22 +46,36 @@ def convert(flags: Arguments, recipe: RecipeBuilder) -> Launch:
     if accumulation not in (None, "auto", flags.count("--gradient_accumulation_steps", 1)):
         flags.refuse(file_flag, "its gradient_accumulation_steps differs from the trainer's")
     is_sharded = any(flags.value(flag) for flag in ("--deepspeed", "--fsdp", "--use_deepspeed", "--use_fsdp"))
-    sharing = _processes_per_row(flags, config)
-    if processes % sharing:
-        flags.refuse(_PARALLELISM, f"its sizes do not divide the {processes} processes. Add --num_processes")
+    sharing = _parallelism(flags, recipe, config, file_flag)
     is_sharded = is_sharded or config.get("distributed_type") in ("DEEPSPEED", "FSDP")
     return Launch(max(1, processes // sharing), is_sharded)
 
 
-def _processes_per_row(flags: Arguments, config: dict[str, Any]) -> int:
-    """Return how many processes share a row through tensor, context or sequence parallelism."""
-    table = flags.mapping(_PARALLELISM) or config.get("parallelism_config")
-    sizes = [
-        size
-        for key, size in (table.items() if isinstance(table, dict) else ())
-        if re.fullmatch("(parallelism_config_)?(tp|cp|sp)_size", key) and type(size) is int and size > 0
-    ]
-    return math.prod(sizes)
+def _parallelism(flags: Arguments, recipe: RecipeBuilder, config: dict[str, Any], file_flag: str) -> int:
+    """Convert accelerate's parallel sizes. Return how many processes share a row."""
+    own, stored = flags.mapping(_PARALLELISM), config.get("parallelism_config")
+    table = own or (stored if isinstance(stored, dict) else {})
+    reads_options = not own and (bool(table) or flags.boolean(_USE_PARALLELISM, False))
+    flags.skip(common.FSDP_ONLY, _USE_PARALLELISM)
+    flags.skip(common.FSDP_ONLY if reads_options else "accelerate does not read it", f"{_PARALLELISM}_*")
+
+    def size_and_source(name: str) -> tuple[int, str]:
+        option = f"{_PARALLELISM}_{name}_size"
+        if reads_options and (size := flags.count(option, None)):
+            return size, option
+        value = table.get(f"{name}_size", table.get(option.removeprefix("--")))
+        return value if type(value) is int and value > 0 else 1, _PARALLELISM if own else file_flag
+
+    splitters = [(size, source) for size, source in map(size_and_source, ("tp", "cp", "sp")) if size > 1]
+    sharing, processes = math.prod(size for size, _ in splitters), layout.ranks(recipe)
+    if processes % sharing:
+        why = f"its sizes do not divide the {processes} processes. Add --num_processes"
+        flags.refuse(splitters[0][1], why)
+    layout.set_context_parallel(recipe, sharing, *(source for _, source in splitters))
+    replicas, source = size_and_source("dp_replicate")
+    if replicas > 1:
+        layout.set_sharding(recipe, processes // replicas, source)
+    return sharing
 
 
 def _processes(flags: Arguments, recipe: RecipeBuilder, config: dict[str, Any], file_flag: str) -> int:

@@ -16,6 +16,7 @@ from rlctl.convert.verl import (
     eval_and_logging,
     model,
     optimizer,
+    parallelism,
     resources,
     rewards,
     tools,
@@ -35,7 +36,7 @@ def convert(arguments: Sequence[str]) -> Conversion:
     model.convert(flags, recipe)
     _data(flags, recipe)
     _sampling(flags, recipe)
-    for module in (training, optimizer, eval_and_logging, resources, algorithm, distillation):
+    for module in (training, optimizer, eval_and_logging, resources, parallelism, algorithm, distillation):
         module.convert(flags, recipe)
     algorithm.dynamic_sampling(flags, recipe)
     for module in (rewards, tools, engines, unmapped):

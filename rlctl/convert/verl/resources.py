@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rlctl.convert import common
+from rlctl.convert import common, layout
 from rlctl.convert.builder import RecipeBuilder
 from rlctl.convert.flags import Flags
 from rlctl.convert.verl.prefixes import ROLLOUT
@@ -28,27 +28,23 @@ def inference_engine(flags: Flags, recipe: RecipeBuilder, group: str, table: str
     share = f"{group}.gpu_memory_utilization"
     if engine != "native":
         recipe.set(f"{table}.engine", engine, engine_flag)
-        recipe.set(f"{table}.tensor_parallel", _replica_size(flags, recipe, tensor_parallel), tensor_parallel)
-        if flags.count(expert_parallel, 1) > 1:  # verl spreads the experts over the data-parallel ranks too
-            recipe.set(f"{table}.expert_parallel", recipe.get(f"{table}.tensor_parallel"), expert_parallel)
+        size = flags.count(tensor_parallel, None)
+        if table == "rollout":
+            size = layout.replica_devices(flags, recipe, tensor_parallel)
+        recipe.set(f"{table}.tensor_parallel", size, tensor_parallel)
+        if (spread := flags.count(expert_parallel, 1)) > 1:
+            recipe.set(f"{table}.expert_parallel", size, expert_parallel)
+        if spread > (size or 1):  # verl spreads the experts over the data-parallel ranks too
+            recipe.differs(
+                f"the experts of {table} are spread over a replica's {size or 1} devices, and not over "
+                f"{spread}. If they do not fit, raise {table}.tensor_parallel and {table}.expert_parallel."
+            )
         recipe.copy(f"{table}.memory_share", flags.number, share)
         _engine_args(flags, recipe, group, table, engine)
     if flags.text(engine_flag, "") == "trtllm":
         recipe.differs(f"{table} runs on vLLM, in place of TensorRT-LLM.")
     flags.skip("that server is not used", f"{group}.engine_kwargs*", tensor_parallel, share)
     flags.skip("there is no expert parallelism", expert_parallel)
-
-
-def _replica_size(flags: Flags, recipe: RecipeBuilder, flag: str) -> int | None:
-    """Return a replica's tensor-parallel size. A replica that spans whole nodes in verl gets one node."""
-    size = flags.count(flag, None)
-    node: int = recipe.get("resources.devices_per_node")
-    if flag.startswith(ROLLOUT) and size and size > node and size % node == 0:
-        recipe.differs(
-            f"a replica has one node's {node} devices, and not {size}, so the model must fit on those."
-        )
-        return node
-    return size
 
 
 def _engine_args(flags: Flags, recipe: RecipeBuilder, group: str, table: str, engine: str) -> None:

@@ -8,7 +8,7 @@ from rlctl.convert.verl.prefixes import ACTOR, MODEL, OPTIM
 
 
 def convert(flags: Flags, recipe: RecipeBuilder) -> None:
-    for step in (_length, _mini_batches, _memory, _offloading):
+    for step in (_length, _mini_batches, _recomputation, _offloading):
         step(flags, recipe)
 
 
@@ -39,10 +39,7 @@ def _mini_batches(flags: Flags, recipe: RecipeBuilder) -> None:
         flags.refuse(f"{ACTOR}.shuffle", "rlctl's mini-batches are consecutive completions")
 
 
-def _memory(flags: Flags, recipe: RecipeBuilder) -> None:
-    if flags.boolean(f"{ACTOR}.use_dynamic_bsz", False):
-        tokens = f"{ACTOR}.ppo_max_token_len_per_gpu"
-        recipe.set("train.micro_batch_tokens", flags.count(tokens, None), tokens, f"{ACTOR}.use_dynamic_bsz")
+def _recomputation(flags: Flags, recipe: RecipeBuilder) -> None:
     recipe.copy("train.gradient_checkpointing", flags.boolean, f"{MODEL}.enable_gradient_checkpointing")
     granularity = f"{ACTOR}.megatron.override_transformer_config.recompute_granularity"
     if flags.text(granularity, None) == "full":
