@@ -23,6 +23,7 @@ from rlctl.run.folder import RunFolder
 from rlctl.run.plan import Plan
 from rlctl.system import ray_logs
 from rlctl.system.environment import Environment
+from rlctl.system.node_environment import collective_defaults, on_this_node
 from rlctl.system.processes import CLUSTER_TAG, START_MINUTES
 from rlctl.system.resources import VISIBLE, Node
 from rlctl.system.warm.libraries import without_collector
@@ -101,12 +102,10 @@ class WorkerActor:
         from_ray = {name: value for name, value in os.environ.items() if name.startswith(_KEPT_FROM_RAY)}
         if npus := from_ray.get(VISIBLE["npu"]):
             from_ray[VISIBLE["npu"]] = visible_devices(npus.split(","))
-        os.environ.clear()
-        os.environ.update(GLOO_SOCKET_IFNAME=interface, NCCL_SOCKET_IFNAME=interface)
-        if multi_node:
-            os.environ["HCCL_SOCKET_IFNAME"] = interface
         # Read from a file, because Ray writes a runtime environment to its logs, secrets and all.
-        os.environ.update(Environment.read(self._folder.environment).with_secrets() | from_ray)
+        variables = on_this_node(Environment.read(self._folder.environment)).with_secrets()
+        os.environ.clear()
+        os.environ.update(collective_defaults(interface, multi_node=multi_node) | variables | from_ray)
 
     @Rpc()
     def processes(self) -> list[events.Worker]:

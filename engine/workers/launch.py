@@ -6,12 +6,13 @@ from pathlib import Path
 
 from rlctl.run.folder import RunFolder
 from rlctl.system.environment import Environment
+from rlctl.system.node_environment import on_this_node
 from rlctl.system.warm.proxy import run_warm
 
-_PATIENCE_SECONDS = 8.0  # Ray kills a worker that has not registered within 15 s
-_READ_AT_START = ("PYTHON", "GLIBC_", "MALLOC_")
+_PATIENCE_SECONDS = 8.0  # Ray kills a worker that has not registered in time, by default within 60 s
+_READ_AT_START = ("PYTHON", "GLIBC_", "MALLOC_", "LD_")
 
-environment = Environment.read(RunFolder(Path(sys.argv[1])).environment)
+environment = on_this_node(Environment.read(RunFolder(Path(sys.argv[1])).environment))
 arguments = sys.argv[2:]
 run_warm(environment, arguments, os.environ, patience_seconds=_PATIENCE_SECONDS)
 # No fork server took the job. Start an interpreter with the variables that a fork server starts with.

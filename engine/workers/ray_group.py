@@ -17,10 +17,10 @@ from rlctl.engine.workers.heartbeat import Heartbeat
 from rlctl.engine.workers.interface import Worker
 from rlctl.engine.workers.rpc import Call
 from rlctl.run import events
-from rlctl.system.processes import is_alive
+from rlctl.system.processes import WORKER_START_SECONDS, is_alive
 from rlctl.system.resources import Node
 
-_RESTART_SECONDS = 60.0
+_RESTART_SECONDS = 2.0 * WORKER_START_SECONDS  # to register with Ray, and then to import torch
 
 
 class RayWorkerGroup(TrainerGroup):

@@ -23,7 +23,8 @@ from rlctl.engine.workers.ray_group import RayWorkerGroup
 from rlctl.errors import BadInput, describe
 from rlctl.run.folder import RunFolder
 from rlctl.run.plan import Plan
-from rlctl.system.environment import STARTUP, python
+from rlctl.system.environment import python
+from rlctl.system.node_environment import runtime_variables
 from rlctl.system.processes import ATTEMPT_TAG
 from rlctl.system.resources import Node
 
@@ -52,9 +53,11 @@ def start_workers(
     shared += [model.folder for model in (plan.model, *plan.scorers.values())]
     _require_shared_storage(remote_bundles, folder.attempt(attempt), [Path(path) for path in shared if path])
 
+    variables = runtime_variables(
+        [*recipe.env.set, *recipe.env.secrets], in_cluster=bool(nodes[0].id), multi_node=len(nodes) > 1
+    )
     runtime_env = {
-        # Variables that are empty here are sent too, or the worker would keep what Ray was started with.
-        "env_vars": {name: os.environ.get(name, "") for name in (*STARTUP, ATTEMPT_TAG)},
+        "env_vars": variables | {ATTEMPT_TAG: os.environ.get(ATTEMPT_TAG, "")},
         "py_executable": shlex.join(python("rlctl.engine.workers.launch", str(folder.root))),
     }
     actor_class: Any = ray.remote(WorkerActor)

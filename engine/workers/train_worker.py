@@ -19,6 +19,7 @@ from rlctl.engine.workers.interface import LoadReport, NativeWorker, Teacher
 from rlctl.engine.workers.parts.checkpoint_shards import CheckpointShards
 from rlctl.engine.workers.parts.loader import ModelLoader
 from rlctl.engine.workers.parts.trained_policy import TrainedPolicy
+from rlctl.engine.workers.process_group import join_process_group
 from rlctl.engine.workers.rpc import Call, Rpc
 from rlctl.run.plan import Plan
 
@@ -52,11 +53,8 @@ class TrainWorker(NativeWorker):
         self.parts = self.checkpoints, *self.inference.parts
         self._teachers = self._connect_teachers(rank, teachers or {})
         backend, ranks = self._loader.device.collectives, self._loader.recipe.resources.ranks
-        if ranks > 1:
-            store = dist.FileStore(str(rendezvous), ranks)  # type: ignore[attr-defined]
-            dist.init_process_group(backend, store=store, rank=rank, world_size=ranks)
-        elif memory_estimate.is_sharded(self._loader.recipe) and not dist.is_initialized():
-            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)  # type: ignore[attr-defined]
+        if ranks > 1 or (memory_estimate.is_sharded(self._loader.recipe) and not dist.is_initialized()):
+            join_process_group(backend, rendezvous, rank, ranks)
 
     def _connect_teachers(self, rank: int, remote: RemoteTeachers) -> Teachers:
         def begin_local(call: Call) -> Callable[[], Any]:

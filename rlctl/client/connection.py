@@ -180,6 +180,7 @@ def ensure_daemon(home: Home, arguments: Sequence[str] = ()) -> None:
     import subprocess
 
     from rlctl.system.environment import SYSTEM, WARM, inherited, python, toolkit_settings
+    from rlctl.system.node_environment import node_variables
 
     variables = inherited(*SYSTEM, WARM, *VISIBLE.values(), *_CACHE_VARIABLES, *_NETWORK_VARIABLES)
     with Client(home) as client, private_file(home.log).open("ab") as log:
@@ -189,7 +190,7 @@ def ensure_daemon(home: Home, arguments: Sequence[str] = ()) -> None:
             stdout=log,
             stderr=log,
             cwd=home.root,
-            env=variables | toolkit_settings() | {"RLCTL_HOME": str(home.root)},
+            env=variables | toolkit_settings() | node_variables() | {"RLCTL_HOME": str(home.root)},
             start_new_session=True,
         )
         deadline = time.monotonic() + _START_SECONDS

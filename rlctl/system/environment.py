@@ -18,15 +18,21 @@ SYSTEM = (*STARTUP, "PATH", "USER", "LOGNAME", "LANG", "LC_*", "TZ", "TMPDIR", "
 WARM = "RLCTL_WARM"
 """With the value 0, each of a run's processes imports its libraries itself."""
 _LIBRARIES = (
-    *("HOME", "XDG_CACHE_HOME", "CC", "CXX", "HF_*", "NCCL_*", "GLOO_*", "TORCH_*", "PYTORCH_*", "TRITON_*"),
+    *("HOME", "XDG_CACHE_HOME", "CC", "CXX", "HF_*", "TORCH_*", "PYTORCH_*", "TRITON_*"),
     *("CUDA_HOME", "CUDA_PATH", "SSL_CERT_*", "*_CA_BUNDLE", "*_PROXY", "*_proxy"),
     *("GOMP_SPINCOUNT", "OMP_WAIT_POLICY"),
 )
+FABRIC = (
+    *("NCCL_*", "GLOO_*", "HCCL_*", "LCCL_*", "RANK_TABLE_FILE", "NVSHMEM_*"),
+    *("FI_*", "OFI_NCCL_*", "UCX_*", "UCC_*", "SHARP_*", "RDMAV_*", "IBV_*", "MLX5_*"),
+)
+"""The variables of the collective libraries, and of libfabric (EFA), UCX and InfiniBand beneath them."""
 _SETTINGS = (
-    *("ASCEND_*", "ATB_*", "ASDOPS_*", "HCCL_*", "LCCL_*", "ACL_*", "ACLNN_*", "TOOLCHAIN_HOME"),
+    *FABRIC,
+    *("ASCEND_*", "ATB_*", "ASDOPS_*", "ACL_*", "ACLNN_*", "TOOLCHAIN_HOME"),
     *("SOC_VERSION", "TASK_QUEUE_ENABLE", "CPU_AFFINITY_CONF", "VLLM_*", "SGLANG_*"),
 )
-"""The variables of CANN and ATB (mostly exported by their set_env.sh), torch_npu, vLLM and SGLang."""
+"""The variables of the fabric, CANN and ATB (mostly exported by set_env.sh), torch_npu, vLLM and SGLang."""
 NO_TELEMETRY = {
     "OPENAI_AGENTS_DISABLE_TRACING": "true",
     "LITELLM_LOCAL_MODEL_COST_MAP": "True",
@@ -38,8 +44,9 @@ NO_TELEMETRY = {
 """An agent's defaults, which keep its libraries from contacting their makers. LangSmith is off by itself."""
 _AGENTS = (*NO_TELEMETRY, "LANGSMITH_*", "LANGCHAIN_*", "PYENV_VERSION")
 """The variables with which a shell asks for an agent's tracing, or says what `python` means."""
+CREDENTIALS = ("*_TOKEN", "*_KEY")
 _WITHHELD = (
-    *("*_TOKEN", "*_KEY"),
+    *CREDENTIALS,
     # These hold for one machine only. A run's workers may be on other machines, and are given their devices.
     *("*_VISIBLE_DEVICES", "HCCL_IF_IP", "VLLM_HOST_IP", "SGLANG_HOST_IP"),
 )
@@ -91,8 +98,7 @@ class Environment(msgspec.Struct, frozen=True):
         secrets = {name: vault[name] for name in secret_names if name in vault}
         shell = _portable(inherited(*SYSTEM, *_LIBRARIES, *_SETTINGS, *_AGENTS, WARM))
         given = {name: value for name, value in shell.items() if name not in secrets} | dict(chosen)
-        defaults = {name: value for name, value in _DEFAULTS.items() if _OVERRIDDEN_BY.get(name) not in given}
-        return cls(defaults | given, secrets, sys.executable)
+        return cls(without_defaults_for(given, _DEFAULTS) | given, secrets, sys.executable)
 
     @classmethod
     def read(cls, path: Path) -> "Environment":
@@ -109,7 +115,7 @@ class Environment(msgspec.Struct, frozen=True):
     def has_secret_settings(self) -> bool:
         """Whether a library may read one of the secrets as it is imported. A token is read only when used."""
         settings = (*SYSTEM, *_LIBRARIES, *_SETTINGS, "OMP_*", "MKL_*", "TRANSFORMERS_*", "PYTHON*")
-        return any(_matches(name, settings) and not _matches(name, _WITHHELD) for name in self.secrets)
+        return any(matches(name, settings) and not matches(name, _WITHHELD) for name in self.secrets)
 
     @property
     def redact(self) -> Redactor:
@@ -117,13 +123,22 @@ class Environment(msgspec.Struct, frozen=True):
         return redactor_of(undeclared_secrets(self.variables) | self.secrets)
 
 
-def _matches(name: str, patterns: Iterable[str]) -> bool:
+def matches(name: str, patterns: Iterable[str]) -> bool:
     return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def without_defaults_for(given: Mapping[str, str], variables: Mapping[str, str]) -> dict[str, str]:
+    """Return `variables` without those of rlctl's defaults whose purpose one of the `given` serves."""
+    return {
+        name: value
+        for name, value in variables.items()
+        if _OVERRIDDEN_BY.get(name) not in given or value != _DEFAULTS[name]
+    }
 
 
 def matching(*patterns: str) -> dict[str, str]:
     """Return this process's variables whose names match one of the glob patterns."""
-    return {name: value for name, value in os.environ.items() if _matches(name, patterns)}
+    return {name: value for name, value in os.environ.items() if matches(name, patterns)}
 
 
 def _portable(variables: Mapping[str, str]) -> dict[str, str]:

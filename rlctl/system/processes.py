@@ -18,6 +18,8 @@ DISK_FULL = 28
 """The exit status of a driver whose disk is too full to say so in its journal."""
 START_MINUTES = 10.0
 """The shortest time that an attempt gets to start in, before it counts as hung."""
+WORKER_START_SECONDS = 180
+"""The time that a worker gets to register with Ray. Until then it imports Ray, perhaps from a cold NFS."""
 
 
 def tagged(name: str, value: str, *, descendants: bool = True) -> list[psutil.Process]:

@@ -15,8 +15,9 @@ from rlctl.errors import RlctlError
 from rlctl.system import processes, ray_logs
 from rlctl.system.environment import SYSTEM, inherited
 from rlctl.system.files import private_file
+from rlctl.system.node_environment import node_variables
 from rlctl.system.paths import Home
-from rlctl.system.processes import CLUSTER_TAG
+from rlctl.system.processes import CLUSTER_TAG, WORKER_START_SECONDS
 from rlctl.system.resources import DeviceNames
 from rlctl.system.warm.servers import FOLDER_VARIABLE
 
@@ -78,7 +79,7 @@ class RayNode:
         # Ray asks the cloud providers' metadata addresses where it runs, unless $HOME has this file.
         (self._folder / "ray_bootstrap_config.yaml").write_text("{}\n")
         # Only by this timeout does Ray notice a worker that was killed as it started. It then tries again.
-        environment = {"RAY_worker_register_timeout_seconds": "15"}
+        environment = {"RAY_worker_register_timeout_seconds": str(WORKER_START_SECONDS)} | node_variables()
         environment |= (
             inherited(*SYSTEM, RAY_SETTINGS) | privacy_variables(host, token_file) | devices.variables()
         )

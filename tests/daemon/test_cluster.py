@@ -31,6 +31,7 @@ from tests.support.hosts import Network
 from tests.support.recipes import write_recipe
 from tests.support.reference import GRADIENT_IN_CHECKPOINT, distance
 from tests.support.refusals import assert_names
+from tests.support.worker_variables import note_worker_variables
 
 # Ray takes about a minute to give up on a silent node.
 IMPATIENT = {
@@ -92,7 +93,9 @@ def test_a_run_on_two_nodes_loses_one_and_ends_on_its_replacement_as_an_unbroken
     with Network() as network:
         first, second, third = (network.host(name) for name in "abc")
         head = command_line(first, tmp_path / "a")
-        head("daemon", "start", "--cpus=2", f"--head={first.address}", f"--runs={shared}", env=IMPATIENT)
+        noted = note_worker_variables(head)
+        options = "--cpus=2", f"--head={first.address}", f"--runs={shared}"
+        head("daemon", "start", *options, env=IMPATIENT | {"UCX_NET_DEVICES": "mlx5_0:1"})
         head.refuses("submit", recipe, "--set=resources.nodes=2", at="resources", naming=["nodes", 2, 1])
         waiting = ["--set=resources.nodes=2", "--set=resources.accelerator=auto", "--wait-for-nodes"]
         submitted = head("submit", recipe, "--set=resources.cpus=1", *waiting)
@@ -103,7 +106,8 @@ def test_a_run_on_two_nodes_loses_one_and_ends_on_its_replacement_as_an_unbroken
         def join(host):
             cli = command_line(host, tmp_path / host.name)
             token = f"--token-file={head.home.ray / 'token'}"
-            joined = cli.start("join", first.address, "--cpus=2", token)
+            own = {"LD_LIBRARY_PATH": "/opt/efa/lib", "UCX_NET_DEVICES": "mlx5_1:1"}
+            joined = cli.start("join", first.address, "--cpus=2", token, env=own)
             assert_names(joined.stderr.readline(), first.address, host.name, host.address)
             return cli, joined
 
@@ -120,6 +124,11 @@ def test_a_run_on_two_nodes_loses_one_and_ends_on_its_replacement_as_an_unbroken
         shown = head.reach(run, step=3, checkpoints=[2])
         assert [worker["node"] for worker in shown["workers"]] == [first.name, first.name, second.name]
         assert nodes() == {first.name: ("ready", 1), second.name: ("ready", 1)}
+        # A forked worker has its node's libraries only if its fork server started with them.
+        assert {
+            variables["UCX_NET_DEVICES"]: at_start.get("LD_LIBRARY_PATH", "").endswith("/opt/efa/lib")
+            for variables, at_start in noted()
+        } == {"mlx5_0:1": False, "mlx5_1:1": True}
 
         until(lambda: all(node.loads and node.loads[0].memory_used for node in nodes_of(head, loads=True)))
 
@@ -194,6 +203,13 @@ def test_someone_elses_ray_with_npus_is_used_drained_and_left_running(
     rlctl, gate, token, port = cold_rlctl, Gate(tmp_path / "gate"), tmp_path / "token", free_port()
     token.write_text("a-token-of-theirs")
     monkeypatch.setenv("PYTHONPATH", rlctl.environment["PYTHONPATH"])
+    noted = note_worker_variables(rlctl)
+    of_the_node = {"FI_PROVIDER": "efa", "NCCL_IB_HCA": "mlx5", "LD_LIBRARY_PATH": "/node/lib"}
+    of_the_node |= {"RAY_EXPERIMENTAL_NOSET_ASCEND_RT_VISIBLE_DEVICES": "1"}
+    for name, value in of_the_node.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr("rlctl.system.ray_node.RAY_SETTINGS", "RAY_*")
+    rlctl.environment |= {"FI_PROVIDER": "tcp", "UCX_TLS": "rc", "LD_LIBRARY_PATH": "/run/lib"}
     theirs = RayNode(Home(tmp_path / "theirs"), head=True)
     theirs.start("127.0.0.1", token, 2, DeviceNames(npus=["0", "1"]), {"port": port})
     try:
@@ -202,18 +218,27 @@ def test_someone_elses_ray_with_npus_is_used_drained_and_left_running(
         assert (node["name"], node["total"]) == (socket.gethostname(), {"cpus": 2, "gpus": 0, "npus": 2})
 
         # The NPUs are only declared, so this run holds one and computes on the CPU.
-        folder = local.stage(
-            write_recipe(tmp_path, model, GATED_REWARD, reward=gate.reward, train={"steps": 9})
-        )
+        tables = {"train": {"steps": 9}, "env": {"set": {"NCCL_IB_HCA": "none"}}}
+        folder = local.stage(write_recipe(tmp_path, model, GATED_REWARD, reward=gate.reward, **tables))
         plan = msgspec.structs.replace(Plan.read(folder.plan), demand=Demand(Slots(1, 0, 1)))
         folder.plan.write_bytes(msgspec.json.encode(plan))
         with rlctl.shell():
-            Environment.capture({}, ()).write(folder.environment)
+            Environment.capture(plan.recipe.env.set, ()).write(folder.environment)
         (run,) = rlctl.ask(protocol.Submit([str(folder.root)]))
         gate.wait_until_held_at(1)
         trainer = psutil.Process(pid_of(rlctl.reach(run.id, state="running"), "trainer"))
         assert trainer.ppid() in [process.pid for process in rlctl.processes() if process.name() == "raylet"]
         assert rlctl("nodes").stdout.split()[-7:] == ["127.0.0.1", "ready", "1/2", "-", "1/2", "0", run.id]
+        ((variables, at_start),) = noted()
+        assert variables["ASCEND_RT_VISIBLE_DEVICES"] in ("0", "1")
+        assert at_start["LD_LIBRARY_PATH"] == variables["LD_LIBRARY_PATH"] == "/run/lib:/node/lib"
+        assert [variables[name] for name in ("NCCL_IB_HCA", "FI_PROVIDER", "UCX_TLS")] == [
+            "none",
+            "efa",
+            "rc",
+        ]
+        assert variables["HCCL_CONNECT_TIMEOUT"] == "7200"
+        assert int(trainer.parent().environ()["RAY_worker_register_timeout_seconds"]) >= 60  # Ray's default
 
         rlctl.refuses("nodes", "drain", "nowhere", at="nowhere", naming=["rlctl nodes"])
         rlctl("nodes", "drain", node["name"])
