@@ -10,7 +10,8 @@ OOM_REMEDIES = {
     "loading": "Use more devices (resources.devices_per_node), train.offload, lora.rank or a smaller model.",
     "sampling": "Lower rollout.max_response_tokens or data.max_prompt_tokens.",
     "training": "Lower rollout.max_response_tokens or data.max_prompt_tokens (for sft and dpo, "
-    "data.max_example_tokens), or use more devices or train.offload.",
+    "data.max_example_tokens), or use more devices, train.context_parallel or train.offload. "
+    'On several nodes, train.sharding = "full" needs the least memory.',
     "scoring": "Lower rollout.max_response_tokens or data.max_prompt_tokens, or use more devices. A teacher "
     "can have devices of its own, with its key devices_per_node.",
     "weight sync": "Lower rollout.bucket_mib. For a server, lower rollout.memory_share or give it devices of "

@@ -56,22 +56,23 @@ def memory_needed(
     shape = model.shape
     resident = memory_estimate.resident_memory(shape, recipe, scorers)
     recomputes = recipe.train.gradient_checkpointing is not False
-    activations = kv_cache = 0
+    activations = 0
     if recipe.algorithm.trains:
         activations = sequence * memory_estimate.activation_bytes(shape, recipe, recomputes)
     offloaded = sequence * memory_estimate.offloaded_bytes(shape, recipe, recomputes)
-    if recipe.is_colocated:
-        kv_cache = memory_estimate.cache_bytes(shape, recipe, sequence)
-    sampling = kv_cache + memory_estimate.merging_bytes(shape, recipe)
-    needs = {"trainer": resident.device + max(activations - offloaded, sampling)}
+    inference = memory_estimate.inference_bytes(shape, recipe, scorers, sequence)
+    needs = {"trainer": resident.device + max(activations - offloaded, inference)}
     for name, pool in recipe.pools.items():
-        pool_model = scorers.get(name, model)
-        weights = pool_model.shape.parameters * memory_estimate.value_bytes(recipe)
         if name == "policy":
-            weights = memory_estimate.policy_bytes(shape, recipe)
-        kv_cache = memory_estimate.cache_bytes(pool_model.shape, recipe, sequence)
-        devices = pool.devices_per_worker if isinstance(pool, Engine) else 1
-        needs[_table(name)] = (weights + kv_cache) // devices
+            pool_shape, weights = shape, memory_estimate.policy_bytes(shape, recipe)
+        else:
+            pool_shape = scorers[name].shape
+            weights = memory_estimate.scorer_bytes(pool_shape, recipe, name)
+        if isinstance(pool, Engine):
+            kv_cache = memory_estimate.stage_cache_bytes(pool_shape, recipe, pool, sequence)
+            needs[_table(name)] = (weights + kv_cache) // pool.devices_per_worker
+        else:
+            needs[name] = weights + memory_estimate.cache_bytes(pool_shape, recipe, sequence)
     if host := (resident.host + offloaded) * recipe.resources.devices_per_node:
         needs["host"] = host
     return needs
@@ -98,7 +99,7 @@ def _needs(
     }
     for name, pool in pools.items():
         if not isinstance(pool, Engine) or not pool.is_server:
-            needs[name] = Need(kind, f"for the unsharded model of {name}", memory[name], device)
+            needs[name] = Need(kind, f"for the model of {name}", memory[name], device)
             continue
         share = int(pool.resolved_memory_share * device)
         needs[name] = Need(

@@ -1,7 +1,4 @@
-"""Estimates how much memory a model needs, and chooses the batch sizes that fit.
-
-The settings depend on a device's total memory, never on what is free, and are decided once per run.
-"""
+"""Estimates the memory that a run needs on each rank, and lowers its memory settings after an OOM."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -11,22 +8,18 @@ import msgspec
 from rlctl.config.algorithms.distill import DistillSettings
 from rlctl.config.algorithms.sdpo import SdpoSettings
 from rlctl.config.recipe import Recipe
+from rlctl.config.schema.engine import Engine
 from rlctl.engine.kernels.activations import Glu
+from rlctl.engine.models import split_sizes
 from rlctl.engine.models.architectures.base import LayerSpec
 from rlctl.engine.models.architectures.parts import Attention, GatedMLP
 from rlctl.run.plan import LayerShape, ModelInfo, ModelShape, Plan
 
-# A larger micro-batch has little overhead left to save. Launching one of 28 layers can take the host 0.2 s,
-# in which an H200 trains a 0.6B model on 24,000 tokens.
-_MAX_MICRO_BATCH_TOKENS = {"cpu": 2048, "gpu": 32768, "npu": 32768}
 _SMALLEST_BUCKET_MIB = 32  # a larger tensor goes alone, so a smaller bucket would save nothing
 MAX_CORRECTIONS_FRACTION = 1 / 8
 """The device memory for undoing the merge of a weight's LoRA update, as a fraction of the weight's own."""
-_USABLE_FRACTION = 0.7  # the rest is for logits, the allocator and the error of these estimates
 _QUANTISED_BYTES = {"nf4": 1 / 2 + 4 / 64, "int8": 1.0}  # NF4 has a float32 scale for each 64 weights
-_QLORA_DEVICE_BYTES = 16 * 2**30
-"""A quantised run is meant to be small, so it plans for no larger a device, unless its model needs that."""
-_MATMUL_CACHE_FRACTION = 0.15  # this comes out of that rest
+_MATMUL_CACHE_FRACTION = 0.15  # of the spare memory, which `auto` micro-batches do not plan with in full
 
 
 class MemorySettings(msgspec.Struct, frozen=True):
@@ -38,6 +31,12 @@ class MemorySettings(msgspec.Struct, frozen=True):
     hybrid_sharding: bool = False
     """What `train.sharding` resolves to."""
     format: int = 1
+
+    def for_one_rank(self, context_parallel: int) -> "MemorySettings":
+        """Return the settings for prefill and for teachers, whose tokens no other rank shares."""
+        return msgspec.structs.replace(
+            self, micro_batch_tokens=-(-self.micro_batch_tokens // context_parallel)
+        )
 
 
 def value_bytes(recipe: Recipe) -> int:
@@ -57,8 +56,19 @@ def _quantised_bytes(shape: ModelShape, recipe: Recipe) -> int:
 
 
 def policy_bytes(shape: ModelShape, recipe: Recipe) -> int:
-    """Return the bytes of a policy that only samples."""
-    return _unquantised_bytes(shape, recipe) + _quantised_bytes(shape, recipe)
+    """Return the bytes of a policy that only samples, on one rank of a native replica or in a server."""
+    if recipe.model.is_quantized:
+        return _unquantised_bytes(shape, recipe) + _quantised_bytes(shape, recipe)
+    return split_sizes.replica_parameters(shape, recipe.rollout) * value_bytes(recipe)
+
+
+def scorer_bytes(shape: ModelShape, recipe: Recipe, name: str) -> int:
+    """Return the bytes of a teacher or a reward model, on one rank of a native replica or in a server."""
+    table = recipe.scorers[name]
+    parameters = (
+        split_sizes.replica_parameters(shape, table) if isinstance(table, Engine) else shape.parameters
+    )
+    return parameters * value_bytes(recipe)
 
 
 def weight_copies(recipe: Recipe) -> list[str]:
@@ -87,6 +97,12 @@ def holds_reference(recipe: Recipe) -> bool:
 def is_sharded(recipe: Recipe) -> bool:
     """Return whether FSDP holds the weights. It also does on one rank, to fetch offloaded layers in turn."""
     return recipe.algorithm.trains and (recipe.resources.ranks > 1 or "parameters" in recipe.train.offload)
+
+
+def shard_ranks(recipe: Recipe) -> int:
+    """Return the number of ranks that share one copy of the weights. Unresolved `auto` counts as `full`."""
+    resources = recipe.resources
+    return resources.devices_per_node if recipe.train.sharding == "hybrid" else resources.ranks
 
 
 def _merges_in_place(recipe: Recipe) -> bool:
@@ -123,7 +139,7 @@ class ResidentMemory(NamedTuple):
 
 
 def resident_memory(shape: ModelShape, recipe: Recipe, scorers: Mapping[str, ModelInfo]) -> ResidentMemory:
-    ranks, sharded = recipe.resources.ranks, is_sharded(recipe)
+    ranks, sharded = shard_ranks(recipe), is_sharded(recipe)
     value, master = value_bytes(recipe), _master_bytes(recipe)
     models, trained = _trained_models(recipe), _trained_parameters(shape, recipe)
     model_bytes = _unquantised_bytes(shape, recipe)
@@ -139,21 +155,22 @@ def resident_memory(shape: ModelShape, recipe: Recipe, scorers: Mapping[str, Mod
     gradients = trained * models * master // ranks
     moments = trained * models * 8 // ranks
 
-    # Each rank has these in full: the models that sample, teach or give rewards, and the compute copies.
+    # FSDP does not shard these: the models that sample, teach or give rewards, and the compute copies.
     reward_models = inference_models = 0
     for name in recipe.scorers.keys() - recipe.pools.keys():
         if name.startswith("reward."):
-            reward_models += scorers[name].shape.parameters * value
+            reward_models += scorer_bytes(scorers[name].shape, recipe, name)
         else:
-            inference_models += scorers[name].shape.parameters * value
+            inference_models += scorer_bytes(scorers[name].shape, recipe, name)
     if "average" in weight_copies(recipe):
         inference_models += model_bytes
     if recipe.is_colocated and (sharded or not models):
-        inference_models += model_bytes
+        inference_models += policy_bytes(shape, recipe) - _quantised_bytes(shape, recipe)
     compute_copies = models * trained * value if not sharded and value != master else 0
-    all_gathered = shape.in_use * (value if recipe.lora.rank else 2 * value + 4) if sharded else 0
+    gathered = split_sizes.gathered_parameters(shape, recipe.train.expert_parallel)
+    all_gathered = gathered * (value if recipe.lora.rank else 2 * value + 4) if sharded else 0
     # One layer's experts exist once more in training: merged with LoRA, or else as their gradient.
-    experts = _expert_weights(shape) * value if models else 0
+    experts = split_sizes.layer_experts(shape) * value // recipe.train.expert_parallel if models else 0
 
     # Offloading moves some of all that to the host.
     device = compute_copies + reward_models + _quantised_bytes(shape, recipe)
@@ -188,7 +205,8 @@ def _layer_shapes(shape: ModelShape) -> tuple[LayerShape, ...]:
 
 def _saved_values(layer: LayerShape, recipe: Recipe) -> int:
     runs_triton = recipe.resources.accelerator == "gpu" and recipe.model.dtype == "bfloat16"
-    return layer.activations + (0 if runs_triton else layer.expert_rows)
+    saves_rows = not runs_triton or recipe.train.expert_parallel > 1  # the rows that other ranks have sent
+    return layer.activations + (layer.expert_rows if saves_rows else 0)
 
 
 def working_bytes(shape: ModelShape, recipe: Recipe) -> int:
@@ -208,7 +226,11 @@ def _saved_logits(shape: ModelShape, recipe: Recipe) -> int:
 
 
 def activation_bytes(shape: ModelShape, recipe: Recipe, checkpointing: bool) -> int:
-    """Estimate the peak bytes of activations in training, per token."""
+    """Estimate a rank's peak bytes of activations in training, per token of its micro-batch."""
+    return -(-_unsplit_activation_bytes(shape, recipe, checkpointing) // recipe.train.context_parallel)
+
+
+def _unsplit_activation_bytes(shape: ModelShape, recipe: Recipe, checkpointing: bool) -> int:
     layers = _layer_shapes(shape)
     router_logits = sum(4 * layer.experts * layer.count for layer in layers)
     balancing = 2 * router_logits if recipe.train.load_balancing_coef else 0
@@ -224,7 +246,8 @@ def offloaded_bytes(shape: ModelShape, recipe: Recipe, checkpointing: bool) -> i
     """Estimate the activation bytes per token that `train.offload` moves to the host."""
     if "activations" not in recipe.train.offload:
         return 0
-    return max(0, activation_bytes(shape, recipe, checkpointing) - working_bytes(shape, recipe))
+    saved = _unsplit_activation_bytes(shape, recipe, checkpointing) - working_bytes(shape, recipe)
+    return max(0, saved) // recipe.train.context_parallel
 
 
 def merging_bytes(shape: ModelShape, recipe: Recipe) -> int:
@@ -232,11 +255,7 @@ def merging_bytes(shape: ModelShape, recipe: Recipe) -> int:
     if not _merges_in_place(recipe):
         return 0
     corrections = int(MAX_CORRECTIONS_FRACTION * shape.parameters)
-    return (corrections + shape.adapter + 2 * _expert_weights(shape)) * value_bytes(recipe)
-
-
-def _expert_weights(shape: ModelShape) -> int:
-    return max((layer.expert_weights for layer in shape.layer_shapes), default=0)
+    return (corrections + shape.adapter + 2 * split_sizes.layer_experts(shape)) * value_bytes(recipe)
 
 
 def cache_bytes(shape: ModelShape, recipe: Recipe, tokens: int) -> int:
@@ -252,40 +271,25 @@ def cache_bytes(shape: ModelShape, recipe: Recipe, tokens: int) -> int:
     return values * value_bytes(recipe) + state * state_bytes
 
 
+def stage_cache_bytes(shape: ModelShape, recipe: Recipe, engine: Engine, tokens: int) -> int:
+    """Return the part of a sequence's cache that is on one rank of a native replica, or in a server."""
+    return int(cache_bytes(shape, recipe, tokens) * split_sizes.stage_fraction(shape, engine))
+
+
+def inference_bytes(shape: ModelShape, recipe: Recipe, scorers: Mapping[str, ModelInfo], tokens: int) -> int:
+    """Return what a trainer rank needs, beside the weights, to sample a sequence or run a teacher over it.
+
+    A teacher's forward pass is not split by context parallelism.
+    """
+    cache = stage_cache_bytes(shape, recipe, recipe.rollout, tokens) if recipe.is_colocated else 0
+    teachers = [scorers[name].shape for name in recipe.teachers.keys() - recipe.pools.keys()]
+    values = max((layer.activations for teacher in teachers for layer in _layer_shapes(teacher)), default=0)
+    return max(cache + merging_bytes(shape, recipe), tokens * values * value_bytes(recipe))
+
+
 def server_token_bytes(shape: ModelShape, recipe: Recipe) -> int:
     """Return a server's bytes of cache per token. A server may size every layer as an attention layer."""
     return 2 * shape.layers * shape.kv_heads * shape.head_dim * value_bytes(recipe)
-
-
-def choose_memory_settings(plan: Plan, recipe: Recipe, device_bytes: int) -> MemorySettings:
-    """Choose the micro-batch size, gradient checkpointing and the sampler's batch size for a device."""
-    shape, train, resources = plan.model.shape, recipe.train, recipe.resources
-    resident = resident_memory(shape, recipe, plan.scorers)
-    if resources.accelerator == "cpu":
-        device_bytes = device_bytes // recipe.workers_per_node - resident.host
-    if recipe.model.is_quantized:
-        sequence = plan.longest_sequence * activation_bytes(shape, recipe, True)
-        device_bytes = min(device_bytes, max(_QLORA_DEVICE_BYTES, (resident.device + sequence) * 3 // 2))
-    budget = max(0, int(_USABLE_FRACTION * (device_bytes - resident.device)))
-    longest = plan.longest_sequence
-
-    checkpointing = train.gradient_checkpointing
-    if checkpointing == "auto" and recipe.model.is_quantized:
-        checkpointing = True  # each pass dequantises every weight, so a few large micro-batches are faster
-    if checkpointing == "auto":
-        unit = 2 * longest if recipe.algorithm.trains_on_pairs else longest
-        needed = unit if train.micro_batch_tokens == "auto" else max(unit, train.micro_batch_tokens)
-        checkpointing = needed * activation_bytes(shape, recipe, False) > budget
-    tokens = train.micro_batch_tokens
-    if tokens == "auto":
-        fitting = budget // activation_bytes(shape, recipe, checkpointing)
-        tokens = max(256, min(_MAX_MICRO_BATCH_TOKENS[resources.accelerator], fitting // 256 * 256))
-
-    batch = min(recipe.rollout.max_batch_size, max_completions(plan))
-    # transformers' KV cache is not paged, and is copied as it grows.
-    if not (plan.model.is_native or recipe.rollout.is_server):
-        batch = max(1, min(batch, budget // (2 * cache_bytes(shape, recipe, longest))))
-    return MemorySettings(tokens, checkpointing, batch, hybrid_sharding=train.sharding == "hybrid")
 
 
 def matmul_cache_rows(plan: Plan, sizes: Sequence[tuple[int, int]], device_bytes: int) -> int:

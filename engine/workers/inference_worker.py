@@ -11,7 +11,7 @@ import torch
 from rlctl.config.schema.sampling import Sampling
 from rlctl.engine.common.trajectory import Completion, Floats, Key, Request, Trajectory
 from rlctl.engine.inference.weight_buckets import Bucket, BucketReader
-from rlctl.engine.models import memory_estimate
+from rlctl.engine.models.auto_settings import choose_memory_settings
 from rlctl.engine.models.memory_estimate import MemorySettings
 from rlctl.engine.profiling.phases import phase
 from rlctl.engine.workers.interface import LoadReport, NativeWorker, RolloutWorker
@@ -45,9 +45,7 @@ class InferenceWorker(RolloutWorker, NativeWorker):
         self.parts = self.teachers, self.reward_models, self.sender, Profiler(loader.device, rank)
 
     def tune(self) -> MemorySettings:
-        return memory_estimate.choose_memory_settings(
-            self._plan, self._recipe, self._loader.device.total_memory()
-        )
+        return choose_memory_settings(self._plan, self._recipe, self._loader.device.total_memory())
 
     def load_models(self, settings: MemorySettings, start: Path | None = None) -> LoadReport:
         self._loader.start = start
@@ -65,8 +63,9 @@ class InferenceWorker(RolloutWorker, NativeWorker):
         return report
 
     def set_memory_settings(self, settings: MemorySettings) -> None:
-        for part in (self.sender, self.teachers, self.generator, self._policy):
-            part.configure(settings)
+        for part in (self.sender, self.teachers, self.generator):
+            part.configure(settings.for_one_rank(self._recipe.train.context_parallel))
+        self._policy.configure(settings)
 
     @phase("sampling")
     def sample(

@@ -11,4 +11,6 @@ _ABSENT_ALGORITHM_KEYS: dict[str, dict[str, Any]] = {
 
 def with_absent_keys(recipe: dict[str, Any]) -> dict[str, Any]:
     algorithm = recipe["algorithm"]
+    if recipe["resources"]["nodes"] > 1 and algorithm["type"] != "eval":  # eval refuses the keys of [train]
+        recipe = recipe | {"train": {"sharding": "full"} | recipe["train"]}
     return recipe | {"algorithm": _ABSENT_ALGORITHM_KEYS.get(algorithm["type"], {}) | algorithm}

@@ -5,7 +5,8 @@ import re
 
 import pytest
 
-from rlctl.engine.models.memory_estimate import activation_bytes, choose_memory_settings, matmul_cache_rows
+from rlctl.engine.models.auto_settings import choose_memory_settings
+from rlctl.engine.models.memory_estimate import activation_bytes, matmul_cache_rows
 from rlctl.system import machine
 from rlctl.text.display import size
 from tests.support import local

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from rlctl.engine.models.memory_estimate import choose_memory_settings
+from rlctl.engine.models.auto_settings import choose_memory_settings
 from tests.support import local
 from tests.support.recipes import write_recipe
 from tests.support.refusals import refused
