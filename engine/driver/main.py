@@ -72,7 +72,10 @@ async def drive(folder: RunFolder, attempt: int, recorder: Recorder) -> events.E
     from rlctl.engine.driver.loop import TrainingLoop
     from rlctl.engine.workers.run_workers import RunWorkers
 
-    pools = {name: Pool(group, report_pool_loss) for name, group in trainers.pools.items()}
+    pools = {
+        name: Pool(group, report_pool_loss, recipe.ranks_per_replica(name))
+        for name, group in trainers.pools.items()
+    }
     workers = RunWorkers(trainers, pools)
     if plan.serving:
         from rlctl.engine.driver.model_server import ModelServer

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from rlctl.engine.devices import PinnedMemory
 from rlctl.engine.inference.servers.inside import rlctl_weights
+from rlctl.engine.models.shards import local_shard
 from rlctl.system.liveness import note_progress
 
 _ALIGNMENT = 64
@@ -71,10 +72,12 @@ class SharedBuffer:
 
     @torch.no_grad()
     def read_into(self, targets: Mapping[str, Tensor]) -> None:
-        """Copy each of the buffer's tensors to the target of the same name."""
+        """Copy each of the buffer's tensors to the target of the same name, or the rows that it has."""
         with open(self._file, "rb", closefd=False) as file:
             index = rlctl_weights.read_index(file)
         for name, entry in index.items():
-            self._memory.copy(targets[name], rlctl_weights.view(self._memory.bytes, *entry))
+            shard, full = local_shard(targets[name]), rlctl_weights.view(self._memory.bytes, *entry)
+            if shard.rows.numel():
+                self._memory.copy(shard.rows, shard.rows_of(full))
             note_progress()
         self._memory.wait_for_copies()

@@ -14,7 +14,6 @@ from torch import Tensor
 
 from rlctl.engine.inference.shared_buffer import SharedBuffer, aligned_bytes
 from rlctl.engine.models import shards
-from rlctl.system.liveness import note_progress
 
 
 class Bucket(NamedTuple):
@@ -81,8 +80,7 @@ class BucketReader:
         if slot is None:
             with safe_open(str(path), "pt") as file:
                 for name in names:
-                    parameters[name].copy_(file.get_tensor(name))
-                    note_progress()
+                    shards.put(parameters[name], file.get_tensor(name))
             return
         if slot not in self._buffers or not self._buffers[slot].is_at(path):
             self._buffers.pop(slot, None)

@@ -12,6 +12,7 @@ from rlctl.config.recipe import Recipe
 from rlctl.engine.chat.renderer import Renderer, adopt_template
 from rlctl.engine.jobs.fit import check_device
 from rlctl.engine.jobs.memory_plan import check_memory, memory_needed
+from rlctl.engine.jobs.replicas import check_replicas
 from rlctl.engine.jobs.servers import check_servers
 from rlctl.engine.jobs.speculation import check_speculation
 from rlctl.engine.jobs.starting_model import resolve_quantization
@@ -74,6 +75,7 @@ def run(
     settings.rollout.max_response_tokens = context
 
     check_device(settings, model)
+    check_replicas(settings, model, {})
     servers = check_servers(settings, {"policy": model})
     if here:
         check_memory(settings, model, {}, context)

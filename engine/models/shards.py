@@ -32,6 +32,9 @@ class Shard(NamedTuple):
     """The shape of the full tensor."""
     ranks: int
 
+    def rows_of(self, full: Tensor) -> Tensor:
+        return full[self.first_row : self.first_row + len(self.rows)] if self.ranks > 1 else full
+
 
 @torch.no_grad()
 def local_shard(tensor: Any) -> Shard:
@@ -47,9 +50,8 @@ def local_shard(tensor: Any) -> Shard:
 def put(target: Tensor | Shard, full: Tensor) -> None:
     """Copy this rank's rows of `full` into `target`. No other row is read."""
     shard = local_shard(target)
-    rows = full[shard.first_row : shard.first_row + len(shard.rows)] if shard.ranks > 1 else full
     if shard.rows.numel():
-        shard.rows.copy_(rows.to(shard.rows.device))
+        shard.rows.copy_(shard.rows_of(full).to(shard.rows.device))
     note_progress()
 
 

@@ -67,6 +67,7 @@ class WeightSource:
 
     def fill(self, parameters: Mapping[str, Tensor], buffers: Mapping[str, Tensor]) -> None:
         """Fill a model in place, a tensor at a time. A sharded tensor gets only this rank's rows."""
+        parameters = {name: tensor for name, tensor in parameters.items() if tensor.numel()}  # of this stage
         for name, values in self.stored.read(buffers):
             shards.put(buffers[name], values)
         if self._full_checkpoint and not self._overlays:

@@ -12,6 +12,7 @@ from rlctl.engine.profiling.step_timer import StepTimer
 from rlctl.engine.rollout.dispatch import Dispatcher
 from rlctl.engine.rollout.sampler_pool import SamplerPool
 from rlctl.engine.rollout.weight_sync import WeightSync
+from rlctl.engine.workers.replicas import Replicas
 from rlctl.engine.workers.run_workers import RunWorkers
 from rlctl.engine.workers.server_worker import ServerWorker
 from rlctl.run.plan import Plan
@@ -37,7 +38,8 @@ class RolloutRouter:
                 timing=partial(timer.phase, "weights"),
             )
         self._samplers: dict[str, Dispatcher | SamplerPool] = {
-            "policy": self._policy_pool or Dispatcher(workers.trainers)
+            "policy": self._policy_pool
+            or Dispatcher(Replicas(workers.trainers, recipe.ranks_per_replica("policy")))
         }
         for name in recipe.scorers:
             pool = workers.pools.get(name)

@@ -15,7 +15,7 @@ import ray
 from rlctl.engine.common.faults import Fault, out_of_memory
 from rlctl.engine.workers.group import display_role, visible_devices
 from rlctl.engine.workers.heartbeat import WorkerHeartbeat
-from rlctl.engine.workers.interface import Worker
+from rlctl.engine.workers.interface import Teacher, Worker
 from rlctl.engine.workers.rpc import Call, Method, P, Rpc
 from rlctl.errors import RlctlError, describe
 from rlctl.run import events
@@ -36,18 +36,26 @@ def submit(actor: Any, method: Method[P, Any], /, *args: P.args, **kwargs: P.kwa
     return getattr(actor, method.__name__).remote(*args, **kwargs)
 
 
-def _begin_teacher_call(name: str, actor: Any, call: Call) -> Callable[[], Any]:
-    """Call from one worker straight to another, so that large results never pass through the driver."""
-    reference = submit(actor, WorkerActor.execute, call)
+def _begin_teacher_call(name: str, replica: list[Any], call: Call) -> Callable[[], Any]:
+    """Call from one worker straight to another, so that large results never pass through the driver.
+
+    The ranks of a split teacher's `replica` compute together, and the last has the result and the lm_head.
+    """
+    actors = replica[-1:] if call.is_to(Teacher.lm_head) else replica
+    references = [submit(actor, WorkerActor.execute, call) for actor in actors]
 
     def wait() -> Any:
-        try:
-            result, error = ray.get(reference)
-        except ray.exceptions.RayError as death:
-            raise Fault(name, f"it was lost ({describe(death)[:300]})", "lost_worker") from None
-        if error:
-            raise error
-        return result
+        results = {}
+        pending = references
+        while pending:  # in the order of their arrival, since the peers of a failed rank may never answer
+            (done,), pending = ray.wait(pending)
+            try:
+                results[done], error = ray.get(done)
+            except ray.exceptions.RayError as death:
+                raise Fault(name, f"it was lost ({describe(death)[:300]})", "lost_worker") from None
+            if error:
+                raise error
+        return results[references[-1]]
 
     return wait
 
@@ -89,10 +97,11 @@ class WorkerActor:
             from rlctl.engine.workers.roles import open_role
 
         disable_progress_bar()
-        remote = {
-            name: [partial(_begin_teacher_call, name, actor) for actor in actors]
-            for name, actors in teachers.items()
-        }
+        remote = {}
+        for name, actors in teachers.items():
+            width = plan.recipe.ranks_per_replica(name)
+            replicas = [actors[first : first + width] for first in range(0, len(actors), width)]
+            remote[name] = [partial(_begin_teacher_call, name, replica) for replica in replicas]
         self._worker = open_role(plan, self._role, self._rank, self._folder, self._attempt, remote)
         self._accelerator = plan.recipe.resources.accelerator
         return self.processes()

@@ -1,4 +1,4 @@
-"""The worker that generates, and runs teachers and reward models, with unsharded models on one device."""
+"""The worker that generates, and runs teachers and reward models, on one device."""
 
 import hashlib
 import zlib
@@ -13,6 +13,7 @@ from rlctl.engine.common.trajectory import Completion, Floats, Key, Request, Tra
 from rlctl.engine.inference.weight_buckets import Bucket, BucketReader
 from rlctl.engine.models.auto_settings import choose_memory_settings
 from rlctl.engine.models.memory_estimate import MemorySettings
+from rlctl.engine.models.weight_source import WeightSource
 from rlctl.engine.profiling.phases import phase
 from rlctl.engine.workers.interface import LoadReport, NativeWorker, RolloutWorker
 from rlctl.engine.workers.parts.generator import Generator
@@ -96,6 +97,8 @@ class InferenceWorker(RolloutWorker, NativeWorker):
             if weights := self._loader.quantised_weights.values():
                 digest.update(self._recipe.lora.model_dump_json().encode())  # the factors are not merged
                 tensors = chain(tensors, *((weight.codes, weight.absmax) for weight in weights))
+        elif self._loader.replica(model).is_split:
+            tensors = (weight.to(self._loader.dtype) for _, weight in WeightSource(info).parameters())
         else:
             tensors = self._models.loaded[model].parameters()
         for tensor in tensors:

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from rlctl.engine.common.faults import Fault
 from rlctl.engine.workers.group import WorkerGroup
 from rlctl.engine.workers.interface import Worker
+from rlctl.engine.workers.replicas import Group, Replicas
 from rlctl.engine.workers.rpc import Call
 from rlctl.errors import RlctlError
 
@@ -17,11 +18,7 @@ class WorkerReplaced(Exception):
     """The worker is a new one. It has none of the requests or the weights that the lost worker was given."""
 
 
-class RestartableGroup(Protocol):
-    size: int
-
-    async def send(self, rank: int, call: Call) -> Any: ...
-
+class RestartableGroup(Group, Protocol):
     async def restart(self, rank: int) -> None:
         """End a worker, and start another in its place."""
 
@@ -32,9 +29,17 @@ class Pool(WorkerGroup):
     Any other call raises `WorkerReplaced`, until its caller has taken the rank out of `replaced`.
     """
 
-    def __init__(self, group: RestartableGroup, report: Callable[[Fault | None], None]) -> None:
-        """`report` is called with each loss, and with None once the replacement is ready."""
-        self.size = group.size
+    def __init__(
+        self, group: RestartableGroup, report: Callable[[Fault | None], None], ranks_per_replica: int = 1
+    ) -> None:
+        """`report` is called with each loss, and with None once the replacement is ready.
+
+        The ranks of a split model's replica count as one worker. The loss of such a rank is left to a new
+        attempt, because its peers may be stuck in a collective.
+        """
+        self._replicas = Replicas(group, ranks_per_replica)
+        self._max_losses = _MAX_LOSSES_IN_A_ROW if ranks_per_replica == 1 else 0
+        self.size = self._replicas.size
         self.replaced: set[int] = set()
         self._group, self._report = group, report
         self._setup_calls: list[dict[str, Call]] = [{} for _ in range(self.size)]
@@ -49,7 +54,7 @@ class Pool(WorkerGroup):
             if rank in self.replaced and not call.rpc.stateless:
                 raise WorkerReplaced
             try:
-                result = await self._group.send(rank, call)
+                result = await self._replicas.send(rank, call)
             except Fault as fault:
                 if self._replacements.get(rank) is replacement:  # else another call has met the same loss
                     self.replaced.add(rank)
@@ -63,7 +68,7 @@ class Pool(WorkerGroup):
 
     async def _replace(self, rank: int, fault: Fault) -> None:
         """A worker that keeps dying before it has done any work is left to a new attempt."""
-        while fault.kind == "lost_worker" and self._losses[rank] < _MAX_LOSSES_IN_A_ROW:
+        while fault.kind == "lost_worker" and self._losses[rank] < self._max_losses:
             self._losses[rank] += 1
             self._report(fault)
             try:

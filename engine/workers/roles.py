@@ -8,6 +8,7 @@ from rlctl.engine.workers.inference_worker import InferenceWorker
 from rlctl.engine.workers.interface import NativeWorker, Worker
 from rlctl.engine.workers.parts.loader import ModelLoader
 from rlctl.engine.workers.parts.policy import FrozenPolicy
+from rlctl.engine.workers.process_group import join_process_group
 from rlctl.engine.workers.server_worker import ServerWorker
 from rlctl.engine.workers.train_worker import RemoteTeachers, TrainWorker
 from rlctl.run.folder import RunFolder
@@ -29,5 +30,11 @@ def open_worker(plan: Plan, role: str, rank: int, rendezvous: Path, teachers: Re
         return TrainWorker(plan, rank, rendezvous, teachers)
     pool = None if role == "trainer" else role
     loader = ModelLoader(plan)
-    policy = FrozenPolicy(loader, samples=bool(pool) or plan.recipe.is_colocated)
+    recipe, name = plan.recipe, pool or "policy"
+    if (pool or recipe.is_colocated) and recipe.ranks_per_replica(name) > 1:
+        devices = recipe.pools[pool].devices_per_node if pool else recipe.resources.devices_per_node
+        own_file = rendezvous.with_name(f"{rendezvous.name}-{pool}") if pool else rendezvous
+        join_process_group(loader.device.collectives, own_file, rank, devices * recipe.resources.nodes)
+        loader.join_replica(name)
+    policy = FrozenPolicy(loader, samples=bool(pool) or recipe.is_colocated)
     return InferenceWorker(loader, policy, rank, pool)

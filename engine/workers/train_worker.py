@@ -55,6 +55,8 @@ class TrainWorker(NativeWorker):
         backend, ranks = self._loader.device.collectives, self._loader.recipe.resources.ranks
         if ranks > 1 or (memory_estimate.is_sharded(self._loader.recipe) and not dist.is_initialized()):
             join_process_group(backend, rendezvous, rank, ranks)
+        if plan.recipe.is_colocated and plan.recipe.rollout.ranks_per_replica > 1:
+            self._loader.join_replica("policy")
 
     def _connect_teachers(self, rank: int, remote: RemoteTeachers) -> Teachers:
         def begin_local(call: Call) -> Callable[[], Any]:

@@ -59,6 +59,11 @@ class Recipe(BaseRecipe):
             if model.devices_per_node or (isinstance(model, Engine) and model.is_server)
         }
 
+    def ranks_per_replica(self, model: str) -> int:
+        """The number of workers that hold one copy of `policy` for sampling, or of a scorer."""
+        engine = self.rollout if model == "policy" and self.generates else self.teachers.get(model)
+        return engine.ranks_per_replica if engine else 1
+
     @property
     def workers_per_node(self) -> int:
         """The devices that the run takes on each node. On a CPU, workers share the cores equally."""

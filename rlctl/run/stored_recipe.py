@@ -13,4 +13,14 @@ def with_absent_keys(recipe: dict[str, Any]) -> dict[str, Any]:
     algorithm = recipe["algorithm"]
     if recipe["resources"]["nodes"] > 1 and algorithm["type"] != "eval":  # eval refuses the keys of [train]
         recipe = recipe | {"train": {"sharding": "full"} | recipe["train"]}
-    return recipe | {"algorithm": _ABSENT_ALGORITHM_KEYS.get(algorithm["type"], {}) | algorithm}
+    return recipe | {
+        "algorithm": _ABSENT_ALGORITHM_KEYS.get(algorithm["type"], {}) | algorithm,
+        "rollout": _unsplit_as_before(recipe["rollout"]),
+        "teacher": [_unsplit_as_before(teacher) for teacher in recipe["teacher"]],
+    }
+
+
+def _unsplit_as_before(engine: dict[str, Any]) -> dict[str, Any]:
+    """In a release without `pipeline_parallel`, the native engine ignored `expert_parallel`."""
+    was_ignored = engine["engine"] == "native" and "pipeline_parallel" not in engine
+    return engine | {"expert_parallel": 1} if was_ignored else engine

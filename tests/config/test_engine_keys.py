@@ -11,6 +11,7 @@ from tests.support.refusals import assert_names, refused
 VLLM, SGLANG = "rollout.engine=vllm", "rollout.engine=sglang"
 FOUR = "resources.devices_per_node=4 rollout.tensor_parallel=4"
 DISTILL = "algorithm.type=distill reward=[] teacher=[{path='org/big',engine='vllm'}]"
+STAGES = "resources.devices_per_node=4 rollout.pipeline_parallel=2"
 AHEAD = "rollout.max_staleness_steps=1"
 
 
@@ -30,6 +31,16 @@ def load(tmp_path):
         (f"{VLLM} {FOUR} rollout.devices_per_node=6", "rollout.tensor_parallel", "rollout.devices_per_node"),
         (f"{VLLM} {FOUR} rollout.expert_parallel=2", "rollout.expert_parallel", "[1, 4]"),
         (f"{SGLANG} {FOUR} rollout.expert_parallel=3", "rollout.expert_parallel", "[1, 2, 4]"),
+        (f"{VLLM} rollout.pipeline_parallel=2", "rollout.pipeline_parallel", "rollout.tensor_parallel"),
+        ("rollout.expert_parallel=2", "rollout.expert_parallel", "resources.devices_per_node"),
+        (f"{STAGES} rollout.devices_per_node=3", "rollout.pipeline_parallel", "rollout.devices_per_node"),
+        (f"{STAGES} rollout.expert_parallel=2", "rollout.pipeline_parallel", "rollout.expert_parallel"),
+        (f"{STAGES} rollout.speculation=eagle3", "rollout.speculation", "rollout.pipeline_parallel"),
+        (
+            f"{DISTILL} teacher.0.engine=native teacher.0.pipeline_parallel=2",
+            "teacher.0.pipeline_parallel",
+            "teacher.0.devices_per_node",
+        ),
         (f"{VLLM} rollout.memory_share=1", "rollout.memory_share", 1),
         (f"{VLLM} rollout.speculation=eagle3", "rollout.draft_model", "eagle3"),
         (f"{VLLM} rollout.temperature=0.005", "rollout.temperature", 0.01),

@@ -1,9 +1,12 @@
-"""A plan whose recipe has a key that this version does not know."""
+"""A plan whose recipe has a key that this version does not know, or reads otherwise."""
+
+import json
 
 import pytest
 
 from rlctl.errors import RlctlError
 from rlctl.run.edits import recipe_table_with
+from rlctl.run.plan import Plan
 from tests.support import local
 from tests.support.recipes import write_recipe
 from tests.support.refusals import assert_names
@@ -18,3 +21,12 @@ def test_an_unknown_key_in_a_plan_is_named_and_the_recipe_can_still_be_shown(mod
     assert_names(
         f"{caught.value.cause} {caught.value.fix}", "train.from_a_later_release", "rlctl daemon stop"
     )
+
+
+def test_a_run_whose_native_engine_ignored_expert_parallel_stays_unsplit(model, tmp_path):
+    path = local.stage(write_recipe(tmp_path, model)).plan
+    stored = json.loads(path.read_text())
+    del stored["recipe"]["rollout"]["pipeline_parallel"]
+    stored["recipe"]["rollout"]["expert_parallel"] = 2
+    path.write_text(json.dumps(stored))
+    assert Plan.read(path).recipe.rollout.ranks_per_replica == 1

@@ -75,6 +75,7 @@ def distillation(folder, model):
     return written(folder, "verl", launches.distillation()), [
         *(f"model.path={model}", f"teacher.0.path={model}", f"data.train={verls_rows(folder, 'any')}"),
         *(*ON_A_CPU, "rollout.engine=native", "teacher.0.engine=native", "teacher.0.devices_per_node=0"),
+        "rollout.expert_parallel=1",
     ]
 
 

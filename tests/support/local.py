@@ -177,7 +177,9 @@ def attempt(
         for name, settings in recipe.pools.items():
             open_one = partial(open_role, plan, name, folder=folder, attempt=1, teachers={})
             pool = LocalPool(open_one, settings.devices_per_node or 1, before_pool_call)
-            pools[name] = Pool(pool, lambda loss: loss and record.log(f"replaced: {loss}"))
+            pools[name] = Pool(
+                pool, lambda loss: loss and record.log(f"replaced: {loss}"), recipe.ranks_per_replica(name)
+            )
         workers = RunWorkers(trainers, pools)
         async with (
             RewardPool(recipe, folder.code, models=workers.reward) as rewards,

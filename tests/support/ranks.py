@@ -14,16 +14,16 @@ import torch.distributed as dist
 
 from rlctl.engine.models.language_model import LanguageModel
 from rlctl.engine.workers.group import TrainerGroup
-from rlctl.engine.workers.train_worker import TrainWorker
+from rlctl.engine.workers.roles import open_worker
 from tests.support import local
 
 _here = {}
 
 
-def _open(plan, rank, rendezvous):
+def _open(plan, role, rank, rendezvous):
     if dist.is_initialized():
         dist.destroy_process_group()
-    _here["worker"] = TrainWorker(plan, rank, rendezvous)
+    _here["worker"] = open_worker(plan, role, rank, rendezvous, {})
 
 
 def _call(method, *arguments):
@@ -44,9 +44,9 @@ class Ranks(TrainerGroup):
         )
         self._processes = [ProcessPoolExecutor(1, context, gc.freeze) for _ in range(size)]
 
-    def open(self, plan):
+    def open(self, plan, role="trainer"):
         rendezvous = Path(tempfile.mkdtemp(dir=Path(plan.model.folder).parent), "ranks")
-        opened = [one.submit(_open, plan, rank, rendezvous) for rank, one in enumerate(self._processes)]
+        opened = [one.submit(_open, plan, role, rank, rendezvous) for rank, one in enumerate(self._processes)]
         self.calls = []
         [one.result(120) for one in opened]
         return self

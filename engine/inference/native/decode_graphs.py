@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from rlctl.engine.devices import Device
 from rlctl.engine.kernels.matmul import MIN_ROWS
+from rlctl.engine.parallel.replica import ONE_RANK, Replica
 
 
 class StepKind(NamedTuple):
@@ -26,8 +27,8 @@ def graph_rows(batch_size: int, width: int) -> int:
 
 
 class DecodeGraphs:
-    def __init__(self, device: Device) -> None:
-        self._device = device
+    def __init__(self, device: Device, replica: Replica = ONE_RANK) -> None:
+        self._device, self._replica = device, replica
         self._graphs: dict[StepKind, dict[int, Callable[[], None]]] = {}
 
     def has(self, kind: StepKind) -> bool:
@@ -45,7 +46,7 @@ class DecodeGraphs:
         sizes = {graph_rows(size, kind.width) for size in range(1, batch_size + 1)}
         for rows in sorted(sizes, reverse=True):
             replay = self._device.capture_graph(partial(step, rows, kind))
-            seconds = self._device.best_seconds(replay)
+            (seconds,) = self._replica.largest(self._device.best_seconds(replay))
             if seconds < 1.2 * fastest:
                 graphs[rows] = replay
                 fastest = min(fastest, seconds)

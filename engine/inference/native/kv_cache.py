@@ -37,11 +37,15 @@ def _layout(
 
 
 class PagedKVCache:
-    def __init__(self, model: LanguageModel, draft_layers: Iterable[Attention] = ()) -> None:
+    def __init__(self, model: LanguageModel, layers: range, draft_layers: Iterable[Attention] = ()) -> None:
+        """Of the model's layers, only `layers` get tensors. The pools are those of the whole model."""
         self._like: Tensor = model.hf.get_input_embeddings().weight
         self.kernels, self.is_triton = model.kernels, model.triton
         mixers = [*(spec.mixer for spec in model.layer_specs), *draft_layers]
         self._layouts = [_layout(mixer, self.kernels, self._like.dtype) for mixer in mixers]
+        for layer in range(len(model.layer_specs)):
+            if layer not in layers:
+                self._layouts[layer][1].clear()
         self.attention = {layer: mixer for layer, mixer in enumerate(mixers) if isinstance(mixer, Attention)}
         self.page_bytes: Counter[PoolKind] = Counter()
         """The bytes of a page of each pool, over all of the pool's layers."""

@@ -21,9 +21,10 @@ from rlctl.engine.inference.native.sequence import Launch, Sequence
 from rlctl.engine.inference.native.speculation.drafter import MAX_STEP_TOKENS, Drafter, Prefill, VerifiedStep
 from rlctl.engine.kernels.attention import PAGE_SIZE
 from rlctl.engine.kernels.packing import Packing, Span
-from rlctl.engine.kernels.vocabulary import RowSampling, sample
+from rlctl.engine.kernels.vocabulary import RowSampling, SampledTokens, sample
 from rlctl.engine.models.language_model import LanguageModel
 from rlctl.engine.models.layers.context import MixerBackend
+from rlctl.engine.parallel.replica import Replica
 
 
 class PendingTokens(NamedTuple):
@@ -51,15 +52,16 @@ class ModelRunner:
         batch_size: int,
         longest: int,
         stop_tokens: list[int],
+        replica: Replica,
     ) -> None:
         self._model, self._drafter, self._cache, self._device = model, drafter, cache, device
-        self._batch_size = batch_size
+        self._batch_size, self._replica = batch_size, replica
         rows, largest = graph_rows(batch_size, 1), self._largest_launch(drafter.most_drafts)
         is_stop = upload(np.isin(np.arange(model.shape.vocabulary), stop_tokens), device.torch)
         most_tokens = max(largest.most_tokens, min(PAGE_SIZE, device.decode_steps * largest.width))
         self._rows = DecodeRows(device, rows, most_tokens, drafter.most_drafts, is_stop)
         self._layouts = DecodeLayouts(cache, device.torch, rows, longest)
-        self._graphs = DecodeGraphs(device)
+        self._graphs = DecodeGraphs(device, replica)
 
     def prefill(self, groups: list[list[Sequence]]) -> PendingTokens:
         """Sample the next token of each sequence, computing each group's prompt once."""
@@ -101,8 +103,8 @@ class ModelRunner:
         out = self._model.forward_native(
             packing.tokens, packing.positions, backend, self._drafter.read_layers
         )
-        sampled = sample(
-            self._model.logits(out.hidden[upload(np.array([item.rows[-1] for item in packed]), device)]),
+        sampled = self._sample(
+            out.hidden[upload(np.array([item.rows[-1] for item in packed]), device)],
             RowSampling.of([seq.request.sampling for seq in seqs], device),
             upload(np.array([seq.uniforms[seq.launched] for seq in seqs]), device),
         )
@@ -111,13 +113,23 @@ class ModelRunner:
         columns = [values[:, None] for values in sampled]
         return self._download(seqs, 1, [F.pad(torch.ones_like(columns[0]), (0, 2)), *columns])
 
+    def _sample(self, hidden: Tensor, sampling: RowSampling, uniforms: Tensor) -> SampledTokens:
+        """A pipeline's earlier stages get the last stage's tokens, and have no use for log-probabilities."""
+        if self._replica.reports:
+            sampled = sample(self._model.logits(hidden), sampling, uniforms)
+        else:
+            zeros = torch.zeros_like(uniforms)
+            sampled = SampledTokens(zeros.long(), zeros, zeros)
+        self._replica.share(sampled.tokens)
+        return sampled
+
     def _largest_launch(self, drafts: int) -> Launch:
         """A launch adds at most a page to a sequence, unless a single step does."""
         return Launch(max(1, min(self._device.decode_steps, PAGE_SIZE // (1 + drafts))), 1 + drafts)
 
     def plan_decode(self, seqs: Collection[Sequence]) -> Launch:
         """Return the largest launch for a batch. A batch that is too large for its drafts gets fewer."""
-        drafts = self._drafter.drafts_for(seqs)
+        drafts = int(self._replica.largest(self._drafter.drafts_for(seqs))[0])
         while drafts and len(seqs) * (1 + drafts) > MAX_STEP_TOKENS:
             drafts //= 2
         return self._largest_launch(drafts)
@@ -141,7 +153,7 @@ class ModelRunner:
 
     def _step_for(self, batch_size: int, kind: StepKind) -> tuple[int, Callable[[], None]]:
         """Return a function that runs a decode step, and its rows, which may include padding."""
-        if not self._model.triton:
+        if not (self._model.triton and self._replica.captures_graphs):
             return batch_size, partial(self._decode_step, batch_size, kind)
         if not self._graphs.has(kind):
             self._rows.clear()
@@ -162,10 +174,12 @@ class ModelRunner:
             self._drafter.read_layers,
         )
         sampling = self._rows.sampling(rows, kind.width, truncates=kind.truncates)
-        sampled = sample(self._model.logits(out.hidden), sampling, inputs.uniforms.flatten())
+        sampled = self._sample(out.hidden, sampling, inputs.uniforms.flatten())
         kept = self._rows.advance(inputs, sampled)
         self._drafter.after_step(
             VerifiedStep(
                 self._rows, self._layouts, inputs, out.layer_inputs, sampled.tokens, kept, kind.truncates
             )
         )
+        if kind.width > 1:  # the ranks' n-gram tables can differ, since their writes have no order
+            self._replica.share(self._rows.tokens[:rows])

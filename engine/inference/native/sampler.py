@@ -11,13 +11,14 @@ from rlctl.engine.common.trajectory import Completion, Key, Request
 from rlctl.engine.devices import Device
 from rlctl.engine.inference.native.kv_cache import PagedKVCache
 from rlctl.engine.inference.native.model_runner import ModelRunner, PendingTokens
-from rlctl.engine.inference.native.page_allocator import PageAllocator, size_pools
+from rlctl.engine.inference.native.page_allocator import PageAllocator, PoolKind, size_pools
 from rlctl.engine.inference.native.scheduler import Scheduler
 from rlctl.engine.inference.native.speculation.drafter import Drafter
 from rlctl.engine.inference.stop_strings import StopStrings
 from rlctl.engine.kernels.attention import PAGE_SIZE, pages_for
 from rlctl.engine.models.language_model import LanguageModel
 from rlctl.engine.models.memory_estimate import MemorySettings
+from rlctl.engine.parallel.replica import ONE_RANK, Replica
 from rlctl.run.plan import ModelInfo
 
 _FIRST_TYPICAL_LENGTH = 4096
@@ -34,16 +35,24 @@ class NativeSampler:
         longest_sequence: int,
         max_sequences: int,
         memory_fraction: float,
+        replica: Replica = ONE_RANK,
     ) -> None:
         """The KV cache holds at most `max_sequences`, in at most `memory_fraction` of the spare memory."""
-        self._device, self._settings = device, settings
+        self._device, self._settings, self._replica = device, settings, replica
         self._max_sequences, self._memory_fraction = max_sequences, memory_fraction
         self._stop_tokens, self._stop_strings = frozenset(info.stop_tokens), StopStrings(info)
         self._is_recurrent = info.shape.is_recurrent
         self._max_pages = pages_for(longest_sequence)
-        self._cache = PagedKVCache(model, drafter.cached_layers)
+        self._cache = PagedKVCache(model, replica.layers(info.shape.layers), drafter.cached_layers)
         self._runner = ModelRunner(
-            model, drafter, self._cache, device, settings.batch_size, longest_sequence, info.stop_tokens
+            model,
+            drafter,
+            self._cache,
+            device,
+            settings.batch_size,
+            longest_sequence,
+            info.stop_tokens,
+            replica,
         )
         self._scheduler: Scheduler | None = None
         """The scheduler exists only while the KV cache is allocated."""
@@ -60,16 +69,26 @@ class NativeSampler:
         lengths = (len(request.prompt) + request.max_tokens for request in requests.values())
         if pages_for(max(lengths, default=0)) > self._max_pages:
             raise ValueError("a request is longer than the longest sequence that the sampler was built for")
+        # A teacher may have taken the memory of an idle KV cache on only one stage of a pipeline.
+        (is_released,) = self._replica.largest(self._scheduler is None)
+        if is_released:
+            self.release()
         if self._scheduler is None:
-            budget = int(self._memory_fraction * self._device.spare_memory())
-            longest = self._max_pages * PAGE_SIZE
-            sizes = size_pools(
-                self._cache.page_bytes, budget, self._max_sequences, longest, int(fmean(self._lengths))
-            )
+            sizes = self._pool_sizes()
             self._cache.allocate(sizes)
             pages, settings = PageAllocator(sizes), self._settings
             self._scheduler = Scheduler(pages, settings.batch_size, settings.micro_batch_tokens)
-        self._scheduler.add(requests)
+        self._scheduler.add(
+            {id: request for id, request in requests.items() if self._replica.runs(request.key)}
+        )
+
+    def _pool_sizes(self) -> dict[PoolKind, int]:
+        """A pipeline's stages get as many pages each, as if the largest pages were in the least memory."""
+        spare, own_bytes = self._device.spare_memory(), self._cache.page_bytes
+        negated_spare, *largest = self._replica.largest(-spare, *own_bytes.values())
+        page_bytes = dict(zip(own_bytes, map(int, largest), strict=True))
+        budget, longest = int(self._memory_fraction * -negated_spare), self._max_pages * PAGE_SIZE
+        return size_pools(page_bytes, budget, self._max_sequences, longest, int(fmean(self._lengths)))
 
     def cancel(self, ids: Iterable[int], episodes: Iterable[Key] = ()) -> None:
         if self._scheduler is not None:

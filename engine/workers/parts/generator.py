@@ -53,7 +53,7 @@ class Generator:
             share = 1.0 if name == "policy" else 1 / self._teacher_count  # teachers generate at the same time
             drafter = build_drafter(plan, info, model, loader.device, settings.batch_size)
             self._samplers[name] = NativeSampler(
-                model, drafter, info, loader.device, settings, longest, cached, share
+                model, drafter, info, loader.device, settings, longest, cached, share, loader.replica(name)
             )
         else:
             self._samplers[name] = FallbackSampler(model, info, loader.device, settings.batch_size)
@@ -77,9 +77,11 @@ class Generator:
         sampler.add(requests)
         sampler.cancel(cancelled)
         completions = sampler.interrupt() if interrupt else {}
-        while sampler.busy and time.monotonic() < deadline:
-            completions |= sampler.step()
-        return completions
+        replica = self._loader.replica(model)
+        with replica.forward_passes():
+            while sampler.busy and replica.largest(time.monotonic() - deadline)[0] < 0:
+                completions |= sampler.step()
+        return completions if replica.reports else {}
 
     def release_idle(self, keep: str) -> None:
         """Free the KV caches of the other models' samplers that have nothing to do."""

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TypeVar
 
 import torch
+import torch.distributed as dist
 
 from rlctl.config.schema.lora import Lora
 from rlctl.engine import devices
@@ -14,6 +15,8 @@ from rlctl.engine.models.bnb import QuantisedWeight
 from rlctl.engine.models.language_model import LanguageModel
 from rlctl.engine.models.tiling import sizes_to_tile
 from rlctl.engine.models.weight_source import Overlay, WeightSource, split_off_adapter, starting_overlays
+from rlctl.engine.parallel.pipeline import PipelineStage
+from rlctl.engine.parallel.replica import ONE_RANK, Replica
 from rlctl.engine.trainer import offload
 from rlctl.engine.trainer.placement import Placement
 from rlctl.run.checkpoints import WEIGHTS
@@ -64,6 +67,20 @@ class ModelLoader:
             self.device.torch, self.dtype, master_dtype, on_host="parameters" in recipe.train.offload
         )
         self.models = InferenceModels(self.device.torch)
+        self._replicas: dict[str, Replica] = {}
+
+    def join_replica(self, name: str) -> None:
+        """Share a model with the neighboring ranks. The whole process group must call this together."""
+        group, _ = dist.new_subgroups(self.recipe.ranks_per_replica(name))
+        self._replicas[name] = PipelineStage(group)
+
+    def replica(self, name: str) -> Replica:
+        """Return this worker's part in the replica of a model that generates or teaches."""
+        return self._replicas.get(name, ONE_RANK)
+
+    def sampler_model(self) -> LanguageModel:
+        """Build this worker's part of the policy that is sampled, on the meta device."""
+        return self.replica("policy").split(self.meta_model(LanguageModel))
 
     def model_info(self, name: str) -> ModelInfo:
         """Any name but a teacher's or a reward model's stands for the policy or a copy of it."""
@@ -132,7 +149,8 @@ class ModelLoader:
         paged = recipe.generates and not recipe.rollout.is_server
         features = ["packed training", "paged sampling"] if paged else ["packed training"]
         if devices.runs_triton(self.device.accelerator, recipe.model.dtype, info.shape.head_dim):
-            features.append("Triton kernels and CUDA graphs" if paged else "Triton kernels")
+            has_graphs = paged and recipe.rollout.expert_parallel == 1
+            features.append("Triton kernels and CUDA graphs" if has_graphs else "Triton kernels")
         else:
             features.append("torch's kernels")
         return f"{info.architecture} uses the native kernels ({', '.join(features)}): {info.path_reason}"

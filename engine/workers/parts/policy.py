@@ -5,7 +5,6 @@ from typing import Protocol
 
 from torch import Tensor
 
-from rlctl.engine.models.language_model import LanguageModel
 from rlctl.engine.models.memory_estimate import MemorySettings
 from rlctl.engine.workers.interface import LoadReport
 from rlctl.engine.workers.parts.loader import ModelLoader
@@ -36,7 +35,7 @@ class FrozenPolicy(Policy):
     def load(self, settings: MemorySettings) -> LoadReport:
         loader = self._loader
         if self._samples:
-            model = loader.placement.frozen(loader.meta_model(LanguageModel))
+            model = loader.placement.frozen(loader.sampler_model())
             loader.models.loaded["policy"] = model
             loader.load_starting_weights(model)
             loader.probe(model)
@@ -51,7 +50,7 @@ class FrozenPolicy(Policy):
 
     def parameters(self) -> Iterator[tuple[str, Tensor]]:
         loader = self._loader
-        if not self._samples:
+        if not self._samples or loader.replica("policy").is_split:
             return ((name, weight.to(loader.dtype)) for name, weight in loader.starting_weights.parameters())
         model = loader.models.loaded["policy"]
         return ((name, weight.detach()) for name, weight in model.hf.named_parameters())

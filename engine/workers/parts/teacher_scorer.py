@@ -1,7 +1,6 @@
 """Runs teachers over the student's trajectories, for their log-probabilities or their hidden states."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 import numpy as np
 import torch
@@ -28,7 +27,7 @@ def _teacher_input(trajectory: Trajectory, last_token: int) -> Trajectory:
     segments = [Segment("prompt", trajectory.teacher_prompt or trajectory.prompt)]
     for segment in trajectory.segments[1:]:
         segments.append(Segment(segment.role, np.minimum(segment.tokens, last_token).tolist()))
-    return replace(trajectory, segments=segments, arrays={})
+    return Trajectory(trajectory.key, segments, trajectory.finish, tied=trajectory.tied)
 
 
 class TeacherScorer(Teacher):
@@ -42,7 +41,7 @@ class TeacherScorer(Teacher):
         # On a CPU, batch-invariant kernels would only slow the teacher's scoring down.
         exact = not loader.why_inexact and loader.device.accelerator != "cpu"
         model = LanguageModel(info, loader.device, loader.recipe.model.dtype, exact=exact)
-        model = loader.models.loaded[name] = loader.placement.frozen(model)
+        model = loader.models.loaded[name] = loader.placement.frozen(loader.replica(name).split(model))
         WeightSource(info).fill(model.base_parameters(), model.base_buffers())
         loader.probe(model, samples=not loader.recipe.algorithm.is_on_policy)
         model.real_tokens = loader.plan.real_tokens
@@ -53,18 +52,22 @@ class TeacherScorer(Teacher):
     def _forward(
         self, trajectories: Sequence[Trajectory], name: str
     ) -> Iterator[tuple[Tensor, Sequence[Trajectory]]]:
-        """Yield each micro-batch's hidden states, with its trajectories. Nothing waits for the device."""
-        model = self._loader.models.on_device(name)
+        """Yield each micro-batch's hidden states, with its trajectories. Nothing waits for the device.
+
+        Of a split teacher's ranks, only the last yields anything.
+        """
+        model, replica = self._loader.models.on_device(name), self._loader.replica(name)
         last_token = self._loader.model_info(name).shape.vocabulary - 1
         self._generator.release()
-        inputs = [_teacher_input(trajectory, last_token) for trajectory in trajectories]
+        inputs = replica.to_score([_teacher_input(trajectory, last_token) for trajectory in trajectories])
         start = 0
-        for part in split_by_tokens(inputs, self._token_budget, packed=model.is_native):
-            originals = trajectories[start : start + len(part)]
-            start += len(part)
-            batch = collate(part, self._loader.device.torch, packed=model.is_native)
-            yield model.hidden_states(batch), originals
-            note_progress()
+        with replica.forward_passes():
+            for part in split_by_tokens(inputs, self._token_budget, packed=model.is_native):
+                states = model.hidden_states(collate(part, self._loader.device.torch, packed=model.is_native))
+                if replica.is_last:
+                    yield states, trajectories[start : start + len(part)]
+                start += len(part)
+                note_progress()
 
     @phase("scoring")
     @torch.no_grad()
@@ -83,12 +86,13 @@ class TeacherScorer(Teacher):
             return in_chunks(score_chunk, states, [len(chunk) for chunk in targets], ())[0]
 
         logprobs = [score_batch(states, members) for states, members in self._forward(trajectories, name)]
-        return per_trajectory(logprobs, trajectories)
+        return per_trajectory(logprobs, trajectories) if logprobs else []
 
     @phase("scoring")
     @torch.no_grad()
     def hidden_states(self, trajectories: Sequence[Trajectory], model: str) -> Tensor:
-        return torch.cat([states for states, _ in self._forward(trajectories, model)]).to(self._output_device)
+        states = [states for states, _ in self._forward(trajectories, model)]
+        return torch.cat(states).to(self._output_device) if states else torch.empty(0)
 
     @phase("scoring")
     def lm_head(self, model: str) -> LmHead:

@@ -42,7 +42,7 @@ class TrainedPolicy(Policy):
         self._tiled = loader.probe(policy, samples=recipe.generates and not recipe.rollout.is_server)
         self._apply_probes(policy)
         if recipe.is_colocated:
-            sampled = self._weights.for_sampler(lambda: loader.meta_model(LanguageModel))
+            sampled = self._weights.for_sampler(loader.sampler_model)
             models["policy"] = self._apply_probes(sampled)
             if sampled is policy and not loader.why_inexact:
                 self._cache_matmuls(policy)

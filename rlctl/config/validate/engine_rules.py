@@ -38,6 +38,8 @@ def check_engines(recipe: Recipe) -> None:
         if engine.is_server:
             _check_parallelism(recipe, place, engine)
             _check_arguments(place, engine)
+        elif engine.ranks_per_replica > 1:
+            _check_native_split(recipe, place, engine)
         if engine.is_server and place != "rollout" and not engine.devices_per_node:
             raise BadInput(
                 f"{place}.devices_per_node",
@@ -77,7 +79,35 @@ def _check_rollout(recipe: Recipe) -> None:
         )
 
 
+def split_key(place: str, engine: Engine) -> str:
+    """The key that splits a native model over several devices."""
+    return f"{place}.pipeline_parallel" if engine.pipeline_parallel > 1 else f"{place}.expert_parallel"
+
+
+def _check_native_split(recipe: Recipe, place: str, engine: Engine) -> None:
+    key = split_key(place, engine)
+    if engine.pipeline_parallel > 1 and engine.expert_parallel > 1:
+        cause = "the native engine splits a replica's layers or spreads its experts, and not both"
+        raise BadInput(key, cause, f"Remove it, or {place}.expert_parallel.")
+    if place != "rollout" and not engine.devices_per_node:
+        fix = f"Set {place}.devices_per_node to {engine.ranks_per_replica}, or to a multiple of that."
+        raise BadInput(key, "a split teacher needs devices of its own", fix)
+    devices = engine.devices_per_node or recipe.resources.devices_per_node
+    if devices % engine.ranks_per_replica:
+        raise BadInput(
+            key,
+            f"the model's devices on a node ({devices}) make no whole number of replicas",
+            f"Change it, or {place if engine.devices_per_node else 'resources'}.devices_per_node.",
+        )
+    if place == "rollout" and engine.pipeline_parallel > 1 and recipe.rollout.speculation == "eagle3":
+        cause = "an eagle3 draft model reads layers that are on different devices"
+        raise BadInput("rollout.speculation", cause, f'Set it to "ngram", or remove {key}.')
+
+
 def _check_parallelism(recipe: Recipe, place: str, engine: Engine) -> None:
+    if engine.pipeline_parallel > 1:
+        cause = f"rlctl splits the layers only in its native engine, and not in {engine.engine}"
+        raise BadInput(f"{place}.pipeline_parallel", cause, f"Use {place}.tensor_parallel.")
     tensor_parallel, expert_parallel = engine.tensor_parallel, engine.expert_parallel
     devices = engine.devices_per_node or recipe.resources.devices_per_node
     if devices % tensor_parallel:

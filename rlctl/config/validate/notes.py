@@ -11,7 +11,7 @@ from rlctl.fields import Table, UnusedKeys
 
 _ALL = "*"
 _NO_EVAL = "data.eval is empty"
-_SERVER_KEYS = "python tensor_parallel expert_parallel memory_share engine_args"
+_SERVER_KEYS = "python tensor_parallel memory_share engine_args"
 
 
 def recipe_notes(recipe: Recipe) -> list[str]:

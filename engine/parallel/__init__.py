@@ -1,0 +1,1 @@
+"""Parallelism that is applied to a plain model from outside."""

@@ -1,0 +1,169 @@
+"""A native sampler whose layers or experts are on several ranks, against one rank with the whole model."""
+
+import asyncio
+import itertools
+import time
+from dataclasses import replace
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+
+from rlctl.config.schema.sampling import Sampling
+from rlctl.engine.common.faults import Fault
+from rlctl.engine.common.trajectory import Trajectory
+from rlctl.engine.inference.native.speculation.ngram import NgramTable
+from rlctl.engine.rollout.dispatch import Dispatcher
+from rlctl.engine.workers.interface import Teacher, Worker
+from rlctl.engine.workers.parts import generator
+from rlctl.engine.workers.pools import Pool
+from rlctl.engine.workers.replicas import Replicas
+from rlctl.engine.workers.roles import open_worker
+from rlctl.run.events import Segment
+from rlctl.run.plan import Plan
+from tests.support import local
+from tests.support.models import make_model
+from tests.support.ranks import Ranks, values_held
+from tests.support.recipes import SHORT, write_recipe
+from tests.support.reference import distance
+from tests.support.refusals import refused
+from tests.support.sampling import as_bits, requests
+
+EVAL = {"algorithm": {"type": "eval"}, "data": {"train": None, "eval": "rows.jsonl"}, "train": None}
+
+
+@pytest.fixture(scope="module")
+def ranks():
+    yield (four := Ranks(4))
+    four.close()
+
+
+def make_ranks_differ(worker):
+    """Give each rank its own clock, free memory and n-grams. A CPU also runs ahead of the host."""
+    rank, device = dist.get_rank(), worker._loader.device
+    mock.patch.stopall()
+    ticks = itertools.count(step=0.02 * (1 + rank))
+    mock.patch.object(generator, "time", mock.Mock(time, monotonic=lambda: next(ticks))).start()
+    if rank % 2 == 0:
+        mock.patch.object(NgramTable, "insert").start()
+        device.spare_memory = lambda: 1
+    device.is_async, device.decode_steps = True, 8
+
+
+async def two_turns(group, batch):
+    dispatcher = Dispatcher(group)
+
+    async def play(request):
+        first = await dispatcher.sample(replace(request, may_continue=True))
+        prompt, key = [*request.prompt, *first.tokens, 5], request.key._replace(turn=1)
+        return first, await dispatcher.sample(replace(request, key=key, prompt=prompt, max_tokens=3))
+
+    return [turn for turns in await asyncio.gather(*map(play, batch)) for turn in turns]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "layers", "key", "width", "share"),
+    [
+        ("qwen3", 5, "pipeline_parallel", 4, 0.45),
+        ("qwen3_5_moe", 2, "pipeline_parallel", 2, 0.65),
+    ],
+)
+def test_a_replica_samples_the_bits_of_one_rank(architecture, layers, key, width, share, ranks, tmp_path):
+    """`share` bounds the part of the model's parameters that a rank holds."""
+    model = make_model(tmp_path / "model", architecture, stops=2, num_hidden_layers=layers)
+    rollout = {"max_response_tokens": 64, "prompts_per_step": None, "samples_per_prompt": None}
+    recipe = write_recipe(tmp_path, model, rollout=rollout | {"speculation": "ngram"}, **EVAL)
+    batch = requests([2, 60, 62], 2, temperature=0.1, max_tokens=12)
+    batch += [replace(request, stop=("e", "1")) for request in requests([5], top_k=20, max_tokens=12)]
+
+    alone = open_worker(local.plan_of(recipe), "trainer", 0, None, {})
+    alone.load_models(settings := alone.tune())
+    expected = asyncio.run(two_turns(local.LocalGroup(alone), batch))
+
+    plan = local.plan_of(recipe, "resources.devices_per_node=4", f"rollout.{key}={width}")
+    ranks.open(plan).on_all(make_ranks_differ)
+    ranks.on_all("load_models", settings)
+    assert as_bits(asyncio.run(two_turns(Replicas(ranks, width), batch))) == as_bits(expected)
+    assert max(ranks.on_all(values_held)) < share * plan.model.shape.parameters
+
+
+def two_steps(folder, model):
+    rollout = {"true_on_policy": True, "samples_per_prompt": 2, **SHORT}
+    rows = [{"question": f"{n}", "answer": str(n)} for n in range(3)]
+    return write_recipe(folder, model, rows=rows, train={"steps": 2}, rollout=rollout)
+
+
+@pytest.mark.parametrize(("key", "lora"), [("pipeline_parallel", 2)])
+def test_a_colocated_replica_stays_exactly_on_policy(key, lora, ranks, model_of, tmp_path):
+    recipe = two_steps(tmp_path, model_of("qwen3_5_moe"))
+    result = ranks.run(recipe, f"rollout.{key}=2", f"lora.rank={lora}")
+    assert [step["logprob_gap/max"] for step in result.metrics.values()] == [0, 0]
+    assert result.metrics[1]["grad_norm"] > 0
+
+
+@pytest.mark.parametrize(("key", "transfer"), [("pipeline_parallel", "memory")])
+def test_a_pool_of_replicas_gets_the_weights_of_each_step(key, transfer, ranks, model_of, tmp_path):
+    recipe = two_steps(tmp_path, model_of("gpt_oss"))
+    pool = "rollout.devices_per_node=4", f"rollout.{key}=2", f"rollout.weight_transfer={transfer}"
+    folder = local.stage(recipe, *pool)
+    with mock.patch.object(local, "LocalPool", lambda *_: ranks.open(Plan.read(folder.plan), "policy")):
+        result = local.attempt(folder)
+    assert [step["logprob_gap/max"] for step in result.metrics.values()] == [0, 0]
+    assert distance(result.tensors(2), local.run(recipe).tensors(2)) == 0
+
+
+def test_a_lost_rank_of_a_replica_in_a_pool_ends_the_attempt():
+    group = mock.AsyncMock(size=2, **{"send.side_effect": [{}, Fault("sampler 1", "lost", "lost_worker")]})
+    with pytest.raises(Fault, match="sampler 1"):
+        asyncio.run(Pool(group, print, ranks_per_replica=2).call(0, Worker.sample, {}, []))
+    group.restart.assert_not_called()
+
+
+@pytest.mark.parametrize("key", ["pipeline_parallel"])
+def test_a_split_teacher_scores_what_its_last_rank_was_sent(key, ranks, model_of, tmp_path):
+    """Two train workers' calls reach the ranks of a replica in different orders."""
+    teacher = {"path": str(model_of("gpt_oss")), "devices_per_node": 4}
+    tables = {"algorithm": {"type": "distill"}, "teacher": [teacher], "reward": None}
+    recipe = write_recipe(tmp_path, model_of("qwen3"), train={"micro_batch_tokens": 16}, **tables)
+    alone = open_worker(local.plan_of(recipe), "teacher.0", 0, None, {})
+    alone.load_models(settings := alone.tune())
+    ranks.open(local.plan_of(recipe, f"teacher.0.{key}=2"), "teacher.0").on_all("load_models", settings)
+    first, second = (
+        [
+            Trajectory(one.key, [Segment("prompt", one.prompt), Segment("model", [7, 8])], "length")
+            for one in batch
+        ]
+        for batch in (requests([9, 12]), requests([3]))
+    )
+
+    async def call_both():
+        calls = (0, first), (0, second), (1, second), (1, first)
+        return await asyncio.gather(
+            *(ranks.call(rank, Teacher.hidden_states, batch, "teacher.0") for rank, batch in calls)
+        )
+
+    for found, batch in zip(asyncio.run(call_both())[2:], (second, first), strict=True):
+        assert torch.equal(found, alone.teachers.hidden_states(batch, "teacher.0"))
+    arguments = first, "teacher.0", Sampling()
+    found = asyncio.run(Replicas(ranks, 2).call(1, Worker.score, *arguments))
+    assert np.array_equal(found, alone.score(*arguments))
+    assert len(set(ranks.on_all("fingerprint", "teacher.0"))) == 1
+
+
+@pytest.mark.parametrize(
+    ("architecture", "setting", "named"),
+    [
+        ("qwen3", "rollout.expert_parallel=3", "rollout.pipeline_parallel"),
+        ("qwen3_moe", "rollout.expert_parallel=3", 4),
+        ("qwen3", "rollout.pipeline_parallel=3", 2),
+        ("gpt2", "rollout.pipeline_parallel=3", "fallback"),
+        ("qwen3", "rollout.pipeline_parallel=3 lora.rank=2 model.quantization=nf4", "nf4"),
+    ],
+)
+def test_a_model_that_cannot_be_split_so_is_refused(architecture, setting, named, model_of, tmp_path):
+    with refused(setting.partition("=")[0], named):
+        local.stage(
+            write_recipe(tmp_path, model_of(architecture)), "resources.devices_per_node=3", *setting.split()
+        )
