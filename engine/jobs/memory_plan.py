@@ -52,7 +52,7 @@ class Change(NamedTuple):
 def memory_needed(
     recipe: Recipe, model: ModelInfo, scorers: Mapping[str, ModelInfo], sequence: int
 ) -> dict[str, int]:
-    """Return the bytes per device for `trainer` and each pool, and per `host` if trainers offload to it."""
+    """Return the bytes per device for `trainer` and each pool, and per `host` if anything is moved to it."""
     shape = model.shape
     resident = memory_estimate.resident_memory(shape, recipe, scorers)
     recomputes = recipe.train.gradient_checkpointing is not False
@@ -62,6 +62,7 @@ def memory_needed(
     offloaded = sequence * memory_estimate.offloaded_bytes(shape, recipe, recomputes)
     inference = memory_estimate.inference_bytes(shape, recipe, scorers, sequence)
     needs = {"trainer": resident.device + max(activations - offloaded, inference)}
+    asleep = 0  # a colocated server's weights, for each trainer whose device the server leaves
     for name, pool in recipe.pools.items():
         if name == "policy":
             pool_shape, weights = shape, memory_estimate.policy_bytes(shape, recipe)
@@ -71,9 +72,11 @@ def memory_needed(
         if isinstance(pool, Engine):
             kv_cache = memory_estimate.stage_cache_bytes(pool_shape, recipe, pool, sequence)
             needs[_table(name)] = (weights + kv_cache) // pool.devices_per_worker
+            if not pool.devices_per_node and recipe.resources.accelerator != "cpu":
+                asleep += weights // pool.devices_per_worker
         else:
             needs[name] = weights + memory_estimate.cache_bytes(pool_shape, recipe, sequence)
-    if host := (resident.host + offloaded) * recipe.resources.devices_per_node:
+    if host := (resident.host + offloaded + asleep) * recipe.resources.devices_per_node:
         needs["host"] = host
     return needs
 
@@ -95,7 +98,9 @@ def _needs(
         return {"all": Need(kind, "for weights, optimizer state and one sequence", total, host)}
     needs = {
         "trainer": Need(kind, "for a trainer's weights, state and one sequence", memory["trainer"], device),
-        "host": Need("host", "for what the trainers keep there", memory.get("host", 0), host),
+        "host": Need(
+            "host", "for what trainers and sleeping servers keep there", memory.get("host", 0), host
+        ),
     }
     for name, pool in pools.items():
         if not isinstance(pool, Engine) or not pool.is_server:

@@ -8,6 +8,7 @@ from rlctl.config.recipe import Recipe
 from rlctl.config.schema.engine import Engine
 from rlctl.config.schema.rollout import Rollout
 from rlctl.config.schema.teacher import Teacher
+from rlctl.engine.inference.servers.memory import fitting_states
 from rlctl.engine.models import memory_estimate
 from rlctl.run.plan import Plan
 from rlctl.system import machine
@@ -26,6 +27,8 @@ class ServerConfig:
     trust_remote_code: bool
     max_sequence_tokens: int
     batch_size: int
+    fitting_states: int | None
+    """How many sequences' recurrent states the cache holds, if the model has such a state."""
     cpu_cache_tokens: int
     """The size of the KV cache on a CPU, whose memory is not the server's to fill."""
     cache_bytes_per_token: int
@@ -73,6 +76,7 @@ def server_config(plan: Plan, recipe: Recipe, pool: str, folder: Path) -> Server
         trust_remote_code=model.trusted,
         max_sequence_tokens=longest,
         batch_size=batch_size,
+        fitting_states=fitting_states(settings, model.shape, recipe),
         cpu_cache_tokens=max(longest, min(batch_size * (longest + 128), int(cache_bytes / token_bytes))),
         cache_bytes_per_token=token_bytes,
         top_k=top_k,

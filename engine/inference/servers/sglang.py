@@ -12,6 +12,7 @@ from rlctl.engine.common.trajectory import DraftCounts, Request
 from rlctl.engine.inference.servers import backend
 from rlctl.engine.inference.servers.backend import ScoredToken, ServerBackend, ServerCompletion
 from rlctl.engine.inference.servers.config import ServerConfig
+from rlctl.engine.inference.servers.memory import share_of_free_memory
 from rlctl.errors import RlctlError
 
 _LOADER = "rlctl_weights.load_into_sglang"
@@ -72,7 +73,7 @@ class Sglang(ServerBackend):
             "sampling_defaults": "openai",
             "tp_size": settings.tensor_parallel,
             "ep_size": settings.expert_parallel,
-            "mem_fraction_static": settings.resolved_memory_share,
+            "mem_fraction_static": share_of_free_memory(settings, config.accelerator),
             "enable_deterministic_inference": rollout.deterministic,
             "custom_weight_loader": [_LOADER],
         }

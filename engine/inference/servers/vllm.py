@@ -23,7 +23,8 @@ class Vllm(ServerBackend):
     def command(self) -> list[str]:
         config, settings, rollout = self.config, self.config.settings, self.config.rollout
         defaults: dict[str, object] = {
-            "max_num_seqs": config.batch_size,
+            # vLLM refuses to start with more sequences than its cache has blocks for a hybrid model's states.
+            "max_num_seqs": min(config.batch_size, config.fitting_states or config.batch_size),
             "max_logprobs": max(1, config.top_k),
             "disable_uvicorn_access_log": True,
             "served_model_name": "model",

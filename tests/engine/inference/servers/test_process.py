@@ -28,6 +28,8 @@ from rlctl.engine.inference.shared_buffer import SharedBuffer
 from rlctl.engine.inference.weight_buckets import Bucket
 from rlctl.errors import RlctlError
 from rlctl.run.plan import Plan
+from rlctl.system import machine
+from rlctl.system.resources import Load
 from tests.engine.inference.servers.test_completions import LIMIT, PROMPT, ROWS
 from tests.support import local, servers
 from tests.support.cli import is_gone, until
@@ -221,3 +223,29 @@ def test_sglang_gets_the_typed_keys_and_any_other_argument(folder_for):
     assert {"--enable-memory-saver", "--enable-weights-cpu-backup"} <= set(arguments(folder, "gpu")) - set(
         found
     )
+
+
+@pytest.mark.parametrize(("used", "fraction"), [(30, 0.8), (60, 0.9), (None, 0.5)])
+def test_sglang_is_told_its_share_of_the_device_as_a_share_of_what_the_trainers_leave_free(
+    used, fraction, folder_for, monkeypatch
+):
+    """Half of 80 is 0.8 of the 50 that are free. With only 20 free, a tenth is left for activations."""
+    loads = [Load("0", "", 0, 79, 80), Load("1", "", 0, used, 80), Load("2", "", 0, None, 80)]
+    monkeypatch.setattr(machine, "measure_loads", lambda: loads)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1,2")
+    assert f"--mem-fraction-static={fraction}" in arguments(folder_for("sglang"), "gpu")
+
+
+def test_vllm_gets_no_more_sequences_than_a_hybrid_models_states_have_room_for(folder_for, monkeypatch):
+    folder = folder_for("vllm", "rollout.prompts_per_step=128", "rollout.max_batch_size=512")
+    monkeypatch.setattr(machine, "memory_bytes", lambda kind: 80 * 10**9)
+    assert "--max-num-seqs=512" in arguments(folder, "gpu")
+
+    # Qwen3.5-35B-A3B's 30 layers of 32 x 128 x 128 floats, beside 70 GB of weights on two devices.
+    plan = Plan.read(folder.plan)
+    layer = msgspec.structs.replace(plan.model.shape.layer_shapes[0], count=30, recurrent_state=2**19)
+    shape = msgspec.structs.replace(plan.model.shape, parameters=70 * 10**9 // 4, layer_shapes=(layer,))
+    hybrid = msgspec.structs.replace(plan, model=msgspec.structs.replace(plan.model, shape=shape))
+    folder.plan.write_bytes(msgspec.json.encode(hybrid))
+    # Nine tenths of half of 160 GB leave 2 GB beside the weights, and a sequence's states take 63 MB.
+    assert "--max-num-seqs=31" in arguments(folder, "gpu", tensor_parallel=2)
