@@ -1,11 +1,13 @@
 """The operations that algorithms call, carried out by the workers and the pool of reward processes."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from itertools import islice, pairwise
+from typing import Any
 
 import numpy as np
 
+from rlctl.config.recipe import Recipe
 from rlctl.config.schema.sampling import Sampling
 from rlctl.engine.algorithms.chat_text import ChatText
 from rlctl.engine.algorithms.context import Rollout
@@ -22,6 +24,7 @@ from rlctl.engine.rollout.episodes import EpisodeRunner
 from rlctl.engine.rollout.router import RolloutRouter
 from rlctl.engine.sandbox.results import ProgramResult
 from rlctl.engine.workers.interface import Worker
+from rlctl.engine.workers.rpc import R
 from rlctl.engine.workers.run_workers import RunWorkers
 from rlctl.engine.workers.train_worker import TrainWorker
 from rlctl.rewards.types import RewardInput, Score
@@ -41,8 +44,11 @@ class DriverContext:
         episodes: Callable[[Sample], EpisodeRunner | AgentRunner | None],
         progress: ProgressReporter,
         timer: StepTimer,
+        recipe: Recipe,
     ) -> None:
         self._workers = workers
+        self._scorers = recipe.scorers
+        self._context_ranks = recipe.train.context_parallel if recipe.algorithm.trains else 1
         self._router = router
         self._rewards = rewards
         self._reward_inputs = reward_inputs
@@ -114,9 +120,11 @@ class DriverContext:
         with self._timer.phase("score"):
             async with self._router.trainers_turn():
                 group = self._workers.scoring_group(model)
-                shares = await gather_or_cancel(
-                    group.call(rank, Worker.score, share, model, sampling)
-                    for rank, share in enumerate(_split(sequences, group.size))
+                shares = await _call_with_shares(
+                    lambda rank, share: group.call(rank, Worker.score, share, model, sampling),
+                    sequences,
+                    group.size,
+                    1 if model in self._scorers else self._context_ranks,
                 )
         return _by_episode([logprobs for share in shares for logprobs in share], counts)
 
@@ -129,9 +137,11 @@ class DriverContext:
                 if model == "policy" and lr is not None:
                     self._router.mark_changing()
                 trainers = self._workers.trainers
-                shares = await gather_or_cancel(
-                    trainers.call(rank, TrainWorker.train, share, loss, lr, model)
-                    for rank, share in enumerate(_split(sequences, trainers.size))
+                shares = await _call_with_shares(
+                    lambda rank, share: trainers.call(rank, TrainWorker.train, share, loss, lr, model),
+                    sequences,
+                    trainers.size,
+                    self._context_ranks,
                 )
         sums: defaultdict[str, float] = defaultdict(float)
         arrays: defaultdict[str, list[Floats]] = defaultdict(list)
@@ -177,6 +187,21 @@ def _by_episode(arrays: Sequence[Floats], counts: Sequence[int]) -> list[Floats]
     """Join the arrays of each episode's sequences."""
     remaining = iter(arrays)
     return [np.concatenate([np.zeros(0, np.float32), *islice(remaining, count)]) for count in counts]
+
+
+async def _call_with_shares(
+    call: Callable[[int, Sequence[Trajectory]], Coroutine[Any, Any, R]],
+    trajectories: Sequence[Trajectory],
+    ranks: int,
+    context_ranks: int,
+) -> list[R]:
+    """Call each rank with its share, and return a result for each share.
+
+    `context_ranks` consecutive ranks work on one share together, and all return the same result.
+    """
+    shares = _split(trajectories, ranks // context_ranks)
+    results = await gather_or_cancel(call(rank, shares[rank // context_ranks]) for rank in range(ranks))
+    return results[::context_ranks]
 
 
 def _split(trajectories: Sequence[Trajectory], ranks: int) -> list[Sequence[Trajectory]]:

@@ -102,7 +102,15 @@ class TrainingLoop:
         inputs = RewardInputs(plan, renderer, tools.schemas, needs_trl_form=rewards.scores_groups)
         self._reward_inputs = inputs
         context = DriverContext(
-            workers, self._router, rewards, inputs, self._chat, episodes, self._progress, self._timer
+            workers,
+            self._router,
+            rewards,
+            inputs,
+            self._chat,
+            episodes,
+            self._progress,
+            self._timer,
+            self._recipe,
         )
         weights = DriverWeights(workers, self._router)
         self._runtime = Runtime(context, weights, self._chat, self._progress, context.run_program)

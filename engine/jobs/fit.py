@@ -4,6 +4,7 @@ import sys
 from collections.abc import Mapping
 
 from rlctl.config.recipe import Recipe
+from rlctl.engine.jobs.layout_checks import check_layout
 from rlctl.engine.jobs.replicas import check_replicas
 from rlctl.errors import BadInput
 from rlctl.run.plan import Inputs, ModelInfo
@@ -16,6 +17,7 @@ def check_fit(recipe: Recipe, inputs: Inputs, scorers: Mapping[str, ModelInfo]) 
         if name.startswith("teacher."):
             _check_positions(recipe, inputs, "teacher", scorers[name])
     _check_load_balancing(recipe, inputs.model)
+    check_layout(recipe, inputs.model)
     check_device(recipe, inputs.model)
     check_replicas(recipe, inputs.model, scorers)
 

@@ -129,13 +129,16 @@ def _token_by_token(query: Tensor, kv: Tensor, positions: Tensor, settings: Atte
     """
     page_mask = _last_page_mask(kv.shape[1], settings.window, query.dtype, query.device)
     mask = page_mask.index_select(0, positions % PAGE_SIZE)
-    if settings.sinks is not None:
-        kv, mask = _with_sinks(kv, mask, settings.sinks.detach().view(settings.kv_heads, -1, 1))
-    key, value = kv.expand(len(query), -1, -1, -1).transpose(1, 2).chunk(2, 1)
     grouped_query = query.unflatten(1, (settings.kv_heads, -1))
     group = grouped_query.shape[2]
-    if group < _MIN_QUERIES and _may_attend_in_blocks(query, settings):
-        grouped_query = F.pad(grouped_query, (0, 0, 0, _MIN_QUERIES - group))
+    # Context parallelism can split a group, which must then have the bits of the whole group.
+    padding = (0, 0, 0, max(0, _MIN_QUERIES - group) if query.is_cpu else 0)
+    if settings.sinks is not None:
+        sinks = settings.sinks.detach().view(settings.kv_heads, -1, 1)
+        kv, mask = _with_sinks(kv, mask, F.pad(sinks, padding))
+    key, value = kv.expand(len(query), -1, -1, -1).transpose(1, 2).chunk(2, 1)
+    if padding[-1]:
+        grouped_query = F.pad(grouped_query, padding)
     out = F.scaled_dot_product_attention(grouped_query, key, value, mask, scale=settings.scale)
     return out[:, :, :group].flatten(1, 2)
 

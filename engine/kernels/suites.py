@@ -42,7 +42,10 @@ class DeltaNetKernels:
 class MoeKernels:
     router_logits: Callable[[Tensor, Tensor, Tensor | None], Tensor]
     route: Callable[[Tensor, Tensor, Tensor | None, int, bool], Routing]
-    experts: Callable[[Tensor, Routing, ExpertWeights, ExpertWeights, Callable[[Tensor], Tensor]], Tensor]
+    experts: Callable[
+        [Tensor, Tensor, Tensor, ExpertWeights, ExpertWeights, Callable[[Tensor], Tensor]], Tensor
+    ]
+    combine: Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
 
 class GluKernel(Protocol):
@@ -82,7 +85,7 @@ def torch_kernels(*, exact: bool) -> Kernels:
             torch_delta_net.prefill,
             train=torch_delta_net.packed,
         ),
-        MoeKernels(torch_moe.router_logits, torch_moe.route, torch_moe.experts),
+        MoeKernels(torch_moe.router_logits, torch_moe.route, torch_moe.experts, torch_moe.combine),
     )
 
 
@@ -117,5 +120,5 @@ def triton_kernels() -> Kernels:
             triton_delta_net.prefill,
             train=triton_delta_net.packed,
         ),
-        MoeKernels(triton_moe.router_logits, triton_moe.route, triton_moe.experts),
+        MoeKernels(triton_moe.router_logits, triton_moe.route, triton_moe.experts, triton_moe.combine),
     )

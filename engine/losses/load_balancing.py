@@ -1,6 +1,6 @@
 """How evenly a mixture of experts spreads the sampled tokens: an auxiliary loss, and the experts' load."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -19,16 +19,23 @@ def expert_load(routings: Sequence[Routing], rows: Tensor) -> Tensor:
     return torch.stack([_chosen(routing, rows).sum(0) for routing in routings]).long()
 
 
-def imbalance(routings: Sequence[Routing], rows: Tensor, sequence: Tensor, sequences: int) -> Tensor:
+def imbalance(
+    routings: Sequence[Routing],
+    rows: Tensor,
+    sequence: Tensor,
+    sequences: int,
+    total: Callable[[Tensor], Tensor] = torch.clone,
+) -> Tensor:
     """Return each row's term of the Switch Transformer loss, averaged over the layers. Even routing gives 1.
 
     The term is `experts * sum(load * probability)`, where `load` is each expert's share of the row's own
-    sequence. A share of the micro-batch would make the gradient depend on how a step is split.
+    sequence. A share of the micro-batch would make the gradient depend on how a step is split. If other ranks
+    have some of a sequence's rows, `total` sums over those ranks.
     """
     terms = []
     for routing in routings:
         chosen = _chosen(routing, rows)
-        counts = chosen.new_zeros(sequences, chosen.shape[1]).index_add_(0, sequence, chosen)
+        counts = total(chosen.new_zeros(sequences, chosen.shape[1]).index_add_(0, sequence, chosen))
         load = (counts / counts.sum(1, keepdim=True)).index_select(0, sequence)
         probabilities = routing.logits.index_select(0, rows).softmax(1)
         terms.append(chosen.shape[1] * (load * probabilities).sum(1))

@@ -1,6 +1,6 @@
 """Splits trajectories into micro-batches by a token budget, and packs or pads them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import groupby, pairwise
 
@@ -12,6 +12,7 @@ from torch import Tensor
 from rlctl.engine.common.trajectory import Floats, Trajectory
 from rlctl.engine.devices import upload
 from rlctl.engine.kernels.packing import Group, Packing
+from rlctl.engine.models.layers.context import MixerBackend
 
 Rows = list[NDArray[np.int64]]
 """For each trajectory, the rows whose hidden states predict its completion."""
@@ -24,10 +25,20 @@ class Padded:
 
 
 @dataclass(frozen=True)
+class PackedSlice:
+    """The rows of a packed batch that one rank runs, under context parallelism."""
+
+    packing: Packing
+    rows: slice
+    wrap_backend: Callable[[MixerBackend], MixerBackend]
+    """Turns a backend for all rows into a backend for these rows."""
+
+
+@dataclass(frozen=True)
 class MicroBatch:
     """Each tensor outside `inputs` has one entry for each sampled token, in the order of the trajectories."""
 
-    inputs: Packing | Padded
+    inputs: Packing | PackedSlice | Padded
     predicting_rows: Tensor
     targets: Tensor
     arrays: dict[str, Tensor]
@@ -69,8 +80,11 @@ def split_by_tokens(
     return batches
 
 
-def collate(trajectories: Sequence[Trajectory], device: torch.device, *, packed: bool) -> MicroBatch:
-    inputs, rows = _pack(trajectories, device) if packed else _pad(trajectories, device)
+def collate(
+    trajectories: Sequence[Trajectory], device: torch.device, *, packed: bool, row_multiple: int = 1
+) -> MicroBatch:
+    """A prompt that predicts nothing fills a packed batch up to a multiple of `row_multiple` rows."""
+    inputs, rows = _pack(trajectories, device, row_multiple) if packed else _pad(trajectories, device)
     sampled = np.concatenate([trajectory.sampled for trajectory in trajectories])
     responses = np.concatenate([trajectory.response for trajectory in trajectories])
     arrays: dict[str, NDArray[np.float32 | np.int64]] = {
@@ -97,7 +111,7 @@ def per_trajectory(values: list[Tensor], trajectories: Sequence[Trajectory]) -> 
     return np.split(torch.cat(values).cpu().numpy(), ends[:-1])
 
 
-def _pack(trajectories: Sequence[Trajectory], device: torch.device) -> tuple[Packing, Rows]:
+def _pack(trajectories: Sequence[Trajectory], device: torch.device, multiple: int) -> tuple[Packing, Rows]:
     groups: list[Group] = []
     rows: Rows = []
     end = 0
@@ -109,6 +123,8 @@ def _pack(trajectories: Sequence[Trajectory], device: torch.device) -> tuple[Pac
         for continuation in continuations:
             rows.append(np.r_[last_of_prompt, end : end + len(continuation)])
             end += len(continuation)
+    if end % multiple:
+        groups.append(([0] * (-end % multiple), []))
     return Packing.from_groups(groups, device), rows
 
 

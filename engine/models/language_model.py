@@ -21,7 +21,7 @@ from rlctl.engine.kernels.suites import torch_kernels, triton_kernels
 from rlctl.engine.models import library_internals
 from rlctl.engine.models.architectures.parts import Attention
 from rlctl.engine.models.architectures.registry import ARCHITECTURES
-from rlctl.engine.models.batches import MicroBatch, Padded
+from rlctl.engine.models.batches import MicroBatch, PackedSlice, Padded
 from rlctl.engine.models.chunks import in_chunks
 from rlctl.engine.models.layers.builder import PartBuilder
 from rlctl.engine.models.layers.context import ForwardContext, MixerBackend, TrainingBackend, rope_tables
@@ -198,6 +198,10 @@ class LanguageModel(nn.Module):
         if isinstance(inputs, Packing):
             backend = TrainingBackend(self.kernels, inputs)
             hidden, routings, _ = self.forward_native(inputs.tokens, inputs.positions, backend)
+        elif isinstance(inputs, PackedSlice):
+            packing, rows = inputs.packing, inputs.rows
+            shared = inputs.wrap_backend(TrainingBackend(self.kernels, packing))
+            hidden, routings, _ = self.forward_native(packing.tokens[rows], packing.positions[rows], shared)
         else:
             hidden, routings = self._forward_fallback(inputs), []
         return DecoderOutput(hidden.index_select(0, batch.predicting_rows), routings, [])

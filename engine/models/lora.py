@@ -35,7 +35,10 @@ def _merged_weight(layer: Any) -> Tensor:
     if weight.dim() == 2:
         delta: Tensor = layer.get_delta_weight(_ADAPTER_NAME)
         return weight + delta
-    left, right, scale = layer.get_delta_factors(_ADAPTER_NAME)
+    return _merged_experts(weight, *layer.get_delta_factors(_ADAPTER_NAME))
+
+
+def _merged_experts(weight: Tensor, left: Tensor, right: Tensor, scale: float) -> Tensor:
     if weight.is_cuda and weight.dtype == torch.bfloat16:  # `baddbmm` would copy the weights first
         from rlctl.engine.kernels.moe.triton_merge import merge
 
@@ -270,20 +273,28 @@ def _unwrap(module: Any, name: str) -> tuple[Any, Any]:
     return module, adapting
 
 
+def base_module(module: nn.Module) -> nn.Module:
+    """Return transformers' module, which peft may have wrapped."""
+    base: nn.Module = _unwrap(module, "weight")[0]
+    return base
+
+
 def expert_weights(experts: nn.Module, name: str, bias_name: str | None, transposed: bool) -> ExpertWeights:
     """Look up one linear layer of a module of experts, which peft may have wrapped.
 
     `transposed` says that the parameter is [experts, in, out]. FSDP swaps the parameters of a module, so call
-    this in each forward pass.
+    this in each forward pass. With expert parallelism, the result has this rank's experts only.
     """
     base, layer = _unwrap(experts, name)
-    weight = getattr(base, name)
-    bias = getattr(base, bias_name) if bias_name else None
+    weight, held = shards.held_rows(getattr(base, name))
+    bias = shards.held_rows(getattr(base, bias_name))[0] if bias_name else None
     if layer is None:
         return ExpertWeights(weight.mT if transposed else weight, bias)
-    with torch.no_grad():
-        merged = _merged_weight(layer)
     left, right, scale = layer.get_delta_factors(_ADAPTER_NAME)
+    if len(left) > len(weight):
+        left, right = left[held], right[held]
+    with torch.no_grad():
+        merged = _merged_experts(weight, left, right, scale)
     if transposed:
         return ExpertWeights(weight.mT, bias, LoraFactors(left.mT, right.mT, scale), merged.mT)
     return ExpertWeights(weight, bias, LoraFactors(right, left, scale), merged)

@@ -1,6 +1,6 @@
 """A teacher's outputs for a micro-batch, as hidden states. They become logits a chunk at a time."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -72,6 +72,16 @@ class TeacherOutputs:
 
     def chunks(self, rows: int) -> list[tuple[LmHead, Tensor]]:
         return [(head, chunk) for head, states in self.runs for chunk in states.split(rows)]
+
+    def select(self, tokens: Tensor) -> "TeacherOutputs":
+        """Keep the sampled tokens at some ascending indices."""
+        runs, start = [], 0
+        for head, states in self.runs:
+            kept = tokens[(tokens >= start) & (tokens < start + len(states))]
+            if len(kept):
+                runs.append((head, states[kept - start]))
+            start += len(states)
+        return replace(self, runs=runs)
 
     @property
     def is_fused(self) -> bool:

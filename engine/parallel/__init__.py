@@ -1,1 +1,1 @@
-"""Parallelism that is applied to a plain model from outside."""
+"""Parallelism over several ranks, applied to a plain model from outside."""

@@ -56,15 +56,15 @@ class AdamW:
             for name, master in self._masters.items()
         }
 
-    def gradient_norm(self) -> float:
-        """Return the L2 norm of the gradient over all ranks."""
+    def gradient_norm(self, shard_group: dist.ProcessGroup | None) -> float:
+        """Return the L2 norm of the gradient, over the ranks that together hold it once."""
         norms = [
             torch.linalg.vector_norm(gradient.to(self._device), dtype=torch.float32)
             for gradient in self._gradients().values()
         ]
         squares = torch.stack(norms).cpu().double().square().sum()
-        if dist.is_initialized():
-            dist.all_reduce(squares)
+        if shard_group:
+            dist.all_reduce(squares, group=shard_group)
         return math.sqrt(squares.item())
 
     def step(self, lr: float, scale: float) -> None:

@@ -4,11 +4,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from rlctl.engine.models import meta_model
 from rlctl.engine.models.language_model import LanguageModel
+from rlctl.engine.parallel.meshes import TrainerMeshes
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,8 @@ class Placement:
     master_dtype: torch.dtype = torch.float32
     on_host: bool = False
     """Whether shards stay in host memory, from where FSDP fetches one layer at a time."""
+    meshes: TrainerMeshes | None = None
+    """The ranks over which `sharded` places a model."""
 
     def unsharded(self, model: LanguageModel) -> LanguageModel:
         meta_model.cast(model, self.dtype, self.master_dtype)
@@ -32,13 +35,12 @@ class Placement:
 
     def sharded(self, model: LanguageModel) -> LanguageModel:
         from torch.distributed import fsdp
-        from torch.distributed.device_mesh import DeviceMesh
 
+        from rlctl.engine.parallel.experts import spread_experts
+
+        meshes = self.meshes
+        assert meshes
         meta_model.cast(model, self.dtype, self.master_dtype)
-        # On a GPU host, `init_device_mesh` makes a new group for each CPU model. DTensor's caches take all
-        # those meshes as equal, and would hand one model the group of another, which may be gone.
-        assert dist.group.WORLD
-        mesh = DeviceMesh.from_group(dist.group.WORLD, self.device.type)
         precision = fsdp.MixedPrecisionPolicy(
             self.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False
         )
@@ -46,13 +48,24 @@ class Placement:
         if not model.is_native:
             for layer in model.decoder_layers():
                 layer.register_forward_hook(_give_every_parameter_a_gradient)
-        for module in [*reversed(model.decoder_layers()), model]:
+
+        def shard(module: nn.Module, mesh: DeviceMesh | None) -> Any:
             sharded = fsdp.fully_shard(
                 module, mesh=mesh, mp_policy=precision, offload_policy=offload, reshard_after_forward=True
             )
             # A sum, not a mean: the loss is already divided by counts over all ranks.
             sharded.set_gradient_divide_factor(1.0)
             sharded.set_force_sum_reduction_for_comms(True)
+            return sharded
+
+        dispatchers = spread_experts(model, meshes.experts) if meshes.experts else {}
+        for layer in reversed(model.decoder_layers()):
+            inner = (
+                [shard(dispatchers[layer].module, meshes.expert_parameters)] if layer in dispatchers else []
+            )
+            # The experts are gathered while the layer's mixer runs.
+            shard(layer, meshes.parameters).set_modules_to_forward_prefetch(inner)
+        shard(model, meshes.parameters)
         fsdp.register_fsdp_forward_method(model, "probe_head")
         buffers = [
             (owner, *named) for owner in model.modules() for named in owner.named_buffers(recurse=False)

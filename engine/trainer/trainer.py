@@ -17,12 +17,12 @@ from rlctl.config.schema.sampling import Sampling
 from rlctl.config.schema.train import Train
 from rlctl.engine.common.trajectory import Floats, Key, Trajectory
 from rlctl.engine.devices import Device
-from rlctl.engine.losses import load_balancing
 from rlctl.engine.losses.base import BALANCING_LOSS, Loss, Update
 from rlctl.engine.models import shards
-from rlctl.engine.models.batches import MicroBatch, collate, per_trajectory, split_by_tokens
+from rlctl.engine.models.batches import per_trajectory, split_by_tokens
 from rlctl.engine.models.language_model import LanguageModel, TokenScores
 from rlctl.engine.models.shards import Shard, local_shard
+from rlctl.engine.parallel.context import WholeBatch, share_batch
 from rlctl.engine.profiling.phases import phase
 from rlctl.engine.trainer import offload
 from rlctl.engine.trainer.adamw import AdamW
@@ -47,13 +47,15 @@ class Trainer:
         self.readers: list[Future[Any]] = []
         """Checkpoint threads that are copying the state, which must not change until they are done."""
         self._optimizer = AdamW(weights.masters, device.torch, settings)
+        self._shard_group = weights.meshes.shard_group if weights.meshes else None
+        self._context_group = weights.meshes.context_group if weights.meshes else None
 
     @torch.no_grad()
     def score(self, model: str, trajectories: Sequence[Trajectory], sampling: Sampling) -> list[Floats]:
         """Return the log-probabilities of each trajectory's sampled tokens under a named model."""
         logprobs = []
-        for batch, is_real in self._micro_batches(self._cut(trajectories)):
-            scores = self.models[model](batch, sampling)
+        for batch, is_real, _ in self._micro_batches(self._cut(trajectories)):
+            scores = batch.score(self.models[model], sampling)
             if is_real:
                 logprobs.append(scores.logprobs)
         return per_trajectory(logprobs, trajectories)
@@ -82,25 +84,29 @@ class Trainer:
     ) -> Update:
         """Take one optimizer step on this rank's part of a mini-batch, and return this rank's loss sums.
 
-        If `lr` is None, only the sums are computed.
+        If `lr` is None, only the sums are computed. Ranks that share their micro-batches get the same part,
+        and return the same results.
         """
         splits = self._cut(trajectories)
-        teacher_outputs = teachers.outputs(splits, loss.comparison) if teachers and loss.comparison else None
+        teacher_outputs = None
+        if teachers and loss.comparison:
+            teacher_outputs = teachers.outputs(splits, loss.comparison, self._context_group)
         offloads = "activations" in self._settings.offload
         per_token: defaultdict[str, list[Tensor]] = defaultdict(list)
         sums: defaultdict[str, list[Tensor]] = defaultdict(list)
         loads: list[Tensor] = []
-        for batch, is_real in self._micro_batches(splits):
+        for batch, is_real, is_last in self._micro_batches(splits):
             saving = offload.activations_on_host(self._device.torch) if offloads else nullcontext()
             with record_function("forward"), torch.set_grad_enabled(lr is not None), saving:
                 teacher = next(teacher_outputs) if teacher_outputs and is_real else None
-                scores = self._weights.trained(batch, loss.sampling, teacher)
+                scores = batch.score(self._weights.trained, loss.sampling, teacher)
                 terms = self._terms(loss, scores, batch) if is_real else {"loss": scores.logprobs.sum() * 0}
             if lr is not None:
                 with record_function("backward"):
                     objective = terms["loss"]
                     if BALANCING_LOSS in terms:
                         objective = objective + self._settings.load_balancing_coef * terms[BALANCING_LOSS]
+                    self._weights.before_backward(is_last=is_last)
                     objective.backward()
             if is_real:
                 for name, values in ({"logprobs": scores.logprobs} | scores.distillation).items():
@@ -108,7 +114,7 @@ class Trainer:
                 for name, term in terms.items():
                     sums[name].append(term.detach())
                 if scores.routings:
-                    loads.append(load_balancing.expert_load(scores.routings, batch.predicting_rows))
+                    loads.append(batch.expert_load(scores.routings))
         with record_function("optimizer"):
             grad_norm = 0.0 if lr is None else self._step(lr)
         arrays = {name: per_trajectory(values, trajectories) for name, values in per_token.items()}
@@ -116,18 +122,17 @@ class Trainer:
         expert_load = torch.stack(loads).sum(0).cpu().numpy() if loads else None
         return Update(grad_norm, totals, arrays.pop("logprobs", []), arrays, expert_load)
 
-    def _terms(self, loss: Loss, scores: TokenScores, batch: MicroBatch) -> dict[str, Tensor]:
+    def _terms(self, loss: Loss, scores: TokenScores, batch: WholeBatch) -> dict[str, Tensor]:
         """Return a micro-batch's loss sums, and the load-balancing loss if the run has that."""
         terms = loss(scores.logprobs, scores.entropy, batch.arrays | scores.distillation)
         if not self._settings.load_balancing_coef or not scores.routings:
             return terms
-        rows, sequence = batch.predicting_rows, batch.arrays["sequence"]
-        imbalance = load_balancing.imbalance(scores.routings, rows, sequence, batch.sequences)
+        imbalance = batch.imbalance(scores.routings)
         return terms | {BALANCING_LOSS: (batch.arrays["weight"] * imbalance).sum()}
 
     def _step(self, lr: float) -> float:
         """Clip the gradient and update the weights, unless the gradient is not finite. Return its norm."""
-        norm, max_norm = self._optimizer.gradient_norm(), self._settings.max_grad_norm
+        norm, max_norm = self._optimizer.gradient_norm(self._shard_group), self._settings.max_grad_norm
         if math.isfinite(norm):
             wait(self.readers)
             self._optimizer.step(lr, max_norm / (norm + 1e-6) if norm > max_norm else 1.0)
@@ -143,8 +148,8 @@ class Trainer:
             trajectories, self.token_budget, packed=model.is_native, min_completion_tokens=shortest
         )
 
-    def _micro_batches(self, splits: list[list[Trajectory]]) -> Iterator[tuple[MicroBatch, bool]]:
-        """Yield each micro-batch, and whether it is real.
+    def _micro_batches(self, splits: list[list[Trajectory]]) -> Iterator[tuple[WholeBatch, bool, bool]]:
+        """Yield each micro-batch, whether it is real, and whether it is the last.
 
         Each pass is a collective, so a rank that has fewer micro-batches than another adds dummy ones.
         """
@@ -154,7 +159,9 @@ class Trainer:
             dist.all_reduce(count, dist.ReduceOp.MAX)
         for index in range(int(count)):
             is_real = index < len(splits)
-            yield collate(splits[index] if is_real else [_DUMMY], self._device.torch, packed=packed), is_real
+            members = splits[index] if is_real else [_DUMMY]
+            batch = share_batch(members, self._device.torch, self._context_group, packed=packed)
+            yield batch, is_real, index + 1 == int(count)
             note_progress()
 
     def keep_copy(self, name: str, model: LanguageModel | None, *, on_host: bool = False) -> None:

@@ -32,6 +32,7 @@ class Weights(ABC):
 
     def __init__(self, model: LanguageModel, placement: Placement, load: Load) -> None:
         self._placement = placement
+        self.meshes = placement.meshes
         self.trained = self._place(model)
         load(model)
         self.masters = {name: weight for name, weight in model.hf.named_parameters() if weight.requires_grad}
@@ -55,6 +56,9 @@ class Weights(ABC):
 
     def sampling(self, active: bool) -> None:  # noqa: B027
         """Prepare for use of the sampler's model if `active`, or else for use of the trained model."""
+
+    def before_backward(self, *, is_last: bool) -> None:  # noqa: B027
+        """Prepare for a micro-batch's backward pass. `is_last` says that the optimizer step follows."""
 
     def merged_parameters(
         self, values: NamedShards, names: Iterable[str] | None = None
@@ -88,7 +92,8 @@ class Weights(ABC):
         return self._base[name]
 
     def _gather(self, tensor: Tensor | shards.Shard) -> Tensor:
-        return shards.all_gather(tensor, self._placement.device, self._placement.dtype)
+        group = self.meshes.shard_group if self.meshes else None
+        return shards.all_gather(tensor, self._placement.device, self._placement.dtype, group)
 
     def fill(self, model: LanguageModel, values: NamedShards, *, everything: bool = False) -> None:
         """Set the weights of a model that is not trained, as if the master weights were `values`."""
@@ -220,6 +225,11 @@ class ShardedWeights(Weights):
 
     def _place(self, model: LanguageModel) -> LanguageModel:
         return self._placement.sharded(model)
+
+    def before_backward(self, *, is_last: bool) -> None:
+        """With hybrid sharding, sum over the nodes once, unless the partial sums must leave the device."""
+        if not self._placement.on_host:
+            self.trained.set_requires_all_reduce(is_last)  # type: ignore[operator]
 
     def publish(self) -> None:
         if self._sampler_model:

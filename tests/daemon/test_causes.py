@@ -16,10 +16,10 @@ _train = Trainer.train
 Trainer.train = lambda self, *rest: torch.empty(2**50) if self.token_budget > 200 else _train(self, *rest)
 """
 STALE_ONCE = """
-def write(path, tensors, write=write):
+def write(path, *contents, write=write):
     if not (path.parents[2] / "attempts" / "2").exists():
         raise OSError(116, "Stale file handle")
-    return write(path, tensors)
+    return write(path, *contents)
 """
 
 

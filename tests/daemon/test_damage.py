@@ -16,10 +16,10 @@ def read(folder, offset=0, read=read):
     return read(folder, offset)
 """
 STUCK_ON_RANK_1 = """
-def write(path, tensors, write=write):
+def write(path, *contents, write=write):
     while path.name.endswith("-1.safetensors"):
         __import__("time").sleep(1)
-    return write(path, tensors)
+    return write(path, *contents)
 """
 
 

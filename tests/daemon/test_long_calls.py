@@ -5,9 +5,9 @@ from tests.support.recipes import write_recipe
 
 # Each micro-batch takes 0.6 s. In step 2, the second never ends.
 SLOW_THEN_STUCK = """
-def collate(*arguments, collate=collate, calls=__import__("itertools").count(1), **options):
+def share_batch(*arguments, share_batch=share_batch, calls=__import__("itertools").count(1), **options):
     __import__("time").sleep(3600 if next(calls) == 12 + 2 else 0.6)
-    return collate(*arguments, **options)
+    return share_batch(*arguments, **options)
 """
 
 
@@ -22,6 +22,6 @@ def test_a_long_update_is_no_hang_until_it_stops_making_progress(rlctl, installe
     shown = rlctl.json("wait", run, status=1)
     assert (shown["step"], rlctl.causes(run)) == (1, ["hang"])
     assert rlctl.json("metrics", run)[0]["time/train"] > 6
-    assert "training" in shown["reason"] and "in collate" in shown["attempts"][0]["traceback"]
+    assert "training" in shown["reason"] and "in share_batch" in shown["attempts"][0]["traceback"]
     printed = [line["role"] for line in rlctl.json("logs", run) if line["text"].startswith("Timeout (")]
     assert printed.count("trainer-0") == 1  # and not in step 1 too

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import json
 import shutil
 from dataclasses import dataclass
 from functools import partial
@@ -10,7 +11,7 @@ from unittest import mock
 import msgspec
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors import safe_open
 
 from rlctl.config.load import recipe_file
 from rlctl.config.placement import place
@@ -143,12 +144,15 @@ class Result:
 def read_checkpoint(run_folder, step, kind="weight"):
     path = CheckpointFolder(RunFolder(run_folder).checkpoints).path(step)
     file, prefix = ("weights", "") if kind == "weight" else ("optimizer", f"{kind}/")
-    shares = [load_file(share) for share in sorted(path.glob(f"{file}-*.safetensors"))]
-    return {
-        name.removeprefix(prefix): torch.cat([share[name] for share in shares]) if first.dim() else first
-        for name, first in shares[0].items()
-        if name.startswith(prefix)
-    }
+    shares = [safe_open(share, "pt") for share in sorted(path.glob(f"{file}-*.safetensors"))]
+    first_rows = [json.loads((share.metadata() or {}).get("first_rows", "{}")) for share in shares]
+    tensors = {}
+    for name in shares[0].keys():  # noqa: SIM118
+        if name.startswith(prefix):
+            order = sorted(range(len(shares)), key=lambda rank: first_rows[rank].get(name, 0))
+            parts = [shares[rank].get_tensor(name) for rank in order]
+            tensors[name.removeprefix(prefix)] = torch.cat(parts) if parts[0].dim() else parts[0]
+    return tensors
 
 
 class Crash(Exception):

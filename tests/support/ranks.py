@@ -1,8 +1,12 @@
-"""Several trainer ranks in plain processes, with no daemon and no Ray. The processes serve many runs."""
+"""Several trainer ranks in plain processes, with no daemon and no Ray. The processes serve many runs.
+
+With `resources.accelerator = "gpu"`, the ranks share one GPU and speak NCCL.
+"""
 
 import asyncio
 import gc
 import multiprocessing
+import os
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from itertools import accumulate
@@ -21,8 +25,11 @@ _here = {}
 
 
 def _open(plan, role, rank, rendezvous):
+    _here.clear()
     if dist.is_initialized():
         dist.destroy_process_group()
+    if plan.recipe.resources.accelerator == "gpu":  # NCCL takes the ranks on one GPU for separate hosts
+        os.environ.update(NCCL_HOSTID=f"{role}-{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
     _here["worker"] = open_worker(plan, role, rank, rendezvous, {})
 
 

@@ -105,26 +105,32 @@ def _grouped_linear(rows: Tensor, counts: list[int], layer: ExpertWeights) -> Te
     return _GroupedLinear.apply(rows, counts, layer, *layer.parameters())  # type: ignore[no-untyped-call, no-any-return]
 
 
+def combine(outputs: Tensor, rows: Tensor, weights: Tensor | None) -> Tensor:
+    """Sum each token's `rows` of `outputs`, times their `weights` if given, in order and in float32."""
+    by_token = outputs.index_select(0, rows.flatten()).unflatten(0, rows.shape)
+    total = outputs.new_zeros(len(rows), outputs.shape[1], dtype=torch.float32)
+    for k, output in enumerate(by_token.unbind(1)):
+        total = total + (output if weights is None else output * weights[:, k, None])
+    return total.to(outputs.dtype)
+
+
 def experts(
     x: Tensor,
-    routing: Routing,
+    chosen: Tensor,
+    weights: Tensor,
     gate_up: ExpertWeights,
     down: ExpertWeights,
     activation: Callable[[Tensor], Tensor],
 ) -> Tensor:
     """Return the weighted sum of each token's experts, added in routing order and in float32.
 
-    `activation` is a batch-invariant GLU, from [rows, 2 * width] to [rows, width].
+    `chosen` and `weights` are those of a `Routing`. `activation` is a batch-invariant GLU, from
+    [rows, 2 * width] to [rows, width].
     """
-    tokens, top_k = routing.experts.shape
-    chosen = routing.experts.flatten().cpu()
-    counts = chosen.bincount(minlength=len(gate_up.weight)).tolist()
-    order = chosen.argsort(stable=True)
+    pairs = chosen.flatten().cpu()
+    counts = pairs.bincount(minlength=len(gate_up.weight)).tolist()
+    order = pairs.argsort(stable=True)
     # Both selections are permutations, so their backward passes add nothing in an arbitrary order.
-    rows = x[:, None].expand(-1, top_k, -1).flatten(0, 1).index_select(0, order.to(x.device))
+    rows = x[:, None].expand(-1, chosen.shape[1], -1).flatten(0, 1).index_select(0, order.to(x.device))
     rows = _grouped_linear(activation(_grouped_linear(rows, counts, gate_up)), counts, down)
-    outputs = rows.index_select(0, order.argsort().to(x.device)).unflatten(0, (tokens, top_k))
-    total = torch.zeros_like(x, dtype=torch.float32)
-    for output, weight in zip(outputs.unbind(1), routing.weights.unbind(1), strict=True):
-        total = total + output * weight[:, None]
-    return total.to(x.dtype)
+    return combine(rows, order.argsort().view_as(chosen).to(x.device), weights)

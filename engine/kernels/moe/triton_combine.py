@@ -29,14 +29,13 @@ def _combine_kernel(
     tl.store(out + token * HIDDEN + column, total.to(out.dtype.element_ty), column < HIDDEN)
 
 
-def combine(outputs: Tensor, groups: Groups, weights: Tensor | None) -> Tensor:
-    """Sum each token's rows, times their `weights` if given, in routing order and in float32."""
+def combine(outputs: Tensor, rows: Tensor, weights: Tensor | None) -> Tensor:
     config = CONFIGS["combine"]
-    tokens, top_k = groups.rows.shape
+    tokens, top_k = rows.shape
     hidden = outputs.shape[1]
     out = outputs.new_empty(tokens, hidden)
     _combine_kernel[(tokens, triton.cdiv(hidden, config["BLOCK"]))](
-        outputs, groups.rows, weights, out, top_k, hidden, **config
+        outputs, rows, weights, out, top_k, hidden, **config
     )
     return out
 

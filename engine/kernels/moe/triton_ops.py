@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rlctl.engine.kernels.moe.inputs import ExpertWeights, Routing
+from rlctl.engine.kernels.moe.inputs import ExpertWeights
 from rlctl.engine.kernels.moe.triton_combine import combine, weights_backward
 from rlctl.engine.kernels.moe.triton_groups import Groups, group
 from rlctl.engine.kernels.moe.triton_matmul import grouped_matmul, grouped_outer
 from rlctl.engine.kernels.moe.triton_router import route, router_logits
 
-__all__ = ["experts", "route", "router_logits"]
+__all__ = ["combine", "experts", "route", "router_logits"]
 
 _BIAS_COLUMNS = 16  # a bias's gradient is a matmul by one column, repeated to the narrowest tile
 
@@ -98,7 +98,7 @@ class _GateUp(torch.autograd.Function):
         linear = _LinearBackward(_Rows(grad_out.contiguous()), saved, ctx.scale)
         grad_x = None
         if ctx.needs_input_grad[0]:
-            grad_x = combine(linear.input_gradient(), linear.groups, None)
+            grad_x = combine(linear.input_gradient(), linear.groups.rows, None)
         if x is None:
             return grad_x, *[None] * 6
         rows = _Rows(x, linear.groups.tokens)
@@ -121,7 +121,7 @@ class _DownAndCombine(torch.autograd.Function):
         ctx.save_for_backward(rows, weights, chosen, *parameters, *groups)
         ctx.scale = layer.lora.scale if layer.lora else None
         outputs = grouped_matmul(rows, layer.forward_weight, groups, bias=layer.bias)
-        return combine(outputs, groups, weights)
+        return combine(outputs, groups.rows, weights)
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
@@ -140,13 +140,14 @@ class _DownAndCombine(torch.autograd.Function):
 
 def experts(
     x: Tensor,
-    routing: Routing,
+    chosen: Tensor,
+    weights: Tensor,
     gate_up: ExpertWeights,
     down: ExpertWeights,
     activation: Callable[[Tensor], Tensor],
 ) -> Tensor:
     """Return the weighted sum of each token's experts, as `torch_ops.experts` does."""
-    chosen, weights = routing.experts.contiguous(), routing.weights.contiguous()
+    chosen, weights = chosen.contiguous(), weights.contiguous()
     groups = group(chosen, len(gate_up.weight))
     rows = activation(_GateUp.apply(x.contiguous(), groups, gate_up, *gate_up.parameters()))  # type: ignore[no-untyped-call]
     return _DownAndCombine.apply(rows.contiguous(), weights, chosen, groups, down, *down.parameters())  # type: ignore[no-untyped-call, no-any-return]

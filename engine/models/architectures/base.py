@@ -30,7 +30,9 @@ class LayerSpec(NamedTuple):
         sizes = {}
         if isinstance(mixer, Attention):
             sizes["kv_cache"] = 2 * mixer.kv_heads * mixer.head_dim
+            sizes["heads"] = mixer.heads
         else:
+            sizes["heads"] = mixer.value_heads
             sizes["conv_state"] = (mixer.conv_size - 1) * mixer.channels
             sizes["recurrent_state"] = mixer.value_heads * mixer.key_dim * mixer.value_dim
         if isinstance(feed_forward, MixtureOfExperts):

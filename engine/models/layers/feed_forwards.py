@@ -1,5 +1,6 @@
 """The parts that work on one token at a time. Each returns its output, and its router's choices if any."""
 
+from collections.abc import Callable
 from functools import partial
 
 from torch import Tensor, nn
@@ -39,13 +40,22 @@ class MixtureOfExperts:
         self._router, self._experts = owner.get_submodule(part.router), owner.get_submodule(part.experts)
         self._glu = partial(builder.kernels.glu, form=part.glu)
         self._shared = SharedExpert(part.shared, owner, builder) if part.shared else None
+        self.count = part.count
+        self.base_experts: nn.Module = lora.base_module(self._experts)
+        """transformers' module of experts, inside any of peft's wrappers."""
+        self.run_experts: Callable[[Tensor, Tensor, Tensor], Tensor] = self.local_experts
+        """Expert parallelism replaces this with a dispatch to the ranks that hold the experts."""
 
     def __call__(self, x: Tensor) -> tuple[Tensor, Routing]:
         part = self._part
         routing = self._kernels.route(x, *lora.router_weight(self._router), part.top_k, part.normalize)
-        gate_up, down = self._stack("gate_up_proj"), self._stack("down_proj")
-        out = self._kernels.experts(x, routing, gate_up, down, self._glu)
+        out = self.run_experts(x, routing.experts, routing.weights)
         return out + self._shared(x) if self._shared else out, routing
+
+    def local_experts(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        """Run the experts that this rank holds, among which `chosen` are indices."""
+        gate_up, down = self._stack("gate_up_proj"), self._stack("down_proj")
+        return self._kernels.experts(x, chosen, weights, gate_up, down, self._glu)
 
     def _stack(self, name: str) -> ExpertWeights:
         bias_name = f"{name}_bias" if self._part.has_bias else None

@@ -33,7 +33,9 @@ class CheckpointShards:
     def begin_save(self, folder: Path, full: bool) -> None:
         """Have a thread copy the state to the host and write it. The next update waits only for the copy."""
         live = {
-            f"{kind}-{self._rank}.safetensors": shards.local_rows(tensors)
+            f"{kind}-{self._rank}.safetensors": {
+                name: shards.local_shard(tensor).to_save() for name, tensor in tensors.items()
+            }
             for kind, tensors in self._state().items()
             if full or kind == WEIGHTS
         }
@@ -43,13 +45,17 @@ class CheckpointShards:
         def copy_to_host() -> dict[str, dict[str, Tensor]]:
             copies: dict[str, dict[str, Tensor]] = {file: {} for file in live}
             for file, tensors in live.items():
-                for name, tensor in tensors.items():
-                    copies[file][name] = copy(tensor)
+                for name, shard in tensors.items():
+                    copies[file][name] = copy(shard.rows)
                     note_progress()
             return copies
 
         def write() -> dict[str, Digest]:
-            return {file: shards.write(folder / file, tensors) for file, tensors in copied.result().items()}
+            digests = {}
+            for file, tensors in copied.result().items():
+                first_rows = {name: shard.first_row for name, shard in live[file].items()}
+                digests[file] = shards.write(folder / file, tensors, first_rows)
+            return digests
 
         copied = self._thread.submit(copy_to_host)
         for trainer in self._trainers.values():

@@ -1,6 +1,7 @@
 """The policy of a train worker, with the models that go with it: reference, EMA copies and critic."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from torch import Tensor
 
@@ -11,6 +12,7 @@ from rlctl.engine.kernels.matmul_cache import MatmulCache
 from rlctl.engine.models import memory_estimate
 from rlctl.engine.models.language_model import Critic, LanguageModel
 from rlctl.engine.models.memory_estimate import MemorySettings
+from rlctl.engine.parallel.meshes import build_meshes
 from rlctl.engine.profiling.phases import phase
 from rlctl.engine.trainer.trainer import Trainer
 from rlctl.engine.trainer.weights import ShardedWeights, UnshardedWeights, Weights
@@ -36,6 +38,10 @@ class TrainedPolicy(Policy):
 
     def load(self, settings: MemorySettings) -> LoadReport:
         loader, recipe, models = self._loader, self._recipe, self._loader.models.loaded
+        self._placement = loader.placement
+        if memory_estimate.is_sharded(recipe):
+            meshes = build_meshes(recipe, loader.device.torch.type, hybrid=settings.hybrid_sharding)
+            self._placement = replace(loader.placement, meshes=meshes)
         policy = loader.meta_model(LanguageModel, recipe.lora)
         self._weights = self._add_trainer("policy", policy, settings)
         trainer = self.trainers["policy"]
@@ -67,8 +73,8 @@ class TrainedPolicy(Policy):
         loader, train = self._loader, self._recipe.train
         if "activations" in train.offload:
             model.drop_logits()
-        layout = ShardedWeights if memory_estimate.is_sharded(self._recipe) else UnshardedWeights
-        weights = layout(model, loader.placement, loader.load_starting_weights)
+        layout = ShardedWeights if self._placement.meshes else UnshardedWeights
+        weights = layout(model, self._placement, loader.load_starting_weights)
         self.trainers[name] = Trainer(weights, loader.device, train, settings.micro_batch_tokens)
         return weights
 
@@ -109,6 +115,8 @@ class TrainedPolicy(Policy):
             f"{recipe.resources.ranks} x {loader.device.name()}, {recipe.model.dtype}; micro-batches of "
             f"{settings.micro_batch_tokens} tokens; gradient checkpointing {checkpointing}",
         ]
+        if self._placement.meshes and recipe.resources.ranks > 1:
+            lines.append(self._placement.meshes.describe())
         if recipe.lora.rank:
             trained = loader.plan.model.shape.adapter
             lines.append(f"LoRA of rank {recipe.lora.rank}: {trained:,} parameters are trained")

@@ -9,6 +9,7 @@ from rlctl.config.schema.lora import Lora
 from rlctl.config.schema.tool import EnvironmentTool, McpTools
 from rlctl.config.validate.data_rules import check_data
 from rlctl.config.validate.engine_rules import check_engines
+from rlctl.config.validate.layout_rules import check_layout
 from rlctl.errors import BadInput
 from rlctl.fields import has_duplicates
 
@@ -29,6 +30,7 @@ def check_recipe(recipe: Recipe) -> None:
     _check_plugin(recipe)
     recipe.algorithm.check(recipe)
     _check_weights(recipe)
+    check_layout(recipe)
     check_engines(recipe)
 
 

@@ -100,11 +100,11 @@ def test_a_save_that_fails_leaves_the_one_before_it_and_says_why(model, tmp_path
     local.attempt(folder, pause_after=1)
     write = shards.write
 
-    def write_on_a_small_disk(path, tensors):
+    def write_on_a_small_disk(path, *contents):
         limits = resource.getrlimit(resource.RLIMIT_FSIZE)  # Python ignores the signal that goes with it
         resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
         try:
-            return write(path, tensors)
+            return write(path, *contents)
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
@@ -162,9 +162,9 @@ def test_training_goes_on_while_a_checkpoint_is_written_and_does_not_reach_into_
             trained_on.set()
         return updates[-1]
 
-    def late(path, tensors):
+    def late(path, *contents):
         assert trained_on.wait(60), "step 3 waited for the checkpoint of step 2"
-        return write(path, tensors)
+        return write(path, *contents)
 
     monkeypatch.setattr(Trainer, "train", counting)
     monkeypatch.setattr(shards, "write", late)

@@ -11,7 +11,7 @@ from transformers.models.gpt_oss.modeling_gpt_oss import GptOssMLP
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeSparseMoeBlock
 
 from rlctl.engine.kernels.moe import torch_ops, triton_groups, triton_merge, triton_ops
-from rlctl.engine.kernels.moe.inputs import ExpertWeights, Routing
+from rlctl.engine.kernels.moe.inputs import ExpertWeights
 from rlctl.engine.models.lora import expert_weights, router_weight
 
 ON_GPU = torch.cuda.is_available()
@@ -95,7 +95,7 @@ class Block(nn.Module):
             )
             for name in ("gate_up_proj", "down_proj")
         ]
-        return ops.experts(x, self.route(ops, x), *layers, clamped_glu if self.is_gpt_oss else swiglu)
+        return ops.experts(x, *self.route(ops, x)[:2], *layers, clamped_glu if self.is_gpt_oss else swiglu)
 
     def gradients(self, out, x, direction):
         trained = {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
@@ -165,7 +165,7 @@ def test_an_expert_without_tokens_is_not_read_and_has_no_gradient(ops):
     gate_up[::2] = down[::2] = torch.nan
     layers = [ExpertWeights(weight.requires_grad_(), None) for weight in (gate_up, down)]
     weights = torch.tensor([[0.75, 0.25]] * 6, device=DEVICE)
-    out = ops.experts(x, Routing(chosen, weights, weights), *layers, swiglu)
+    out = ops.experts(x, chosen, weights, *layers, swiglu)
     outputs = [swiglu(x.double() @ gate_up[e].double().T) @ down[e].double().T for e in (3, 1)]
     assert error(out, 0.75 * outputs[0] + 0.25 * outputs[1]) < TOLERANCE
     for gradient in torch.autograd.grad(out.sum(), [gate_up, down]):
