@@ -26,6 +26,10 @@ async def serve(home: Home, settings: Settings, draining: bool) -> None:
     # Every attempt that waits for Ray to start holds a thread, and stopping Ray needs a thread too.
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(512))
     service = Service(home, settings, draining=draining)
+    if settings.prometheus and not draining:
+        from rlctl.daemon.api.prometheus import serve_metrics
+
+        serve_metrics(settings.prometheus, home.database, service.node_reports)
     server = Server(service)
     with contextlib.suppress(OSError):  # on a full disk, the daemon is needed to free space
         settings.write(home.settings)

@@ -168,7 +168,7 @@ class Service:
             yield self.queries.run(id)  # the run may have changed during the wait
 
     def _status(self, caller: Caller) -> reports.Status:
-        alive = [node for node in self._node_reports() if node.state != "lost"]
+        alive = [node for node in self.node_reports() if node.state != "lost"]
         return reports.Status(
             pid=os.getpid(),
             version=rlctl.__version__,
@@ -185,9 +185,9 @@ class Service:
         await self._nodes.known()
         if with_loads:
             await self.cluster.measure_loads()
-        return self._node_reports()
+        return self.node_reports()
 
-    def _node_reports(self) -> list[reports.NodeReport]:
+    def node_reports(self) -> list[reports.NodeReport]:
         attempts = self.supervisor.attempts
         return self._nodes.report((self.queries.run(id), attempt.nodes) for id, attempt in attempts.items())
 

@@ -27,7 +27,7 @@ from rlctl.run.folder import RunFolder
 from rlctl.run.plan import Plan
 from rlctl.system import locks, processes
 from rlctl.system.environment import Environment, python
-from rlctl.system.files import is_storage_lost
+from rlctl.system.files import is_storage_lost, make_private
 from rlctl.system.processes import ATTEMPT_TAG, DISK_FULL, START_MINUTES
 from rlctl.system.resources import DeviceNames, Node
 from rlctl.text.display import duration
@@ -142,6 +142,7 @@ class Attempt:
     def _launch(self, ray_variables: dict[str, str]) -> None:
         """Start the driver, from the folder's thread. If the folder hangs, the attempt may end first."""
         folder = self.folder
+        make_private(folder.environment)  # Kubernetes opens a volume's files to the pod's `fsGroup`
         environment = Environment.read(folder.environment)
         # The driver and its reward processes hold no device, so they see none.
         variables = DeviceNames().variables() | environment.with_secrets()

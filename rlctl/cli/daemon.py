@@ -36,6 +36,7 @@ def start(
     ray: str | None = None,
     token_file: Path | None = None,
     listen: str | None = None,
+    prometheus: str | None = None,
     runs: str | None = None,
     keep_days: Annotated[float | None, Parameter(validator=validators.Number(gt=0, lte=1e6))] = None,
     keep_gib: Annotated[float | None, Parameter(validator=validators.Number(gt=0, lte=1e9))] = None,
@@ -54,6 +55,8 @@ def start(
         That cluster's token, if it needs one.
     listen
         HOST[:PORT] for remote clients, who need a key: see `rlctl keys`. The next port is used too.
+    prometheus
+        [HOST:]PORT for Prometheus to scrape, without authentication. The default host is 127.0.0.1.
     runs
         Where run folders go. With several nodes it must be on shared storage.
     keep_days
@@ -75,6 +78,7 @@ def start(
         "ray": ray and parse_address("--ray", ray, daemon_settings.RAY_PORT),
         "token_file": str(resolve_token_file(token_file)) if token_file else token,
         "listen": listen and parse_address("--listen", listen, daemon_settings.CLIENT_PORT),
+        "prometheus": prometheus and _prometheus_address(prometheus),
         "runs": runs and str(Path(runs).expanduser().resolve()),
         "keep_days": keep_days,
         "keep_gib": keep_gib,
@@ -110,6 +114,14 @@ def _head_address(given: str) -> str:
         fix = "Give one address, and no port from 10002 to 19999."
         raise BadInput("--head", f"Ray cannot use {given}", fix)
     return f"{host}:{port}"
+
+
+def _prometheus_address(given: str) -> str:
+    """Return [HOST:]PORT as HOST:PORT."""
+    host, _, port = given.rpartition(":")
+    if not port.isdecimal():
+        raise BadInput("--prometheus", f"{given!r:.80} has no port", "Give PORT, or HOST:PORT.")
+    return parse_address("--prometheus", f"{host or '127.0.0.1'}:{port}", int(port[:5]))
 
 
 @daemon.command

@@ -26,6 +26,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     """The file with that Ray's authentication token."""
     listen: str = ""
     """HOST:PORT for remote clients."""
+    prometheus: str = ""
+    """HOST:PORT at which the metrics are served."""
     runs: str = ""
     keep_days: float = 30.0
     keep_gib: float = 20.0

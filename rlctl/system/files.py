@@ -28,9 +28,19 @@ def private_file(path: Path) -> Path:
 
 
 def private_folder(folder: Path) -> Path:
+    """Create a folder that only this user can enter, or check that an existing folder is such a folder.
+
+    Kubernetes opens a volume's folders to the pod's `fsGroup` at each mount. That is undone here, unless
+    another user has put something in the folder meanwhile.
+    """
     folder.mkdir(mode=0o700, exist_ok=True)
     status = folder.lstat()
-    if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.getuid() or status.st_mode & 0o077:
+    is_private = stat.S_ISDIR(status.st_mode) and status.st_uid == os.getuid() and not status.st_mode & 0o007
+    if is_private and status.st_mode & 0o070:
+        is_private = all(path.lstat().st_uid == status.st_uid for path in folder.rglob("*"))
+        if is_private:
+            folder.chmod(0o700)
+    if not is_private:
         raise Unreachable(
             str(folder), "is not a private folder of this user", "Remove it, or use another RLCTL_HOME."
         )

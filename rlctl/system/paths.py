@@ -14,7 +14,10 @@ SHIPPED = PACKAGE / "recipes"
 _ENGINE_PACKAGES = ("config", "engine", "rewards", "run", "system", "text")
 # A Unix socket's path holds 107 bytes, and Ray's are up to 69 longer than this folder's.
 _LONGEST_SOCKET_FOLDER = 38
-_STATE_FILES = ("rlctl.db*", "settings.json*", "server.key*", "daemon.log*", "daemon.lock", "census.log")
+_STATE_FILES = (
+    *("rlctl.db*", "settings.json*", "server.key*", "daemon.log*", "daemon.lock", "census.log"),
+    "ray/token",
+)
 
 
 @dataclass(frozen=True)

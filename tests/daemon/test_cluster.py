@@ -284,6 +284,8 @@ def test_a_node_keeps_its_name_when_another_joins_under_it():
         (["daemon", "start", "--head=127.0.0.1", "--ray=127.0.0.1"], "--ray", ["--head"]),
         (["daemon", "start", "--ray=127.0.0.1", "--cpus=1"], "--ray", ["--cpus"]),
         (["daemon", "start", "--listen=tcp://x"], "--listen", ["tcp://x", "HOST:PORT"]),
+        (["daemon", "start", "--prometheus=localhost"], "--prometheus", ["localhost", "PORT"]),
+        (["daemon", "start", "--prometheus=99999"], "--prometheus", [99999]),
         (["join", "127.0.0.1", "--token-file=/no/such"], "--token-file", ["/no/such"]),
         (["join", "127.0.0.1", "--token-file=/no/such", "--name=a,b=c"], "--name", ["a,b=c"]),
     ],

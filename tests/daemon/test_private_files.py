@@ -6,8 +6,10 @@ import stat
 import pytest
 
 from rlctl.client import staging
+from rlctl.errors import Unreachable
 from rlctl.system.files import write_atomically
 from rlctl.system.paths import Home
+from tests.support.refusals import refused
 
 STATE = {"rlctl.db", "rlctl.db-wal", "rlctl.db-shm", "settings.json", "daemon.log"}
 
@@ -48,6 +50,21 @@ def test_files_that_an_earlier_release_left_readable_become_private(tmp_path):
     Home(root).create()
     assert readable_by_others(root) == [root / "notes.txt"]
     assert {path.read_text() for path in root.iterdir()} == {"kept"}
+
+
+def test_a_home_that_kubernetes_opened_to_the_pods_group_is_made_private_again(tmp_path):
+    home = Home(tmp_path)
+    home.ray.mkdir()
+    write_atomically(token := home.ray / "token", b"secret")
+    (sockets := home.sockets()).joinpath("warm").mkdir()
+    for path in (sockets, sockets / "warm", home.ray, token):  # as the kubelet does for `fsGroup`
+        path.chmod(mode(path) | (0o2770 if path.is_dir() else 0o660))
+    assert (mode(home.sockets()), mode(token)) == (0o700, 0o600)
+
+    sockets.chmod(0o777)
+    with refused(str(sockets), "private", kind=Unreachable):
+        home.sockets()
+    sockets.chmod(0o700)
 
 
 def test_a_run_folder_and_a_cache_file_are_private_in_a_folder_that_is_not(tmp_path):
