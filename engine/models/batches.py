@@ -33,6 +33,10 @@ class PackedSlice:
     wrap_backend: Callable[[MixerBackend], MixerBackend]
     """Turns a backend for all rows into a backend for these rows."""
 
+    @property
+    def ranks(self) -> int:
+        return len(self.packing.tokens) // (self.rows.stop - self.rows.start)
+
 
 @dataclass(frozen=True)
 class MicroBatch:

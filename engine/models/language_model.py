@@ -36,6 +36,7 @@ from rlctl.run.plan import ModelInfo
 
 _DIVERGENCE_COPIES = 4  # a divergence in torch holds several float32 copies of its logits
 _FUSED_DIVERGENCE_COPIES = 2  # the student's logits and the teacher's
+_MAX_CHUNK_DIVISOR = 4  # context parallelism shrinks the chunks too, until lm_head's gradient would slow them
 _SAVED_CHUNKS = 4  # logits that are saved anyway take no more memory in larger chunks, which are faster
 
 
@@ -160,6 +161,8 @@ class LanguageModel(nn.Module):
     ) -> TokenScores:
         keeps_logits = self._keeps_logits and (not teacher or (teacher.is_fused and not sampling.truncates))
         rows = self.chunk_rows * (_SAVED_CHUNKS if keeps_logits and torch.is_grad_enabled() else 1)
+        if isinstance(batch.inputs, PackedSlice):
+            rows = max(16, rows // min(batch.inputs.ranks, _MAX_CHUNK_DIVISOR))
         if teacher:
             rows = max(16, rows // (_FUSED_DIVERGENCE_COPIES if teacher.is_fused else _DIVERGENCE_COPIES))
         teacher_chunks = teacher.chunks(rows) if teacher else []

@@ -35,7 +35,7 @@ class LayerShape(msgspec.Struct, frozen=True):
     """A token's copies for its experts, which torch's kernels save and Triton's do not."""
     expert_weights: int = 0
     heads: int = 0
-    """The heads that context parallelism divides: attention's query heads, or Gated DeltaNet's value heads."""
+    """The heads that context parallelism divides: the query heads, or Gated DeltaNet's value heads."""
     count: int = 1
     """How many of the model's layers are of this kind."""
 
