@@ -10,8 +10,7 @@ from rlctl.run.plan import ModelInfo
 
 def check_replicas(recipe: Recipe, policy: ModelInfo, scorers: Mapping[str, ModelInfo]) -> None:
     for place, engine in engines(recipe).items():
-        ranks = engine.ranks_per_replica
-        if ranks == 1:
+        if engine.ranks_per_replica == 1:
             continue
         model, key = scorers.get(place, policy), split_key(place, engine)
         if not model.is_native:
@@ -25,9 +24,9 @@ def check_replicas(recipe: Recipe, policy: ModelInfo, scorers: Mapping[str, Mode
         if engine.pipeline_parallel > model.shape.layers:
             cause = f"the model has {model.shape.layers} layers, and each device needs one"
             raise BadInput(key, cause, f"Set it to {model.shape.layers} or less.")
-        experts = max(layer.experts for layer in model.shape.layer_shapes)
+        key, experts = f"{place}.expert_parallel", max(layer.experts for layer in model.shape.layer_shapes)
         if engine.expert_parallel > 1 and not experts:
             raise BadInput(key, "the model has no experts", f"Remove it, or use {place}.pipeline_parallel.")
         if experts % engine.expert_parallel:
-            cause = f"{ranks} devices cannot share the model's {experts} experts evenly"
+            cause = f"{engine.expert_parallel} devices cannot share the model's {experts} experts evenly"
             raise BadInput(key, cause, "Choose a number that divides them.")

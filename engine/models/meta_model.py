@@ -101,7 +101,7 @@ def with_meta_parameters(info: ModelInfo) -> Any:
 def allocate(model: nn.Module, device: torch.device) -> None:
     """Give the meta parameters of a model uninitialized memory on `device`."""
     for parameter in model.parameters():
-        empty = torch.empty(parameter.shape, dtype=parameter.dtype, device=device)
+        empty = torch.empty_like(parameter, device=device, memory_format=torch.contiguous_format)
         torch.utils.swap_tensors(parameter, nn.Parameter(empty, parameter.requires_grad))
     model.to(device)
 

@@ -34,7 +34,7 @@ def load(tmp_path):
         (f"{VLLM} rollout.pipeline_parallel=2", "rollout.pipeline_parallel", "rollout.tensor_parallel"),
         ("rollout.expert_parallel=2", "rollout.expert_parallel", "resources.devices_per_node"),
         (f"{STAGES} rollout.devices_per_node=3", "rollout.pipeline_parallel", "rollout.devices_per_node"),
-        (f"{STAGES} rollout.expert_parallel=2", "rollout.pipeline_parallel", "rollout.expert_parallel"),
+        (f"{STAGES} rollout.expert_parallel=4", "rollout.pipeline_parallel", 8),
         (f"{STAGES} rollout.speculation=eagle3", "rollout.speculation", "rollout.pipeline_parallel"),
         (
             f"{DISTILL} teacher.0.engine=native teacher.0.pipeline_parallel=2",

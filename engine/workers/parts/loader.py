@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import TypeVar
 
 import torch
-import torch.distributed as dist
 
 from rlctl.config.schema.lora import Lora
 from rlctl.engine import devices
@@ -15,7 +14,6 @@ from rlctl.engine.models.bnb import QuantisedWeight
 from rlctl.engine.models.language_model import LanguageModel
 from rlctl.engine.models.tiling import sizes_to_tile
 from rlctl.engine.models.weight_source import Overlay, WeightSource, split_off_adapter, starting_overlays
-from rlctl.engine.parallel.pipeline import PipelineStage
 from rlctl.engine.parallel.replica import ONE_RANK, Replica
 from rlctl.engine.trainer import offload
 from rlctl.engine.trainer.placement import Placement
@@ -27,7 +25,7 @@ _PROBE_TOKENS = 8
 
 
 class InferenceModels:
-    """The unsharded models that generate or teach. They can wait in host memory while a server runs."""
+    """The models that generate or teach. They can wait in host memory while a server runs."""
 
     def __init__(self, device: torch.device) -> None:
         self.loaded: dict[str, LanguageModel] = {}
@@ -71,8 +69,10 @@ class ModelLoader:
 
     def join_replica(self, name: str) -> None:
         """Share a model with the neighboring ranks. The whole process group must call this together."""
-        group, _ = dist.new_subgroups(self.recipe.ranks_per_replica(name))
-        self._replicas[name] = PipelineStage(group)
+        from rlctl.engine.parallel.replica_layout import join_replica  # it imports DTensor, which is slow
+
+        engine = self.recipe.teachers.get(name, self.recipe.rollout)
+        self._replicas[name] = join_replica(engine, self.device.torch, self.dtype)
 
     def replica(self, name: str) -> Replica:
         """Return this worker's part in the replica of a model that generates or teaches."""

@@ -21,11 +21,11 @@ class Engine(Table):
     tensor_parallel: Count = 1
     """The tensor-parallel size of each server replica. A replica stays within one node."""
     expert_parallel: Count = 1
-    """For an MoE model, the number of a replica's devices that the experts are spread over. A native replica
-    has this many devices, each with a copy of the other weights."""
+    """For an MoE model, the number of a replica's devices that the experts are spread over. In the native
+    engine, each of them has a copy of the other weights, and samples its own completions."""
     pipeline_parallel: Count = 1
     """For the native engine, the number of devices that a replica's layers are split over, with their KV
-    cache. A replica stays within one node."""
+    cache. A native replica has `pipeline_parallel` times `expert_parallel` devices, within one node."""
     memory_share: Annotated[float, Field(gt=0, lt=1)] | None = None
     """The fraction of a device's memory that the server takes, like vLLM's `gpu_memory_utilization`. The
     default is 0.85 on dedicated devices, and 0.5 when colocated."""

@@ -85,18 +85,15 @@ def split_key(place: str, engine: Engine) -> str:
 
 
 def _check_native_split(recipe: Recipe, place: str, engine: Engine) -> None:
-    key = split_key(place, engine)
-    if engine.pipeline_parallel > 1 and engine.expert_parallel > 1:
-        cause = "the native engine splits a replica's layers or spreads its experts, and not both"
-        raise BadInput(key, cause, f"Remove it, or {place}.expert_parallel.")
+    key, ranks = split_key(place, engine), engine.ranks_per_replica
     if place != "rollout" and not engine.devices_per_node:
-        fix = f"Set {place}.devices_per_node to {engine.ranks_per_replica}, or to a multiple of that."
+        fix = f"Set {place}.devices_per_node to {ranks}, or to a multiple of that."
         raise BadInput(key, "a split teacher needs devices of its own", fix)
     devices = engine.devices_per_node or recipe.resources.devices_per_node
-    if devices % engine.ranks_per_replica:
+    if devices % ranks:
         raise BadInput(
             key,
-            f"the model's devices on a node ({devices}) make no whole number of replicas",
+            f"the model's devices on a node ({devices}) make no whole number of replicas of {ranks}",
             f"Change it, or {place if engine.devices_per_node else 'resources'}.devices_per_node.",
         )
     if place == "rollout" and engine.pipeline_parallel > 1 and recipe.rollout.speculation == "eagle3":

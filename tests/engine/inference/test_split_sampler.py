@@ -40,13 +40,17 @@ def ranks():
     four.close()
 
 
+def split(table, stages, spread):
+    return f"{table}.pipeline_parallel={stages}", f"{table}.expert_parallel={spread}"
+
+
 def make_ranks_differ(worker):
     """Give each rank its own clock, free memory and n-grams. A CPU also runs ahead of the host."""
     rank, device = dist.get_rank(), worker._loader.device
     mock.patch.stopall()
     ticks = itertools.count(step=0.02 * (1 + rank))
     mock.patch.object(generator, "time", mock.Mock(time, monotonic=lambda: next(ticks))).start()
-    if rank % 2 == 0:
+    if rank == 0:
         mock.patch.object(NgramTable, "insert").start()
         device.spare_memory = lambda: 1
     device.is_async, device.decode_steps = True, 8
@@ -63,18 +67,19 @@ async def two_turns(group, batch):
     return [turn for turns in await asyncio.gather(*map(play, batch)) for turn in turns]
 
 
+@pytest.mark.parametrize("accelerator", local.ACCELERATORS)
 @pytest.mark.parametrize(
-    ("architecture", "layers", "key", "width", "share"),
-    [
-        ("qwen3", 5, "pipeline_parallel", 4, 0.45),
-        ("qwen3_5_moe", 2, "pipeline_parallel", 2, 0.65),
-    ],
+    ("architecture", "layers", "stages", "spread", "share"),
+    [("qwen3", 5, 4, 1, 0.45), ("qwen3_5_moe", 2, 2, 2, 0.6), ("gpt_oss", 2, 1, 2, 0.9)],
 )
-def test_a_replica_samples_the_bits_of_one_rank(architecture, layers, key, width, share, ranks, tmp_path):
+def test_a_replica_samples_the_bits_of_one_rank(
+    architecture, layers, stages, spread, share, accelerator, ranks, tmp_path
+):
     """`share` bounds the part of the model's parameters that a rank holds."""
     model = make_model(tmp_path / "model", architecture, stops=2, num_hidden_layers=layers)
     rollout = {"max_response_tokens": 64, "prompts_per_step": None, "samples_per_prompt": None}
-    recipe = write_recipe(tmp_path, model, rollout=rollout | {"speculation": "ngram"}, **EVAL)
+    rollout |= {"speculation": "ngram", "max_batch_size": 16}
+    recipe = write_recipe(tmp_path, model, rollout=rollout, resources={"accelerator": accelerator}, **EVAL)
     batch = requests([2, 60, 62], 2, temperature=0.1, max_tokens=12)
     batch += [replace(request, stop=("e", "1")) for request in requests([5], top_k=20, max_tokens=12)]
 
@@ -82,10 +87,10 @@ def test_a_replica_samples_the_bits_of_one_rank(architecture, layers, key, width
     alone.load_models(settings := alone.tune())
     expected = asyncio.run(two_turns(local.LocalGroup(alone), batch))
 
-    plan = local.plan_of(recipe, "resources.devices_per_node=4", f"rollout.{key}={width}")
+    plan = local.plan_of(recipe, "resources.devices_per_node=4", *split("rollout", stages, spread))
     ranks.open(plan).on_all(make_ranks_differ)
     ranks.on_all("load_models", settings)
-    assert as_bits(asyncio.run(two_turns(Replicas(ranks, width), batch))) == as_bits(expected)
+    assert as_bits(asyncio.run(two_turns(Replicas(ranks, stages * spread), batch))) == as_bits(expected)
     assert max(ranks.on_all(values_held)) < share * plan.model.shape.parameters
 
 
@@ -95,18 +100,20 @@ def two_steps(folder, model):
     return write_recipe(folder, model, rows=rows, train={"steps": 2}, rollout=rollout)
 
 
-@pytest.mark.parametrize(("key", "lora"), [("pipeline_parallel", 2)])
-def test_a_colocated_replica_stays_exactly_on_policy(key, lora, ranks, model_of, tmp_path):
+@pytest.mark.parametrize(
+    ("stages", "spread", "setting"), [(2, 1, "lora.rank=2"), (1, 4, "train.expert_parallel=2")]
+)
+def test_a_colocated_replica_stays_exactly_on_policy(stages, spread, setting, ranks, model_of, tmp_path):
     recipe = two_steps(tmp_path, model_of("qwen3_5_moe"))
-    result = ranks.run(recipe, f"rollout.{key}=2", f"lora.rank={lora}")
+    result = ranks.run(recipe, *split("rollout", stages, spread), "train.context_parallel=2", setting)
     assert [step["logprob_gap/max"] for step in result.metrics.values()] == [0, 0]
     assert result.metrics[1]["grad_norm"] > 0
 
 
-@pytest.mark.parametrize(("key", "transfer"), [("pipeline_parallel", "memory")])
-def test_a_pool_of_replicas_gets_the_weights_of_each_step(key, transfer, ranks, model_of, tmp_path):
+@pytest.mark.parametrize("transfer", ["memory", "storage"])
+def test_a_replica_in_a_pool_gets_the_weights_of_each_step(transfer, ranks, model_of, tmp_path):
     recipe = two_steps(tmp_path, model_of("gpt_oss"))
-    pool = "rollout.devices_per_node=4", f"rollout.{key}=2", f"rollout.weight_transfer={transfer}"
+    pool = "rollout.devices_per_node=4", *split("rollout", 2, 2), f"rollout.weight_transfer={transfer}"
     folder = local.stage(recipe, *pool)
     with mock.patch.object(local, "LocalPool", lambda *_: ranks.open(Plan.read(folder.plan), "policy")):
         result = local.attempt(folder)
@@ -121,15 +128,14 @@ def test_a_lost_rank_of_a_replica_in_a_pool_ends_the_attempt():
     group.restart.assert_not_called()
 
 
-@pytest.mark.parametrize("key", ["pipeline_parallel"])
-def test_a_split_teacher_scores_what_its_last_rank_was_sent(key, ranks, model_of, tmp_path):
+def test_a_split_teacher_scores_what_its_last_rank_was_sent(ranks, model_of, tmp_path):
     """Two train workers' calls reach the ranks of a replica in different orders."""
     teacher = {"path": str(model_of("gpt_oss")), "devices_per_node": 4}
     tables = {"algorithm": {"type": "distill"}, "teacher": [teacher], "reward": None}
     recipe = write_recipe(tmp_path, model_of("qwen3"), train={"micro_batch_tokens": 16}, **tables)
     alone = open_worker(local.plan_of(recipe), "teacher.0", 0, None, {})
     alone.load_models(settings := alone.tune())
-    ranks.open(local.plan_of(recipe, f"teacher.0.{key}=2"), "teacher.0").on_all("load_models", settings)
+    ranks.open(local.plan_of(recipe, *split("teacher.0", 2, 2)), "teacher.0").on_all("load_models", settings)
     first, second = (
         [
             Trajectory(one.key, [Segment("prompt", one.prompt), Segment("model", [7, 8])], "length")
@@ -139,15 +145,15 @@ def test_a_split_teacher_scores_what_its_last_rank_was_sent(key, ranks, model_of
     )
 
     async def call_both():
-        calls = (0, first), (0, second), (1, second), (1, first)
+        calls = [(rank, batch) for rank in range(3) for batch in (first, second)] + [(3, second), (3, first)]
         return await asyncio.gather(
             *(ranks.call(rank, Teacher.hidden_states, batch, "teacher.0") for rank, batch in calls)
         )
 
-    for found, batch in zip(asyncio.run(call_both())[2:], (second, first), strict=True):
+    for found, batch in zip(asyncio.run(call_both())[-2:], (second, first), strict=True):
         assert torch.equal(found, alone.teachers.hidden_states(batch, "teacher.0"))
     arguments = first, "teacher.0", Sampling()
-    found = asyncio.run(Replicas(ranks, 2).call(1, Worker.score, *arguments))
+    found = asyncio.run(Replicas(ranks, 4).call(0, Worker.score, *arguments))
     assert np.array_equal(found, alone.score(*arguments))
     assert len(set(ranks.on_all("fingerprint", "teacher.0"))) == 1
 

@@ -1,0 +1,57 @@
+"""Split samplers and teachers over NCCL, through the daemon and Ray, on one GPU that their ranks share."""
+
+import os
+import signal
+
+import pytest
+
+from tests.daemon.test_nccl import (
+    STEPS,
+    TWO_RANKS,
+    assert_first_step_is_one_ranks,
+    assert_resumes_bit_for_bit,
+    cluster,  # noqa: F401
+    column,
+    finish,
+    held_recipe,
+    pytestmark,  # noqa: F401
+    recipe_in,
+    tensors,
+)
+from tests.support import local
+from tests.support.cli import GATED_REWARD, Gate, pid_of
+from tests.support.reference import distance
+
+KEYS = ["pipeline_parallel", "expert_parallel"]
+
+
+@pytest.mark.parametrize("key", KEYS)
+def test_a_colocated_replica_resumes_bit_for_bit(key, cluster, model_of, tmp_path):  # noqa: F811
+    recipe = held_recipe(tmp_path, model_of("qwen3_5_moe"))
+    assert_resumes_bit_for_bit(cluster, tmp_path, recipe, TWO_RANKS, f"rollout.{key}=2")
+
+
+@pytest.mark.parametrize("key", KEYS)
+def test_a_pool_that_loses_a_rank_of_a_replica_ends_like_one_rank(key, cluster, model_of, tmp_path):  # noqa: F811
+    gate = Gate(tmp_path / "gate")
+    tables = {"reward": gate.reward, "rollout": {"true_on_policy": True}, "recovery": {"backoff_seconds": 0}}
+    recipe = recipe_in(tmp_path, model_of("qwen3_moe"), reward_code=GATED_REWARD, **tables)
+    gate.allow(1)
+    run = cluster.queue(recipe, "rollout.devices_per_node=2", f"rollout.{key}=2")
+    gate.wait_until_held_at(2)
+    os.kill(pid_of(cluster.show(run), "sampler"), signal.SIGKILL)
+    gate.allow(STEPS)
+    cluster.reach(run, state="succeeded")
+    assert cluster.causes(run) == ["lost_worker", ""]
+    assert column(cluster, run, "logprob_gap/max") == [0] * STEPS
+    assert distance(tensors(cluster, run, STEPS), local.run(recipe).tensors(STEPS)) == 0
+
+
+@pytest.mark.parametrize("key", KEYS)
+def test_a_split_teacher_gives_two_ranks_one_ranks_gradient(key, cluster, model, model_of, tmp_path):  # noqa: F811
+    algorithm = {"type": "distill", "divergence": "reverse_kl", "policy_gradient": False}
+    teacher = [{"path": str(model_of("qwen3_moe"))}]
+    recipe = recipe_in(tmp_path, model, algorithm=algorithm, teacher=teacher, reward=None)
+    split = "teacher.0.devices_per_node=2", f"teacher.0.{key}=2"
+    run = finish(cluster, cluster.queue(recipe, TWO_RANKS, *split))
+    assert_first_step_is_one_ranks(cluster, run, local.run(recipe, "train.steps=1"))
