@@ -18,7 +18,7 @@ from rlctl.rpc.reports import Attempt, Run, RunDetail
 from rlctl.run import edits
 from rlctl.run.checkpoints import CheckpointFolder
 from rlctl.run.edits import AppliedEdits, RequestedEdits
-from rlctl.run.events import Progress, Round, Worker
+from rlctl.run.events import Edit, Progress, Round, Worker
 from rlctl.run.folder import RunFolder
 from rlctl.run.plan import Plan, shareable
 
@@ -39,6 +39,7 @@ class _FolderState:
     checkpoints: list[int] | None = None
     requested: RequestedEdits = field(default_factory=RequestedEdits)
     applied: AppliedEdits = field(default_factory=AppliedEdits)
+    pending_layouts: list[Edit] = field(default_factory=list)
     recipe: dict[str, Any] = field(default_factory=dict)
     starting_recipe: dict[str, Any] = field(default_factory=dict)
 
@@ -49,8 +50,9 @@ def _read_folder(folder: RunFolder) -> _FolderState:
         state.checkpoints = CheckpointFolder(folder.checkpoints).steps()
         state.requested, state.applied = edits.read_edits(folder)
         plan = Plan.read(folder.plan)
-        state.recipe = edits.recipe_table_with(plan, state.applied.edits)
-        state.starting_recipe = edits.recipe_table_with(plan, [])
+        state.pending_layouts = state.applied.pending_layouts(plan)
+        state.recipe = edits.past_recipe_table(plan, state.applied.edits)
+        state.starting_recipe = edits.past_recipe_table(plan, [])
     return state
 
 
@@ -86,7 +88,7 @@ async def run_detail(db: Database, run: Run, caller: Caller) -> RunDetail:
         pinned=stored.requested.pinned,
         workers=msgspec.json.decode(workers, type=list[Worker]),
         edits=stored.applied.edits,
-        pending_edits=stored.applied.pending(stored.requested),
+        pending_edits=stored.pending_layouts + stored.applied.pending(stored.requested),
         progress=newest(Progress),
         round=newest(Round),
         metric_names=curves.metric_names(db, run.id),

@@ -1,6 +1,5 @@
 """Derives a fork's recipe, environment, code and files from its parent's folder."""
 
-import copy
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +9,7 @@ import msgspec
 from rlctl.client.checkpoint_history import CheckpointHistory
 from rlctl.client.staging import fixed_settings
 from rlctl.config.load import recipe_file
+from rlctl.config.placement import forget_cores
 from rlctl.config.recipe import Recipe
 from rlctl.errors import BadInput
 from rlctl.rpc import protocol
@@ -71,7 +71,7 @@ def _forked_recipe(parent: Run, plan: Plan, step: int, request: protocol.Fork, *
         fix = f"Start a new run from them, with {model_path}."
         raise BadInput(f"{parent.id}@{step}", "the checkpoint has weights only", fix)
     applied = edits.AppliedEdits.read(origin.applied_edits)
-    table = copy.deepcopy(edits.recipe_table_with(plan, applied.until(step)))
+    table = edits.past_recipe_table(plan, applied.until(step))
     table["name"] = f"{parent.name[:59]}-fork"
     if plan.recipe.algorithm.sets_own_length:  # `parent.steps` is then only an estimate
         current = edits.recipe_table_with(plan, applied.edits)
@@ -83,9 +83,7 @@ def _forked_recipe(parent: Run, plan: Plan, step: int, request: protocol.Fork, *
     if not is_owner:
         table |= {"notify": {}, "tracking": {}}
     keys = recipe_file.change(table, request.overrides, Path(request.base))
-    changes_devices = any(key.endswith((".devices_per_node", "resources.accelerator")) for key in keys)
-    if changes_devices and "resources.cpus" not in keys:
-        table["resources"]["cpus"] = "auto"
+    forget_cores(table, keys)
     recipe = recipe_file.validate(table, "fork", keys)
     inherited = fixed_settings(plan.recipe)
     for name, value in fixed_settings(recipe).items():

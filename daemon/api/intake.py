@@ -77,7 +77,7 @@ class Intake:
         sources = {path: await self.find_source(path, later=bool(request.queueing.after)) for path in paths}
         stager = await self._stager(request.code, request.queueing, sources, weights=not request.dry)
         async with self._new_folders(list(request.recipes)) as folders:
-            plans = await self._check(caller, lambda: stager.stage_all(folders, recipes, request.secrets))
+            plans = await self.check(caller, lambda: stager.stage_all(folders, recipes, request.secrets))
             if not request.dry:
                 return await self._queue(caller, folders, request.queueing)
         await self._remove(folders)
@@ -92,7 +92,7 @@ class Intake:
         async with self._new_folders([request.id]) as (folder,):
             # The checkpoint is linked before the slow check, during which the parent could prune it.
             await call_long(origin.root, lambda: fork.link_files(origin, folder))
-            await self._check(caller, lambda: stager.stage(folder, fork.recipe, fork.environment, [], origin))
+            await self.check(caller, lambda: stager.stage(folder, fork.recipe, fork.environment, [], origin))
             return await self._queue(caller, [folder], request.queueing, (parent.id, fork.step))
 
     async def _once(
@@ -144,7 +144,7 @@ class Intake:
         cluster = await self.run_environment()
         return staging.RunStager(cluster, user_code, sources, queueing.wait_for_nodes, weights, quiet=True)
 
-    async def _check(self, caller: Caller, job: Callable[[], T]) -> T:
+    async def check(self, caller: Caller, job: Callable[[], T]) -> T:
         """Run a check in one of a few slots. It reads the user's data and model, on mounts that the daemon
         cannot probe. So a check that takes very long continues, but gives up its slot."""
         async with self._check_slots:
@@ -162,14 +162,11 @@ class Intake:
             raise DatabaseFull(self._store.reserve.database)
         plans = {folder: await _read_plan(folder) for folder in folders}
         nodes = (await self.run_environment()).nodes
-        cap = self._access.device_caps().get(caller.name)
         after = [self._queries.run(name).id for name in queueing.after]
         for folder, plan in plans.items():
             if not queueing.wait_for_nodes:
                 plan.demand.require(nodes)
-            if cap is not None and plan.demand.devices > cap:
-                cause = f"the run needs {plan.demand.devices} devices, and {caller.name} may hold {cap}"
-                raise BadInput("resources", cause, "Ask for fewer, or ask an admin for a higher cap.")
+            self._access.require_devices(caller.name, plan.demand)
             if plan.source and not after and not await call(folder.root, folder.start.exists):
                 history = lineage.checkpoint_history(self._store.db, plan.source.run)
                 await call_long(Path(plan.source.dir), partial(lineage.link_source_weights, folder, history))

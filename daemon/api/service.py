@@ -15,6 +15,7 @@ from rlctl.daemon.api import browsing, history
 from rlctl.daemon.api.detail import run_detail
 from rlctl.daemon.api.disk import Disk
 from rlctl.daemon.api.intake import Intake
+from rlctl.daemon.api.layouts import Layouts
 from rlctl.daemon.api.steering import Steering
 from rlctl.daemon.hooks import notifications
 from rlctl.daemon.hooks.trackers import TrackerSupervisor
@@ -48,6 +49,7 @@ class Service:
         self.trackers = TrackerSupervisor(store, queries, home)
         self._intake = Intake(store, queries, self._nodes, self.access, Path(settings.runs or home.runs))
         self._steering = Steering(store, queries, self.supervisor)
+        self._layouts = Layouts(store, queries, self.access, self._intake, self._steering, self.supervisor)
         self._disk = Disk(store, queries, self.trackers, self.supervisor)
         self.stopping: asyncio.Future[protocol.Stop] = asyncio.get_running_loop().create_future()
 
@@ -130,6 +132,8 @@ class Service:
                 return self._steering.halt(self._owned_run(caller, name), action, caller.name)
             case protocol.ReplaceCode(name, code):  # this takes minutes, so it must not hold the lock
                 return await self._steering.replace_code(self._owned_run(caller, name), code, caller.name)
+            case protocol.ResumeWithLayout(name):  # this takes the lock itself, after its check
+                return await self._layouts.resume(caller, self._owned_run(caller, name), request)
             case protocol.EditRun(name):
                 async with self._locked_run(caller, name) as run:
                     return await self._steering.edit(run, request, caller.name)

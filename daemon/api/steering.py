@@ -1,12 +1,15 @@
 """Handles an owner's requests for a run: pause, resume, cancel, live edits, new code and pins."""
 
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import msgspec
 
 from rlctl.client.checkpoint_history import CheckpointHistory
 from rlctl.client.jobs import run_job
+from rlctl.config.layout_keys import is_layout_key
 from rlctl.config.load import recipe_file
 from rlctl.config.recipe import LIVE_KEYS
 from rlctl.daemon.files import folders
@@ -36,25 +39,27 @@ class Steering:
         self._store = store
         self._queries = queries
         self._supervisor = supervisor
-        self._replacing_code: set[str] = set()
 
     async def resume(self, run: Run, by: str) -> Run:
         self._require_inactive(run)
+        remark = await self.require_resumable(run)
+        self._require_inactive(run)  # a check of new code or of a new layout may have begun meanwhile
+        self._store.write(lambda: self.requeue(run, by, remark))
+        return self._queries.run(run.id)
+
+    async def require_resumable(self, run: Run) -> str:
+        """Refuse an inactive run that cannot resume. Returns a remark if the run will repeat steps."""
         if run.state == "succeeded" and run.step >= run.steps:
             fix = "Give it more steps with --steps, or if it has rounds, more of them with --set rounds=N."
             raise BadInput(run.id, "the run has succeeded already", fix)
         step = await self._resume_step(run)
-        self._require_inactive(run)  # a replacement of its code may have begun meanwhile
-        detail = ""
         if step < run.step:
-            detail = f"step {run.step} was not saved in full, so the run starts again from step {step + 1}"
+            return f"step {run.step} was not saved in full, so the run starts again from step {step + 1}"
+        return ""
 
-        def record() -> None:
-            self._store.add_event(run.id, UserAction(by, "resume", detail))
-            self._store.requeue(run.id)
-
-        self._store.write(record)
-        return self._queries.run(run.id)
+    def requeue(self, run: Run, by: str, remark: str) -> None:
+        self._store.add_event(run.id, UserAction(by, "resume", remark))
+        self._store.requeue(run.id)
 
     def halt(self, run: Run, action: str, by: str) -> Run:
         """Pause or cancel a run."""
@@ -76,13 +81,28 @@ class Steering:
         return await folders.call(Path(run.dir), lambda: history.resume_step(stored))
 
     def _require_inactive(self, run: Run) -> None:
-        if run.active or run.id in self._replacing_code:
-            state = run.state if run.active else "having its code replaced"
-            raise BadInput(run.id, f"the run is {state}", "Only a run that is paused or has ended resumes.")
+        if run.active:
+            fix = "Only a run that is paused or has ended resumes."
+            raise BadInput(run.id, f"the run is {run.state}", fix)
+        self._require_unoccupied(run)
+
+    def _require_unoccupied(self, run: Run) -> None:
+        if activity := self._supervisor.occupied.get(run.id):
+            raise BadInput(run.id, f"the run is {activity}", "Try again when that has ended.")
+
+    @contextmanager
+    def occupying(self, run: Run, activity: str) -> Iterator[None]:
+        """Keep a run from being resumed or started during a check that is too slow for the run's lock."""
+        self._require_unoccupied(run)
+        self._supervisor.occupied[run.id] = activity
+        try:
+            yield
+        finally:
+            del self._supervisor.occupied[run.id]
 
     async def edit(self, run: Run, request: protocol.EditRun, by: str) -> Run:
         """Change a run's priority, which takes effect at once, or request a live edit of its recipe."""
-        texts = _parse_overrides(request.overrides)
+        texts = parse_overrides(request.overrides)
         first = run.step + (2 if run.state == "running" else 1)  # the current step has applied its edits
         if request.at and ({"priority", "train.steps"} & set(texts) or not first <= request.at <= run.steps):
             fix = f"Give a step from {first} to {run.steps}. Set priority and train.steps without it."
@@ -132,16 +152,13 @@ class Steering:
             event = UserAction(by, "reload-code", detail)
             self._store.write(lambda: self._store.add_event(self._queries.run(run.id).id, event))
 
-        self._replacing_code.add(run.id)
-        try:
+        with self.occupying(run, "having its code replaced"):
             await self._resume_step(run)
             plan = await folders.call(folder.root, lambda: Plan.read(folder.plan))
             environment = await folders.call(folder.root, lambda: Environment.read(folder.environment))
             digest = await folders.call_long(folder.root, lambda: try_code(plan, environment))
             await folders.change(folder.root, publish, record)
             return digest
-        finally:
-            self._replacing_code.remove(run.id)
 
     async def pin(self, run: Run, request: protocol.Pin, by: str) -> int:
         """Pin or unpin a checkpoint. A step that is still to come gets a checkpoint when it is reached."""
@@ -170,12 +187,15 @@ def _pin(history: CheckpointHistory, request: protocol.Pin) -> int:
     return step
 
 
-def _parse_overrides(overrides: list[str]) -> dict[str, str]:
+def parse_overrides(overrides: list[str]) -> dict[str, str]:
     """Return the text of each value by its full key, and refuse the keys that cannot be edited."""
     texts = {}
     for override in overrides:
         key, equals, text = override.partition("=")
         key = _SHORT_NAMES.get(key.strip(), key.strip())
+        if equals and is_layout_key(key):
+            fix = "Pause the run, and give the key to `rlctl resume --set`."
+            raise BadInput(key[:80], "the layout cannot be edited live", fix)
         if not equals or key not in (*LIVE_KEYS, "priority"):
             cause = "this key cannot change in a run" if equals else "expected KEY=VALUE"
             fix = f"Use `rlctl fork --set`, or one of: priority, {', '.join(LIVE_KEYS)}."

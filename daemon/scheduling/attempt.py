@@ -24,7 +24,7 @@ from rlctl.rpc.reports import Run
 from rlctl.run import edits
 from rlctl.run.events import PHASES, Ended
 from rlctl.run.folder import RunFolder
-from rlctl.run.plan import Plan
+from rlctl.run.plan import Plan, SourceRun
 from rlctl.system import locks, processes
 from rlctl.system.environment import Environment, python
 from rlctl.system.files import is_storage_lost, make_private
@@ -100,7 +100,11 @@ class Attempt:
         folder = self.folder
         await self.read_recovery(self._timeout)
         if self._run.state != "running" and not await self._in_folder(folder.attempt(self.number).exists):
-            await self._prepare()
+            plan = await self._in_folder(lambda: Plan.read(folder.plan))
+            if plan.demand != self._run.demand:  # a daemon died as it changed the run's layout
+                self._store.write(lambda: self._store.set_demand(self._run.id, plan.demand))
+                return Ended("queued", "the run's layout has changed", cause="preempted")
+            await self._prepare(plan.source)
             try:
                 ray_variables = await asyncio.to_thread(self._cluster.ensure_running)
             except RlctlError as error:
@@ -123,14 +127,13 @@ class Attempt:
         await self._cluster.refresh_nodes()  # the driver sees a lost node first, and reports a lost worker
         return self._check_cluster() or reported or await self._diagnose_exit()
 
-    async def _prepare(self) -> None:
+    async def _prepare(self, source: SourceRun | None) -> None:
         """Ingest what earlier attempts have left, and link the weights that the run starts from."""
         folder = self.folder
         if self._store.backlog(self._run.id):
             await self.journals.clear_backlog(self.number - 1)
         else:
             await self.journals.ingest_remaining(self.number - 1)
-        source = (await self._in_folder(lambda: Plan.read(folder.plan))).source
         if not source:
             return
         if not await self._in_folder(folder.start.exists):

@@ -50,6 +50,8 @@ class Supervisor:
         self._draining = draining
         self.attempts: dict[str, Attempt] = {}
         """The attempts that hold devices, by run id."""
+        self.occupied: dict[str, str] = {}
+        """The runs that must not start, since a change to them is being checked, and what that change is."""
         self._tasks: set[asyncio.Task[None]] = set()
         self._next_pass = 0.0
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
@@ -87,7 +89,7 @@ class Supervisor:
         jobs = [
             self._job(runs[id], not_before, requested_state)
             for id, not_before, requested_state in self._queries.queue_entries()
-            if id not in reasons
+            if id not in reasons and id not in self.occupied
         ]
         if self._nodes.cluster.nodes is None:
             reasons |= {job.id: "waiting for Ray" for job in jobs if not job.nodes}

@@ -14,6 +14,7 @@ from rlctl.rpc.protocol import AuthorizedKey
 from rlctl.rpc.reports import Role, Run
 from rlctl.system.files import write_atomically
 from rlctl.system.paths import Home
+from rlctl.system.resources import Demand
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,13 @@ class Access:
     def device_caps(self) -> dict[str, int]:
         query = "select name, max_devices from keys where max_devices not null"
         return dict(self._db.execute(query).fetchall())
+
+    def require_devices(self, owner: str, demand: Demand) -> None:
+        """Refuse a run that needs more devices than its owner may hold."""
+        cap = self.device_caps().get(owner)
+        if cap is not None and demand.devices > cap:
+            cause = f"the run needs {demand.devices} devices, and {owner} may hold {cap}"
+            raise BadInput("resources", cause, "Ask for fewer, or ask an admin for a higher cap.")
 
     def members(self) -> list[AuthorizedKey]:
         return [AuthorizedKey(**row) for row in self._db.query("select * from keys order by name")]

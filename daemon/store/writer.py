@@ -21,7 +21,7 @@ from rlctl.errors import RlctlError
 from rlctl.run import events
 from rlctl.run.plan import Plan
 from rlctl.system.files import private_file
-from rlctl.system.resources import Node
+from rlctl.system.resources import Demand, Node
 
 log = logging.getLogger(__name__)
 
@@ -64,6 +64,11 @@ async def with_retries(write: Callable[[], T]) -> T:
             await asyncio.sleep(2)
 
 
+def _demand_columns(demand: Demand) -> dict[str, int]:
+    counts = {"nodes": demand.nodes, "trainers_per_node": demand.trainers_per_node}
+    return counts | msgspec.structs.asdict(demand.each)
+
+
 class Store:
     def __init__(self, db: Database) -> None:
         self.db = db
@@ -99,8 +104,7 @@ class Store:
         row = {"id": run, "name": plan.name, "dir": str(folder), "state": "queued", "steps": plan.steps}
         row |= {"owner": owner, "priority": priority}
         row |= {"hooks": json.dumps([hook for hook, target in hooks.items() if target])}
-        row |= {"nodes": plan.demand.nodes, "trainers_per_node": plan.demand.trainers_per_node}
-        row |= msgspec.structs.asdict(plan.demand.each)
+        row |= _demand_columns(plan.demand)
         row |= dict.fromkeys(("submitted_at", "queued_at", "changed_at"), time.time())
         with self.db.atomic():
             self.db.execute(f"insert into runs ({', '.join(row)}) values (:{', :'.join(row)})", row)
@@ -109,6 +113,9 @@ class Store:
             for tracker in plan.recipe.tracking.trackers:
                 self.db.execute("insert into trackers (run, name) values (?, ?)", (run, tracker))
             self.add_event(run, events.StateChanged("queued"))
+
+    def set_demand(self, run: str, demand: Demand) -> None:
+        self.update(run, **_demand_columns(demand))
 
     def inherit_history(self, run: str, parent: str, step: int) -> None:
         """Give a fork its parent's metrics, and the checkpoint that it starts from."""

@@ -22,12 +22,37 @@ class LiveEdits:
     def requested(self) -> edits.RequestedEdits:
         return edits.RequestedEdits.read(self._folder.requested_edits)
 
+    def _in_force(self, step: int) -> list[Edit]:
+        """A new layout holds from the attempt's start, which is before its first step."""
+        return [edit for edit in self.applied.edits if edit.step <= step or edit.changes_layout]
+
     def values(self, step: int) -> dict[str, Any]:
         """Return the edited keys and their values, as of a step."""
-        return {key: value for edit in self.applied.until(step) for key, value in edit.values.items()}
+        return edits.edited_values(self._in_force(step))
 
     def recipe(self, step: int) -> Recipe:
-        return edits.recipe_with(self._plan, self.applied.until(step))
+        return edits.recipe_with(self._plan, self._in_force(step))
+
+    def record_layout(self, step: int) -> None:
+        """Record that the plan's newest layout holds from `step`, the first step of this attempt.
+
+        An earlier change moves back to this step if its own checkpoint was lost. An OOM edit that was made
+        under an earlier layout, for a step that will now be repeated, is dropped.
+        """
+        applied = [*self.applied.edits, *self.applied.pending_layouts(self._plan)]
+        if len(applied) > len(self.applied.edits):
+            self._folder.memory_settings.unlink(missing_ok=True)  # they are chosen again
+        recorded: list[Edit] = []
+        for edit in applied:
+            if edit.changes_layout:
+                edit = msgspec.structs.replace(edit, step=min(edit.step or step, step))
+                recorded = [
+                    old for old in recorded if old.number or old.changes_layout or old.step < edit.step
+                ]
+            recorded.append(edit)
+        if recorded != self.applied.edits:
+            self.applied.edits = recorded
+            self.applied.write(self._folder.applied_edits)
 
     def apply_due(self, step: int) -> Recipe:
         """Apply the edits that are due at the next step, journal them, and return that step's recipe."""

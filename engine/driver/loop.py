@@ -139,6 +139,7 @@ class TrainingLoop:
             shutil.rmtree(leftover, ignore_errors=True)
         self._step = manifest.step if manifest else 0
         self._router.mark_stale(self._step)
+        self._edits.record_layout(self._step + 1)
         self._recipe = self._edits.recipe(self._step)
 
         await workers_started

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from transformers import GenerationConfig
 
+from rlctl.config.layout_keys import with_layout
 from rlctl.config.schema.metrics import EVAL_ACCURACY, matches
 from rlctl.engine.models import model_folder, quantization
 from rlctl.engine.models.chat_template import trained_tokenizer
@@ -204,7 +205,8 @@ def _card(
         blocks.append(_qlora(plan, adapter))
     blocks += ["## Results", _results_table(results)]
 
-    sections: dict[str, object] = {"Data (SHA-256)": plan.data_sha256, "Recipe": shareable(plan.recipe_table)}
+    recipe = with_layout(plan.recipe_table, edits.past_layout(plan, []))
+    sections: dict[str, object] = {"Data (SHA-256)": plan.data_sha256, "Recipe": shareable(recipe)}
     if live_edits:
         sections["Live edits"] = [{"step": edit.step} | edit.values for edit in live_edits]
     sections["Versions"] = plan.versions

@@ -44,6 +44,7 @@ def complete_run(_: "CompletionContext") -> list[str]:
 Json = Annotated[bool, Parameter(name="--json", help="Print JSON.")]
 Csv = Annotated[bool, Parameter(name="--csv", help="Print CSV, for a spreadsheet.")]
 Follow = Annotated[bool, Parameter(alias="-f", help="Show progress until the end. Ctrl-C only detaches.")]
+WaitForNodes = Annotated[bool, Parameter(help="Queue the run even if it cannot fit the current nodes.")]
 RunName = Annotated[
     str, Parameter(help="An id, a prefix of an id, or a name (its newest run).", completer=complete_run)
 ]

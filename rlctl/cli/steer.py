@@ -4,9 +4,10 @@ from typing import Annotated, Literal
 
 from cyclopts import Parameter, validators
 
-from rlctl.cli.arguments import CheckpointName, Follow, Json, Overrides, RunName
+from rlctl.cli.arguments import CheckpointName, Follow, Json, Overrides, RunName, WaitForNodes
 from rlctl.cli.follow import follow_run
 from rlctl.cli.output import echo, echo_err, print_json, print_state, print_table
+from rlctl.client import resuming
 from rlctl.client.connection import connect
 from rlctl.errors import BadInput
 from rlctl.rpc import protocol
@@ -39,10 +40,13 @@ def resume(
     steps: Step = None,
     overrides: Overrides = None,
     reload_code: bool = False,
+    wait_for_nodes: WaitForNodes = False,
     follow: Follow = False,
     json: Json = False,
 ) -> int:
     """Queue a run that is paused or has ended, to continue from its last checkpoint.
+
+    `--set` takes the keys of `rlctl set`, and those of the layout, such as resources.devices_per_node.
 
     Parameters
     ----------
@@ -62,9 +66,10 @@ def resume(
                     "--reload-code", "the run has no Python reward, tool, agent or plug-in", "Omit it."
                 )
             echo_err(f"The code is now {client.ask(protocol.ReplaceCode(detail.id, files), timeout=600)}.")
-        if changes and not detail.active:
-            client.ask(protocol.EditRun(detail.id, changes))
-        print_state(client.ask(protocol.Steer(detail.id, "resume")), json)
+        resumed, notes = resuming.resume(client, detail, changes, wait_for_nodes=wait_for_nodes)
+        for note in notes:
+            echo_err(f"note: {note}")
+        print_state(resumed, json)
         for record in client.ask(protocol.GetEvents(last_seq, detail.id, ["steered"])).records:
             if (
                 isinstance(record.event, UserAction)

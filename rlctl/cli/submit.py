@@ -4,7 +4,7 @@ from typing import Annotated
 
 from cyclopts import Parameter, validators
 
-from rlctl.cli.arguments import CheckpointName, Follow, Json, Overrides, RecipeName
+from rlctl.cli.arguments import CheckpointName, Follow, Json, Overrides, RecipeName, WaitForNodes
 from rlctl.cli.follow import follow_runs
 from rlctl.cli.output import echo, echo_err, print_fields, print_json
 from rlctl.client import submission
@@ -25,7 +25,6 @@ After = Annotated[
     list[str] | None,
     Parameter(help="Start only when this run has succeeded. Can be repeated.", json_list=False),
 ]
-WaitForNodes = Annotated[bool, Parameter(help="Queue the run even if it cannot fit the current nodes.")]
 Sweep = Annotated[
     list[str] | None,
     Parameter(help="One run for each value, as in train.lr=1e-6,1e-5. Repeat for a grid.", json_list=False),

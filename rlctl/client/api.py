@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from rlctl.client import paging, submission
+from rlctl.client import paging, resuming, submission
 from rlctl.client.connection import connect, destination
 from rlctl.errors import BadInput, RlctlError, explaining_files
 from rlctl.rpc import protocol
@@ -24,7 +24,7 @@ def submit(
     """Check a recipe and queue it. `set` changes its keys, as in `{"train.lr": 1e-5}`."""
     from rlctl.config.load import recipe_file
 
-    overrides = [f"{key}={_as_toml(key, value)}" for key, value in (set or {}).items()]
+    overrides = _as_overrides(set)
     queueing = _validated("submit", protocol.Queueing, priority=priority)
     with explaining_files():
         recipes = [recipe_file.load(os.fspath(recipe), overrides)]
@@ -63,6 +63,18 @@ class Run:
             cause = "the run failed" if run.state == "failed" else f"the run was {run.state}"
             fix = f"See `rlctl show {self.id}`. `rlctl resume {self.id}` continues from its last checkpoint."
             raise RlctlError(self.id, f"{cause}: {run.reason}" if run.reason else cause, fix)
+
+    def pause(self) -> None:
+        """Have the run finish its step, save a checkpoint and free its devices, and wait for that."""
+        with connect(self._where) as client:
+            client.wait_until_inactive(client.ask(protocol.Steer(self.id, "pause")).id, log.warning)
+
+    def resume(self, *, set: Mapping[str, object] | None = None) -> None:
+        """Queue the run again. `set` makes live edits or changes the layout, as `rlctl resume --set` does."""
+        with connect(self._where) as client:
+            _, notes = resuming.resume(client, client.ask(protocol.GetRun(self.id)), _as_overrides(set))
+        for note in notes:
+            log.warning("note: %s", note)
 
     def metrics(self, *, follow: bool = False) -> Iterator[dict[str, float]]:
         """Yield a dict for each step so far, with `step` and each metric by name.
@@ -104,6 +116,10 @@ def _validated(place: str, kind: type[T], **fields: object) -> T:
         return msgspec.convert(plain, kind)
     except msgspec.ValidationError as error:
         raise BadInput(place, str(error), "Check the arguments.") from None
+
+
+def _as_overrides(values: Mapping[str, object] | None) -> list[str]:
+    return [f"{key}={_as_toml(key, value)}" for key, value in (values or {}).items()]
 
 
 def _as_toml(key: str, value: object) -> str:

@@ -25,7 +25,7 @@ from rlctl.text.redaction import RedactedStream
 
 QUIET_SECONDS = 3600
 """How long a job that nobody can interrupt may take."""
-_WARM_JOBS = ("check", "export", "serve")
+_WARM_JOBS = ("check", "layout", "export", "serve")
 """The jobs that start from the fork server. The others need no torch, or exist to test its import."""
 _POLL_SECONDS = 0.1
 _READ_BYTES = 2**20  # at least what a pipe holds

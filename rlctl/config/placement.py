@@ -1,7 +1,7 @@
 """Resolves a recipe's `auto` resources for the nodes that a cluster has."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rlctl.errors import BadInput
 from rlctl.system.resources import Demand, Slots
@@ -34,6 +34,15 @@ def place(recipe: "Recipe", nodes: Sequence[Slots]) -> tuple["Recipe", Demand]:
     if recipe.model.dtype == "auto":
         recipe.model.dtype = "float32" if on_cpu else "bfloat16"
     return recipe, Demand(Slots(resources.cpus, gpus, npus), resources.nodes, resources.devices_per_node)
+
+
+def forget_cores(table: dict[str, Any], changed_keys: Sequence[str]) -> None:
+    """Have a placed recipe's cores chosen again, if its devices are changed and its cores are not."""
+    changes_devices = any(
+        key.endswith((".devices_per_node", "resources.accelerator")) for key in changed_keys
+    )
+    if changes_devices and "resources.cpus" not in changed_keys:
+        table["resources"]["cpus"] = "auto"
 
 
 def _cores_per_device(least: Slots, nodes: Sequence[Slots]) -> int:

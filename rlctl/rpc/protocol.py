@@ -221,6 +221,16 @@ class EditRun(RunRequest[reports.Run], frozen=True, tag="Change"):
     at: Annotated[int, Meta(ge=1, le=2**31)] | None = None
 
 
+class ResumeWithLayout(RunRequest[tuple[reports.Run, list[str]]], frozen=True):
+    """Resume a run, or keep it queued, with overrides of which some are layout keys and the rest live edits.
+
+    The answer is the run, and the notes that the check of the new layout adds.
+    """
+
+    overrides: Annotated[list[str], Meta(min_length=1, max_length=64)]
+    wait_for_nodes: bool = False
+
+
 class ReplaceCode(RunRequest[str], frozen=True, tag="Mend"):
     """Replace the user's code in a run that is not active. The answer is the code's hash."""
 
@@ -282,6 +292,7 @@ AnyRequest = (
     | GetRun | GetDiskUse | GetMetrics | GetSamples | GetEvents
     | GetNewSteps | GetCurves | FindSamples | ReadSample | FindTasks | FindLogs
     | Submit | SubmitRecipes | Fork | Steer | EditRun | ReplaceCode | Pin | Remove | Prune
+    | ResumeWithLayout
     | ListNodes | Drain | ListKeys | AddKey | RemoveKey | Stop
 )  # fmt: skip
 

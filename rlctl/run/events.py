@@ -6,6 +6,7 @@ from typing import Any, Literal, get_args
 
 from msgspec import Struct, field
 
+from rlctl.config.layout_keys import is_layout_key
 from rlctl.text.display import plain
 
 State = Literal["queued", "starting", "running", "paused", "succeeded", "failed", "cancelled"]
@@ -210,7 +211,11 @@ class Edit(_Event, frozen=True):
     values: dict[str, Any]
     by: str
     number: int = 0
-    """The edit's position among the requested edits, or 0 if the driver made the edit itself."""
+    """The edit's position among the requested edits, or 0 after an OOM and for a change of layout."""
+
+    @property
+    def changes_layout(self) -> bool:
+        return any(map(is_layout_key, self.values))
 
     def describe(self) -> str:
         changes = ", ".join(f"{key} = {json.dumps(value)}" for key, value in self.values.items())

@@ -37,6 +37,8 @@ class RunFolder:
     """A copy of each version of rlctl that an attempt has run."""
     start = _Entry("start")
     """The run's starting weights, if they come from another run or from a peft adapter."""
+    layout_trial = _Entry("layout-trial")
+    """A run folder in which a new layout is checked, before its plan replaces the run's."""
     metric_names = _Entry("metric-names.json")
     """The name of each metric that the run has recorded, with its first step."""
     lock = _Entry("driver.lock")

@@ -125,6 +125,14 @@ class Serving(msgspec.Struct, frozen=True):
     """They are applied in order, and `RunFolder.served_checkpoint` has their files."""
 
 
+class LayoutChange(msgspec.Struct, frozen=True):
+    """The layout keys that `rlctl resume --set` has changed, with their new and their previous values."""
+
+    values: dict[str, Any]
+    previous: dict[str, Any]
+    by: str
+
+
 class DroppedRows(msgspec.Struct, frozen=True):
     """Rows that were left out for one reason."""
 
@@ -215,6 +223,8 @@ class Plan(Inputs, frozen=True, kw_only=True, dict=True):
     """The size of the tokenizer's vocabulary. A model's lm_head may be padded beyond it."""
     serving: Serving | None = None
     """If this is set, the run serves its model, and neither trains nor evaluates it."""
+    layout_changes: list[LayoutChange] = []
+    """The changes of layout, oldest first. The recipe and `demand` are those after the newest."""
     notes: list[str]
     versions: dict[str, str]
     recipe_table: dict[str, Any] = msgspec.field(name="recipe")
@@ -222,7 +232,7 @@ class Plan(Inputs, frozen=True, kw_only=True, dict=True):
 
     @cached_property
     def recipe(self) -> "Recipe":
-        """The recipe as it was submitted, without live edits."""
+        """The recipe as it was submitted, in its newest layout, and without live edits."""
         from rlctl.config.recipe import Recipe  # `rlctl ls` imports this module, and pydantic is slow to load
 
         try:

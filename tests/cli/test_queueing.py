@@ -35,6 +35,7 @@ def test_a_raised_priority_preempts_by_checkpoint_and_edits_and_more_steps_are_t
         ([], "set", [f"rlctl set {low}"]),
     ]:
         rlctl.refuses("set", low, *values, at=place, naming=naming)
+    rlctl.refuses("resume", low, "--set=resources.cpus=2", at=low, naming=["running", f"rlctl pause {low}"])
     assert rlctl.json("set", low, "lr=0.002")["pending_edits"][0]["values"] == {"train.lr": 0.002}
     rlctl("set", low, "train.lr=0.003", "--at=3")
     rlctl("pin", f"{low}@2")

@@ -1,12 +1,14 @@
-"""A LoRA run through the daemon: on two ranks, forked onto one, exported, and as the start of another."""
+"""A LoRA run through the daemon: on two ranks, then on one, exported, and as the start of another."""
 
 from pathlib import Path
 
 import peft
 
+import rlctl as package
 from tests.support import local
 from tests.support.models import load_plain
 from tests.support.recipes import write_recipe
+from tests.support.records import STAY_QUEUED
 from tests.support.reference import distance
 
 
@@ -18,7 +20,11 @@ def test_an_adapter_goes_from_two_ranks_to_one_to_peft_and_into_another_run(rlct
     recipe = write_recipe(tmp_path, model, lora={"rank": 4}, train=train, checkpoint={"every_steps": 1})
     rlctl("wait", run := rlctl.queue(recipe, "resources.devices_per_node=2"))
     rlctl.refuses("fork", f"{run}@1", "--set=lora.rank=8", at="--set lora")
-    fork = rlctl("fork", f"{run}@1", "--set=resources.devices_per_node=1", "--follow").stdout.strip()
+    fork = rlctl("fork", f"{run}@1", *STAY_QUEUED).stdout.strip()
+    with rlctl.shell():
+        package.Run(fork).resume(set={"resources.devices_per_node": 1})
+    (change,) = rlctl.json("wait", fork)["edits"]
+    assert (change["step"], change["values"]["resources.devices_per_node"]) == (2, 1)
     assert len([*Path(rlctl.show(fork)["dir"]).glob("checkpoints/step-000002/weights-*")]) == 1
     assert (
         distance(weights(fork, 2), weights(run, 2)) < 1e-4 < 1e-2 < distance(weights(run, 1), weights(run, 2))

@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from rlctl.config.schema.guard import BUILT_IN
+from rlctl.run.checkpoints import CheckpointFolder
 from tests.support import local
 from tests.support.cli import until, without_timings
 from tests.support.recipes import write_recipe
@@ -17,9 +18,9 @@ from tests.support.shared_gpu import ACCELERATOR, daemon_on_one_gpu
 
 pytestmark = [pytest.mark.daemon, *([pytest.mark.gpu] if ACCELERATOR == "gpu" else [])]
 
-ROUNDING = 0.02 if ACCELERATOR == "gpu" else 1e-4
-"""On a GPU, each micro-batch's gradient is rounded to bfloat16. A missing rank would give about 0.7."""
-TWO_RANKS = "resources.devices_per_node=2"
+ROUNDING = 1e-5
+"""Only the order of the float32 sums differs, since every layout has the same micro-batches."""
+TWO_RANKS, THREE_RANKS = "resources.devices_per_node=2", "resources.devices_per_node=3"
 STEPS = 4
 
 
@@ -29,13 +30,14 @@ def cluster(tmp_path_factory):
         yield cli
 
 
-def recipe_in(folder, model, train=None, **tables):
-    """The ranks get different numbers of micro-batches, and each step changes the weights visibly."""
+def recipe_in(folder, model, train=None, rollout=None, **tables):
+    """Each of 15 completions is a micro-batch, so two ranks get different numbers of micro-batches."""
     return write_recipe(
         folder,
         model,
         resources={"accelerator": ACCELERATOR},
-        train=GRADIENT_IN_CHECKPOINT | {"steps": STEPS, "micro_batch_tokens": 60} | (train or {}),
+        train=GRADIENT_IN_CHECKPOINT | {"steps": STEPS, "micro_batch_tokens": 1} | (train or {}),
+        rollout={"samples_per_prompt": 5, "true_on_policy": True} | (rollout or {}),
         checkpoint={"every_steps": 1, "keep": STEPS},
         guard=[{"name": name, "action": "off"} for name in BUILT_IN],
         **tables,
@@ -80,26 +82,29 @@ def assert_same_run(cluster, run, other):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "ranks", "settings"),
+    ("architecture", "settings", "layout"),
     [
-        ("qwen3", 3, ["algorithm.kl_coef=0.5", "train.gradient_checkpointing=true"]),
-        ("qwen3", 2, ["lora.rank=4", 'train.offload=["parameters", "optimizer", "activations"]']),
-        ("qwen3_5_moe", 2, []),
+        ("qwen3", ["algorithm.kl_coef=0.5", "train.gradient_checkpointing=true"], [THREE_RANKS]),
+        ("qwen3", ["lora.rank=4", 'train.offload=["parameters", "optimizer", "activations"]'], [TWO_RANKS]),
+        ("qwen3_5_moe", [], [TWO_RANKS]),
+        ("qwen3", [], [TWO_RANKS, "rollout.pipeline_parallel=2"]),
+        ("qwen3_5_moe", [], [TWO_RANKS, "rollout.expert_parallel=2"]),
+        ("qwen3_moe", [], [TWO_RANKS, "rollout.devices_per_node=2", "rollout.expert_parallel=2"]),
     ],
-    ids=["full", "offloaded-lora", "hybrid-moe"],
+    ids=["full", "offloaded-lora", "hybrid-moe", "split-layers", "split-experts", "split-pool"],
 )
 def test_fsdp_has_one_ranks_gradient_and_refreshes_its_samplers(
-    architecture, ranks, settings, cluster, model_of, tmp_path
+    architecture, settings, layout, cluster, model_of, tmp_path
 ):
-    recipe = recipe_in(tmp_path, model_of(architecture), rollout={"true_on_policy": True})
-    run = finish(cluster, cluster.queue(recipe, *settings, f"resources.devices_per_node={ranks}"))
+    recipe = recipe_in(tmp_path, model_of(architecture))
+    run = finish(cluster, cluster.queue(recipe, *settings, *layout))
     assert column(cluster, run, "logprob_gap/max") == [0] * STEPS
     assert distance(tensors(cluster, run, 1), tensors(cluster, run, STEPS)) > 1e-3
     assert_first_step_is_one_ranks(cluster, run, local.run(recipe, *settings, "train.steps=1"))
 
 
 def test_a_sampler_pool_gives_the_bits_of_colocated_samplers(cluster, model, tmp_path):
-    recipe = recipe_in(tmp_path, model, rollout={"true_on_policy": True, "bucket_mib": 1})
+    recipe = recipe_in(tmp_path, model, rollout={"bucket_mib": 1})
     run = finish(cluster, cluster.queue(recipe, TWO_RANKS, "rollout.devices_per_node=1"))
     assert column(cluster, run, "logprob_gap/max") == [0] * STEPS
     colocated = finish(cluster, cluster.queue(recipe, TWO_RANKS))
@@ -107,7 +112,7 @@ def test_a_sampler_pool_gives_the_bits_of_colocated_samplers(cluster, model, tmp
 
 
 def test_an_asynchronous_sampler_pool_runs_ahead_and_gets_new_weights(cluster, model, tmp_path):
-    rollout = {"true_on_policy": True, "devices_per_node": 1, "max_staleness_steps": 1}
+    rollout = {"devices_per_node": 1, "max_staleness_steps": 1}
     run = finish(cluster, cluster.queue(recipe_in(tmp_path, model, rollout=rollout), TWO_RANKS))
     staleness = column(cluster, run, "staleness/max")
     assert (len(staleness), staleness[0], max(staleness)) == (STEPS, 0, 1)
@@ -143,8 +148,8 @@ def loss(logprobs, advantages):
 
 def held_recipe(folder, model):
     (folder / "plugin.py").write_text(HELD_LOSS.format(folder=str(folder), steps=STEPS))
-    tables = {"plugin": {"path": "plugin.py", "loss": "loss"}, "rollout": {"true_on_policy": True}}
-    return recipe_in(folder, model, train={"micro_batch_tokens": 4096}, **tables)
+    plugin = {"path": "plugin.py", "loss": "loss"}
+    return recipe_in(folder, model, train={"micro_batch_tokens": 4096}, plugin=plugin)
 
 
 def kill_rank_1_inside_a_collective(cluster, run, folder):
@@ -169,3 +174,26 @@ def assert_resumes_bit_for_bit(cluster, folder, recipe, *settings):
 
 def test_a_rank_that_is_killed_inside_a_collective_changes_no_bit(cluster, model, tmp_path):
     assert_resumes_bit_for_bit(cluster, tmp_path, held_recipe(tmp_path, model), TWO_RANKS)
+
+
+def test_context_and_expert_parallel_ranks_resume_bit_for_bit(cluster, model_of, tmp_path):
+    layout = "resources.devices_per_node=4", "train.context_parallel=2", "train.expert_parallel=2"
+    assert_resumes_bit_for_bit(cluster, tmp_path, held_recipe(tmp_path, model_of("qwen3_5_moe")), *layout)
+
+
+def test_a_run_resumes_on_other_numbers_of_ranks(cluster, model, tmp_path):
+    recipe = recipe_in(tmp_path, model, train={"eps": 1e-3})
+    run = finish(cluster, cluster.queue(recipe, TWO_RANKS, "train.steps=1"))
+    for steps, ranks in ((2, 3), (3, 1)):
+        layout = f"--set=resources.devices_per_node={ranks}", f"--set=resources.cpus={ranks}"
+        cluster("resume", run, *layout, f"--steps={steps}")
+        cluster("wait", run)
+    checkpoints = CheckpointFolder(Path(cluster.show(run)["dir"], "checkpoints"))
+    assert [len([*checkpoints.path(step).glob("weights-*")]) for step in (1, 2, 3)] == [2, 3, 1]
+    assert column(cluster, run, "logprob_gap/max") == [0, 0, 0]
+
+    alone = local.run(recipe, "train.steps=3")
+    for kind in ("weight", "exp_avg_sq"):  # the second moment has the gradients of all three steps
+        error = distance(tensors(cluster, run, 3, kind), alone.tensors(3, kind))
+        print(f"{kind} differs from one rank's by {error:.2g}")
+        assert error < 1e-3

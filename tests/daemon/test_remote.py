@@ -131,6 +131,7 @@ def test_every_request_that_changes_something_is_refused_to_a_viewer(people):
         *(
             protocol.Steer("", "cancel"),
             protocol.EditRun("", ["lr=1"]),
+            protocol.ResumeWithLayout("", ["resources.nodes=2"]),
             protocol.ReplaceCode("", {}),
             protocol.Pin("", ""),
         ),
@@ -211,11 +212,12 @@ def test_a_remote_run_has_its_code_an_owner_and_hooks_and_keeps_its_secrets(
     too_many = "--set=resources.devices_per_node=2"
     owner.refuses("submit", recipe, too_many, at="resources", naming=[2, 1, "cap"], env=secrets)
     run = owner.submit(recipe, env=secrets)
-    for command in (["pause"], ["cancel"], ["set", "lr=0"], ["rm"], ["prune"], ["pin"]):
+    for command in (["pause"], ["cancel"], ["set", "lr=0"], ["rm"], ["prune"], ["pin"], ["resume", too_many]):
         people["two"].refuses(command[0], run, *command[1:], at=run, naming=["one", "owner"], status=3)
     people["guest"].refuses("cancel", run, at="access", naming=["viewer"], status=3)
     shown = people["guest"].json("wait", run, status=1)
     assert (shown["owner"], shown["state"], shown["checkpoints"]) == ("one", "failed", [1])
+    people["boss"].refuses("resume", run, too_many, at="resources", naming=["one", 2, 1, "cap"])
     assert "notify" not in shown["recipe"] and "notify" in owner.json("show", run)["recipe"]
     assert "Smooth" in people["guest"].in_terminal("tui", run, until_shown="Smooth", then_type="q")
 
