@@ -35,6 +35,16 @@ from rlctl.system.resources import Slots
 RANKS, LONG, SHORT = 4, 65_536, 64
 _CONTEXT, _EXPERTS = f"train.context_parallel={RANKS}", f"train.expert_parallel={RANKS}"
 _MOE = models.QWEN3_30B_A3B | {"num_hidden_layers": 4}
+# The ranks take turns on the GPU, and each moves only what fits NCCL's buffers in a turn.
+_SHARED_GPU = {
+    "NCCL_SOCKET_IFNAME": "lo",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_IB_DISABLE": "1",
+    "NCCL_BUFFSIZE": str(2**26),
+    "NCCL_P2P_NET_CHUNKSIZE": str(2**23),
+    "NCCL_SOCKET_NTHREADS": "2",
+    "NCCL_NSOCKS_PERTHREAD": "1",
+}
 _RECIPE = """
     model.path = "model"
     algorithm.type = "sft"
@@ -62,9 +72,7 @@ def _sequence(tokens: int, vocabulary: int) -> Trajectory:
 
 
 def _rank(rank: int, plan: Plan, rendezvous: Path, tokens: int, results: Any) -> None:
-    os.environ.update(
-        NCCL_HOSTID=f"rank-{rank}", NCCL_IB_DISABLE="1", NCCL_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo"
-    )
+    os.environ.update(_SHARED_GPU, NCCL_HOSTID=f"rank-{rank}")
     random_weights.patch(files)
     worker = TrainWorker(plan, rank, rendezvous)
     worker.load_models(worker.tune())
@@ -80,6 +88,7 @@ def _rank(rank: int, plan: Plan, rendezvous: Path, tokens: int, results: Any) ->
             torch.cuda.reset_peak_memory_stats()
             yield micro_batch
             peaks.append(torch.cuda.max_memory_allocated())
+            print(f"rank {rank}: {before[-1]:,} bytes before, {peaks[-1]:,} at the peak", file=sys.stderr)
 
     trainer._micro_batches = measured  # type: ignore[method-assign]
     sequences = [_sequence(length, plan.model.shape.vocabulary) for length in (SHORT - 1, tokens)]
@@ -143,6 +152,8 @@ CASES = {
 }
 
 if __name__ == "__main__":
-    torch.multiprocessing.set_forkserver_preload(["benchmarks.layouts"])
+    torch.multiprocessing.set_forkserver_preload(
+        ["benchmarks.models", "rlctl.engine.jobs.check", TrainWorker.__module__, "torch.distributed.fsdp"]
+    )
     for case in sys.argv[1:] or CASES:
         CASES[case]()
