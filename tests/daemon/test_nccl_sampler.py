@@ -1,7 +1,9 @@
 """Split samplers and teachers over NCCL, through the daemon and Ray, on one GPU that their ranks share."""
 
+import json
 import os
 import signal
+import urllib.request
 
 import pytest
 
@@ -21,6 +23,7 @@ from tests.daemon.test_nccl import (
 from tests.support import local
 from tests.support.cli import GATED_REWARD, Gate, pid_of
 from tests.support.reference import distance
+from tests.support.shared_gpu import ACCELERATOR
 
 KEYS = ["pipeline_parallel", "expert_parallel"]
 
@@ -55,3 +58,24 @@ def test_a_split_teacher_gives_two_ranks_one_ranks_gradient(key, cluster, model,
     split = "teacher.0.devices_per_node=2", f"teacher.0.{key}=2"
     run = finish(cluster, cluster.queue(recipe, TWO_RANKS, *split))
     assert_first_step_is_one_ranks(cluster, run, local.run(recipe, "train.steps=1"))
+
+
+def served_answers(cluster, *arguments):  # noqa: F811
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with cluster.start("serve", *arguments, "--json") as process:
+        try:
+            endpoint = json.loads(process.stdout.readline() or pytest.fail(process.stderr.read()))
+            headers = {"Authorization": f"Bearer {endpoint['api_key']}", "Content-Type": "application/json"}
+            request = urllib.request.Request(f"{endpoint['base_url']}/chat/completions", headers=headers)
+            body = {"model": "any", "messages": [{"role": "user", "content": "3 and"}], "max_tokens": 16}
+            replies = (direct.open(request, json.dumps(body | {"seed": seed}).encode()) for seed in range(4))
+            return [json.load(reply)["choices"][0]["message"]["content"] for reply in replies]
+        finally:
+            process.kill()
+
+
+def test_a_replica_with_both_splits_serves_the_answers_of_one_rank(cluster, model_of):  # noqa: F811
+    split = [f"--set=rollout.{key}=2" for key in KEYS] + ["--set=resources.devices_per_node=4"]
+    arguments = model_of("qwen3_moe"), f"--set=resources.accelerator={ACCELERATOR}", "--set=resources.cpus=4"
+    answers = served_answers(cluster, *arguments, *split)
+    assert answers == served_answers(cluster, *arguments) and len(set(answers)) == 4

@@ -26,6 +26,7 @@ _here = {}
 
 def _open(plan, role, rank, rendezvous):
     _here.clear()
+    gc.collect()  # NCCL waits for the CUDA graphs that have captured its collectives
     if dist.is_initialized():
         dist.destroy_process_group()
     if plan.recipe.resources.accelerator == "gpu":  # NCCL takes the ranks on one GPU for separate hosts
