@@ -39,6 +39,9 @@ def recipe_in(folder, model, train=None, rollout=None, **tables):
         train=GRADIENT_IN_CHECKPOINT | {"steps": STEPS, "micro_batch_tokens": 1} | (train or {}),
         rollout={"samples_per_prompt": 5, "true_on_policy": True} | (rollout or {}),
         checkpoint={"every_steps": 1, "keep": STEPS},
+        recovery={
+            "hang_minutes": 1.5
+        },  # ranks that wait for each other in vain leave their stacks in the log
         guard=[{"name": name, "action": "off"} for name in BUILT_IN],
         **tables,
     )
