@@ -72,6 +72,8 @@ class Intake:
         return await self._once(caller, [request.id], lambda: self._fork(caller, request))
 
     async def _submit_recipes(self, caller: Caller, request: protocol.SubmitRecipes) -> list[Plan]:
+        if not request.dry:
+            self._access.require_priority(caller, request.queueing.priority)
         recipes = [recipe_file.validate(table, "recipe") for table in request.recipes.values()]
         paths = {recipe.model.path for recipe in recipes if recipe.model.path.startswith("run:")}
         sources = {path: await self.find_source(path, later=bool(request.queueing.after)) for path in paths}
@@ -84,6 +86,7 @@ class Intake:
         return plans
 
     async def _fork(self, caller: Caller, request: protocol.Fork) -> list[Plan]:
+        self._access.require_priority(caller, request.queueing.priority)
         parent = self._queries.run(request.run)
         origin = RunFolder(Path(parent.dir))
         history = lineage.checkpoint_history(self._store.db, parent.id)
@@ -177,6 +180,9 @@ class Intake:
                 await call(Path(plan.source.dir), partial(lineage.register_dependency, folder, plan.source))
                 parents[folder].append(plan.source.run)
         self._access.confirm(caller)
+        self._access.require_priority(
+            caller, queueing.priority
+        )  # the limit may have changed during the check
         with self._store.db.atomic():
             for folder in folders:
                 self._require_not_removed([*parents[folder], fork[0]] if fork else parents[folder])

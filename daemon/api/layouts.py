@@ -90,7 +90,7 @@ class Layouts:
         if run.state != before.state:
             raise BadInput(run.id, f"the run was {run.state} during the check", "Repeat the command.")
         if live:
-            run = await self._steering.edit(run, protocol.EditRun(run.id, live), by)
+            run = await self._steering.edit(run, protocol.EditRun(run.id, live), caller)
         remark = "" if run.active else await self._steering.require_resumable(run)
         folder = RunFolder(Path(run.dir))
 
@@ -103,8 +103,10 @@ class Layouts:
             self._store.add_event(run.id, UserAction(by, "set", " ".join(layout)))
             if run.active:  # a queued run keeps its place, and a new layout need not wait for a backoff
                 self._store.update(run.id, failures=0, not_before=0)
+                if lowered := self._steering.limit_priority(run, caller):
+                    self._store.add_event(run.id, UserAction(by, "resume", lowered))
             else:
-                self._steering.requeue(run, by, remark)
+                self._steering.requeue(run, caller, remark)
 
         await folders.change(folder.root, replace_plan, lambda _: self._store.write(record))
 

@@ -48,7 +48,7 @@ class Service:
         self.supervisor = Supervisor(store, queries, self._nodes, self.access, draining=draining)
         self.trackers = TrackerSupervisor(store, queries, home)
         self._intake = Intake(store, queries, self._nodes, self.access, Path(settings.runs or home.runs))
-        self._steering = Steering(store, queries, self.supervisor)
+        self._steering = Steering(store, queries, self.supervisor, self.access)
         self._layouts = Layouts(store, queries, self.access, self._intake, self._steering, self.supervisor)
         self._disk = Disk(store, queries, self.trackers, self.supervisor)
         self.stopping: asyncio.Future[protocol.Stop] = asyncio.get_running_loop().create_future()
@@ -127,7 +127,7 @@ class Service:
             # Existing runs
             case protocol.Steer(name, "resume"):
                 async with self._locked_run(caller, name) as run:
-                    return await self._steering.resume(run, caller.name)
+                    return await self._steering.resume(run, caller)
             case protocol.Steer(name, action):  # pausing and cancelling must not wait for the lock
                 return self._steering.halt(self._owned_run(caller, name), action, caller.name)
             case protocol.ReplaceCode(name, code):  # this takes minutes, so it must not hold the lock
@@ -136,7 +136,7 @@ class Service:
                 return await self._layouts.resume(caller, self._owned_run(caller, name), request)
             case protocol.EditRun(name):
                 async with self._locked_run(caller, name) as run:
-                    return await self._steering.edit(run, request, caller.name)
+                    return await self._steering.edit(run, request, caller)
             case protocol.Pin(name):
                 async with self._locked_run(caller, name) as run:
                     return await self._steering.pin(run, request, caller.name)
@@ -150,6 +150,8 @@ class Service:
                 return self.access.members()
             case protocol.AddKey(member):
                 return self._add_key(member)
+            case protocol.LimitKey():
+                self.store.write(lambda: self.access.limit(request))
             case protocol.RemoveKey(name):
                 self.store.write(lambda: self.access.remove(name))
             case protocol.Drain(node, undo):

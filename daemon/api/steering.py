@@ -14,6 +14,7 @@ from rlctl.config.load import recipe_file
 from rlctl.config.recipe import LIVE_KEYS
 from rlctl.daemon.files import folders
 from rlctl.daemon.scheduling.supervisor import Supervisor
+from rlctl.daemon.store.access import Access, Caller
 from rlctl.daemon.store.lineage import checkpoint_history
 from rlctl.daemon.store.queries import Queries
 from rlctl.daemon.store.transitions import RequestedAction
@@ -35,16 +36,18 @@ _SHORT_NAMES = {key.partition(".")[2]: key for key in LIVE_KEYS if not key.endsw
 
 
 class Steering:
-    def __init__(self, store: Store, queries: Queries, supervisor: Supervisor) -> None:
+    def __init__(self, store: Store, queries: Queries, supervisor: Supervisor, access: Access) -> None:
         self._store = store
         self._queries = queries
         self._supervisor = supervisor
+        self._access = access
 
-    async def resume(self, run: Run, by: str) -> Run:
+    async def resume(self, run: Run, caller: Caller) -> Run:
         self._require_inactive(run)
+        self._access.require_devices(run.owner, run.demand)
         remark = await self.require_resumable(run)
         self._require_inactive(run)  # a check of new code or of a new layout may have begun meanwhile
-        self._store.write(lambda: self.requeue(run, by, remark))
+        self._store.write(lambda: self.requeue(run, caller, remark))
         return self._queries.run(run.id)
 
     async def require_resumable(self, run: Run) -> str:
@@ -57,9 +60,18 @@ class Steering:
             return f"step {run.step} was not saved in full, so the run starts again from step {step + 1}"
         return ""
 
-    def requeue(self, run: Run, by: str, remark: str) -> None:
-        self._store.add_event(run.id, UserAction(by, "resume", remark))
+    def requeue(self, run: Run, caller: Caller, remark: str) -> None:
+        remarks = filter(None, [remark, self.limit_priority(run, caller)])
+        self._store.add_event(run.id, UserAction(caller.name, "resume", "; ".join(remarks)))
         self._store.requeue(run.id)
+
+    def limit_priority(self, run: Run, caller: Caller) -> str:
+        """Lower a run's priority to the highest that the caller may give. Returns a remark if it did so."""
+        highest = self._access.max_priority(caller)
+        if run.priority <= highest:
+            return ""
+        self._store.update(run.id, priority=highest)
+        return f"the priority is lowered from {run.priority} to {highest}, the limit of {caller.name}'s key"
 
     def halt(self, run: Run, action: str, by: str) -> Run:
         """Pause or cancel a run."""
@@ -100,7 +112,7 @@ class Steering:
         finally:
             del self._supervisor.occupied[run.id]
 
-    async def edit(self, run: Run, request: protocol.EditRun, by: str) -> Run:
+    async def edit(self, run: Run, request: protocol.EditRun, caller: Caller) -> Run:
         """Change a run's priority, which takes effect at once, or request a live edit of its recipe."""
         texts = parse_overrides(request.overrides)
         first = run.step + (2 if run.state == "running" else 1)  # the current step has applied its edits
@@ -108,10 +120,12 @@ class Steering:
             fix = f"Give a step from {first} to {run.steps}. Set priority and train.steps without it."
             raise BadInput("--at", "the edit cannot be made at this step", fix)
         columns = {"priority": _priority(texts.pop("priority"))} if "priority" in texts else {}
+        if columns:
+            self._access.require_priority(caller, columns["priority"])
         detail = " ".join(request.overrides) + (f" at step {request.at}" if request.at else "")
 
         def record(changes: dict[str, int]) -> None:
-            self._store.add_event(run.id, UserAction(by, "set", detail))
+            self._store.add_event(run.id, UserAction(caller.name, "set", detail))
             self._store.update(run.id, **changes)
 
         if texts:
@@ -119,7 +133,7 @@ class Steering:
                 await self._resume_step(run)
             await folders.change(
                 Path(run.dir),
-                lambda: _request_edit(run, texts, request.at, by),
+                lambda: _request_edit(run, texts, request.at, caller.name),
                 lambda steps: self._store.write(lambda: record(columns | {"steps": steps})),
             )
         else:

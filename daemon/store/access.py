@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from typing import get_args
 
 import zmq
+from msgspec import UNSET
 from sqlite_utils import Database
 
 from rlctl.errors import BadInput, Refused
-from rlctl.rpc.protocol import AuthorizedKey
+from rlctl.rpc.protocol import MAX_PRIORITY, AuthorizedKey, LimitKey
 from rlctl.rpc.reports import Role, Run
 from rlctl.system.files import write_atomically
 from rlctl.system.paths import Home
@@ -73,8 +74,23 @@ class Access:
         if not caller.local and self.identify(caller.public) != caller:
             raise key_removed()
 
+    def max_priority(self, caller: Caller) -> int:
+        if caller.local:
+            return MAX_PRIORITY
+        row = self._db.execute("select max_priority from keys where public = ?", [caller.public]).fetchone()
+        if not row:
+            raise key_removed()
+        return int(row[0])
+
+    def require_priority(self, caller: Caller, priority: int) -> None:
+        highest = self.max_priority(caller)
+        if priority > highest:
+            cause = f"{priority} is above {highest}, the highest that {caller.name} may give"
+            raise Refused("priority", cause, f"Give {highest} or less, or ask an admin for a higher limit.")
+
     def device_caps(self) -> dict[str, int]:
-        query = "select name, max_devices from keys where max_devices not null"
+        query = """select name, max_devices from keys where max_devices not null
+            union select name, max_devices from removed_keys"""
         return dict(self._db.execute(query).fetchall())
 
     def require_devices(self, owner: str, demand: Demand) -> None:
@@ -88,13 +104,35 @@ class Access:
         return [AuthorizedKey(**row) for row in self._db.query("select * from keys order by name")]
 
     def add(self, member: AuthorizedKey) -> None:
+        max_priority = member.max_priority
+        if max_priority is None:
+            max_priority = MAX_PRIORITY if member.role == "admin" else 0
+        values = (member.name, member.role, member.public, member.max_devices, max_priority)
         try:
-            values = (member.name, member.role, member.public, member.max_devices)
-            self._db.execute("insert into keys values (?, ?, ?, ?)", values)
+            with self._db.atomic():
+                self._db.execute("insert into keys values (?, ?, ?, ?, ?)", values)
+                self._db.execute("delete from removed_keys where name = ?", [member.name])
         except sqlite3.IntegrityError:
             fix = "Remove it first. Its runs keep their owner."
             raise BadInput(member.name, "there is a key of this name already", fix) from None
 
+    def limit(self, request: LimitKey) -> None:
+        self._require_listed(request.name)
+        limits = {"max_devices": request.max_devices, "max_priority": request.max_priority}
+        with self._db.atomic():
+            for column, value in limits.items():
+                if value is not UNSET:
+                    self._db.execute(f"update keys set {column} = ? where name = ?", [value, request.name])
+
     def remove(self, name: str) -> None:
-        if not self._db.execute("delete from keys where name = ?", [name]).rowcount:
+        """Remove a key. Its device cap stays, or its owner's queued runs could now take every device."""
+        self._require_listed(name)
+        with self._db.atomic():
+            if name != self.local.name:  # the daemon's own user needs no key, and must not stay capped
+                capped = "select name, max_devices from keys where name = ? and max_devices not null"
+                self._db.execute(f"insert into removed_keys {capped}", [name])
+            self._db.execute("delete from keys where name = ?", [name])
+
+    def _require_listed(self, name: str) -> None:
+        if not self._db.execute("select 1 from keys where name = ?", [name]).fetchone():
             raise BadInput(name, "there is no key of this name", "`rlctl keys ls` lists them.")

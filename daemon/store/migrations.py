@@ -161,3 +161,11 @@ def add_backlog(db: Database) -> None:
     # Why a part of the run's journals is not recorded yet. Empty if nothing waits.
     db.execute("alter table runs add column backlog text not null default ''")
     db.execute("create index runs_with_backlog on runs (id) where backlog != ''")
+
+
+@migrations()
+def add_key_limits(db: Database) -> None:
+    db.execute("alter table keys add column max_priority integer not null default 0")
+    db.execute("update keys set max_priority = 1000 where role = 'admin'")
+    # The device cap of a removed key, which still holds for the runs that its owner left behind.
+    db.execute("create table removed_keys (name text primary key, max_devices integer not null)")

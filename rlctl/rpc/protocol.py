@@ -7,7 +7,7 @@ fetch what they need. A request's tag, by default its class name, is part of the
 
 from typing import Annotated, Any, ClassVar, Generic, Literal, TypeVar
 
-from msgspec import Meta, Raw, Struct
+from msgspec import UNSET, Meta, Raw, Struct, UnsetType
 
 from rlctl.config.load.sweeps import MAX_SWEEP
 from rlctl.config.schema.task_types import TaskType
@@ -25,7 +25,9 @@ HEARTBEAT_SECONDS = 1.0
 T = TypeVar("T")
 Natural = Annotated[int, Meta(ge=0, le=2**62)]
 PageSize = Annotated[int, Meta(ge=1, le=10_000)]
-Priority = Annotated[int, Meta(ge=-1000, le=1000)]
+MAX_PRIORITY = 1000
+Priority = Annotated[int, Meta(ge=-MAX_PRIORITY, le=MAX_PRIORITY)]
+DeviceCap = Annotated[int, Meta(ge=0, le=2**31)] | None
 NewId = Annotated[str, Meta(pattern=r"\A[a-f][0-9a-f]{7}\Z")]
 """The client chooses a new run's id, so that a repeated request creates no second run."""
 
@@ -42,7 +44,9 @@ class AuthorizedKey(Struct, frozen=True, forbid_unknown_fields=True):
     name: Annotated[str, Meta(pattern=r"\A\w[\w.@+-]{0,63}\Z")]
     role: Role
     public: Z85
-    max_devices: Annotated[int, Meta(ge=0, le=2**31)] | None = None
+    max_devices: DeviceCap = None
+    max_priority: Priority | None = None
+    """In a new key, None stands for the role's default: any priority for an admin, and otherwise 0."""
 
 
 class Request(Struct, Generic[T], frozen=True, tag_field="request", tag=True, forbid_unknown_fields=True):
@@ -276,6 +280,15 @@ class AddKey(Request[reports.Listener], frozen=True):
     member: AuthorizedKey
 
 
+class LimitKey(Request[None], frozen=True):
+    """Change those of a key's limits that are set."""
+
+    needs = "admin"
+    name: str
+    max_devices: DeviceCap | UnsetType = UNSET
+    max_priority: Priority | UnsetType = UNSET
+
+
 class RemoveKey(Request[None], frozen=True):
     needs = "admin"
     name: str
@@ -293,7 +306,7 @@ AnyRequest = (
     | GetNewSteps | GetCurves | FindSamples | ReadSample | FindTasks | FindLogs
     | Submit | SubmitRecipes | Fork | Steer | EditRun | ReplaceCode | Pin | Remove | Prune
     | ResumeWithLayout
-    | ListNodes | Drain | ListKeys | AddKey | RemoveKey | Stop
+    | ListNodes | Drain | ListKeys | AddKey | LimitKey | RemoveKey | Stop
 )  # fmt: skip
 
 

@@ -4,6 +4,7 @@ import http.server
 import json
 import sys
 import threading
+from contextlib import closing
 from pathlib import Path
 
 import msgspec
@@ -12,10 +13,13 @@ import zmq
 
 from rlctl.client.connection import Client
 from rlctl.config.load import recipe_file
+from rlctl.daemon.store.writer import Store, open_database
 from rlctl.errors import Refused, Unreachable
 from rlctl.rpc import protocol
 from rlctl.rpc.keys import Key
 from rlctl.run import code
+from rlctl.run.folder import RunFolder
+from rlctl.system.resources import Demand, Slots
 from tests.support.cli import Cli, free_port, running_daemon, until
 from tests.support.recipes import write_recipe
 from tests.support.refusals import assert_names, refused
@@ -141,6 +145,7 @@ def test_every_request_that_changes_something_is_refused_to_a_viewer(people):
             protocol.Drain(""),
             protocol.ListKeys(),
             protocol.RemoveKey("boss"),
+            protocol.LimitKey("guest"),
         ),
         *(protocol.AddKey(protocol.AuthorizedKey("x", "admin", "0" * 40)), protocol.Stop()),
     ]
@@ -172,6 +177,49 @@ def test_keys_are_an_admins_and_one_that_is_removed_stops_at_once(host, people, 
         people["boss"]("keys", "rm", "brief")
         with refused("access", "key", kind=Refused):
             client.ask(protocol.GetStatus())
+
+
+def test_a_keys_limits_hold_on_every_path_and_its_cap_outlasts_it(host, people, model, plan, tmp_path):
+    host("keys", "add", "limited", "--role=user", "--max-devices=4", f"--file={tmp_path / 'key'}")
+    user, run = Cli(tmp_path), "d0000001"
+    user.environment["RLCTL_KEY"] = str(tmp_path / "key")
+    (folder := RunFolder(host.home.runs / run)).root.mkdir(parents=True)
+    folder.plan.write_bytes(msgspec.json.encode(plan))
+    with closing(open_database(host.home.database)) as database, database.atomic():
+        never_starts = msgspec.structs.replace(plan, demand=Demand(Slots(1, gpus=4)))
+        Store(database).add_run(folder.root, never_starts, "limited")
+
+    recipe = write_recipe(tmp_path, model)
+    for command in (
+        ["submit", recipe, "--priority=1"],
+        ["submit", recipe, "--priority=1", "--sweep=seed=1,2"],
+        ["set", run, "priority=1"],
+    ):
+        user.refuses(*command, at="priority", naming=[1, 0, "limited"], status=3)
+    with Client(key_of(user)) as client, refused("priority", 1, 0, kind=Refused):
+        client.ask(protocol.Fork("d0000002", run, "", [], "", {}, {}, protocol.Queueing(priority=1)))
+    user.refuses("keys", "set", "limited", "--max-priority=5", at="access", naming=["admin"], status=3)
+    host("keys", "set", "limited", "--max-priority=5")
+    user("set", run, "priority=5")
+    people["boss"]("set", run, "priority=900")
+    for resumer, priority in ((people["boss"], 900), (user, 5)):
+        user("pause", run)
+        resumer("resume", run)
+        assert host.show(run)["priority"] == priority
+
+    user("pause", run)
+    host("keys", "set", "limited", "--max-devices=3")
+    user.refuses("resume", run, at="resources", naming=[4, 3])
+    host("keys", "set", "limited", "--max-devices=unlimited")
+    user("resume", run)
+    host.refuses("keys", "set", "limited", "--max-devices=-1", at="--max-devices")
+    host.refuses("keys", "set", "nobody", "--max-devices=1", at="nobody")
+
+    host("keys", "set", "limited", "--max-devices=2")
+    assert run in host("keys", "rm", "limited").stderr
+    assert_names(host.show(run)["reason"], "limited", 4, 2)
+    host("keys", "add", "limited", "--role=user", f"--file={tmp_path / 'new key'}")
+    assert_names(host.show(run)["reason"], "join")
 
 
 def test_a_remote_run_has_its_code_an_owner_and_hooks_and_keeps_its_secrets(

@@ -8,6 +8,7 @@ import msgspec
 import pytest
 from sqlite_utils import Database
 
+from rlctl.daemon.store.access import Access
 from rlctl.daemon.store.ingest import Ingester
 from rlctl.daemon.store.migrations import migrations
 from rlctl.daemon.store.queries import Queries
@@ -17,6 +18,7 @@ from rlctl.errors import RlctlError
 from rlctl.rpc import protocol
 from rlctl.run import events, journal
 from rlctl.system.daemon_settings import Settings
+from rlctl.system.paths import Home
 from rlctl.text.display import to_json
 from tests.support.refusals import assert_names, refused
 
@@ -170,3 +172,13 @@ def test_samples_and_logs_go_by_age_and_by_size_oldest_first_and_metrics_stay(da
     assert left() == ([], 0)
     assert queries.stored_bytes(["abc"])[0][2] == 0
     assert len(queries.metrics(protocol.GetMetrics("abc"))) == 5
+
+
+def test_an_existing_user_key_gets_the_default_priority_as_its_highest_and_an_admin_keeps_all(tmp_path):
+    old = Database(tmp_path / "db")
+    migrations.apply(old, stop_before="add_key_limits")
+    with old.atomic():
+        old.execute("insert into keys values ('a', 'admin', 'A', null), ('u', 'user', 'U', 8)")
+    old.close()
+    members = Access(open_database(tmp_path / "db"), Home(tmp_path)).members()
+    assert [(member.max_priority, member.max_devices) for member in members] == [(1000, None), (0, 8)]
