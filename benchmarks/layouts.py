@@ -1,7 +1,8 @@
 """A rank's peak memory under context and expert parallelism, against a single rank's.
 
 The ranks share one GPU and speak NCCL over loopback, so this says nothing about speed. Each case is one SFT
-step of two micro-batches, a short sequence and then the measured sequence, so that gradients exist already.
+step with a micro-batch for each of three sequences: a short one that allocates the gradients, a second short
+one, and the measured sequence.
 
 python -m benchmarks.layouts [CASE ...]
 """
@@ -59,6 +60,8 @@ class Measurement(NamedTuple):
     peak: float
     added: float
     """What the measured micro-batch adds to the memory that was allocated before it."""
+    added_by_short: float
+    """The same for a short sequence: the gathered weights and the buffers for their gradients."""
     loss: float
     grad_norm: float
 
@@ -88,13 +91,13 @@ def _rank(rank: int, plan: Plan, rendezvous: Path, tokens: int, results: Any) ->
             torch.cuda.reset_peak_memory_stats()
             yield micro_batch
             peaks.append(torch.cuda.max_memory_allocated())
-            print(f"rank {rank}: {before[-1]:,} bytes before, {peaks[-1]:,} at the peak", file=sys.stderr)
 
     trainer._micro_batches = measured  # type: ignore[method-assign]
-    sequences = [_sequence(length, plan.model.shape.vocabulary) for length in (SHORT - 1, tokens)]
+    sequences = [_sequence(length, plan.model.shape.vocabulary) for length in (SHORT - 2, SHORT - 1, tokens)]
     update = worker.train(sequences, SftLoss(), 0.0)
-    peak, added = torch.cuda.max_memory_allocated() / 2**30, (peaks[-1] - before[-1]) / 2**30
-    results.put(Measurement(peak, added, update.sums["loss"], update.grad_norm))
+    _, by_short, added = np.subtract(peaks, before) / 2**30
+    peak = torch.cuda.max_memory_allocated() / 2**30
+    results.put(Measurement(peak, added, by_short, update.sums["loss"], update.grad_norm))
     if torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()
 
@@ -117,12 +120,17 @@ def measure(architecture: Architecture, tokens: int, ranks: int, *layout: str) -
         return Measurement(*np.max([results.get() for _ in range(ranks)], 0))
 
 
+def _compare(one: float, many: float) -> str:
+    return f"{one:.2f} GiB on one rank, {many:.2f} on each of {RANKS} ({many / one:.1%})"
+
+
 def activations(title: str, architecture: Architecture, *layout: str) -> None:
     one, many = measure(architecture, LONG, 1), measure(architecture, LONG, RANKS, *layout)
+    alone, shared = (each.added - each.added_by_short for each in (one, many))
     print(
         f"{title}, {LONG:,} tokens, {' '.join(layout)}\n"
-        f"  activations: {one.added:.2f} GiB on one rank, {many.added:.2f} on each of {RANKS} "
-        f"({many.added / one.added:.1%})\n"
+        f"  activations: {_compare(alone, shared)}\n"
+        f"  with the weights' buffers: {_compare(one.added, many.added)}\n"
         f"  peak: {one.peak:.2f} and {many.peak:.2f} GiB; loss: {one.loss:.6f} and {many.loss:.6f}; "
         f"gradient norm: {one.grad_norm:.5f} and {many.grad_norm:.5f}",
         flush=True,
@@ -138,8 +146,7 @@ def experts() -> None:
 
     one, many = gib(1), gib(RANKS, _EXPERTS)
     print(
-        f"Four layers of Qwen3-30B-A3B, {_EXPERTS}\n"
-        f"  experts: {one:.2f} GiB on one rank, {many:.2f} on each of {RANKS} ({many / one:.1%})",
+        f"Four layers of Qwen3-30B-A3B, {_EXPERTS}\n  experts: {_compare(one, many)}",
         flush=True,
     )
 

@@ -48,7 +48,7 @@ class DriverContext:
     ) -> None:
         self._workers = workers
         self._scorers = recipe.scorers
-        self._context_ranks = recipe.train.context_parallel if recipe.algorithm.trains else 1
+        self._context_ranks = recipe.train.context_parallel
         self._router = router
         self._rewards = rewards
         self._reward_inputs = reward_inputs

@@ -1,6 +1,7 @@
 """Allocates a meta-device model: in full on one device, or sharded over the ranks by FSDP2."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -59,13 +60,10 @@ class Placement:
             return sharded
 
         dispatchers = spread_experts(model, meshes.experts) if meshes.experts else {}
-        for layer in reversed(model.decoder_layers()):
-            inner = (
-                [shard(dispatchers[layer].module, meshes.expert_parameters)] if layer in dispatchers else []
-            )
-            # The experts are gathered while the layer's mixer runs.
-            shard(layer, meshes.parameters).set_modules_to_forward_prefetch(inner)
+        experts = {layer: shard(each.module, meshes.expert_parameters) for layer, each in dispatchers.items()}
+        layers = [shard(layer, meshes.parameters) for layer in model.decoder_layers()]
         shard(model, meshes.parameters)
+        _prefetch_experts(layers, experts)
         fsdp.register_fsdp_forward_method(model, "probe_head")
         buffers = [
             (owner, *named) for owner in model.modules() for named in owner.named_buffers(recurse=False)
@@ -74,6 +72,15 @@ class Placement:
         for module, name, buffer in buffers:
             setattr(module, name, buffer.to(self.device))
         return model
+
+
+def _prefetch_experts(layers: list[Any], experts: dict[nn.Module, Any]) -> None:
+    """Gather a layer's experts ahead of their use. FSDP alone would gather them only when they are due."""
+    for layer, module in experts.items():
+        layer.set_modules_to_forward_prefetch([module])
+    for previous, layer in pairwise(layers):
+        if previous in experts:
+            layer.set_modules_to_backward_prefetch([previous, experts[previous]])
 
 
 class _ZeroGradients(torch.autograd.Function):

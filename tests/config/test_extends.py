@@ -76,6 +76,15 @@ def test_of_two_keys_that_exclude_each_other_the_newer_wins(load):
         load("train = { steps = 1, epochs = 2 }")
 
 
+def test_a_warm_up_in_steps_and_a_warm_up_as_a_ratio_replace_each_other(model, tmp_path):
+    for given, override, expected in (
+        ({"warmup_steps": 3}, "train.warmup_ratio=0.5", (0, 0.5)),
+        ({"warmup_ratio": 0.5}, "train.warmup_steps=3", (3, 0.0)),
+    ):
+        train = recipe_file.load(str(write_recipe(tmp_path, model, train=given)), [override]).train
+        assert (train.warmup_steps, train.warmup_ratio) == expected
+
+
 def test_another_model_inherits_neither_a_revision_nor_trust(load):
     other, same = load('model.path = "org/other"').model, load('model.path = "org/model"').model
     assert (other.revision, other.trust_remote_code, other.dtype) == (None, False, "float32")

@@ -19,6 +19,8 @@ MAX_FILES = 16
 EXCLUSIVE_KEYS = {
     "train.steps": "epochs",
     "train.epochs": "steps",
+    "train.warmup_steps": "warmup_ratio",
+    "train.warmup_ratio": "warmup_steps",
     "data.prompt_key": "prompt_template",
     "data.prompt_template": "prompt_key",
     "notify.webhook": "webhook_secret",
