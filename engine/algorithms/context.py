@@ -40,6 +40,9 @@ class TrainingContext(Protocol):
     async def generate(self, request: Request) -> Trajectory:
         """Generate a completion, with arrays `sampler_logprob` and `entropy`. Concurrent calls batch."""
 
+    async def probe(self, request: Request) -> Trajectory:
+        """Generate like `generate`, for a measurement that is no part of the step's progress."""
+
     async def generate_episode(self, prompt: Prompt, request: Request) -> tuple[Prompt, Trajectory]:
         """Generate with the recipe's tools, if it has any. An environment may add to the prompt."""
 
@@ -67,7 +70,7 @@ class TrainingContext(Protocol):
         """Take one optimizer step of `policy` or `critic`. With `lr=None`, only compute the loss."""
 
     async def sync_weights(self) -> None:
-        """Send the newest weights to the rollout workers, once they have finished their requests."""
+        """Send the newest weights to the rollout workers. Completions under way go on with those weights."""
 
 
 class PolicyWeights(Protocol):

@@ -12,10 +12,12 @@ from rlctl.config.recipe import Recipe
 from rlctl.engine.algorithms.base import Algorithm
 from rlctl.engine.algorithms.context import Groups, Rollout, Runtime
 from rlctl.engine.algorithms.experience import Experience, by_group, set_advantages
+from rlctl.engine.algorithms.logprob_gap import pooled_gap
 from rlctl.engine.algorithms.plugins.api import Run
 from rlctl.engine.algorithms.plugins.functions import PluginEstimator, PluginSurrogate, load_functions
 from rlctl.engine.algorithms.plugins.step import run_plugin_step
 from rlctl.engine.algorithms.rollouts import flatten, step_output, without_errors
+from rlctl.engine.algorithms.staleness import add_staleness, probe_logprob_gap, staleness_metrics
 from rlctl.engine.algorithms.step import Step, StepOutput
 from rlctl.engine.algorithms.updates import add_logprobs, update_policy
 from rlctl.engine.losses.advantages import advantages
@@ -45,6 +47,8 @@ class PolicyGradient(Algorithm[Settings]):
             )
 
     async def step(self, step: Step[Settings]) -> StepOutput:
+        if step.recipe.rollout.max_staleness_steps:
+            return await self._asynchronous_step(step)
         if self.plugin_step:
             next_prompts = partial(self.next_prompts, step.recipe)
             run = Run(self.context, self.runtime.chat, step, self.state.get("plugin", {}), next_prompts)
@@ -52,6 +56,17 @@ class PolicyGradient(Algorithm[Settings]):
         else:
             experience = await self.collect(step)
         metrics = experience.metrics | await self.learn(step, experience)
+        return step_output(experience.groups, metrics | self.epoch_metric)
+
+    async def _asynchronous_step(self, step: Step[Settings]) -> StepOutput:
+        """The same step, which also reports its staleness and its gap, even if it trains on nothing."""
+        probe = await probe_logprob_gap(self.runtime, step, self.prompts[step.number % len(self.prompts)])
+        experience = await self.collect(step)
+        add_staleness(step, flatten(experience.groups))
+        metrics = experience.metrics | await self.learn(step, experience)
+        metrics |= pooled_gap(probe, metrics) | staleness_metrics(
+            experience.rollouts or flatten(experience.groups)
+        )
         return step_output(experience.groups, metrics | self.epoch_metric)
 
     async def collect(self, step: Step[Settings]) -> Experience:

@@ -12,9 +12,10 @@ from rlctl.config.algorithms.policy_gradient import Aggregation
 from rlctl.config.recipe import Recipe
 from rlctl.config.schema.sampling import UNMODIFIED, Sampling
 from rlctl.engine.algorithms.context import Rollout, TrainingContext
+from rlctl.engine.algorithms.logprob_gap import logprob_gap
 from rlctl.engine.algorithms.rollouts import flatten
 from rlctl.engine.algorithms.step import Step
-from rlctl.engine.common.trajectory import Floats, Trajectory
+from rlctl.engine.common.trajectory import Trajectory
 from rlctl.engine.losses.advantages import token_weights
 from rlctl.engine.losses.base import BALANCING_LOSS, Loss, Update, total_expert_load
 
@@ -64,13 +65,6 @@ async def update_policy(
     trained = trajectories_of(flatten(batches))
     later = trained[len(batches[0]) :]
     old_logprobs = updates[0].logprobs + [trajectory.arrays["old_logprob"] for trajectory in later]
-    if step.recipe.rollout.max_staleness_steps:
-        version = step.number - 1
-        staleness = [version - rollout.trajectory.oldest_version for rollout in rollouts]
-        metrics |= {"staleness/mean": fmean(staleness), "staleness/max": max(staleness)}
-        fresh = [index for index, trajectory in enumerate(trained) if trajectory.oldest_version == version]
-        trained = [trained[index] for index in fresh]
-        old_logprobs = [old_logprobs[index] for index in fresh]
     return metrics | logprob_gap(trained, old_logprobs)
 
 
@@ -151,17 +145,4 @@ def _expert_metrics(updates: Sequence[Update]) -> dict[str, float]:
         "moe/entropy": float(entropy / math.log(max(experts, 2))),
         "moe/max_load": float(shares.max() * experts),
         "moe/unused_fraction": float((load == 0).mean()),
-    }
-
-
-def logprob_gap(trajectories: Sequence[Trajectory], logprobs: Sequence[Floats]) -> dict[str, float]:
-    """Measure how far the trainer is from the sampler at the same weights. A NaN stays a NaN."""
-    if not trajectories:
-        return {}
-    sampled = np.concatenate([trajectory.arrays["sampler_logprob"] for trajectory in trajectories])
-    gap = np.abs(np.concatenate(logprobs) - sampled)
-    return {
-        "logprob_gap/max": float(gap.max()),
-        "logprob_gap/mean": float(gap.mean(dtype=np.float64)),
-        "logprob_gap/tokens": len(gap),
     }

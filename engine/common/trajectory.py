@@ -31,7 +31,7 @@ class Key(NamedTuple):
 
     seed: int
     purpose: str
-    """`train` or `evaluate`; in self-play, a task type and role."""
+    """`train`, `evaluate` or `probe`; in self-play, a task type and role."""
     step: int
     round: int = 0
     prompt: int = 0
@@ -236,10 +236,6 @@ class Trajectory:
     @property
     def sampled_count(self) -> int:
         return sum(len(segment.tokens) for segment in self.segments if segment.role == "model")
-
-    @property
-    def oldest_version(self) -> int:
-        return min((part.version for part in self.segments if part.version is not None), default=0)
 
     @property
     def versions(self) -> NDArray[np.int64]:

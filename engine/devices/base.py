@@ -45,6 +45,9 @@ class Device:
             ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
             ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, -1)
 
+    def make_current(self) -> None:
+        """Make this the calling thread's device."""
+
     def name(self) -> str:
         return f"CPU ({torch.get_num_threads()} threads)"
 

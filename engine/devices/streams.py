@@ -38,6 +38,9 @@ class Accelerator(Device):
         """`device_type` is `cuda` or `npu`. `torch.npu` has the same functions as `torch.cuda`."""
         self._module: Any = getattr(torch, device_type)
         self.torch = torch.device(device_type, 0)  # Ray shows each worker its own device only
+        self.make_current()
+
+    def make_current(self) -> None:
         self._module.set_device(self.torch)
 
     def name(self) -> str:

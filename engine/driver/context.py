@@ -70,7 +70,13 @@ class DriverContext:
 
     async def generate(self, request: Request) -> Trajectory:
         self._progress.counts_of(request.key).requested += 1
-        completion = await self._generate_turn(request)
+        return self._trajectory(request, await self._generate_turn(request))
+
+    async def probe(self, request: Request) -> Trajectory:
+        with self._timer.phase("sample"):
+            return self._trajectory(request, await self._router.sample(request))
+
+    def _trajectory(self, request: Request, completion: Completion) -> Trajectory:
         arrays = {"sampler_logprob": completion.logprobs, "entropy": completion.entropy}
         segments = [Segment("prompt", request.prompt), completion.segment]
         text = self._chat.completion_text(request.prompt, completion.tokens)

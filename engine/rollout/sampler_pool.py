@@ -1,6 +1,7 @@
 """Drives a pool of rollout workers: wakes them, syncs their weights, and retries a lost worker's requests.
 
-Weights change only while a worker is idle, so that each completion comes from one weight version.
+A weight sync interrupts the completions under way, and resumes them once the last bucket is loaded. So a
+worker has no request while its weights change, and recomputes its KV cache with the new weights.
 """
 
 import asyncio
@@ -62,6 +63,14 @@ class SamplerPool:
         self._trainers_have_version.clear()
 
     async def sample(self, request: Request) -> Completion:
+        completion = await self._sample_part(request)
+        while completion.finish == "interrupted":
+            rest = await self._sample_part(replace(request, resumed=completion.tokens))
+            completion = completion.followed_by(rest)
+        return completion
+
+    async def _sample_part(self, request: Request) -> Completion:
+        """Sample from one weight version, until the completion ends or is interrupted."""
         rank = self._dispatcher.rank(request.key)
         while True:
             await self.sync_weights()
@@ -89,7 +98,8 @@ class SamplerPool:
         while not self._is_ready:
             await self._trainers_have_version.wait()
             ranks = sorted(self._ranks if self._asleep else self._stale | self._pool.replaced)
-            await self._drain(ranks)
+            await asyncio.gather(*map(self._dispatcher.interrupt, ranks))
+            await self._drain(ranks)  # each interrupted part must get its version before that changes
             try:
                 with self._timing():
                     await self._sync_and_wake(ranks)

@@ -13,7 +13,7 @@ from torch import Tensor
 from rlctl.config.schema.sampling import Sampling
 from rlctl.engine.common.chunks import sample_in_chunks
 from rlctl.engine.common.concurrency import gather_or_cancel
-from rlctl.engine.common.trajectory import Completion, DraftCounts, Floats, Key, Request, Trajectory
+from rlctl.engine.common.trajectory import Completion, DraftCounts, Finish, Floats, Key, Request, Trajectory
 from rlctl.engine.inference.servers import top_tokens
 from rlctl.engine.inference.servers.backend import ScoredToken
 from rlctl.engine.inference.servers.config import server_config
@@ -45,7 +45,7 @@ class ServerWorker(RolloutWorker, Teacher):
         self._waiting: dict[int, Request] = {}
         self._running: dict[int, asyncio.Task[Completion]] = {}
         self._weight_version: str | None = None
-        self._is_updating = False
+        self._is_updating = self._is_interrupting = False
         self._asleep: list[str] = []
         """What the server has moved off its devices. The last entry is woken first."""
         self._draft_counts = DraftCounts(0, 0)
@@ -93,6 +93,8 @@ class ServerWorker(RolloutWorker, Teacher):
             self._waiting.pop(id, None)
             if id in self._running:
                 self._running.pop(id).cancel()  # both engines abort a request whose connection closes
+        if interrupt:
+            return self._run(self._interrupt())
         while self._waiting and len(self._running) < self._batch_size:
             id = next(iter(self._waiting))
             self._running[id] = self._loop.create_task(self._complete(self._waiting.pop(id)))
@@ -104,21 +106,44 @@ class ServerWorker(RolloutWorker, Teacher):
         finished = [id for id, task in self._running.items() if task.done()]
         return {id: self._running.pop(id).result() for id in finished}
 
+    async def _interrupt(self) -> dict[int, Completion]:
+        """The abort is repeated, since a request may still have been on its way to the server."""
+        self._is_interrupting = True
+        completions = {id: Completion.not_begun() for id in self._waiting}
+        self._waiting.clear()
+        while self._is_interrupting:
+            await self._backend.abort_all()
+            completions |= await self._collect_finished()
+            self._is_interrupting = bool(self._running)
+        return dict(sorted(completions.items()))
+
     async def _complete(self, request: Request) -> Completion:
         """A server has no tokenizer, so stop strings are searched for between the chunks of a completion."""
         if not request.stop:
-            return await self._sample_whole(request)
-        searched = 0
-        async for completion in sample_in_chunks(self._sample_whole, request, _chunk_tokens):
-            if end := self._stop_strings.find_end(request.stop, completion.tokens, searched):
-                return completion.stopped_at(end)
-            searched = len(completion.tokens)
+            return await self._sample_whole(request.continuation)
+        searched = len(request.resumed)
+        async for completion in sample_in_chunks(self._sample_whole, request.continuation, _chunk_tokens):
+            tokens = request.resumed + completion.tokens
+            if end := self._stop_strings.find_end(request.stop, tokens, searched):
+                return completion.stopped_at(end - len(request.resumed))
+            searched = len(tokens)
         return completion
 
     async def _sample_whole(self, request: Request) -> Completion:
+        if self._is_interrupting:
+            return Completion.not_begun()
         tokens, logprobs, prefilled, versions = await self._backend.sample(request)
-        stopped = bool(tokens) and tokens[-1] in self._config.stop_tokens
-        if len(tokens) != len(logprobs) or (not stopped and len(tokens) != request.max_tokens):
+        if self._is_interrupting:
+            if not tokens:
+                return Completion.not_begun()
+            # In an aborted request's last step, SGLang may accept drafts past the completion's end.
+            stops = (end for end, token in enumerate(tokens, 1) if token in self._config.stop_tokens)
+            length = min(next(stops, len(tokens)), request.max_tokens)
+            tokens, logprobs = tokens[:length], logprobs[:length]
+        finish: Finish = "length" if len(tokens) == request.max_tokens else "interrupted"
+        if tokens and tokens[-1] in self._config.stop_tokens:
+            finish = "stop"
+        if len(tokens) != len(logprobs) or (finish == "interrupted" and not self._is_interrupting):
             cause = (
                 f"it ended a completion at {len(tokens)} of {request.max_tokens} tokens, with no stop token"
             )
@@ -129,7 +154,7 @@ class ServerWorker(RolloutWorker, Teacher):
             raise RlctlError(self._server.name, cause)
         values = np.array(logprobs, np.float32)
         # A server returns no entropy. The negative log-probability is an unbiased estimate of it.
-        return Completion(tokens, values, -values, "stop" if stopped else "length", prefilled)
+        return Completion(tokens, values, -values, finish, prefilled)
 
     def _score_sampled(self, trajectories: Sequence[Trajectory], top_k: int) -> list[list[ScoredToken]]:
         last_token = self._plan.scorers[self._pool].shape.vocabulary - 1

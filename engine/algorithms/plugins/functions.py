@@ -20,7 +20,15 @@ from rlctl.system import user_code
 
 ARGUMENTS = {
     "advantage": ("rewards", "lengths"),
-    "loss": ("logprobs", "old_logprobs", "sampler_logprobs", "advantages", "entropy", "sequence"),
+    "loss": (
+        "logprobs",
+        "old_logprobs",
+        "sampler_logprobs",
+        "advantages",
+        "entropy",
+        "sequence",
+        "staleness_steps",
+    ),
     "step": ("run",),
 }
 """The arguments that each kind of function may take, besides `plugin.kwargs`."""
@@ -133,6 +141,7 @@ class PluginSurrogate:
             advantages=arrays["advantage"].clone(),
             entropy=entropy.clone(),
             sequence=arrays["sequence"].clone(),
+            staleness_steps=arrays.get("staleness", torch.zeros_like(old_logprobs)).clone(),
         )
         outputs = dict(result) if isinstance(result, Mapping) else {"loss": result}
         for name, values in ({"loss": None} | outputs).items():

@@ -53,6 +53,10 @@ class ServerBackend(ABC):
     async def sample(self, request: Request) -> ServerCompletion: ...
 
     @abstractmethod
+    async def abort_all(self) -> None:
+        """End the requests that the server has. Each call of `sample` returns its tokens so far."""
+
+    @abstractmethod
     async def score(self, tokens: list[int], start: int, top_k: int) -> list[ScoredToken]:
         """Score each token from position `start` on."""
 

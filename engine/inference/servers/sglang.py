@@ -106,9 +106,12 @@ class Sglang(ServerBackend):
         return ServerCompletion(
             [token for _, token, *_ in meta["output_token_logprobs"]],
             [logprob for logprob, *_ in meta["output_token_logprobs"]],
-            len(request.prompt) - meta["cached_tokens"],
+            len(request.prompt) - meta.get("cached_tokens", 0),  # absent if it was aborted in the queue
             {meta["weight_version"]},
         )
+
+    async def abort_all(self) -> None:
+        await self._control("/abort_request", abort_all=True)
 
     async def score(self, tokens: list[int], start: int, top_k: int) -> list[ScoredToken]:
         parameters = {"max_new_tokens": 0, "temperature": 1.0}

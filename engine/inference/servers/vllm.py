@@ -90,8 +90,11 @@ class Vllm(ServerBackend):
             choice["token_ids"],
             choice["logprobs"]["token_logprobs"],
             len(request.prompt) - (details.get("cached_tokens") or 0),
-            {span["version"] for span in choice["weight_versions"]},
+            {span["version"] for span in choice["weight_versions"] or []},
         )
+
+    async def abort_all(self) -> None:
+        await self.send("/abort_requests", {})
 
     async def score(self, tokens: list[int], start: int, top_k: int) -> list[ScoredToken]:
         body = {"prompt": tokens, "max_tokens": 1, "temperature": 0, "prompt_logprobs": top_k}

@@ -56,7 +56,10 @@ class Generator:
                 model, drafter, info, loader.device, settings, longest, cached, share, loader.replica(name)
             )
         else:
-            self._samplers[name] = FallbackSampler(model, info, loader.device, settings.batch_size)
+            runs_ahead = name == "policy" and loader.recipe.rollout.max_staleness_steps > 0
+            self._samplers[name] = FallbackSampler(
+                model, info, loader.device, settings.batch_size, interruptible=runs_ahead
+            )
         return self._samplers[name]
 
     def generate(

@@ -35,7 +35,14 @@ METRICS = (
     *("clip_fraction", "correction_weight", "tokens_per_s"),
     *("logprob_gap/max", "logprob_gap/mean", "logprob_gap/tokens", "memory/peak_gib"),
     *("moe/entropy", "moe/max_load", "moe/unused_fraction", "moe/balancing_loss"),
-    *("staleness/mean", "staleness/max", "speculation/acceptance", "time/weights"),
+    *("logprob_gap/stale_max", "logprob_gap/stale_mean", "logprob_gap/stale_tokens"),
+    *(
+        "staleness/mean",
+        "staleness/max",
+        "staleness/mixed_fraction",
+        "speculation/acceptance",
+        "time/weights",
+    ),
     *(f"time/{part}" for part in ("step", "sample", "reward", "tools", "score", "train", "other", "eval")),
 )
 

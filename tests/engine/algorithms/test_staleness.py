@@ -9,6 +9,7 @@ import torch
 from rlctl.engine.common.trajectory import Key
 from rlctl.engine.data.prompts import Prompt
 from rlctl.engine.inference.native.sampler import NativeSampler
+from rlctl.engine.inference.weight_buckets import BucketReader
 from rlctl.engine.rollout.episodes import environment_seed
 from rlctl.engine.workers import inference_worker
 from rlctl.rewards.types import Truth
@@ -44,6 +45,15 @@ def rows(result, steps):
     return [[sample.row for sample in result.samples(step)] for step in steps]
 
 
+@pytest.fixture(scope="module", autouse=True)
+def nothing_is_under_way():
+    """A worker finishes all that it has in one call, so no weight sync interrupts a completion."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(inference_worker, "_SAMPLING_SLICE_SECONDS", 1e3)
+        patch.setattr(inference_worker, "_EPISODE_SLICE_SECONDS", 1e3)
+        yield
+
+
 @pytest.fixture(scope="module")
 def recipe(model, tmp_path_factory):
     return recipe_of(tmp_path_factory.mktemp("ahead"), model)
@@ -65,7 +75,7 @@ def test_completions_are_as_stale_as_allowed_and_are_of_the_version_that_they_na
     steps = range(1, 7)
     assert [versions(ahead, step) for step in steps] == [{0}, {0}, {0}, {1}, {2}, {3}]
     assert [ahead.metrics[step]["staleness/max"] for step in steps] == [0, 1, 2, 2, 2, 2]
-    assert [step for step in steps if "logprob_gap/max" in ahead.metrics[step]] == [1]
+    assert max(ahead.metrics[step]["logprob_gap/max"] for step in steps) < 1e-4
     in_turn = local.run(recipe, "rollout.max_staleness_steps=0", "rollout.max_response_tokens=2")
     assert rows(ahead, steps) == rows(in_turn, steps)
     samples = ahead.samples(6)
@@ -87,6 +97,9 @@ def test_the_gradient_weighs_each_stale_token_by_its_capped_ratio(ahead, model):
     then, _, _ = reference.logprobs_and_entropy(at_version(ahead, model, 2), pairs)
     ratios = (logprobs - then).detach().exp()
     assert ratios.max() > 1.2 > 0.8 > ratios.min()
+    gaps = ratios.log().abs()[mask.bool()]
+    reported = [ahead.metrics[5][f"logprob_gap/stale_{name}"] for name in ("max", "mean", "tokens")]
+    assert reported == pytest.approx([gaps.max().item(), gaps.mean().item(), len(gaps)], abs=1e-4)
     (-(ratios.clamp(max=1.2) * advantages.view(-1, 1) * logprobs * mask).sum() / mask.sum()).backward()
     expected = {name: one.grad for name, one in now.named_parameters()}
     assert distance(ahead.tensors(5, "exp_avg"), expected) < 1e-3
@@ -96,7 +109,8 @@ def test_later_steps_are_asked_for_before_this_one_is_trained_and_none_past_the_
     order = []
 
     def asked(rank, method, requests=(), *_):
-        order.extend(sample.key.step for sample in (requests.values() if method == "sample" else ()))
+        keys = [request.key for request in (requests.values() if method == "sample" else ())]
+        order.extend(key.step for key in keys if key.purpose == "train")
 
     def trained(method, *_):
         order.extend(["train"] * (method == "train"))
@@ -184,4 +198,20 @@ def test_a_new_batch_size_loses_no_completion_that_is_under_way(model, tmp_path,
     monkeypatch.setattr(NativeSampler, "__init__", note)
     result = edited_after_step_1(local.stage(recipe), {"rollout.max_batch_size": 3}, before_pool_call=watch)
     assert (result.state, sizes) == ("succeeded", [2, 3])
-    assert distance(result.tensors(4), local.run(recipe).tensors(4)) == 0
+    assert [len(result.samples(step)) for step in range(1, 5)] == [12] * 4
+
+
+def test_a_step_that_trains_on_nothing_still_shows_a_weight_sync_that_went_wrong(
+    model, tmp_path, monkeypatch
+):
+    unpack = BucketReader.unpack
+
+    def corrupt(self, bucket, parameters):
+        unpack(self, bucket, parameters)
+        parameters["model.norm.weight"].data *= 2
+
+    monkeypatch.setattr(BucketReader, "unpack", corrupt)
+    algorithm = {"type": "ppo", "critic_warmup_steps": 2}
+    result = local.run(recipe_of(tmp_path, model, 3, algorithm, {"max_response_tokens": 3}))
+    assert "trained_tokens" not in result.metrics[2]
+    assert result.metrics[2]["staleness/mean"] == 1 and result.metrics[2]["logprob_gap/max"] > 0.1

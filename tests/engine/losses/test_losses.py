@@ -9,8 +9,8 @@ from rlctl.config.algorithms.grpo import GrpoSettings
 from rlctl.config.schema.sampling import Sampling
 from rlctl.config.schema.train import Train
 from rlctl.engine.algorithms.evaluation import pass_at
+from rlctl.engine.algorithms.logprob_gap import logprob_gap
 from rlctl.engine.algorithms.schedule import learning_rate
-from rlctl.engine.algorithms.updates import logprob_gap
 from rlctl.engine.common.trajectory import Key, Trajectory
 from rlctl.engine.losses.advantages import advantages, overlong_penalty, token_weights
 from rlctl.engine.losses.policy import PolicyLoss, kl

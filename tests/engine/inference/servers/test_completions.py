@@ -14,13 +14,14 @@ import torch
 
 from rlctl.config.schema.sampling import Sampling
 from rlctl.engine.common.trajectory import Key, Request, Trajectory
+from rlctl.engine.inference.servers.server import Server
 from rlctl.engine.losses.divergences import TopKl
 from rlctl.engine.rollout.weight_sync import WeightSync
 from rlctl.engine.workers.roles import open_worker
 from rlctl.run.events import Segment
 from rlctl.run.plan import Plan
 from tests.support import local, reference, servers
-from tests.support.models import load_plain
+from tests.support.models import load_plain, make_tokenizer
 from tests.support.recipes import write_recipe
 from tests.support.sampling import spanning_strings, until_stop
 
@@ -114,6 +115,57 @@ def test_completions_follow_new_weights_through_sleep_and_the_prefix_cache(serve
             drafted, accepted = replica.take_draft_counts()
             assert 0 <= accepted < drafted
             assert replica.take_draft_counts() == (0, 0)
+
+
+def test_interrupted_completions_go_on_with_new_weights(server, tmp_path, monkeypatch):
+    keys, record_to = server.of("interrupted")
+    model = servers.stable_model(tmp_path / "model", "qwen3", stops=0)
+    rollout = keys | {"max_response_tokens": 300, "max_batch_size": 2}
+    folder = local.stage(write_recipe(tmp_path, model, rows=ROWS, rollout=rollout))
+    plain, send, may_answer = load_plain(model), Server._send, asyncio.Event()
+
+    async def hold_until_abort(self, route, body=None, key=""):
+        """A recording would answer at once."""
+        answer = await send(self, route, body, key)
+        if "abort" in route:
+            may_answer.set()
+        if route in ("/generate", "/v1/completions"):
+            await may_answer.wait()
+        return answer
+
+    def assert_sampled_from_plain(prompt, completion):
+        pair = [(prompt, completion.tokens)]
+        expected = reference.chosen(reference.distributions(plain, pair), pair)
+        assert completion.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
+
+    monkeypatch.setattr(Server, "_send", hold_until_abort)
+    batch = [Request(Key(1, "train", 1, sample=n), PROMPT, 300, Sampling()) for n in range(10)]
+    with servers.replica_of(folder, record_to=record_to) as replica:
+        replica.wake()
+        may_answer.set()
+        local.sample_all(replica, [replace(batch[0], max_tokens=2)])  # a server's first request is slow
+        may_answer.clear()
+        # Two requests run, six wait in the server, and two wait in the worker.
+        assert [replica.sample(dict(enumerate(batch)), []), *(replica.sample({}, []) for _ in range(4))] == [
+            {}
+        ] * 5
+        parts = replica.sample({}, [], interrupt=True)
+        assert list(parts) == list(range(10)) and not parts[9].tokens
+        begun = {id: part for id, part in parts.items() if part.tokens and part.finish == "interrupted"}
+        assert begun
+        for part in begun.values():
+            assert_sampled_from_plain(PROMPT, part)
+
+        sync_weights(folder, replica, servers.with_weights(plain, 1), "label-1", "memory")
+        replica.wake()
+        for id, part in begun.items():
+            request = replace(batch[id], resumed=part.tokens, max_tokens=len(part.tokens) + 6)
+            (rest,) = local.sample_all(replica, [request])
+            assert (len(rest.tokens), rest.finish) == (6, "length")
+            assert_sampled_from_plain(PROMPT + part.tokens, rest)
+        stop = make_tokenizer().decode([part.tokens[-1], rest.tokens[0]])
+        (stopped,) = local.sample_all(replica, [replace(request, stop=(stop,))])
+        assert (stopped.tokens, stopped.finish) == (rest.tokens[:1], "stop")
 
 
 def test_a_teacher_scores_the_models_own_tokens_and_gives_its_top_k(server, model, tmp_path):

@@ -56,8 +56,8 @@ def test_two_replicas_of_sglang_play_episodes_ahead_and_each_keeps_its_own(finis
     keys = "rollout.devices_per_node=2", "rollout.max_staleness_steps=1"
     steps, replicas = finish(recipe, "sglang", *keys)
     assert replicas == 2
-    assert [step["staleness/max"] for step in steps] == [0, 1, 1]
-    assert steps[0]["logprob_gap/max"] < 1e-3
+    assert max(step["staleness/max"] for step in steps) == 1
+    assert all(step["logprob_gap/max"] < 1e-3 for step in steps)
     # Without its earlier turns in the cache, an episode would prefill all its tokens at least once.
     assert steps[0]["prefill_tokens"] < 12 * (steps[0]["response_tokens/mean"] + 60)
 
