@@ -64,6 +64,7 @@ nav:
           - guides/daemon.md
       - Scaling up:
           - guides/large-models.md
+          - guides/parallelism.md
           - guides/speculation.md
           - guides/engines.md
           - guides/cluster.md

@@ -17,7 +17,8 @@ from rlctl.system.liveness import note_progress
 if TYPE_CHECKING:
     from rlctl.config.schema.checkpoint import Checkpoint
 
-FORMAT = 1
+FORMAT = 2
+"""In format 1, a rank's rows follow the previous rank's. In format 2, each file says where its rows are."""
 WEIGHTS, OPTIMIZER = "weights", "optimizer"
 """Each rank writes `KIND-RANK.safetensors`. An algorithm may add kinds: a critic's, or copies of weights."""
 _MANIFEST = "manifest.json"
@@ -46,7 +47,7 @@ def read_manifest(folder: Path) -> Manifest | None:
     """Read a checkpoint's manifest, or return None if it is missing or damaged."""
     try:
         fields = msgspec.json.decode((folder / _MANIFEST).read_bytes(), type=dict[str, Any])
-        if fields.get("format", FORMAT) != FORMAT:
+        if fields.get("format", FORMAT) not in range(1, FORMAT + 1):
             raise too_new(folder)
         return msgspec.convert(fields, Manifest)
     except (FileNotFoundError, msgspec.DecodeError, UnicodeDecodeError):

@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-_SLOW_FIXTURES = ("finished", "installed")
+_SLOW_FIXTURES = ("finished", "installed", "ranks")
 """The files that use such a fixture go to one process, since each process would otherwise pay for it."""
 _SLOW_FOLDERS = ("tests/tui/", "tests/engine/")
 

@@ -1,6 +1,7 @@
 """Checkpoints are whole or absent, and a run that resumes from one equals a run that was left alone."""
 
 import errno
+import json
 import resource
 import threading
 
@@ -12,7 +13,7 @@ from rlctl.engine.models import shards
 from rlctl.engine.trainer.trainer import Trainer
 from rlctl.errors import RlctlError
 from rlctl.run import events
-from rlctl.run.checkpoints import CheckpointFolder, best
+from rlctl.run.checkpoints import FORMAT, CheckpointFolder, best, read_manifest
 from rlctl.run.edits import RequestedEdits
 from tests.support import local
 from tests.support.models import make_model, make_shallow
@@ -219,3 +220,12 @@ def test_shares_are_read_by_another_number_of_ranks(tmp_path):
         )
     shards.read(tmp_path, "weights", read := {"w": torch.zeros(5, 3), "step": torch.zeros(())})
     assert torch.equal(read["w"], whole) and read["step"] == 7
+
+
+def test_a_manifest_of_an_earlier_format_is_read_and_a_later_one_is_refused(tmp_path):
+    fields = {"step": 3, "state": {}, "score": None, "files": {}}
+    (tmp_path / "manifest.json").write_text(json.dumps(fields | {"format": 1}))
+    assert read_manifest(tmp_path).step == 3
+    (tmp_path / "manifest.json").write_text(json.dumps(fields | {"format": FORMAT + 1}))
+    with refused(tmp_path, "newer", kind=RlctlError):
+        read_manifest(tmp_path)

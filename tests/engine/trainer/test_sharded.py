@@ -1,4 +1,4 @@
-"""Two ranks under FSDP2 against one."""
+"""Two ranks under FSDP2 against one. `test_layouts.py` has further architectures, on four ranks."""
 
 import shutil
 
@@ -43,11 +43,8 @@ def assert_alike(two, one):
         ("qwen3", ["lora.rank=1", "rollout.true_on_policy=true", "train.gradient_checkpointing=true"]),
         ("qwen3", [ALL, "rollout.true_on_policy=true", "rollout.devices_per_node=1"]),
         ("qwen3_moe", ["lora.rank=3", ALL, "train.gradient_checkpointing=true"]),
-        ("qwen3_5_moe", ["train.load_balancing_coef=0.5", "rollout.true_on_policy=true"]),
         ("qwen3_5", ["lora.rank=2", "rollout.true_on_policy=true"]),
         ("gpt_oss", ["lora.rank=2", "rollout.true_on_policy=true"]),
-        ("gpt_oss", ["train.gradient_checkpointing=true", "rollout.true_on_policy=true"]),
-        ("gemma3", ["rollout.true_on_policy=true"]),
         ("qwen3", ["lora.rank=2", "model.quantization=nf4", "rollout.true_on_policy=true"]),
         ("olmo3", ["algorithm.type=ppo", "rollout.true_on_policy=true"]),
         ("mixtral", ["lora.rank=3", ALL, "train.gradient_checkpointing=true"]),
