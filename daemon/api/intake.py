@@ -45,8 +45,9 @@ class Intake:
         self._submissions: dict[str, asyncio.Task[list[Plan]]] = {}
 
     async def run_environment(self) -> reports.RunEnvironment:
-        capacities = [node.total for node in await self._nodes.known() if node.alive]
-        return reports.RunEnvironment(capacities, self._nodes.cluster.single_machine, str(self._runs))
+        nodes = [node for node in await self._nodes.known() if node.alive]
+        capacities, memory = [node.total for node in nodes], [node.memory for node in nodes]
+        return reports.RunEnvironment(capacities, self._nodes.cluster.single_machine, str(self._runs), memory)
 
     async def find_source(self, path: str, *, later: bool) -> SourceRun:
         name, _, which = path.removeprefix("run:").partition("@")

@@ -23,7 +23,7 @@ from rlctl.daemon.store.queries import Queries
 from rlctl.daemon.store.writer import Store
 from rlctl.errors import BadInput, RlctlError
 from rlctl.rpc import protocol
-from rlctl.rpc.reports import Run
+from rlctl.rpc.reports import Run, RunEnvironment
 from rlctl.run import edits
 from rlctl.run.events import UserAction
 from rlctl.run.folder import RunFolder
@@ -77,9 +77,9 @@ class Layouts:
         if not wait_for_nodes:
             demand.require(cluster.nodes)
         self._access.require_devices(run.owner, demand)
-        here = cluster.single_machine and not wait_for_nodes
+        nodes = None if wait_for_nodes else cluster
         folder = RunFolder(Path(run.dir))
-        return await self._intake.check(caller, lambda: _new_plan(folder, placed, demand, caller.name, here))
+        return await self._intake.check(caller, lambda: _new_plan(folder, placed, demand, caller.name, nodes))
 
     async def _commit(
         self, caller: Caller, before: Run, demand: Demand, layout: list[str], live: list[str]
@@ -122,13 +122,16 @@ def _laid_out(folder: RunFolder, plan: Plan, overrides: list[str], live_texts: d
     return recipe_file.validate(with_layout(plan.recipe_table, layout), folder.root.name, keys)
 
 
-def _new_plan(folder: RunFolder, recipe: Recipe, demand: Demand, by: str, here: bool) -> Plan:
+def _new_plan(
+    folder: RunFolder, recipe: Recipe, demand: Demand, by: str, cluster: RunEnvironment | None
+) -> Plan:
     """Run the check with the run's own interpreter, whose rlctl is the one that its next attempt gets."""
     shutil.rmtree(folder.layout_trial, ignore_errors=True)  # a daemon that died may have left the folder
     environment = Environment.read(folder.environment)
+    here = bool(cluster and cluster.single_machine)
     request = {"recipe": recipe.model_dump(mode="json"), "demand": demand, "by": by, "here": here}
     try:
-        run_job("layout", environment, quiet=True, folder=str(folder.root), **request)
+        run_job("layout", environment, quiet=True, folder=str(folder.root), cluster=cluster, **request)
     except RlctlError as error:
         if "No module named 'rlctl.engine.jobs.layout'" not in error.cause:
             raise

@@ -144,7 +144,7 @@ class TrainingLoop:
 
         await workers_started
         if not folder.memory_settings.exists():
-            settings = await self._trainers.call(0, NativeWorker.tune)
+            settings = memory_estimate.most_frugal(await self._trainers.call_all(NativeWorker.tune))
             write_atomically(folder.memory_settings, msgspec.json.encode(settings))
         self._first_memory = msgspec.json.decode(folder.memory_settings.read_bytes(), type=MemorySettings)
         self._memory = self._edited_memory_settings()

@@ -18,7 +18,8 @@ from rlctl.engine.data import prompts
 from rlctl.engine.jobs import scorers, starting_model
 from rlctl.engine.jobs.fit import check_fit
 from rlctl.engine.jobs.inputs import open_splits, prepare, share_inputs
-from rlctl.engine.jobs.memory_plan import check_memory, memory_needed
+from rlctl.engine.jobs.memory_plan import plan_memory
+from rlctl.engine.jobs.node_sizes import node_sizes
 from rlctl.engine.jobs.reward_trial import rewarded_splits
 from rlctl.engine.jobs.servers import check_servers
 from rlctl.engine.jobs.speculation import check_speculation
@@ -26,6 +27,7 @@ from rlctl.engine.jobs.trial import Trial, try_code, try_on_stored_row
 from rlctl.engine.models import files, memory_estimate
 from rlctl.engine.models.model_info import adapter_size, check_tensors
 from rlctl.errors import BadInput
+from rlctl.rpc.reports import RunEnvironment
 from rlctl.run.folder import RunFolder
 from rlctl.run.plan import Inputs, ModelShape, Plan, SourceRun
 from rlctl.system.files import require_writable, sync, write_atomically
@@ -37,7 +39,13 @@ _MAX_GROUP_NAME = 200
 
 
 def run(
-    recipe: dict[str, Any], demand: object, folder: str, source: object, origin: str | None, **options: Any
+    recipe: dict[str, Any],
+    demand: object,
+    folder: str,
+    source: object,
+    origin: str | None,
+    cluster: object = None,
+    **options: Any,
 ) -> Plan:
     placed = Recipe.model_validate(recipe)
     check_recipe(placed)  # again, now that the values that were `auto` are known
@@ -46,6 +54,7 @@ def run(
         msgspec.convert(demand, Demand),
         RunFolder(Path(folder)),
         source=msgspec.convert(source, SourceRun | None),
+        cluster=msgspec.convert(cluster, RunEnvironment | None),
         origin=RunFolder(Path(origin)) if origin else None,
         **options,
     )
@@ -59,12 +68,14 @@ def check(
     *,
     weights: bool = True,
     here: bool = True,
+    cluster: RunEnvironment | None = None,
     source: SourceRun | None = None,
     origin: RunFolder | None = None,
 ) -> Plan:
     """Check a placed recipe, whose reward code is already in the folder, and write its plan.
 
-    `here` says that the run was placed on this machine. A fork shares the prompts and model of its `origin`.
+    `here` says that the run was placed on this machine, and `cluster` has the nodes that it is limited to.
+    A fork shares the prompts and model of its `origin`.
     `weights` is false for a dry run, which downloads no weights and does not sync its folder to the disk.
     """
     notes = list(notes)
@@ -92,8 +103,10 @@ def check(
     scorer_models = scorers.examine(recipe, inputs, folder, tokenizer, weights=False)
     check_fit(recipe, inputs, scorer_models)
     servers = check_servers(recipe, {"policy": model, **scorer_models})
-    if here:  # the memory of other machines is not known
-        notes += check_memory(recipe, model, scorer_models, sequence_tokens)
+    memory = plan_memory(
+        recipe, model, scorer_models, sequence_tokens, node_sizes(recipe, cluster, here=here)
+    )
+    notes += memory.notes
     if weights and any(scorer.revision for scorer in scorer_models.values()):
         # Download only now that the other checks have passed.
         scorer_models = scorers.examine(recipe, inputs, folder, tokenizer, weights=True)
@@ -112,7 +125,6 @@ def check(
     has_copies = memory_estimate.weight_copies(recipe) and not memory_estimate.has_warmup_reference(recipe)
     tokens = len(tokenizer()) if recipe.teacher or has_copies else 0
     is_tried = all(reward.has_trial_value for reward in recipe.reward)
-    memory = memory_needed(recipe, model, scorer_models, sequence_tokens)
     teachers = [scorer.shape for name, scorer in scorer_models.items() if name.startswith("teacher.")]
     plan = Plan(
         **{name: getattr(inputs, name) for name in Inputs.__struct_fields__ if name != "model"},
@@ -127,8 +139,9 @@ def check(
         trial_reward=trial.score.reward if is_tried else None,
         sandbox=trial.sandbox,
         demand=demand,
-        memory_bytes=memory.pop("trainer"),
-        other_memory_bytes=memory,
+        layout=memory.layout,
+        memory_bytes=memory.trainer_bytes,
+        other_memory_bytes=memory.other_bytes,
         disk_bytes=_disk_bytes(recipe, shape, steps),
         notes=notes,
         versions=_versions(recipe) | servers,

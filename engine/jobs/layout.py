@@ -12,7 +12,9 @@ from rlctl.run.plan import LayoutChange, Plan
 from rlctl.system.files import write_atomically
 
 
-def run(folder: str, recipe: dict[str, Any], demand: object, by: str, here: bool) -> None:
+def run(
+    folder: str, recipe: dict[str, Any], demand: object, by: str, here: bool, cluster: object = None
+) -> None:
     """Write the new plan into the folder's `layout_trial`, and change nothing else.
 
     The check is a fork's. The new plan takes from it only what depends on the layout, so the run keeps its
@@ -22,7 +24,9 @@ def run(folder: str, recipe: dict[str, Any], demand: object, by: str, here: bool
     trial = RunFolder(origin.layout_trial)
     trial.code.parent.mkdir(parents=True)
     trial.code.symlink_to(origin.code)
-    checked = check.run(recipe, demand, str(trial.root), None, folder, notes=[], weights=False, here=here)
+    checked = check.run(
+        recipe, demand, str(trial.root), None, folder, cluster, notes=[], weights=False, here=here
+    )
     plan = Plan.read(origin.plan)
     before = layout_of(plan.recipe.model_dump(mode="json"))
     after = layout_of(checked.recipe_table)
@@ -35,6 +39,7 @@ def run(folder: str, recipe: dict[str, Any], demand: object, by: str, here: bool
             recipe_table=with_layout(plan.recipe_table, after),
             layout_changes=[*plan.layout_changes, change],
             demand=checked.demand,
+            layout=checked.layout,
             memory_bytes=checked.memory_bytes,
             other_memory_bytes=checked.other_memory_bytes,
             notes=checked.notes,

@@ -11,7 +11,8 @@ import rlctl
 from rlctl.config.recipe import Recipe
 from rlctl.engine.chat.renderer import Renderer, adopt_template
 from rlctl.engine.jobs.fit import check_device
-from rlctl.engine.jobs.memory_plan import check_memory, memory_needed
+from rlctl.engine.jobs.memory_plan import plan_memory
+from rlctl.engine.jobs.node_sizes import node_sizes
 from rlctl.engine.jobs.replicas import check_replicas
 from rlctl.engine.jobs.servers import check_servers
 from rlctl.engine.jobs.speculation import check_speculation
@@ -19,9 +20,9 @@ from rlctl.engine.jobs.starting_model import resolve_quantization
 from rlctl.engine.models import files, memory_estimate, starting_files
 from rlctl.engine.models.model_info import check_tensors, inspected_again, read_model_info
 from rlctl.errors import BadInput
+from rlctl.rpc.reports import RunEnvironment
 from rlctl.run.folder import RunFolder
 from rlctl.run.plan import ModelInfo, Plan, Serving
-from rlctl.system import machine
 from rlctl.system.files import write_atomically
 from rlctl.system.resources import Demand
 
@@ -41,12 +42,9 @@ def run(
     parent: str | None,
     adapter: str | None,
     context_tokens: int | None,
-    here: bool,
+    cluster: object,
 ) -> Plan:
-    """`parent` is the folder of the run that trained the model, and `adapter` a folder in peft's format.
-
-    `here` says that the model will be served on this machine.
-    """
+    """`parent` is the folder of the run that trained the model, and `adapter` a folder in peft's format."""
     settings, target = Recipe.model_validate(recipe), RunFolder(Path(folder))
     endpoint = msgspec.convert(serving, Serving)
     trained = Plan.read(RunFolder(Path(parent)).plan) if parent else None
@@ -71,14 +69,15 @@ def run(
     model = msgspec.structs.replace(model, stop_tokens=renderer.prepare_episodes(calls_tools=True))
     if context_tokens and model.positions and context_tokens > model.positions:
         raise BadInput("--context-tokens", f"the model has {model.positions} positions", "Lower it.")
-    context = context_tokens or _context_tokens(settings, model, here, notes)
+    environment = msgspec.convert(cluster, RunEnvironment)
+    nodes = node_sizes(settings, environment, here=environment.single_machine)
+    context = context_tokens or _context_tokens(settings, model, nodes.least.device, notes)
     settings.rollout.max_response_tokens = context
 
     check_device(settings, model)
     check_replicas(settings, model, {})
     servers = check_servers(settings, {"policy": model})
-    if here:
-        check_memory(settings, model, {}, context)
+    memory = plan_memory(settings, model, {}, context, nodes)
     if not trained:
         model = files.fetch_weights(start.name, model) if model.revision else model
         check_tensors(model)
@@ -89,7 +88,6 @@ def run(
         checkpoint = import_adapter(start.adapter, model, target.served_checkpoint(0), base_key)
         endpoint = msgspec.structs.replace(endpoint, checkpoints=[checkpoint])
     tokenizer.save_pretrained(target.tokenizer)
-    memory = memory_needed(settings, model, {}, context)
     plan = Plan(
         name=settings.name,
         serving=endpoint,
@@ -113,8 +111,9 @@ def run(
         completions_per_step=settings.rollout.max_batch_size,
         max_tokens_per_step=settings.rollout.max_batch_size * context,
         demand=msgspec.convert(demand, Demand),
-        memory_bytes=memory.pop("trainer"),
-        other_memory_bytes=memory,
+        layout=memory.layout,
+        memory_bytes=memory.trainer_bytes,
+        other_memory_bytes=memory.other_bytes,
         draft_model=check_speculation(settings, model, notes, weights=True),
         notes=notes,
         versions={"rlctl": rlctl.__version__, **{name: version(name) for name in _LIBRARIES}, **servers},
@@ -124,10 +123,12 @@ def run(
     return plan
 
 
-def _context_tokens(recipe: Recipe, model: ModelInfo, here: bool, notes: list[str]) -> int:
-    """Return the model's own context length, halved until one such sequence can be prefilled and cached."""
+def _context_tokens(recipe: Recipe, model: ModelInfo, device: int, notes: list[str]) -> int:
+    """Return the model's own context length, halved until one such sequence can be prefilled and cached.
+
+    `device` is the bytes of a device's memory, or 0 if they are not known.
+    """
     shape, accelerator, rollout = model.shape, recipe.resources.accelerator, recipe.rollout
-    device = machine.memory_bytes(accelerator) if here else 0
     if accelerator == "cpu":
         device //= recipe.workers_per_node
     if rollout.is_server:
@@ -138,7 +139,7 @@ def _context_tokens(recipe: Recipe, model: ModelInfo, here: bool, notes: list[st
         if not device:
             return tokens <= _UNKNOWN_CONTEXT_TOKENS
         prefill = tokens * memory_estimate.working_bytes(shape, recipe)
-        return prefill + memory_estimate.cache_bytes(shape, recipe, tokens) <= spare
+        return prefill + memory_estimate.stage_cache_bytes(shape, recipe, rollout, tokens) <= spare
 
     tokens = own = model.positions or _UNKNOWN_CONTEXT_TOKENS
     while tokens > _MIN_CONTEXT_TOKENS and not fits(tokens):

@@ -23,6 +23,7 @@ _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 def check_servers(recipe: Recipe, models: Mapping[str, ModelInfo]) -> dict[str, str]:
     """Check each server, and return the versions. `models` has the same keys as `Recipe.pools`."""
+    check_server_splits(recipe, models)
     versions: dict[str, str] = {}
     for pool, engine in recipe.pools.items():
         if not isinstance(engine, Engine) or not engine.is_server:
@@ -36,10 +37,16 @@ def check_servers(recipe: Recipe, models: Mapping[str, ModelInfo]) -> dict[str, 
             raise BadInput(f"{place}.python", cause, "Upgrade it.")
         if engine.engine == "vllm" and recipe.resources.accelerator == "npu":
             versions["vllm-ascend"] = _installed(place, engine, "vllm-ascend")
-        _check_parallelism(place, engine, models[pool])
         if pool == "policy" and engine.engine == "sglang":
             _check_sglangs_device(recipe.rollout, recipe.resources.accelerator)
     return versions
+
+
+def check_server_splits(recipe: Recipe, models: Mapping[str, ModelInfo]) -> None:
+    """Check that each server's model can be split over a replica's devices."""
+    for pool, engine in recipe.pools.items():
+        if isinstance(engine, Engine) and engine.is_server:
+            _check_parallelism("rollout" if pool == "policy" else pool, engine, models[pool])
 
 
 def _installed(place: str, engine: Engine, package: str) -> str:

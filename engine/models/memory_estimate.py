@@ -186,6 +186,8 @@ def resident_memory(shape: ModelShape, recipe: Recipe, scorers: Mapping[str, Mod
         device += moments
     if _merges_in_place(recipe):
         host += model_bytes  # the base weights, once the merged update is too large to subtract
+    if ranks < recipe.resources.ranks:  # until the all-reduce across nodes, the sums are float32
+        gradients = trained * models * 4 // ranks
     parked = inference_models if offloads_parameters and recipe.rollout.is_server else 0
     return ResidentMemory(
         device=device + inference_models + all_gathered + experts + (0 if offloads_parameters else gradients),
@@ -311,6 +313,19 @@ def matmul_cache_rows(plan: Plan, sizes: Sequence[tuple[int, int]], device_bytes
 
 def max_completions(plan: Plan) -> int:
     return max(plan.completions_per_step, plan.eval_rows * plan.recipe.eval.samples_per_prompt)
+
+
+def most_frugal(choices: Sequence[MemorySettings]) -> MemorySettings:
+    """Return the settings that need the least memory, among those that ranks chose for their own devices."""
+    return min(
+        choices,
+        key=lambda one: (
+            one.hybrid_sharding,
+            not one.gradient_checkpointing,
+            one.micro_batch_tokens,
+            one.batch_size,
+        ),
+    )
 
 
 def apply_edits(settings: MemorySettings, values: Mapping[str, Any], plan: Plan) -> MemorySettings:

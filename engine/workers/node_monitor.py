@@ -15,8 +15,13 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rlctl.system import machine
-from rlctl.system.ray_node import NAME_LABEL
-from rlctl.system.resources import Load, Node, Slots
+from rlctl.system.ray_node import MEMORY_LABELS, NAME_LABEL
+from rlctl.system.resources import Load, Memory, Node, Slots
+
+
+def _bytes(label: str) -> int:
+    """On someone else's Ray, a label may be absent or mistyped."""
+    return int(label) if label.isdecimal() and len(label) < 19 else 0
 
 
 def _list_nodes() -> list[Node]:
@@ -27,6 +32,7 @@ def _list_nodes() -> list[Node]:
             address=node["NodeManagerAddress"],
             id=node["NodeID"],
             alive=node["Alive"],
+            memory=Memory(*(_bytes(node["Labels"].get(label, "")) for label in MEMORY_LABELS)),
         )
         for node in ray.nodes()
     ]

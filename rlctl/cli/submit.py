@@ -125,6 +125,7 @@ def _print_plan(plan: Plan) -> None:
             ("steps", f"{at_most}{plan.steps:,}"),
             ("each step", f"{work}, updates: {plan.updates_per_step}"),
             ("resources", plan.demand),
+            ("layout", str(plan.layout or "")),
             ("memory", f"at least {size(plan.memory_bytes)} per device{other_memory}"),
             ("disk", f"up to {size(plan.disk_bytes)} of checkpoints"),
             *(("note", note) for note in plan.notes),

@@ -143,7 +143,7 @@ def _stage(
         parent=model.parent and str(model.parent.root),
         adapter=model.adapter and str(model.adapter),
         context_tokens=context_tokens,
-        here=cluster.single_machine,
+        cluster=cluster,
     )
     return msgspec.convert(plan, Plan)
 

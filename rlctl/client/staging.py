@@ -116,6 +116,7 @@ class RunStager:
             folder=str(folder.root),
             weights=self.weights,
             here=self.run_environment.single_machine and not self.wait_for_nodes,
+            cluster=None if self.wait_for_nodes else self.run_environment,
             source=self.sources.get(recipe.model.path),
             origin=origin and str(origin.root),
         )

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from rlctl.run.events import ACTIVE, Cause, Edit, Event, Progress, Round, Sample, State, Worker
 from rlctl.run.tasks import Task
-from rlctl.system.resources import Demand, Load, Slots
+from rlctl.system.resources import Demand, Load, Memory, Slots
 
 Role = Literal["viewer", "user", "admin"]
 Step = dict[str, int | float]
@@ -178,6 +178,8 @@ class RunEnvironment(Struct, frozen=True):
     nodes: list[Slots]
     single_machine: bool
     runs: str
+    memory: list[Memory] = []
+    """The memory of each of the `nodes`, in a cluster."""
 
 
 class NodeReport(Struct, frozen=True):

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from rlctl.errors import BadInput, RlctlError, describe, too_new
+from rlctl.run.layout import Layout
 from rlctl.run.stored_recipe import with_absent_keys
 from rlctl.system.resources import Demand
 
@@ -208,6 +209,8 @@ class Plan(Inputs, frozen=True, kw_only=True, dict=True):
     trial_reward: float | None
     """The reward that the first row's own answer got."""
     demand: Demand
+    layout: Layout | None = None
+    """The layout that the check expects. The run itself resolves `train.sharding` when it first starts."""
     memory_bytes: int
     """The memory per device for weights, optimizer state and the longest sequence's activations."""
     other_memory_bytes: dict[str, int] = {}

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 from rlctl.errors import RlctlError
-from rlctl.system import processes, ray_logs
+from rlctl.system import machine, processes, ray_logs
 from rlctl.system.environment import SYSTEM, inherited
 from rlctl.system.files import private_file
 from rlctl.system.node_environment import node_variables
@@ -22,6 +22,8 @@ from rlctl.system.resources import DeviceNames
 from rlctl.system.warm.servers import FOLDER_VARIABLE
 
 NAME_LABEL = "rlctl-name"
+MEMORY_LABELS = ("rlctl-host-bytes", "rlctl-device-bytes")
+"""The labels with a node's `Memory`, which Ray itself does not report."""
 RAY_SETTINGS = "RAY_[a-z]*"
 """Ray's own settings, such as RAY_health_check_timeout_ms, which are passed on from the shell."""
 _RAY_COMMAND = "import sys; sys.modules['grpc'] = None; from ray.scripts.scripts import main; main()"
@@ -39,6 +41,14 @@ def privacy_variables(host: str, token_file: Path | None) -> dict[str, str]:
     if token_file:
         variables |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN_PATH": str(token_file)}
     return variables
+
+
+def _memory_labels(devices: DeviceNames) -> list[str]:
+    device = machine.memory_bytes("gpu" if devices.gpus else "npu") if devices.gpus or devices.npus else 0
+    return [
+        f"{name}={size}"
+        for name, size in zip(MEMORY_LABELS, (machine.memory_bytes("cpu"), device), strict=True)
+    ]
 
 
 class RayNode:
@@ -108,6 +118,7 @@ class RayNode:
             **dict.fromkeys(("min-worker-port", "max-worker-port", "dashboard-agent-listen-port"), 0),
             **more,
         }
+        options["labels"] = ",".join(filter(None, [str(more.get("labels", "")), *_memory_labels(devices)]))
         command = [sys.executable, "-P", "-c", _RAY_COMMAND, "start", "--disable-usage-stats"]
         if self._head:
             command += ["--head", "--no-monitor", "--include-dashboard=false"]

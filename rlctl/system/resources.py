@@ -97,6 +97,14 @@ class Load(Struct, frozen=True):
     uuid: str = ""
 
 
+class Memory(Struct, frozen=True):
+    """The bytes of a node's memory, where 0 means unknown."""
+
+    host: int = 0
+    device: int = 0
+    """The memory of the largest GPU or NPU."""
+
+
 class Node(Struct, frozen=True):
     name: str
     total: Slots
@@ -104,3 +112,4 @@ class Node(Struct, frozen=True):
     id: str = ""
     """Ray's node id, which changes when the node rejoins. A daemon's only machine needs none."""
     alive: bool = True
+    memory: Memory = Memory()

@@ -23,10 +23,16 @@ def test_an_unknown_key_in_a_plan_is_named_and_the_recipe_can_still_be_shown(mod
     )
 
 
-def test_a_run_whose_native_engine_ignored_expert_parallel_stays_unsplit(model, tmp_path):
-    path = local.stage(write_recipe(tmp_path, model)).plan
+def test_a_run_from_before_the_layout_keys_keeps_its_layout(model, tmp_path):
+    """Its native engine ignored `expert_parallel`, and it was sharded over all nodes."""
+    path = local.stage(write_recipe(tmp_path, model), "resources.nodes=2").plan
     stored = json.loads(path.read_text())
-    del stored["recipe"]["rollout"]["pipeline_parallel"]
+    del (
+        stored["recipe"]["rollout"]["pipeline_parallel"],
+        stored["recipe"]["train"]["sharding"],
+        stored["layout"],
+    )
     stored["recipe"]["rollout"]["expert_parallel"] = 2
     path.write_text(json.dumps(stored))
-    assert Plan.read(path).recipe.rollout.ranks_per_replica == 1
+    recipe = Plan.read(path).recipe
+    assert (recipe.rollout.ranks_per_replica, recipe.train.sharding) == (1, "full")

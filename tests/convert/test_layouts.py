@@ -92,7 +92,7 @@ def test_miless_sizes_give_the_layout_and_token_budget(flags, wanted):
     [
         ("16 --sglang-ep-size 16", (8, 8, None, 8)),
         ("4 --sglang-ep-size 4 --true-on-policy-mode", (None, 4, None, 8)),
-        ("4 --true-on-policy-mode", (None, None, 4, 8)),
+        ("4 --sglang-ep-size 2 --true-on-policy-mode", (None, None, 4, 8)),
     ],
 )
 def test_a_replica_keeps_the_devices_of_miless_engine_within_a_node(flags, wanted):
@@ -114,3 +114,8 @@ def test_accelerates_sizes_count_where_accelerate_reads_them(flags, context, sha
     result = launches.converted("trl", f"{TRL} --num_machines 2 {flags}")
     assert layout(result) == (context, None, sharding, None)
     assert result.keys["train.batch_size"] == 8 * 16 // (context or 1)
+
+
+def test_a_size_that_does_not_divide_the_ranks_is_blamed_on_its_flag():
+    flag = f"{ACTOR}.ulysses_sequence_parallel_size"
+    assert list(launches.refused("verl", *GRPO, f"{flag}=3")) == [flag]

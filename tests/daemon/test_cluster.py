@@ -22,6 +22,7 @@ from rlctl.rpc import protocol
 from rlctl.run.events import Ended
 from rlctl.run.plan import Plan
 from rlctl.system.environment import Environment
+from rlctl.system.machine import memory_bytes
 from rlctl.system.paths import Home
 from rlctl.system.ray_node import RayNode
 from rlctl.system.resources import Demand, DeviceNames, Node, Slots
@@ -87,7 +88,8 @@ def assert_two_nodes_with_samplers_train_one_model_and_one_node_goes_on(head, ho
 def test_a_run_on_two_nodes_loses_one_and_ends_on_its_replacement_as_an_unbroken_one(rlctl, model, tmp_path):
     """The nodes that are left then train another run, with samplers of their own."""
     gate, shared = Gate(tmp_path / "gate"), tmp_path / "shared"
-    tables = {"train": {"steps": 6}, "checkpoint": {"every_steps": 2}, "algorithm": {"kl_coef": 0.1}}
+    train = {"steps": 6, "sharding": "full"}  # which has the bits of two ranks on one node
+    tables = {"train": train, "checkpoint": {"every_steps": 2}, "algorithm": {"kl_coef": 0.1}}
     recipe = write_recipe(tmp_path, model, GATED_REWARD, reward=gate.reward, **tables)
     shared.mkdir()
     with Network() as network:
@@ -130,6 +132,10 @@ def test_a_run_on_two_nodes_loses_one_and_ends_on_its_replacement_as_an_unbroken
             for variables, at_start in noted()
         } == {"mlx5_0:1": False, "mlx5_1:1": True}
 
+        memory = head.ask(protocol.GetRunEnvironment()).memory
+        assert [node.host for node in memory] == [memory_bytes("cpu")] * 2
+        plan = head.json("check", recipe, "--set=resources.nodes=2", "--set=train.sharding=auto")
+        assert plan["layout"]["sharding"] == "hybrid"
         until(lambda: all(node.loads and node.loads[0].memory_used for node in nodes_of(head, loads=True)))
 
         second.cut_off()

@@ -56,14 +56,13 @@ def _expert_parallel_flag(flags: Flags) -> str:
 
 
 def _native_replica(flags: Flags, recipe: RecipeBuilder) -> None:
-    """Give a native replica as many devices as an SGLang engine has: for the experts, and then the layers."""
+    """Give a native replica as many devices as an SGLang engine has, for its experts or else its layers."""
     devices = layout.replica_devices(flags, recipe, _TENSOR_PARALLEL) or 1
     flag = _expert_parallel_flag(flags)
-    experts = math.gcd(devices, flags.count(flag, 1))
-    if experts > 1:
-        recipe.set("rollout.expert_parallel", experts, flag)
-    if devices > experts:
-        recipe.set("rollout.pipeline_parallel", devices // experts, _TENSOR_PARALLEL)
+    if devices > 1 and not flags.count(flag, 1) % devices:
+        recipe.set("rollout.expert_parallel", devices, flag, _TENSOR_PARALLEL)
+    elif devices > 1:
+        recipe.set("rollout.pipeline_parallel", devices, _TENSOR_PARALLEL)
         recipe.differs(
             "a replica's layers are split over its devices, and not each tensor. If the model fits a device, "
             "leave out rollout.pipeline_parallel."

@@ -59,7 +59,7 @@ def advice(plan_on, *arguments, **options):
         (["lora.rank=16", "algorithm.kl_coef=0.1"], 8.19 * 2 * 9 / 8 + 0.0436 * 20, 8.19 * 2),
         # A sampler's copy, a share of the state, and two layers and both ends with their gradients.
         (["resources.devices_per_node=8"], 8.19 * 2 + 8.19 * 16 / 8 + 1.63 * 8, 0),
-        (["resources.devices_per_node=8", "rollout.engine=vllm"], 8.19 * 16 / 8 + 1.63 * 8, 0),
+        (["resources.devices_per_node=8", "rollout.engine=vllm"], 8.19 * 16 / 8 + 1.63 * 8, 8.19 * 2 * 8),
     ],
 )
 def test_the_estimate_is_what_the_bytes_of_a_parameter_add_up_to(overrides, device, host, plan_on):
