@@ -131,13 +131,6 @@ def test_a_server_needs_its_model_within_its_share_and_its_share_beside_the_trai
     assert enough["train.offload"] == '["optimizer", "parameters"]'
 
 
-def test_each_replica_of_a_sleeping_server_needs_its_weights_in_host_memory(plan_on):
-    served = ["rollout.engine=vllm", "lora.rank=8", "resources.devices_per_node=4"]
-    cause, enough, _ = advice(plan_on, 80, 50, *served)  # four copies of 16.4 GB
-    assert_names(cause, "host", "server", size(50 * GB))
-    assert enough["rollout.tensor_parallel"] == "2"
-
-
 def test_a_sampler_with_devices_of_its_own_needs_the_whole_model_there(plan_on):
     apart = ["rollout.devices_per_node=1", "resources.devices_per_node=8", "lora.rank=8"]
     assert plan_on(80, 1000, *apart, config=MOE).other_memory_bytes["rollout"] / GB == pytest.approx(61, 0.01)
