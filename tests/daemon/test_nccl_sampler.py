@@ -37,10 +37,12 @@ def test_a_colocated_replica_resumes_bit_for_bit(key, cluster, model_of, tmp_pat
 @pytest.mark.parametrize("key", KEYS)
 def test_a_pool_that_loses_a_rank_of_a_replica_ends_like_one_rank(key, cluster, model_of, tmp_path):  # noqa: F811
     gate = Gate(tmp_path / "gate")
-    tables = {"reward": gate.reward, "rollout": {"true_on_policy": True}, "recovery": {"backoff_seconds": 0}}
+    tables = {"reward": gate.reward, "rollout": {"samples_per_prompt": 4}}  # the gate counts 12 a step
     recipe = recipe_in(tmp_path, model_of("qwen3_moe"), reward_code=GATED_REWARD, **tables)
     gate.allow(1)
-    run = cluster.queue(recipe, "rollout.devices_per_node=2", f"rollout.{key}=2")
+    run = cluster.queue(
+        recipe, "rollout.devices_per_node=2", f"rollout.{key}=2", "recovery.backoff_seconds=0"
+    )
     gate.wait_until_held_at(2)
     os.kill(pid_of(cluster.show(run), "sampler"), signal.SIGKILL)
     gate.allow(STEPS)
@@ -58,6 +60,13 @@ def test_a_split_teacher_gives_two_ranks_one_ranks_gradient(key, cluster, model,
     split = "teacher.0.devices_per_node=2", f"teacher.0.{key}=2"
     run = finish(cluster, cluster.queue(recipe, TWO_RANKS, *split))
     assert_first_step_is_one_ranks(cluster, run, local.run(recipe, "train.steps=1"))
+
+
+def test_a_replica_with_both_splits_runs_ahead_of_the_trainer(cluster, model_of, tmp_path):  # noqa: F811
+    rollout = {"devices_per_node": 4, "max_staleness_steps": 1} | dict.fromkeys(KEYS, 2)
+    run = finish(cluster, cluster.queue(recipe_in(tmp_path, model_of("qwen3_moe"), rollout=rollout)))
+    assert max(column(cluster, run, "staleness/max")) == 1
+    assert column(cluster, run, "logprob_gap/max") == [0] * STEPS
 
 
 def served_answers(cluster, *arguments):  # noqa: F811

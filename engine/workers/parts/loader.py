@@ -148,6 +148,8 @@ class ModelLoader:
             return f"{info.architecture} uses the transformers fallback: {info.path_reason}"
         paged = recipe.generates and not recipe.rollout.is_server
         features = ["packed training", "paged sampling"] if paged else ["packed training"]
+        if paged and recipe.rollout.ranks_per_replica > 1:
+            features[-1] += f" on replicas of {recipe.rollout.ranks_per_replica} devices"
         if devices.runs_triton(self.device.accelerator, recipe.model.dtype, info.shape.head_dim):
             has_graphs = paged and recipe.rollout.expert_parallel == 1
             features.append("Triton kernels and CUDA graphs" if has_graphs else "Triton kernels")

@@ -48,12 +48,12 @@ def make_ranks_differ(worker):
     """Give each rank its own clock, free memory and n-grams. A CPU also runs ahead of the host."""
     rank, device = dist.get_rank(), worker._loader.device
     mock.patch.stopall()
-    ticks = itertools.count(step=0.02 * (1 + rank))
+    ticks = itertools.count(step=0.04 + 0.01 * rank)
     mock.patch.object(generator, "time", mock.Mock(time, monotonic=lambda: next(ticks))).start()
     if rank == 0:
         mock.patch.object(NgramTable, "insert").start()
         device.spare_memory = lambda: 1
-    device.is_async, device.decode_steps = True, 8
+    device.is_async, device.decode_steps = True, 2
 
 
 async def two_turns(group, batch):
@@ -67,6 +67,14 @@ async def two_turns(group, batch):
     return [turn for turns in await asyncio.gather(*map(play, batch)) for turn in turns]
 
 
+async def interrupted(group, request):
+    """Interrupt a completion as a weight sync does, and resume it."""
+    assert not await group.call(0, Worker.sample, {0: request}, [])
+    (part,) = (await group.call(0, Worker.sample, {}, [], interrupt=True)).values()
+    assert part.tokens
+    return part.followed_by(await Dispatcher(group).sample(replace(request, resumed=part.tokens)))
+
+
 @pytest.mark.parametrize("accelerator", local.ACCELERATORS)
 @pytest.mark.parametrize(
     ("architecture", "layers", "stages", "spread", "share"),
@@ -76,7 +84,7 @@ def test_a_replica_samples_the_bits_of_one_rank(
     architecture, layers, stages, spread, share, accelerator, ranks, tmp_path
 ):
     """`share` bounds the part of the model's parameters that a rank holds."""
-    model = make_model(tmp_path / "model", architecture, stops=2, num_hidden_layers=layers)
+    model = make_model(tmp_path / "model", architecture, stops=0, num_hidden_layers=layers)
     rollout = {"max_response_tokens": 64, "prompts_per_step": None, "samples_per_prompt": None}
     rollout |= {"speculation": "ngram", "max_batch_size": 16}
     recipe = write_recipe(tmp_path, model, rollout=rollout, resources={"accelerator": accelerator}, **EVAL)
@@ -90,7 +98,10 @@ def test_a_replica_samples_the_bits_of_one_rank(
     plan = local.plan_of(recipe, "resources.devices_per_node=4", *split("rollout", stages, spread))
     ranks.open(plan).on_all(make_ranks_differ)
     ranks.on_all("load_models", settings)
-    assert as_bits(asyncio.run(two_turns(Replicas(ranks, stages * spread), batch))) == as_bits(expected)
+    replicas = Replicas(ranks, stages * spread)
+    assert as_bits(asyncio.run(two_turns(replicas, batch))) == as_bits(expected)
+    longer = replace(batch[0], max_tokens=40, sampling=Sampling(2.0))
+    assert as_bits([asyncio.run(interrupted(replicas, longer))]) == as_bits(local.sample_all(alone, [longer]))
     assert max(ranks.on_all(values_held)) < share * plan.model.shape.parameters
 
 
