@@ -68,6 +68,7 @@ nav:
           - guides/speculation.md
           - guides/engines.md
           - guides/cluster.md
+          - guides/scaling-plan.md
           - guides/npu.md
   - Reference:
       - reference/commands.md

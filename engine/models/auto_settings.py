@@ -34,6 +34,18 @@ def choose_memory_settings(plan: Plan, recipe: Recipe, device_bytes: int) -> Mem
     shape = plan.model.shape
     work = Workload(shape, plan.scorers, plan.longest_sequence)
     recipe = with_sharding_chosen(work, recipe, device_bytes)
+    tokens, checkpointing = choose_micro_batches(work, recipe, device_bytes)
+
+    batch = min(recipe.rollout.max_batch_size, memory_estimate.max_completions(plan))
+    # transformers' KV cache is not paged, and is copied as it grows.
+    if not (plan.model.is_native or recipe.rollout.is_server):
+        sequence = memory_estimate.cache_bytes(shape, recipe, work.longest_sequence)
+        batch = max(1, min(batch, _budget(work, recipe, device_bytes) // (2 * sequence)))
+    return MemorySettings(tokens, checkpointing, batch, hybrid_sharding=recipe.train.sharding == "hybrid")
+
+
+def choose_micro_batches(work: Workload, recipe: Recipe, device_bytes: int) -> tuple[int, bool]:
+    """Return the tokens of a micro-batch, and whether gradient checkpointing is on."""
     budget = _budget(work, recipe, device_bytes)
     checkpointing = _needs_checkpointing(work, recipe, budget)
     tokens = recipe.train.micro_batch_tokens
@@ -41,13 +53,7 @@ def choose_memory_settings(plan: Plan, recipe: Recipe, device_bytes: int) -> Mem
         fitting = budget // _token_bytes(work, recipe, checkpointing)
         most = _MAX_TOKENS_PER_RANK[recipe.resources.accelerator] * recipe.train.context_parallel
         tokens = max(256, min(most, fitting // 256 * 256))
-
-    batch = min(recipe.rollout.max_batch_size, memory_estimate.max_completions(plan))
-    # transformers' KV cache is not paged, and is copied as it grows.
-    if not (plan.model.is_native or recipe.rollout.is_server):
-        sequence = memory_estimate.cache_bytes(shape, recipe, work.longest_sequence)
-        batch = max(1, min(batch, budget // (2 * sequence)))
-    return MemorySettings(tokens, checkpointing, batch, hybrid_sharding=recipe.train.sharding == "hybrid")
+    return tokens, checkpointing
 
 
 def with_sharding_chosen(work: Workload, recipe: Recipe, device_bytes: int) -> Recipe:
