@@ -48,7 +48,7 @@ class Ranks(TrainerGroup):
         # The ranks share one import of torch. Frozen, its objects are left out of every collection.
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(
-            [__name__, "torch.distributed.fsdp", "transformers.models.qwen3.modeling_qwen3", "peft"]
+            [__name__, "torch.distributed.fsdp", "transformers.models.qwen3.modeling_qwen3"]
         )
         self._processes = [ProcessPoolExecutor(1, context, gc.freeze) for _ in range(size)]
 
