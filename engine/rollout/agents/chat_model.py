@@ -42,6 +42,7 @@ class Generation:
     @property
     def choice(self) -> Choice:
         message, finish = self.reply.message, self.completion.finish
+        assert finish != "interrupted"
         is_call = bool(message.tool_calls) and finish == "stop"
         return Choice(message, "tool_calls" if is_call else finish, len(self.completion.tokens))
 
