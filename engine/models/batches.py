@@ -29,13 +29,15 @@ class PackedSlice:
     """The rows of a packed batch that one rank runs, under context parallelism."""
 
     packing: Packing
-    rows: slice
+    rank: int
+    ranks: int
     wrap_backend: Callable[[MixerBackend], MixerBackend]
     """Turns a backend for all rows into a backend for these rows."""
 
     @property
-    def ranks(self) -> int:
-        return len(self.packing.tokens) // (self.rows.stop - self.rows.start)
+    def rows(self) -> slice:
+        length = len(self.packing.tokens) // self.ranks
+        return slice(self.rank * length, (self.rank + 1) * length)
 
 
 @dataclass(frozen=True)

@@ -50,15 +50,14 @@ class SharedBatch(WholeBatch):
     def __init__(self, batch: MicroBatch, group: dist.ProcessGroup) -> None:
         super().__init__(batch)
         assert isinstance(batch.inputs, Packing)
-        length = len(batch.inputs.tokens) // group.size()
-        first = length * group.rank()
         self._group = group
         self._inputs = PackedSlice(
-            batch.inputs, slice(first, first + length), partial(UlyssesBackend, group=group)
+            batch.inputs, group.rank(), group.size(), partial(UlyssesBackend, group=group)
         )
-        self._own = (batch.predicting_rows // length == group.rank()).nonzero()[:, 0]
+        rows, held = batch.predicting_rows, self._inputs.rows
+        self._own = ((rows >= held.start) & (rows < held.stop)).nonzero()[:, 0]
         """The sampled tokens that this rank's rows predict."""
-        self._rows = batch.predicting_rows[self._own] - first
+        self._rows = rows[self._own] - held.start
 
     def score(
         self, model: LanguageModel, sampling: Sampling, teacher: TeacherOutputs | None = None

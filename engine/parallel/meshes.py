@@ -55,5 +55,5 @@ def build_meshes(recipe: Recipe, device_type: str, *, hybrid: bool) -> TrainerMe
         grid = mesh(**replicate, shard=shards // train.expert_parallel, experts=train.expert_parallel)
         experts, expert_parameters = grid["experts"], grid[(*replicate, "shard")]
     if train.context_parallel > 1:
-        context_group, _ = dist.new_subgroups(train.context_parallel)  # type: ignore[no-untyped-call]
+        context_group, _ = dist.new_subgroups(train.context_parallel)
     return TrainerMeshes(parameters, experts, expert_parameters, context_group)

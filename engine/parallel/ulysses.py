@@ -36,7 +36,7 @@ class UlyssesBackend:
         )
         qkv = self._to_heads(qkv.flatten(1), fields).unflatten(1, (-1, head_dim))
         out = self._backend.attention(layer, qkv, own)
-        return self._to_rows(out.flatten(1)).unflatten(1, (heads, head_dim))
+        return self._to_rows(out.flatten(1)).view(-1, heads, head_dim)
 
     def delta_net(self, layer: int, projected: Tensor, weights: DeltaNetWeights) -> Tensor:
         sizes = weights.sizes

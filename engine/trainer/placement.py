@@ -74,7 +74,7 @@ class Placement:
         return model
 
 
-def _prefetch_experts(layers: list[Any], experts: dict[nn.Module, Any]) -> None:
+def _prefetch_experts(layers: list[Any], experts: dict[Any, Any]) -> None:
     """Gather a layer's experts ahead of their use. FSDP alone would gather them only when they are due."""
     for layer, module in experts.items():
         layer.set_modules_to_forward_prefetch([module])
