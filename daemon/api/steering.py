@@ -213,6 +213,7 @@ def parse_overrides(overrides: list[str]) -> dict[str, str]:
         if not equals or key not in (*LIVE_KEYS, "priority"):
             cause = "this key cannot change in a run" if equals else "expected KEY=VALUE"
             fix = f"Use `rlctl fork --set`, or one of: priority, {', '.join(LIVE_KEYS)}."
+            fix += " `rlctl resume --set` can also change the devices and the layout."
             raise BadInput(key[:80], cause, fix)
         texts[key] = text
     return texts

@@ -59,7 +59,7 @@ def resume(
     with connect() as client:
         last_seq = client.ask(protocol.GetStatus()).seq
         detail = client.ask(protocol.GetRun(run))
-        if reload_code and not detail.active:
+        if reload_code:
             files = code.collect([detail.recipe] if detail.recipe else [])
             if not files:
                 raise BadInput(

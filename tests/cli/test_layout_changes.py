@@ -129,6 +129,7 @@ def test_a_refusal_changes_nothing(rlctl, paused, tmp_path):
 def test_a_change_is_pending_until_an_attempt_starts_and_a_fork_has_the_layout_of_its_step(rlctl, paused):
     run, _ = add_to_database(rlctl, local.attempt(changed(paused.folder), pause_after=1))
     rlctl("resume", run, "--set=resources.devices_per_node=3", "--set=lr=0.5", *STAY_QUEUED)
+    rlctl.refuses("resume", run, "--reload-code", *STAY_QUEUED, at="--reload-code")  # it is not ignored
     shown = rlctl.show(run)
     assert (shown["state"], shown["demand"]["trainers_per_node"]) == ("queued", 3)
     assert [edit["values"] for edit in shown["pending_edits"]] == [

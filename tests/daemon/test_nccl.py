@@ -39,9 +39,7 @@ def recipe_in(folder, model, train=None, rollout=None, **tables):
         train=GRADIENT_IN_CHECKPOINT | {"steps": STEPS, "micro_batch_tokens": 1} | (train or {}),
         rollout={"samples_per_prompt": 5, "true_on_policy": True} | (rollout or {}),
         checkpoint={"every_steps": 1, "keep": STEPS},
-        recovery={
-            "hang_minutes": 1.5
-        },  # ranks that wait for each other in vain leave their stacks in the log
+        recovery={"hang_minutes": 3},  # ranks that wait for each other in vain leave their stacks in the log
         guard=[{"name": name, "action": "off"} for name in BUILT_IN],
         **tables,
     )
@@ -119,7 +117,7 @@ def test_an_asynchronous_sampler_pool_runs_ahead_and_gets_new_weights(cluster, m
     run = finish(cluster, cluster.queue(recipe_in(tmp_path, model, rollout=rollout), TWO_RANKS))
     staleness = column(cluster, run, "staleness/max")
     assert (len(staleness), staleness[0], max(staleness)) == (STEPS, 0, 1)
-    assert set(column(cluster, run, "logprob_gap/max")) == {0}
+    assert column(cluster, run, "logprob_gap/max") == [0] * STEPS
 
 
 def test_a_teacher_pool_gives_two_ranks_one_ranks_gradient(cluster, model, model_of, tmp_path):
