@@ -93,7 +93,8 @@ def test_check_prints_a_plan_and_starts_no_daemon(model, tmp_path, monkeypatch):
     assert plan["max_tokens_per_step"] == 12 * (23 + 12)
     assert plan["disk_bytes"] == 12 * plan["model"]["shape"]["parameters"] < plan["memory_bytes"]
     assert any("algorithm.kl_estimator" in note for note in plan["notes"])
-    printed = rlctl("check", recipe).stdout
+    printed = rlctl("check", recipe, "--set", "resources.devices_per_node=2", "--wait-for-nodes").stdout
+    assert plan["layout"]["ranks"] == 1 and re.search(r"(?m)^layout +train: 2 ranks, full sharding$", printed)
     assert re.findall(r"\d+", re.search(r"^rows .*", printed, re.MULTILINE)[0]) == ["1", "0", "1"]
     assert "rows.jsonl, line 2" in printed
     rlctl("daemon", "status", status=3)
