@@ -87,6 +87,15 @@ def model(model_of):
 
 
 @pytest.fixture(scope="session")
+def four_ranks():
+    """Shared, since each process takes seconds for its first training step."""
+    from tests.support.ranks import Ranks
+
+    yield (four := Ranks(4))
+    four.close()
+
+
+@pytest.fixture(scope="session")
 def rlctl(tmp_path_factory):
     """The command line of the daemon that most tests share."""
     with running_daemon(tmp_path_factory.mktemp("shared"), "--cpus=2") as cli:

@@ -40,6 +40,10 @@ def _call(method, *arguments):
     return getattr(worker, method)(*arguments) if isinstance(method, str) else method(worker, *arguments)
 
 
+def _undo_patches():
+    mock.patch.stopall()
+
+
 class Ranks(TrainerGroup):
     devices = ()
 
@@ -66,6 +70,9 @@ class Ranks(TrainerGroup):
 
     def on_all(self, method, *arguments):
         return [one.result(120) for one in [one.submit(_call, method, *arguments) for one in self._processes]]
+
+    def undo_patches(self):
+        [one.submit(_undo_patches).result(120) for one in self._processes]
 
     def attempt(self, folder, **options):
         with (

@@ -25,7 +25,7 @@ from rlctl.run.events import Segment
 from rlctl.run.plan import Plan
 from tests.support import local
 from tests.support.models import make_model
-from tests.support.ranks import Ranks, values_held
+from tests.support.ranks import peak_bytes_in_loading, values_held
 from tests.support.recipes import SHORT, write_recipe
 from tests.support.reference import distance
 from tests.support.refusals import refused
@@ -34,10 +34,10 @@ from tests.support.sampling import as_bits, requests
 EVAL = {"algorithm": {"type": "eval"}, "data": {"train": None, "eval": "rows.jsonl"}, "train": None}
 
 
-@pytest.fixture(scope="module")
-def ranks():
-    yield (four := Ranks(4))
-    four.close()
+@pytest.fixture
+def ranks(four_ranks):
+    yield four_ranks
+    four_ranks.undo_patches()
 
 
 def split(table, stages, spread):
@@ -47,7 +47,6 @@ def split(table, stages, spread):
 def make_ranks_differ(worker):
     """Give each rank its own clock, free memory and n-grams. A CPU also runs ahead of the host."""
     rank, device = dist.get_rank(), worker._loader.device
-    mock.patch.stopall()
     ticks = itertools.count(step=0.04 + 0.01 * rank)
     mock.patch.object(generator, "time", mock.Mock(time, monotonic=lambda: next(ticks))).start()
     if rank == 0:
@@ -103,6 +102,16 @@ def test_a_replica_samples_the_bits_of_one_rank(
     longer = replace(batch[0], max_tokens=40, sampling=Sampling(2.0))
     assert as_bits([asyncio.run(interrupted(replicas, longer))]) == as_bits(local.sample_all(alone, [longer]))
     assert max(ranks.on_all(values_held)) < share * plan.model.shape.parameters
+
+
+def test_no_rank_has_the_whole_model_at_any_moment_of_loading(ranks, tmp_path):
+    """A rank has a quarter of the experts and half of the rest, and reads one layer's experts at a time."""
+    model = make_model(tmp_path / "model", "qwen3_moe", num_hidden_layers=12, moe_intermediate_size=256)
+    pool = "rollout.devices_per_node=4", *split("rollout", 2, 2)
+    plan = local.plan_of(write_recipe(tmp_path, model), *pool)
+    file_bytes = (model / "model.safetensors").stat().st_size
+    for peak in ranks.open(plan, "policy").on_all(peak_bytes_in_loading, file_bytes):
+        assert 0.25 < peak / file_bytes < 0.55
 
 
 def two_steps(folder, model):

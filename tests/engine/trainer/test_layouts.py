@@ -12,7 +12,6 @@ from rlctl.run.plan import Plan
 from tests.support import local
 from tests.support.algorithms import recipe_of
 from tests.support.models import make_model
-from tests.support.ranks import Ranks
 from tests.support.recipes import SHORT, write_recipe
 from tests.support.reference import GRADIENT_IN_CHECKPOINT, distance
 from tests.support.refusals import refused
@@ -32,9 +31,8 @@ DEVICES = [
 
 
 @pytest.fixture(scope="module")
-def ranks():
-    yield (four := Ranks(4))
-    four.close()
+def ranks(four_ranks):
+    return four_ranks
 
 
 @pytest.fixture(scope="module")
