@@ -61,6 +61,7 @@ nav:
           - guides/tracking.md
           - guides/serving.md
           - guides/recovery.md
+          - guides/storage.md
           - guides/daemon.md
       - Scaling up:
           - guides/large-models.md

@@ -47,15 +47,16 @@ Url = Annotated[str, Field(pattern=r"^https?://[!-~]+$")]
 LoneStringAsList = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 TextList = Annotated[list[Text], LoneStringAsList]
 
-PathKind = Literal["file", "output", "command", "data", "model"]
+PathKind = Literal["file", "output", "command", "data", "model", "store"]
 
 
 class IsPath(NamedTuple):
-    """Marks a key's type as a path, which the loader makes absolute and refuses if it is a URL."""
+    """Marks a key's type as a path, which the loader makes absolute."""
 
     kind: PathKind
     """`output` is a folder that the run writes to, and `command` a list that begins with a program. `data`
-    may also be a glob or a data set's name, and `model` a hub name or a run."""
+    may also be a glob or a data set's name, and `model` a hub name or a run. Only these two may be URLs,
+    and `store` must be a URL."""
     keywords: tuple[str, ...] = ()
     """The values that are not paths."""
 
@@ -63,6 +64,7 @@ class IsPath(NamedTuple):
 FilePath = Annotated[Text, IsPath("file")]
 OutputPath = Annotated[Text, IsPath("output")]
 ModelPath = Annotated[Text, IsPath("model")]
+StoreUrl = Annotated[Text, IsPath("store")]
 DataPath = Annotated[Text, IsPath("data")]
 DataPaths = Annotated[TextList, IsPath("data")]
 

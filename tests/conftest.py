@@ -17,6 +17,7 @@ os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
 os.environ["HF_MODULES_CACHE"] = (_modules := tempfile.TemporaryDirectory(prefix="modules-")).name
 os.environ["XDG_CACHE_HOME"] = (_cache := tempfile.TemporaryDirectory(prefix="cache-")).name
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 os.environ.setdefault("GOMP_SPINCOUNT", "1000")
@@ -44,7 +45,7 @@ os.fsync = os.fstat  # no test cuts the power, and a descriptor is still checked
 # A shell's background job ignores Ctrl-C, and so would the commands that tests start.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
-pytest_plugins = ["tests.support.markers", "tests.support.schedule"]
+pytest_plugins = ["tests.support.markers", "tests.support.s3", "tests.support.schedule"]
 
 
 @pytest.hookimpl(wrapper=True)

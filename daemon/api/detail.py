@@ -18,7 +18,7 @@ from rlctl.rpc.reports import Attempt, Run, RunDetail
 from rlctl.run import edits
 from rlctl.run.checkpoints import CheckpointFolder
 from rlctl.run.edits import AppliedEdits, RequestedEdits
-from rlctl.run.events import Edit, Progress, Round, Worker
+from rlctl.run.events import Edit, Mirrored, Progress, Round, Worker
 from rlctl.run.folder import RunFolder
 from rlctl.run.plan import Plan, shareable
 
@@ -76,7 +76,7 @@ async def run_detail(db: Database, run: Run, caller: Caller) -> RunDetail:
     def visible(recipe: dict[str, Any]) -> dict[str, Any]:
         return recipe if caller.may_steer(run) else shareable(recipe)
 
-    def newest(kind: type[Progress | Round]) -> Any:
+    def newest(kind: type[Mirrored | Progress | Round]) -> Any:
         query = "select body from events where run = ? and kind = ? order by seq desc limit 1"
         event_row = db.execute(query, [run.id, kind.__struct_config__.tag]).fetchone()
         return msgspec.msgpack.decode(event_row[0], type=kind) if event_row else None
@@ -91,6 +91,7 @@ async def run_detail(db: Database, run: Run, caller: Caller) -> RunDetail:
         pending_edits=stored.pending_layouts + stored.applied.pending(stored.requested),
         progress=newest(Progress),
         round=newest(Round),
+        mirror=newest(Mirrored),
         metric_names=curves.metric_names(db, run.id),
         seq=db.execute("select max(seq) from events where run = ?", [run.id]).fetchone()[0],
         seconds=_time_breakdown(db, row, attempts),

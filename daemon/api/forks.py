@@ -20,6 +20,7 @@ from rlctl.run.code import Code
 from rlctl.run.folder import RunFolder
 from rlctl.run.plan import Plan
 from rlctl.system.environment import Environment
+from rlctl.system.remote.variables import pick_secrets
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class PreparedFork:
 
 
 def prepare(history: CheckpointHistory, request: protocol.Fork, caller: str) -> PreparedFork:
-    """Read what a fork inherits. Only the parent's owner inherits its secrets, hooks and trackers."""
+    """Read what a fork inherits. Only the parent's owner inherits its secrets, hooks, trackers and mirror."""
     origin = RunFolder(Path(history.run.dir))
     plan = Plan.read(origin.plan)
     plan.require_not_serving(history.run.id)
@@ -56,7 +57,7 @@ def prepare(history: CheckpointHistory, request: protocol.Fork, caller: str) -> 
     environment = msgspec.structs.replace(
         inherited,
         variables=inherited.variables | recipe.env.set,
-        secrets={name: secrets[name] for name in recipe.secret_names if name in secrets},
+        secrets=pick_secrets(recipe.secret_names, secrets),
     )
     user_code = code.stored(plan.recipe_table, origin.code) | request.code
     return PreparedFork(step, recipe, environment, user_code, has_source=plan.source is not None)
@@ -81,7 +82,7 @@ def _forked_recipe(parent: Run, plan: Plan, step: int, request: protocol.Fork, *
     else:
         table["train"]["steps"] = parent.steps
     if not is_owner:
-        table |= {"notify": {}, "tracking": {}}
+        table |= {"notify": {}, "tracking": {}, "checkpoint": table["checkpoint"] | {"mirror": None}}
     keys = recipe_file.change(table, request.overrides, Path(request.base))
     forget_cores(table, keys)
     recipe = recipe_file.validate(table, "fork", keys)

@@ -25,6 +25,7 @@ from rlctl.rpc.reports import Run
 from rlctl.run import events
 from rlctl.run.code import Code
 from rlctl.run.folder import RunFolder
+from rlctl.run.mirror import history as mirror_history
 from rlctl.run.plan import Plan, SourceRun
 
 T = TypeVar("T")
@@ -97,6 +98,9 @@ class Intake:
             # The checkpoint is linked before the slow check, during which the parent could prune it.
             await call_long(origin.root, lambda: fork.link_files(origin, folder))
             await self.check(caller, lambda: stager.stage(folder, fork.recipe, fork.environment, [], origin))
+            if fork.recipe.checkpoint.mirror:
+                inherited = self._queries.metrics(protocol.GetMetrics(parent.id), before=fork.step + 1)
+                await call_long(folder.root, lambda: mirror_history.inherit(folder, inherited))
             return await self._queue(caller, [folder], request.queueing, (parent.id, fork.step))
 
     async def _once(

@@ -11,7 +11,7 @@ from typing import Any, assert_never
 import zmq
 
 import rlctl
-from rlctl.daemon.api import browsing, history
+from rlctl.daemon.api import browsing, history, restoring
 from rlctl.daemon.api.detail import run_detail
 from rlctl.daemon.api.disk import Disk
 from rlctl.daemon.api.intake import Intake
@@ -124,6 +124,8 @@ class Service:
                 return await self._intake.submit_recipes(caller, request)
             case protocol.Fork():
                 return await self._intake.fork(caller, request)
+            case protocol.Restore():
+                return await restoring.restore(self.store, queries, self.supervisor, caller, request)
             # Existing runs
             case protocol.Steer(name, "resume"):
                 async with self._locked_run(caller, name) as run:

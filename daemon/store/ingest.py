@@ -90,6 +90,8 @@ class Ingester:
                 db.execute("delete from events where run = ? and kind = 'progress'", [run])
                 self._add_samples(event.step, event.completions, at, provisional=True)
                 return msgspec.structs.replace(event, completions=[])
+            case events.Mirrored():
+                db.execute("delete from events where run = ? and kind = 'mirrored'", [run])
             case events.Round(steps=int(length)):
                 store.update(run, steps=length)
             case events.Checkpoints(steps):
@@ -98,7 +100,8 @@ class Ingester:
                 store.update(run, checkpoints=json.dumps(steps))
             case events.GuardFired(step, guard, action, text):
                 fields = {"event": "guard", "step": step, "guard": guard, "action": action, "reason": text}
-                store.add_notification(run, f"guard {guard} {step}", fields)
+                if store.attempt_column(run, attempt, "cause") != "restored":  # else it is old news
+                    store.add_notification(run, f"guard {guard} {step}", fields)
                 fired = store.column(run, "warnings").split()
                 store.update(run, warnings=" ".join(dict.fromkeys([*fired, guard])))
                 # The guard's action must hold even if the driver dies before it reports its ending.

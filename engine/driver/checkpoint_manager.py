@@ -10,6 +10,7 @@ from pathlib import Path
 
 from rlctl.config.schema.checkpoint import Checkpoint
 from rlctl.engine.driver.live_edits import LiveEdits
+from rlctl.engine.driver.mirror import Mirror
 from rlctl.engine.driver.recorder import Recorder
 from rlctl.engine.workers.group import WorkerGroup
 from rlctl.engine.workers.parts.checkpoint_shards import CheckpointShards
@@ -22,10 +23,16 @@ _POLL_SECONDS = 0.1
 
 class CheckpointManager:
     def __init__(
-        self, folder: CheckpointFolder, trainers: WorkerGroup, edits: LiveEdits, recorder: Recorder
+        self,
+        folder: CheckpointFolder,
+        trainers: WorkerGroup,
+        edits: LiveEdits,
+        recorder: Recorder,
+        mirror: Mirror | None,
     ) -> None:
         self.folder = folder
         self._trainers, self._edits, self._recorder = trainers, edits, recorder
+        self._mirror = mirror
         self._writing: asyncio.Task[None] | None = None
         self._newest: Manifest | None = None
         self._newest_is_full = True
@@ -145,15 +152,19 @@ class CheckpointManager:
 
     async def prune(self, settings: Checkpoint, final_step: int | None = None) -> None:
         manifests = self.folder.manifests()
+        rules = self._retention_rules(settings)
+        spared = self._edits.applied.held_steps | self._edits.requested().spared
         keep = checkpoints.steps_to_keep(
             [manifest for manifest in manifests if final_step is None or manifest.step <= final_step],
-            self._retention_rules(settings),
-            self._edits.applied.held_steps | self._edits.requested().spared,
+            rules,
+            spared,
             unfinished=final_step is None,
         )
         withdrawn = [
             self.folder.withdraw(manifest.step) for manifest in manifests if manifest.step not in keep
         ]
         self._recorder.write(events.Checkpoints(self.folder.steps()))
+        if self._mirror:
+            self._mirror.update(rules, spared, finished=final_step is not None)
         for path in withdrawn:
             await asyncio.to_thread(shutil.rmtree, path, ignore_errors=True)

@@ -29,6 +29,7 @@ from rlctl.engine.driver.checkpoint_manager import CheckpointManager
 from rlctl.engine.driver.context import DriverContext, DriverWeights
 from rlctl.engine.driver.learning_signal import LearningSignal
 from rlctl.engine.driver.live_edits import LiveEdits
+from rlctl.engine.driver.mirror import Mirror
 from rlctl.engine.driver.progress import Paused, ProgressReporter
 from rlctl.engine.driver.recorder import Recorder
 from rlctl.engine.driver.reward_inputs import RewardInputs
@@ -79,8 +80,9 @@ class TrainingLoop:
         self._recorder = recorder
         self._beat = beat
         self._edits = LiveEdits(folder, plan, recorder)
+        self._mirror = Mirror(folder, plan, recorder) if plan.recipe.checkpoint.mirror else None
         self._checkpoints = CheckpointManager(
-            CheckpointFolder(folder.checkpoints), self._trainers, self._edits, recorder
+            CheckpointFolder(folder.checkpoints), self._trainers, self._edits, recorder, self._mirror
         )
         self._step = 0
         self._recipe = self._edits.recipe(0)
@@ -186,6 +188,10 @@ class TrainingLoop:
         self._unevaluated = state.get("unevaluated")
 
     async def run(self, pause_wanted: Callable[[], bool]) -> events.Ended:
+        training = self._run_to_end(pause_wanted)
+        return await (self._mirror.during(training) if self._mirror else training)
+
+    async def _run_to_end(self, pause_wanted: Callable[[], bool]) -> events.Ended:
         try:
             return await self._run(pause_wanted)
         except Paused:

@@ -34,8 +34,24 @@ class Recorder:
         """`metric_names` is the file that carries the run's count of metrics from attempt to attempt."""
         self._writer = JournalWriter(journal)
         self._metric_names = MetricNames(metric_names)
-        self.sync = self._writer.sync
+        self._copy: JournalWriter | None = None
+        self._uncopied: tuple[type, ...] = ()
+        self._copy_lock = threading.Lock()
         self.redact = redact
+
+    def copy_to(self, journal: Journal, left_out: tuple[type, ...]) -> None:
+        """Also write each event to a second journal, unless it is of a kind in `left_out`."""
+        self._copy, self._uncopied = JournalWriter(journal), left_out
+
+    def stop_copying(self) -> None:
+        with self._copy_lock:  # the thread that relays output also writes
+            copy, self._copy = self._copy, None
+        if copy:
+            copy.take_error()
+
+    def sync(self) -> None:
+        for writer in filter(None, (self._writer, self._copy)):
+            writer.sync()
 
     def write(self, event: events.Event) -> None:
         """Journal an event. Metrics that would exceed the run's limit on names raise `RlctlError`."""
@@ -46,6 +62,9 @@ class Recorder:
         elif isinstance(event, events.Rewind):
             self._metric_names.rewind(event.step)
         self._writer.write(event)
+        with self._copy_lock:
+            if self._copy and not isinstance(event, self._uncopied):
+                self._copy.write(event)
 
     def _clean(self, text: str) -> str:
         return self.redact(text).encode(errors="backslashreplace").decode()
@@ -62,6 +81,7 @@ class Recorder:
         self.write(events.Log("driver", level, self._message(text)))
 
     def end(self, end: events.Ended) -> None:
+        self.stop_copying()
         error = self._writer.take_error()
         if error and end.state == "succeeded":
             end = faults.ending(error)

@@ -15,7 +15,7 @@ from rlctl.config.keys import path_marker
 from rlctl.config.recipe import Recipe
 from rlctl.config.validate.rules import check_recipe
 from rlctl.engine.data import prompts
-from rlctl.engine.jobs import scorers, starting_model
+from rlctl.engine.jobs import mirror, scorers, starting_model
 from rlctl.engine.jobs.fit import check_fit
 from rlctl.engine.jobs.inputs import open_splits, prepare, share_inputs
 from rlctl.engine.jobs.memory_plan import plan_memory
@@ -79,6 +79,8 @@ def check(
     `weights` is false for a dry run, which downloads no weights and does not sync its folder to the disk.
     """
     notes = list(notes)
+    if recipe.checkpoint.mirror:
+        mirror.run(recipe.checkpoint.mirror)
     if origin:
         inputs: Inputs = share_inputs(origin, folder)
         trial = try_on_stored_row(recipe, folder, folder.code)

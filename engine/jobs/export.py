@@ -22,6 +22,7 @@ from rlctl.run.events import Edit
 from rlctl.run.folder import RunFolder
 from rlctl.run.plan import Plan, shareable
 from rlctl.text.display import number
+from rlctl.text.urls import url_scheme
 
 _CARD_METRICS = ("reward/mean", *EVAL_ACCURACY, "eval/loss", "eval/divergence")
 
@@ -128,7 +129,8 @@ def _base_model(plan: Plan) -> tuple[str, str | None]:
     """Return the name and the hub revision of the model that the run's checkpoints apply to."""
     if plan.start_kind and not plan.continues_adapter:
         return plan.recipe.model.path, None
-    return plan.base_model or plan.recipe.model.path, plan.model.revision
+    name = plan.base_model or plan.recipe.model.path
+    return name, None if url_scheme(name) else plan.model.revision
 
 
 def _summary(plan: Plan, step: int) -> str:

@@ -15,20 +15,21 @@ from safetensors import safe_open
 
 from rlctl.config.schema.model import Model
 from rlctl.config.schema.teacher import Teacher
+from rlctl.engine.models import remote_files
 from rlctl.errors import BadInput, RlctlError, describe
 from rlctl.rewards.model import ModelReward
 from rlctl.run.plan import ModelInfo
-from rlctl.system import probe_cache
+from rlctl.system import model_files, probe_cache
 from rlctl.system.terminal import terminal
+from rlctl.text.urls import url_scheme
 
-_SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken"]
-INDEX = "model.safetensors.index.json"
+INDEX = model_files.INDEX
 CLASS_VARIABLES = ("TRANSFORMERS_", "USE_")
 """The prefixes of the environment variables that change which classes transformers builds."""
 
 
 def locate(model: Model | Teacher | ModelReward) -> tuple[Path, str | None]:
-    """Return the model's folder and revision. A Hub model is downloaded, except for its weights."""
+    """Return the model's folder and revision. A remote model is downloaded, except for its weights."""
     folder, revision = find(model)
     require_model(folder, revision)
     return folder, revision
@@ -56,7 +57,7 @@ def require_model(folder: Path, revision: str | None) -> None:
 
 
 def fetch_weights(name: str, model: ModelInfo) -> ModelInfo:
-    """Download a Hub model's weights, unless they are here already."""
+    """Download a remote model's weights, unless they are here already."""
     folder = Path(model.folder)
     try:
         stored_shapes(folder)
@@ -69,20 +70,21 @@ def fetch_weights(name: str, model: ModelInfo) -> ModelInfo:
 
 
 def download(name: str, revision: str | None, weights: list[str], *, code: bool = False) -> Path:
-    """Download a Hub model's small files, and the files that match the patterns in `weights`."""
+    """Download the small files of a model on the Hub or at a URL, and those that match `weights`."""
+    code_patterns = ["*.py"] if code else []
+    if url_scheme(name):
+        return remote_files.download(name, revision, code_patterns + weights)
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
-    code_patterns = ["*.py"] if code else []
-    patterns = _SMALL_FILES + code_patterns + weights
+    patterns = [*model_files.SMALL_FILES, *code_patterns, *weights]
     try:
         with contextlib.redirect_stderr(terminal()) if weights else disable_progress_bars():
             folder = snapshot_download(
                 name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]
             )
-            # A tokenizer reads this one subfolder, which can hold the template for tool calls.
             # Without config.json here, the library warns that nothing matched.
-            templates = ["additional_chat_templates/*.jinja", "config.json"]
+            templates = [f"{model_files.TEMPLATES}/*.jinja", "config.json"]
             snapshot_download(name, revision=Path(folder).name, allow_patterns=templates)
     except Exception as error:
         cause = describe(error).splitlines()[0]

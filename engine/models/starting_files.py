@@ -7,10 +7,11 @@ from typing import NamedTuple
 from rlctl.config.schema.model import Model
 from rlctl.engine.models import files
 from rlctl.errors import BadInput
+from rlctl.text.urls import url_scheme
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
-_BASE_FIX = "Name the base model's folder, or its name on the hub, in model.base."
+_BASE_FIX = "Name the base model's folder, its URL or its name on the hub in model.base."
 
 
 class StartingFiles(NamedTuple):
@@ -62,6 +63,8 @@ def _named_base(adapter: Path) -> tuple[str, str | None]:
     name, revision = config.get("base_model_name_or_path"), config.get("revision")
     if not name or not isinstance(name, str) or not name.isprintable():
         raise BadInput("model.path", f"{adapter / ADAPTER_CONFIG} names no base model", _BASE_FIX)
+    if scheme := url_scheme(name):  # only a store that the user names is contacted, or gets credentials
+        raise BadInput("model.path", f"the adapter's base model is at a URL ({scheme:.40}://)", _BASE_FIX)
     for candidate in (start / name for start in adapter.parents):
         if os.path.isfile(candidate / "config.json"):  # noqa: PTH113 (it never raises)
             return str(candidate.resolve()), None

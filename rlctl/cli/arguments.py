@@ -48,6 +48,10 @@ WaitForNodes = Annotated[bool, Parameter(help="Queue the run even if it cannot f
 RunName = Annotated[
     str, Parameter(help="An id, a prefix of an id, or a name (its newest run).", completer=complete_run)
 ]
+RunOrMirror = Annotated[
+    str,
+    Parameter(help="An id, a prefix of an id, a name, or the URL of a run's mirror.", completer=complete_run),
+]
 CheckpointName = Annotated[
     str, Parameter(help="RUN for its newest checkpoint, RUN@STEP, or RUN@best.", completer=complete_run)
 ]

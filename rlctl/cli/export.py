@@ -12,15 +12,16 @@ from rlctl.client.connection import connect
 from rlctl.client.jobs import run_job
 from rlctl.errors import BadInput
 from rlctl.rpc import protocol
-from rlctl.run import export_folder
+from rlctl.run import export_folder, export_upload
 from rlctl.run.checkpoints import CheckpointFolder
 from rlctl.run.folder import RunFolder
 from rlctl.system.environment import Environment
+from rlctl.text.urls import require_store_url, url_scheme
 
 
 def export(
     run: CheckpointName,
-    dir: Annotated[Path, Parameter(help="A new or empty folder.")],
+    dir: Annotated[str, Parameter(help="A new or empty folder, or its URL.")],
     /,
     *,
     dtype: Annotated[
@@ -33,6 +34,8 @@ def export(
     json: Json = False,
 ) -> None:
     """Write a checkpoint as a folder that transformers loads, with a model card."""
+    is_remote = bool(url_scheme(dir))
+    target = require_store_url("DIR", dir) if is_remote else str(Path(dir).resolve())
     name, _, which = run.partition("@")
     with connect() as client:
         detail = client.ask(protocol.GetRun(name))
@@ -45,8 +48,8 @@ def export(
     results = {"Start": metrics.get(1, {}) | metrics.get(0, {})}
     if step > 0:
         results[f"Step {step}"] = metrics.get(step, {})
-    target = dir.resolve()
-    with export_folder.writing(target) as scratch:
+    writing = export_upload.writing(target, folder.root) if is_remote else export_folder.writing(Path(target))
+    with writing as scratch:
         options: dict[str, Any] = {"step": step, "dtype": dtype, "results": results, "adapter": adapter}
         run_job("export", Environment.capture({}, ()), folder=detail.dir, target=str(scratch), **options)
     if step == 0 and which == "best":
@@ -57,6 +60,6 @@ def export(
     elif step != detail.step:
         echo_err(f"This is the checkpoint of step {step}. The run reached step {detail.step}.")
     if json:
-        print_json({"run": detail.id, "step": step, "dir": str(target)})
+        print_json({"run": detail.id, "step": step, "dir": target})
     else:
-        echo(str(target))
+        echo(target)

@@ -98,6 +98,7 @@ def _print_run(run: RunDetail) -> None:
             ("edits", "\n".join(edits)),
             ("checkpoints", ", ".join(map(str, run.checkpoints))),
             ("pinned", ", ".join(map(str, run.pinned))),
+            ("mirror", run.mirror and run.mirror.describe()),
             ("workers", "\n".join(workers)),
             ("folder", run.dir),
         ]

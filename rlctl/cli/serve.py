@@ -14,7 +14,7 @@ from rlctl.cli.submit import Priority
 from rlctl.client.connection import connect
 from rlctl.errors import BadInput
 from rlctl.rpc.keys import Key
-from rlctl.text.urls import require_local
+from rlctl.text.urls import require_store_url, url_scheme
 
 if TYPE_CHECKING:
     from rlctl.client.serving import ServingRun
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 ModelName = Annotated[
     str,
     Parameter(
-        help="RUN, RUN@STEP or RUN@best; the folder of a model or an adapter; or ORG/NAME on the hub.",
+        help="RUN, RUN@STEP or RUN@best; the folder or URL of a model or an adapter; or ORG/NAME on the hub.",
         completer=complete_run,
     ),
 ]
@@ -80,7 +80,8 @@ def serving_run(
     """Queue a run that serves the model for the length of the block, in which SIGTERM raises `Terminated`."""
     from rlctl.client import served_model, serving  # pydantic is too slow for `rlctl --help`
 
-    require_local("MODEL", name)  # before a daemon is started
+    if url_scheme(name):
+        require_store_url("MODEL", name)  # before a daemon is started
     if Key.current():
         cause = "a model is served on the loopback of the daemon's host, which a remote client cannot reach"
         raise BadInput("RLCTL_KEY", cause, "Run the command on that host, and forward its port with ssh -L.")

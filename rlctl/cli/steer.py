@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from cyclopts import Parameter, validators
 
-from rlctl.cli.arguments import CheckpointName, Follow, Json, Overrides, RunName, WaitForNodes
+from rlctl.cli.arguments import CheckpointName, Follow, Json, Overrides, RunName, RunOrMirror, WaitForNodes
 from rlctl.cli.follow import follow_run
 from rlctl.cli.output import echo, echo_err, print_json, print_state, print_table
 from rlctl.client import resuming
@@ -14,6 +14,7 @@ from rlctl.rpc import protocol
 from rlctl.run import code
 from rlctl.run.events import UserAction
 from rlctl.text.display import size
+from rlctl.text.urls import url_scheme
 
 Step = Annotated[int | None, Parameter(validator=validators.Number(gte=1, lte=2**31))]
 
@@ -34,7 +35,7 @@ def _stop_run(run: str, action: Literal["pause", "cancel"], json: bool) -> None:
 
 
 def resume(
-    run: RunName,
+    run: RunOrMirror,
     /,
     *,
     steps: Step = None,
@@ -56,6 +57,14 @@ def resume(
         Copy your rewards, tools, agent and plug-in again from their submitted paths. An event shows this.
     """
     changes = [*(overrides or ()), *([f"train.steps={steps}"] if steps else [])]
+    if url_scheme(run):
+        from rlctl.client.restoring import restore  # pydantic is too slow for the other commands
+
+        restored = restore(run, echo_err)
+        if restored.state == "succeeded" and not changes:
+            print_state(restored, json)
+            return 0
+        run = restored.id
     with connect() as client:
         last_seq = client.ask(protocol.GetStatus()).seq
         detail = client.ask(protocol.GetRun(run))

@@ -79,7 +79,7 @@ class ServedModel:
 
 
 def find(client: Client, text: str) -> ServedModel:
-    """Resolve a run, then a folder, then a name on the hub. Only a hub name has the form ORG/NAME."""
+    """Resolve a run, then a folder, then a URL or a name on the hub. A run's name has no slash."""
     folder = Path(text).expanduser()
     if "/" not in text:
         name, _, which = text.removeprefix("run:").partition("@")

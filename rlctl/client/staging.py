@@ -70,6 +70,14 @@ def fixed_settings(recipe: "Recipe") -> dict[str, Any]:
     }
 
 
+def require_hooks_ready(recipe: "Recipe", environment: Environment) -> None:
+    """Check that the environment has what the webhook and the trackers need."""
+    name = recipe.notify.webhook_secret
+    if name and not environment.secrets.get(name, "").startswith(("http://", "https://")):
+        raise BadInput("notify.webhook_secret", f"{name} holds no URL", f"Export {name}=https://...")
+    require_ready(recipe.tracking, environment)
+
+
 @dataclass(frozen=True)
 class RunStager:
     run_environment: RunEnvironment
@@ -91,10 +99,7 @@ class RunStager:
     ) -> Plan:
         """Fill a run folder, and run the check job on it. `origin` is a folder whose `Inputs` can be
         reused."""
-        name = recipe.notify.webhook_secret
-        if name and not environment.secrets.get(name, "").startswith(("http://", "https://")):
-            raise BadInput("notify.webhook_secret", f"{name} holds no URL", f"Export {name}=https://...")
-        require_ready(recipe.tracking, environment)
+        require_hooks_ready(recipe, environment)
         placed, demand = place(recipe, self.run_environment.nodes)
         if not self.wait_for_nodes:
             demand.require(self.run_environment.nodes)

@@ -21,6 +21,7 @@ from rlctl.run.folder import RunFolder
 from rlctl.run.plan import Plan, SourceRun
 from rlctl.system import machine
 from rlctl.system.paths import Home
+from rlctl.system.remote.variables import pick_secrets
 from rlctl.text.urls import require_local
 
 if TYPE_CHECKING:
@@ -78,6 +79,7 @@ def fork(client: Client, run: str, overrides: list[str], queueing: Queueing) -> 
     is_owner = parent.owner == client.ask(protocol.GetStatus()).you
     if not is_owner:
         table["tracking"] = {}  # the daemon drops this table too
+        table["checkpoint"]["mirror"] = None
     keys = recipe_file.change(table, overrides, Path.cwd())
     recipe = recipe_file.validate(table, "fork", keys)
     _require_tracker_destinations([recipe])
@@ -133,9 +135,7 @@ def _code(recipes: Sequence["Recipe"]) -> Code:
 
 
 def _secrets(recipes: Sequence["Recipe"]) -> dict[str, str]:
-    return {
-        name: os.environ[name] for recipe in recipes for name in recipe.secret_names if name in os.environ
-    }
+    return pick_secrets((name for recipe in recipes for name in recipe.secret_names), os.environ)
 
 
 def _sources(client: Client, recipes: Sequence["Recipe"], queueing: Queueing) -> dict[str, SourceRun]:

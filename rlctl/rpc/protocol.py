@@ -78,6 +78,16 @@ class Submit(Request[list[reports.Run]], frozen=True):
     queueing: Queueing = Queueing()
 
 
+class Restore(Request[reports.Run], frozen=True):
+    """Add a run whose folder was filled from its mirror at `url`, on the local socket only."""
+
+    needs = "admin"
+    dir: str
+    url: str
+    steps: Natural
+    finished: bool
+
+
 class SubmitRecipes(Request[list[Plan]], frozen=True, tag="Send"):
     """Have the daemon check recipes, and queue them unless `dry`."""
 
@@ -304,6 +314,7 @@ AnyRequest = (
     GetStatus | GetRunEnvironment | GetSource | ListRuns
     | GetRun | GetDiskUse | GetMetrics | GetSamples | GetEvents
     | GetNewSteps | GetCurves | FindSamples | ReadSample | FindTasks | FindLogs
+    | Restore
     | Submit | SubmitRecipes | Fork | Steer | EditRun | ReplaceCode | Pin | Remove | Prune
     | ResumeWithLayout
     | ListNodes | Drain | ListKeys | AddKey | LimitKey | RemoveKey | Stop

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from rlctl.run.events import ACTIVE, Cause, Edit, Event, Progress, Round, Sample, State, Worker
+from rlctl.run.events import ACTIVE, Cause, Edit, Event, Mirrored, Progress, Round, Sample, State, Worker
 from rlctl.run.tasks import Task
 from rlctl.system.resources import Demand, Load, Memory, Slots
 
@@ -68,6 +68,7 @@ class RunDetail(Run, frozen=True, kw_only=True):
     """The run's time, by what it was spent on."""
     progress: Progress | None
     round: Round | None = None
+    mirror: Mirrored | None = None
     metric_names: list[str]
     seq: int
     """The sequence number of the run's newest event."""

@@ -21,7 +21,7 @@ FORMAT = 2
 """In format 1, a rank's rows follow the previous rank's. In format 2, each file says where its rows are."""
 WEIGHTS, OPTIMIZER = "weights", "optimizer"
 """Each rank writes `KIND-RANK.safetensors`. An algorithm may add kinds: a critic's, or copies of weights."""
-_MANIFEST = "manifest.json"
+MANIFEST = "manifest.json"
 
 
 class Digest(msgspec.Struct, frozen=True):
@@ -46,7 +46,7 @@ class Manifest(msgspec.Struct, frozen=True):
 def read_manifest(folder: Path) -> Manifest | None:
     """Read a checkpoint's manifest, or return None if it is missing or damaged."""
     try:
-        fields = msgspec.json.decode((folder / _MANIFEST).read_bytes(), type=dict[str, Any])
+        fields = msgspec.json.decode((folder / MANIFEST).read_bytes(), type=dict[str, Any])
         if fields.get("format", FORMAT) not in range(1, FORMAT + 1):
             raise too_new(folder)
         return msgspec.convert(fields, Manifest)
@@ -99,7 +99,7 @@ def link_or_copy(source: Path | str, target: Path | str) -> None:
 
 def publish(partial: Path, target: Path, manifest: Manifest) -> None:
     """Write the manifest, and rename the folder. The caller has synced the files in `partial`."""
-    write_atomically(partial / _MANIFEST, msgspec.json.encode(manifest))
+    write_atomically(partial / MANIFEST, msgspec.json.encode(manifest))
     partial.rename(target)
     sync(target.parent)
 

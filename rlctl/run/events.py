@@ -14,7 +14,9 @@ ACTIVE: tuple[State, ...] = ("queued", "starting", "running")
 STEP_TIME_METRICS = ("time/step", "time/eval", "time/checkpoint")
 """The metrics whose sum is the time that a step took from its run."""
 _Fault = Literal["lost_worker", "lost_driver", "lost_node", "lost_ray", "lost_storage", "hang"]
-Cause = Literal["", "requested", "preempted", _Fault, "out_of_memory", "disk_full", "guard", "error"]
+Cause = Literal[
+    "", "requested", "preempted", _Fault, "out_of_memory", "disk_full", "guard", "error", "restored"
+]
 """Why an attempt ended, unless it succeeded."""
 Level = Literal["output", "info", "warning", "error"]
 LEVELS: tuple[Level, ...] = get_args(Level)
@@ -204,6 +206,19 @@ class Checkpoints(_Event, frozen=True):
     steps: list[int]
 
 
+class Mirrored(_Event, frozen=True):
+    """An upload to the run's mirror has ended. The mirror has the checkpoints of `steps`."""
+
+    url: str
+    steps: list[int]
+    error: str = ""
+    """Why the upload failed, if it did."""
+
+    def describe(self) -> str:
+        held = f"checkpoints: {', '.join(map(str, self.steps))}" if self.steps else "no checkpoint yet"
+        return f"{self.url} ({held})" + (f"\nbehind: {self.error}" if self.error else "")
+
+
 class Edit(_Event, frozen=True):
     """Keys of the recipe have other values from this step on."""
 
@@ -266,7 +281,7 @@ class StateChanged(_Event, frozen=True, tag="changed"):
 _DriverEvent = (
     Started | Rewind | Metrics | Samples | Progress | Round | Log | Checkpoints | Edit | GuardFired | Ended
 )
-Event = _DriverEvent | UserAction | StateChanged
+Event = _DriverEvent | Mirrored | UserAction | StateChanged
 HISTORY_KINDS = ["changed", "started", "rewind", "checkpoints", "round", "edit", "fired", "steered"]
 """The kinds of event that make up a run's history, each of which has a description."""
 

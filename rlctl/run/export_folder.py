@@ -13,8 +13,8 @@ from rlctl.errors import BadInput
 from rlctl.system.files import sync
 from rlctl.system.locks import try_lock
 
-_PREFIX = ".rlctl-export-"
-_CONFIGS = ("config.json", "adapter_config.json")
+PREFIX = ".rlctl-export-"
+CONFIGS = ("config.json", "adapter_config.json")
 
 
 @contextlib.contextmanager
@@ -25,11 +25,11 @@ def writing(destination: Path) -> Iterator[Path]:
     What a killed export leaves there is removed by the next export.
     """
     require_empty(destination)
-    with _exiting_on_signals(), _created(destination), _locked(destination):
+    with exiting_on_signals(), _created(destination), _locked(destination):
         require_empty(destination)  # another export may have finished since the first check
-        for leftover in destination.glob(f"{_PREFIX}files-*"):
+        for leftover in destination.glob(f"{PREFIX}files-*"):
             shutil.rmtree(leftover, ignore_errors=True)
-        with tempfile.TemporaryDirectory(dir=destination, prefix=f"{_PREFIX}files-") as scratch:
+        with tempfile.TemporaryDirectory(dir=destination, prefix=f"{PREFIX}files-") as scratch:
             yield Path(scratch)
             _publish(Path(scratch), destination)
 
@@ -41,12 +41,12 @@ def require_empty(destination: Path) -> None:
     if not destination.is_dir():
         raise BadInput(str(destination), "it exists and is not an empty folder", fix)
     for path in destination.iterdir():
-        if not path.name.startswith(_PREFIX):
+        if not path.name.startswith(PREFIX):
             raise BadInput(str(destination), f"it is not an empty folder: it holds {path.name}", fix)
 
 
 @contextlib.contextmanager
-def _exiting_on_signals() -> Iterator[None]:
+def exiting_on_signals() -> Iterator[None]:
     """Let SIGTERM and SIGHUP unwind the stack, as Ctrl-C does. Under `nohup`, SIGHUP stays ignored."""
     fatal = [
         number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) == signal.SIG_DFL
@@ -75,7 +75,7 @@ def _created(folder: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _locked(destination: Path) -> Iterator[None]:
-    path = destination / f"{_PREFIX}lock"
+    path = destination / f"{PREFIX}lock"
     busy = BadInput(str(destination), "another export is writing to this folder", "Choose another folder.")
     descriptor = try_lock(path)
     if descriptor is None:
@@ -96,7 +96,7 @@ def _publish(scratch: Path, destination: Path) -> None:
         sync(path)
     targets: list[Path] = []
     try:
-        for path in sorted(scratch.iterdir(), key=lambda path: path.name in _CONFIGS):
+        for path in sorted(scratch.iterdir(), key=lambda path: path.name in CONFIGS):
             target = destination / path.name
             _reserve(target, is_folder=path.is_dir())
             targets.append(target)

@@ -41,6 +41,9 @@ class RunFolder:
     """A run folder in which a new layout is checked, before its plan replaces the run's."""
     metric_names = _Entry("metric-names.json")
     """The name of each metric that the run has recorded, with its first step."""
+    mirror_state = _Entry("mirror/state.json")
+    mirror_history = _Entry("mirror/history")
+    """The events that `checkpoint.mirror` does not have yet."""
     lock = _Entry("driver.lock")
     """The lock that the driver holds for as long as it lives, so that two attempts never overlap."""
     command_lock = _Entry("command.lock")

@@ -34,9 +34,9 @@ class Entry(NamedTuple):
     """Where the next entry starts."""
 
 
-def encode(event: Event) -> bytes:
-    """Encode an event as an entry, with the current time."""
-    body = msgspec.msgpack.encode((time.time(), event))
+def encode(event: Event, at: float | None = None) -> bytes:
+    """Encode an event as an entry, by default with the current time."""
+    body = msgspec.msgpack.encode((at or time.time(), event))
     return _FRAME.pack(len(body), zlib.crc32(body)) + body
 
 
@@ -54,14 +54,9 @@ class Journal:
 
     def append(self, entry: bytes) -> None:
         with self._lock:
+            if self._file.tell() >= self._segment_bytes:
+                self._next_segment()
             length = self._file.tell()
-            if length >= self._segment_bytes:
-                os.fsync(self._file.fileno())
-                next_file = (self._folder / str(self._start + length)).open("xb", buffering=0)
-                self._file.close()
-                self._file = next_file
-                self._start += length
-                length = 0
             rest = memoryview((b"" if length else HEADER) + entry)
             try:
                 while rest:
@@ -70,6 +65,20 @@ class Journal:
                 # Half an entry would hide all later entries, such as the report that the disk is full.
                 self._file.truncate(self._file.seek(length))
                 raise
+
+    def start_segment(self) -> int:
+        """Finish the segment unless it is empty, and return the offset at which the open segment starts."""
+        with self._lock:
+            if self._file.tell():
+                self._next_segment()
+            return self._start
+
+    def _next_segment(self) -> None:
+        start = self._start + self._file.tell()
+        os.fsync(self._file.fileno())
+        next_file = (self._folder / str(start)).open("xb", buffering=0)
+        self._file.close()
+        self._file, self._start = next_file, start
 
     def sync(self) -> None:
         with self._lock:

@@ -10,6 +10,7 @@ from pathlib import Path
 import msgspec
 
 from rlctl.system.files import write_atomically
+from rlctl.system.remote import variables as stores
 from rlctl.text.redaction import Redactor, redactor_of, undeclared_secrets
 
 # Read when a process starts, so they cannot be set from inside it.
@@ -29,10 +30,11 @@ FABRIC = (
 """The variables of the collective libraries, and of libfabric (EFA), UCX and InfiniBand beneath them."""
 _SETTINGS = (
     *FABRIC,
+    *stores.SETTINGS,
     *("ASCEND_*", "ATB_*", "ASDOPS_*", "ACL_*", "ACLNN_*", "TOOLCHAIN_HOME"),
     *("SOC_VERSION", "TASK_QUEUE_ENABLE", "CPU_AFFINITY_CONF", "VLLM_*", "SGLANG_*"),
 )
-"""The variables of the fabric, CANN and ATB (mostly exported by set_env.sh), torch_npu, vLLM and SGLang."""
+"""The variables of the fabric, remote stores, CANN and ATB (see set_env.sh), torch_npu, vLLM and SGLang."""
 NO_TELEMETRY = {
     "OPENAI_AGENTS_DISABLE_TRACING": "true",
     "LITELLM_LOCAL_MODEL_COST_MAP": "True",
@@ -95,7 +97,7 @@ class Environment(msgspec.Struct, frozen=True):
         cls, chosen: Mapping[str, str], secret_names: Iterable[str], vault: Mapping[str, str] = os.environ
     ) -> "Environment":
         """Take the variables that a run needs from this process. `chosen` is the recipe's `env.set`."""
-        secrets = {name: vault[name] for name in secret_names if name in vault}
+        secrets = stores.pick_secrets(secret_names, vault)
         shell = _portable(inherited(*SYSTEM, *_LIBRARIES, *_SETTINGS, *_AGENTS, WARM))
         given = {name: value for name, value in shell.items() if name not in secrets} | dict(chosen)
         return cls(without_defaults_for(given, _DEFAULTS) | given, secrets, sys.executable)

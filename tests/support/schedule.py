@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-_SLOW_FIXTURES = ("finished", "installed", "ranks")
+_SLOW_FIXTURES = ("finished", "installed", "ranks", "s3_server")
 """The files that use such a fixture go to one process, since each process would otherwise pay for it."""
 _SLOW_FOLDERS = ("tests/tui/", "tests/engine/")
 

@@ -103,15 +103,15 @@ def _declared(data_files: Any, names: list[str]) -> Splits:
             name
             for pattern in ([patterns] if isinstance(patterns, str) else patterns)
             for name in names
-            if _glob_match(name.split("/"), PurePosixPath(pattern).parts)
+            if glob_match(name.split("/"), PurePosixPath(pattern).parts)
         ]
     return splits
 
 
-def _glob_match(parts: Sequence[str], pattern: Sequence[str]) -> bool:
+def glob_match(parts: Sequence[str], pattern: Sequence[str]) -> bool:
     """Match a path against a glob in which only `**` reaches across folders."""
     if not parts or not pattern:
         return not parts and not pattern
     if pattern[0] == "**":
-        return len(pattern) == 1 or _glob_match(parts, pattern[1:]) or _glob_match(parts[1:], pattern)
-    return fnmatchcase(parts[0], pattern[0]) and _glob_match(parts[1:], pattern[1:])
+        return len(pattern) == 1 or glob_match(parts, pattern[1:]) or glob_match(parts[1:], pattern)
+    return fnmatchcase(parts[0], pattern[0]) and glob_match(parts[1:], pattern[1:])

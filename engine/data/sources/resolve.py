@@ -1,4 +1,4 @@
-"""Expands a recipe's entries into data sources: paths, globs, folders, sheets, generated and hub datasets."""
+"""Expands a recipe's entries into data sources: paths, globs, folders, URLs, generated and hub datasets."""
 
 import glob
 import re
@@ -9,16 +9,11 @@ from pathlib import Path
 from rlctl.engine.data.builtin import BUILTIN
 from rlctl.engine.data.readers import limits
 from rlctl.engine.data.readers.rows import DataSource
-from rlctl.engine.data.sources import gym, hub, layouts
+from rlctl.engine.data.sources import folders, gym, hub, remote
 from rlctl.errors import BadInput, explaining_files
+from rlctl.text.urls import url_scheme
 
 _SHEET = re.compile(r"(.*\.xlsx)#([^/]+)", re.IGNORECASE)
-_NAMES_SHOWN = 3
-_UNREAD_FORMAT = re.compile(
-    r"\.(arrow|feather|orc|avro|xls|xlsm|xlsb|ods|(jsonl?|ndjson|csv|tsv|parquet)\.(zst|zstd|bz2|xz|lz4|zip))$",
-    re.IGNORECASE,
-)
-_NAME_THE_FILES = "Name the files that you mean, or give a glob of them."
 
 
 def expand(key: str, entries: Sequence[str]) -> list[DataSource]:
@@ -40,6 +35,9 @@ def _expand_entry(key: str, entry: str) -> list[DataSource]:
         if entry not in BUILTIN:
             raise BadInput(key, f"there is no {entry}", f"Use one of: {', '.join(BUILTIN)}.")
         return [DataSource(entry)]
+    if url_scheme(entry):
+        with_sheet = _SHEET.fullmatch(entry)
+        return remote.fetch(key, *with_sheet.groups()) if with_sheet else remote.fetch(key, entry)
     if entry.startswith("hf:"):
         return hub.fetch(key, entry, "test" if key == "data.eval" else "train")
     with_sheet = None if Path(entry).exists() else _SHEET.fullmatch(entry)
@@ -64,44 +62,10 @@ def _expand_entry(key: str, entry: str) -> list[DataSource]:
 
 
 def _expand_folder(key: str, folder: Path) -> list[DataSource]:
-    """Return the data files of a folder, at any depth. They must all belong to one split."""
-    names = sorted(glob.glob("**", root_dir=folder, recursive=True))  # noqa: PTH207 (it follows links)
-    names = [name for name in names if not (folder / name).is_dir() and not layouts.is_hidden(name)]
-    data = [name for name in names if layouts.is_data(name)]
-    splits = _first_of_each_split(data, trains=key not in ("data.eval", "FILE"))
-    if len(splits) > 1:
-        cause = f"{folder} holds more than one split: {splits[0]} and {splits[1]}"
-        raise BadInput(key, cause, _NAME_THE_FILES)
+    """Return the data files of a folder, at any depth."""
+    names = glob.glob("**", root_dir=folder, recursive=True)  # noqa: PTH207 (it follows links)
+    data, notes = folders.choose(key, str(folder), (name for name in names if not (folder / name).is_dir()))
     sources = [DataSource(str(folder / name), folder / name) for name in data]
-    others = [name for name in names if not layouts.is_data(name) and not name.lower().endswith(".md")]
-    if not sources:
-        return []
-    if others:
-        shown = ", ".join(others[:_NAMES_SHOWN])
-        sources[0].notes.append(f"{folder}: {len(others)} of its files were not read as data: {shown}")
-    _require_each_row_once(key, folder, data, others)
+    if sources:
+        sources[0].notes += notes
     return sources
-
-
-def _require_each_row_once(key: str, folder: Path, data: list[str], others: list[str]) -> None:
-    """Refuse a folder whose rows would be read twice, or left out because their format is not read."""
-    by_stem: dict[str, str] = {}
-    for name in data:
-        first = by_stem.setdefault(layouts.stem(name), name)
-        if first != name:
-            raise BadInput(key, f"{folder} holds {first} and {name}, which may be copies", _NAME_THE_FILES)
-    for name in others:
-        unread = _UNREAD_FORMAT.search(name)
-        if unread and name[: unread.start()] not in by_stem:
-            cause = f"{folder} holds {name}, whose format is not read, so its rows would be left out"
-            raise BadInput(key, cause, "Save it as Parquet or JSONL, or name the files that you mean.")
-
-
-def _first_of_each_split(names: list[str], *, trains: bool) -> list[str]:
-    """Return a file of each split, by a keyword anywhere in its path. With `trains`, none means `train`."""
-    flat = {name.lower().replace("/", "-"): name for name in names}
-    splits = layouts.splits_by_keyword(list(flat))
-    if trains:
-        named = {name for members in splits.values() for name in members}
-        splits = {"train": [name for name in flat if name not in named]} | splits
-    return list(dict.fromkeys(flat[members[0]] for members in splits.values() if members))

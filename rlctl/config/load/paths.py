@@ -1,4 +1,4 @@
-"""Makes the paths in a recipe absolute, and refuses URLs among them. A key's type says if it is a path."""
+"""Makes the paths in a recipe absolute, and checks the URLs among them. A key's type says if it is a path."""
 
 import glob
 import os
@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 from rlctl.config.keys import path_marker
 from rlctl.errors import BadInput
 from rlctl.fields import PathKind
-from rlctl.text.urls import LOCAL_PATH_FIX, require_local, url_scheme
+from rlctl.text.urls import LOCAL_PATH_FIX, require_local, require_store_url, url_scheme
 
 _PREFIX = re.compile(r"^(builtin|hf|reasoning-gym|run):")
 _SUPPORTED_PREFIXES = {"data": ("builtin", "hf", "reasoning-gym"), "model": ("run",)}
 _RELATIVE_GLOB = re.compile(r"^(?![/~]).*[*?\[]")
 _FIXES = {
-    "data": f"{LOCAL_PATH_FIX} For a data set on the Hugging Face hub, write hf:ORG/NAME.",
-    "model": f"{LOCAL_PATH_FIX} For a model on the Hugging Face hub, write ORG/NAME.",
+    "data": "Give a path or a URL. For a data set on the Hugging Face hub, write hf:ORG/NAME.",
+    "model": "Give a folder or a URL. For a model on the Hugging Face hub, write ORG/NAME.",
 }
 
 
@@ -86,7 +86,7 @@ def anchor_paths(recipe: dict[str, Any], base: Path, changed: Sequence[str] | No
             table["folder"] = str(base)
     for value in path_values(recipe):
         text = value.text
-        if text.startswith("/") or _PREFIX.match(text) or url_scheme(text):
+        if value.kind == "store" or text.startswith("/") or _PREFIX.match(text) or url_scheme(text):
             continue
         anchored = str(base / os.path.expanduser(text))  # noqa: PTH111 (it never raises)
         if value.kind == "model":
@@ -102,6 +102,9 @@ def anchor_paths(recipe: dict[str, Any], base: Path, changed: Sequence[str] | No
 def refuse_urls(recipe: dict[str, Any]) -> None:
     """Raise `BadInput`, with the key as its place, for a path whose scheme its key does not support."""
     for value in path_values(recipe):
+        if value.kind == "store" or (value.kind in ("data", "model") and url_scheme(value.text)):
+            require_store_url(value.key, value.text, is_folder=value.kind != "data")
+            continue
         fix = _FIXES.get(value.kind, LOCAL_PATH_FIX)
         require_local(value.key, value.text, fix)
         prefix = _PREFIX.match(value.text)

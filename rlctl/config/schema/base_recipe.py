@@ -26,6 +26,8 @@ from rlctl.config.schema.train import Train
 from rlctl.fields import Table, name_pattern
 from rlctl.rewards.model import ModelReward
 from rlctl.rewards.registry import Reward
+from rlctl.system.remote.variables import credential_names
+from rlctl.text.urls import url_scheme
 
 
 class BaseRecipe(Table):
@@ -139,7 +141,15 @@ class BaseRecipe(Table):
         names += [tool.key_secret for tool in self.tool if tool.type == "environment" or tool.type == "mcp"]
         if self.tracking.uses_wandb_server:
             names.append(WANDB_KEY)
-        return [name for name in names if name]
+        return [name for name in names if name] + credential_names(self.store_schemes)
+
+    @property
+    def store_schemes(self) -> list[str]:
+        """The schemes of the URLs among the recipe's data, models and mirror, such as `s3`."""
+        paths = [*self.data.train, *self.data.eval_entries, *self.priming.data, self.checkpoint.mirror or ""]
+        paths += [getattr(self.algorithm, "seed_tasks", None) or "", self.rollout.draft_model or ""]
+        paths += [self.model.path, self.model.base or "", *(scorer.path for scorer in self.scorers.values())]
+        return sorted(set(filter(None, map(url_scheme, paths))))
 
     def teacher_of(self, columns: dict[str, str]) -> str | None:
         """The name of the teacher for a row with these columns."""

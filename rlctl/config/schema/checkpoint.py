@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from rlctl.fields import Count, Positive, Table, Text, Whole
+from rlctl.fields import Count, Positive, StoreUrl, Table, Text, Whole
 
 
 class Checkpoint(Table):
@@ -23,3 +23,6 @@ class Checkpoint(Table):
     evaluation or of a named set, such as `eval/aime/pass@4`."""
     keep_every_steps: Count | None = None
     """At every multiple of this step, a checkpoint is saved that is never rotated out."""
+    mirror: StoreUrl | None = None
+    """A URL such as `s3://bucket/runs`. The checkpoints, and all else that the run needs, are copied there in
+    the background, under the run's id. `rlctl resume URL` continues the run on any machine."""

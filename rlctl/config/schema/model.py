@@ -7,11 +7,11 @@ from rlctl.fields import ModelPath, Table, Text
 
 class Model(Table):
     path: ModelPath
-    """The starting model: a folder in transformers' format, a name on the Hugging Face hub, or another run's
-    weights, as `run:NAME`, `run:NAME@STEP` or `run:NAME@best`. Each may be a LoRA adapter."""
+    """The starting model: a folder in transformers' format or its URL, a name on the Hugging Face hub, or
+    another run's weights, as `run:NAME`, `run:NAME@STEP` or `run:NAME@best`. Each may be a LoRA adapter."""
     base: ModelPath | None = None
-    """If `path` is a peft adapter, the folder or hub name of its base model. The default is the model that
-    the adapter names."""
+    """If `path` is a peft adapter, the folder, URL or hub name of its base model. The default is the model
+    that the adapter names."""
     revision: Text | None = None
     """The hub branch, tag or commit."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"

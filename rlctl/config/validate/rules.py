@@ -10,6 +10,7 @@ from rlctl.config.schema.tool import EnvironmentTool, McpTools
 from rlctl.config.validate.data_rules import check_data
 from rlctl.config.validate.engine_rules import check_engines
 from rlctl.config.validate.layout_rules import check_layout
+from rlctl.config.validate.storage_rules import check_storage
 from rlctl.errors import BadInput
 from rlctl.fields import has_duplicates
 
@@ -32,6 +33,7 @@ def check_recipe(recipe: Recipe) -> None:
     _check_weights(recipe)
     check_layout(recipe)
     check_engines(recipe)
+    check_storage(recipe)
 
 
 def reads_key(algorithm: type[AlgorithmSettings], table: str, key: str) -> bool:

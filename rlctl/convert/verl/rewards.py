@@ -73,7 +73,7 @@ def _custom_function(flags: Flags, recipe: RecipeBuilder, group: str, path: str)
 
 def _built_in_scorers(flags: Flags, recipe: RecipeBuilder) -> None:
     """Add a reward for each of verl's scorers that the data needs, limited to that scorer's data sources."""
-    training = _data_sources(recipe.get("data.train"))
+    training = _data_sources(recipe.get("data.train") or [])
     if not training:
         common.set_math_reward(recipe, _FILES)
         recipe.differs("`math` is assumed: verl picks a reward by data_source, which could not be read here.")
