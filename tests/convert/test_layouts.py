@@ -1,9 +1,9 @@
-"""How the other trainers' parallel sizes become the recipe's layout."""
+"""How the other trainers' parallel sizes become the recipe's layout, and where their remote files go."""
 
 import pytest
 
 from tests.convert.test_miles import LEAST
-from tests.convert.test_verl import GRPO
+from tests.convert.test_verl import GRPO, among
 from tests.support import launches
 from tests.support.launches import ACTOR, REF, ROLLOUT, under
 from tests.support.refusals import assert_names
@@ -119,3 +119,18 @@ def test_accelerates_sizes_count_where_accelerate_reads_them(flags, context, sha
 def test_a_size_that_does_not_divide_the_ranks_is_blamed_on_its_flag():
     flag = f"{ACTOR}.ulysses_sequence_parallel_size"
     assert list(launches.refused("verl", *GRPO, f"{flag}=3")) == [flag]
+
+
+def test_urls_carry_over_and_verls_remote_folder_becomes_the_mirror():
+    flags = {
+        "model.path": "actor_rollout_ref.model.path=hdfs://host/model",
+        "checkpoint.mirror": "trainer.default_hdfs_dir=hdfs://host/out",
+        "data.train": "data.train_files=hdfs://host/train.parquet",
+    }
+    wanted = {key: flag.partition("=")[2] for key, flag in flags.items()}
+    wanted |= {"data.train": [wanted["data.train"]], "checkpoint.save": None}
+    result = launches.converted("verl", *GRPO, *flags.values(), f"{ACTOR}.checkpoint.save_contents=[model]")
+    assert among(result.keys, wanted) == wanted
+    assert_names(" ".join(result.differences), "mirror")
+    keys = launches.converted("miles", f"{LEAST} --hf-checkpoint s3://b/m --prompt-data s3://b/a.jsonl").keys
+    assert (keys["model.path"], keys["data.train"]) == ("s3://b/m", "s3://b/a.jsonl")

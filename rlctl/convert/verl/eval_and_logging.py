@@ -7,6 +7,9 @@ from rlctl.convert import common
 from rlctl.convert.builder import RecipeBuilder
 from rlctl.convert.flags import Flags
 from rlctl.convert.verl.prefixes import ACTOR, ROLLOUT
+from rlctl.text.urls import url_scheme
+
+_REMOTE_FOLDER = "trainer.default_hdfs_dir"
 
 
 def convert(flags: Flags, recipe: RecipeBuilder) -> None:
@@ -50,7 +53,12 @@ def _named_sets(files: list[str]) -> dict[str, str]:
 
 def _checkpoints(flags: Flags, recipe: RecipeBuilder) -> None:
     contents = flags.texts(f"{ACTOR}.checkpoint.save_contents")
-    if contents and "optimizer" not in contents:
+    lacks_optimizer = bool(contents) and "optimizer" not in contents
+    if url_scheme(flags.text(_REMOTE_FOLDER, "")):
+        recipe.copy("checkpoint.mirror", flags.text, _REMOTE_FOLDER)
+        if lacks_optimizer:
+            recipe.differs("checkpoints also hold the optimizer's state, which a mirror needs.")
+    elif lacks_optimizer:
         recipe.set("checkpoint.save", "weights", f"{ACTOR}.checkpoint.save_contents")
     recipe.copy("checkpoint.keep", flags.count, "trainer.max_actor_ckpt_to_keep")
     every = flags.integer("trainer.save_freq", -1)
