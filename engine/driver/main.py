@@ -31,6 +31,7 @@ from rlctl.run.plan import Plan
 from rlctl.system.environment import Environment
 from rlctl.system.files import is_disk_full
 from rlctl.system.processes import DISK_FULL, LOCK_DESCRIPTOR
+from rlctl.system.remote.variables import credentials_withheld
 
 # A step's turns all live until it ends, and a collection walks through each of their lists of tokens.
 _OBJECTS_PER_COLLECTION = 50_000
@@ -118,7 +119,11 @@ def main() -> None:
         redact = Environment.read(folder.environment).redact
         recorder = Recorder(Journal(folder.journal(attempt)), redact, folder.metric_names)
         try:
-            with recorder.relaying(folder.attempt(attempt)):
+            recipe = Plan.read(folder.plan).recipe
+            with (
+                credentials_withheld(recipe.store_schemes, recipe.named_secrets),
+                recorder.relaying(folder.attempt(attempt)),
+            ):
                 end = asyncio.run(drive(folder, attempt, recorder))
         except Exception as error:
             end = faults.ending(error)

@@ -21,7 +21,7 @@ from rlctl.run.mirror.commits import State
 from rlctl.run.mirror.upload import Outcome, Request
 from rlctl.run.plan import Plan
 from rlctl.system import liveness
-from rlctl.system.environment import python
+from rlctl.system.environment import Environment, python
 from rlctl.text.display import duration
 
 _POLL_SECONDS = 5.0
@@ -33,6 +33,7 @@ class Mirror:
         """From now on, the recorder's events are also kept for the mirror."""
         self._folder, self._plan, self._recorder = folder, plan, recorder
         self._url = f"{str(plan.recipe.checkpoint.mirror).rstrip('/')}/{folder.root.name}"
+        self._secrets = Environment.read(folder.environment).secrets
         self._journal_number, self._journal = history.open_journal(folder)
         recorder.copy_to(self._journal, history.LEFT_OUT)
         self._request: Request | None = None
@@ -46,8 +47,7 @@ class Mirror:
     def update(self, rules: Checkpoint, spared: Collection[int], *, finished: bool) -> None:
         """Have the mirror follow the run's folder. An upload that is under way ends first."""
         steps = CheckpointFolder(self._folder.checkpoints).steps()
-        secret_names = [name for name in self._plan.recipe.secret_names if name in os.environ]
-        self._request = Request(rules.model_dump(), steps, set(spared), finished, secret_names)
+        self._request = Request(rules.model_dump(), steps, set(spared), finished, list(self._secrets))
         self._is_behind = True
         self._wake.set()
         self._task = self._task or asyncio.create_task(self._follow())
@@ -68,9 +68,8 @@ class Mirror:
             await self._close()
         if not error:
             return end
-        reason = (
-            f"{end.reason}\n{self._url} is not up to date: {error}\nFix: `rlctl resume` tries again.".strip()
-        )
+        failed = f"{self._url} is not up to date: {error}\nFix: `rlctl resume` tries again."
+        reason = f"{end.reason}\n{failed}".strip()
         if end.state == "succeeded":
             return events.Ended("paused", reason, cause="lost_storage")
         return msgspec.structs.replace(end, reason=reason)
@@ -92,7 +91,7 @@ class Mirror:
 
     async def _follow(self) -> str:
         """Upload whenever the mirror is behind, until the attempt ends. Returns why it is still behind."""
-        failures = last_tries = 0
+        failures = last_retries = 0
         edited = None
         while True:
             self._wake.clear()
@@ -104,7 +103,8 @@ class Mirror:
                 continue
             edited = requested, applied
             recovery = edits.recipe_with(self._plan, requested.edits).recovery
-            last_tries += 1 if self._is_ending and failures else 0
+            if self._is_ending and failures:
+                last_retries += 1
             self._is_behind = False
             outcome = await self._upload(recovery)
             await self._report(outcome)
@@ -114,7 +114,7 @@ class Mirror:
             if not outcome.error:
                 failures = 0
                 continue
-            if self._is_ending and last_tries >= recovery.retries:
+            if self._is_ending and last_retries >= recovery.retries:
                 return outcome.error
             self._is_behind = True
             doublings = 0 if self._is_ending else min(failures, _MAX_DOUBLINGS)  # the devices are idle then
@@ -140,6 +140,7 @@ class Mirror:
         end = self._journal_number, await asyncio.to_thread(self._journal.start_segment)
         process = await asyncio.create_subprocess_exec(
             *python("rlctl.run.mirror", str(self._folder.root)),
+            env=os.environ | self._secrets,
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
             stderr=asyncio.subprocess.STDOUT,
@@ -150,9 +151,9 @@ class Mirror:
             if await _stalls(process.pid, output, 60 * recovery.hang_minutes):
                 return Outcome(f"the upload made no progress for {duration(60 * recovery.hang_minutes)}")
         finally:
-            output.cancel()
             with contextlib.suppress(ProcessLookupError):
                 process.kill()
+            await asyncio.wait([output], timeout=_POLL_SECONDS)  # a mount that hangs can keep it alive
         last_line = output.result()[0].decode(errors="replace").strip().rpartition("\n")[2]
         try:
             return msgspec.json.decode(last_line, type=Outcome)

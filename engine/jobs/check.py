@@ -182,6 +182,8 @@ def _disk_bytes(recipe: Recipe, shape: ModelShape, steps: int) -> int:
     if settings.save == "off":
         return 0
     count = settings.keep + 1  # a new checkpoint is written before an old one is deleted
+    if settings.mirror:  # an upload holds on to its checkpoint
+        count += 1
     if recipe.evaluates:
         count += settings.keep_best
     if settings.keep_every_steps:

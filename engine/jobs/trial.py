@@ -20,6 +20,7 @@ from rlctl.errors import BadInput
 from rlctl.rewards.types import RewardInput, RewardOutput, Score
 from rlctl.run.folder import RunFolder
 from rlctl.run.plan import Plan
+from rlctl.system.remote.variables import credentials_withheld
 
 
 class Trial(NamedTuple):
@@ -62,7 +63,8 @@ def try_code(recipe: Recipe, code: Path, rows: Iterator[PlacedRow], row: dict[st
             has_verl_function = functions > sum(signature.is_trl for signature in pool.signatures.values())
             return Trial(score, toolbox.schemas, sandbox, has_verl_function, notes)
 
-    return asyncio.run(trial())
+    with credentials_withheld(recipe.store_schemes, recipe.named_secrets):  # as in the run
+        return asyncio.run(trial())
 
 
 async def _try_environment(toolbox: Toolbox, sample: RewardInput, *, is_seeded: bool) -> None:

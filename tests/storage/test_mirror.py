@@ -1,11 +1,12 @@
 """A mirror is whole after any fault, and a run that is restored from it equals a run that was left alone."""
 
+import functools
 import itertools
-import json
 import os
 import shutil
 from pathlib import Path
 
+import msgspec
 import pytest
 
 from rlctl.client.staging import new_id
@@ -16,14 +17,27 @@ from rlctl.run.edits import RequestedEdits
 from rlctl.run.folder import RunFolder
 from rlctl.run.mirror import commits, download
 from rlctl.run.mirror.upload import Outcome, Request, Superseded, Upload
+from rlctl.run.plan import Plan
+from rlctl.system.environment import Environment
 from rlctl.system.remote.folder import RemoteFolder, StoreError
+from rlctl.system.remote.variables import credentials_withheld
 from tests.support import local
+from tests.support.algorithms import recipe_of
 from tests.support.cli import without_timings
 from tests.support.models import make_shallow
+from tests.support.pure_rewards import pure
 from tests.support.recipes import SHORT, write_recipe
+from tests.support.reference import distance
 from tests.support.refusals import assert_names, refused
 from tests.support.s3 import KEY_ID, SECRET
 
+REWARD = pure("""
+    import os, zlib
+
+    def compute_score(data_source, solution_str, ground_truth, extra_info):
+        assert "AWS_SECRET_ACCESS_KEY" not in os.environ
+        return zlib.crc32(solution_str.encode()) % 100 / 100
+""")
 EDIT = events.Edit(2, {"train.lr": 0.01}, "tester", 1)
 
 
@@ -251,6 +265,23 @@ def test_runs_share_a_url_and_their_model_and_only_one_copy_of_a_run_writes(run,
     assert (run.restored_steps(), other.restored_steps()) == ([2], [3])
 
 
+def test_a_run_is_restored_within_a_round_and_with_its_teachers(tmp_path):
+    lost = tmp_path / "lost"
+    model_of = functools.cache(lambda architecture: make_shallow(lost / architecture, architecture))
+    recipe = recipe_of("rft-teacher", tmp_path / "recipe", model_of, rollout=SHORT, checkpoint={"keep": 9})
+    unbroken = local.run(recipe)
+    run = Mirrored(unbroken.folder, tmp_path)
+    run.upload(1)
+    shutil.rmtree(lost)
+    restored = run.restore()
+    plan = Plan.read(restored.plan)
+    plan.recipe_table["checkpoint"]["mirror"] = None  # no upload is needed from here on
+    restored.plan.write_bytes(msgspec.json.encode(plan))
+    resumed, last = local.attempt(restored), max(unbroken.metrics)
+    assert not resumed.samples(2)  # the round's selection came from the mirror
+    assert min(resumed.metrics) == 2 and distance(resumed.tensors(last), unbroken.tensors(last)) == 0
+
+
 def test_a_store_that_is_down_stops_no_step_and_keeps_the_run_from_succeeding(recipe, tmp_path, monkeypatch):
     settings = (
         f"checkpoint.mirror=file://{tmp_path}/store",
@@ -258,6 +289,7 @@ def test_a_store_that_is_down_stops_no_step_and_keeps_the_run_from_succeeding(re
         "recovery.hang_minutes=0.005",
     )
     folder = local.stage(recipe, *settings, into=tmp_path / new_id())
+    Environment.capture({}, ()).write(folder.environment)
 
     async def down(mirror, recovery):
         return Outcome("the network is down")
@@ -287,14 +319,15 @@ def test_a_run_that_has_lost_everything_ends_bit_for_bit_like_an_unbroken_run(
 ):
     lost = tmp_path / "lost"
     tables = {"train": {"steps": 4}, "algorithm": {"kl_coef": 0.1}, "checkpoint": {"every_steps": 4}}
-    recipe = write_recipe(lost, shutil.copytree(model, lost / "model"), rollout=SHORT, **tables)
-    unbroken = local.stage(recipe, into=tmp_path / "unbroken")
+    recipe = write_recipe(lost, shutil.copytree(model, lost / "model"), REWARD, rollout=SHORT, **tables)
     folder = local.stage(recipe, f"checkpoint.mirror={bucket.url}/runs", into=lost / new_id())
-    folder.environment.write_text(json.dumps(bucket.variables))
-    for each in (unbroken, folder):
-        RequestedEdits(edits=[EDIT]).write(each.requested_edits)
-    unbroken, id = local.attempt(unbroken), folder.root.name
-    assert local.attempt(folder, pause_after=2).state == "paused"
+    Environment.capture({}, bucket.variables).write(folder.environment)
+    with credentials_withheld(["s3"], ()):  # as in a driver's own process
+        unbroken = local.stage(recipe, into=tmp_path / "unbroken")
+        for each in (unbroken, folder):
+            RequestedEdits(edits=[EDIT]).write(each.requested_edits)
+        unbroken, id = local.attempt(unbroken), folder.root.name
+        assert local.attempt(folder, pause_after=2).state == "paused"
     shutil.rmtree(lost)
 
     monkeypatch.setattr(rlctl, "environment", rlctl.environment | bucket.variables)

@@ -136,12 +136,17 @@ class BaseRecipe(Table):
     @property
     def secret_names(self) -> list[str]:
         """The environment variables that are forwarded to the run, and redacted from its records."""
+        return self.named_secrets + credential_names(self.store_schemes)
+
+    @property
+    def named_secrets(self) -> list[str]:
+        """The secrets that the user's code gets. A store's credentials are among them only if named."""
         names = [*self.env.secrets, self.notify.webhook_secret, self.sandbox.key_secret]
         names += [name for reward in self.reward for name in reward.secret_names]
         names += [tool.key_secret for tool in self.tool if tool.type == "environment" or tool.type == "mcp"]
         if self.tracking.uses_wandb_server:
             names.append(WANDB_KEY)
-        return [name for name in names if name] + credential_names(self.store_schemes)
+        return [name for name in names if name]
 
     @property
     def store_schemes(self) -> list[str]:

@@ -114,16 +114,14 @@ class Upload:
         """Drop from the commit what was deleted from the store. It is sent again if the folder has it."""
         commit, is_stored = self._commit, self._is_stored
         commit.checkpoints = {
-            step: c for step, c in commit.checkpoints.items() if is_stored(c.files.values())
+            step: saved for step, saved in commit.checkpoints.items() if is_stored(saved.files.values())
         }
         commit.models = {
             name: files for name, files in commit.models.items() if is_stored(files.values(), MODELS)
         }
         commit.code = commit.code if commit.code and is_stored([commit.code]) else None
-        remaining = [blob for blob in commit.history if is_stored([blob])]
-        if len(remaining) < len(commit.history):
-            self.warnings.append("a part of the run's metrics, samples and logs was deleted from the store")
-        commit.history = remaining
+        if not is_stored(commit.history):  # it stays in the commit, as a mount that was away may come back
+            self.warnings.append("a part of the run's metrics, samples and logs is missing from the store")
 
     def _send(self, paths: Mapping[str, Path], prefix: str = "") -> Files:
         """Upload the files that the store lacks. The files must not change meanwhile."""
@@ -146,11 +144,10 @@ class Upload:
         """Compare the manifests, since a step can be saved again, for example with its optimizer state."""
         mirrored = self._commit.checkpoints.get(step)
         try:
-            return bool(
-                mirrored and mirrored.files[MANIFEST] == Blob.of(self._checkpoints.path(step) / MANIFEST)
-            )
+            manifest = Blob.of(self._checkpoints.path(step) / MANIFEST)
         except FileNotFoundError:
             return False
+        return mirrored is not None and mirrored.files.get(MANIFEST) == manifest
 
     def _add_checkpoint(self, step: int, *, is_newest: bool) -> bool:
         """Upload a checkpoint, unless it is damaged or has been rotated out since the request."""
@@ -179,9 +176,8 @@ class Upload:
         commit.secret_names = self._request.secret_names
         for name, path in commits.model_folders(plan).items():
             if name not in commit.models:
-                commit.models[name] = self._send(
-                    {file: path / file for file in model_files.in_folder(path)}, MODELS
-                )
+                paths = {file: path / file for file in model_files.in_folder(path)}
+                commit.models[name] = self._send(paths, MODELS)
         if not commit.code or state.code_version != folder.code.name:
             bundle = self._staging / "code"
             bundle.write_bytes(msgspec.msgpack.encode(code.stored(plan["recipe"], folder.code)))
@@ -229,11 +225,8 @@ class Upload:
         keep = checkpoints.steps_to_keep(
             manifests, self._rules, request.spared, unfinished=not request.finished
         )
-        commit.checkpoints = {
-            step: commit.checkpoints[step]
-            for step in sorted(commit.checkpoints)
-            if step in {*keep, *request.steps}
-        }
+        for step in commit.checkpoints.keys() - keep - set(request.steps):
+            del commit.checkpoints[step]
         self._require_ownership()
         markers = commits.markers(self._store, self._run)
         previous_marker, previous = state.marker, state.commit

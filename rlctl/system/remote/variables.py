@@ -77,3 +77,17 @@ def pick_secrets(names: Iterable[str], vault: Mapping[str, str]) -> dict[str, st
         return name.startswith(prefixes) and not any(fnmatchcase(name, pattern) for pattern in SETTINGS)
 
     return {name: value for name, value in vault.items() if name in wanted or is_option(name)}
+
+
+@contextlib.contextmanager
+def credentials_withheld(schemes: Iterable[str], named: Iterable[str]) -> Iterator[None]:
+    """Keep the stores' credentials from the processes that start in the block, except those in `named`.
+
+    An agent can show its variables to the model, and prompts are recorded as they are.
+    """
+    names = pick_secrets(credential_names(schemes), os.environ).keys() - set(named)
+    withheld = {name: os.environ.pop(name) for name in names}
+    try:
+        yield
+    finally:
+        os.environ.update(withheld)
