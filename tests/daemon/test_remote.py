@@ -129,6 +129,7 @@ def test_every_request_that_changes_something_is_refused_to_a_viewer(people):
     requests = [
         *(
             protocol.Submit([]),
+            protocol.Restore("", "", 0, False),
             protocol.SubmitRecipes({"a0000000": {}}, {}, {}),
             protocol.Fork("a0000000", "", "", [], "", {}, {}),
         ),
@@ -158,6 +159,8 @@ def test_every_request_that_changes_something_is_refused_to_a_viewer(people):
                 client.ask(request)
     with Client(key_of(people["boss"])) as client, refused("access", "rlctl submit", kind=Refused):
         client.ask(protocol.Submit([]))
+    with Client(key_of(people["boss"])) as client, refused("access", "local", kind=Refused):
+        client.ask(protocol.Restore("/", "", 0, False))
 
 
 def test_keys_are_an_admins_and_one_that_is_removed_stops_at_once(host, people, rlctl, tmp_path, monkeypatch):
