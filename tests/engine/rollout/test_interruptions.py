@@ -23,6 +23,7 @@ from tests.engine.inference.test_speculation import run_ahead
 from tests.engine.rollout.test_pools import losing
 from tests.support import local, reference
 from tests.support.models import load_plain, make_model
+from tests.support.plays import environment, tool_recipe
 from tests.support.recipes import write_recipe
 from tests.support.sampling import as_bits, requests, spanning_strings
 
@@ -64,7 +65,9 @@ def test_with_the_same_weights_an_interruption_changes_no_bit_and_a_group_still_
 ):
     if accelerator == "cpu":
         run_ahead(monkeypatch, 2)
-    model = make_model(tmp_path / "model", architecture, stops=0)
+    # A GPU takes eight tokens a launch. In a large vocabulary, no completion stops before the interruption.
+    vocabulary = {"vocab_size": 6000} if accelerator == "gpu" else {}
+    model = make_model(tmp_path / "model", architecture, stops=0, **vocabulary)
     worker = rollout_worker(tmp_path, model, accelerator, true_on_policy=True, speculation="ngram")
     batch = requests([20], samples=3, max_tokens=30)
     launches_per_call(monkeypatch, 3)
@@ -236,6 +239,34 @@ def test_each_token_is_of_the_version_that_it_names_through_a_lost_worker_and_a_
     assert {n for sample in paused.samples(2, eval=True) for n in versions_of(sample)} == {2}
     launches_per_call(monkeypatch, 99)
     assert {n for sample in local.attempt(folder).samples(5) for n in versions_of(sample)} == {4}
+
+
+def test_a_turn_of_an_episode_goes_on_under_the_new_weights(tmp_path, monkeypatch):
+    model = make_model(tmp_path / "model", "llama")
+    rollout = AHEAD | {"prompts_per_step": 1, "samples_per_prompt": 2, "max_batch_size": 2}
+    tables = {
+        "reward": [{"type": "environment"}],
+        "train": {"steps": 3, "lr": 3e-3},
+        "checkpoint": EVERY_STEP,
+    }
+    recipe = tool_recipe(
+        tmp_path, model, [environment(width=0)], rollout=rollout | {"true_on_policy": True}, **tables
+    )
+    launches_per_call(monkeypatch, 1)
+    monkeypatch.setattr(inference_worker, "_EPISODE_SLICE_SECONDS", 1.5)
+
+    def before_call(method, *_):
+        if method == "train":  # the turns stay under way until the weight sync
+            monkeypatch.setattr(inference_worker, "_EPISODE_SLICE_SECONDS", 0.5)
+
+    def before_pool_call(_, method, *__):
+        if method == "load_bucket":
+            monkeypatch.setattr(inference_worker, "_EPISODE_SLICE_SECONDS", 1.5)
+
+    result = local.attempt(local.stage(recipe), before_call=before_call, before_pool_call=before_pool_call)
+    assert_true_to_their_versions(result, model, 3)
+    turns = [part for step in (2, 3) for sample in result.samples(step) for part in sample.segments]
+    assert any(part.version_changes for part in turns)
 
 
 def test_a_worker_that_is_replaced_between_two_updates_gets_no_weights_until_the_step_ends(
