@@ -74,7 +74,7 @@ class DriverContext:
 
     async def probe(self, request: Request) -> Trajectory:
         with self._timer.phase("sample"):
-            return self._trajectory(request, await self._router.sample(request))
+            return self._trajectory(request, await self._router.probe(request))
 
     def _trajectory(self, request: Request, completion: Completion) -> Trajectory:
         arrays = {"sampler_logprob": completion.logprobs, "entropy": completion.entropy}

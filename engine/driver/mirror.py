@@ -38,10 +38,11 @@ class Mirror:
         recorder.copy_to(self._journal, history.LEFT_OUT)
         self._request: Request | None = None
         self._is_behind = False
+        self._is_uploading = False
         self._is_ending = False
         self._wake = asyncio.Event()
         self._task: asyncio.Task[str] | None = None
-        self._reported = events.Mirrored(self._url, [])
+        self._reported = events.Mirrored(self._url, sorted(State.read(folder).commit.checkpoints))
         self._warned: set[str] = set()
 
     def update(self, rules: Checkpoint, spared: Collection[int], *, finished: bool) -> None:
@@ -60,8 +61,11 @@ class Mirror:
             try:
                 end = await training
             except Exception as failure:
-                if not isinstance(failure, Fault):  # after a fault, the next attempt uploads
+                if not isinstance(failure, Fault):
                     await self._catch_up()
+                elif self._is_behind or self._is_uploading:  # a next attempt uploads, if there is one
+                    error = "the attempt ended before the upload did"
+                    self._recorder.write(msgspec.structs.replace(self._reported, error=error))
                 raise
             error = await self._catch_up()
         finally:
@@ -105,9 +109,10 @@ class Mirror:
             recovery = edits.recipe_with(self._plan, requested.edits).recovery
             if self._is_ending and failures:
                 last_retries += 1
-            self._is_behind = False
+            self._is_behind, self._is_uploading = False, True
             outcome = await self._upload(recovery)
             await self._report(outcome)
+            self._is_uploading = False
             if outcome.is_superseded:
                 self._recorder.stop_copying()
                 return ""

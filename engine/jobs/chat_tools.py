@@ -21,6 +21,7 @@ from rlctl.rewards.types import Truth
 from rlctl.run.folder import RunFolder
 from rlctl.run.plan import Plan
 from rlctl.system.environment import Environment
+from rlctl.system.remote.variables import credentials_withheld
 
 _MAX_MESSAGE_BYTES = 2**26
 
@@ -82,4 +83,7 @@ async def main(folder: RunFolder, connection: socket.socket) -> None:
 
 
 if __name__ == "__main__":
-    asyncio.run(main(RunFolder(Path(sys.argv[1])), socket.socket(fileno=int(sys.argv[2]))))
+    run_folder = RunFolder(Path(sys.argv[1]))
+    recipe = Plan.read(run_folder.plan).recipe
+    with credentials_withheld(recipe.store_schemes, recipe.named_secrets):
+        asyncio.run(main(run_folder, socket.socket(fileno=int(sys.argv[2]))))

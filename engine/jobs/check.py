@@ -127,6 +127,7 @@ def check(
     has_copies = memory_estimate.weight_copies(recipe) and not memory_estimate.has_warmup_reference(recipe)
     tokens = len(tokenizer()) if recipe.teacher or has_copies else 0
     is_tried = all(reward.has_trial_value for reward in recipe.reward)
+    parent = inputs if isinstance(inputs, Plan) else None
     teachers = [scorer.shape for name, scorer in scorer_models.items() if name.startswith("teacher.")]
     plan = Plan(
         **{name: getattr(inputs, name) for name in Inputs.__struct_fields__ if name != "model"},
@@ -147,7 +148,7 @@ def check(
         disk_bytes=_disk_bytes(recipe, shape, steps),
         notes=notes,
         versions=_versions(recipe) | servers,
-        draft_model=check_speculation(recipe, model, notes, weights=weights),
+        draft_model=check_speculation(recipe, model, notes, weights=weights, parent=parent),
         recipe_table=recipe.model_dump(mode="json"),
     )
     notes += _notes(recipe, plan, trial, shutil.disk_usage(folder.root).free)

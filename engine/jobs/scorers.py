@@ -7,12 +7,14 @@ from typing import Any
 
 import msgspec
 
+from rlctl.config.layout_keys import is_layout_key
 from rlctl.config.recipe import Recipe
 from rlctl.config.schema.teacher import Teacher
 from rlctl.engine.data.prompts import Prompts
 from rlctl.engine.models import files
 from rlctl.engine.models.model_info import check_tensors, read_model_info
 from rlctl.errors import BadInput
+from rlctl.fields import Table
 from rlctl.run.folder import RunFolder
 from rlctl.run.plan import Inputs, ModelInfo, Plan
 
@@ -40,7 +42,7 @@ def examine(
     infos = {}
     for name, settings in recipe.scorers.items():
         with errors_at(name):
-            if isinstance(inputs, Plan) and parent_scorers.get(name) == settings:
+            if isinstance(inputs, Plan) and _is_unchanged(name, parent_scorers.get(name), settings):
                 infos[name] = inputs.scorers[name]
             elif isinstance(settings, Teacher):
                 infos[name] = _teacher(settings, tokenizer(), weights=weights)
@@ -50,6 +52,12 @@ def examine(
                 infos[name] = models.examine(settings, weights=weights)
     _require_something_to_learn(recipe, inputs, [infos[name] for name in recipe.teachers])
     return infos
+
+
+def _is_unchanged(name: str, before: Table | None, after: Table) -> bool:
+    """Whether two tables differ in their layout at most. The model's files need then not be found again."""
+    layout = {key for key in type(after).model_fields if is_layout_key(f"{name}.{key}")}
+    return before is not None and before.model_dump(exclude=layout) == after.model_dump(exclude=layout)
 
 
 def with_teachers_stop_tokens(model: ModelInfo, scorers: dict[str, ModelInfo], notes: list[str]) -> ModelInfo:

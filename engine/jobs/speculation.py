@@ -6,11 +6,16 @@ from rlctl.config.recipe import Recipe
 from rlctl.engine.jobs.scorers import errors_at
 from rlctl.engine.models import files
 from rlctl.errors import BadInput
-from rlctl.run.plan import ModelInfo
+from rlctl.run.plan import ModelInfo, Plan
 
 
-def check_speculation(recipe: Recipe, model: ModelInfo, notes: list[str], *, weights: bool) -> str | None:
-    """Return the folder of the draft model, if the run uses one. Its weights come only with `weights`."""
+def check_speculation(
+    recipe: Recipe, model: ModelInfo, notes: list[str], *, weights: bool, parent: Plan | None = None
+) -> str | None:
+    """Return the folder of the draft model, if the run uses one. Its weights come only with `weights`.
+
+    A fork keeps the copy that its `parent` has, since the model may be gone from where the recipe found it.
+    """
     rollout = recipe.rollout
     if not (recipe.generates and rollout.always_drafts):
         return None
@@ -22,7 +27,10 @@ def check_speculation(recipe: Recipe, model: ModelInfo, notes: list[str], *, wei
             return None
     if rollout.speculation != "eagle3" or not rollout.draft_model:
         return None
-    folder = _locate(rollout.draft_model, weights=weights)
+    if parent and parent.draft_model and parent.recipe.rollout.draft_model == rollout.draft_model:
+        folder = Path(parent.draft_model)
+    else:
+        folder = _locate(rollout.draft_model, weights=weights)
     if not rollout.is_server:
         from rlctl.engine.models.eagle3_config import check_kernels, read_eagle3_config
 

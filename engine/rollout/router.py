@@ -52,6 +52,11 @@ class RolloutRouter:
             return replace(completion, version=self._version)
         return completion
 
+    async def probe(self, request: Request) -> Completion:
+        """See `SamplerPool.probe`. Only an asynchronous run probes, and its policy has a pool."""
+        assert self._policy_pool
+        return await self._policy_pool.probe(request)
+
     def end_episode(self, episode: Request) -> None:
         self._samplers[episode.model].end_episode(episode.key)
 

@@ -50,6 +50,10 @@ class SamplerPool:
         self._trainers_have_version = asyncio.Event()
         """Clear from a step's first update to the step's end, while the weights have no version number."""
         self._trainers_have_version.set()
+        self._is_shared = [asyncio.Event() for _ in self._ranks]
+        """Clear while a probe has the worker to itself."""
+        for is_shared in self._is_shared:
+            is_shared.set()
         self._syncing: asyncio.Task[None] | None = None
 
     def mark_stale(self, version: int) -> None:
@@ -69,11 +73,28 @@ class SamplerPool:
             completion = completion.followed_by(rest)
         return completion
 
-    async def _sample_part(self, request: Request) -> Completion:
+    async def probe(self, request: Request) -> Completion:
+        """Sample a short completion from the newest weights, ahead of its worker's other requests.
+
+        The trainers wait for it, and should not also wait until the other completions are recomputed.
+        """
+        rank = self._dispatcher.rank(request.key)
+        self._is_shared[rank].clear()
+        try:
+            await self.sync_weights()
+            await self._dispatcher.interrupt(rank)  # in case that another request began the sync earlier
+            return await self._sample_part(request, is_probe=True)
+        finally:
+            self._is_shared[rank].set()
+
+    async def _sample_part(self, request: Request, *, is_probe: bool = False) -> Completion:
         """Sample from one weight version, until the completion ends or is interrupted."""
         rank = self._dispatcher.rank(request.key)
         while True:
             await self.sync_weights()
+            if not is_probe and not self._is_shared[rank].is_set():
+                await self._is_shared[rank].wait()
+                continue
             self._in_flight[rank] += 1
             try:
                 with contextlib.suppress(WorkerReplaced):

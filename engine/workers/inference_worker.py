@@ -90,21 +90,27 @@ class InferenceWorker(RolloutWorker, NativeWorker):
         info = self._loader.model_info(model)
         config = Path(info.folder, "config.json").read_bytes()
         digest = hashlib.sha256(config + repr(info.stop_tokens).encode())
-        tensors: Iterable[torch.Tensor]
+        tensors: Iterable[tuple[str, torch.Tensor]]
         if model == "policy":
             digest.update(self._recipe.rollout.engine.encode())
-            tensors = (parameter for _, parameter in self._policy.parameters())
-            if weights := self._loader.quantised_weights.values():
+            tensors = self._policy.parameters()
+            if weights := self._loader.quantised_weights.items():
                 digest.update(self._recipe.lora.model_dump_json().encode())  # the factors are not merged
-                tensors = chain(tensors, *((weight.codes, weight.absmax) for weight in weights))
+                tensors = chain(
+                    tensors, *(((name, weight.codes), (name, weight.absmax)) for name, weight in weights)
+                )
         elif self._loader.replica(model).is_split:
-            tensors = (weight.to(self._loader.dtype) for _, weight in WeightSource(info).parameters())
+            tensors = (
+                (name, weight.to(self._loader.dtype)) for name, weight in WeightSource(info).parameters()
+            )
         else:
-            tensors = self._models.loaded[model].parameters()
-        for tensor in tensors:
+            tensors = self._models.loaded[model].hf.named_parameters()
+        checksums = []
+        for name, tensor in tensors:
             data = tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().data
-            digest.update(zlib.crc32(data).to_bytes(4))
+            checksums.append((name, zlib.crc32(data)))
             note_progress()
+        digest.update(repr(sorted(checksums)).encode())  # a split model's tensors come in another order
         return digest.hexdigest()
 
     @phase("weight sync")

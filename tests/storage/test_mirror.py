@@ -1,5 +1,6 @@
 """A mirror is whole after any fault, and a run that is restored from it equals a run that was left alone."""
 
+import asyncio
 import functools
 import itertools
 import os
@@ -10,7 +11,10 @@ import msgspec
 import pytest
 
 from rlctl.client.staging import new_id
+from rlctl.config.layout_keys import with_layout
+from rlctl.engine.common.faults import Fault
 from rlctl.engine.driver.mirror import Mirror
+from rlctl.engine.jobs import layout
 from rlctl.run import events, journal
 from rlctl.run.checkpoints import CheckpointFolder, verify
 from rlctl.run.edits import RequestedEdits
@@ -277,9 +281,25 @@ def test_a_run_is_restored_within_a_round_and_with_its_teachers(tmp_path):
     plan = Plan.read(restored.plan)
     plan.recipe_table["checkpoint"]["mirror"] = None  # no upload is needed from here on
     restored.plan.write_bytes(msgspec.json.encode(plan))
+    # The teachers' own folders are gone, and a change of their layout must not look for them.
+    table = with_layout(plan.recipe_table, {"teacher.0.devices_per_node": 1})
+    layout.run(str(restored.root), table, msgspec.to_builtins(plan.demand), "me", here=False)
+    assert Plan.read(RunFolder(restored.layout_trial).plan).recipe.teacher[0].devices_per_node == 1
     resumed, last = local.attempt(restored), max(unbroken.metrics)
     assert not resumed.samples(2)  # the round's selection came from the mirror
     assert min(resumed.metrics) == 2 and distance(resumed.tensors(last), unbroken.tensors(last)) == 0
+
+
+def test_an_attempt_that_fails_during_an_upload_says_that_the_mirror_is_behind(recipe, tmp_path, monkeypatch):
+    folder = local.stage(recipe, f"checkpoint.mirror=file://{tmp_path}/store", into=tmp_path / new_id())
+    Environment.capture({}, ()).write(folder.environment)
+    monkeypatch.setattr(Mirror, "_upload", lambda *_: asyncio.Event().wait())
+
+    def lose_a_worker(step):
+        raise Fault("trainer 0", "it was lost", "lost_worker")
+
+    (status,) = local.attempt(folder, after_step=lose_a_worker).of_kind(events.Mirrored)
+    assert status.steps == [] and status.error
 
 
 def test_a_store_that_is_down_stops_no_step_and_keeps_the_run_from_succeeding(recipe, tmp_path, monkeypatch):

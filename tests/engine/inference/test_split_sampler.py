@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from rlctl.config.schema.sampling import Sampling
-from rlctl.engine.common.faults import Fault
+from rlctl.engine.common.faults import Fault, OutOfMemory
 from rlctl.engine.common.trajectory import Trajectory
 from rlctl.engine.inference.native.speculation.ngram import NgramTable
 from rlctl.engine.rollout.dispatch import Dispatcher
@@ -21,6 +21,7 @@ from rlctl.engine.workers.parts import generator
 from rlctl.engine.workers.pools import Pool
 from rlctl.engine.workers.replicas import Replicas
 from rlctl.engine.workers.roles import open_worker
+from rlctl.engine.workers.rpc import Call
 from rlctl.run.events import Segment
 from rlctl.run.plan import Plan
 from tests.support import local
@@ -148,6 +149,22 @@ def test_a_lost_rank_of_a_replica_in_a_pool_ends_the_attempt():
     group.restart.assert_not_called()
 
 
+def test_after_an_oom_on_one_rank_no_call_waits_for_the_replicas_other_ranks():
+    async def send(rank, call):
+        if rank == 0 and call.is_to(Worker.sample):
+            raise OutOfMemory("sampling", "out of memory")
+        await asyncio.Event().wait()  # the rank is in a collective
+
+    async def scenario():
+        pool = Pool(mock.Mock(size=2, send=send), print, 2)
+        for call in (Call.of(Worker.sample, {}, []), Call.of(Worker.fingerprint, "policy")):
+            with pytest.raises(OutOfMemory):
+                async with asyncio.timeout(60):
+                    await pool.send(0, call)
+
+    asyncio.run(scenario())
+
+
 def test_a_split_teacher_scores_what_its_last_rank_was_sent(ranks, model_of, tmp_path):
     """Two train workers' calls reach the ranks of a replica in different orders."""
     teacher = {"path": str(model_of("gpt_oss")), "devices_per_node": 4}
@@ -172,6 +189,7 @@ def test_a_split_teacher_scores_what_its_last_rank_was_sent(ranks, model_of, tmp
 
     for found, batch in zip(asyncio.run(call_both())[-2:], (second, first), strict=True):
         assert torch.equal(found, alone.teachers.hidden_states(batch, "teacher.0"))
+    assert ranks.on_all("fingerprint", "teacher.0")[-1] == alone.fingerprint("teacher.0")
     arguments = first, "teacher.0", Sampling()
     found = asyncio.run(Replicas(ranks, 4).call(0, Worker.score, *arguments))
     assert np.array_equal(found, alone.score(*arguments))

@@ -154,6 +154,26 @@ def test_a_sync_waits_for_no_completion_and_none_is_sampled_or_resumed_that_was_
     assert [request.key.sample for _, sent, *_ in calls for request in sent.values()] == [0, 1, 2, 2]
 
 
+@pytest.mark.parametrize("is_synced", [False, True])
+def test_a_probe_waits_for_no_other_completion(is_synced, tmp_path, monkeypatch):
+    worker = rollout_worker(tmp_path, make_model(tmp_path / "model", stops=0), max_batch_size=1)
+    launches_per_call(monkeypatch, 1)
+    first, second, probe = requests([9], 3, max_tokens=12)
+    expected = local.sample_all(worker, [first, second])
+
+    async def scenario():
+        pool = SamplerPool(Pool(local.LocalPool(lambda _: worker, 1), print), "policy")
+        tasks = [asyncio.create_task(pool.sample(request)) for request in (first, second)]
+        while not worker.generator.sampler("policy").busy:
+            await asyncio.sleep(0)
+        if not is_synced:
+            pool.mark_stale(1)
+        assert (await pool.probe(probe)).finish == "length" and not any(task.done() for task in tasks)
+        return await asyncio.gather(*tasks)
+
+    assert as_bits(asyncio.run(scenario())) == as_bits(expected)
+
+
 def test_chunks_and_stop_strings_keep_each_tokens_version():
     def part(count, version, *changes):
         values = np.zeros(count, np.float32)
