@@ -64,18 +64,18 @@ def test_with_the_same_weights_an_interruption_changes_no_bit_and_a_group_still_
     architecture, accelerator, tmp_path, monkeypatch
 ):
     if accelerator == "cpu":
-        run_ahead(monkeypatch, 2)
-    # A GPU takes eight tokens a launch. In a large vocabulary, no completion stops before the interruption.
-    vocabulary = {"vocab_size": 6000} if accelerator == "gpu" else {}
-    model = make_model(tmp_path / "model", architecture, stops=0, **vocabulary)
+        run_ahead(monkeypatch, 8)  # as a GPU does
+    model = make_model(tmp_path / "model", architecture, stops=0, vocab_size=6000)  # so that none stops early
     worker = rollout_worker(tmp_path, model, accelerator, true_on_policy=True, speculation="ngram")
     batch = requests([20], samples=3, max_tokens=30)
     launches_per_call(monkeypatch, 3)
-    whole = local.sample_all(worker, batch)
+    # The n-gram table learns the first tokens. With all of them, drafts would end the batch in one launch.
+    local.sample_all(worker, [replace(request, max_tokens=6) for request in batch])
     assert worker.sample(dict(enumerate(batch)), []) == {}
     parts = worker.sample({}, [], interrupt=True)
     lengths = [len(part.tokens) for part in parts.values()]
     joined, rests = resumed(worker, batch, parts)
+    whole = local.sample_all(worker, batch)
     assert min(lengths) > 1 and as_bits(joined) == as_bits(whole)
     assert sum(rest.prefilled for rest in rests) == 20 + sum(lengths)
 
