@@ -106,7 +106,9 @@ def test_with_a_key_it_uses_a_remote_daemon(cold_rlctl, model, tmp_path, monkeyp
     )
     cold_rlctl("daemon", "start", "--cpus=2", f"--listen=127.0.0.1:{free_port()}")
     cold_rlctl("nodes", "drain", socket.gethostname())  # so that the run below stays queued
-    cold_rlctl("keys", "add", "team-a", "--role=user", f"--file={tmp_path / 'team-a.key'}")
+    cold_rlctl(
+        "keys", "add", "team-a", "--role=user", "--max-priority=3", f"--file={tmp_path / 'team-a.key'}"
+    )
     monkeypatch.setenv("RLCTL_KEY", str(tmp_path / "team-a.key"))
     monkeypatch.setenv("RLCTL_HOME", str(tmp_path / "unused"))
 

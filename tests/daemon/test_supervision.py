@@ -62,7 +62,7 @@ def test_detaching_queueing_cancelling_and_a_runs_own_copy_of_its_files(rlctl, m
     assert driver.cmdline()[0] == str(python)
     assert "sleep" in [process.name() for process in own]
     assert rlctl.json("cancel", first)["state"] == "cancelled"
-    assert all(map(is_gone, own))
+    until(lambda: all(map(is_gone, own)))  # a process that is exiting has no tag left for the daemon to find
     rlctl("wait", first, status=1)
 
     assert rlctl.json("wait", second, status=1)["state"] == "failed"

@@ -374,4 +374,4 @@ def test_a_run_that_has_lost_everything_ends_bit_for_bit_like_an_unbroken_run(
     assert without_timings(rlctl.json("metrics", id)) == expected
     assert rlctl("export", id, f"{bucket.url}/out").stdout.strip() == f"{bucket.url}/out"
     assert {"out/config.json", "out/model.safetensors", "out/README.md"} < set(bucket.keys("out/"))
-    assert not bucket.keys("out/.")
+    assert not any(key.startswith("out/.") for key in bucket.keys("out/"))

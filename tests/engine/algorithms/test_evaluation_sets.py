@@ -115,7 +115,7 @@ def test_sets_are_inherited_added_and_removed_with_paths_from_where_they_were_wr
     [
         ("data.eval.reward=a.jsonl", "data.eval", "eval/reward"),
         ("data.eval.a/b=a.jsonl", "data.eval", "a/b"),
-        ("data.eval.web=https://localhost/a.jsonl", "data.eval.web", "hf:"),
+        ("data.eval.web=s3://me:secret@bucket/a.jsonl", "data.eval.web", "password"),
         ('guard=[{metric="eval/smal/reward", below=0.1}]', "guard", "small, large"),
         ('guard=[{metric="eval/small/rewrad", below=0.1}]', "guard", "rewrad"),
         ("checkpoint.best_metric=eval/small/pass@4", "checkpoint.best_metric", "pass@1"),

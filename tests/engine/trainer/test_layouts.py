@@ -70,6 +70,7 @@ def assert_first_steps_alike(many, one, tolerance):
         pytest.param("qwen3_5", [CONTEXT_4], ["algorithm.kl_coef=0.5"], id="context"),
         pytest.param("qwen3_moe", [EXPERTS_4], ["lora.rank=3", RECOMPUTED], id="experts"),
         pytest.param("gemma3", HYBRID, ["algorithm.type=ppo"], id="hybrid"),
+        pytest.param("qwen3", ["resources.nodes=4", "resources.devices_per_node=1"], [], id="replicas"),
         pytest.param("gpt_oss", [CONTEXT_4, EXPERTS_2], [BALANCED], id="context-experts"),
         pytest.param("qwen3_5_moe", [*HYBRID, CONTEXT_2, EXPERTS_2], [BALANCED, RECOMPUTED], id="all"),
     ],

@@ -19,7 +19,7 @@ from rlctl.engine.models.batches import split_by_tokens
 from rlctl.engine.models.language_model import LanguageModel, TokenScores
 from rlctl.engine.trainer.placement import Placement
 from rlctl.engine.trainer.trainer import Trainer
-from rlctl.engine.trainer.weights import ShardedWeights, UnshardedWeights
+from rlctl.engine.trainer.weights import UnshardedWeights
 from rlctl.run.events import Segment
 from rlctl.run.plan import ModelShape, Plan
 from tests.support import local, reference
@@ -244,7 +244,7 @@ def test_fsdp_in_bfloat16_agrees_with_the_unsharded_trainer(accelerator, model, 
     }
     recipe = write_recipe(tmp_path, model, train=train, **tables)
     unsharded = local.run(recipe, "model.dtype=bfloat16")
-    monkeypatch.setattr("rlctl.engine.workers.parts.trained_policy.UnshardedWeights", ShardedWeights)
+    monkeypatch.setattr("rlctl.engine.models.memory_estimate.is_sharded", lambda recipe: True)
     collectives = devices.open_device(accelerator, 1).collectives
     dist.init_process_group(
         collectives, store=dist.FileStore(str(tmp_path / "ranks"), 1), rank=0, world_size=1
