@@ -36,7 +36,13 @@ AS_UNSLOTH = SETTINGS["nf4"] | {
 
 def load_quantised(model, settings=None, dtype=torch.float32, device="cpu"):
     options = {"quantization_config": transformers.BitsAndBytesConfig(**settings)} if settings else {}
-    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype, device_map=device, **options)
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(
+        model, dtype=dtype, device_map=device, **options
+    )
+    for layer in loaded.modules():
+        if hasattr(layer, "support_avx512bf16_for_cpu"):  # that kernel is for inference, and in bfloat16
+            layer.support_avx512bf16_for_cpu = False
+    return loaded
 
 
 @pytest.fixture(scope="module")
