@@ -52,7 +52,14 @@ _WITHHELD = (
     # These hold for one machine only. A run's workers may be on other machines, and are given their devices.
     *("*_VISIBLE_DEVICES", "HCCL_IF_IP", "VLLM_HOST_IP", "SGLANG_HOST_IP"),
 )
+_NO_HUB_KERNELS = {
+    "USE_HUB_KERNELS": "NO",
+    # bitsandbytes has no switch, so its kernel is mapped to a path that holds nothing.
+    "LOCAL_KERNELS": f"kernels-community/quantization-bitsandbytes={os.devnull}",
+}
+"""Without these, transformers and bitsandbytes download compiled kernels from the hub, and run them."""
 _DEFAULTS = {
+    **_NO_HUB_KERNELS,
     "PYTHONUNBUFFERED": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     # MKL otherwise picks a kernel by the number of rows, which changes the last bits of each row.
@@ -104,7 +111,9 @@ class Environment(msgspec.Struct, frozen=True):
 
     @classmethod
     def read(cls, path: Path) -> "Environment":
-        return msgspec.convert(json.loads(path.read_bytes()), cls)
+        stored = msgspec.convert(json.loads(path.read_bytes()), cls)
+        # 0.1.0 did not store these defaults.
+        return msgspec.structs.replace(stored, variables=_NO_HUB_KERNELS | stored.variables)
 
     def write(self, path: Path) -> None:
         write_atomically(path, json.dumps(msgspec.structs.asdict(self), indent=1).encode())

@@ -17,6 +17,7 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.commits, self.refs, self.tokens, self.downloads = {}, {}, {}, []
+        self.requests = []
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def push(self, repository, files, branch="main"):
@@ -31,6 +32,7 @@ class Hub(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, unquote(urlsplit(self.path).path)
+        hub.requests.append(path)
         request = _INFO.fullmatch(path) or _TREE.fullmatch(path) or _FILE.fullmatch(path)
         if not request or request[1] not in hub.refs:
             return self._send(404, b"", {"X-Error-Code": "RepoNotFound"})
