@@ -9,12 +9,13 @@ from pathlib import Path
 
 import pytest
 
+from rlctl.client.tool_process import ToolProcess
 from rlctl.config.load import recipe_file
 from rlctl.engine.data.sources import resolve
 from rlctl.engine.models import files
 from rlctl.run import export_upload
 from rlctl.system.environment import Environment
-from rlctl.system.remote.folder import RemoteFolder, StoreError
+from rlctl.system.remote.folder import Missing, RemoteFolder, StoreError
 from tests.support import local
 from tests.support.cli import free_port
 from tests.support.models import make_shallow
@@ -75,6 +76,14 @@ def test_a_data_file_is_downloaded_again_only_if_it_has_changed(bucket):
 def test_a_data_file_comes_over_http(web, tmp_path):
     (tmp_path / "a.jsonl").write_text("rows")
     assert read("a.jsonl", web.url)[0] == [("/a.jsonl", b"rows")]
+
+
+def test_a_web_server_out_of_reach_is_not_taken_for_a_missing_file(web):
+    with pytest.raises(Missing):
+        read("none.jsonl", web.url)
+    with pytest.raises(StoreError) as raised:
+        read("none.jsonl", f"http://127.0.0.1:{free_port()}")
+    assert not isinstance(raised.value, Missing)
 
 
 def test_a_listing_cannot_name_a_file_outside_its_folder(bucket, monkeypatch):
@@ -150,6 +159,21 @@ def test_only_a_run_that_names_a_store_gets_its_credentials(bucket, model, tmp_p
         assert captured.variables["AWS_REGION"] == "eu-north-1"
     for captured in (environment(), environment("data.train=gs://bucket/x")):
         assert not {KEY_ID, SECRET, "a-token"} & set(captured.with_secrets().values())
+
+
+def test_a_chats_tools_get_only_the_credentials_that_the_recipe_names(bucket, model, tmp_path):
+    code = "import os\ndef look() -> str:\n    return str([key for key in os.environ if 'ACCESS_KEY' in key])"
+    (tmp_path / "tools.py").write_text(code)
+    tables = {
+        "tool": [{"type": "python", "path": "tools.py", "function": "look"}],
+        "env": {"secrets": ["AWS_ACCESS_KEY_ID"]},
+        "checkpoint": {"mirror": bucket.url},
+    }
+    folder = local.stage(write_recipe(tmp_path, model, **tables))
+    Environment.capture({}, bucket.variables).write(folder.environment)
+    with ToolProcess(folder) as tools:
+        assert len(tools.schemas) == 1
+        assert tools.call("look", {}) == "['AWS_ACCESS_KEY_ID']"
 
 
 def test_a_run_keeps_the_model_that_the_store_had_when_it_was_checked(bucket, model, tmp_path):

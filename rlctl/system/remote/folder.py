@@ -5,13 +5,14 @@ import os
 import secrets
 import tempfile
 from collections.abc import Callable, Iterator
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from rlctl.errors import BadInput, describe
 from rlctl.system.remote.variables import credential_names, pick_secrets, private_defaults
 from rlctl.text.redaction import redactor_of
-from rlctl.text.urls import url_scheme
+from rlctl.text.urls import HTTP_SCHEMES, url_scheme
 
 TRANSFER_THREADS = 4
 """How many files are copied at once. s3fs also sends ten parts of a file at once, of 50 MiB each."""
@@ -163,6 +164,12 @@ class RemoteFolder:
             fix = "Check the scheme, or install the package that adds it to fsspec."
             raise StoreError(self.place, f"fsspec knows no {self._scheme:.40}://", fix) from None
 
+    def _says_missing(self, error: Exception) -> bool:
+        """fsspec's HTTP backend raises `FileNotFoundError` from any failure, such as a refused connection."""
+        if self._scheme in HTTP_SCHEMES and error.__cause__:
+            return getattr(error.__cause__, "status", None) == HTTPStatus.NOT_FOUND
+        return isinstance(error, FileNotFoundError)
+
     @contextlib.contextmanager
     def _calling(self, name: str) -> Iterator[None]:
         """Surround a call to fsspec, or the import of a backend, which reads some of the defaults."""
@@ -175,7 +182,7 @@ class RemoteFolder:
             redact = redactor_of(pick_secrets(credential_names([self._scheme]), os.environ))
             reason = " ".join(redact(describe(error.__cause__ or error)).split())[:300]
             url = self.url_of(name)
-            if isinstance(error, FileNotFoundError):
+            if self._says_missing(error):
                 fix = "Check the URL, and the endpoint. rlctl creates no bucket."
                 raise Missing(self.place, f"there is no {url} ({reason})", fix) from None
             if isinstance(error, PermissionError) or "Credentials" in type(error).__name__:

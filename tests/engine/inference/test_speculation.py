@@ -3,6 +3,7 @@
 import itertools
 from dataclasses import replace
 
+import msgspec
 import pytest
 import torch
 
@@ -11,6 +12,8 @@ from rlctl.engine.inference.native import sampler as sampler_module
 from rlctl.engine.inference.native.decode_rows import CONTEXT, NO_TOKEN, DecodeRows
 from rlctl.engine.inference.native.speculation.ngram import NgramTable
 from rlctl.engine.inference.native.speculation.step_cost import StepCost
+from rlctl.engine.jobs import layout as layout_job
+from rlctl.run.folder import RunFolder
 from rlctl.run.plan import Plan
 from tests.support import local
 from tests.support.eagle3 import greedy_drafts, make_eagle3
@@ -223,6 +226,18 @@ def test_a_draft_model_for_another_policy_is_refused(changes, words, model, tmp_
         local.stage(
             write_recipe(tmp_path, model, rollout={"speculation": "eagle3", "draft_model": "./draft"})
         )
+
+
+def test_another_layout_keeps_a_draft_model_that_is_gone_from_where_the_recipe_names_it(model, tmp_path):
+    make_eagle3(tmp_path / "draft", model)
+    parent = local.stage(
+        write_recipe(tmp_path, model, rollout={"speculation": "eagle3", "draft_model": "./draft"})
+    )
+    restored = str((tmp_path / "draft").rename(tmp_path / "from-the-mirror"))
+    plan = msgspec.structs.replace(Plan.read(parent.plan), draft_model=restored)
+    parent.plan.write_bytes(msgspec.json.encode(plan))
+    layout_job.run(str(parent.root), plan.recipe_table, msgspec.to_builtins(plan.demand), "me", here=False)
+    assert Plan.read(RunFolder(parent.layout_trial).plan).draft_model == restored
 
 
 def test_a_draft_model_whose_weights_are_cut_short_is_refused(model, worker_for, tmp_path):
