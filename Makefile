@@ -23,7 +23,8 @@ test-fast: .venv/installed-dev
 
 # With the real vLLM and SGLang: make test-servers VLLM_PYTHON=... SGLANG_PYTHON=...
 test-servers: .venv/installed-dev
-	$(BIN)/hf download --quiet HuggingFaceTB/SmolLM2-135M-Instruct --include '*.json' --include '*.txt' --include 'model.safetensors'
+	$(BIN)/hf download --quiet HuggingFaceTB/SmolLM2-135M-Instruct --local-dir .venv/quickstart-model \
+		--include '*.json' --include '*.txt' --include 'model.safetensors'
 	$(BIN)/pytest -rP tests/engine/inference/servers
 
 lint: .venv/installed-dev

@@ -3,6 +3,8 @@
 import json
 import os
 import signal
+import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -13,6 +15,8 @@ from tests.support.agents import LIBRARIES, agent_recipe, make_adder
 from tests.support.cli import is_gone, pid_of, until
 
 STEPS = 8
+MODEL = Path(sys.prefix) / "quickstart-model"
+"""`make test-servers` downloads the model to this folder, since the tests have an empty hub cache."""
 
 
 @pytest.mark.parametrize(
@@ -28,13 +32,19 @@ def test_the_model_learns_on_policy_and_the_trainer_outlives_the_server(
 ):
     rlctl, keys = own_rlctl, [f"rollout.engine={engine}", f"rollout.python={servers.real(engine)}"]
     keys += ["rollout.temperature=0.7", f"train.steps={STEPS}", "eval.max_prompts=32", "checkpoint.save=off"]
+    keys += [f"model.path={MODEL}"]
     if speculation == "ngram":
         keys += ["rollout.speculation=ngram", "rollout.engine_args.speculative_config.prompt_lookup_min=1"]
     # An entropy term forwards every completion, so a step has a gap even when all its rewards are equal.
     run = rlctl.submit("quickstart", *keys, "algorithm.entropy_coef=1e-9", "resources.accelerator=cpu")
 
-    def once(holds):  # asking often would take a core from the server
-        return until(lambda: holds(shown := rlctl.json("show", run)) and shown, 1800, pause=3)
+    def once(holds):
+        def state_that_holds():
+            shown = rlctl.json("show", run)
+            assert shown["state"] != "failed", shown["reason"]
+            return holds(shown) and shown
+
+        return until(state_that_holds, 1800, pause=3)  # asking often would take a core from the server
 
     before = once(lambda shown: shown["step"] >= 2)
     assert_on_loopback_only(rlctl)
