@@ -242,17 +242,23 @@ class Cli:
             Environment.capture(Plan.read(folder.plan).recipe.env.set, ()).write(folder.environment)
         return self.ask(protocol.Submit([str(folder.root)], protocol.Queueing(priority)))[0].id
 
-    def reach(self, run, **fields):
-        """Wait until `show` has these values, and return it. `attempts` is their number."""
+    def once(self, run, holds, seconds=180, pause=0.1):
+        """Wait until a condition holds for `show`, and return its output. A failed run ends the wait."""
 
         def shown():
             found = self.show(run)
-            if (found | {"attempts": len(found["attempts"])}).items() >= fields.items():
+            if holds(found):
                 return found
             assert found["state"] != "failed", found["reason"]
             return None
 
-        return until(shown, pause=0.1)
+        return until(shown, seconds, pause)
+
+    def reach(self, run, **fields):
+        """Wait until `show` has these values, and return it. `attempts` is their number."""
+        return self.once(
+            run, lambda found: (found | {"attempts": len(found["attempts"])}).items() >= fields.items()
+        )
 
     def causes(self, run):
         return [attempt["cause"] for attempt in self.show(run)["attempts"]]

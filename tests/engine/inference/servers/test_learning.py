@@ -12,7 +12,7 @@ import pytest
 from tests.daemon.test_ranks import assert_on_loopback_only
 from tests.support import servers
 from tests.support.agents import LIBRARIES, agent_recipe, make_adder
-from tests.support.cli import is_gone, pid_of, until
+from tests.support.cli import is_gone, pid_of
 
 STEPS = 8
 MODEL = Path(sys.prefix) / "quickstart-model"
@@ -38,13 +38,8 @@ def test_the_model_learns_on_policy_and_the_trainer_outlives_the_server(
     # An entropy term forwards every completion, so a step has a gap even when all its rewards are equal.
     run = rlctl.submit("quickstart", *keys, "algorithm.entropy_coef=1e-9", "resources.accelerator=cpu")
 
-    def once(holds):
-        def state_that_holds():
-            shown = rlctl.json("show", run)
-            assert shown["state"] != "failed", shown["reason"]
-            return holds(shown) and shown
-
-        return until(state_that_holds, 1800, pause=3)  # asking often would take a core from the server
+    def once(holds):  # asking often would take a core from the server
+        return rlctl.once(run, holds, 1800, pause=3)
 
     before = once(lambda shown: shown["step"] >= 2)
     assert_on_loopback_only(rlctl)
